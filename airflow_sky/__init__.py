@@ -1,0 +1,7 @@
+"""Run SkyPilot jobs from Apache Airflow.
+
+The public modules are ``errors``, ``hooks``, ``operators`` and ``testing``; what they list in ``__all__`` is stable.
+Everything else is private. Airflow imports this package whenever it looks for providers, so it imports nothing.
+"""
+
+__version__ = "0.1.0"

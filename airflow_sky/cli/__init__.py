@@ -1,0 +1,27 @@
+"""The ``airflow-sky`` command. Each module here adds one subcommand, and imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from airflow_sky import __version__
+from airflow_sky.cli import sandbox
+from airflow_sky.errors import SkyError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="airflow-sky", description="Run SkyPilot jobs from Apache Airflow.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (sandbox,):
+        module.register(commands)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except SkyError as error:
+        print(f"airflow-sky: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

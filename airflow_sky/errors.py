@@ -1,0 +1,65 @@
+"""Everything that this package raises. There is one class for each thing that a caller would handle differently."""
+
+from __future__ import annotations
+
+__all__ = [
+    "SkyAuthError",
+    "SkyConfigError",
+    "SkyError",
+    "SkyJobFailedError",
+    "SkyNotFoundError",
+    "SkyProtocolError",
+    "SkyRequestError",
+    "SkySandboxError",
+    "SkyTimeoutError",
+    "SkyUnavailableError",
+    "SkyVersionError",
+]
+
+
+class SkyError(Exception):
+    """The root of every error of ours."""
+
+
+class SkyConfigError(SkyError):
+    """An argument, a task file or a connection is wrong. Trying again cannot help."""
+
+
+class SkyAuthError(SkyError):
+    """The server refused the credentials, or wants a person to sign in."""
+
+
+class SkyProtocolError(SkyError):
+    """What answered is not SkyPilot, or said something that cannot be read."""
+
+
+class SkyVersionError(SkyError):
+    """The server is too old for this provider or for this call, or the other way round."""
+
+
+class SkyUnavailableError(SkyError):
+    """The server stayed unreachable or overloaded for longer than we wait."""
+
+
+class SkyRequestError(SkyError):
+    """SkyPilot took a request and reported that it failed. ``kind`` is the name of its exception class."""
+
+    def __init__(self, message: str, kind: str = "") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class SkyNotFoundError(SkyError):
+    """The server knows no such job."""
+
+
+class SkyJobFailedError(SkyError):
+    """A job ended without the outcome that was asked for."""
+
+
+class SkyTimeoutError(SkyError):
+    """A job did not start, or did not end, in the time allowed."""
+
+
+class SkySandboxError(SkyError):
+    """The sandbox could not do what was asked."""
