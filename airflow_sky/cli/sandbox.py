@@ -1,0 +1,85 @@
+"""``airflow-sky sandbox``: a real SkyPilot on this machine."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from airflow_sky.sandbox import Sandbox, SandboxStatus
+
+
+def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser("sandbox", help="run a real SkyPilot on this machine, with no cloud")
+    verbs = parser.add_subparsers(required=True, metavar="VERB")
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--dir", type=Path, help="the sandbox's folder (default: `sandbox` in airflow-sky's cache)")
+    common.add_argument("--json", action="store_true", help="print the result as JSON")
+
+    up = verbs.add_parser("up", parents=[common], help="start the sandbox, or whatever part of it is not running")
+    up.add_argument("--auth", action="store_true", help="refuse callers who have no token or password")
+    up.add_argument("--no-grpc", action="store_true", help="reach nodes by shell commands, SkyPilot's slower default")
+    up.add_argument("--port", type=int, help="the API server's port, if it is free")
+    up.set_defaults(run=_up)
+    verbs.add_parser("status", parents=[common], help="show where the sandbox listens").set_defaults(run=_status)
+    preempt = verbs.add_parser("preempt", parents=[common], help="take a cluster away, as a cloud takes a spot VM")
+    preempt.add_argument("cluster", metavar="CLUSTER")
+    preempt.set_defaults(run=_preempt)
+    verbs.add_parser("down", parents=[common], help="end every process of the sandbox").set_defaults(run=_down)
+
+
+def _open(args: argparse.Namespace) -> Sandbox:
+    from airflow_sky.sandbox import Sandbox
+
+    return Sandbox(args.dir, progress=lambda message: print(message, file=sys.stderr, flush=True))
+
+
+def _up(args: argparse.Namespace) -> int:
+    box = _open(args)
+    return _show(args, box, box.up(auth=args.auth, grpc=not args.no_grpc, port=args.port))
+
+
+def _status(args: argparse.Namespace) -> int:
+    box = _open(args)
+    return _show(args, box, box.status())
+
+
+def _preempt(args: argparse.Namespace) -> int:
+    _open(args).preempt(args.cluster)
+    print(json.dumps({"preempted": args.cluster}) if args.json else f"Preempted {args.cluster}.")
+    return 0
+
+
+def _down(args: argparse.Namespace) -> int:
+    box = _open(args)
+    box.down()
+    print(json.dumps({"down": str(box.directory)}) if args.json else f"The sandbox in {box.directory} is down.")
+    return 0
+
+
+def _show(args: argparse.Namespace, box: Sandbox, status: SandboxStatus) -> int:
+    from airflow_sky.sandbox.plugin.layout import Layout
+
+    layout = Layout(box.directory)
+    connection = json.dumps({"conn_type": "skypilot", "host": status.url})
+    if status.token:
+        print(f"The token is in {layout.token}, and admin's password in {layout.admin_password}", file=sys.stderr)
+        connection = f"""{connection[:-1]}, "password": "'"$(cat {layout.token})"'"}}"""
+    if args.json:
+        print(
+            json.dumps({"url": status.url, "controller_skylet": status.controller_skylet, "clusters": status.clusters})
+        )
+        return 0
+    clusters = ", ".join(f"{name} ({address})" for name, address in status.clusters.items())
+    print(
+        f"API server         {status.url}\n"
+        f"Controller skylet  {status.controller_skylet}\n"
+        f"Clusters           {clusters or 'none'}\n\n"
+        "Jobs run on this machine, as you. Placement and hardware in `resources` are accepted and ignored.\n"
+        "To point Airflow at the sandbox:\n"
+        f"  export AIRFLOW_CONN_SKYPILOT_DEFAULT='{connection}'"
+    )
+    return 0

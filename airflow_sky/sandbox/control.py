@@ -1,0 +1,155 @@
+"""The ``Sandbox`` class: up, status, preempt, down."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from airflow_sky.errors import SkySandboxError
+from airflow_sky.sandbox import environment, folder, server
+from airflow_sky.sandbox.plugin import nodes, processes
+from airflow_sky.sandbox.plugin.layout import Layout
+
+# Not SkyPilot's own 46580, where the user's `sky` command would take the sandbox for its server.
+DEFAULT_PORT = 46680
+_GRACEFUL_STOP_SECONDS = 90
+
+
+@dataclasses.dataclass(frozen=True)
+class SandboxStatus:
+    """Where a running sandbox listens. Skylet addresses are ``host:port``; ``clusters`` maps names to them."""
+
+    url: str
+    controller_skylet: str
+    clusters: dict[str, str]
+    token: str | None = dataclasses.field(default=None, repr=False)
+
+
+class Sandbox:
+    """A SkyPilot that lives in one folder. It outlives this object and this process, until ``down``."""
+
+    def __init__(self, directory: Path | None = None, progress: Callable[[str], None] | None = None) -> None:
+        self.directory = Path(directory or environment.cache_directory() / "sandbox").expanduser().resolve()
+        self._layout = Layout(self.directory)
+        self._progress = progress or (lambda message: None)
+
+    @property
+    def admin_password(self) -> str | None:
+        """The basic auth password of the user ``admin``, if the sandbox was started with ``auth``."""
+        return _read(self._layout.admin_password)
+
+    def up(self, auth: bool = False, grpc: bool = True, port: int | None = None) -> SandboxStatus:
+        """Start whatever is not running. Until ``down``, the sandbox keeps its jobs and its first settings."""
+        if sys.platform != "linux":
+            raise SkySandboxError("The sandbox runs on Linux only, since SkyPilot's nodes need GNU tools.")
+        if port is not None and not 0 <= port <= 65535:
+            raise SkySandboxError(f"{port} is not a port number.")
+        folder.claim(self._layout)
+        with self._lock():
+            state = folder.load(self._layout)
+            if not state.active:
+                self._create(folder.State(True, auth, grpc, DEFAULT_PORT if port is None else port))
+            elif (auth and not state.auth) or (state.grpc and not grpc):
+                raise SkySandboxError(
+                    f"The sandbox in {self.directory} was started with auth={state.auth} and grpc={state.grpc}. "
+                    "Take it down first to change that."
+                )
+            else:
+                self._start(state)
+        return self.status()
+
+    def status(self) -> SandboxStatus:
+        layout = self._layout
+        state = folder.load(layout)
+        controller = nodes.skylet_address(layout, layout.home)
+        if not (state.active and controller and server.is_healthy(layout, state)):
+            raise SkySandboxError(f"No sandbox is up in {self.directory}. Start it with `airflow-sky sandbox up`.")
+        clusters = {node.cluster: address for node in nodes.every(layout) if (address := node.address)}
+        return SandboxStatus(server.url(state), controller, clusters, _read(layout.token))
+
+    def preempt(self, cluster: str) -> None:
+        """Take a cluster's machine away without warning, as a cloud takes a spot instance."""
+        running = {node.cluster: node for node in nodes.every(self._layout) if node.address}
+        if cluster not in running:
+            raise SkySandboxError(f"No cluster {cluster!r} is running. Running: {', '.join(running) or 'none'}.")
+        running[cluster].destroy()
+
+    def stop_server(self, kill: bool = False) -> None:
+        """End the API server and its request workers, and nothing else. ``up`` brings them back."""
+        state = folder.load(self._layout)
+        if not processes.is_ours(self._layout, state.server_pid):
+            raise SkySandboxError(f"No API server is running in {self.directory}.")
+        with self._lock():
+            if not kill:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    psutil.Process(state.server_pid).terminate()
+                processes.wait_until_gone(state.server_pid, _GRACEFUL_STOP_SECONDS)
+            processes.end(lambda: server.server_processes(self._layout, state))
+
+    def down(self) -> None:
+        """End every process. Logs stay in the folder until the next ``up``, which starts from nothing."""
+        if self._layout.lock.exists():
+            with self._lock():
+                self._end()
+
+    def _lock(self) -> contextlib.AbstractContextManager[None]:
+        return folder.locked(self._layout.lock, lambda: self._progress("Waiting for another sandbox command to finish"))
+
+    def _end(self) -> None:
+        layout = self._layout
+        if survivors := processes.end(lambda: processes.find(layout)):
+            raise SkySandboxError(f"These processes of the sandbox could not be ended: {survivors}.")
+        for secret in (layout.token, layout.admin_password, layout.internal_key):
+            secret.unlink(missing_ok=True)
+        folder.save(layout, folder.State())
+
+    def _create(self, state: folder.State) -> None:
+        python = environment.ensure_environment(self._progress)
+        self._end()
+        try:
+            server.prepare(self._layout, state, python)
+            self._start(state)
+        except BaseException:
+            self._end()
+            raise
+
+    def _start(self, state: folder.State) -> None:
+        layout = self._layout
+        if not server.is_healthy(layout, state):
+            self._spawn_server(state)
+        skylet = None
+        if not nodes.skylet_address(layout, layout.home):
+            skylet = server.spawn(layout, state, "skylet", layout.skylet_log)
+        server.wait_for("API server", lambda: server.is_healthy(layout, state), layout, state.server_pid, layout.log)
+        if skylet:
+            server.wait_for(
+                "controller skylet",
+                lambda: nodes.skylet_address(layout, layout.home),
+                layout,
+                skylet,
+                layout.skylet_log,
+            )
+        if state.auth and not layout.token.exists():
+            server.create_token(layout, state)
+
+    def _spawn_server(self, state: folder.State) -> None:
+        layout = self._layout
+        processes.end(lambda: server.server_processes(layout, state))  # Workers outlive a server that crashed.
+        wanted, state.port = state.port, server.free_port(state.port)
+        if wanted not in (0, state.port):
+            self._progress(f"Port {wanted} is busy; using {state.port}")
+            # Controllers know only the old port. The server starts new ones, which take over the running jobs.
+            processes.end(lambda: processes.find(layout, node=""))
+        self._progress(f"Starting SkyPilot {environment.SKYPILOT_VERSION} in {self.directory}")
+        state.server_pid = server.spawn(layout, state, "api_server", layout.log)
+        folder.save(layout, state)
+
+
+def _read(path: Path) -> str | None:
+    return path.read_text() if os.path.exists(path) else None

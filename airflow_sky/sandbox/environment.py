@@ -1,0 +1,95 @@
+"""The virtual environment that holds SkyPilot, which cannot be installed beside Airflow. All sandboxes share it."""
+
+from __future__ import annotations
+
+import configparser
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import uv
+
+from airflow_sky.errors import SkySandboxError
+from airflow_sky.sandbox.folder import locked, shell_safe
+from airflow_sky.sandbox.plugin.layout import PACKAGE, PIP_FOLDER, ROOT_VAR
+
+SKYPILOT_VERSION = "0.14.1"
+_REQUIREMENTS = (f"skypilot=={SKYPILOT_VERSION}", "grpcio>=1.63", "protobuf>=5.29.6,<7")
+
+# SkyPilot starts many interpreters that load no server plugin, and clears PYTHONPATH for them. A .pth file reaches all.
+_LOADER = (
+    f"import os, sys; root = os.environ.get({ROOT_VAR!r}); "
+    f"root and (sys.path.append(root + '/run/lib'), __import__('{PACKAGE}.hooks').hooks.watch_imports())\n"
+)
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("AIRFLOW_SKY_CACHE_DIR"):
+        return Path(chosen).expanduser().resolve()
+    return (Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "airflow-sky").resolve()
+
+
+def ensure_environment(progress: Callable[[str], None]) -> Path:
+    """Return the environment's interpreter, installing SkyPilot first if nobody has."""
+    cache = shell_safe(cache_directory(), "Set AIRFLOW_SKY_CACHE_DIR to another folder.")
+    base = os.path.realpath(sys.executable)
+    recipe = hashlib.sha256(repr((_REQUIREMENTS, _LOADER, base, sys.version)).encode()).hexdigest()[:8]
+    home = cache / f"skypilot-{SKYPILOT_VERSION}-{recipe}"
+    python, done = home / "bin" / "python", home / "complete"
+    if done.exists():
+        return python
+    cache.mkdir(parents=True, exist_ok=True)
+    with locked(cache / "install.lock", lambda: progress("Waiting for another process to install SkyPilot")):
+        if not done.exists():
+            progress(f"Installing SkyPilot {SKYPILOT_VERSION} into {home} (first use only, about 350 MB)")
+            started = time.monotonic()
+            shutil.rmtree(home, ignore_errors=True)
+            _uv(cache, progress, "venv", "--quiet", "--no-project", "--python", base, str(home))
+            install = ("pip", "install", "--python", str(python))
+            _uv(cache, progress, *install, *_REQUIREMENTS)
+            _uv(cache, progress, *install, "--quiet", "--target", str(home / PIP_FOLDER), "pip")
+            (next(home.glob("lib/python*/site-packages")) / "airflow_sky_sandbox.pth").write_text(_LOADER)
+            done.touch()
+            progress(f"Installed SkyPilot in {time.monotonic() - started:.0f} s")
+    return python
+
+
+def index_settings(environ: Mapping[str, str]) -> dict[str, str]:
+    """The package index and the certificates that pip would use, as uv's variables. uv's own settings win."""
+    config = configparser.RawConfigParser(strict=False)
+    user = Path(environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    files = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", user / "pip/pip.conf", Path(sys.prefix) / "pip.conf"]
+    try:
+        config.read([*files, environ.get("PIP_CONFIG_FILE", os.devnull)])
+    except configparser.Error as error:
+        raise SkySandboxError(f"pip's configuration cannot be read ({type(error).__name__}).") from None
+    settings = {}
+    for option, names in (("index-url", ("UV_DEFAULT_INDEX", "UV_INDEX_URL")), ("cert", ("SSL_CERT_FILE",))):
+        value = environ.get("PIP_" + option.upper().replace("-", "_"))
+        value = value or config.get("install", option, fallback=None) or config.get("global", option, fallback=None)
+        if value and not any(name in environ for name in names):
+            settings[names[0]] = value
+    return settings
+
+
+def _uv(cache: Path, progress: Callable[[str], None], *arguments: str) -> None:
+    scratch = cache / "tmp"
+    scratch.mkdir(exist_ok=True)
+    # The caller's constraints are Airflow's, and SkyPilot conflicts with them.
+    env = {name: value for name, value in os.environ.items() if name not in ("UV_CONSTRAINT", "UV_OVERRIDE")}
+    env |= index_settings(env) | {"UV_CACHE_DIR": str(cache / "uv"), "TMPDIR": str(scratch), "NO_COLOR": "1"}
+    said = []
+    command = [uv.find_uv_bin(), *arguments]
+    with subprocess.Popen(command, env=env, cwd=cache, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        for raw in process.stderr or ():
+            line = raw.decode(errors="replace").strip()
+            said.append(line)
+            if line.startswith(("Resolved", "Downloading", "Prepared", "Installed")):
+                progress(f"  {line}")
+    if process.returncode:
+        raise SkySandboxError("SkyPilot could not be installed. uv said:\n" + "\n".join(said[-15:]))

@@ -1,0 +1,89 @@
+"""The sandbox as a SkyPilot cloud: one region, one free instance type, and any accelerator that is asked for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+from sky import clouds
+from sky.utils import registry, resources_utils
+
+NAME = "sandbox"
+_REGION = "local"
+_INSTANCE_TYPE = "process"
+
+
+class Sandbox(clouds.Cloud):  # type: ignore[misc]
+    _REPR = "Sandbox"
+    PROVISIONER_VERSION = clouds.ProvisionerVersion.SKYPILOT
+    STATUS_VERSION = clouds.StatusVersion.SKYPILOT
+
+    @classmethod
+    def uses_ray(cls) -> bool:
+        return False
+
+    @classmethod
+    def max_cluster_name_length(cls) -> int:
+        return 63
+
+    @classmethod
+    def _check_compute_credentials(cls) -> tuple[bool, None]:
+        return True, None
+
+    def get_credential_file_mounts(self) -> dict[str, str]:
+        return {}
+
+    @classmethod
+    def _unsupported_features_for_resources(cls, resources: Any, region: str | None = None) -> dict[Any, str]:
+        return {}  # `tasks` refuses them earlier, and by name.
+
+    @classmethod
+    def regions_with_offering(cls, *args: Any, **kwargs: Any) -> list[Any]:
+        return [clouds.Region(_REGION)]
+
+    @classmethod
+    def zones_provision_loop(cls, **kwargs: Any) -> Iterator[None]:
+        yield None
+
+    def validate_region_zone(self, region: str | None, zone: str | None) -> tuple[str | None, None]:
+        return region, None
+
+    @classmethod
+    def get_zone_shell_cmd(cls) -> None:
+        return None
+
+    def instance_type_exists(self, instance_type: str) -> bool:
+        return instance_type == _INSTANCE_TYPE
+
+    @classmethod
+    def get_default_instance_type(cls, *args: Any, **kwargs: Any) -> str:
+        return _INSTANCE_TYPE
+
+    @classmethod
+    def get_vcpus_mem_from_instance_type(cls, instance_type: str) -> tuple[float, float]:
+        return float(os.cpu_count() or 1), float(round(psutil.virtual_memory().total / 2**30))
+
+    @classmethod
+    def get_accelerators_from_instance_type(cls, instance_type: str) -> None:
+        return None
+
+    @classmethod
+    def get_arch_from_instance_type(cls, instance_type: str) -> None:
+        return None
+
+    def get_feasible_launchable_resources(self, resources: Any, num_nodes: int = 1) -> Any:
+        offer = resources.copy(cloud=self, instance_type=_INSTANCE_TYPE, cpus=None, memory=None)
+        return resources_utils.FeasibleResources([offer], [], None)
+
+    def instance_type_to_hourly_cost(self, *args: Any, **kwargs: Any) -> float:
+        return 0.0
+
+    accelerators_to_hourly_cost = get_egress_cost = instance_type_to_hourly_cost
+
+    def make_deploy_resources_variables(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {"region": _REGION, "custom_resources": None}
+
+
+registry.CLOUD_REGISTRY.register(Sandbox)

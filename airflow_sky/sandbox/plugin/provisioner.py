@@ -1,0 +1,91 @@
+"""SkyPilot's provisioner interface, over nodes. SkyPilot calls these functions by name."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from sky import provision
+from sky.provision import common
+from sky.skylet import constants
+from sky.utils import status_lib
+
+from .cloud import NAME
+from .layout import HOST, NODE_VAR, Layout
+from .nodes import Node
+from .runner import NodeRunner
+
+
+def template(*args: Any, **kwargs: Any) -> Any:
+    return provision.TemplateSpec(str(Path(__file__).with_name("cluster.yaml.j2")))
+
+
+def bootstrap_instances(region: str, cluster_name_on_cloud: str, config: Any) -> Any:
+    return config
+
+
+def run_instances(region: str, cluster_name: str, cluster_name_on_cloud: str, config: Any) -> Any:
+    node = Node(Layout.current(), cluster_name_on_cloud)
+    created, resumed = [], []
+    if not node.address:
+        resumed, created = ([node.name], []) if node.is_stopped else ([], [node.name])
+        # The skylet reads this description to stop its own cluster when it is idle.
+        description = {"cluster_name": node.name, "max_workers": 0, "provider": config.provider_config}
+        files = {
+            ".sky/python_path": sys.executable,
+            ".sky/skylet_version": constants.SKYLET_VERSION,
+            ".sky/sky_ray.yml": json.dumps(description),
+            "skypilot-runtime/bin/activate": "",
+        }
+        node.boot(cluster_name, files)
+    runtime = common.ProvisionRuntimeMetadata(has_ray=False, ssh_available=False, runtime_setup_done=True)
+    return common.ProvisionRecord(NAME, region, None, node.name, node.name, resumed, created, runtime)
+
+
+def wait_instances(*args: Any, **kwargs: Any) -> None:
+    """A node is ready when ``run_instances`` returns."""
+
+
+def cleanup_ports(*args: Any, **kwargs: Any) -> None:
+    """There is no firewall."""
+
+
+def cleanup_custom_multi_network(*args: Any, **kwargs: Any) -> None:
+    """There is no network."""
+
+
+def query_instances(cluster_name: str, cluster_name_on_cloud: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    node = Node(Layout.current(), cluster_name_on_cloud)
+    if node.is_stopped:
+        return {node.name: (status_lib.ClusterStatus.STOPPED, None)}
+    return {node.name: (status_lib.ClusterStatus.UP, None)} if node.address else {}
+
+
+def get_cluster_info(region: str, cluster_name_on_cloud: str, provider_config: Any = None) -> Any:
+    name = cluster_name_on_cloud
+    return common.ClusterInfo({name: [common.InstanceInfo(name, HOST, HOST, {})]}, name, NAME, provider_config)
+
+
+def get_command_runners(cluster_info: Any, **credentials: Any) -> list[NodeRunner]:
+    return [NodeRunner(cluster_info.head_instance_id)]
+
+
+def stop_instances(cluster_name_on_cloud: str, provider_config: Any = None, worker_only: bool = False) -> None:
+    if not worker_only:
+        Node(Layout.current(), cluster_name_on_cloud).stop()
+        _exit_if_on(cluster_name_on_cloud)
+
+
+def terminate_instances(cluster_name_on_cloud: str, provider_config: Any = None, worker_only: bool = False) -> None:
+    if not worker_only:
+        Node(Layout.current(), cluster_name_on_cloud).destroy()
+        _exit_if_on(cluster_name_on_cloud)
+
+
+def _exit_if_on(name: str) -> None:
+    """With autostop, the caller is the node's own skylet, and the last process left on it."""
+    if os.environ.get(NODE_VAR) == name:
+        os._exit(0)

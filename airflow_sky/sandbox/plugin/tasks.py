@@ -1,0 +1,53 @@
+"""What the sandbox ignores in a task, and what it refuses."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+# Removed before SkyPilot reads them, since it would look them up in a cloud's catalog or ask for its credentials.
+DROPPED = frozenset(
+    {"infra", "cloud", "region", "zone", "instance_type", "image_id", "accelerator_args", "ports"}
+    | {"disk_tier", "network_tier", "local_disk", "max_hourly_cost"}
+)
+# Left in place, so that the queue shows them, but any node satisfies them.
+_SHOWN = frozenset({"accelerators", "gpus", "cpus", "memory", "use_spot", "disk_size"})
+
+
+def ignored(task: Mapping[str, Any]) -> list[str]:
+    """The keys of the task's ``resources`` that have no effect here."""
+    return sorted({key for choice in _choices(task.get("resources")) for key in choice if key in DROPPED | _SHOWN})
+
+
+def refusals(task: Mapping[str, Any]) -> list[str]:
+    """What the task needs that the sandbox cannot give. What is merely malformed is left for SkyPilot to report."""
+    found = []
+    if isinstance(nodes := task.get("num_nodes"), int) and nodes > 1:
+        found.append(f"several nodes (num_nodes: {nodes})")
+    mounts = task.get("file_mounts")
+    for target, source in mounts.items() if isinstance(mounts, dict) else ():
+        if isinstance(source, dict) or "://" in str(source):
+            found.append(f"a bucket mount (file_mounts: {target})")
+        elif str(target).startswith("/"):
+            found.append(f"a mount at an absolute path (file_mounts: {target}; use a path under ~)")
+        elif _leaves_home(str(target)):
+            found.append(f"a mount outside the home folder (file_mounts: {target}; use a path under ~)")
+    if task.get("volumes") or any(choice.get("volumes") for choice in _choices(task.get("resources"))):
+        found.append("a volume (volumes)")
+    if isinstance(service := task.get("service"), dict) and "pool" not in service:
+        found.append("a SkyServe service (service)")
+    return found
+
+
+def _leaves_home(target: str) -> bool:
+    inside = target[2:] if target.startswith("~/") else f"sky_workdir/{target}"
+    return posixpath.normpath(inside).split("/")[0] in ("..", "")
+
+
+def _choices(resources: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(resources, dict):
+        yield {key: value for key, value in resources.items() if value is not None}
+        for key in ("any_of", "ordered"):
+            for choice in resources[key] if isinstance(resources.get(key), list) else ():
+                yield from _choices(choice)
