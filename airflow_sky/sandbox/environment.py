@@ -65,7 +65,7 @@ def index_settings(environ: Mapping[str, str]) -> dict[str, str]:
     user = Path(environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     files = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", user / "pip/pip.conf", Path(sys.prefix) / "pip.conf"]
     try:
-        config.read([*files, environ.get("PIP_CONFIG_FILE", os.devnull)])
+        config.read([*map(str, files), environ.get("PIP_CONFIG_FILE", os.devnull)])
     except configparser.Error as error:
         raise SkySandboxError(f"pip's configuration cannot be read ({type(error).__name__}).") from None
     settings = {}
@@ -89,7 +89,7 @@ def _uv(cache: Path, progress: Callable[[str], None], *arguments: str) -> None:
         for raw in process.stderr or ():
             line = raw.decode(errors="replace").strip()
             said.append(line)
-            if line.startswith(("Resolved", "Downloading", "Prepared", "Installed")):
+            if line.startswith(("Resolved", "Downloading skypilot", "Prepared", "Installed")):
                 progress(f"  {line}")
     if process.returncode:
         raise SkySandboxError("SkyPilot could not be installed. uv said:\n" + "\n".join(said[-15:]))

@@ -3,26 +3,18 @@
 import hashlib
 import io
 import json
-import time
 import zipfile
 
 import httpx
 import yaml
+
+from tests.support.waiting import wait_for
 
 USER = {"SKYPILOT_USER_ID": "tester", "SKYPILOT_USER": "tester"}
 
 
 class RequestFailed(Exception):
     pass
-
-
-def until(check, seconds=120, what="the condition"):
-    """Poll until ``check`` returns something true, and return it."""
-    deadline = time.monotonic() + seconds
-    while not (result := check()):
-        assert time.monotonic() < deadline, f"{what} was not met in {seconds} s"
-        time.sleep(0.3)
-    return result
 
 
 class Raw:
@@ -62,7 +54,7 @@ class Raw:
                 return rows
             assert rows[0]["schedule_state"] != "DONE", [(row["status"], row["failure_reason"]) for row in rows]
 
-        return until(check, what=f"{wanted} for job {job_id}")
+        return wait_for(check, f"{wanted} for job {job_id}")
 
     def log(self, job_id, **body):
         return self.send("/jobs/logs", **{"job_id": job_id, "follow": False, **body}).text
@@ -71,7 +63,7 @@ class Raw:
         self.call(
             "/jobs/pool_apply", pool_name=name, mode="rolling", task=yaml.safe_dump({"pool": {"workers": 1}, **task})
         )
-        until(lambda: self.pools(name)[0]["status"] == "READY", what=f"pool {name} READY")
+        wait_for(lambda: self.pools(name)[0]["status"] == "READY", f"pool {name} READY")
 
     def pools(self, *names):
         return self.call("/jobs/pool_status", pool_names=names)

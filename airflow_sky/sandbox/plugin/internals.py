@@ -6,6 +6,7 @@ Importing this module makes the changes. ``hooks`` imports it as soon as any int
 from __future__ import annotations
 
 import hmac
+import importlib
 import os
 import socket
 import sys
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import sky
-from sky import backends, check, exceptions, provision
+from sky import backends, check, exceptions, provision, skypilot_config
 from sky.backends import backend_utils, wheel_utils
 from sky.client import service_account_auth
 from sky.jobs import constants as job_constants
@@ -23,7 +24,7 @@ from sky.setup_files import dependencies
 from sky.skylet import constants
 from sky.utils import accelerator_registry, command_runner, common_utils, controller_utils
 
-from . import cloud, codegen, provisioner, runner, tasks
+from . import cloud, codegen, provisioner, runner, shortcuts, tasks
 from .hooks import after
 from .layout import HOST, IGNORED_VAR, NODE_VAR, Layout
 from .nodes import Node
@@ -60,7 +61,7 @@ def _node(handle: Any) -> Node:
 
 
 def _channel(handle: Any) -> Any:
-    import grpc
+    grpc = importlib.import_module("grpc")
 
     if address := _node(handle).address:
         return grpc.insecure_channel(address, options=[("grpc.max_receive_message_length", -1)])
@@ -69,21 +70,20 @@ def _channel(handle: Any) -> Any:
 
 def start_skylet_on_loopback() -> tuple[Any, int]:
     """SkyPilot's skylet listens on all interfaces. Return one that listens on a free port of loopback, and the port."""
-    from grpc._server import _Server
     from sky.skylet import skylet
 
-    ports, bind = [], _Server.add_insecure_port
-    _Server.add_insecure_port = lambda server, address: ports.append(bind(server, f"{HOST}:0"))
+    server_class: Any = importlib.import_module("grpc._server")._Server
+    ports, bind = [], server_class.add_insecure_port
+    server_class.add_insecure_port = lambda server, address: ports.append(bind(server, f"{HOST}:0"))
     try:
         return skylet.start_grpc_server(), ports[0]
     finally:
-        _Server.add_insecure_port = bind
+        server_class.add_insecure_port = bind
 
 
 provision.register_provisioner(cloud.NAME, provisioner, template_override=provisioner.template)
 dependencies.extras_require[cloud.NAME] = []
 _set(constants, ALL_CLOUDS=(*constants.ALL_CLOUDS, cloud.NAME))
-_set(check, _get_workspace_allowed_clouds=lambda workspace: [repr(cloud.Sandbox())])
 _set(backend_utils, _add_auth_to_cluster_config=_returns(None), check_rsync_installed=_returns(None))
 _set(wheel_utils, build_sky_wheel=_returns((_LAYOUT.tmp, "sandbox")))
 _set(
@@ -154,8 +154,16 @@ def _resolve_loopback_only(original: Any, host: Any, *args: Any, **kwargs: Any) 
     return original(HOST, *args, **kwargs)
 
 
+@_wrap(skypilot_config, "get_nested")
+def _allow_only_our_cloud(original: Any, keys: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
+    """No other cloud's credentials are checked. The config file cannot say so: it is read before our cloud exists."""
+    return [repr(cloud.Sandbox())] if tuple(keys) == ("allowed_clouds",) else original(keys, *args, **kwargs)
+
+
 if NODE_VAR not in os.environ:  # Covers the endpoints that no job needs, such as those that download catalogs.
     _wrap(socket, "getaddrinfo")(_resolve_loopback_only)
+# For each new cluster, SkyPilot asks every cloud for credentials to copy, and `aws` then tries a metadata address.
+_set(check, get_cloud_credential_file_mounts=_returns({}))
 _set(backend_utils, check_network_connection=_returns(None), async_check_network_connection=_connected)
 _set(common_utils, find_free_port=_free_port)
 _set(constants, HA_PERSISTENT_RECOVERY_LOG_PATH=f"{_LAYOUT.tmp}/{{}}ha_recovery.log")
@@ -226,6 +234,8 @@ def _hurry(module: str, clock: str, **caps: float) -> None:
 
 
 _GRPC = os.environ.get("SKYPILOT_ENABLE_GRPC") == "1"  # Without it, each look at a node starts an interpreter.
+if _GRPC:
+    _wrap(command_runner.LocalProcessCommandRunner, "run")(shortcuts.run)
 _set_in(
     "sky.jobs.utils",
     JOB_STATUS_CHECK_GAP_SECONDS=0.5 if _GRPC else 2,

@@ -13,6 +13,8 @@ import psutil
 
 from .layout import NODE_VAR, ROOT_VAR, Layout
 
+_STOP_SECONDS = 0.25  # A signal takes effect when its process next runs.
+
 
 def detach(command: list[str], env: dict[str, str], cwd: Path, log: Path) -> int:
     """Start a program that leads a session of its own and is nobody's child, so it outlives the caller's tree."""
@@ -52,10 +54,11 @@ def end(select: Callable[[], list[psutil.Process]], seconds: float = 20) -> list
         if time.monotonic() > deadline:
             return [process.pid for process in found]
         # Stopped first, so that none of them sees another die and reports it.
-        for action in (psutil.Process.suspend, psutil.Process.kill):
+        for action, pause in ((psutil.Process.suspend, _STOP_SECONDS), (psutil.Process.kill, 0)):
             for process in found:
                 with contextlib.suppress(psutil.Error):
                     action(process)
+            time.sleep(pause)
         for process in found:
             wait_until_gone(process.pid, deadline - time.monotonic())
     return []

@@ -29,9 +29,9 @@ def bootstrap_instances(region: str, cluster_name_on_cloud: str, config: Any) ->
 
 def run_instances(region: str, cluster_name: str, cluster_name_on_cloud: str, config: Any) -> Any:
     node = Node(Layout.current(), cluster_name_on_cloud)
-    created, resumed = [], []
-    if not node.address:
-        resumed, created = ([node.name], []) if node.is_stopped else ([], [node.name])
+    resumed = [node.name] if node.is_stopped else []
+    created = [] if resumed or node.address else [node.name]
+    if resumed or created:
         # The skylet reads this description to stop its own cluster when it is idle.
         description = {"cluster_name": node.name, "max_workers": 0, "provider": config.provider_config}
         files = {

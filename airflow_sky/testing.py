@@ -1,0 +1,25 @@
+"""A pytest fixture for testing DAGs on a real SkyPilot. Add ``pytest_plugins = ["airflow_sky.testing"]``."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+
+import pytest
+
+from airflow_sky.sandbox import Sandbox
+
+__all__ = ["sky_sandbox"]
+
+
+@pytest.fixture(scope="session")
+def sky_sandbox(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Sandbox]:
+    """A sandbox for the whole test run, with the connection ``skypilot_default`` pointing at it."""
+    sandbox = Sandbox(tmp_path_factory.mktemp("sky"))
+    try:
+        connection = {"conn_type": "skypilot", "host": sandbox.up(port=0).url}
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("AIRFLOW_CONN_SKYPILOT_DEFAULT", json.dumps(connection))
+            yield sandbox
+    finally:
+        sandbox.down()

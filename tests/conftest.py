@@ -1,0 +1,15 @@
+"""Keeps the tests away from the user's own Airflow. This runs before anything imports it."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+for name in [name for name in os.environ if name.startswith(("AIRFLOW__", "AIRFLOW_CONN_", "AIRFLOW_VAR_"))]:
+    del os.environ[name]
+os.environ.pop("AIRFLOW_CONFIG", None)
+os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-sky-tests-")
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
+atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)
+
+pytest_plugins = ["airflow_sky.testing", "tests.support.side_by_side"]
