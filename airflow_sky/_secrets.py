@@ -1,0 +1,61 @@
+"""An operator's ``secrets``: rendered when the task runs, and never stored."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from airflow_sky.compat import XComArg, secret_sources
+from airflow_sky.errors import SkyConfigError, SkyError
+
+# A template that only names a Variable or a part of a connection. It holds nothing secret, so a trigger may store it.
+_QUOTED = r"""(?:'[^'\\]*'|"[^"\\]*")"""
+_REFERENCE = re.compile(rf"\{{\{{\s*(?:var|conn)(?:\.get\({_QUOTED}\)|\.[A-Za-z]\w*|\[{_QUOTED}\])+\s*\}}\}}")
+
+
+def is_reference(value: Any) -> bool:
+    return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
+
+
+def check_secrets(secrets: Any) -> None:
+    """Refuse what would be stored in XCom, or is no mapping of names to text."""
+    if secrets is None:
+        return
+    values = secrets.values() if isinstance(secrets, Mapping) else [secrets]
+    if any(isinstance(value, XComArg) or (isinstance(value, str) and "xcom_pull" in value) for value in values):
+        raise SkyConfigError(
+            "`secrets` cannot come from another task, whose output Airflow stores in clear. Keep the secret in a "
+            "Variable or a connection, and refer to it: '{{ var.value.hf_token }}'."
+        )
+    if not isinstance(secrets, Mapping):
+        raise SkyConfigError("`secrets` must be a dict of names and values.")
+
+
+def render_secrets(secrets: Mapping[str, Any], render: Callable[[str], str]) -> dict[str, str]:
+    rendered = {}
+    for name, value in secrets.items():
+        if value is None:
+            raise SkyConfigError(f"Secret {name} is None. Give it a value, or leave it out.")
+        try:
+            rendered[name] = render(value) if isinstance(value, str) and "{{" in value else str(value)
+        except Exception as error:
+            # A template error quotes its source, which unless it is a reference may be the secret itself.
+            detail = f"{value} gave {type(error).__name__}: {error}" if is_reference(value) else type(error).__name__
+            raise SkyError(f"Secret {name} could not be rendered ({detail}).") from None
+    return rendered
+
+
+def resolve_references(references: Iterable[str]) -> list[str]:
+    """The values of references, outside a task. This asks Airflow, so on an event loop it belongs in a thread."""
+    sources = secret_sources()
+    return [render_text(reference, sources) for reference in references]
+
+
+def render_text(template: str, context: Mapping[str, Any]) -> str:
+    """Render as text even in a DAG with native templates, which would turn the secret "1e5" into a number."""
+    from jinja2 import StrictUndefined
+    from jinja2.sandbox import SandboxedEnvironment
+
+    environment = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+    return environment.from_string(template).render(context)

@@ -1,0 +1,33 @@
+"""The ``[skypilot]`` section of Airflow's configuration."""
+
+from __future__ import annotations
+
+from airflow_sky.compat import conf
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.provider_info import SETTINGS
+
+
+def deployment() -> str:
+    return _get("deployment")
+
+
+def retry_timeout() -> float:
+    return _seconds("retry_timeout")
+
+
+def outage_timeout() -> float:
+    return _seconds("outage_timeout")
+
+
+def _get(name: str) -> str:
+    default = str(SETTINGS[name]["default"])
+    return str(conf.get("skypilot", name, fallback=default) or default).strip()
+
+
+def _seconds(name: str) -> float:
+    try:
+        if (seconds := float(_get(name))) > 0:
+            return seconds
+    except ValueError:
+        pass
+    raise SkyConfigError(f"[skypilot] {name} must be a number of seconds above 0, not {_get(name)!r}.")

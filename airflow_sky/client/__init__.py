@@ -1,0 +1,1 @@
+"""Private: SkyPilot's wire protocols. Nothing here knows of Airflow."""

@@ -1,0 +1,98 @@
+"""The API server's routes for managed jobs and pools."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+from airflow_sky.client.retry import Unclear
+from airflow_sky.client.transport import Transport
+from airflow_sky.errors import SkyConfigError, SkyProtocolError, SkyRequestError
+
+Row = dict[str, Any]
+
+# The rest of a pool's record holds its YAML, with secrets in clear, and pickled handles.
+_POOL_KEYS = ("name", "status", "version", "target_num_replicas", "requested_resources_str")
+_WORKER_KEYS = ("replica_id", "name", "status", "version", "used_by")
+
+
+class RestClient(Transport):
+    async def submit_launch(self, task: str, label: str, pool: str | None = None) -> str:
+        """Send a launch and return its request id. Raises `Unclear` rather than risk a second job."""
+        body = {"task": task, "name": None, "pool": pool, "entrypoint_command": label}
+        return await self.submit("/jobs/launch", body, "launch the job", idempotent=False)
+
+    async def launched(self, request_id: str) -> list[int]:
+        result = await self.result(request_id, "launch the job")
+        if not isinstance(result, dict) or not result.get("job_id"):
+            raise Unclear("the launch ended without naming a job")
+        return [int(job_id) for job_id in result["job_id"]]
+
+    async def launches_in_flight(self) -> list[str]:
+        """The labels of our launches that the server has stored and not yet finished."""
+        requests = await self.get("/api/status", "list requests")
+        if not isinstance(requests, list):
+            raise SkyProtocolError("SkyPilot's list of requests could not be read.")
+        bodies = (json.loads(r.get("request_body") or "null") for r in requests if r.get("name") == "sky.jobs.launch")
+        return [str(body.get("entrypoint_command")) for body in bodies if isinstance(body, dict)]
+
+    async def queue(self, **filters: Any) -> dict[str, Any]:
+        """One row for each stage of each job that matches, newest job first."""
+        body = {key: value for key, value in filters.items() if value is not None}
+        try:
+            result = await self.call("/jobs/queue/v2", body, "read the job queue")
+        except SkyRequestError as error:
+            if error.kind == "ClusterDoesNotExist":  # `refresh` tried to restart a controller that never existed
+                return {"jobs": [], "total": 0, "status_counts": {}}
+            raise
+        if not isinstance(result, dict) or not isinstance(result.get("jobs"), list):
+            raise SkyProtocolError("SkyPilot's job queue could not be read.")
+        return result
+
+    async def cancel(self, job_ids: Sequence[int], workspace: str | None = None, wait: bool = True) -> None:
+        """Ask for a cancel. SkyPilot reports success even for jobs that it skips, so only the queue confirms it."""
+        if not job_ids:
+            return
+        body: dict[str, Any] = {"job_ids": list(job_ids)}
+        if workspace:
+            body["override_skypilot_config"] = {"active_workspace": workspace}
+        if wait:
+            await self.call("/jobs/cancel", body, "cancel the job")
+        else:
+            await self.submit("/jobs/cancel", body, "cancel the job", idempotent=True)
+
+    def logs(
+        self, job_id: int, *, follow: bool, stage: int | None = None, controller: bool = False, tail: int | None = None
+    ) -> AsyncGenerator[str, None]:
+        body = {"job_id": int(job_id), "follow": follow, "task": stage, "controller": controller, "tail": tail}
+        return self.stream("/jobs/logs", body, "read the job's log")
+
+    async def events(self, job_id: int, limit: int | None = None) -> list[Row]:
+        return list(await self.call("/jobs/events", {"job_id": job_id, "limit": limit}, "read the job's events") or [])
+
+    async def pool_apply(self, name: str, task: str | None, workers: int | None, mode: str) -> None:
+        """Each apply makes a new version of the pool, so like a launch it is not repeated when its fate is unclear."""
+        body, what = {"pool_name": name, "task": task, "workers": workers, "mode": mode}, f"apply pool {name}"
+        await self.result(await self.submit("/jobs/pool_apply", body, what, idempotent=False), what)
+
+    async def pool_status(self, names: Sequence[str] | None) -> list[Row]:
+        try:
+            pools = await self.call("/jobs/pool_status", {"pool_names": names and list(names)}, "read pool status")
+        except SkyRequestError as error:
+            if error.kind == "ClusterNotUpError":  # a controller does not stop while it has a pool
+                return []
+            raise
+        return [
+            _pick(pool, _POOL_KEYS) | {"replica_info": [_pick(w, _WORKER_KEYS) for w in pool.get("replica_info") or []]}
+            for pool in pools or []
+        ]
+
+    async def pool_down(self, name: str, purge: bool) -> None:
+        if not name or set(name) & set("*?["):
+            raise SkyConfigError(f"{name!r} is not a pool's name. SkyPilot would take down every pool that it matches.")
+        await self.call("/jobs/pool_down", {"pool_names": [name], "purge": purge}, f"take down pool {name}")
+
+
+def _pick(record: Row, keys: Sequence[str]) -> Row:
+    return {key: record.get(key) for key in keys}

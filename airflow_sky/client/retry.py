@@ -1,0 +1,65 @@
+"""The one retry policy, shared by every protocol. Time is the event loop's, so tests can supply their own."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+import tenacity
+
+from airflow_sky.errors import SkyUnavailableError
+
+T = TypeVar("T")
+
+DEFAULT_RETRY_TIMEOUT = 600.0
+_BACKOFF = tenacity.wait_random_exponential(multiplier=1, min=0.5, max=30)
+
+
+class Log(Protocol):
+    """What we need of a logger. Airflow 3's are not ``logging.Logger``."""
+
+    def info(self, msg: str, /, *args: Any) -> Any: ...
+
+    def warning(self, msg: str, /, *args: Any) -> Any: ...
+
+
+class Refused(SkyUnavailableError):
+    """The call failed for now, and certainly had no effect."""
+
+
+class Unclear(SkyUnavailableError):
+    """The call failed for now, and may or may not have taken effect."""
+
+
+async def retrying(
+    call: Callable[[], Awaitable[T]], *, what: str, timeout: float, log: Log, idempotent: bool = True
+) -> T:
+    """Repeat ``call`` with jittered backoff for ``timeout`` seconds.
+
+    Unless it is idempotent, `Unclear` goes to the caller, who has to look before sending it again.
+    """
+    clock = asyncio.get_running_loop().time
+    deadline = clock() + timeout
+
+    def report(state: tenacity.RetryCallState) -> None:
+        assert state.outcome is not None
+        log.warning("Could not %s: %s. Trying again in %.1f s.", what, state.outcome.exception(), state.upcoming_sleep)
+
+    def give_up(state: tenacity.RetryCallState) -> None:
+        assert state.outcome is not None
+        effort = f" in {state.attempt_number} attempts over {timeout:g} s" if state.attempt_number > 1 else ""
+        raise SkyUnavailableError(f"Could not {what}{effort}: {state.outcome.exception()}.")
+
+    async def attempt() -> T:
+        return await call()
+
+    policy = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type((Refused, Unclear) if idempotent else Refused),
+        wait=lambda state: min(_BACKOFF(state), max(0.0, deadline - clock())),
+        stop=lambda state: clock() >= deadline,
+        sleep=asyncio.sleep,
+        before_sleep=report,
+        retry_error_callback=give_up,
+    )
+    return await policy(attempt)

@@ -1,0 +1,70 @@
+"""Where an API server is, and who we are to it."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import re
+from dataclasses import dataclass, field
+
+from airflow_sky.errors import SkyConfigError
+
+_USER_ID = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9-]*")
+_DEFAULT_USER = "airflow"
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str  # no credentials, no trailing slash
+    login: str | None = None
+    password: str | None = field(default=None, repr=False)
+    verify: bool | str = True
+    dashboard_url: str | None = None
+
+    @property
+    def authorization(self) -> str | None:
+        if self.login:
+            return "Basic " + base64.b64encode(f"{self.login}:{self.password or ''}".encode()).decode()
+        return f"Bearer {self.password}" if self.password else None
+
+    @property
+    def secrets(self) -> list[str]:
+        return [self.password, self.authorization.split(" ", 1)[1]] if self.password and self.authorization else []
+
+    def dashboard(self, page: str) -> str:
+        return f"{self.dashboard_url or self.url + '/dashboard'}/{page}"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """The user and workspace that were asked for. An authenticated user takes the place of the first two."""
+
+    user_id: str | None = None
+    user_name: str | None = None
+    workspace: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.user_id is not None and not _USER_ID.fullmatch(self.user_id):
+            raise SkyConfigError(
+                f"user_id {self.user_id!r} would be dropped by SkyPilot, which would file the job under its own user. "
+                "An id has only letters, digits and '-', and does not start with '-'. "
+                "For an e-mail address or any other name, pass user_name and leave user_id out."
+            )
+
+    def over(self, default: Identity) -> Identity:
+        """Fill the gaps from ``default``.
+
+        Id and name stay a pair: SkyPilot renames a user whose id arrives with another name.
+        """
+        same_user = self.user_id in (None, default.user_id) and self.user_name in (None, default.user_name)
+        user = default if same_user else self
+        return Identity(user.user_id, user.user_name, self.workspace or default.workspace)
+
+    @property
+    def id(self) -> str:
+        """The id to send: for a name alone, the one that the server derives at single sign-on."""
+        return self.user_id or hashlib.md5(self.name.encode(), usedforsecurity=False).hexdigest()[:8]
+
+    @property
+    def name(self) -> str:
+        return self.user_name or self.user_id or _DEFAULT_USER

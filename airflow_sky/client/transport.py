@@ -1,0 +1,210 @@
+"""The API server's request model: a POST stores a request, and a GET waits for its result."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+
+from airflow_sky import __version__
+from airflow_sky.client import replies
+from airflow_sky.client.masking import Masker
+from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log, Refused, Unclear, retrying
+from airflow_sky.client.server import Identity, Server
+from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyError, SkyVersionError
+
+T = TypeVar("T")
+
+API_VERSION = 62  # SkyPilot 0.14.1
+OLDEST_API_VERSION, OLDEST_RELEASE = 50, "0.12.3"
+
+_TIMEOUT = httpx.Timeout(60, connect=10, pool=None)
+# A result is waited for in silence, and a quiet log has a heartbeat every 30 s. Both can be asked for again.
+_LONG_TIMEOUT = httpx.Timeout(120, connect=10, pool=None)
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    version: str
+    api_version: int
+    user_id: str
+    user_name: str
+    authenticated: bool  # the server chose the user, from the credentials
+
+
+class Transport:
+    """Belongs to one event loop. Close it with `aclose`."""
+
+    def __init__(
+        self,
+        server: Server,
+        identity: Identity,
+        log: Log,
+        mask: Masker | None = None,
+        retry_timeout: float = DEFAULT_RETRY_TIMEOUT,
+    ) -> None:
+        self.server, self.identity, self.log, self.retry_timeout = server, identity, log, retry_timeout
+        self.mask = (mask or Masker()).including(server.secrets)
+        self._info: ServerInfo | None = None
+        headers = {
+            "User-Agent": f"airflow-sky/{__version__}",
+            "X-SkyPilot-API-Version": str(API_VERSION),
+            "X-SkyPilot-Version": f"airflow-sky {__version__}",
+        }
+        if server.authorization:
+            headers["Authorization"] = server.authorization
+        self._http = httpx.AsyncClient(
+            base_url=server.url,
+            headers=headers,
+            verify=_trust(server),
+            timeout=_TIMEOUT,
+            # Shorter than uvicorn's 5 s, so that a launch is not sent on a connection that is being closed.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=3),
+        )
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def retry(self, call: Callable[[], Awaitable[T]], what: str, idempotent: bool = True) -> T:
+        return await retrying(call, what=what, timeout=self.retry_timeout, log=self.log, idempotent=idempotent)
+
+    async def info(self) -> ServerInfo:
+        """Check, once, that this is a SkyPilot server that we can talk to, and learn who we are to it."""
+        if self._info is None:
+            self._info = await self.retry(self._handshake, "reach SkyPilot")
+        return self._info
+
+    async def get(self, path: str, what: str, params: Mapping[str, Any] | None = None) -> Any:
+        """Read a route that answers directly."""
+        await self.info()
+        return replies.json_of(await self.retry(lambda: self._expect_ok("GET", path, params=params), what))
+
+    async def call(self, path: str, body: Mapping[str, Any], what: str) -> Any:
+        """Make a request that is safe to repeat, and return its result."""
+        payload = await self._payload(body)
+
+        async def attempt() -> Any:
+            return await self._result(await self._post(path, payload), what)
+
+        return await self.retry(attempt, what)
+
+    async def submit(self, path: str, body: Mapping[str, Any], what: str, idempotent: bool) -> str:
+        """Have the server store a request, and return its id."""
+        payload = await self._payload(body)
+        return await self.retry(lambda: self._post(path, payload), what, idempotent)
+
+    async def result(self, request_id: str, what: str) -> Any:
+        """Wait for a stored request. Raises `RequestLost` if the server no longer has it."""
+
+        async def attempt() -> Any:
+            try:
+                return await self._result(request_id, what)
+            except replies.RequestLost:
+                raise
+            except Unclear as error:
+                raise Refused(str(error)) from None  # only our waiting failed
+
+        return await self.retry(attempt, what, idempotent=False)
+
+    async def stream(self, path: str, body: Mapping[str, Any], what: str) -> AsyncGenerator[str, None]:
+        """Yield the text of a streaming route. Opening it is retried; a break raises `Unclear`."""
+        payload = await self._payload(body)
+        response = await self.retry(
+            lambda: self._expect_ok("POST", path, json=payload, timeout=_LONG_TIMEOUT, stream=True), what
+        )
+        try:
+            async for chunk in response.aiter_text():
+                yield chunk
+        except httpx.HTTPError as error:
+            raise replies.network_error(error, self.server.url, self.mask) from None
+        finally:
+            await response.aclose()
+
+    async def _payload(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        # Any common key that is left out is filled from the server's own process, its identity included.
+        info, workspace = await self.info(), self.identity.workspace
+        return {
+            "env_vars": {"SKYPILOT_USER_ID": info.user_id, "SKYPILOT_USER": info.user_name},
+            "entrypoint": "airflow-sky",
+            "entrypoint_command": "airflow-sky",
+            "using_remote_api_server": True,
+            "override_skypilot_config": {"active_workspace": workspace} if workspace else {},
+            "override_skypilot_config_path": None,
+            **body,
+        }
+
+    async def _post(self, path: str, payload: Mapping[str, Any]) -> str:
+        response = await self._expect_ok("POST", path, json=payload)
+        if replies.REQUEST_ID not in response.headers:
+            raise replies.not_skypilot(response)
+        return response.headers[replies.REQUEST_ID]
+
+    async def _result(self, request_id: str, what: str) -> Any:
+        response = await self._send("GET", "/api/get", params={"request_id": request_id}, timeout=_LONG_TIMEOUT)
+        return replies.request_result(response, what, self.mask)
+
+    async def _expect_ok(self, method: str, path: str, **options: Any) -> httpx.Response:
+        response = await self._send(method, path, **options)
+        if response.status_code != 200:
+            raise replies.http_error(response, self.mask)
+        return response
+
+    async def _send(self, method: str, path: str, stream: bool = False, **options: Any) -> httpx.Response:
+        try:
+            response = await self._http.send(self._http.build_request(method, path, **options), stream=stream)
+            if response.status_code != 200:
+                await response.aread()
+        except httpx.HTTPError as error:
+            raise replies.network_error(error, self.server.url, self.mask) from None
+        return response
+
+    async def _handshake(self) -> ServerInfo:
+        response = await self._expect_ok("GET", "/api/health")
+        health = replies.json_of(response)
+        if not isinstance(health, dict) or not str(health.get("api_version")).isdigit():
+            raise replies.not_skypilot(response)
+        version, api_version = str(health.get("version")), int(health["api_version"])
+        if api_version < OLDEST_API_VERSION:
+            raise SkyVersionError(
+                f"{self.server.url} runs SkyPilot {version} (API version {api_version}), and airflow-sky {__version__} "
+                f"needs {OLDEST_RELEASE} (API version {OLDEST_API_VERSION}) or later. Upgrade the server."
+            )
+        if health.get("status") == "needs_auth":
+            raise SkyAuthError(
+                f"{self.server.url} wants a person to sign in, which Airflow cannot do. Create a service account "
+                "token in SkyPilot, and give it as the connection's password with no login."
+            )
+        if isinstance(user := health.get("user"), dict):
+            return ServerInfo(version, api_version, str(user.get("id")), str(user.get("name")), authenticated=True)
+        return ServerInfo(version, api_version, self.identity.id, await self._user_name(), authenticated=False)
+
+    async def _user_name(self) -> str:
+        """The name to send with our id. The server stores it, so a user known only by id keeps the name they have."""
+        if self.identity.user_id and not self.identity.user_name:
+            try:
+                users = replies.json_of(await self._expect_ok("GET", "/users"))
+            except (Refused, Unclear):
+                raise
+            except SkyError:
+                users = None
+            for user in users if isinstance(users, list) else ():
+                if user.get("id") == self.identity.user_id and user.get("name"):
+                    return str(user["name"])
+        return self.identity.name
+
+
+def _trust(server: Server) -> ssl.SSLContext | bool:
+    if not server.url.startswith("https:"):
+        return False  # nothing to verify, and loading the system's certificates takes tens of milliseconds
+    if isinstance(server.verify, bool):
+        return server.verify
+    try:
+        if Path(server.verify).is_dir():
+            return ssl.create_default_context(capath=server.verify)
+        return ssl.create_default_context(cafile=server.verify)
+    except OSError as error:
+        raise SkyConfigError(f"The connection's `verify` ({server.verify}) is no CA certificate: {error}") from None

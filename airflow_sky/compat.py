@@ -1,0 +1,108 @@
+"""Every difference between the Airflow versions that we support. Only cheap imports belong at the top."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from airflow import __version__ as _version
+
+AIRFLOW_VERSION = tuple(int(part) for part in _version.split(".")[:2])
+AIRFLOW_3 = AIRFLOW_VERSION >= (3, 0)
+TRIGGERS_HAVE_ON_KILL = AIRFLOW_VERSION >= (3, 3)
+
+if TYPE_CHECKING:
+    from airflow.sdk import BaseHook, BaseOperator, BaseOperatorLink, Context, XComArg
+    from airflow.sdk.configuration import conf
+    from airflow.sdk.exceptions import (
+        AirflowFailException,
+        AirflowNotFoundException,
+        AirflowSkipException,
+        AirflowTaskTimeout,
+        TaskDeferred,
+    )
+
+__all__ = [
+    "AirflowFailException",
+    "AirflowNotFoundException",
+    "AirflowSkipException",
+    "AirflowTaskTimeout",
+    "BaseHook",
+    "BaseOperator",
+    "BaseOperatorLink",
+    "Context",
+    "TaskDeferred",
+    "XComArg",
+    "conf",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(name)
+    from airflow.providers.common.compat import sdk
+
+    return getattr(sdk, name)
+
+
+class TaskKey(NamedTuple):
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+
+    @classmethod
+    def of(cls, ti: Any) -> TaskKey:
+        return cls(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
+
+
+def mask_secret(value: str) -> None:
+    import importlib
+
+    if AIRFLOW_VERSION >= (3, 1):
+        module = "airflow.sdk.log"
+    else:
+        module = "airflow.sdk.execution_time.secrets_masker" if AIRFLOW_3 else "airflow.utils.log.secrets_masker"
+    importlib.import_module(module).mask_secret(value)
+
+
+def xcom_get(task: TaskKey, key: str) -> Any:
+    from airflow.providers.common.compat.sdk import XCom
+
+    return XCom.get_one(key=key, **task._asdict())
+
+
+def xcom_set(task: TaskKey, key: str, value: Any) -> None:
+    from airflow.providers.common.compat.sdk import XCom
+
+    XCom.set(key=key, value=value, **task._asdict())
+
+
+def task_state(task: TaskKey) -> str | None:
+    """The task instance's state now: "none" after a clear, and None if Airflow has no such task instance."""
+    if AIRFLOW_3:
+        from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+        runs = RuntimeTaskInstance.get_task_states(
+            dag_id=task.dag_id, task_ids=[task.task_id], run_ids=[task.run_id], map_index=task.map_index
+        )
+        name = task.task_id if task.map_index < 0 else f"{task.task_id}_{task.map_index}"
+        found = [state for key, state in runs.get(task.run_id, {}).items() if key == name]
+    else:
+        from airflow.models.taskinstance import TaskInstance
+        from airflow.utils.session import create_session
+
+        with create_session() as session:
+            found = [row.state for row in session.query(TaskInstance.state).filter_by(**task._asdict())]
+    return str(getattr(found[0], "value", found[0]) or "none") if found else None
+
+
+def secret_sources() -> dict[str, Any]:
+    """``var`` and ``conn`` as a template sees them, for use outside a task."""
+    import importlib
+
+    module = importlib.import_module("airflow.sdk.execution_time.context" if AIRFLOW_3 else "airflow.utils.context")
+    variables = {
+        "value": module.VariableAccessor(deserialize_json=False),
+        "json": module.VariableAccessor(deserialize_json=True),
+    }
+    return {"var": variables, "conn": module.ConnectionAccessor()}

@@ -1,0 +1,5 @@
+"""Hooks for SkyPilot."""
+
+from airflow_sky.hooks._rest import SkyHook
+
+__all__ = ["SkyHook"]

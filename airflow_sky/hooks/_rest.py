@@ -1,0 +1,241 @@
+"""The hook for SkyPilot's API server."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from airflow_sky import _settings
+from airflow_sky.compat import BaseHook
+from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.provider_info import SKYPILOT_CONNECTION
+
+# Airflow imports every provider's hooks to list connection types, so the clients are imported where they are used.
+if TYPE_CHECKING:
+    from airflow_sky.client.masking import Masker
+    from airflow_sky.client.rest import RestClient
+    from airflow_sky.client.retry import Log
+    from airflow_sky.jobs.background import Background
+    from airflow_sky.spec.model import Spec
+
+T = TypeVar("T")
+SpecSource = str | Mapping[str, Any] | list[Mapping[str, Any]]
+
+_TEST_TIMEOUT = 20.0
+
+
+class SkyHook(BaseHook):
+    """Talks to a SkyPilot API server. Calls that are safe to repeat are retried for ``[skypilot] retry_timeout``.
+
+    :param sky_conn_id: A connection of type ``skypilot``.
+    :param user_id: Whom to act as. The user and the workspace default to the connection's.
+    :param user_name: That user's name. Given alone, it decides the id.
+    :param workspace: The SkyPilot workspace to act in.
+    """
+
+    conn_name_attr = "sky_conn_id"
+    default_conn_name = "skypilot_default"
+    conn_type = "skypilot"
+    hook_name = SKYPILOT_CONNECTION["hook-name"]
+
+    def __init__(
+        self,
+        sky_conn_id: str = default_conn_name,
+        *,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.sky_conn_id = sky_conn_id
+        self._who = {"user_id": user_id, "user_name": user_name, "workspace": workspace}
+
+    def launch(
+        self,
+        *,
+        yaml_file: str | os.PathLike[str] | None = None,
+        spec: SpecSource | None = None,
+        name: str | None = None,
+        envs: Mapping[str, Any] | None = None,
+        secrets: Mapping[str, str] | None = None,
+        sky_resources: Mapping[str, Any] | None = None,
+        sky_pool: str | None = None,
+    ) -> int:
+        """Launch one managed job, and return its id without waiting for it.
+
+        The job's name is ``name`` and a random suffix, by which it is found if a reply is lost.
+        """
+        import uuid
+
+        from airflow_sky.jobs.launch import Launcher
+        from airflow_sky.jobs.managed import ManagedSender, ManagedSite
+        from airflow_sky.jobs.owner import Owner
+
+        job = _load(yaml_file, spec, envs=envs, secrets=secrets, resources=sky_resources)
+        owner = Owner(_settings.deployment(), "", uuid.uuid4().hex, "", -1, time.time(), 0, 1, waited=False)
+
+        async def launch(client: RestClient) -> int:
+            sender = ManagedSender(client, job, owner.job_name(name), sky_pool)
+            launcher = Launcher(ManagedSite(client), owner, client.retry_timeout)
+            ticket = await launcher.launch(sender)
+            await launcher.cancel_surplus(ticket)
+            return ticket.job_ids[0]
+
+        return self._run(launch, job.secrets)
+
+    def queue(
+        self,
+        job_ids: Sequence[int] | None = None,
+        *,
+        fields: Sequence[str] | None = None,
+        name_match: str | None = None,
+        pool_match: str | None = None,
+        statuses: Sequence[str] | None = None,
+        all_users: bool = True,
+        page: int | None = None,
+        limit: int | None = None,
+    ) -> dict[str, Any]:
+        """Read the managed job queue: ``jobs`` (a row for each stage, newest job first), ``total``, ``status_counts``.
+
+        ``name_match`` and ``pool_match`` match substrings. ``limit`` counts jobs, and ``page`` starts at 1.
+        """
+        from airflow_sky.jobs.managed import FIELDS
+
+        if page is not None and limit is None:
+            raise SkyConfigError("`page` needs a `limit`.")
+        filters = {
+            "job_ids": None if job_ids is None else list(job_ids),
+            "fields": list(dict.fromkeys(["job_id", "task_id", "status", *(fields or (*FIELDS, "user_name"))])),
+            "name_match": name_match,
+            "pool_match": pool_match,
+            "statuses": None if statuses is None else list(statuses),
+            "page": page,
+            "limit": limit,
+        }
+        result = self._run(lambda client: client.queue(all_users=all_users, refresh=True, **filters))
+        return {key: result.get(key) for key in ("jobs", "total", "status_counts")}
+
+    def logs(
+        self,
+        job_id: int,
+        *,
+        follow: bool = False,
+        stage: int | None = None,
+        controller: bool = False,
+        tail: int | None = None,
+    ) -> Iterator[str]:
+        """Yield the lines of a job's log, or of its controller's. The server holds the call until the job starts."""
+        from airflow_sky.jobs.lines import lines_of
+
+        with self._session() as (loop, client):
+            chunks = client.logs(job_id, follow=follow, stage=stage, controller=controller, tail=tail)
+            yield from map(client.mask, loop.iterate(lines_of(chunks)))
+
+    def events(self, job_id: int, *, limit: int | None = None) -> list[dict[str, Any]]:
+        """A job's changes of status, newest first. Empty if the jobs controller is a separate cluster."""
+        return self._run(lambda client: client.events(job_id, limit))
+
+    def cancel(self, job_ids: int | Sequence[int], *, timeout: float = 300) -> None:
+        """Cancel managed jobs, in whichever workspace they are, and wait until they have stopped."""
+        from airflow_sky.jobs.cancel import cancel_and_confirm
+        from airflow_sky.jobs.managed import ManagedSite
+        from airflow_sky.jobs.site import states_of
+
+        ids = [job_ids] if isinstance(job_ids, int) else list(job_ids)
+
+        async def cancel(client: RestClient) -> None:
+            site = ManagedSite(client)
+            await cancel_and_confirm(site, await states_of(site, ids), "as asked", timeout)
+
+        self._run(cancel)
+
+    def pool_apply(
+        self,
+        sky_pool: str,
+        *,
+        yaml_file: str | os.PathLike[str] | None = None,
+        spec: SpecSource | None = None,
+        workers: int | None = None,
+        update_mode: str = "rolling",
+    ) -> None:
+        """Create or update a pool, or resize it with ``workers`` alone. It returns before the workers are ready."""
+        if update_mode not in ("rolling", "blue_green"):
+            raise SkyConfigError(f"update_mode must be 'rolling' or 'blue_green', not {update_mode!r}.")
+        if yaml_file is None and spec is None and workers is not None:
+            self._run(lambda client: client.pool_apply(sky_pool, None, workers, update_mode))
+            return
+        pool = _load(yaml_file, spec)
+        task = pool.to_pool_yaml(workers)
+        self._run(lambda client: client.pool_apply(sky_pool, task, None, update_mode), pool.secrets)
+
+    def pool_status(self, sky_pool: str | None = None) -> list[dict[str, Any]]:
+        """One pool or all of them, each with its workers under ``replica_info``. An unknown pool gives []."""
+        return self._run(lambda client: client.pool_status(None if sky_pool is None else [sky_pool]))
+
+    def pool_down(self, sky_pool: str, *, purge: bool = False) -> None:
+        """Ask SkyPilot to take a pool down. It leaves a pool that has live jobs, so confirm with `pool_status`."""
+        self._run(lambda client: client.pool_down(sky_pool, purge))
+
+    def test_connection(self) -> tuple[bool, str]:
+        async def test(client: RestClient) -> str:
+            client.retry_timeout = 0
+            info = await client.info()
+            await client.get("/api/status", "list requests", {"limit": 1})  # the health route lets anyone in
+            return f"Connected to SkyPilot {info.version} as {info.user_name} ({info.user_id})."
+
+        try:
+            with self._session() as (loop, client):
+                return True, loop.run(lambda: test(client), timeout=_TEST_TIMEOUT)
+        except SkyError as error:
+            return False, str(error)
+        except TimeoutError:
+            return False, f"The server did not answer within {_TEST_TIMEOUT:g} s."
+
+    @classmethod
+    def get_connection_form_widgets(cls) -> dict[str, Any]:
+        from airflow_sky.hooks._connection import form_widgets
+
+        return form_widgets(SKYPILOT_CONNECTION)
+
+    @classmethod
+    def get_ui_field_behaviour(cls) -> dict[str, Any]:
+        from airflow_sky.hooks._connection import field_behaviour
+
+        return field_behaviour(SKYPILOT_CONNECTION)
+
+    def _client(self, log: Log, mask: Masker) -> RestClient:
+        """Read the connection, which is a blocking call to Airflow, and make a client of it."""
+        from airflow_sky.client.rest import RestClient
+        from airflow_sky.hooks._connection import extras, find_connection, identity_of, server_of
+
+        connection = find_connection(self, self.sky_conn_id)
+        identity = identity_of(self._who).over(identity_of(extras(connection)))
+        return RestClient(server_of(connection), identity, log, mask, _settings.retry_timeout())
+
+    @contextmanager
+    def _session(self, secrets: Sequence[str] = ()) -> Iterator[tuple[Background, RestClient]]:
+        from airflow_sky.client.masking import Masker
+        from airflow_sky.jobs.background import background
+
+        client = self._client(self.log, Masker(secrets))
+        with background() as loop:
+            try:
+                yield loop, client
+            finally:
+                loop.run(client.aclose)
+
+    def _run(self, call: Callable[[RestClient], Awaitable[T]], secrets: Sequence[str] = ()) -> T:
+        with self._session(secrets) as (loop, client):
+            return loop.run(lambda: call(client))
+
+
+def _load(yaml_file: str | os.PathLike[str] | None, spec: SpecSource | None, **overrides: Any) -> Spec:
+    from airflow_sky.spec.load import load_spec
+
+    if (yaml_file is None) == (spec is None):
+        raise SkyConfigError("Give either yaml_file or spec.")
+    return load_spec(Path(yaml_file) if yaml_file is not None else spec or {}, **overrides)

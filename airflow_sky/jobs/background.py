@@ -1,0 +1,59 @@
+"""Runs async code for a caller that is not async."""
+
+from __future__ import annotations
+
+import concurrent.futures
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import anyio
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+T = TypeVar("T")
+
+
+class Background:
+    """An event loop on a thread of its own.
+
+    The caller's thread only waits, so an exception from a signal handler, such as Airflow's task timeout, reaches
+    the caller. Raised inside an event loop, it can be swallowed.
+    """
+
+    def __init__(self, portal: BlockingPortal) -> None:
+        self._portal = portal
+
+    def run(
+        self, work: Callable[[], Awaitable[T]], *, check: Callable[[], None] | None = None, timeout: float | None = None
+    ) -> T:
+        """Wait for ``work``. ``check`` is called meanwhile, and may raise to end it. Raises TimeoutError if late."""
+
+        async def bounded() -> T:
+            with anyio.fail_after(timeout):
+                return await work()
+
+        future = self._portal.start_task_soon(bounded)
+        try:
+            while not concurrent.futures.wait([future], timeout=0.1).done:
+                if check:
+                    check()
+        finally:
+            future.cancel()
+        return future.result()
+
+    def iterate(self, items: AsyncGenerator[T, None]) -> Iterator[T]:
+        try:
+            while True:
+                try:
+                    yield self.run(items.__anext__)
+                except StopAsyncIteration:
+                    return
+        except GeneratorExit:
+            self.run(items.aclose)
+            raise
+
+
+@contextmanager
+def background() -> Iterator[Background]:
+    with start_blocking_portal() as portal:
+        yield Background(portal)

@@ -1,0 +1,144 @@
+"""Managed jobs, through the API server."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_sky.client.masking import Masker
+from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.text import one_line
+from airflow_sky.jobs.lines import lines_of
+from airflow_sky.jobs.model import JobState, Stage, is_final
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.spec.model import Spec
+
+# Asking for no fields, or for the infra, makes the server load every cluster's handle.
+FIELDS = (
+    *("job_id", "task_id", "job_name", "task_name", "status", "schedule_state", "failure_reason", "details"),
+    *("recovery_count", "submitted_at", "start_at", "end_at", "workspace", "user_hash", "pool", "metadata"),
+    "is_primary_in_job_group",
+)
+_LIVE = ("PENDING", "SUBMITTED", "STARTING", "RUNNING", "WINDING_DOWN", "RECOVERING", "CANCELLING")
+_EXIT_CODES = re.compile(r"Job exited with exit codes? (-?\d+|\[[-\d, ]+\])")
+_CONTROLLER_LINES = 30
+
+
+def jobs_from_rows(rows: Iterable[Row], mask: Masker) -> list[JobState]:
+    """Group the queue's rows, one for each stage, into jobs by rising id."""
+    ordered = sorted(rows, key=lambda row: (row["job_id"], row.get("task_id") or 0))
+    return [_job(list(group), mask) for _, group in itertools.groupby(ordered, key=lambda row: row["job_id"])]
+
+
+def _job(rows: list[Row], mask: Masker) -> JobState:
+    first = rows[0]
+    return JobState(
+        job_id=first["job_id"],
+        name=first.get("job_name") or "",
+        stages=tuple(_stage(row, mask) for row in rows),
+        owner=Owner.from_metadata(first.get("metadata")),
+        user=first.get("user_hash"),
+        workspace=first.get("workspace"),
+        pool=first.get("pool"),
+        handed_over=first.get("schedule_state") != "INACTIVE",
+        # A job that is cancelled before a controller takes it may stay INACTIVE or WAITING for ever.
+        cleaning_up=first.get("schedule_state") not in (None, "DONE", "INACTIVE", "WAITING"),
+    )
+
+
+def _stage(row: Row, mask: Masker) -> Stage:
+    status = str(row["status"])
+    # A status that a newer server has added counts as live until the scheduler is done with the job.
+    ended = is_final(status) or (status not in _LIVE and row.get("schedule_state") == "DONE")
+    reason = (row.get("failure_reason") if ended else None) or row.get("details")
+    codes = _EXIT_CODES.match(row.get("failure_reason") or "") if status in ("FAILED", "FAILED_SETUP") else None
+    return Stage(
+        index=row.get("task_id") or 0,
+        name=row.get("task_name") or "",
+        status=status,
+        ended=ended,
+        primary=bool(row.get("is_primary_in_job_group")),
+        reason=one_line(mask(reason), 2000) if reason else None,
+        exit_codes=tuple(map(int, re.findall(r"-?\d+", codes[1]))) if codes else None,
+        recoveries=row.get("recovery_count") or 0,
+        submitted_at=row.get("submitted_at"),
+        started_at=row.get("start_at"),
+        ended_at=row.get("end_at"),
+    )
+
+
+class ManagedSite:
+    def __init__(self, client: RestClient) -> None:
+        self.client, self.log, self.mask = client, client.log, client.mask
+
+    async def states(self, job_ids: Sequence[int]) -> list[JobState]:
+        return await self._queue(job_ids=list(job_ids), all_users=True)
+
+    async def search(self, text: str, *, mine: bool) -> list[JobState]:
+        # The server's match is a case-blind SQL pattern.
+        return [job for job in await self._queue(name_match=text, all_users=not mine) if text in job.name]
+
+    async def in_flight(self, key: str) -> bool:
+        return any(label.endswith(key) for label in await self.client.launches_in_flight())
+
+    async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
+        await self.client.cancel(job_ids, workspace, wait=False)
+
+    def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
+        # While a job is live, the server streams its current stage, and naming a stage can block until the job ends.
+        index = stage.index if len(job.stages) > 1 and not follow else None
+        return self.client.logs(job.job_id, follow=follow, stage=index)
+
+    async def controller_log(self, job: JobState) -> list[str]:
+        chunks = self.client.logs(job.job_id, follow=False, controller=True, tail=_CONTROLLER_LINES)
+        return [self.mask(line) async for line in lines_of(chunks)]
+
+    def url(self, job_id: int) -> str | None:
+        return self.client.server.dashboard(f"jobs/{job_id}")
+
+    async def aclose(self) -> None:
+        await self.client.aclose()
+
+    def __str__(self) -> str:
+        return self.client.server.url
+
+    async def _queue(self, **filters: Any) -> list[JobState]:
+        return jobs_from_rows((await self.client.queue(fields=FIELDS, refresh=True, **filters))["jobs"], self.mask)
+
+
+@dataclass
+class ManagedSender:
+    client: RestClient
+    spec: Spec
+    name: str
+    pool: str | None = None
+
+    @property
+    def digest(self) -> str:
+        return self.spec.digest
+
+    async def submit(self, owner: Owner) -> str:
+        await self._warn()
+        task = self.spec.to_yaml(self.name, owner.to_metadata())
+        return await self.client.submit_launch(task, f"airflow-sky {self.name}", self.pool)
+
+    async def finish(self, receipt: str) -> list[int]:
+        return await self.client.launched(receipt)
+
+    async def _warn(self) -> None:
+        """Say where SkyPilot will, in silence, do something other than what was asked."""
+        info, asked, log = await self.client.info(), self.client.identity, self.client.log
+        if info.authenticated and (asked.user_id or asked.user_name) and asked.id != info.user_id:
+            log.warning(
+                "SkyPilot files this job under %s (%s), whom the connection's credentials name, and not under %s.",
+                *(info.user_name, info.user_id, asked.name),
+            )
+        ignored = [key for key in ("setup", "file_mounts") if any(task.get(key) for task in self.spec.tasks)]
+        if self.pool and ignored:
+            log.warning(
+                "SkyPilot ignores the `%s` of a job that runs on a pool. What the job needs belongs in pool %s itself.",
+                *("` and `".join(ignored), self.pool),
+            )

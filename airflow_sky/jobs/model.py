@@ -1,0 +1,91 @@
+"""A job as its server reports it, and the rules that make one status out of its stages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from airflow_sky.jobs.owner import Owner
+
+SUCCEEDED, CANCELLED, FAILED, RUNNING = "SUCCEEDED", "CANCELLED", "FAILED", "RUNNING"
+
+
+def is_final(status: str) -> bool:
+    return status in (SUCCEEDED, CANCELLED) or status.startswith(FAILED)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One task of a job. A pipeline or a job group has several."""
+
+    index: int
+    name: str
+    status: str
+    ended: bool
+    primary: bool = False
+    reason: str | None = None  # why it failed, or what it waits for
+    exit_codes: tuple[int, ...] | None = None  # one for each node; None when the server does not say
+    recoveries: int = 0
+    submitted_at: float | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+
+
+@dataclass(frozen=True)
+class JobState:
+    job_id: int
+    name: str
+    stages: tuple[Stage, ...]
+    owner: Owner | None = None
+    user: str | None = None
+    workspace: str | None = None
+    pool: str | None = None
+    handed_over: bool = True  # False while its launch has not given it to the scheduler, which it may never do
+    cleaning_up: bool = False  # its log may not be saved yet, and a failed clean-up still changes its status
+
+    @property
+    def ended(self) -> bool:
+        return all(stage.ended for stage in self.stages)
+
+    @property
+    def started(self) -> bool:
+        return any(stage.started_at is not None for stage in self.stages)
+
+    @property
+    def deciding(self) -> Stage:
+        """The stage whose status is the job's.
+
+        A failure outranks CANCELLED, which is what becomes of the stages after it. A group's other members are
+        cancelled when its primary ones end, so only those count.
+        """
+        judged = [stage for stage in self.stages if stage.primary] or list(self.stages)
+        if not self.ended:
+            return next(stage for stage in (*judged, *self.stages) if not stage.ended)
+        failed = [stage for stage in judged if stage.status not in (SUCCEEDED, CANCELLED)]
+        cancelled = [stage for stage in judged if stage.status == CANCELLED]
+        return (failed or cancelled or judged[-1:])[0]
+
+    @property
+    def status(self) -> str:
+        return self.deciding.status
+
+    @property
+    def exit_codes(self) -> tuple[int, ...] | None:
+        return (0,) if self.status == SUCCEEDED else self.deciding.exit_codes
+
+    @property
+    def recoveries(self) -> int:
+        return sum(stage.recoveries for stage in self.stages)
+
+    @property
+    def submitted_at(self) -> float | None:
+        return min((stage.submitted_at for stage in self.stages if stage.submitted_at), default=None)
+
+    @property
+    def duration(self) -> float | None:
+        """Seconds from the first stage's start to the last one's end, recoveries included."""
+        starts = [stage.started_at for stage in self.stages if stage.started_at]
+        ends = [stage.ended_at for stage in self.stages if stage.started_at and stage.ended_at]
+        return round(max(ends) - min(starts), 3) if self.ended and ends else None
+
+    def __str__(self) -> str:
+        return f"{self.job_id} ({self.name})"

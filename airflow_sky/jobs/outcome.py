@@ -1,0 +1,70 @@
+"""How a try's jobs ended, in a form that a trigger can hand to its task."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from airflow_sky.jobs.model import CANCELLED, FAILED, SUCCEEDED, JobState
+from airflow_sky.jobs.output import OutputReader
+
+_KILLED = 137  # what SkyPilot records for the nodes that it stops when another one fails
+
+_ADVICE = {
+    CANCELLED: "It was cancelled outside this task.",
+    "FAILED_SETUP": "Its `setup` failed, so its `run` never started.",
+    "FAILED_PRECHECKS": "SkyPilot refused it before starting: check its resources, and the server's credentials.",
+    "FAILED_NO_RESOURCE": "SkyPilot found no capacity: allow more clouds, regions or accelerators, or retry later.",
+    "FAILED_CONTROLLER": "SkyPilot's controller failed, not the job's code: check that its cluster is gone, and retry.",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """It is stored in trigger events, so fields are only ever added."""
+
+    status: str
+    exit_codes: list[int] | None
+    recoveries: int
+    duration: float | None
+    message: str
+    timed_out: bool = False
+
+
+def judge(jobs: Sequence[JobState], reader: OutputReader, controller_log: list[str], late: str | None) -> Outcome:
+    """The outcome comes from status alone. The log only adds to what is said about it."""
+    job = min(jobs, key=lambda job: (job.status == SUCCEEDED, job.status == CANCELLED))
+    codes = job.exit_codes or (reader.exit_codes(job) if job.status in (FAILED, "FAILED_SETUP") else None)
+    parts = [late or describe(job, codes)]
+    if job.status != SUCCEEDED:
+        for title, lines in (("Last log lines:", reader.tail(job)), ("Controller log:", controller_log)):
+            parts += [title, *(f"    {line}" for line in lines)] if lines else []
+    return Outcome(
+        status=job.status,
+        exit_codes=list(codes) if codes else None,
+        recoveries=sum(job.recoveries for job in jobs),
+        duration=max((job.duration for job in jobs if job.duration is not None), default=None),
+        message="\n".join(parts),
+        timed_out=late is not None,
+    )
+
+
+def describe(job: JobState, codes: Sequence[int] | None) -> str:
+    stage = job.deciding
+    if job.status == SUCCEEDED:
+        return f"Job {job} succeeded."
+    where = f" in stage {stage.name} ({stage.index + 1} of {len(job.stages)})" if len(job.stages) > 1 else ""
+    if codes:
+        how = f" with exit code {codes[0]}" if len(codes) == 1 else f" with exit codes {list(codes)}"
+    else:
+        how = " before it started" if stage.started_at is None else ""
+    reason = f"\nReason: {stage.reason}" if stage.reason else ""
+    return f"Job {job} ended {job.status}{where}{how}. {_ADVICE.get(job.status, '')}".rstrip() + reason
+
+
+def asks_to_skip(status: str, codes: Sequence[int] | None, skip_codes: Collection[int]) -> bool:
+    """Whether the job's own command chose one of ``skip_codes``, and no node failed for another reason."""
+    if status not in (SUCCEEDED, FAILED) or not codes:
+        return False
+    chosen = {code for code in codes if code not in (0, _KILLED)} or {max(codes)}
+    return chosen <= set(skip_codes)

@@ -1,0 +1,77 @@
+"""Which task a job belongs to. A launch has no idempotency key, so this is written into the job itself.
+
+The name and the metadata are stored formats: later releases must read what is written here.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+METADATA_KEY = "airflow_sky"
+_FORMAT = 1
+_READABLE_LENGTH = 40
+
+
+@dataclass(frozen=True)
+class Owner:
+    deployment: str
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+    # The generation is what an automatic retry keeps, and what a clear, or a new run under an old id, changes.
+    run_started: float
+    max_tries: int
+    try_number: int
+    spec_hash: str = ""
+    waited: bool = True  # whether the task stays to see the job end
+    ranks: int = 1
+    send_id: str = ""
+    sent_at: float = 0.0
+
+    @property
+    def key(self) -> str:
+        """The same for every job of one task instance, and the end of each one's name."""
+        place = [self.deployment, self.dag_id, self.run_id, self.task_id, self.map_index]
+        return hashlib.sha256(json.dumps(place).encode()).hexdigest()[:12]
+
+    @property
+    def generation(self) -> tuple[float, int]:
+        return self.run_started, self.max_tries
+
+    @property
+    def turn(self) -> tuple[float, int]:
+        """Orders the tries of one task instance. Try numbers go on rising through clears; ``max_tries`` may not."""
+        return self.run_started, self.try_number
+
+    def job_name(self, prefix: str | None = None) -> str:
+        """A name that SkyPilot accepts, and that is safe unquoted in the file names and scripts where it ends up."""
+        index = f"-{self.map_index}" if self.map_index >= 0 else ""
+        words = re.findall(r"[a-zA-Z0-9]+", prefix or f"{self.dag_id}-{self.task_id}")
+        readable = "-".join(words)[:_READABLE_LENGTH].rstrip("-")
+        if not readable[:1].isalpha():
+            readable = f"job-{readable}".rstrip("-")
+        return f"{readable}{index}-{self.key}"
+
+    def to_metadata(self) -> dict[str, str]:
+        """One string, because gRPC carries a job's metadata as a map of strings."""
+        return {METADATA_KEY: json.dumps({"format": _FORMAT, **asdict(self)}, separators=(",", ":"))}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any] | None) -> Owner | None:
+        """None for a job that is not ours, or whose owner cannot be read. Such a job is never touched."""
+        try:
+            stored = json.loads((metadata or {})[METADATA_KEY])
+            values = {field.name: stored[field.name] for field in fields(cls)}
+            typed = all(isinstance(values[field.name], _TYPES[str(field.type)]) for field in fields(cls))
+            return cls(**values) if typed and stored["format"] == _FORMAT else None
+        except (KeyError, TypeError, ValueError):
+            return None
+
+
+_TYPES: dict[str, type | tuple[type, ...]] = {"str": str, "int": int, "float": (int, float), "bool": bool}

@@ -1,0 +1,91 @@
+"""What launching and watching need from a place where jobs run."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from airflow_sky.client.masking import Masker
+from airflow_sky.client.retry import Log
+from airflow_sky.errors import SkyNotFoundError
+from airflow_sky.jobs.model import JobState, Stage
+from airflow_sky.jobs.owner import Owner
+
+
+class Site(Protocol):
+    """A job table: an API server's managed jobs, or one cluster's jobs."""
+
+    log: Log
+    mask: Masker
+
+    async def states(self, job_ids: Sequence[int]) -> list[JobState]:
+        """Those of the jobs that exist, by rising id."""
+
+    async def search(self, text: str, *, mine: bool) -> list[JobState]:
+        """The jobs with ``text`` in their name, by rising id; only our user's if ``mine``."""
+
+    async def in_flight(self, key: str) -> bool:
+        """Whether a launch for this owner key has been accepted, and may still make or hand over a job."""
+
+    async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
+        """Hand over a cancel, and return without waiting for it to take effect."""
+
+    def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
+        """The raw log of a stage's latest attempt, from its start."""
+
+    async def controller_log(self, job: JobState) -> list[str]:
+        """The last lines that SkyPilot itself wrote about the job, if it keeps any."""
+
+    def url(self, job_id: int) -> str | None: ...
+
+    async def aclose(self) -> None: ...
+
+
+class Sender(Protocol):
+    """Launches one piece of work on a site. Both steps raise `Unclear` when their effect is not known."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def digest(self) -> str:
+        """The same for two launches that would run the same thing."""
+
+    async def submit(self, owner: Owner) -> str:
+        """Send the launch, and return a receipt."""
+
+    async def finish(self, receipt: str) -> list[int]:
+        """Wait until the launch has made its jobs."""
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """The jobs that one try answers for. It is stored in triggers and XCom, so fields are only ever added."""
+
+    job_ids: list[int]
+    name: str
+    launched_at: float
+    workspace: str | None = None
+    adopted: bool = False  # launched by an earlier try, whose cancel may yet take effect
+    in_doubt: bool = False  # a send whose fate was never seen may yet turn into another job
+
+    async def look(self, site: Site) -> list[JobState]:
+        """The jobs' states. An id is not trusted without its name: a rebuilt server hands out the same ids again."""
+        jobs = [job for job in await site.states(self.job_ids) if job.name == self.name]
+        if missing := sorted(set(self.job_ids) - {job.job_id for job in jobs}):
+            raise SkyNotFoundError(
+                f"SkyPilot no longer has job {missing[0]} ({self.name}). Its job table may have been reset, or the "
+                "connection may now point at another server, or its user may have lost access to the workspace."
+            )
+        return jobs
+
+
+async def states_of(site: Site, job_ids: Sequence[int]) -> list[JobState]:
+    """The states of jobs that a user named by id, all of which must exist."""
+    jobs = await site.states(job_ids) if job_ids else []
+    if missing := sorted(set(job_ids) - {job.job_id for job in jobs}):
+        raise SkyNotFoundError(
+            f"There is no job {', '.join(map(str, missing))} on {site}, or none in a workspace that this user may see."
+        )
+    return jobs

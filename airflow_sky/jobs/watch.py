@@ -1,0 +1,184 @@
+"""The one watch loop. Blocking tasks, triggers and sensors all run this."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from airflow_sky.client.retry import Log
+from airflow_sky.errors import (
+    SkyError,
+    SkyProtocolError,
+    SkyRequestError,
+    SkyTimeoutError,
+    SkyUnavailableError,
+)
+from airflow_sky.jobs.cancel import cancel_ticket
+from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.outcome import Outcome, judge
+from airflow_sky.jobs.output import Cursor, OutputReader
+from airflow_sky.jobs.site import Site, Ticket
+
+Look = Callable[[], Awaitable[list[JobState]]]
+
+_CLEAN_UP_WAIT, _CLEAN_UP_POLL = 180.0, 3.0
+_CANCEL_WAIT = 120.0
+_LOG_WAIT = 60.0
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """How to wait. It is stored in triggers, so fields are only ever added. Times are seconds since the epoch."""
+
+    poll_interval: float
+    outage_timeout: float
+    logs: str = "off"  # or "live" or "final"
+    start_timeout: float | None = None
+    execution_timeout: float | None = None
+    deadline: float | None = None  # when the execution timeout runs out
+
+
+async def watch(look: Look, until: Callable[[list[JobState]], bool], waiting: Waiting, log: Log) -> list[JobState]:
+    """Look at jobs until they meet a condition, and tell the log how they get on."""
+    seen: dict[int, JobState] = {}
+    while True:
+        jobs = await patiently(look, waiting, log)
+        for job in jobs:
+            _report(seen.get(job.job_id), job, log)
+            seen[job.job_id] = job
+        if until(jobs):
+            return jobs
+        over = bool(jobs) and all(job.ended for job in jobs)
+        interval = min(waiting.poll_interval, _CLEAN_UP_POLL) if over else waiting.poll_interval
+        await asyncio.sleep(interval * random.uniform(0.9, 1))
+
+
+async def patiently(look: Look, waiting: Waiting, log: Log) -> list[JobState]:
+    """One look, repeated through an outage. The job goes on whether we can see it or not."""
+    problem = "the server did not answer"
+    with anyio.move_on_after(waiting.outage_timeout):
+        while True:
+            try:
+                return await look()
+            except (SkyUnavailableError, SkyRequestError, SkyProtocolError) as error:
+                problem = str(error)
+                log.warning("The job's status is not available, and the job is left as it is. %s", error)
+                await asyncio.sleep(waiting.poll_interval)
+    raise SkyUnavailableError(
+        f"The job's status has been unavailable for {waiting.outage_timeout:g} s ([skypilot] outage_timeout): {problem}"
+    )
+
+
+async def see_through(site: Site, ticket: Ticket, waiting: Waiting, cursor: Cursor) -> Outcome:
+    """Watch a try's jobs to their end, with their output, and cancel them if they run out of time."""
+    reader = OutputReader(site, cursor)
+    try:
+        jobs, late = await _wait_for_end(site, ticket, waiting, reader), None
+    except SkyTimeoutError as error:
+        jobs, late = await _stop(site, ticket, error)
+    explanation: list[str] = []
+    if waiting.logs != "off":
+        for job in jobs:
+            if job.ended:
+                await reader.finish(job)
+        explanation = await _explanation(site, jobs)
+    return judge(jobs, reader, explanation, late)
+
+
+async def _wait_for_end(site: Site, ticket: Ticket, waiting: Waiting, reader: OutputReader) -> list[JobState]:
+    ended_at: float | None = None
+
+    async def look() -> list[JobState]:
+        jobs = await ticket.look(site)
+        reader.update(jobs[0])
+        return jobs
+
+    def over(jobs: list[JobState]) -> bool:
+        nonlocal ended_at
+        if all(job.ended for job in jobs):
+            limit.deadline = float("inf")
+            ended_at = ended_at or anyio.current_time()
+            return not any(job.cleaning_up for job in jobs) or anyio.current_time() - ended_at > _CLEAN_UP_WAIT
+        waited = time.time() - ticket.launched_at
+        stuck = [job for job in jobs if not job.started and not job.ended]
+        if stuck and waiting.start_timeout is not None and waited > waiting.start_timeout:
+            stage = stuck[0].deciding
+            raise SkyTimeoutError(
+                f"Job {stuck[0]} did not start within start_timeout ({waiting.start_timeout:g} s). "
+                f"It was {stage.status}{f' ({stage.reason})' if stage.reason else ''}."
+            )
+        return False
+
+    async with beside(reader.follow(look) if waiting.logs == "live" else None, site.log):
+        with anyio.move_on_after(None if waiting.deadline is None else waiting.deadline - time.time()) as limit:
+            return await watch(look, over, waiting, site.log)
+    raise execution_timeout(ticket, waiting.execution_timeout)
+
+
+def execution_timeout(ticket: Ticket, seconds: float | None) -> SkyTimeoutError:
+    return SkyTimeoutError(
+        f"Job {ticket.job_ids[0]} ({ticket.name}) did not end within the task's execution_timeout ({seconds:g} s)."
+    )
+
+
+async def _stop(site: Site, ticket: Ticket, timeout: SkyTimeoutError) -> tuple[list[JobState], str | None]:
+    """Cancel jobs that ran out of time. Ones that turn out to have ended first keep their own result."""
+    problem = "the server did not answer"
+    with anyio.move_on_after(2 * _CANCEL_WAIT):
+        try:
+            jobs = await ticket.look(site)
+            if all(job.ended for job in jobs):
+                return jobs, None
+            await cancel_ticket(site, ticket, "it ran out of time", _CANCEL_WAIT, checked=False)
+            return await ticket.look(site), f"{timeout} It has been cancelled."
+        except SkyError as error:
+            problem = str(error)
+    raise SkyTimeoutError(f"{timeout} Its cancel could not be confirmed: {problem}")
+
+
+async def _explanation(site: Site, jobs: list[JobState]) -> list[str]:
+    """For a job that failed outside its own code, the controller's log has what its output cannot."""
+    for job in jobs:
+        if job.status.startswith("FAILED_") and job.status != "FAILED_SETUP":
+            with anyio.move_on_after(_LOG_WAIT):
+                try:
+                    return await site.controller_log(job)
+                except SkyError as error:
+                    site.log.warning("The controller's log of job %s could not be read: %s", job, error)
+    return []
+
+
+def _report(before: JobState | None, job: JobState, log: Log) -> None:
+    stage = job.deciding
+    if before is None and (job.user or job.pool):
+        places = {"user": job.user, "workspace": job.workspace, "pool": job.pool}
+        log.info("Job %s has %s.", job, ", ".join(f"{key} {value}" for key, value in places.items() if value))
+    if job.recoveries > (before.recoveries if before else 0):
+        log.info("Job %s has recovered from a preemption or a restart (recovery %d).", job, job.recoveries)
+    was = before.deciding if before else None
+    if was is None or (was.index, was.status, was.reason) != (stage.index, stage.status, stage.reason):
+        where = f" in stage {stage.name}" if len(job.stages) > 1 and stage.status != "SUCCEEDED" else ""
+        log.info("Job %s is %s%s%s", job, stage.status, where, f": {stage.reason}" if stage.reason else ".")
+
+
+@contextlib.asynccontextmanager
+async def beside(work: Coroutine[Any, Any, None] | None, log: Log) -> AsyncIterator[None]:
+    """Run ``work`` for as long as the block does. Its failure is logged, and is not the block's."""
+    if work is None:
+        yield
+        return
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task], timeout=5)
+        if task.done() and not task.cancelled():
+            log.warning("Work beside the watch stopped early: %r", task.exception())

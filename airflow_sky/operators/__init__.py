@@ -1,0 +1,5 @@
+"""Operators for SkyPilot. Every DAG parse imports this, so what a task needs to run is imported when it runs."""
+
+from airflow_sky.operators._job import SkyJobOperator
+
+__all__ = ["SkyJobOperator"]

@@ -1,0 +1,50 @@
+"""Checks arguments when the task runs: before that, they may be templates or other tasks' outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from airflow_sky.compat import AirflowFailException
+from airflow_sky.errors import SkyConfigError
+
+
+@contextmanager
+def no_retry_on_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except SkyConfigError as error:
+        raise AirflowFailException(str(error)) from error
+
+
+def seconds(name: str, value: Any) -> float:
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(number, bool) or not isinstance(number, int | float) or not 0 < number < float("inf"):
+        raise SkyConfigError(f"{name} must be a timedelta or a number of seconds above 0, not {value!r}.")
+    return float(number)
+
+
+def whole_number(name: str, value: Any) -> int:
+    """A rendered template is text."""
+    if isinstance(value, bool) or not str(value).strip().isdecimal():
+        raise SkyConfigError(f"{name} must be a whole number, not {value!r}.")
+    return int(value)
+
+
+def exit_codes(name: str, value: Any) -> frozenset[int]:
+    many = isinstance(value, Collection) and not isinstance(value, str)
+    return frozenset(whole_number(name, code) for code in (value if many else () if value is None else [value]))
+
+
+def mapping(name: str, value: Any) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise SkyConfigError(f"{name} must be a dict, not {type(value).__name__}.")
+    return value or {}
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise SkyConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    return value

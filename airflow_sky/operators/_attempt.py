@@ -1,0 +1,269 @@
+"""One process's share of a job operator's try: launch or resume, wait or defer, and what to do when stopped."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from datetime import timedelta
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from airflow_sky import _settings
+from airflow_sky._policy import reason_to_cancel
+from airflow_sky.client.masking import Masker
+from airflow_sky.compat import (
+    AirflowSkipException,
+    AirflowTaskTimeout,
+    TaskDeferred,
+    TaskKey,
+    mask_secret,
+    xcom_get,
+    xcom_set,
+)
+from airflow_sky.errors import SkyConfigError, SkyError, SkyJobFailedError, SkyNotFoundError, SkyTimeoutError
+from airflow_sky.jobs.background import background
+from airflow_sky.jobs.cancel import cancel_ticket
+from airflow_sky.jobs.launch import Launcher, Superseded
+from airflow_sky.jobs.model import CANCELLED, SUCCEEDED
+from airflow_sky.jobs.outcome import Outcome, asks_to_skip
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.site import Ticket
+from airflow_sky.jobs.watch import Waiting, execution_timeout, see_through
+from airflow_sky.operators import _arguments as arguments
+from airflow_sky.operators._link import LINK_KEY
+from airflow_sky.triggers._events import raise_any_error, restore
+from airflow_sky.triggers._job import JobTrigger
+
+if TYPE_CHECKING:
+    from airflow_sky.compat import Context
+    from airflow_sky.operators._base import JobOperatorBase, Work
+
+T = TypeVar("T")
+
+# What a resumed task needs. A trigger that crashes or times out hands over nothing, and XCom outlives a deferral.
+WATCH_KEY = "_sky_watch"
+
+_CANCEL_TIME = 50.0  # a killed task has 60 s on Airflow 2. It has 5 s on Airflow 3, so the cancel goes out first.
+_BACKSTOP = timedelta(minutes=5)  # Airflow's own timeout on the trigger, after the one that the trigger keeps
+
+
+class _Stopped(SkyError):
+    """Airflow has told the process to stop."""
+
+
+class Attempt:
+    def __init__(self, operator: JobOperatorBase, context: Context) -> None:
+        self._operator, self._context, self._log = operator, context, operator.log
+        self._ti: Any = context["ti"]
+        self._task = TaskKey.of(self._ti)
+        self._ticket: Ticket | None = None
+        self._checked = False  # whether this process has seen that the ticket's ids are our jobs
+        self._launcher: Launcher | None = None
+
+    def start(self) -> dict[str, Any]:
+        with arguments.no_retry_on_bad_input():
+            waiting = self._waiting()
+            with self._guarded(self._work):
+                ticket = self._launch()
+                if not self._operator.wait_for_completion:
+                    self._cancel_surplus(ticket)
+                    return self._summary(ticket, None)
+                outcome = self._wait(ticket, waiting)
+            return self._conclude(outcome)
+
+    def resume(self, event: Mapping[str, Any] | None, error: Any, traceback: list[str] | None) -> dict[str, Any]:
+        stored = xcom_get(self._task, WATCH_KEY)
+        if not stored:
+            raise SkyError(
+                f"The task's XCom {WATCH_KEY} was deleted while it was deferred. A retry finds the job again."
+            )
+        ticket, waiting = restore(Ticket, stored["ticket"]), restore(Waiting, stored["waiting"])
+        self._ticket = ticket
+        # The spec is read again only if it is needed, so that a file that has since gone cannot fail a finished job.
+        unread = bool(event and event.get("unread"))
+        relaunch = ticket.adopted and event and event.get("outcome", {}).get("status") == CANCELLED
+        with arguments.no_retry_on_bad_input():
+            with self._guarded(self._work if unread or relaunch else None):
+                if event is None:
+                    self._trigger_failed(ticket, waiting, error, traceback)
+                raise_any_error(event)
+                outcome = restore(Outcome, event["outcome"])
+                if unread:
+                    told = replace(waiting, logs=waiting.logs.replace("live", "final"), deadline=None)
+                    read = self._run(lambda: see_through(self._site, ticket, told, {}))
+                    outcome = outcome if outcome.timed_out else read
+                outcome = self._after_watching(ticket, waiting, outcome)
+            return self._conclude(outcome)
+
+    def _launch(self) -> Ticket:
+        self._ticket = None
+        launcher = self._launcher = self._new_launcher()
+        ticket = self._ticket = self._run(lambda: launcher.launch(self._work.sender(self._site, self._owner)))
+        self._checked = True
+        if url := self._site.url(ticket.job_ids[0]):
+            self._log.info("The job in SkyPilot's dashboard: %s", url)
+            xcom_set(self._task, LINK_KEY, url)
+        self._publish({"job_id": ticket.job_ids[0]})
+        return ticket
+
+    def _wait(self, ticket: Ticket, waiting: Waiting) -> Outcome:
+        if self._operator.deferrable:
+            self._defer(ticket, waiting)
+        return self._after_watching(ticket, waiting, self._run(lambda: see_through(self._site, ticket, waiting, {})))
+
+    def _defer(self, ticket: Ticket, waiting: Waiting) -> NoReturn:
+        stored = {"ticket": asdict(ticket), "waiting": asdict(waiting)}
+        xcom_set(self._task, WATCH_KEY, stored)
+        if self._work.references is None and waiting.logs == "live":
+            self._log.info(
+                "The job's log will come at its end: a trigger cannot mask a secret that is not a reference."
+            )
+        trigger = JobTrigger(asdict(self._operator._target()), **stored, secrets=self._work.references)
+        timeout = None if waiting.deadline is None else timedelta(seconds=waiting.deadline - time.time()) + _BACKSTOP
+        self._check_not_stopped()
+        raise TaskDeferred(trigger=trigger, method_name="resume_execution", timeout=timeout)
+
+    def _after_watching(self, ticket: Ticket, waiting: Waiting, outcome: Outcome) -> Outcome:
+        if ticket.adopted and outcome.status == CANCELLED and not outcome.timed_out:
+            self._log.info("The job had been cancelled before this try attached to it, so a new one is launched.")
+            return self._wait(self._launch(), waiting)
+        self._cancel_surplus(ticket)
+        return outcome
+
+    def _trigger_failed(self, ticket: Ticket, waiting: Waiting, error: Any, traceback: list[str] | None) -> NoReturn:
+        if waiting.deadline is not None and time.time() >= waiting.deadline:
+            raise execution_timeout(ticket, waiting.execution_timeout)
+        if traceback:
+            self._log.error("The trigger failed:\n%s", "".join(traceback))
+        raise SkyError(f"The trigger that watched job {ticket.job_ids[0]} ({ticket.name}) failed: {error}.")
+
+    def _cancel_surplus(self, ticket: Ticket) -> None:
+        if ticket.in_doubt:
+            try:
+                launcher = self._launcher or self._new_launcher()
+                self._run(lambda: launcher.cancel_surplus(ticket))
+            except _Stopped:
+                raise
+            except SkyError as error:  # the job's result stands
+                self._log.warning("Could not check that no second job is running: %s", error)
+
+    def _conclude(self, outcome: Outcome) -> dict[str, Any]:
+        assert self._ticket is not None
+        summary = self._summary(self._ticket, outcome)
+        skip_codes = arguments.exit_codes("skip_on_exit_code", self._operator.skip_on_exit_code)
+        skip = not outcome.timed_out and asks_to_skip(outcome.status, outcome.exit_codes, skip_codes)
+        if outcome.status == SUCCEEDED and not skip:
+            return summary
+        self._publish(summary)
+        if skip:
+            raise AirflowSkipException(f"Job {summary['job_id']} exited with {outcome.exit_codes}: skip_on_exit_code.")
+        raise (SkyTimeoutError if outcome.timed_out else SkyJobFailedError)(outcome.message)
+
+    def _summary(self, ticket: Ticket, outcome: Outcome | None) -> dict[str, Any]:
+        return {
+            "job_id": ticket.job_ids[0],
+            "job_ids": ticket.job_ids,
+            "name": ticket.name,
+            "status": outcome and outcome.status,
+            "exit_codes": outcome and outcome.exit_codes,
+            "recoveries": outcome.recoveries if outcome else 0,
+            "duration": outcome and outcome.duration,
+            "url": self._site.url(ticket.job_ids[0]),
+            "result": None,
+        }
+
+    def _publish(self, values: Mapping[str, Any]) -> None:
+        if self._operator.do_xcom_push:
+            for key, value in values.items():
+                self._ti.xcom_push(key=key, value=value)
+
+    @contextmanager
+    def _guarded(self, work: Work | None) -> Iterator[None]:
+        """Connect, and decide what becomes of the job if the block does not see it to its end."""
+        self._site = self._operator._target().open(self._log, Masker(work.secrets if work else ()))
+        with background() as self._loop:
+            try:
+                yield
+                self._check_not_stopped()  # on Airflow 3, a killed task that returns has succeeded
+            except (TaskDeferred, Superseded, SkyNotFoundError):
+                raise
+            except BaseException as error:
+                self._leave_or_cancel(error)
+                raise
+            finally:
+                self._loop.run(self._site.aclose)
+
+    def _leave_or_cancel(self, error: BaseException) -> None:
+        if self._ticket is None and not (self._launcher and self._launcher.may_have_launched):
+            return
+        if isinstance(error, AirflowTaskTimeout | SkyTimeoutError):
+            why: str | None = "it ran out of time"
+        elif isinstance(error, SkyConfigError | KeyboardInterrupt) or self._ti.try_number > self._ti.max_tries:
+            why = "the task has stopped, and will not be retried"
+        else:
+            why = reason_to_cancel(self._task, self._log)
+        if not why:
+            self._log.warning("The task has stopped. Its job is left running, for the next try to attach to.")
+            return
+        try:
+            self._loop.run(lambda: self._cancel(why), timeout=_CANCEL_TIME)
+        except (SkyError, TimeoutError) as failure:
+            self._log.warning("The job may still be running, as its cancel was not confirmed: %r", failure)
+
+    async def _cancel(self, why: str) -> None:
+        if self._ticket:
+            await cancel_ticket(self._site, self._ticket, why, _CANCEL_TIME, checked=self._checked)
+        if self._launcher and (self._ticket is None or self._ticket.in_doubt):
+            await self._launcher.abandon()
+
+    def _run(self, work: Callable[[], Awaitable[T]]) -> T:
+        self._check_not_stopped()
+        return self._loop.run(work, check=self._check_not_stopped)
+
+    def _check_not_stopped(self) -> None:
+        if self._operator._killed:
+            raise _Stopped("Airflow stopped the task.")
+
+    @cached_property
+    def _work(self) -> Work:
+        work = self._operator._work(self._context)
+        for secret in work.secrets:
+            mask_secret(secret)
+        return work
+
+    @cached_property
+    def _owner(self) -> Owner:
+        started = self._context["dag_run"].start_date
+        return Owner(
+            _settings.deployment(),
+            *self._task,
+            run_started=started.timestamp() if started else 0.0,
+            max_tries=self._ti.max_tries,
+            try_number=self._ti.try_number,
+            waited=bool(self._operator.wait_for_completion),
+        )
+
+    def _new_launcher(self) -> Launcher:
+        return Launcher(self._site, self._owner, _settings.retry_timeout())
+
+    def _waiting(self) -> Waiting:
+        operator = self._operator
+        arguments.exit_codes("skip_on_exit_code", operator.skip_on_exit_code)
+        logs = arguments.one_of("logs", operator.logs, ("auto", "live", "final", "off"))
+        if logs == "auto":  # each live log holds about 140 MB of the server's memory
+            logs = "final" if self._task.map_index >= 0 else "live"
+        start = operator.start_timeout
+        # Airflow times a blocking task by itself, and on Airflow 3 it does not time a deferred one at all.
+        limit = (
+            operator.execution_timeout.total_seconds() if operator.execution_timeout and operator.deferrable else None
+        )
+        return Waiting(
+            poll_interval=arguments.seconds("poll_interval", operator.poll_interval),
+            outage_timeout=_settings.outage_timeout(),
+            logs=logs,
+            start_timeout=None if start is None else arguments.seconds("start_timeout", start),
+            execution_timeout=limit,
+            deadline=None if limit is None else time.time() + limit,
+        )

@@ -1,0 +1,78 @@
+"""What every operator that runs a job has in common."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow_sky.compat import BaseOperator, conf
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from airflow_sky.compat import Context
+    from airflow_sky.hooks._target import Target
+    from airflow_sky.jobs.owner import Owner
+    from airflow_sky.jobs.site import Sender, Site
+
+DEFAULT_DEFERRABLE = conf.getboolean("operators", "default_deferrable", fallback=False)
+
+
+@dataclass(frozen=True)
+class Work:
+    """What an operator would launch."""
+
+    sender: Callable[[Site, Owner], Sender]
+    secrets: list[str] = field(default_factory=list, repr=False)
+    references: list[str] | None = field(default_factory=list)  # templates for all the secrets, if each has one
+
+
+class JobOperatorBase(BaseOperator):
+    """A subclass says where its job runs and what it is. The rest is in `Attempt`."""
+
+    ui_color = "#d6ecff"
+
+    def __init__(
+        self,
+        *,
+        wait_for_completion: bool = True,
+        deferrable: bool = DEFAULT_DEFERRABLE,
+        poll_interval: float | timedelta = 15,
+        start_timeout: float | timedelta | None = None,
+        skip_on_exit_code: int | Collection[int] | None = None,
+        logs: str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        kwargs.setdefault("multiple_outputs", True)
+        super().__init__(**kwargs)
+        self.wait_for_completion = wait_for_completion
+        self.deferrable = deferrable
+        self.poll_interval = poll_interval
+        self.start_timeout = start_timeout
+        self.skip_on_exit_code = skip_on_exit_code
+        self.logs = logs
+        self._killed = False
+
+    def execute(self, context: Context) -> Mapping[str, Any]:
+        from airflow_sky.operators._attempt import Attempt
+
+        return Attempt(self, context).start()
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        """Also reached when the trigger crashed or timed out, where Airflow would skip our method and leak the job."""
+        from airflow_sky.operators._attempt import Attempt
+
+        kwargs = next_kwargs or {}
+        return Attempt(self, context).resume(kwargs.get("event"), kwargs.get("error"), kwargs.get("traceback"))
+
+    def on_kill(self) -> None:
+        # This runs in a signal handler, where a call to Airflow can deadlock. The waiting thread acts on the flag.
+        self._killed = True
+
+    def _target(self) -> Target:
+        raise NotImplementedError
+
+    def _work(self, context: Context) -> Work:
+        raise NotImplementedError

@@ -1,0 +1,58 @@
+"""What Airflow learns about this provider. It is read at discovery, so it imports nothing heavy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow_sky import __version__
+
+
+def _field(label: str, description: str) -> dict[str, Any]:
+    return {"label": label, "description": description, "schema": {"type": ["string", "null"]}}
+
+
+def _option(kind: str, default: str, description: str, example: str | None = None) -> dict[str, Any]:
+    return {"type": kind, "default": default, "description": description, "example": example, "version_added": "0.1.0"}
+
+
+SKYPILOT_CONNECTION: dict[str, Any] = {
+    "connection-type": "skypilot",
+    "hook-class-name": "airflow_sky.hooks.SkyHook",
+    "hook-name": "SkyPilot API server",
+    "conn-fields": {
+        "workspace": _field("Workspace", "The SkyPilot workspace for jobs, such as research. Empty: the default one."),
+        "user_id": _field("User id", "Whom jobs are filed under, such as team-a. Ignored with a login or token."),
+        "user_name": _field("User name", "That user's name, such as ml@example.com. Alone, it also decides the id."),
+        "verify": _field("Verify TLS", "true, false, or the path of a CA certificate such as /etc/ssl/our-ca.pem."),
+        "dashboard_url": _field("Dashboard URL", "Where browsers find it, if not at <server URL>/dashboard."),
+    },
+    "ui-field-behaviour": {
+        "hidden-fields": ["schema", "port"],
+        "relabeling": {"host": "Server URL", "login": "Login (basic auth only)", "password": "Password or token"},
+        "placeholders": {"host": "https://skypilot.example.com", "password": "sky_... for a service account"},
+    },
+}
+
+SETTINGS = {
+    "deployment": _option(
+        "string",
+        "",
+        "Names this Airflow deployment in its jobs. Deployments that share a SkyPilot server need different names, "
+        "or one may adopt or cancel the other's jobs. Do not change it while jobs run.",
+        "production",
+    ),
+    "retry_timeout": _option("float", "600", "Seconds for which one call to SkyPilot is retried."),
+    "outage_timeout": _option("float", "3600", "Seconds for which a waiting task bears with an unreachable server."),
+}
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "airflow-sky",
+        "name": "SkyPilot",
+        "description": "Run SkyPilot jobs from Apache Airflow.",
+        "versions": [__version__],
+        "connection-types": [SKYPILOT_CONNECTION],
+        "extra-links": ["airflow_sky.operators._link.SkyJobLink"],
+        "config": {"skypilot": {"description": "Settings of the airflow-sky provider.", "options": SETTINGS}},
+    }

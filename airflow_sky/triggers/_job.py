@@ -1,0 +1,128 @@
+"""The trigger that a job operator defers to. Its class path and its arguments are stored formats."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import time
+from collections.abc import AsyncIterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import anyio
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_sky._policy import reason_to_cancel
+from airflow_sky._secrets import resolve_references
+from airflow_sky.client.masking import Masker, Withholder
+from airflow_sky.compat import TRIGGERS_HAVE_ON_KILL, TaskKey, mask_secret, xcom_get, xcom_set
+from airflow_sky.errors import SkyError
+from airflow_sky.hooks._target import Target
+from airflow_sky.jobs.cancel import cancel_ticket
+from airflow_sky.jobs.output import Cursor
+from airflow_sky.jobs.site import Site, Ticket
+from airflow_sky.jobs.watch import Waiting, beside, see_through
+from airflow_sky.triggers._events import error_event, restore
+
+CURSOR_KEY = "_sky_log_cursor"
+
+_SAVE_INTERVAL = 1.0
+_CANCEL_TIME = 25.0  # Airflow gives `on_kill` 30 s
+
+
+class JobTrigger(BaseTrigger):
+    """Watches a try's jobs to their end.
+
+    :param secrets: Templates that name the job's secrets. None if there is a secret that cannot be named: then
+        nothing that the job wrote is shown or reported here, and the resumed task does that.
+    """
+
+    def __init__(
+        self, target: dict[str, Any], ticket: dict[str, Any], waiting: dict[str, Any], secrets: list[str] | None
+    ) -> None:
+        BaseTrigger.__init__(self)
+        self._target, self._ticket = restore(Target, target), restore(Ticket, ticket)
+        self._waiting, self._secrets = restore(Waiting, waiting), secrets
+        self._fired = False
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return "airflow_sky.triggers._job.JobTrigger", {
+            "target": asdict(self._target),
+            "ticket": asdict(self._ticket),
+            "waiting": asdict(self._waiting),
+            "secrets": self._secrets,
+        }
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            event = await self._watch()
+        except SkyError as error:
+            event = error_event(error)
+        self._fired = True
+        yield TriggerEvent(event)
+
+    async def on_kill(self) -> None:
+        # Airflow also calls this on a triggerer that has lost the trigger to another, so the task's state decides.
+        with anyio.move_on_after(_CANCEL_TIME):
+            if self._waiting.deadline is not None and time.time() >= self._waiting.deadline:
+                why: str | None = "it ran out of time"
+            else:
+                why = self._task and await asyncio.to_thread(reason_to_cancel, self._task, self.log)
+            if why:
+                async with self._open(Masker()) as site:
+                    await cancel_ticket(site, self._ticket, why, _CANCEL_TIME, checked=False)
+
+    async def cleanup(self) -> None:
+        if not TRIGGERS_HAVE_ON_KILL and not self._fired:
+            await self.on_kill()
+
+    @property
+    def _task(self) -> TaskKey | None:
+        ti = getattr(self, "task_instance", None)  # `airflow dags test` gives none
+        return TaskKey.of(ti) if ti else None
+
+    async def _watch(self) -> dict[str, Any]:
+        mask = await asyncio.to_thread(self._masker)
+        async with self._open(mask or Masker()) as site:
+            if mask is None:
+                site.mask, quiet = Withholder(), replace(self._waiting, logs="off")
+                return {"outcome": asdict(await see_through(site, self._ticket, quiet, {})), "unread": True}
+            cursor = await self._load_cursor()
+            async with beside(self._keep(cursor) if self._waiting.logs != "off" else None, self.log):
+                return {"outcome": asdict(await see_through(site, self._ticket, self._waiting, cursor))}
+
+    def _masker(self) -> Masker | None:
+        if self._secrets is None:
+            return None
+        try:
+            values = resolve_references(self._secrets)
+        except Exception as error:
+            self.log.warning("The job's secrets cannot be read here (%s), so its log comes at the end.", type(error))
+            return None
+        for value in values:
+            mask_secret(value)
+        return Masker(values)
+
+    @contextlib.asynccontextmanager
+    async def _open(self, mask: Masker) -> AsyncIterator[Site]:
+        async with contextlib.aclosing(await asyncio.to_thread(self._target.open, self.log, mask)) as site:
+            yield site
+
+    async def _load_cursor(self) -> Cursor:
+        try:
+            return dict((self._task and await asyncio.to_thread(xcom_get, self._task, CURSOR_KEY)) or {})
+        except Exception as error:
+            self.log.warning("Lines of the job's log may repeat, as our place in it could not be read: %r", error)
+            return {}
+
+    async def _keep(self, cursor: Cursor) -> None:
+        """Save our place in the log for the trigger that takes over. It trails the log, so no line is lost."""
+        saved = copy.deepcopy(cursor)
+        while self._task:
+            await asyncio.sleep(_SAVE_INTERVAL)
+            if cursor != saved:
+                with contextlib.suppress(Exception):  # the worst that follows is that lines repeat
+                    place = copy.deepcopy(cursor)
+                    await asyncio.to_thread(xcom_set, self._task, CURSOR_KEY, place)
+                    saved = place

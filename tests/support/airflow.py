@@ -1,0 +1,123 @@
+"""A running Airflow on loopback: API server, scheduler, DAG processor and triggerer."""
+
+import base64
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.support.postgres import query
+from tests.support.waiting import free_port, wait_for
+
+DEPLOYMENT = "tests"
+_COMMANDS = {
+    "api": ["api-server"],
+    "scheduler": ["scheduler", "--skip-serve-logs"],
+    "dag-processor": ["dag-processor"],
+    "triggerer": ["triggerer", "--skip-serve-logs"],
+}
+
+
+class Airflow:
+    def __init__(self, home, database, sky_url):
+        self.home, self.database, self.dags = home, database, home / "dags"
+        self.dags.mkdir()
+        self.processes = {}
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        settings = {
+            "core": {
+                "executor": "LocalExecutor",
+                "parallelism": 16,
+                "load_examples": False,
+                "dags_are_paused_at_creation": False,
+                "simple_auth_manager_all_admins": True,
+                "execution_api_server_url": f"{self.url}/execution/",
+                "fernet_key": base64.urlsafe_b64encode(os.urandom(32)).decode(),
+                "test_connection": "Enabled",
+                "dagbag_import_timeout": 120,
+            },
+            "database": {"sql_alchemy_conn": database.replace("postgresql:", "postgresql+psycopg2:")},
+            "api": {"host": "127.0.0.1", "port": port, "workers": 1, "base_url": self.url},
+            "api_auth": {"jwt_secret": os.urandom(64).hex()},
+            "dag_processor": {"refresh_interval": 1, "min_file_process_interval": 3600, "parsing_processes": 2},
+            "scheduler": {"use_job_schedule": False, "scheduler_health_check_threshold": 300},
+            "workers": {"min_heartbeat_interval": 2, "max_failed_heartbeats": 5},
+            "skypilot": {"deployment": DEPLOYMENT},
+        }
+        self.env = {
+            **os.environ,
+            "AIRFLOW_HOME": str(home),
+            "AIRFLOW_CONN_SKYPILOT_DEFAULT": f'{{"conn_type": "skypilot", "host": "{sky_url}"}}',
+            **{
+                f"AIRFLOW__{section.upper()}__{key.upper()}": str(value)
+                for section, options in settings.items()
+                for key, value in options.items()
+            },
+        }
+        self._http = httpx.Client(base_url=self.url, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
+
+    def up(self):
+        self.command("db", "migrate")
+        for name in _COMMANDS:
+            self.start(name)
+        self.wait_for_api()
+
+    def down(self):
+        for name in list(self.processes):
+            self.stop(name, signal.SIGKILL)
+
+    def command(self, *arguments, program="airflow"):
+        done = subprocess.run(
+            [Path(sys.executable).with_name(program), *arguments], env=self.env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def start(self, name, kind=None):
+        command = [Path(sys.executable).with_name("airflow"), *_COMMANDS[kind or name]]
+        with open(self.home / f"{name}.log", "ab") as log:
+            self.processes[name] = psutil.Popen(command, env=self.env, stdout=log, stderr=log, start_new_session=True)
+
+    def family(self, name):
+        return [self.processes[name], *self.processes[name].children(recursive=True)]
+
+    def stop(self, name, how):
+        """SIGTERM goes to the main process, as from a service manager. SIGKILL goes to all, as when a node is lost."""
+        family = self.family(name)
+        if how != signal.SIGKILL:
+            family[0].send_signal(how)
+            family[0].wait(120)
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.processes.pop(name).wait()
+
+    def wait_for_api(self):
+        def token():
+            assert self.processes["api"].poll() is None, (self.home / "api.log").read_text()
+            with suppress(httpx.TransportError):
+                return self._http.get("/auth/token").json()["access_token"]
+
+        self._http.headers["Authorization"] = f"Bearer {wait_for(token, 'the API server')}"
+
+    def api(self, method, path, body=None, **params):
+        response = self._http.request(method, f"/api/v2{path}", json=body, params=params)
+        assert response.is_success, f"{method} {path}: {response.status_code} {response.text}"
+        return response.json() if response.content else None
+
+    def sql(self, statement, *values):
+        return query(self.database, statement, *values)
+
+    def wait_for_dag(self, dag_id, file_name):
+        def parsed():
+            errors = self.sql("SELECT stacktrace FROM import_error WHERE filename = %s", file_name)
+            assert not errors, errors[0][0]
+            return self.sql("SELECT 1 FROM serialized_dag WHERE dag_id = %s", dag_id)
+
+        wait_for(parsed, f"DAG {dag_id} to be parsed")

@@ -1,0 +1,158 @@
+"""One system test's own DAG, connection, fault proxy and job script."""
+
+import json
+import textwrap
+from contextlib import suppress
+
+import psutil
+
+from tests.support.proxy import Proxy
+from tests.support.raw import Raw
+from tests.support.waiting import wait_for
+
+ENDED = ("success", "failed", "skipped", "upstream_failed")
+RUN_ID = "run"
+_DAG = """\
+import datetime
+from airflow.sdk import DAG, Variable, task
+from airflow_sky.operators import *
+
+defaults = {{"sky_conn_id": {name!r}, "poll_interval": 2, "retry_delay": datetime.timedelta(seconds=1)}}
+with DAG({name!r}, default_args=defaults, **{options!r}):
+{body}
+"""
+
+
+class Case:
+    def __init__(self, name, airflow, sandbox, folder):
+        self.name, self.airflow, self.sandbox, self.folder = name, airflow, sandbox, folder
+        self.sky_url = sandbox.status().url
+        self.proxy = Proxy(self.sky_url)
+        self.connect(name, conn_type="skypilot", host=self.proxy.url)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self.release()
+        self.proxy.close()
+        if error:
+            print(f"--- task logs of {self.name}\n{self.log(None)[-12000:]}")
+
+    def connect(self, conn_id, **fields):
+        self.airflow.api("POST", "/connections", {"connection_id": conn_id, **fields})
+
+    # The job
+
+    def script(self, before="", after="", hold=False):
+        """A command that records each time it runs and, with `hold`, waits for `release`."""
+        wait = f"for _ in $(seq 2400); do [ -e {self.folder}/released ] && break; sleep 0.5; done" if hold else ""
+        return "\n".join(filter(None, [f"echo ran >> {self.folder}/runs", before, wait, after]))
+
+    def release(self):
+        (self.folder / "released").touch()
+
+    @property
+    def runs(self):
+        path = self.folder / "runs"
+        return len(path.read_text().splitlines()) if path.exists() else 0
+
+    def wait_for_runs(self, count=1):
+        wait_for(lambda: self.runs >= count, f"run {count} of the job's command")
+
+    def jobs(self):
+        """The first row of each of this DAG's jobs, oldest first, read past the proxy and without our client."""
+        body = {"all_users": True, "name_match": self.name.replace("_", "-")[:35]}
+        rows = Raw(self.sky_url).call("/jobs/queue/v2", **body)["jobs"]
+        owners = [(row, json.loads((row["metadata"] or {}).get("airflow_sky", "{}"))) for row in rows]
+        mine = [row | {"owner": owner} for row, owner in owners if owner.get("dag_id") == self.name]
+        return sorted((row for row in mine if row["task_id"] == 0), key=lambda row: row["job_id"])
+
+    def statuses(self):
+        return [job["status"] for job in self.jobs()]
+
+    def wait_for_statuses(self, *expected):
+        seen = []
+        with suppress(AssertionError):
+            wait_for(lambda: seen.append(self.statuses()) or seen[-1] == list(expected), "", timeout=120, interval=2)
+        assert seen[-1] == list(expected)
+
+    # The DAG
+
+    def start(self, operator="SkyJobOperator", dag=None, **arguments):
+        """Run a DAG of one task, called `job`."""
+        self.start_dag(f"{operator}(task_id='job', **{arguments!r})", **(dag or {}))
+
+    def start_dag(self, body, **options):
+        source = _DAG.format(name=self.name, options=options, body=textwrap.indent(textwrap.dedent(body), "    "))
+        (self.folder / "dag").write_text(source)
+        (self.folder / "dag").rename(self.airflow.dags / f"{self.name}.py")
+        self.airflow.wait_for_dag(self.name, f"{self.name}.py")
+        self.trigger()
+
+    def trigger(self):
+        self.airflow.api("POST", f"/dags/{self.name}/dagRuns", {"dag_run_id": RUN_ID, "logical_date": None})
+
+    def column(self, name, task="job", index=-1):
+        statement = f"SELECT {name} FROM task_instance WHERE dag_id = %s AND task_id = %s AND map_index = %s"
+        rows = self.airflow.sql(statement, self.name, task, index)
+        return rows[0][0] if rows else None
+
+    def state(self, task="job", index=-1):
+        return self.column("state", task, index)
+
+    def wait_for_state(self, *states, task="job", index=-1):
+        return wait_for(lambda: (s := self.state(task, index)) in states and s, f"{task} to be {states}", 400, 0.5)
+
+    def wait_for_end(self, task="job", index=-1):
+        return self.wait_for_state(*ENDED, task=task, index=index)
+
+    def xcom(self, key="return_value", task="job", index=-1):
+        statement = "SELECT value FROM xcom WHERE dag_id = %s AND task_id = %s AND key = %s AND map_index = %s"
+        rows = self.airflow.sql(statement, self.name, task, key, index)
+        return rows[0][0] if rows else None
+
+    def task_api(self, method, path="", body=None, task="job"):
+        return self.airflow.api(method, f"/dags/{self.name}/dagRuns/{RUN_ID}/taskInstances/{task}{path}", body)
+
+    def mark(self, state):
+        self.task_api("PATCH", body={"new_state": state})
+
+    def clear(self, *tasks):
+        body = {"dag_run_id": RUN_ID, "task_ids": list(tasks or ["job"]), "dry_run": False, "only_failed": False}
+        self.airflow.api("POST", f"/dags/{self.name}/clearTaskInstances", body)
+
+    def worker(self):
+        """The process that runs the task. Its parent is its supervisor."""
+        return psutil.Process(wait_for(lambda: self.state() == "running" and self.column("pid"), "a worker"))
+
+    # The task's log
+
+    def records(self, task="job", attempt="*"):
+        """What the task and its triggers logged, in order of time."""
+        folder = self.airflow.home / "logs" / f"dag_id={self.name}" / f"run_id={RUN_ID}"
+        records = []
+        for path in folder.glob(f"task_id={task or '*'}/**/attempt={attempt}.log*"):
+            records += [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("}\n")]
+        return sorted(records, key=lambda record: record.get("timestamp", ""))
+
+    def log(self, task="job", attempt="*"):
+        return "\n".join(
+            "\n".join([str(record.get("event")), *self._errors(record)]) for record in self.records(task, attempt)
+        )
+
+    def error(self, task="job"):
+        """The exception that failed the task's last try."""
+        return wait_for(lambda: [e for r in self.records(task) for e in self._errors(r)[:1]], "an error", 30)[-1]
+
+    def output(self, task="job", attempt="*"):
+        """The lines that the job printed, as the task's log has them."""
+        events = (str(record.get("event")) for record in self.records(task, attempt))
+        return [event.partition(") ")[2] for event in events if event.startswith("(") and "pid=" in event]
+
+    def wait_for_log(self, text, task="job"):
+        wait_for(lambda: text in self.log(task), f"{text!r} in the task's log", interval=1)
+
+    @staticmethod
+    def _errors(record):
+        return [f"{error['exc_type']}: {error['exc_value']}" for error in record.get("error_detail") or []]

@@ -1,0 +1,59 @@
+"""An event loop whose clock jumps to the next timer, so that an hour of waiting takes no time."""
+
+import asyncio
+import selectors
+
+
+class _Selector(selectors.SelectSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "every task is waiting, and no timer is set"
+        self.now += timeout
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        super().__init__(_Selector())
+        self._clock_resolution = 1e-6
+
+    def time(self):
+        return self._selector.now
+
+
+def run(coroutine):
+    loop = VirtualLoop()
+    try:
+        return loop.run_until_complete(coroutine)
+    finally:
+        shut_down(loop)
+
+
+def shut_down(loop):
+    while tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        loop.run_until_complete(asyncio.wait(tasks))
+    loop.run_until_complete(loop.shutdown_asyncgens())
+    loop.close()
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+class Recorder:
+    """A logger that keeps its lines."""
+
+    def __init__(self):
+        self.lines = []
+
+    def info(self, message, *args):
+        self.lines.append(message % args)
+
+    warning = info
+
+    @property
+    def text(self):
+        return "\n".join(self.lines)

@@ -1,0 +1,27 @@
+import pytest
+
+from tests.support.airflow import Airflow
+from tests.support.case import Case
+from tests.support.postgres import database
+
+
+@pytest.fixture(scope="session")
+def airflow(tmp_path_factory, sky_sandbox):
+    with database() as url:
+        airflow = Airflow(tmp_path_factory.mktemp("airflow"), url, sky_sandbox.status().url)
+        try:
+            airflow.up()
+            yield airflow
+        finally:
+            airflow.down()
+
+
+@pytest.fixture(scope="session")
+def new_case(airflow, sky_sandbox, tmp_path_factory):
+    root = tmp_path_factory.mktemp("cases")
+
+    def new_case(name):
+        (root / name).mkdir()
+        return Case(name, airflow, sky_sandbox, root / name)
+
+    return new_case
