@@ -24,7 +24,7 @@ Cursor = dict[str, list[int]]
 
 _OWN_LINE = re.compile(r"\([^()]*\bpid=\d+[^()]*\)")
 _START = "Waiting for task resources on "
-_END = re.compile(r"[✓\ufffd]+ (?:Job|Task \S+) finished \(status: \w+\)\.$")
+_END = re.compile(r"[✓\ufffd]+ (?:Job finished|Task \S+ finished|Managed job finished: \d+) \(status: \w+\)\.$")
 _BROKEN = "The job cluster is preempted or failed."
 _FRAMING = re.compile(r"\W*Job started\. Streaming logs|Shared connection to \S+ closed|Connection to \S+ closed")
 _EXIT_CODES = re.compile(
@@ -117,7 +117,7 @@ class OutputReader:
                     if not is_own and (_START in line or line == _BROKEN):
                         # A stream does not say whose log it carries. It is this attempt's if the job was in this
                         # attempt both before the stream was opened and after it began.
-                        if started or (look and _attempt(_current((await look())[0])) != _attempt(stage)):
+                        if started or (look and not _still_in(stage, (await look())[0])):
                             return False
                         started = line != _BROKEN
                         self._tails[_key(job, stage)] = deque(maxlen=_TAIL_LINES)
@@ -156,6 +156,11 @@ def _current(job: JobState) -> Stage:
 
 def _attempt(stage: Stage) -> tuple[int, int]:
     return stage.index, stage.recoveries
+
+
+def _still_in(stage: Stage, job: JobState) -> bool:
+    """Once a job has ended, its stream is the saved log of all its stages."""
+    return not job.ended and _attempt(_current(job)) == _attempt(stage)
 
 
 def _has_output(stage: Stage) -> bool:

@@ -180,5 +180,5 @@ async def beside(work: Coroutine[Any, Any, None] | None, log: Log) -> AsyncItera
     finally:
         task.cancel()
         await asyncio.wait([task], timeout=5)
-        if task.done() and not task.cancelled():
+        if task.done() and not task.cancelled() and task.exception():
             log.warning("Work beside the watch stopped early: %r", task.exception())
