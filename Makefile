@@ -2,15 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test test-full lint unit clean
+.PHONY: demo test test-full lint unit programs clean
 
 demo: .venv/demo.stamp
 	$(BIN)/airflow-sky demo
 
-test: lint
+test: lint programs
 	$(BIN)/pytest -m "not full" $(ARGS)
 
-test-full: lint
+test-full: lint programs
 	$(BIN)/pytest $(ARGS)
 
 unit: .venv/dev.stamp
@@ -21,6 +21,10 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The servers and tools that the tests start. They are installed only if missing, which needs Debian or Ubuntu.
+programs:
+	tests/install-programs
 
 clean:
 	rm -rf .venv build dist *.egg-info

@@ -1,9 +1,14 @@
 """Keeps the tests away from the user's own Airflow. This runs before anything imports it."""
 
 import atexit
+import json
 import os
 import shutil
 import tempfile
+
+import pytest
+
+from tests.support.virtual_time import Recorder
 
 for name in [name for name in os.environ if name.startswith(("AIRFLOW__", "AIRFLOW_CONN_", "AIRFLOW_VAR_"))]:
     del os.environ[name]
@@ -13,3 +18,15 @@ os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
 atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)
 
 pytest_plugins = ["airflow_sky.testing", "tests.support.side_by_side"]
+
+
+@pytest.fixture
+def connect(monkeypatch):
+    """Define an Airflow connection for this test."""
+    return lambda conn_id, **fields: monkeypatch.setenv(f"AIRFLOW_CONN_{conn_id.upper()}", json.dumps(fields))
+
+
+@pytest.fixture
+def logged():
+    """Call it with a hook or an operator, and it records what that logs."""
+    return Recorder()

@@ -7,13 +7,8 @@ import pytest
 import yaml
 
 from airflow_sky.errors import SkySandboxError
-from tests.support.raw import Raw, RequestFailed
+from tests.support.raw import RequestFailed
 from tests.support.waiting import wait_for
-
-
-@pytest.fixture
-def raw(sky_sandbox):
-    return Raw(sky_sandbox.status().url)
 
 
 def output(log):

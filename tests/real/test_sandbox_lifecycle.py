@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import socket
 import stat
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 from airflow_sky.errors import SkySandboxError
+from airflow_sky.hooks import SkyHook
 from airflow_sky.sandbox import Sandbox, environment
 from tests.support import syscalls
 from tests.support.raw import Raw
@@ -82,7 +84,7 @@ def test_it_stays_on_loopback_and_in_its_folder(box, tmp_path, monkeypatch):
     assert escapes == {f"write {canary}", "bind 0.0.0.0:0"}
 
 
-def test_auth_a_busy_port_and_crashes(box, tmp_path, monkeypatch):
+def test_auth_a_busy_port_and_crashes(box, tmp_path, monkeypatch, connect, logged):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the-callers-own")
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         busy = squatter.getsockname()[1]
@@ -102,8 +104,20 @@ def test_auth_a_busy_port_and_crashes(box, tmp_path, monkeypatch):
     for secret in ("token", "admin-password", "internal-key"):
         assert stat.S_IMODE((box.directory / "run" / secret).stat().st_mode) == 0o600
 
+    for conn_id, credentials, verdict in (
+        ("basic", {"login": "admin", "password": box.admin_password}, "Connected to SkyPilot 0.14.1 as admin"),
+        ("token", {"password": status.token}, "Connected to SkyPilot 0.14.1 as airflow (sa-"),
+        ("none", {}, "refused the connection's credentials"),
+        ("wrong_password", {"login": "admin", "password": "mistyped"}, "refused the connection's credentials"),
+        ("wrong_token", {"password": "sky_mistyped"}, "refused the connection's credentials"),
+    ):
+        connect(conn_id, conn_type="skypilot", host=status.url, **credentials)
+        assert verdict in SkyHook(conn_id).test_connection()[1]
+
     raw = Raw(status.url, headers={"Authorization": f"Bearer {status.token}"})
-    job = raw.launch({"name": "survivor", "run": f"env; until [ -e {tmp_path}/go ]; do sleep 0.1; done"})
+    hook = logged(SkyHook("token", user_id="team-a"))
+    job = hook.launch(spec={"run": f"env; until [ -e {tmp_path}/go ]; do sleep 0.1; done"})
+    assert re.search(r"files this job under airflow \(sa-\w+\), .* and not under team-a", logged.text)
     raw.wait(job, status="RUNNING")
     before = box.status()
     box.stop_server(kill=True)

@@ -5,6 +5,7 @@ import textwrap
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from tests.support.proxy import Proxy
 from tests.support.raw import Raw
@@ -12,6 +13,7 @@ from tests.support.waiting import wait_for
 
 ENDED = ("success", "failed", "skipped", "upstream_failed")
 RUN_ID = "run"
+both_modes = pytest.mark.parametrize("deferrable", [False, True], ids=["blocking", "deferred"])
 _DAG = """\
 import datetime
 from airflow.sdk import DAG, Variable, task
@@ -27,7 +29,7 @@ class Case:
     def __init__(self, name, airflow, sandbox, folder):
         self.name, self.airflow, self.sandbox, self.folder = name, airflow, sandbox, folder
         self.sky_url = sandbox.status().url
-        self.proxy = Proxy(self.sky_url)
+        self.raw, self.proxy = Raw(self.sky_url), Proxy(self.sky_url)
         self.connect(name, conn_type="skypilot", host=self.proxy.url)
 
     def __enter__(self):
@@ -63,7 +65,7 @@ class Case:
     def jobs(self):
         """The first row of each of this DAG's jobs, oldest first, read past the proxy and without our client."""
         body = {"all_users": True, "name_match": self.name.replace("_", "-")[:35]}
-        rows = Raw(self.sky_url).call("/jobs/queue/v2", **body)["jobs"]
+        rows = self.raw.call("/jobs/queue/v2", **body)["jobs"]
         owners = [(row, json.loads((row["metadata"] or {}).get("airflow_sky", "{}"))) for row in rows]
         mine = [row | {"owner": owner} for row, owner in owners if owner.get("dag_id") == self.name]
         return sorted((row for row in mine if row["task_id"] == 0), key=lambda row: row["job_id"])

@@ -39,7 +39,7 @@ def _server():
         yield url
         return
     found = [*sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True), shutil.which("initdb")]
-    assert found[0], "PostgreSQL is not installed: run `make postgres`, or set AIRFLOW_SKY_TEST_POSTGRES to a URL"
+    assert found[0], "PostgreSQL is not installed: run `make programs`, or set AIRFLOW_SKY_TEST_POSTGRES to a URL"
     programs, port, password = Path(found[0]).parent, free_port(), uuid.uuid4().hex
     with tempfile.TemporaryDirectory(prefix="airflow-sky-pg-") as folder:
         user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root

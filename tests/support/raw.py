@@ -1,5 +1,6 @@
 """SkyPilot's REST API over plain httpx, so that the sandbox is tested without our client."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -64,6 +65,10 @@ class Raw:
             "/jobs/pool_apply", pool_name=name, mode="rolling", task=yaml.safe_dump({"pool": {"workers": 1}, **task})
         )
         wait_for(lambda: self.pools(name)[0]["status"] == "READY", f"pool {name} READY")
+
+    def workspace(self, name):
+        with contextlib.suppress(RequestFailed):  # another test has made it
+            self.call("/workspaces/create", workspace_name=name, config={})
 
     def pools(self, *names):
         return self.call("/jobs/pool_status", pool_names=names)

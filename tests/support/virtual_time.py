@@ -52,7 +52,11 @@ class Recorder:
     def info(self, message, *args):
         self.lines.append(message % args)
 
-    warning = info
+    warning = error = info
+
+    def __call__(self, owner):
+        owner._log = self
+        return owner
 
     @property
     def text(self):

@@ -1,0 +1,33 @@
+"""Every DAG of dags_examples/ runs, unchanged, on a real scheduler."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.case import RUN_ID
+from tests.support.waiting import wait_for
+
+EXAMPLES = Path(__file__).parents[2] / "dags_examples"
+
+# What the job of each task prints last.
+EXPECTED = {"train_pipeline": {"preprocess": "1000 rows, sum 500500", "train": "epoch 5 of 5: loss 0.180"}}
+
+
+@pytest.mark.side_by_side
+@pytest.mark.parametrize("example", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_example(case, example):
+    folder = case.airflow.dags / f"example_{example}"
+    shutil.copytree(EXAMPLES, folder, ignore=shutil.ignore_patterns("__pycache__", "*.py"))
+    shutil.copy(EXAMPLES / f"{example}.py", folder)
+    case.name = f"sky_{example}"
+    case.airflow.wait_for_dag(case.name, f"{folder.name}/{example}.py")
+    case.trigger()
+
+    def ended():
+        state = case.airflow.api("GET", f"/dags/{case.name}/dagRuns/{RUN_ID}")["state"]
+        return state in ("success", "failed") and state
+
+    assert wait_for(ended, "the run to end", 500, 2) == "success"
+    assert {task: case.output(task)[-1] for task in EXPECTED[example]} == EXPECTED[example]
+    assert set(case.statuses()) <= {"SUCCEEDED", "FAILED", "CANCELLED"}

@@ -1,0 +1,125 @@
+"""From the queue's rows to the task's result."""
+
+import time
+
+import pytest
+
+from airflow_sky.client.retry import Refused
+from airflow_sky.errors import SkyNotFoundError, SkyUnavailableError
+from airflow_sky.jobs.outcome import asks_to_skip
+from airflow_sky.jobs.site import Ticket
+from airflow_sky.jobs.watch import Waiting, see_through
+from tests.support.jobs import FINISHED, START, PlaybackSite, job, printed, row
+from tests.support.virtual_time import now, run
+
+FINAL = ["SUCCEEDED", "CANCELLED", "FAILED"] + [
+    f"FAILED_{k}" for k in ("SETUP", "PRECHECKS", "NO_RESOURCE", "CONTROLLER")
+]
+EXITED = "Job exited with exit code 3. To see the details, run: sky jobs logs --controller 7"
+
+
+def watch(site, logs="off", launched_at=None, **waiting):
+    async def timed():
+        ticket = Ticket([7], "train", launched_at or time.time())
+        return await see_through(site, ticket, Waiting(10, 3600, logs, **waiting), {}), now()
+
+    return run(timed())
+
+
+@pytest.mark.parametrize("status", FINAL)
+def test_every_final_status_ends_the_watch_within_one_poll(status):
+    live = ["PENDING", "STARTING", "RUNNING", "RECOVERING", "WINDING_DOWN", "CANCELLING", "FROM_A_NEWER_SERVER"]
+    site = PlaybackSite([*map(job, live), job(status)])
+    outcome, _ = watch(site)
+    assert (outcome.status, site.looks) == (status, len(live) + 1)
+    assert outcome.exit_codes == ([0] if status == "SUCCEEDED" else None)
+
+
+def test_an_unknown_status_that_the_scheduler_is_done_with_is_no_success():
+    outcome, _ = watch(PlaybackSite([job(row("EVICTED", schedule_state="DONE"))]))
+    assert (outcome.status, outcome.exit_codes) == ("EVICTED", None)
+
+
+def test_a_failed_clean_up_overturns_a_success():
+    site = PlaybackSite([job(row("SUCCEEDED", schedule_state="ALIVE")), job("FAILED_CONTROLLER")])
+    assert watch(site)[0].status == "FAILED_CONTROLLER"
+
+
+def test_a_clean_up_that_never_ends_is_not_waited_for_without_limit():
+    outcome, took = watch(PlaybackSite([job(row("SUCCEEDED", schedule_state="ALIVE"))]))
+    assert outcome.status == "SUCCEEDED"
+    assert took < 200
+
+
+def test_a_pipelines_failure_names_the_stage_the_reason_the_code_and_the_last_lines():
+    pipeline = job("SUCCEEDED", row("FAILED", 1, failure_reason=EXITED), row("CANCELLED", 2, start_at=None))
+    streams = [[START, printed("first"), FINISHED], [START, printed(*range(100)), FINISHED]]
+    outcome, _ = watch(PlaybackSite([pipeline], streams), "final")
+    assert (outcome.status, outcome.exit_codes) == ("FAILED", [3])
+    assert outcome.message.startswith("Job 7 (train) ended FAILED in stage stage1 (2 of 3) with exit code 3.")
+    assert f"Reason: {EXITED}" in outcome.message
+    assert outcome.message.endswith("pid=42) 99")
+    assert "pid=42) 5\n" not in outcome.message
+
+
+def test_a_group_is_judged_by_its_primary_members():
+    assert job(row("SUCCEEDED", is_primary_in_job_group=True), row("CANCELLED", 1)).status == "SUCCEEDED"
+    assert job(row("SUCCEEDED", is_primary_in_job_group=False), row("CANCELLED", 1)).status == "CANCELLED"
+
+
+def test_a_job_that_never_started_gives_the_controllers_reason():
+    failed = job(row("FAILED_NO_RESOURCE", start_at=None, failure_reason="Failed to launch"))
+    site = PlaybackSite([failed])
+    message = watch(site, "live")[0].message
+    assert "before it started" in message
+    assert "Reason: Failed to launch\nController log:\n    no quota in any region" in message
+    assert site.reads == []
+
+
+def test_an_older_servers_exit_codes_come_from_the_log():
+    line = "ERROR: \x1b[31mJob 1 failed with return code list:\x1b[0m [3, 137] \n"
+    assert watch(PlaybackSite([job("FAILED")], [[START, line]]), "final")[0].exit_codes == [3, 137]
+
+
+def test_a_job_cannot_print_its_own_exit_code():
+    line = printed("ERROR: Job 1 failed with return code list: [99]")
+    assert watch(PlaybackSite([job("FAILED")], [[START, line]]), "final")[0].exit_codes is None
+
+
+@pytest.mark.parametrize(
+    ("status", "codes", "skips"),
+    [
+        ("FAILED", [99], True),
+        ("FAILED", [99, 137, 0], True),
+        ("FAILED", [99, 1], False),
+        ("FAILED", None, False),
+        ("FAILED_SETUP", [99], False),
+        ("SUCCEEDED", [0], False),
+    ],
+)
+def test_only_the_commands_own_code_skips(status, codes, skips):
+    assert asks_to_skip(status, codes, {99}) is skips
+
+
+def test_an_outage_is_a_warning_until_it_has_lasted_the_time_allowed():
+    site = PlaybackSite([job("RUNNING"), *[Refused("down")] * 300, job("SUCCEEDED")])
+    assert watch(site)[0].status == "SUCCEEDED"
+    site = PlaybackSite([job("RUNNING"), Refused("down")])
+    with pytest.raises(SkyUnavailableError, match=r"unavailable for 3600 s .*: down"):
+        watch(site)
+    assert site.cancelled == []
+
+
+def test_another_job_under_our_id_is_not_believed():
+    with pytest.raises(SkyNotFoundError, match="no longer has job 7"):
+        watch(PlaybackSite([job(row("SUCCEEDED", job_name="someone-elses"))]))
+
+
+def test_each_timeout_cancels_and_has_its_own_message():
+    waiting, running = PlaybackSite([job(row("PENDING", details="No GPUs"))]), PlaybackSite([job("RUNNING")])
+    late_start, _ = watch(waiting, launched_at=time.time() - 61, start_timeout=60)
+    late_end, took = watch(running, start_timeout=1, execution_timeout=500, deadline=time.time() + 30)
+    assert "did not start within start_timeout (60 s). It was PENDING (No GPUs)" in late_start.message
+    assert "did not end within the task's execution_timeout (500 s)" in late_end.message
+    assert 29 < took < 35
+    assert (late_start.timed_out, late_end.timed_out, waiting.cancelled, running.cancelled) == (True, True, [7], [7])

@@ -1,0 +1,23 @@
+import subprocess
+import sys
+
+from airflow.providers_manager import ProvidersManager
+
+
+def test_airflow_finds_the_provider_its_connection_form_and_its_link():
+    manager = ProvidersManager()
+    assert manager.hooks["skypilot"].hook_class_name == "airflow_sky.hooks.SkyHook"
+    assert "extra__skypilot__workspace" in manager.connection_form_widgets
+    assert "airflow_sky.operators._link.SkyJobLink" in manager.extra_links_class_names
+
+
+def test_importing_an_operator_loads_no_client():
+    script = """
+import sys
+from airflow.sdk import BaseOperator
+before = set(sys.modules)
+import airflow_sky.hooks, airflow_sky.operators
+print(sorted({"anyio", "google", "grpc", "httpx", "sky"} & {name.split(".")[0] for name in set(sys.modules) - before}))
+print([name for name in sys.modules if name.startswith(("airflow_sky.client", "airflow_sky.jobs"))])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split()[-2:] == ["[]", "[]"]
