@@ -85,7 +85,7 @@ class JobState:
         """Seconds from the first stage's start to the last one's end, recoveries included."""
         starts = [stage.started_at for stage in self.stages if stage.started_at]
         ends = [stage.ended_at for stage in self.stages if stage.started_at and stage.ended_at]
-        return round(max(ends) - min(starts), 3) if self.ended and ends else None
+        return round(max(0.0, max(ends) - min(starts)), 3) if self.ended and ends else None
 
     def __str__(self) -> str:
         return f"{self.job_id} ({self.name})"

@@ -236,6 +236,7 @@ def _hurry(module: str, clock: str, **caps: float) -> None:
 _GRPC = os.environ.get("SKYPILOT_ENABLE_GRPC") == "1"  # Without it, each look at a node starts an interpreter.
 if _GRPC:
     _wrap(command_runner.LocalProcessCommandRunner, "run")(shortcuts.run)
+    _set_in("sky.jobs.utils", get_job_timestamp=shortcuts.job_timestamp)
 _set_in(
     "sky.jobs.utils",
     JOB_STATUS_CHECK_GAP_SECONDS=0.5 if _GRPC else 2,

@@ -12,6 +12,7 @@ import os
 import runpy
 import shlex
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +39,21 @@ def run(original: Callable[..., Any], runner: Any, command: str | list[str], **o
             code, output, _ = original(runner, script, **(options | {"require_outputs": True}))
             return code or _submit(*output.splitlines()[-1].split("\t")[1:])
     return original(runner, command, **options)
+
+
+def job_timestamp(backend: Any, cluster_name: str, job_id: int | None, get_end_time: bool) -> float:
+    """As exact as on SkyPilot's default path. Its gRPC calls for this carry 32-bit floats, which round to 128 s."""
+    from sky import global_user_state
+    from sky.backends import backend_utils, cloud_vm_ray_backend
+    from sky.schemas.generated import jobsv1_pb2
+
+    handle, request = global_user_state.get_handle_from_cluster_name(cluster_name), jobsv1_pb2.GetJobQueueRequest()
+    request.all_jobs = True
+    reply = backend_utils.invoke_skylet_with_retries(
+        lambda: cloud_vm_ray_backend.SkyletClient(handle.get_grpc_channel()).get_job_queue(request)
+    )
+    job = max((job for job in reply.jobs if job_id in (None, job.job_id)), key=lambda job: job.job_id)
+    return float((job.end_at or time.time()) if get_end_time else job.submitted_at)
 
 
 def _evaluate(code: str) -> tuple[int, str, str]:

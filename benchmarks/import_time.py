@@ -1,0 +1,25 @@
+"""What importing the operators adds to a DAG file, beside what Airflow's own BashOperator adds."""
+
+import statistics
+import subprocess
+import sys
+
+RUNS = 7
+PROBE = """
+import time
+from airflow.sdk import BaseOperator
+started = time.perf_counter()
+import {module}
+print(time.perf_counter() - started)
+"""
+
+
+def milliseconds(module):
+    return 1000 * float(subprocess.check_output([sys.executable, "-c", PROBE.format(module=module)]).split()[-1])
+
+
+if __name__ == "__main__":
+    modules = ("airflow_sky.operators", "airflow.providers.standard.operators.bash")
+    rounds = [[milliseconds(module) for module in modules] for _ in range(RUNS)]
+    for module, times in zip(modules, zip(*rounds, strict=True), strict=True):
+        print(f"import {module}: {statistics.median(times):.1f} ms (median of {RUNS})")
