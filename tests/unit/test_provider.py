@@ -9,7 +9,7 @@ from airflow_sky.hooks import SkyHook
 
 def test_airflow_finds_the_provider_its_connection_form_and_its_link():
     manager = ProvidersManager()
-    assert type(Connection("c", conn_type="skypilot").get_hook()) is SkyHook
+    assert type(Connection(conn_id="c", conn_type="skypilot").get_hook()) is SkyHook
     assert "extra__skypilot__workspace" in manager.connection_form_widgets
     assert "airflow_sky.operators._link.SkyJobLink" in manager.extra_links_class_names
 

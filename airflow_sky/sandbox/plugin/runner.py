@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -18,10 +19,8 @@ _UNREACHABLE = 255  # What ssh returns, and SkyPilot takes for a lost machine.
 
 
 def localise(node: Node, text: str) -> str:
-    """Point the scripts that SkyPilot keeps in a machine's /tmp at the node's own folder."""
-    for name in ("sky_setup_", "sky_git_clone_"):
-        text = text.replace(f"/tmp/{name}", f"{node.tmp}/{name}")
-    return text
+    """Point the scripts that SkyPilot keeps in a machine's /tmp at the node's own folder. Twice is harmless."""
+    return re.sub(r"(?<![\w-])/tmp(?=/sky_(?:setup|git_clone)_)", lambda _: str(node.tmp), text)
 
 
 def copy(source: Path, target: Path) -> None:
