@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test test-full lint unit programs clean
+.PHONY: demo test test-full lint unit bench stubs programs clean
 
 demo: .venv/demo.stamp
 	$(BIN)/airflow-sky demo
@@ -21,6 +21,17 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/dev.stamp
+	set -e; for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script; done
+
+# This protoc writes code that protobuf 4.25 and every later one can load. Each module gets a descriptor pool of its
+# own, since the shared one refuses a second definition of SkyPilot's names.
+STUBS ?= .
+stubs: | $(BIN)/uv
+	$(BIN)/uv run --quiet --no-project --isolated --python ">=3.10,<3.13" --with grpcio-tools==1.62.3 \
+		python -m grpc_tools.protoc -I. --python_out=$(STUBS) --pyi_out=$(STUBS) airflow_sky/client/proto/*.proto
+	sed -i 's/_descriptor_pool.Default()/_descriptor_pool.DescriptorPool()/' $(STUBS)/airflow_sky/client/proto/*_pb2.py
 
 # The servers and tools that the tests start. They are installed only if missing, which needs Debian or Ubuntu.
 programs:

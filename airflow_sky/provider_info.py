@@ -25,11 +25,30 @@ SKYPILOT_CONNECTION: dict[str, Any] = {
         "user_name": _field("User name", "That user's name, such as ml@example.com. Alone, it also decides the id."),
         "verify": _field("Verify TLS", "true, false, or the path of a CA certificate such as /etc/ssl/our-ca.pem."),
         "dashboard_url": _field("Dashboard URL", "Where browsers find it, if not at <server URL>/dashboard."),
+        "controller_conn_id": _field(
+            "Controller connection", "A skylet connection to the jobs controller, for faster status. Optional."
+        ),
     },
     "ui-field-behaviour": {
         "hidden-fields": ["schema", "port"],
         "relabeling": {"host": "Server URL", "login": "Login (basic auth only)", "password": "Password or token"},
         "placeholders": {"host": "https://skypilot.example.com", "password": "sky_... for a service account"},
+    },
+}
+
+SKYLET_CONNECTION: dict[str, Any] = {
+    "connection-type": "skylet",
+    "hook-class-name": "airflow_sky.hooks.SkyletHook",
+    "hook-name": "SkyPilot skylet (gRPC)",
+    "conn-fields": {
+        "ssh_conn_id": _field(
+            "SSH connection", "Tunnel through this connection, such as ssh_gpu_box. A skylet has no authentication."
+        ),
+    },
+    "ui-field-behaviour": {
+        "hidden-fields": ["schema", "login", "password"],
+        "relabeling": {"host": "Head node"},
+        "placeholders": {"host": "10.0.0.7, or empty with a tunnel to that node", "port": "46590"},
     },
 }
 
@@ -52,7 +71,7 @@ def get_provider_info() -> dict[str, Any]:
         "name": "SkyPilot",
         "description": "Run SkyPilot jobs from Apache Airflow.",
         "versions": [__version__],
-        "connection-types": [SKYPILOT_CONNECTION],
+        "connection-types": [SKYPILOT_CONNECTION, SKYLET_CONNECTION],
         "extra-links": ["airflow_sky.operators._link.SkyJobLink"],
         "config": {"skypilot": {"description": "Settings of the airflow-sky provider.", "options": SETTINGS}},
     }

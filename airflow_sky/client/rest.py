@@ -1,4 +1,4 @@
-"""The API server's routes for managed jobs and pools."""
+"""The API server's routes for managed jobs, pools and clusters."""
 
 from __future__ import annotations
 
@@ -92,6 +92,25 @@ class RestClient(Transport):
         if not name or set(name) & set("*?["):
             raise SkyConfigError(f"{name!r} is not a pool's name. SkyPilot would take down every pool that it matches.")
         await self.call("/jobs/pool_down", {"pool_names": [name], "purge": purge}, f"take down pool {name}")
+
+    async def cluster_queue(self, cluster: str, all_users: bool) -> list[Row]:
+        """A cluster's jobs. Its job table goes with it, so a cluster that does not exist has none."""
+        body = {"cluster_name": cluster, "all_users": all_users}
+        try:
+            return list(await self.call("/queue", body, f"read the jobs of cluster {cluster}") or [])
+        except SkyRequestError as error:
+            if error.kind == "ClusterDoesNotExist":
+                return []
+            raise
+
+    async def cluster_cancel(self, cluster: str, job_ids: Sequence[int]) -> None:
+        if job_ids:  # to the server, none means the latest job
+            body = {"cluster_name": cluster, "job_ids": list(job_ids)}
+            await self.submit("/cancel", body, "cancel the job", idempotent=True)
+
+    def cluster_logs(self, cluster: str, job_id: int, *, follow: bool) -> AsyncGenerator[str, None]:
+        body = {"cluster_name": cluster, "job_id": int(job_id), "follow": follow, "tail": 0}
+        return self.stream("/logs", body, "read the job's log")
 
 
 def _pick(record: Row, keys: Sequence[str]) -> Row:

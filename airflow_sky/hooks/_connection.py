@@ -15,12 +15,13 @@ _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "
 _LOCAL_PORT = 46580
 
 
-def find_connection(hook: type[BaseHook] | BaseHook, conn_id: str) -> Any:
+def find_connection(hook: type[BaseHook] | BaseHook, conn_id: str, conn_type: str) -> Any:
     try:
         return hook.get_connection(conn_id)
     except AirflowNotFoundException:
+        host = "the API server's URL" if conn_type == "skypilot" else "a cluster's head node"
         raise SkyConfigError(
-            f"Airflow has no connection {conn_id!r}. Create it, with the type `skypilot` and the API server's URL as "
+            f"Airflow has no connection {conn_id!r}. Create it, with the type `{conn_type}` and {host} as "
             "its host. For a server to try things on, run `airflow-sky sandbox up`."
         ) from None
 

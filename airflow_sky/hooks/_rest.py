@@ -4,31 +4,25 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from airflow_sky import _settings
-from airflow_sky.compat import BaseHook
-from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.hooks._base import HookBase
 from airflow_sky.provider_info import SKYPILOT_CONNECTION
 
-# Airflow imports every provider's hooks to list connection types, so the clients are imported where they are used.
 if TYPE_CHECKING:
     from airflow_sky.client.masking import Masker
     from airflow_sky.client.rest import RestClient
     from airflow_sky.client.retry import Log
-    from airflow_sky.jobs.background import Background
     from airflow_sky.spec.model import Spec
 
-T = TypeVar("T")
 SpecSource = str | Mapping[str, Any] | list[Mapping[str, Any]]
 
-_TEST_TIMEOUT = 20.0
 
-
-class SkyHook(BaseHook):
+class SkyHook(HookBase["RestClient"]):
     """Talks to a SkyPilot API server. Calls that are safe to repeat are retried for ``[skypilot] retry_timeout``.
 
     :param sky_conn_id: A connection of type ``skypilot``.
@@ -37,10 +31,10 @@ class SkyHook(BaseHook):
     :param workspace: The SkyPilot workspace to act in.
     """
 
-    conn_name_attr = "sky_conn_id"
     default_conn_name = "skypilot_default"
     conn_type = "skypilot"
     hook_name = SKYPILOT_CONNECTION["hook-name"]
+    _description = SKYPILOT_CONNECTION
 
     def __init__(
         self,
@@ -50,8 +44,7 @@ class SkyHook(BaseHook):
         user_name: str | None = None,
         workspace: str | None = None,
     ) -> None:
-        super().__init__()
-        self.sky_conn_id = sky_conn_id
+        super().__init__(sky_conn_id)
         self._who = {"user_id": user_id, "user_name": user_name, "workspace": workspace}
 
     def launch(
@@ -129,11 +122,7 @@ class SkyHook(BaseHook):
         tail: int | None = None,
     ) -> Iterator[str]:
         """Yield the lines of a job's log, or of its controller's. The server holds the call until the job starts."""
-        from airflow_sky.jobs.lines import lines_of
-
-        with self._session() as (loop, client):
-            chunks = client.logs(job_id, follow=follow, stage=stage, controller=controller, tail=tail)
-            yield from map(client.mask, loop.iterate(lines_of(chunks)))
+        return self._lines(lambda it: it.logs(job_id, follow=follow, stage=stage, controller=controller, tail=tail))
 
     def events(self, job_id: int, *, limit: int | None = None) -> list[dict[str, Any]]:
         """A job's changes of status, newest first. Empty if the jobs controller is a separate cluster."""
@@ -180,57 +169,18 @@ class SkyHook(BaseHook):
         """Ask SkyPilot to take a pool down. It leaves a pool that has live jobs, so confirm with `pool_status`."""
         self._run(lambda client: client.pool_down(sky_pool, purge))
 
-    def test_connection(self) -> tuple[bool, str]:
-        async def test(client: RestClient) -> str:
-            client.retry_timeout = 0
-            info = await client.info()
-            await client.get("/api/status", "list requests", {"limit": 1})  # the health route lets anyone in
-            return f"Connected to SkyPilot {info.version} as {info.user_name} ({info.user_id})."
+    async def _probe(self, client: RestClient) -> str:
+        info = await client.info()
+        await client.get("/api/status", "list requests", {"limit": 1})  # the health route lets anyone in
+        return f"Connected to SkyPilot {info.version} as {info.user_name} ({info.user_id})."
 
-        try:
-            with self._session() as (loop, client):
-                return True, loop.run(lambda: test(client), timeout=_TEST_TIMEOUT)
-        except SkyError as error:
-            return False, str(error)
-        except TimeoutError:
-            return False, f"The server did not answer within {_TEST_TIMEOUT:g} s."
-
-    @classmethod
-    def get_connection_form_widgets(cls) -> dict[str, Any]:
-        from airflow_sky.hooks._connection import form_widgets
-
-        return form_widgets(SKYPILOT_CONNECTION)
-
-    @classmethod
-    def get_ui_field_behaviour(cls) -> dict[str, Any]:
-        from airflow_sky.hooks._connection import field_behaviour
-
-        return field_behaviour(SKYPILOT_CONNECTION)
-
-    def _client(self, log: Log, mask: Masker) -> RestClient:
-        """Read the connection, which is a blocking call to Airflow, and make a client of it."""
+    def _client(self, log: Log, mask: Masker, connection: Any = None) -> RestClient:
         from airflow_sky.client.rest import RestClient
-        from airflow_sky.hooks._connection import extras, find_connection, identity_of, server_of
+        from airflow_sky.hooks._connection import extras, identity_of, server_of
 
-        connection = find_connection(self, self.sky_conn_id)
+        connection = connection or self._connection()
         identity = identity_of(self._who).over(identity_of(extras(connection)))
         return RestClient(server_of(connection), identity, log, mask, _settings.retry_timeout())
-
-    @contextmanager
-    def _session(self, secrets: Sequence[str] = ()) -> Iterator[tuple[Background, RestClient]]:
-        from airflow_sky.client.masking import Masker
-        from airflow_sky.jobs.background import background
-
-        client = self._client(self.log, Masker(secrets))
-        with background() as loop:
-            try:
-                yield loop, client
-            finally:
-                loop.run(client.aclose)
-
-    def _run(self, call: Callable[[RestClient], Awaitable[T]], secrets: Sequence[str] = ()) -> T:
-        with self._session(secrets) as (loop, client):
-            return loop.run(lambda: call(client))
 
 
 def _load(yaml_file: str | os.PathLike[str] | None, spec: SpecSource | None, **overrides: Any) -> Spec:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.hooks._connection import extras, find_connection, text
 from airflow_sky.hooks._rest import SkyHook
-from airflow_sky.jobs.managed import ManagedSite
+from airflow_sky.hooks._skylet import SkyletHook
 from airflow_sky.jobs.site import Site
 
 
@@ -19,8 +22,45 @@ class Target:
     user_id: str | None = None
     user_name: str | None = None
     workspace: str | None = None
+    conn_type: str | None = "skypilot"  # None: whichever the connection has
+    cluster: str | None = None  # on an API server, this cluster's jobs in place of the managed ones
+    managed: bool = False  # on a skylet, the managed jobs in place of its cluster's
 
     def open(self, log: Log, mask: Masker) -> Site:
         """This asks Airflow for the connection, so on an event loop it belongs in a thread."""
-        hook = SkyHook(self.conn_id, user_id=self.user_id, user_name=self.user_name, workspace=self.workspace)
-        return ManagedSite(hook._client(log, mask))
+        rest = SkyHook(self.conn_id, user_id=self.user_id, user_name=self.user_name, workspace=self.workspace)
+        skylet = SkyletHook(self.conn_id)
+        if self.conn_type:
+            connection = (skylet if self.conn_type == "skylet" else rest)._connection()
+        else:
+            connection = find_connection(rest, self.conn_id, "skypilot")
+        if (self.conn_type or connection.conn_type) == "skylet":
+            return self._over_grpc(skylet, connection, log, mask)
+        return self._over_rest(rest, connection, log, mask)
+
+    def _over_grpc(self, hook: SkyletHook, connection: Any, log: Log, mask: Masker) -> Site:
+        from airflow_sky.jobs.controller import ControllerSite
+        from airflow_sky.jobs.skylet import SkyletSite
+
+        if self.cluster:
+            raise SkyConfigError(f"Connection {self.conn_id!r} leads to one cluster's skylet, so leave out `cluster`.")
+        client = hook._client(log, mask, connection)
+        return ControllerSite(client, text(self.workspace)) if self.managed else SkyletSite(client)
+
+    def _over_rest(self, hook: SkyHook, connection: Any, log: Log, mask: Masker) -> Site:
+        from airflow_sky.jobs.cluster import ClusterSite
+        from airflow_sky.jobs.managed import ManagedSite
+
+        if self.cluster and self.managed:
+            raise SkyConfigError("`cluster` asks for a cluster's own job, so it cannot go with managed=True.")
+        client = hook._client(log, mask, connection)
+        if self.cluster:
+            return ClusterSite(client, self.cluster)
+        if controller := text(extras(connection).get("controller_conn_id")):
+            from airflow_sky.jobs.controller import AssistedSite
+
+            try:
+                return AssistedSite(client, SkyletHook(controller)._client(log, mask))
+            except SkyConfigError as error:  # a job must stay within reach of its task
+                log.warning("Status comes from the API server, as controller_conn_id cannot be used. %s", error)
+        return ManagedSite(client)

@@ -54,6 +54,11 @@ class Background:
 
 
 @contextmanager
-def background() -> Iterator[Background]:
+def background(close: Callable[[], Awaitable[None]]) -> Iterator[Background]:
+    """``close`` is the last thing that the loop runs."""
     with start_blocking_portal() as portal:
-        yield Background(portal)
+        loop = Background(portal)
+        try:
+            yield loop
+        finally:
+            loop.run(close)

@@ -12,7 +12,7 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.text import one_line
 from airflow_sky.jobs.lines import lines_of
-from airflow_sky.jobs.model import JobState, Stage, is_final
+from airflow_sky.jobs.model import MANAGED_STATUSES, JobState, Stage, is_final
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.spec.model import Spec
 
@@ -22,7 +22,6 @@ FIELDS = (
     *("recovery_count", "submitted_at", "start_at", "end_at", "workspace", "user_hash", "pool", "metadata"),
     "is_primary_in_job_group",
 )
-_LIVE = ("PENDING", "SUBMITTED", "STARTING", "RUNNING", "WINDING_DOWN", "RECOVERING", "CANCELLING")
 _EXIT_CODES = re.compile(r"Job exited with exit codes? (-?\d+|\[[-\d, ]+\])")
 _CONTROLLER_LINES = 30
 
@@ -52,7 +51,7 @@ def _job(rows: list[Row], mask: Masker) -> JobState:
 def _stage(row: Row, mask: Masker) -> Stage:
     status = str(row["status"])
     # A status that a newer server has added counts as live until the scheduler is done with the job.
-    ended = is_final(status) or (status not in _LIVE and row.get("schedule_state") == "DONE")
+    ended = is_final(status) or (status not in MANAGED_STATUSES and row.get("schedule_state") == "DONE")
     reason = (row.get("failure_reason") if ended else None) or row.get("details")
     codes = _EXIT_CODES.match(row.get("failure_reason") or "") if status in ("FAILED", "FAILED_SETUP") else None
     return Stage(
@@ -71,8 +70,11 @@ def _stage(row: Row, mask: Masker) -> Stage:
 
 
 class ManagedSite:
+    managed = True
+
     def __init__(self, client: RestClient) -> None:
         self.client, self.log, self.mask = client, client.log, client.mask
+        self.workspace = client.identity.workspace
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         return await self._queue(job_ids=list(job_ids), all_users=True)
@@ -80,6 +82,10 @@ class ManagedSite:
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
         # The server's match is a case-blind SQL pattern.
         return [job for job in await self._queue(name_match=text, all_users=not mine) if text in job.name]
+
+    async def live(self, pool: str | None = None) -> list[JobState]:
+        jobs = await self._queue(skip_finished=True, pool_match=pool, all_users=True)
+        return [job for job in jobs if not job.ended and pool in (None, job.pool)]
 
     async def in_flight(self, key: str) -> bool:
         return any(label.endswith(key) for label in await self.client.launches_in_flight())

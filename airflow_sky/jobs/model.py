@@ -7,6 +7,14 @@ from dataclasses import dataclass
 from airflow_sky.jobs.owner import Owner
 
 SUCCEEDED, CANCELLED, FAILED, RUNNING = "SUCCEEDED", "CANCELLED", "FAILED", "RUNNING"
+MANAGED_STATUSES = (
+    *("PENDING", "SUBMITTED", "STARTING", RUNNING, "WINDING_DOWN", "RECOVERING", "CANCELLING", SUCCEEDED, CANCELLED),
+    *(FAILED, "FAILED_SETUP", "FAILED_PRECHECKS", "FAILED_NO_RESOURCE", "FAILED_CONTROLLER"),
+)
+CLUSTER_STATUSES = (
+    *("INIT", "PENDING", "SETTING_UP", RUNNING),
+    *(SUCCEEDED, CANCELLED, FAILED, "FAILED_SETUP", "FAILED_DRIVER"),
+)
 
 
 def is_final(status: str) -> bool:
@@ -79,6 +87,10 @@ class JobState:
     @property
     def submitted_at(self) -> float | None:
         return min((stage.submitted_at for stage in self.stages if stage.submitted_at), default=None)
+
+    @property
+    def created_at(self) -> float | None:
+        return self.owner.sent_at if self.owner else self.submitted_at
 
     @property
     def duration(self) -> float | None:

@@ -15,6 +15,7 @@ _ADVICE = {
     "FAILED_SETUP": "Its `setup` failed, so its `run` never started.",
     "FAILED_PRECHECKS": "SkyPilot refused it before starting: check its resources, and the server's credentials.",
     "FAILED_NO_RESOURCE": "SkyPilot found no capacity: allow more clouds, regions or accelerators, or retry later.",
+    "FAILED_DRIVER": "The process that ran it on the cluster died: the node may have restarted or run out of memory.",
     "FAILED_CONTROLLER": "SkyPilot's controller failed, not the job's code: check that its cluster is gone, and retry.",
 }
 
@@ -37,7 +38,7 @@ def judge(jobs: Sequence[JobState], reader: OutputReader, controller_log: list[s
     codes = job.exit_codes or (reader.exit_codes(job) if job.status in (FAILED, "FAILED_SETUP") else None)
     parts = [late or describe(job, codes)]
     if job.status != SUCCEEDED:
-        for title, lines in (("Last log lines:", reader.tail(job)), ("Controller log:", controller_log)):
+        for title, lines in (("Last log lines:", reader.tail(job)), ("SkyPilot's own log:", controller_log)):
             parts += [title, *(f"    {line}" for line in lines)] if lines else []
     return Outcome(
         status=job.status,

@@ -38,8 +38,9 @@ _FINAL_READ_ATTEMPTS, _FINAL_READ_SILENCE = 3, 120.0
 
 
 class OutputReader:
-    def __init__(self, site: Site, cursor: Cursor) -> None:
-        self._site, self._cursor = site, cursor
+    def __init__(self, site: Site, cursor: Cursor | None) -> None:
+        """With no cursor, nothing is shown."""
+        self._site, self._cursor, self._silent = site, {} if cursor is None else cursor, cursor is None
         self._tails: dict[str, deque[str]] = {}
         self._exit_codes: dict[str, tuple[int, ...]] = {}
         self._job: JobState | None = None
@@ -53,6 +54,10 @@ class OutputReader:
     def exit_codes(self, job: JobState) -> tuple[int, ...] | None:
         """The codes that SkyPilot printed. Before 0.14 they are nowhere else."""
         return self._exit_codes.get(_key(job, job.deciding))
+
+    async def read_exit_codes(self, job: JobState) -> tuple[int, ...] | None:
+        await self._copy(job, job.deciding, None)
+        return self.exit_codes(job)
 
     def update(self, job: JobState) -> None:
         """Tell `follow` the job's latest state."""
@@ -89,7 +94,7 @@ class OutputReader:
     async def finish(self, job: JobState) -> None:
         """Show whatever of an ended job's output has not been shown. A log that cannot be read decides nothing."""
         for stage in job.stages:
-            if stage.started_at is None:
+            if stage.started_at is None and stage.status != "FAILED_SETUP":
                 continue
             for attempt in range(1, _FINAL_READ_ATTEMPTS + 1):
                 try:
@@ -140,7 +145,7 @@ class OutputReader:
             self._exit_codes[key] = tuple(int(code) for code in (codes[1] or codes[2]).split(","))
         line = self._site.mask(line)
         self._tails[key].append(line if len(line) <= _TAIL_WIDTH else line[:_TAIL_WIDTH] + "...")
-        if position > self._cursor.get(key, []):
+        if not self._silent and position > self._cursor.get(key, []):
             self._site.log.info("%s", line)
             self._cursor[key] = position
 

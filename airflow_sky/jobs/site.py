@@ -19,11 +19,21 @@ class Site(Protocol):
     log: Log
     mask: Masker
 
+    @property
+    def managed(self) -> bool: ...
+
+    @property
+    def workspace(self) -> str | None:
+        """The one workspace that names and pools are looked for in, if one was asked for."""
+
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         """Those of the jobs that exist, by rising id."""
 
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
         """The jobs with ``text`` in their name, by rising id; only our user's if ``mine``."""
+
+    async def live(self, pool: str | None = None) -> list[JobState]:
+        """Everyone's jobs that have not ended, by rising id; only those on ``pool`` if it is given."""
 
     async def in_flight(self, key: str) -> bool:
         """Whether a launch for this owner key has been accepted, and may still make or hand over a job."""

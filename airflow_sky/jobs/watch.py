@@ -28,7 +28,7 @@ from airflow_sky.jobs.site import Site, Ticket
 
 Look = Callable[[], Awaitable[list[JobState]]]
 
-_CLEAN_UP_WAIT, _CLEAN_UP_POLL = 180.0, 3.0
+CLEAN_UP_WAIT, _CLEAN_UP_POLL = 180.0, 3.0
 _CANCEL_WAIT = 120.0
 _LOG_WAIT = 60.0
 
@@ -105,7 +105,7 @@ async def _wait_for_end(site: Site, ticket: Ticket, waiting: Waiting, reader: Ou
         if all(job.ended for job in jobs):
             limit.deadline = float("inf")
             ended_at = ended_at or anyio.current_time()
-            return not any(job.cleaning_up for job in jobs) or anyio.current_time() - ended_at > _CLEAN_UP_WAIT
+            return not any(job.cleaning_up for job in jobs) or anyio.current_time() - ended_at > CLEAN_UP_WAIT
         waited = time.time() - ticket.launched_at
         stuck = [job for job in jobs if not job.started and not job.ended]
         if stuck and waiting.start_timeout is not None and waited > waiting.start_timeout:

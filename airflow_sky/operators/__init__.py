@@ -1,5 +1,7 @@
 """Operators for SkyPilot. Every DAG parse imports this, so what a task needs to run is imported when it runs."""
 
+from airflow_sky.operators._cancel import SkyCancelOperator
 from airflow_sky.operators._job import SkyJobOperator
+from airflow_sky.operators._skylet import SkyletJobOperator
 
-__all__ = ["SkyJobOperator"]
+__all__ = ["SkyCancelOperator", "SkyJobOperator", "SkyletJobOperator"]

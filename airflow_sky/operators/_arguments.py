@@ -38,6 +38,13 @@ def exit_codes(name: str, value: Any) -> frozenset[int]:
     return frozenset(whole_number(name, code) for code in (value if many else () if value is None else [value]))
 
 
+def statuses(name: str, value: Any) -> list[str]:
+    given = [value] if isinstance(value, str) else value
+    if not isinstance(given, Collection) or not given or not all(isinstance(status, str) for status in given):
+        raise SkyConfigError(f"{name} must be a status or a list of them, such as ['RUNNING'], not {value!r}.")
+    return sorted({status.strip().upper() for status in given})
+
+
 def mapping(name: str, value: Any) -> Mapping[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise SkyConfigError(f"{name} must be a dict, not {type(value).__name__}.")

@@ -183,7 +183,7 @@ class Attempt:
     def _guarded(self, work: Work | None) -> Iterator[None]:
         """Connect, and decide what becomes of the job if the block does not see it to its end."""
         self._site = self._operator._target().open(self._log, Masker(work.secrets if work else ()))
-        with background() as self._loop:
+        with background(self._site.aclose) as self._loop:
             try:
                 yield
                 self._check_not_stopped()  # on Airflow 3, a killed task that returns has succeeded
@@ -192,8 +192,6 @@ class Attempt:
             except BaseException as error:
                 self._leave_or_cancel(error)
                 raise
-            finally:
-                self._loop.run(self._site.aclose)
 
     def _leave_or_cancel(self, error: BaseException) -> None:
         if self._ticket is None and not (self._launcher and self._launcher.may_have_launched):

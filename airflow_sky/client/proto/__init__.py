@@ -1,0 +1,1 @@
+"""The skylet's two gRPC services. `make stubs` generates the modules from the .proto files."""

@@ -1,0 +1,92 @@
+"""What the two hooks have in common: plain methods over an async client."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from airflow_sky.compat import BaseHook
+from airflow_sky.errors import SkyConfigError, SkyError
+
+# Airflow imports every provider's hooks to list connection types, so the clients are imported where they are used.
+if TYPE_CHECKING:
+    from airflow_sky.client.masking import Masker
+    from airflow_sky.client.rest import RestClient
+    from airflow_sky.client.retry import Log
+    from airflow_sky.client.skylet import SkyletClient
+    from airflow_sky.jobs.background import Background
+
+C = TypeVar("C", "RestClient", "SkyletClient")
+T = TypeVar("T")
+
+_TEST_TIMEOUT = 20.0
+
+
+class HookBase(BaseHook, Generic[C]):
+    conn_name_attr = "sky_conn_id"
+    conn_type: ClassVar[str]
+    _description: ClassVar[dict[str, Any]]
+
+    def __init__(self, sky_conn_id: str) -> None:
+        super().__init__()
+        self.sky_conn_id = sky_conn_id
+
+    def test_connection(self) -> tuple[bool, str]:
+        try:
+            with self._session() as (loop, client):
+                client.retry_timeout = 0
+                return True, loop.run(lambda: self._probe(client), timeout=_TEST_TIMEOUT)
+        except SkyError as error:
+            return False, str(error)
+        except TimeoutError:
+            return False, f"The server did not answer within {_TEST_TIMEOUT:g} s."
+
+    @classmethod
+    def get_connection_form_widgets(cls) -> dict[str, Any]:
+        from airflow_sky.hooks._connection import form_widgets
+
+        return form_widgets(cls._description)
+
+    @classmethod
+    def get_ui_field_behaviour(cls) -> dict[str, Any]:
+        from airflow_sky.hooks._connection import field_behaviour
+
+        return field_behaviour(cls._description)
+
+    async def _probe(self, client: C) -> str:
+        raise NotImplementedError
+
+    def _client(self, log: Log, mask: Masker, connection: Any = None) -> C:
+        """Read the connection, which is a blocking call to Airflow, and make a client of it."""
+        raise NotImplementedError
+
+    def _connection(self) -> Any:
+        from airflow_sky.hooks._connection import find_connection
+
+        connection = find_connection(self, self.sky_conn_id, self.conn_type)
+        if connection.conn_type in {"skypilot", "skylet"} - {self.conn_type}:
+            raise SkyConfigError(
+                f"Connection {self.sky_conn_id!r} has the type `{connection.conn_type}`, and this needs one of type "
+                f"`{self.conn_type}`."
+            )
+        return connection
+
+    @contextmanager
+    def _session(self, secrets: Sequence[str] = ()) -> Iterator[tuple[Background, C]]:
+        from airflow_sky.client.masking import Masker
+        from airflow_sky.jobs.background import background
+
+        client = self._client(self.log, Masker(secrets))
+        with background(client.aclose) as loop:
+            yield loop, client
+
+    def _run(self, call: Callable[[C], Awaitable[T]], secrets: Sequence[str] = ()) -> T:
+        with self._session(secrets) as (loop, client):
+            return loop.run(lambda: call(client))
+
+    def _lines(self, chunks: Callable[[C], AsyncGenerator[str, None]]) -> Iterator[str]:
+        from airflow_sky.jobs.lines import lines_of
+
+        with self._session() as (loop, client):
+            yield from map(client.mask, loop.iterate(lines_of(chunks(client))))

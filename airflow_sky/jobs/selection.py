@@ -1,0 +1,67 @@
+"""Which jobs a sensor or a cancel is about."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from airflow_sky.errors import SkyConfigError, SkyNotFoundError
+from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.site import Site, states_of
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Ids, a name or a pool. With ids, a name is what the jobs must be called.
+
+    It is stored in triggers, so fields are only ever added.
+    """
+
+    job_ids: list[int] | None = None
+    name: str | None = None
+    submitted_after: float | None = None
+    pool: str | None = None
+
+    async def current(self, site: Site) -> list[JobState]:
+        """The jobs with these ids, or the newest of this name if there is one yet."""
+        if self.job_ids is not None:
+            return await self._by_id(site, self.job_ids)
+        return [job for job in await self._named(site) if self._recent(job)][-1:]
+
+    async def live(self, site: Site) -> list[JobState]:
+        """All that match and have not ended."""
+        if self.job_ids is not None:
+            return [job for job in await self._by_id(site, self.job_ids) if not job.ended]
+        if self.pool:
+            if not site.managed:
+                raise SkyConfigError("A pool runs managed jobs. Leave out `cluster`, or on a skylet set managed=True.")
+            return _in_workspace(await site.live(self.pool), site)
+        jobs = [job for job in await self._named(site) if not job.ended]
+        if len(users := {str(job.user) for job in jobs}) > 1:
+            raise SkyConfigError(
+                f"Several users ({', '.join(sorted(users))}) have a live job named {self.name}: "
+                f"{', '.join(str(job.job_id) for job in jobs)}. Give job_id instead."
+            )
+        return jobs
+
+    async def _by_id(self, site: Site, job_ids: list[int]) -> list[JobState]:
+        jobs = await states_of(site, job_ids)
+        for job in jobs:
+            if self.name not in (None, job.name):
+                raise SkyNotFoundError(
+                    f"Job {job.job_id} on {site} is {job.name}, not {self.name}. Check that this task has the "
+                    "connection of the task that launched it. A job table that is rebuilt hands out its ids again."
+                )
+        return jobs
+
+    async def _named(self, site: Site) -> list[JobState]:
+        jobs = await site.search(self.name, mine=False) if self.name else []
+        return _in_workspace([job for job in jobs if job.name == self.name], site)
+
+    def _recent(self, job: JobState) -> bool:
+        # SkyPilot dates a managed job only when it starts it. One that still waits for that counts as new.
+        time = job.created_at or job.deciding.ended_at
+        return self.submitted_after is None or time is None or time > self.submitted_after
+
+
+def _in_workspace(jobs: list[JobState], site: Site) -> list[JobState]:
+    return [job for job in jobs if site.workspace in (None, job.workspace)]

@@ -1,0 +1,84 @@
+"""The operator that cancels jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow_sky.compat import BaseOperator
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.operators import _arguments as arguments
+
+if TYPE_CHECKING:
+    from airflow_sky.compat import Context
+
+
+class SkyCancelOperator(BaseOperator):
+    """Cancels jobs, waits until they have stopped, and returns their ids. Give exactly one of the first three.
+
+    :param job_id: An id, a list of ids, or the dict that a job operator returned. An empty list cancels nothing.
+    :param job_name: The exact name of live jobs. If several users have one, nothing is cancelled.
+    :param sky_pool: A pool, all of whose live jobs are cancelled.
+    :param cluster: On a ``skypilot`` connection, means this cluster's jobs in place of managed jobs.
+    :param managed: On a ``skylet`` connection, means managed jobs in place of its cluster's.
+    :param user_id: Whom to act as. The user and the workspace default to the connection's.
+    :param user_name: That user's name.
+    :param workspace: Where a name or a pool is looked for. With none, every workspace that the user may see.
+    :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``.
+    """
+
+    template_fields: Sequence[str] = (
+        *("job_id", "job_name", "sky_pool", "cluster"),
+        *("user_id", "user_name", "workspace", "sky_conn_id"),
+    )
+    ui_color = "#ffe3dc"
+
+    def __init__(
+        self,
+        *,
+        job_id: Any = None,
+        job_name: str | None = None,
+        sky_pool: str | None = None,
+        cluster: str | None = None,
+        managed: bool = False,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+        sky_conn_id: str = "skypilot_default",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.job_id = job_id
+        self.job_name = job_name
+        self.sky_pool = sky_pool
+        self.cluster = cluster
+        self.managed = managed
+        self.user_id = user_id
+        self.user_name = user_name
+        self.workspace = workspace
+        self.sky_conn_id = sky_conn_id
+        # An id from a task that pushed none arrives as None. It must not hand the choice to a pool in default_args.
+        self._given = sum(value is not None for value in (job_id, job_name, sky_pool))
+
+    def execute(self, context: Context) -> list[int]:
+        from airflow_sky import _settings
+        from airflow_sky.client.masking import Masker
+        from airflow_sky.jobs.background import background
+        from airflow_sky.jobs.cancel import cancel_and_confirm
+        from airflow_sky.operators._which import selection_of, target_of
+
+        with arguments.no_retry_on_bad_input():
+            if self._given != 1:
+                raise SkyConfigError("Give exactly one of job_id, job_name and sky_pool.")
+            selection = selection_of(self.job_id, self.job_name, sky_pool=self.sky_pool)
+            site, timeout = target_of(self).open(self.log, Masker()), _settings.retry_timeout()
+
+            async def cancel() -> list[int]:
+                jobs = await selection.live(site)
+                if not jobs:
+                    self.log.info("No live job on %s matches, so there is nothing to cancel.", site)
+                await cancel_and_confirm(site, jobs, "as asked", timeout)
+                return [job.job_id for job in jobs]
+
+            with background(site.aclose) as loop:
+                return loop.run(cancel)

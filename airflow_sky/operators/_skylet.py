@@ -1,0 +1,73 @@
+"""The operator for a command on a running cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.operators import _arguments as arguments
+from airflow_sky.operators._base import JobOperatorBase, Work
+
+if TYPE_CHECKING:
+    from airflow_sky.compat import Context
+    from airflow_sky.hooks._target import Target
+    from airflow_sky.jobs.owner import Owner
+    from airflow_sky.jobs.site import Sender, Site
+
+
+class SkyletJobOperator(JobOperatorBase):
+    """Runs a shell command on the head node of a running cluster, as a job of its skylet, and ends as the job does.
+
+    It reserves no GPUs and uses no other node. It returns what `SkyJobOperator` does, and takes the same arguments
+    about waiting: ``wait_for_completion``, ``deferrable``, ``start_timeout``, ``skip_on_exit_code`` and ``logs``.
+
+    :param command: A bash script. It starts in the cluster's workdir.
+    :param envs: Its environment variables. They are kept on the node, in the job's program.
+    :param sky_conn_id: A connection of type ``skylet``.
+    :param poll_interval: Seconds between looks at the job's status.
+    """
+
+    template_fields: Sequence[str] = ("command", "envs", "sky_conn_id")
+    template_fields_renderers: ClassVar[dict[str, str]] = {"command": "bash", "envs": "json"}
+
+    def __init__(
+        self,
+        *,
+        command: str,
+        envs: Mapping[str, Any] | None = None,
+        sky_conn_id: str = "skylet_default",
+        poll_interval: float | timedelta = 1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(poll_interval=poll_interval, **kwargs)
+        self.command = command
+        self.envs = envs
+        self.sky_conn_id = sky_conn_id
+
+    def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
+        """Jinja would turn each line end into \\n and drop the last, even in text that holds no template."""
+        if isinstance(content, str) and "{{" not in content and "{%" not in content:
+            return content
+        return super().render_template(content, *args, **kwargs)
+
+    def _target(self) -> Target:
+        from airflow_sky.hooks._target import Target
+
+        return Target(self.sky_conn_id, conn_type="skylet")
+
+    def _work(self, context: Context) -> Work:
+        from airflow_sky.jobs.command import Command, CommandSender
+        from airflow_sky.jobs.skylet import SkyletSite
+
+        envs = arguments.mapping("envs", self.envs)
+        if unset := [name for name, value in envs.items() if value is None]:
+            raise SkyConfigError(f"Env {unset[0]} is None. Give it a value, or leave it out.")
+        command = Command(self.command, {str(name): str(value) for name, value in envs.items()})
+
+        def sender(site: Site, owner: Owner) -> Sender:
+            assert isinstance(site, SkyletSite)
+            return CommandSender(site.client, command, owner.job_name())
+
+        return Work(sender)

@@ -1,0 +1,53 @@
+"""The trigger that a job sensor defers to. Its class path and its arguments are stored formats."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from typing import Any
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_sky.client.masking import Masker
+from airflow_sky.errors import SkyError
+from airflow_sky.hooks._target import Target
+from airflow_sky.jobs.goals import Goal
+from airflow_sky.jobs.selection import Selection
+from airflow_sky.jobs.sense import Sense
+from airflow_sky.triggers._events import error_event, restore
+
+_LAST_LOOK = 10.0  # a trigger that starts after its deadline still looks
+
+
+class SensorTrigger(BaseTrigger):
+    """Fires with a verdict, or with none once ``deadline``, in seconds since the epoch, has passed."""
+
+    def __init__(
+        self, target: dict[str, Any], selection: dict[str, Any], goal: dict[str, Any], interval: float, deadline: float
+    ) -> None:
+        BaseTrigger.__init__(self)
+        self._target, self._selection = restore(Target, target), restore(Selection, selection)
+        self._goal, self._interval, self._deadline = restore(Goal, goal), interval, deadline
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return "airflow_sky.triggers._sensor.SensorTrigger", {
+            "target": asdict(self._target),
+            "selection": asdict(self._selection),
+            "goal": asdict(self._goal),
+            "interval": self._interval,
+            "deadline": self._deadline,
+        }
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            async with contextlib.aclosing(await asyncio.to_thread(self._target.open, self.log, Masker())) as site:
+                left = self._deadline - time.time()
+                sense = Sense(site, self._selection, self._goal)
+                verdict = await sense.wait(self._interval, left if left > 0 else _LAST_LOOK, once=left <= 0)
+            event: dict[str, Any] = {"verdict": verdict and asdict(verdict)}
+        except SkyError as error:
+            event = error_event(error)
+        yield TriggerEvent(event)
