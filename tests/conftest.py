@@ -8,6 +8,7 @@ import tempfile
 
 import pytest
 
+from tests.support.raw import Raw
 from tests.support.virtual_time import Recorder
 
 for name in [name for name in os.environ if name.startswith(("AIRFLOW__", "AIRFLOW_CONN_", "AIRFLOW_VAR_"))]:
@@ -24,6 +25,13 @@ pytest_plugins = ["airflow_sky.testing", "tests.support.side_by_side"]
 def connect(monkeypatch):
     """Define an Airflow connection for this test."""
     return lambda conn_id, **fields: monkeypatch.setenv(f"AIRFLOW_CONN_{conn_id.upper()}", json.dumps(fields))
+
+
+@pytest.fixture(scope="session")
+def warm_cluster(sky_sandbox):
+    """The address of the skylet of a running cluster, which is called `warm`."""
+    Raw(sky_sandbox.status().url).call("/launch", task="name: idle", cluster_name="warm")
+    return sky_sandbox.status().clusters["warm"]
 
 
 @pytest.fixture

@@ -105,9 +105,8 @@ def _results(home: Path, url: str) -> list[list[str]]:
         tasks.setdefault(task, {})[key] = json.loads(value) if isinstance(value, str | bytes) else value
     os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
     site = ManagedSite(RestClient(Server(url), Identity(), logging.getLogger(__name__)))
-    with background() as loop:
+    with background(site.aclose) as loop:
         jobs = loop.run(lambda: site.search("", mine=False))
-        loop.run(site.aclose)
     return [
         [task, str(job.job_id), str(job.user), job.pool or "-", str(xcom.get("status")), _codes(xcom.get("exit_codes"))]
         for task, xcom in tasks.items()

@@ -10,7 +10,6 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.json_format import ParseDict, ParseError
 from google.protobuf.message import Message
 
@@ -173,7 +172,7 @@ def _plain(message: Message, names: Sequence[str] | None = None) -> Row:
     return {name: _value(message, known[name]) for name in names or known if name in known}
 
 
-def _value(message: Message, field: FieldDescriptor) -> Any:
+def _value(message: Message, field: Any) -> Any:
     value = getattr(message, field.name)
     if field.has_presence and not message.HasField(field.name):
         return None

@@ -1,4 +1,4 @@
-"""What a sensor waits for. Goals and verdicts are stored in triggers and their events, so fields are only ever added."""
+"""What a sensor waits for. Triggers store goals and verdicts, so fields are only ever added."""
 
 from __future__ import annotations
 

@@ -143,9 +143,11 @@ class OutputReader:
         key = _key(job, stage)
         if codes := _EXIT_CODES.match(line):
             self._exit_codes[key] = tuple(int(code) for code in (codes[1] or codes[2]).split(","))
+        if self._silent:
+            return
         line = self._site.mask(line)
         self._tails[key].append(line if len(line) <= _TAIL_WIDTH else line[:_TAIL_WIDTH] + "...")
-        if not self._silent and position > self._cursor.get(key, []):
+        if position > self._cursor.get(key, []):
             self._site.log.info("%s", line)
             self._cursor[key] = position
 

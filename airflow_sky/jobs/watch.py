@@ -21,7 +21,7 @@ from airflow_sky.errors import (
     SkyUnavailableError,
 )
 from airflow_sky.jobs.cancel import cancel_ticket
-from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.model import FAILED, JobState
 from airflow_sky.jobs.outcome import Outcome, judge
 from airflow_sky.jobs.output import Cursor, OutputReader
 from airflow_sky.jobs.site import Site, Ticket
@@ -78,7 +78,7 @@ async def patiently(look: Look, waiting: Waiting, log: Log) -> list[JobState]:
 
 async def see_through(site: Site, ticket: Ticket, waiting: Waiting, cursor: Cursor) -> Outcome:
     """Watch a try's jobs to their end, with their output, and cancel them if they run out of time."""
-    reader = OutputReader(site, cursor)
+    reader = OutputReader(site, None if waiting.logs == "off" else cursor)
     try:
         jobs, late = await _wait_for_end(site, ticket, waiting, reader), None
     except SkyTimeoutError as error:
@@ -89,6 +89,8 @@ async def see_through(site: Site, ticket: Ticket, waiting: Waiting, cursor: Curs
             if job.ended:
                 await reader.finish(job)
         explanation = await _explanation(site, jobs)
+    else:
+        await _read_exit_codes(jobs, reader)
     return judge(jobs, reader, explanation, late)
 
 
@@ -141,6 +143,13 @@ async def _stop(site: Site, ticket: Ticket, timeout: SkyTimeoutError) -> tuple[l
         except SkyError as error:
             problem = str(error)
     raise SkyTimeoutError(f"{timeout} Its cancel could not be confirmed: {problem}")
+
+
+async def _read_exit_codes(jobs: list[JobState], reader: OutputReader) -> None:
+    """Where the job table has no exit codes, only the log can tell a failure from a skip."""
+    for job in jobs:
+        if job.status == FAILED and not job.exit_codes:
+            await reader.finish(job)
 
 
 async def _explanation(site: Site, jobs: list[JobState]) -> list[str]:

@@ -67,6 +67,12 @@ class JobOperatorBase(BaseOperator):
         kwargs = next_kwargs or {}
         return Attempt(self, context).resume(kwargs.get("event"), kwargs.get("error"), kwargs.get("traceback"))
 
+    def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
+        """Text that holds no template stays as typed. Jinja would change its line ends, and choke on ``${#a}``."""
+        if isinstance(content, str) and "{{" not in content and "{%" not in content:
+            return content
+        return super().render_template(content, *args, **kwargs)
+
     def on_kill(self) -> None:
         # This runs in a signal handler, where a call to Airflow can deadlock. The waiting thread acts on the flag.
         self._killed = True

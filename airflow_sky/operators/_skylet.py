@@ -46,12 +46,6 @@ class SkyletJobOperator(JobOperatorBase):
         self.envs = envs
         self.sky_conn_id = sky_conn_id
 
-    def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
-        """Jinja would turn each line end into \\n and drop the last, even in text that holds no template."""
-        if isinstance(content, str) and "{{" not in content and "{%" not in content:
-            return content
-        return super().render_template(content, *args, **kwargs)
-
     def _target(self) -> Target:
         from airflow_sky.hooks._target import Target
 

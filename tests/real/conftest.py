@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.grpc_proxy import GrpcProxy
 from tests.support.proxy import Proxy
 from tests.support.raw import Raw
 
@@ -14,5 +15,23 @@ def proxy(sky_sandbox, connect):
     """A fault proxy in front of the sandbox, which the default connection goes through."""
     proxy = Proxy(sky_sandbox.status().url)
     connect("skypilot_default", conn_type="skypilot", host=proxy.url)
+    yield proxy
+    proxy.close()
+
+
+@pytest.fixture
+def skylet(warm_cluster, connect):
+    """A fault proxy in front of a cluster's skylet, which the default skylet connection goes through."""
+    proxy = GrpcProxy(warm_cluster)
+    connect("skylet_default", conn_type="skylet", host=proxy.address)
+    yield proxy
+    proxy.close()
+
+
+@pytest.fixture
+def controller(sky_sandbox, connect):
+    """Likewise for the jobs controller's skylet, and the connection `controller`."""
+    proxy = GrpcProxy(sky_sandbox.status().controller_skylet)
+    connect("controller", conn_type="skylet", host=proxy.address)
     yield proxy
     proxy.close()

@@ -24,7 +24,7 @@ _COMMANDS = {
 
 
 class Airflow:
-    def __init__(self, home, database, sky_url):
+    def __init__(self, home, database, sky_url, skylet):
         self.home, self.database, self.dags = home, database, home / "dags"
         self.dags.mkdir()
         self.processes = {}
@@ -54,6 +54,7 @@ class Airflow:
             **os.environ,
             "AIRFLOW_HOME": str(home),
             "AIRFLOW_CONN_SKYPILOT_DEFAULT": f'{{"conn_type": "skypilot", "host": "{sky_url}"}}',
+            "AIRFLOW_CONN_SKYLET_DEFAULT": f"skylet://{skylet}",
             **{
                 f"AIRFLOW__{section.upper()}__{key.upper()}": str(value)
                 for section, options in settings.items()

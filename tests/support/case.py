@@ -18,6 +18,7 @@ _DAG = """\
 import datetime
 from airflow.sdk import DAG, Variable, task
 from airflow_sky.operators import *
+from airflow_sky.sensors import *
 
 defaults = {{"sky_conn_id": {name!r}, "poll_interval": 2, "retry_delay": datetime.timedelta(seconds=1)}}
 with DAG({name!r}, default_args=defaults, **{options!r}):

@@ -81,14 +81,9 @@ class Exchange(BaseHTTPRequestHandler):
         return connection
 
 
-class Proxy:
-    def __init__(self, upstream=None):
-        self.upstream, self.seen = upstream, []
-        self._faults, self._lock = [], threading.Lock()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Exchange)
-        self._server.proxy = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+class Faults:
+    def __init__(self):
+        self.seen, self._faults, self._lock = [], [], threading.Lock()
 
     def on(self, route, action, times=None):
         """Handle `route` (None: any) with `action(exchange)`, `times` times or until `heal`. The first match wins."""
@@ -100,18 +95,31 @@ class Proxy:
     def count(self, route):
         return sum(exchange.route == route for exchange in self.seen)
 
-    def close(self):
-        self._server.shutdown()
-        self._server.server_close()
-
-    def _serve(self, exchange):
+    def _action(self, exchange):
         with self._lock:
             self.seen.append(exchange)
             fault = next((f for f in self._faults if f[0] in (None, exchange.route) and f[2] != 0), None)
             if fault and fault[2]:
                 fault[2] -= 1
-        if fault:
-            fault[1](exchange)
+        return fault and fault[1]
+
+
+class Proxy(Faults):
+    def __init__(self, upstream=None):
+        super().__init__()
+        self.upstream = upstream
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Exchange)
+        self._server.proxy = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def _serve(self, exchange):
+        if action := self._action(exchange):
+            action(exchange)
         elif self.upstream:
             exchange.forward()
         else:

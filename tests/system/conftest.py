@@ -6,9 +6,9 @@ from tests.support.postgres import database
 
 
 @pytest.fixture(scope="session")
-def airflow(tmp_path_factory, sky_sandbox):
+def airflow(tmp_path_factory, sky_sandbox, warm_cluster):
     with database() as url:
-        airflow = Airflow(tmp_path_factory.mktemp("airflow"), url, sky_sandbox.status().url)
+        airflow = Airflow(tmp_path_factory.mktemp("airflow"), url, sky_sandbox.status().url, warm_cluster)
         try:
             airflow.up()
             yield airflow

@@ -11,7 +11,12 @@ from tests.support.waiting import wait_for
 EXAMPLES = Path(__file__).parents[2] / "dags_examples"
 
 # What the job of each task prints last.
-EXPECTED = {"train_pipeline": {"preprocess": "1000 rows, sum 500500", "train": "epoch 5 of 5: loss 0.180"}}
+EXPECTED = {
+    "train_pipeline": {"preprocess": "1000 rows, sum 500500", "train": "epoch 5 of 5: loss 0.180"},
+    "warm_cluster": {"check_disk": "enough room", "report": "report for run"},
+}
+# The tasks that end otherwise than in success.
+SKIPPED = {"branch_on_exit_code": {"publish"}, "launch_and_sense": {"give_up"}}
 
 
 @pytest.mark.side_by_side
@@ -29,5 +34,8 @@ def test_example(case, example):
         return state in ("success", "failed") and state
 
     assert wait_for(ended, "the run to end", 500, 2) == "success"
-    assert {task: case.output(task)[-1] for task in EXPECTED[example]} == EXPECTED[example]
+    expected = EXPECTED.get(example, {})
+    assert {task: case.output(task)[-1] for task in expected} == expected
+    others = case.airflow.sql("SELECT task_id FROM task_instance WHERE dag_id = %s AND state != 'success'", case.name)
+    assert {task for (task,) in others} == SKIPPED.get(example, set())
     assert set(case.statuses()) <= {"SUCCEEDED", "FAILED", "CANCELLED"}

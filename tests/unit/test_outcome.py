@@ -72,7 +72,7 @@ def test_a_job_that_never_started_gives_the_controllers_reason():
     site = PlaybackSite([failed])
     message = watch(site, "live")[0].message
     assert "before it started" in message
-    assert "Reason: Failed to launch\nController log:\n    no quota in any region" in message
+    assert "Reason: Failed to launch\nSkyPilot's own log:\n    no quota in any region" in message
     assert site.reads == []
 
 

@@ -1,0 +1,35 @@
+"""Runs an operator or a sensor in this process. Kills, clears and XCom need the system tier."""
+
+import asyncio
+import datetime
+import importlib
+import json
+import uuid
+from types import SimpleNamespace
+
+from airflow.sdk.exceptions import TaskDeferred
+
+STARTED = datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc)
+
+
+def context(run_id=None, try_number=1, max_tries=0):
+    ti = SimpleNamespace(dag_id="dag", run_id=run_id or uuid.uuid4().hex, task_id="task", map_index=-1)
+    ti.try_number, ti.max_tries, ti.xcom_push = try_number, max_tries, lambda key, value: None
+    return {"ti": ti, "dag_run": SimpleNamespace(start_date=STARTED)}
+
+
+def execute(task, **where):
+    """A deferral goes through JSON both ways, as in Airflow."""
+    try:
+        return task.execute(context(**where))
+    except TaskDeferred as deferral:
+        path, arguments = json.loads(json.dumps(deferral.trigger.serialize()))
+        module, _, name = path.rpartition(".")
+        trigger = getattr(importlib.import_module(module), name)(**arguments)
+        trigger._log = task.log
+        event = json.loads(json.dumps(asyncio.run(_first(trigger.run())).payload))
+        return task.resume_execution(deferral.method_name, {"event": event}, context(**where))
+
+
+async def _first(events):
+    return await anext(events)
