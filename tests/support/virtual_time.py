@@ -55,7 +55,7 @@ class Recorder:
     warning = error = info
 
     def __call__(self, owner):
-        owner._log = self
+        owner._log = owner._cached_logger = self  # a hook's, and an operator's
         return owner
 
     @property
