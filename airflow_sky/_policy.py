@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey, task_state
+from airflow_sky.jobs.reap import ENDED_STATES
 
-ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
 # Only a clear leads to these. Once the new try is under way, it cancels the older generation's job by itself.
 _CLEARED_STATES = frozenset({"restarting", "none"})
 

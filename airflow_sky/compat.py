@@ -93,20 +93,27 @@ def xcom_set(task: TaskKey, key: str, value: Any) -> None:
 
 def task_state(task: TaskKey) -> str | None:
     """The task instance's state now: "none" after a clear, and None if Airflow has no such task instance."""
-    if AIRFLOW_3:
-        from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+    if not AIRFLOW_3:
+        return stored_task_state(task)
+    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
-        runs = RuntimeTaskInstance.get_task_states(
-            dag_id=task.dag_id, task_ids=[task.task_id], run_ids=[task.run_id], map_index=task.map_index
-        )
-        name = task.task_id if task.map_index < 0 else f"{task.task_id}_{task.map_index}"
-        found = [state for key, state in runs.get(task.run_id, {}).items() if key == name]
-    else:
-        from airflow.models.taskinstance import TaskInstance
-        from airflow.utils.session import create_session
+    runs = RuntimeTaskInstance.get_task_states(
+        dag_id=task.dag_id, task_ids=[task.task_id], run_ids=[task.run_id], map_index=task.map_index
+    )
+    name = task.task_id if task.map_index < 0 else f"{task.task_id}_{task.map_index}"
+    return _state([state for key, state in runs.get(task.run_id, {}).items() if key == name])
 
-        with create_session() as session:
-            found = [row.state for row in session.query(TaskInstance.state).filter_by(**task._asdict())]
+
+def stored_task_state(task: TaskKey) -> str | None:
+    """The same from Airflow's database, which on Airflow 3 neither a task nor a trigger may use."""
+    from airflow.models.taskinstance import TaskInstance
+    from airflow.utils.session import create_session
+
+    with create_session() as session:
+        return _state([row.state for row in session.query(TaskInstance.state).filter_by(**task._asdict())])
+
+
+def _state(found: list[Any]) -> str | None:
     return str(getattr(found[0], "value", found[0]) or "none") if found else None
 
 

@@ -1,4 +1,4 @@
-"""The ``airflow-sky`` command. Each module here adds one subcommand, and imports what it needs only when it runs."""
+"""The ``airflow-sky`` command. Each public module here adds one subcommand, and imports what it needs only when it runs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from airflow_sky import __version__
-from airflow_sky.cli import demo, sandbox
+from airflow_sky.cli import demo, reap, sandbox
 from airflow_sky.errors import SkyError
 
 
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="airflow-sky", description="Run SkyPilot jobs from Apache Airflow.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, sandbox):
+    for module in (demo, sandbox, reap):
         module.register(commands)
     args = parser.parse_args(argv)
     try:

@@ -2,6 +2,7 @@
 
 from airflow_sky.operators._cancel import SkyCancelOperator
 from airflow_sky.operators._job import SkyJobOperator
+from airflow_sky.operators._reap import SkyReapOperator
 from airflow_sky.operators._skylet import SkyletJobOperator
 
-__all__ = ["SkyCancelOperator", "SkyJobOperator", "SkyletJobOperator"]
+__all__ = ["SkyCancelOperator", "SkyJobOperator", "SkyReapOperator", "SkyletJobOperator"]

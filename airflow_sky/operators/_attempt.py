@@ -53,6 +53,15 @@ class _Stopped(SkyError):
     """Airflow has told the process to stop."""
 
 
+@contextmanager
+def _retry_on_any_error() -> Iterator[None]:
+    """Once a job runs, its input was good. A connection that fails now is an outage, and must not cost the job."""
+    try:
+        yield
+    except SkyConfigError as error:
+        raise SkyError(str(error)) from error
+
+
 class Attempt:
     def __init__(self, operator: JobOperatorBase, context: Context) -> None:
         self._operator, self._context, self._log = operator, context, operator.log
@@ -64,8 +73,8 @@ class Attempt:
 
     def start(self) -> dict[str, Any]:
         with arguments.no_retry_on_bad_input():
-            waiting = self._waiting()
-            with self._guarded(self._work):
+            waiting, work = self._prepare()
+            with self._guarded(work):
                 ticket = self._launch()
                 if not self._operator.wait_for_completion:
                     self._cancel_surplus(ticket)
@@ -88,7 +97,8 @@ class Attempt:
             with self._guarded(self._work if unread or relaunch else None):
                 if event is None:
                     self._trigger_failed(ticket, waiting, error, traceback)
-                raise_any_error(event)
+                with _retry_on_any_error():
+                    raise_any_error(event)
                 outcome = restore(Outcome, event["outcome"])
                 if unread:
                     told = replace(waiting, logs=waiting.logs.replace("live", "final"), deadline=None)
@@ -96,6 +106,16 @@ class Attempt:
                     outcome = outcome if outcome.timed_out else read
                 outcome = self._after_watching(ticket, waiting, outcome)
             return self._conclude(outcome)
+
+    def _prepare(self) -> tuple[Waiting, Work]:
+        try:
+            return self._waiting(), self._work
+        except Exception:
+            if self._ti.try_number == 1:
+                raise
+            with self._guarded(None):  # an earlier try may have left its job for this one
+                self._launcher = self._new_launcher()
+                raise
 
     def _launch(self) -> Ticket:
         self._ticket = None
@@ -111,7 +131,9 @@ class Attempt:
     def _wait(self, ticket: Ticket, waiting: Waiting) -> Outcome:
         if self._operator.deferrable:
             self._defer(ticket, waiting)
-        return self._after_watching(ticket, waiting, self._run(lambda: see_through(self._site, ticket, waiting, {})))
+        with _retry_on_any_error():
+            outcome = self._run(lambda: see_through(self._site, ticket, waiting, {}))
+        return self._after_watching(ticket, waiting, outcome)
 
     def _defer(self, ticket: Ticket, waiting: Waiting) -> NoReturn:
         stored = {"ticket": asdict(ticket), "waiting": asdict(waiting)}

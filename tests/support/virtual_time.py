@@ -18,6 +18,14 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         super().__init__(_Selector())
         self._clock_resolution = 1e-6
 
+    def run_in_executor(self, executor, function, *arguments):
+        future = self.create_future()
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
     def time(self):
         return self._selector.now
 

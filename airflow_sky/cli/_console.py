@@ -1,0 +1,23 @@
+"""What the commands that use Airflow's connections have in common."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import AbstractContextManager, redirect_stdout
+from typing import Any
+
+
+class Stderr:
+    """A log for a person at a terminal."""
+
+    def info(self, message: str, /, *args: Any) -> None:
+        print(message % args, file=sys.stderr, flush=True)
+
+    warning = info
+
+
+def with_airflow() -> AbstractContextManager[Any]:
+    """Import Airflow inside this. It then reads connections from its database, and logs to stderr, not stdout."""
+    os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")  # as `airflow connections` does
+    return redirect_stdout(sys.stderr)

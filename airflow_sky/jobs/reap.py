@@ -1,0 +1,45 @@
+"""Finds the jobs that have outlived their tasks, because no code of ours had time to run when the task ended."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.owner import Owner
+
+ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
+
+
+@dataclass(frozen=True)
+class Orphan:
+    job: JobState
+    owner: Owner
+    task_state: str | None  # None if Airflow has no such task instance, which is no reason to cancel
+
+    def summary(self, cancelled: bool) -> dict[str, Any]:
+        return {
+            **{"job_id": self.job.job_id, "name": self.job.name, "status": self.job.status},
+            **{name: getattr(self.owner, name) for name in ("dag_id", "run_id", "task_id", "map_index")},
+            **{"task_state": self.task_state, "cancelled": cancelled},
+        }
+
+    def __str__(self) -> str:
+        owner = self.owner
+        index = f"[{owner.map_index}]" if owner.map_index >= 0 else ""
+        fate = f"is {self.task_state}" if self.task_state else "cannot be found"
+        task = f"{owner.dag_id}.{owner.task_id}{index} in run {owner.run_id}"
+        return f"Job {self.job} is {self.job.status}, and its task {task} {fate}."
+
+
+def orphans(jobs: Iterable[JobState], deployment: str, state_of: Callable[[Owner], str | None]) -> list[Orphan]:
+    """The jobs must have been listed before the states are read. The other order could take a new try's job."""
+    found = []
+    for job in jobs:
+        owner = job.owner
+        if job.ended or not owner or owner.deployment != deployment or not owner.waited:
+            continue
+        if job.name.endswith(owner.key) and ((state := state_of(owner)) is None or state in ENDED_STATES):
+            found.append(Orphan(job, owner, state))
+    return found
