@@ -1,4 +1,4 @@
-"""The ``airflow-sky`` command. Each public module here adds one subcommand, and imports what it needs only when it runs."""
+"""The ``airflow-sky`` command. Each subcommand has a module, which imports what it needs only when it runs."""
 
 from __future__ import annotations
 

@@ -14,7 +14,6 @@ import psutil
 from tests.support.postgres import query
 from tests.support.waiting import free_port, wait_for
 
-DEPLOYMENT = "tests"
 _COMMANDS = {
     "api": ["api-server"],
     "scheduler": ["scheduler", "--skip-serve-logs"],
@@ -24,7 +23,7 @@ _COMMANDS = {
 
 
 class Airflow:
-    def __init__(self, home, database, sky_url, skylet):
+    def __init__(self, home, database, sky_url, skylet, deployment="tests"):
         self.home, self.database, self.dags = home, database, home / "dags"
         self.dags.mkdir()
         self.processes = {}
@@ -48,7 +47,8 @@ class Airflow:
             "dag_processor": {"refresh_interval": 1, "min_file_process_interval": 3600, "parsing_processes": 2},
             "scheduler": {"use_job_schedule": False, "scheduler_health_check_threshold": 300},
             "workers": {"min_heartbeat_interval": 2, "max_failed_heartbeats": 5},
-            "skypilot": {"deployment": DEPLOYMENT},
+            "triggerer": {"job_heartbeat_sec": 2, "triggerer_health_check_threshold": 20},
+            "skypilot": {"deployment": deployment},
         }
         self.env = {
             **os.environ,

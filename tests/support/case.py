@@ -1,12 +1,17 @@
 """One system test's own DAG, connection, fault proxy and job script."""
 
+import itertools
 import json
+import signal
 import textwrap
 from contextlib import suppress
 
+import grpc
 import psutil
 import pytest
 
+from airflow_sky.client.proto import jobs_pb2
+from tests.support.grpc_proxy import GrpcProxy
 from tests.support.proxy import Proxy
 from tests.support.raw import Raw
 from tests.support.waiting import wait_for
@@ -14,6 +19,7 @@ from tests.support.waiting import wait_for
 ENDED = ("success", "failed", "skipped", "upstream_failed")
 RUN_ID = "run"
 both_modes = pytest.mark.parametrize("deferrable", [False, True], ids=["blocking", "deferred"])
+VARIANTS = ("managed-blocking", "managed-deferred", "skylet-blocking", "skylet-deferred")
 _DAG = """\
 import datetime
 from airflow.sdk import DAG, Variable, task
@@ -26,12 +32,24 @@ with DAG({name!r}, default_args=defaults, **{options!r}):
 """
 
 
+def matrix(names, *rows, core=(), variants=VARIANTS):
+    """Run a test for each row in each variant. Those that are not named in `core` are left to `make test-full`."""
+    cases = []
+    for row, variant in itertools.product(rows or [()], variants):
+        values = (*row, variant) if isinstance(row, tuple) else (row, variant)
+        label = " ".join(map(str, values))
+        cases.append(pytest.param(*values, id=label, marks=() if label in core else pytest.mark.full))
+    assert set(core) <= {case.id for case in cases}
+    return pytest.mark.parametrize([*names.split(), "variant"], cases)
+
+
 class Case:
     def __init__(self, name, airflow, sandbox, folder):
         self.name, self.airflow, self.sandbox, self.folder = name, airflow, sandbox, folder
         self.sky_url = sandbox.status().url
         self.raw, self.proxy = Raw(self.sky_url), Proxy(self.sky_url)
         self.connect(name, conn_type="skypilot", host=self.proxy.url)
+        self.skylet = None
 
     def __enter__(self):
         return self
@@ -39,6 +57,8 @@ class Case:
     def __exit__(self, kind, error, traceback):
         self.release()
         self.proxy.close()
+        if self.skylet:
+            self.skylet.close()
         if error:
             print(f"--- task logs of {self.name}\n{self.log(None)[-12000:]}")
 
@@ -66,10 +86,30 @@ class Case:
     def jobs(self):
         """The first row of each of this DAG's jobs, oldest first, read past the proxy and without our client."""
         body = {"all_users": True, "name_match": self.name.replace("_", "-")[:35]}
-        rows = self.raw.call("/jobs/queue/v2", **body)["jobs"]
+        rows = self._cluster_rows() if self.skylet else self.raw.call("/jobs/queue/v2", **body)["jobs"]
         owners = [(row, json.loads((row["metadata"] or {}).get("airflow_sky", "{}"))) for row in rows]
         mine = [row | {"owner": owner} for row, owner in owners if owner.get("dag_id") == self.name]
         return sorted((row for row in mine if row["task_id"] == 0), key=lambda row: row["job_id"])
+
+    def _cluster_rows(self):
+        with grpc.insecure_channel(self.sandbox.status().clusters["warm"]) as channel:
+            request = jobs_pb2.GetJobQueueRequest(all_jobs=True).SerializeToString()
+            reply = channel.unary_unary("/jobs.v1.JobsService/GetJobQueue")(request, timeout=60)
+        for job in jobs_pb2.GetJobQueueResponse.FromString(reply).jobs:
+            status = jobs_pb2.JobStatus.Name(job.status).removeprefix("JOB_STATUS_")
+            yield {
+                "job_id": job.job_id,
+                "task_id": 0,
+                "status": status,
+                "end_at": job.end_at,
+                "metadata": json.loads(job.metadata),
+            }
+
+    def expect(self, state, runs, *statuses):
+        """How the task ended, how often the job's command ran, and how each job ended."""
+        assert self.wait_for_end() == state
+        self.wait_for_statuses(*statuses)
+        assert self.runs == runs
 
     def statuses(self):
         return [job["status"] for job in self.jobs()]
@@ -85,6 +125,26 @@ class Case:
     def start(self, operator="SkyJobOperator", dag=None, **arguments):
         """Run a DAG of one task, called `job`."""
         self.start_dag(f"{operator}(task_id='job', **{arguments!r})", **(dag or {}))
+
+    def use(self, variant):
+        """Choose the operator and the mode for `run`, such as "skylet-deferred"."""
+        self.deferrable = variant.endswith("deferred")
+        if variant.startswith("skylet"):
+            self.skylet = GrpcProxy(self.sandbox.status().clusters["warm"])
+            self.connect(f"{self.name}_skylet", conn_type="skylet", host=self.skylet.address)
+        return self
+
+    def run(self, script, dag=None, **arguments):
+        arguments = {"deferrable": self.deferrable, "logs": "off", **arguments}
+        if self.skylet:
+            self.start("SkyletJobOperator", dag, command=script, sky_conn_id=f"{self.name}_skylet", **arguments)
+        else:
+            self.start(dag=dag, spec={"run": script}, **arguments)
+
+    def wait_until_watching(self, runs=1):
+        self.wait_for_runs(runs)
+        self.wait_for_state("deferred" if self.deferrable else "running")
+        wait_for(lambda: "is RUNNING" in self.log(attempt=self.column("try_number")), "the task to see its job run")
 
     def start_dag(self, body, **options):
         source = _DAG.format(name=self.name, options=options, body=textwrap.indent(textwrap.dedent(body), "    "))
@@ -125,9 +185,15 @@ class Case:
         body = {"dag_run_id": RUN_ID, "task_ids": list(tasks or ["job"]), "dry_run": False, "only_failed": False}
         self.airflow.api("POST", f"/dags/{self.name}/clearTaskInstances", body)
 
-    def worker(self):
+    def worker(self, task="job"):
         """The process that runs the task. Its parent is its supervisor."""
-        return psutil.Process(wait_for(lambda: self.state() == "running" and self.column("pid"), "a worker"))
+        return psutil.Process(wait_for(lambda: self.state(task) == "running" and self.column("pid", task), "a worker"))
+
+    def signal_worker(self, how, task="job"):
+        """SIGTERM goes to the supervisor, as on an eviction. SIGKILL goes to the task, as when memory runs out."""
+        worker = self.worker(task)
+        (worker if how == "SIGKILL" else worker.parent()).send_signal(signal.Signals[how])
+        wait_for(lambda: not worker.is_running(), "the worker to end")
 
     # The task's log
 

@@ -28,6 +28,8 @@ class Call:
     def fail(self, code="UNAVAILABLE"):
         self.context.abort(grpc.StatusCode[code], "made by the test")
 
+    hang_up = fail
+
     def lose_reply(self):
         self.deliver()
         self.fail()
@@ -49,5 +51,6 @@ class GrpcProxy(Faults, grpc.GenericRpcHandler):
         return grpc.unary_stream_rpc_method_handler(serve)
 
     def close(self):
+        self.heal()
         self._server.stop(0).wait()
         self._channel.close()

@@ -6,6 +6,7 @@ import socket
 import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 _HOP_HEADERS = {"connection", "content-length", "host", "transfer-encoding", "date", "server"}
@@ -83,13 +84,31 @@ class Exchange(BaseHTTPRequestHandler):
 
 class Faults:
     def __init__(self):
-        self.seen, self._faults, self._lock = [], [], threading.Lock()
+        self.seen, self._faults, self._gates, self._lock = [], [], [], threading.Lock()
 
     def on(self, route, action, times=None):
         """Handle `route` (None: any) with `action(exchange)`, `times` times or until `heal`. The first match wins."""
         self._faults.append([route, action, times])
 
+    def hold(self, route, deliver=False):
+        """Keep the next request, or with `deliver` only its reply, until `release`. `arrived` says when it has come."""
+        gate = SimpleNamespace(arrived=threading.Event(), release=threading.Event(), exchange=None)
+
+        def wait(exchange):
+            if deliver:
+                exchange.deliver()
+            gate.exchange = exchange
+            gate.arrived.set()
+            gate.release.wait(400)
+            exchange.hang_up()
+
+        self._gates.append(gate)
+        self.on(route, wait, times=1)
+        return gate
+
     def heal(self):
+        for gate in self._gates:
+            gate.release.set()
         self._faults = []
 
     def count(self, route):
@@ -114,6 +133,7 @@ class Proxy(Faults):
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
 
     def close(self):
+        self.heal()
         self._server.shutdown()
         self._server.server_close()
 

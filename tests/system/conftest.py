@@ -1,3 +1,6 @@
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from tests.support.airflow import Airflow
@@ -20,8 +23,7 @@ def airflow(tmp_path_factory, sky_sandbox, warm_cluster):
 def new_case(airflow, sky_sandbox, tmp_path_factory):
     root = tmp_path_factory.mktemp("cases")
 
-    def new_case(name):
-        (root / name).mkdir()
-        return Case(name, airflow, sky_sandbox, root / name)
+    def new_case(name, airflow=airflow):
+        return Case(name, airflow, sky_sandbox, Path(tempfile.mkdtemp(dir=root)))
 
     return new_case
