@@ -40,7 +40,7 @@ def matrix(names, *rows, core=(), variants=VARIANTS):
         label = " ".join(map(str, values))
         cases.append(pytest.param(*values, id=label, marks=() if label in core else pytest.mark.full))
     assert set(core) <= {case.id for case in cases}
-    return pytest.mark.parametrize([*names.split(), "variant"], cases)
+    return pytest.mark.parametrize((*names.split(), "variant"), cases)
 
 
 class Case:
