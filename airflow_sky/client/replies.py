@@ -76,6 +76,11 @@ def http_error(response: httpx.Response, mask: Masker) -> SkyError:
         )
     if status == 403:
         return SkyAuthError(f"The connection's user may not call {_address(response.url)} (HTTP 403: {reason}).")
+    if status == 413:
+        return SkyConfigError(
+            f"{_address(response.url)} takes nothing so large (HTTP 413: {reason}). Upload less, or raise the limit "
+            "of the server or its proxy: uploads go in pieces of 95 MB."
+        )
     if status == 503 and REQUEST_ID in response.headers:
         return Refused(f"HTTP 503: {reason}")  # SkyPilot's own, sent before it stores a request
     if status in (408, 429) or status >= 500:
@@ -112,6 +117,8 @@ def _request_error(error: dict[str, Any], what: str, mask: Masker) -> SkyError:
     kind, message = str(error.get("type", "")), mask(plain(str(error.get("message", "no reason given")))).strip()
     if kind in ("RequestInterruptedError", "ConcurrentWorkerExhaustedError"):
         return RequestLost(one_line(message))
+    if kind == "InvalidSkyPilotConfigError":  # how it refuses a task that does not fit its schema
+        return SkyConfigError(f"SkyPilot could not {what}: {message}")
     if kind == "PermissionDeniedError":
         return SkyAuthError(f"SkyPilot does not allow this user to {what}: {message}")
     return SkyRequestError(f"SkyPilot could not {what}: {message} ({kind})", kind)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
@@ -12,15 +13,17 @@ from airflow_sky.errors import SkyConfigError, SkyProtocolError, SkyRequestError
 
 Row = dict[str, Any]
 
+_BLOCK = 1 << 20
+
 # The rest of a pool's record holds its YAML, with secrets in clear, and pickled handles.
 _POOL_KEYS = ("name", "status", "version", "target_num_replicas", "requested_resources_str")
 _WORKER_KEYS = ("replica_id", "name", "status", "version", "used_by")
 
 
 class RestClient(Transport):
-    async def submit_launch(self, task: str, label: str, pool: str | None = None) -> str:
+    async def submit_launch(self, task: str, label: str, pool: str | None, blob_id: str | None) -> str:
         """Send a launch and return its request id. Raises `Unclear` rather than risk a second job."""
-        body = {"task": task, "name": None, "pool": pool, "entrypoint_command": label}
+        body = {"task": task, "name": None, "pool": pool, "entrypoint_command": label, "file_mounts_blob_id": blob_id}
         return await self.submit("/jobs/launch", body, "launch the job", idempotent=False)
 
     async def launched(self, request_id: str) -> list[int]:
@@ -71,9 +74,12 @@ class RestClient(Transport):
     async def events(self, job_id: int, limit: int | None = None) -> list[Row]:
         return list(await self.call("/jobs/events", {"job_id": job_id, "limit": limit}, "read the job's events") or [])
 
-    async def pool_apply(self, name: str, task: str | None, workers: int | None, mode: str) -> None:
+    async def pool_apply(
+        self, name: str, task: str | None, workers: int | None, mode: str, blob_id: str | None = None
+    ) -> None:
         """Each apply makes a new version of the pool, so like a launch it is not repeated when its fate is unclear."""
-        body, what = {"pool_name": name, "task": task, "workers": workers, "mode": mode}, f"apply pool {name}"
+        body = {"pool_name": name, "task": task, "workers": workers, "mode": mode, "file_mounts_blob_id": blob_id}
+        what = f"apply pool {name}"
         await self.result(await self.submit("/jobs/pool_apply", body, what, idempotent=False), what)
 
     async def pool_status(self, names: Sequence[str] | None) -> list[Row]:
@@ -92,6 +98,24 @@ class RestClient(Transport):
         if not name or set(name) & set("*?["):
             raise SkyConfigError(f"{name!r} is not a pool's name. SkyPilot would take down every pool that it matches.")
         await self.call("/jobs/pool_down", {"pool_names": [name], "purge": purge}, f"take down pool {name}")
+
+    async def has_blob(self, blob_id: str) -> bool:
+        """Asking also keeps the server from deleting it for another hour."""
+        params = {"user_hash": (await self.info()).user_id, "blob_id": blob_id}
+        reply = await self.get("/upload_v2/blob", "look for an earlier upload", params)
+        return isinstance(reply, dict) and reply.get("exists") is True
+
+    async def upload_chunk(self, blob_id: str, index: int, count: int, file: int, span: range) -> bool:
+        """Send part of an open file, and say whether the server now has the whole upload."""
+
+        async def body() -> AsyncGenerator[bytes, None]:
+            for offset in span[::_BLOCK]:
+                yield os.pread(file, min(_BLOCK, span.stop - offset), offset)
+
+        user = (await self.info()).user_id
+        params = {"user_hash": user, "upload_id": blob_id, "chunk_index": index, "total_chunks": count}
+        reply = await self.send_bytes("/upload_v2", params, body, len(span), f"upload part {index + 1} of {count}")
+        return isinstance(reply, dict) and reply.get("status") == "completed"
 
     async def cluster_queue(self, cluster: str, all_users: bool) -> list[Row]:
         """A cluster's jobs. Its job table goes with it, so a cluster that does not exist has none."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ssl
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ OLDEST_API_VERSION, OLDEST_RELEASE = 50, "0.12.3"
 _TIMEOUT = httpx.Timeout(60, connect=10, pool=None)
 # A result is waited for in silence, and a quiet log has a heartbeat every 30 s. Both can be asked for again.
 _LONG_TIMEOUT = httpx.Timeout(120, connect=10, pool=None)
+_UPLOAD_TIMEOUT = httpx.Timeout(600, connect=10, write=120, pool=None)  # the last chunk's reply waits for the unpacking
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,13 @@ class Transport:
         """Read a route that answers directly."""
         await self.info()
         return replies.json_of(await self.retry(lambda: self._expect_ok("GET", path, params=params), what))
+
+    async def send_bytes(
+        self, path: str, params: Mapping[str, Any], body: Callable[[], AsyncIterator[bytes]], size: int, what: str
+    ) -> Any:
+        """Post to a route that answers directly, and that is safe to repeat."""
+        options = {"params": params, "headers": {"Content-Length": str(size)}, "timeout": _UPLOAD_TIMEOUT}
+        return replies.json_of(await self.retry(lambda: self._expect_ok("POST", path, content=body(), **options), what))
 
     async def call(self, path: str, body: Mapping[str, Any], what: str) -> Any:
         """Make a request that is safe to repeat, and return its result."""

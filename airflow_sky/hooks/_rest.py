@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky import _settings
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from airflow_sky.client.masking import Masker
     from airflow_sky.client.rest import RestClient
     from airflow_sky.client.retry import Log
-    from airflow_sky.spec.model import Spec
 
 SpecSource = str | Mapping[str, Any] | list[Mapping[str, Any]]
 
@@ -57,6 +55,7 @@ class SkyHook(HookBase["RestClient"]):
         secrets: Mapping[str, str] | None = None,
         sky_resources: Mapping[str, Any] | None = None,
         sky_pool: str | None = None,
+        base_dir: str | os.PathLike[str] | None = None,
     ) -> int:
         """Launch one managed job, and return its id without waiting for it.
 
@@ -67,8 +66,11 @@ class SkyHook(HookBase["RestClient"]):
         from airflow_sky.jobs.launch import Launcher
         from airflow_sky.jobs.managed import ManagedSender, ManagedSite
         from airflow_sky.jobs.owner import Owner
+        from airflow_sky.jobs.source import find_spec
+        from airflow_sky.spec.load import Overrides
 
-        job = _load(yaml_file, spec, envs=envs, secrets=secrets, resources=sky_resources)
+        overrides = Overrides(envs or {}, secrets or {}, sky_resources or {})
+        job = find_spec(yaml_file, spec, overrides, self.log, base_dir=base_dir)
         owner = Owner(_settings.deployment(), "", uuid.uuid4().hex, "", -1, time.time(), 0, 1, waited=False)
 
         async def launch(client: RestClient) -> int:
@@ -152,14 +154,22 @@ class SkyHook(HookBase["RestClient"]):
         update_mode: str = "rolling",
     ) -> None:
         """Create or update a pool, or resize it with ``workers`` alone. It returns before the workers are ready."""
+        from airflow_sky.jobs.prepare import prepare
+        from airflow_sky.jobs.source import find_spec
+        from airflow_sky.spec.load import Overrides
+
         if update_mode not in ("rolling", "blue_green"):
             raise SkyConfigError(f"update_mode must be 'rolling' or 'blue_green', not {update_mode!r}.")
         if yaml_file is None and spec is None and workers is not None:
             self._run(lambda client: client.pool_apply(sky_pool, None, workers, update_mode))
             return
-        pool = _load(yaml_file, spec)
-        task = pool.to_pool_yaml(workers)
-        self._run(lambda client: client.pool_apply(sky_pool, task, None, update_mode), pool.secrets)
+        pool = find_spec(yaml_file, spec, Overrides(), self.log, pool=True)
+
+        async def apply(client: RestClient) -> None:
+            ready, blob_id = await prepare(client, pool)
+            await client.pool_apply(sky_pool, ready.to_pool_yaml(workers), None, update_mode, blob_id)
+
+        self._run(apply, pool.secrets)
 
     def pool_status(self, sky_pool: str | None = None) -> list[dict[str, Any]]:
         """One pool or all of them, each with its workers under ``replica_info``. An unknown pool gives []."""
@@ -181,11 +191,3 @@ class SkyHook(HookBase["RestClient"]):
         connection = connection or self._connection()
         identity = identity_of(self._who).over(identity_of(extras(connection)))
         return RestClient(server_of(connection), identity, log, mask, _settings.retry_timeout())
-
-
-def _load(yaml_file: str | os.PathLike[str] | None, spec: SpecSource | None, **overrides: Any) -> Spec:
-    from airflow_sky.spec.load import load_spec
-
-    if (yaml_file is None) == (spec is None):
-        raise SkyConfigError("Give either yaml_file or spec.")
-    return load_spec(Path(yaml_file) if yaml_file is not None else spec or {}, **overrides)

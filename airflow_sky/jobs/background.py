@@ -54,11 +54,12 @@ class Background:
 
 
 @contextmanager
-def background(close: Callable[[], Awaitable[None]]) -> Iterator[Background]:
+def background(close: Callable[[], Awaitable[None]] | None = None) -> Iterator[Background]:
     """``close`` is the last thing that the loop runs."""
     with start_blocking_portal() as portal:
         loop = Background(portal)
         try:
             yield loop
         finally:
-            loop.run(close)
+            if close:
+                loop.run(close)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import anyio
 
 from airflow_sky.client.retry import Unclear
-from airflow_sky.errors import SkyError, SkyRequestError, SkyUnavailableError
+from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyUnavailableError
 from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
 from airflow_sky.jobs.model import CANCELLED, SUCCEEDED, JobState
 from airflow_sky.jobs.owner import Owner
@@ -116,6 +116,9 @@ class Launcher:
         self._accepted = sender, receipt
         try:
             return await sender.finish(receipt)
+        except SkyConfigError:  # refused before it made a row
+            self._accepted, self._sending = None, False
+            raise
         except SkyRequestError:
             self._accepted, self._sending = None, False
             try:

@@ -14,6 +14,7 @@ from airflow_sky.client.text import one_line
 from airflow_sky.jobs.lines import lines_of
 from airflow_sky.jobs.model import MANAGED_STATUSES, JobState, Stage, is_final
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.prepare import prepare
 from airflow_sky.spec.model import Spec
 
 # Asking for no fields, or for the infra, makes the server load every cluster's handle.
@@ -128,8 +129,9 @@ class ManagedSender:
 
     async def submit(self, owner: Owner) -> str:
         await self._warn()
-        task = self.spec.to_yaml(self.name, owner.to_metadata())
-        return await self.client.submit_launch(task, f"airflow-sky {self.name}", self.pool)
+        spec, blob_id = await prepare(self.client, self.spec)
+        task = spec.to_yaml(self.name, owner.to_metadata())
+        return await self.client.submit_launch(task, f"airflow-sky {self.name}", self.pool, blob_id)
 
     async def finish(self, receipt: str) -> list[int]:
         return await self.client.launched(receipt)
@@ -141,6 +143,12 @@ class ManagedSender:
             log.warning(
                 "SkyPilot files this job under %s (%s), whom the connection's credentials name, and not under %s.",
                 *(info.user_name, info.user_id, asked.name),
+            )
+        if self.spec.header.get("execution") == "parallel" and f"-0.{self.spec.name}" in str(self.spec.tasks):
+            log.warning(
+                "The group is launched as %s, so its members' addresses do not end in .%s. "
+                "Write ${SKYPILOT_JOBGROUP_NAME} for that.",
+                *(self.name, self.spec.name),
             )
         ignored = [key for key in ("setup", "file_mounts") if any(task.get(key) for task in self.spec.tasks)]
         if self.pool and ignored:

@@ -19,6 +19,10 @@ def no_retry_on_bad_input() -> Iterator[None]:
         raise AirflowFailException(str(error)) from error
 
 
+def airflows_resources() -> SkyConfigError:
+    return SkyConfigError("`resources` is Airflow's own argument, and never reaches SkyPilot. Pass sky_resources.")
+
+
 def seconds(name: str, value: Any) -> float:
     number = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(number, bool) or not isinstance(number, int | float) or not 0 < number < float("inf"):

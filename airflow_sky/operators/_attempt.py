@@ -142,7 +142,12 @@ class Attempt:
             self._log.info(
                 "The job's log will come at its end: a trigger cannot mask a secret that is not a reference."
             )
-        trigger = JobTrigger(asdict(self._operator._target()), **stored, secrets=self._work.references)
+        trigger = JobTrigger(
+            asdict(self._operator._target()),
+            **stored,
+            secrets=self._work.references,
+            credentials=self._work.credentials,
+        )
         timeout = None if waiting.deadline is None else timedelta(seconds=waiting.deadline - time.time()) + _BACKSTOP
         self._check_not_stopped()
         raise TaskDeferred(trigger=trigger, method_name="resume_execution", timeout=timeout)
@@ -249,7 +254,7 @@ class Attempt:
     @cached_property
     def _work(self) -> Work:
         work = self._operator._work(self._context)
-        for secret in work.secrets:
+        for secret in Masker(work.secrets).values:
             mask_secret(secret)
         return work
 

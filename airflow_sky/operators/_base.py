@@ -27,6 +27,7 @@ class Work:
     sender: Callable[[Site, Owner], Sender]
     secrets: list[str] = field(default_factory=list, repr=False)
     references: list[str] | None = field(default_factory=list)  # templates for all the secrets, if each has one
+    credentials: dict[str, str] = field(default_factory=dict)  # connection ids, by cloud
 
 
 class JobOperatorBase(BaseOperator):

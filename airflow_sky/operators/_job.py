@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow_sky._secrets import check_secrets, is_reference, render_secrets, render_text
-from airflow_sky.errors import SkyConfigError
+from airflow_sky._secrets import check_secrets
 from airflow_sky.operators import _arguments as arguments
 from airflow_sky.operators._base import JobOperatorBase, Work
 from airflow_sky.operators._link import SkyJobLink
@@ -18,6 +16,7 @@ if TYPE_CHECKING:
     from airflow_sky.hooks._target import Target
     from airflow_sky.jobs.owner import Owner
     from airflow_sky.jobs.site import Sender, Site
+    from airflow_sky.spec.model import Spec
 
 
 class SkyJobOperator(JobOperatorBase):
@@ -26,11 +25,14 @@ class SkyJobOperator(JobOperatorBase):
     Returns a dict of ``job_id``, ``job_ids``, ``name``, ``status``, ``exit_codes``, ``recoveries``, ``duration``,
     ``url`` and ``result``. Each is also an XCom key.
 
-    :param yaml_file: A SkyPilot task file. A relative path starts at the DAG file's folder.
+    :param yaml_file: A SkyPilot task file, as a path or a URL. A relative path starts at the DAG file's folder.
     :param spec: In place of a file: a task as a dict, a pipeline as a list of dicts, or YAML text.
     :param envs: Environment variables for every stage, over those of the file.
     :param secrets: Like ``envs``, but masked and never stored. Give each as a reference, such as
         ``"{{ var.value.hf_token }}"``.
+    :param credentials: Connections whose cloud credentials the job gets, as ``{"aws": conn_id, "gcp": conn_id}``.
+    :param base_dir: Where the task's relative paths start. By default the file's folder, or for a spec the DAG's.
+    :param render_yaml: Treat ``yaml_file`` as a Jinja template.
     :param sky_resources: Overrides of each stage's ``resources``.
     :param num_nodes: Overrides each stage's ``num_nodes``.
     :param sky_pool: The SkyPilot pool to run on.
@@ -50,6 +52,7 @@ class SkyJobOperator(JobOperatorBase):
 
     template_fields: Sequence[str] = (
         *("yaml_file", "spec", "envs", "sky_resources", "num_nodes", "sky_pool", "job_name_prefix"),
+        *("credentials", "base_dir"),
         *("user_id", "user_name", "workspace", "sky_conn_id"),
     )
     template_fields_renderers: ClassVar[dict[str, str]] = {"spec": "yaml", "envs": "json", "sky_resources": "json"}
@@ -62,6 +65,9 @@ class SkyJobOperator(JobOperatorBase):
         spec: str | Mapping[str, Any] | list[Mapping[str, Any]] | None = None,
         envs: Mapping[str, Any] | None = None,
         secrets: Mapping[str, str] | None = None,
+        credentials: Mapping[str, str] | None = None,
+        base_dir: str | os.PathLike[str] | None = None,
+        render_yaml: bool = False,
         sky_resources: Mapping[str, Any] | None = None,
         num_nodes: int | str | None = None,
         sky_pool: str | None = None,
@@ -72,12 +78,17 @@ class SkyJobOperator(JobOperatorBase):
         sky_conn_id: str = "skypilot_default",
         **kwargs: Any,
     ) -> None:
+        if isinstance(kwargs.get("resources"), Mapping):
+            raise arguments.airflows_resources()
         super().__init__(**kwargs)
         check_secrets(secrets)
         self.yaml_file = yaml_file
         self.spec = spec
         self.envs = envs
         self.secrets = secrets
+        self.credentials = credentials
+        self.base_dir = base_dir
+        self.render_yaml = render_yaml
         self.sky_resources = sky_resources
         self.num_nodes = num_nodes
         self.sky_pool = sky_pool
@@ -94,29 +105,10 @@ class SkyJobOperator(JobOperatorBase):
 
     def _work(self, context: Context) -> Work:
         from airflow_sky.jobs.managed import ManagedSender, ManagedSite
-        from airflow_sky.spec.load import load_spec
+        from airflow_sky.operators._what import describe_work
 
-        if (self.yaml_file is None) == (self.spec is None):
-            raise SkyConfigError("Give either yaml_file or spec.")
-        templates = self.secrets or {}
-        secrets = render_secrets(templates, lambda template: render_text(template, context))
-        spec = load_spec(
-            Path(self.dag.folder, self.yaml_file) if self.yaml_file is not None else self.spec or {},
-            envs=arguments.mapping("envs", self.envs),
-            secrets=secrets,
-            resources=arguments.mapping("sky_resources", self.sky_resources),
-            num_nodes=None if self.num_nodes is None else arguments.whole_number("num_nodes", self.num_nodes),
-        )
-        referred = {secrets[name] for name, template in templates.items() if is_reference(template)}
-        literal = not referred.issuperset(spec.secrets)
-        if literal:
-            self.log.warning(
-                "A secret is written out in the DAG or its task file, where Airflow can store and show it. "
-                "Refer to a Variable or a connection in `secrets` instead, as in '{{ var.value.hf_token }}'."
-            )
-
-        def sender(site: Site, owner: Owner) -> Sender:
+        def sender(spec: Spec, site: Site, owner: Owner) -> Sender:
             assert isinstance(site, ManagedSite)
             return ManagedSender(site.client, spec, owner.job_name(self.job_name_prefix), self.sky_pool or None)
 
-        return Work(sender, spec.secrets, None if literal else list(templates.values()))
+        return describe_work(self, context, sender)

@@ -1,80 +1,141 @@
-"""Reads a task file, or a spec given in the DAG, and applies the operator's overrides."""
+"""Does to a task file, or a spec given in the DAG, what SkyPilot's own client does before it sends one."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.spec import parse
+from airflow_sky.spec.git import GitWorkdir
 from airflow_sky.spec.model import Document, Spec
+from airflow_sky.spec.mounts import Mounts, expand
+from airflow_sky.spec.parse import Parsed
+from airflow_sky.spec.resources import override
 
-_HEADER_KEYS = {"name", "execution", "primary_tasks", "termination_delay", "inter_connection"}
+_VARIABLE_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What is added to every stage."""
+
+    envs: Mapping[str, Any] = field(default_factory=dict)
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    resources: Mapping[str, Any] = field(default_factory=dict)
+    num_nodes: int | None = None
+    prelude: str = ""  # shell lines to go before `setup` and `run`
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(parse.LARGEST_FILE + 1)
+    except (OSError, ValueError) as error:
+        raise SkyConfigError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None
 
 
 def load_spec(
-    source: Path | str | Mapping[str, Any] | list[Mapping[str, Any]],
+    source: Any,
+    overrides: Overrides | None = None,
     *,
-    envs: Mapping[str, Any] | None = None,
-    secrets: Mapping[str, str] | None = None,
-    resources: Mapping[str, Any] | None = None,
-    num_nodes: int | None = None,
+    origin: str = "spec",
+    base_dir: Path | None = None,
+    render: Callable[[str], str] | None = None,
+    pool: bool = False,
 ) -> Spec:
-    origin = str(source) if isinstance(source, Path) else "spec"
-    documents = _documents(source, origin)
-    header = documents.pop(0) if len(documents) > 1 and set(documents[0]) <= _HEADER_KEYS else {}
-    header.pop("name", None)
-    for task in documents:
-        _merge(
-            task, "envs", {key: None if value is None else str(value) for key, value in (envs or {}).items()}, origin
+    """``source`` is a file's bytes, YAML text, a task or a list of them. With no ``base_dir``, no file is uploaded."""
+    if isinstance(source, bytes):
+        source = parse.decode(source, origin)
+        source = render(source) if render else source
+    documents = parse.parse_text(source, origin) if isinstance(source, str) else parse.parse_values(source, origin)
+    header = _header(documents)
+    mounts, repositories = Mounts(base_dir), {}
+    for index, task in enumerate(documents):
+        task.values = {key: value for key, value in task.values.items() if value is not None or key == "pool"}
+        _check_kind(task, pool)
+        envs, secrets = _variables(task, overrides or Overrides())
+        _apply(task, overrides or Overrides())
+        mounts.resolve(task, envs, secrets)
+        if isinstance(task.values.get("workdir"), dict):
+            repositories[index] = _repository(task, envs | secrets)
+    name = header.pop("name", None)
+    tasks = [task.values for task in documents]
+    return Spec(header, tasks, list(mounts.sources.values()), repositories, name and str(name))
+
+
+def _header(documents: list[Parsed]) -> Document:
+    first = documents[0]
+    if len(documents) == 1 or not ("execution" in first.values or set(first.values) == {"name"}):
+        return {}
+    execution = first.values.get("execution") or "serial"
+    if execution not in ("serial", "parallel"):
+        raise first.error("`execution` must be serial or parallel.", "execution")
+    if execution == "serial" and (others := [key for key in first.values if key not in ("name", "execution")]):
+        raise first.error(
+            f"a pipeline's header has no `{others[0]}`. A job group's has `execution: parallel`.", others[0]
         )
-        _merge(task, "secrets", secrets, origin)
-        _merge(task, "resources", resources, origin)
-        if num_nodes is not None:
-            task["num_nodes"] = num_nodes
-        _check(task, origin)
-    return Spec(header, [{key: value for key, value in task.items() if value is not None} for task in documents])
+    return documents.pop(0).values
 
 
-def _documents(source: Any, origin: str) -> list[Document]:
-    try:
-        if isinstance(source, Path | str):
-            source = list(yaml.safe_load_all(source.read_bytes() if isinstance(source, Path) else source))
-    except OSError as error:
-        raise SkyConfigError(f"{origin} cannot be read: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise SkyConfigError(f"{origin}, line {line}: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise SkyConfigError(f"{origin} is not YAML text.") from None
-    documents = [document for document in (source if isinstance(source, list) else [source]) if document is not None]
-    if not documents or not all(isinstance(document, Mapping) for document in documents):
-        raise SkyConfigError(
-            f"{origin} must hold a SkyPilot task, such as `run: echo hello`. A path goes in yaml_file."
-        )
-    return [copy.deepcopy(dict(document)) for document in documents]
+def _check_kind(task: Parsed, pool: bool) -> None:
+    if "service" in task.values:
+        raise task.error("this file describes a service, which never ends. Start it with `sky serve up`.", "service")
+    if "pool" in task.values and not pool:
+        raise task.error("this file describes a pool. Apply it as one, and give the job its name in sky_pool.", "pool")
 
 
-def _merge(task: Document, section: str, overrides: Mapping[str, Any] | None, origin: str) -> None:
-    if not overrides:
-        return
-    own = task.get(section) or {}
-    if not isinstance(own, dict):
-        raise SkyConfigError(f"{origin}: `{section}` must be a mapping for the operator to add to it.")
-    task[section] = {**own, **overrides}
+def _variables(task: Parsed, overrides: Overrides) -> tuple[dict[str, str], dict[str, str]]:
+    """Merge in the overrides, and return those that have values. A null secret is one that the server holds."""
+    found = []
+    for section, extra in (("envs", overrides.envs), ("secrets", overrides.secrets)):
+        own = task.values.get(section, {})
+        if section == "secrets" and isinstance(own, list):
+            own = _references(task, own)
+        if not isinstance(own, dict):
+            raise task.error(f"`{section}` must map names to values, as in `NAME: value`.", section)
+        merged = {str(name): None if value is None else str(value) for name, value in {**own, **extra}.items()}
+        for name, value in merged.items():
+            if section == "envs" and value is None:
+                raise task.error(f'env {name} has no value. Give it one here or in `envs`; "" is empty.', section, name)
+            if value is not None and not _VARIABLE_NAME.fullmatch(name):
+                raise task.error(f"{name[:80]!r} in `{section}` cannot name a variable.", section, name)
+        if extra or isinstance(task.values.get(section), dict):
+            task.values[section] = merged
+        found.append({name: value for name, value in merged.items() if value is not None})
+    return found[0], found[1]
 
 
-def _check(task: Document, origin: str) -> None:
-    envs = task.get("envs")
-    if unset := [key for key, value in envs.items() if value is None] if isinstance(envs, dict) else []:
-        raise SkyConfigError(f"{origin}: env {unset[0]} has no value. Give it one in the file, or in `envs`.")
-    mounts = task.get("file_mounts")
-    sources = [task.get("workdir"), *(mounts.values() if isinstance(mounts, dict) else ())]
-    for source in sources:
-        source = source.get("source", source.get("url") and "a git workdir") if isinstance(source, dict) else source
-        if source and "://" not in str(source):
-            # Without an upload, SkyPilot would look for the path on the server's own disk.
-            raise SkyConfigError(f"{origin}: {source} cannot be sent. Local files and git workdirs are not supported.")
+def _references(task: Parsed, items: list[Any]) -> dict[str, None]:
+    if not all(isinstance(item, str) and item.startswith("secrets:") for item in items):
+        raise task.error("a list of secrets holds only `secrets:NAME`. For values, write `NAME: value`.", "secrets")
+    return dict.fromkeys(items)
+
+
+def _apply(task: Parsed, overrides: Overrides) -> None:
+    values = task.values
+    if not isinstance(values.get("resources", {}), dict) or not isinstance(values.get("_metadata", {}), dict):
+        raise task.error("`resources` and `_metadata` must be mappings.", "resources")
+    if overrides.resources:
+        override(values.setdefault("resources", {}), parse.plain(overrides.resources, "sky_resources"))
+    if overrides.num_nodes is not None:
+        values["num_nodes"] = overrides.num_nodes
+    for key in ("setup", "run"):
+        if not isinstance(values.get(key, ""), str):
+            raise task.error(f"`{key}` must be a shell script. Put it in quotes, or under `{key}: |`.", key)
+        if overrides.prelude and key in values:
+            values[key] = overrides.prelude + values[key]
+
+
+def _repository(task: Parsed, variables: Mapping[str, str]) -> GitWorkdir:
+    workdir = expand(task.values["workdir"], variables)
+    ref = workdir.get("ref")
+    if ref is not None and not isinstance(ref, str):
+        raise task.error("the workdir's `ref` must be text. Put it in quotes.", "workdir", "ref")
+    repository = GitWorkdir.of(str(workdir.get("url")), ref or None, variables)
+    if repository is None:
+        raise task.error("a git workdir needs a `url`, as https://host/repo or git@host:repo.", "workdir", "url")
+    return repository

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import yaml
 
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.spec.bundle import Source
+from airflow_sky.spec.git import REF_VARIABLES, GitWorkdir
 
 Document = dict[str, Any]
 
@@ -18,21 +20,44 @@ Document = dict[str, Any]
 class Spec:
     header: Document  # what a pipeline or a group says of itself, less its name
     tasks: list[Document] = field(repr=False)
+    sources: list[Source] = field(default_factory=list)
+    repositories: dict[int, GitWorkdir] = field(default_factory=dict)  # by task
+    name: str | None = None  # the header's, which the job does not keep
 
     @property
     def secrets(self) -> list[str]:
-        return [value for task in self.tasks for value in _secrets(task).values() if isinstance(value, str)]
+        return [value for task in self.tasks for value in _secrets(task).values() if value is not None]
 
     @property
     def digest(self) -> str:
         """Tells whether two tries would run the same thing. A secret that was rotated between them does not count."""
-        tasks = [task | {"secrets": sorted(_secrets(task))} for task in self.tasks]
-        return hashlib.sha256(yaml.safe_dump([self.header, *tasks], sort_keys=False).encode()).hexdigest()[:12]
+        tasks = [task | {"secrets": sorted(_secrets(task)), "file_mounts_mapping": None} for task in self.tasks]
+        return hashlib.sha256(_dump([self.header, *tasks]).encode()).hexdigest()[:12]
+
+    def completed(self, refs: Mapping[str, frozenset[str] | None], server_url: str | None = None) -> Spec:
+        """With the variables that SkyPilot leaves to its client. ``refs`` are by repository URL."""
+        tasks = []
+        for index, task in enumerate(self.tasks):
+            envs = dict(task.get("envs", {}))
+            if repository := self.repositories.get(index):
+                envs = {name: value for name, value in envs.items() if not repository.ref or name not in REF_VARIABLES}
+                envs |= repository.envs(refs.get(repository.url))
+            if server_url and task.get("api_server_access", True):
+                envs.setdefault("SKYPILOT_API_SERVER_ENDPOINT", server_url)
+            tasks.append(task | {"envs": envs} if envs else task)
+        return replace(self, tasks=tasks)
+
+    def hidden(self) -> Spec:
+        def hide(task: Document) -> Document:
+            secrets = {name: None if value is None else "***" for name, value in _secrets(task).items()}
+            return task | {"secrets": secrets} if secrets else task
+
+        return replace(self, tasks=[hide(task) for task in self.tasks])
 
     def to_yaml(self, name: str, metadata: Mapping[str, str]) -> str:
         """The text of a launch. Only a header names a job, and any key that it does not expect makes it a task."""
-        tasks = [task | {"_metadata": {**(task.get("_metadata") or {}), **metadata}} for task in self.tasks]
-        return yaml.safe_dump_all([{"name": name, **self.header}, *tasks], sort_keys=False)
+        marked = [task | {"_metadata": {**task.get("_metadata", {}), **metadata}} for task in self.tasks]
+        return _dump([{"name": name, **self.header}, *(marked if metadata else self.tasks)])
 
     def to_pool_yaml(self, workers: int | None) -> str:
         """The text of a pool. The server ignores a number of workers that is sent beside it."""
@@ -41,9 +66,26 @@ class Spec:
         task = self.tasks[0] if workers is None else self.tasks[0] | {"pool": {"workers": workers}}
         if "pool" not in task:
             raise SkyConfigError("A pool needs `workers`, or a `pool:` section in its YAML.")
-        return yaml.safe_dump(task, sort_keys=False)
+        return _dump([task | {"pool": task["pool"] or {}}])
 
 
-def _secrets(task: Document) -> Mapping[str, Any]:
+def _secrets(task: Document) -> Mapping[str, str | None]:
     secrets = task.get("secrets")
     return secrets if isinstance(secrets, dict) else {}
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.Node:
+        # Python's YAML writer and libyaml disagree on Unicode's own line breaks, unless they are escaped.
+        style = '"' if set(text) & set("\x85\u2028\u2029") else "|" if "\n" in text else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _dump(documents: list[Document]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1_000_000)

@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_sky._credentials import credential_masks
 from airflow_sky._policy import reason_to_cancel
 from airflow_sky._secrets import resolve_references
 from airflow_sky.client.masking import Masker, Withholder
@@ -36,15 +37,21 @@ class JobTrigger(BaseTrigger):
 
     :param secrets: Templates that name the job's secrets. None if there is a secret that cannot be named: then
         nothing that the job wrote is shown or reported here, and the resumed task does that.
+    :param credentials: The connections whose credentials the job was given, by cloud.
     """
 
     def __init__(
-        self, target: dict[str, Any], ticket: dict[str, Any], waiting: dict[str, Any], secrets: list[str] | None
+        self,
+        target: dict[str, Any],
+        ticket: dict[str, Any],
+        waiting: dict[str, Any],
+        secrets: list[str] | None,
+        credentials: dict[str, str] | None = None,
     ) -> None:
         BaseTrigger.__init__(self)
         self._target, self._ticket = restore(Target, target), restore(Ticket, ticket)
         self._waiting, self._secrets = restore(Waiting, waiting), secrets
-        self._fired = False
+        self._credentials, self._fired = credentials or {}, False
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return "airflow_sky.triggers._job.JobTrigger", {
@@ -52,6 +59,7 @@ class JobTrigger(BaseTrigger):
             "ticket": asdict(self._ticket),
             "waiting": asdict(self._waiting),
             "secrets": self._secrets,
+            "credentials": self._credentials,
         }
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
@@ -96,13 +104,14 @@ class JobTrigger(BaseTrigger):
         if self._secrets is None:
             return None
         try:
-            values = resolve_references(self._secrets)
+            values = [*resolve_references(self._secrets), *credential_masks(self._credentials)]
         except Exception as error:
             self.log.warning("The job's secrets cannot be read here (%s), so its log comes at the end.", type(error))
             return None
-        for value in values:
+        mask = Masker(values)
+        for value in mask.values:
             mask_secret(value)
-        return Masker(values)
+        return mask
 
     @contextlib.asynccontextmanager
     async def _open(self, mask: Masker) -> AsyncIterator[Site]:

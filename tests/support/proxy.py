@@ -38,7 +38,7 @@ class Exchange(BaseHTTPRequestHandler):
 
     def reply(self, status, body="", headers=None):
         kind = "text/html" if isinstance(body, str) else "application/json"
-        data = (body if isinstance(body, str) else json.dumps(body)).encode()
+        data = body if isinstance(body, bytes) else (body if isinstance(body, str) else json.dumps(body)).encode()
         self._start(status, {"Content-Type": kind, "Content-Length": len(data), **(headers or {})})
         self.wfile.write(data)
 
@@ -124,12 +124,14 @@ class Faults:
 
 
 class Proxy(Faults):
-    def __init__(self, upstream=None):
+    def __init__(self, upstream=None, tls=None):
         super().__init__()
         self.upstream = upstream
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Exchange)
         self._server.proxy = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
 
     def close(self):

@@ -1,0 +1,110 @@
+"""Hands a job cloud credentials from Airflow's connections. They go as secrets: a pool's job has no mounts."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from airflow_sky.client.masking import Shape
+from airflow_sky.compat import AirflowNotFoundException, BaseHook
+from airflow_sky.errors import SkyConfigError, SkyError
+
+# A role's keys differ each time that it is assumed, so a trigger or a later try can know them only by their shape.
+_AWS_SHAPES = [
+    Shape(r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"),
+    Shape(r"(?<![A-Za-z0-9/+])(?=[a-z0-9/+]*[A-Z])[A-Za-z0-9/+]{40}(?![A-Za-z0-9/+])"),
+    Shape(r"(?<![A-Za-z0-9/+])[A-Za-z0-9/+]{200,}={0,2}"),
+]
+# Google's libraries read a key from a file only. It has no line end, so that a script's lines keep their numbers.
+_GCP_PRELUDE = (
+    '_sky_key=$(mktemp); trap \'rm -f "$_sky_key"\' EXIT; printenv AIRFLOW_SKY_GCP_KEY > "$_sky_key"; '
+    'export GOOGLE_APPLICATION_CREDENTIALS="$_sky_key" CLOUDSDK_AUTH_CREDENTIAL_FILE_OVERRIDE="$_sky_key"; '
+)
+
+
+@dataclass
+class Credentials:
+    envs: dict[str, str] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    prelude: str = ""
+
+
+def credentials_for(conn_ids: Mapping[str, Any]) -> Credentials:
+    found = Credentials()
+    for cloud, conn_id in conn_ids.items():
+        if cloud not in ("aws", "gcp"):
+            raise SkyConfigError(f"`credentials` takes the keys aws and gcp, not {cloud!r}.")
+        (_add_aws if cloud == "aws" else _add_gcp)(found, _connection(conn_id))
+    return found
+
+
+def credential_masks(conn_ids: Mapping[str, Any]) -> list[str]:
+    """What to hide in the job's log. Finding this out asks no cloud for anything."""
+    masks: list[str] = []
+    for cloud, conn_id in conn_ids.items():
+        connection = _connection(conn_id)
+        if cloud == "aws":
+            extra = _extra(connection)
+            stored = connection.login, connection.password, *(extra.get(f"aws_{name}") for name in _AWS_EXTRAS)
+            masks += [*_AWS_SHAPES, *(str(value) for value in stored if value)]
+        else:
+            key = _gcp_key(connection)
+            masks += [json.dumps(key), *(str(key[name]) for name in _GCP_SECRETS if key.get(name))]
+    return masks
+
+
+_AWS_EXTRAS = ("access_key_id", "secret_access_key", "session_token")
+_GCP_SECRETS = ("private_key", "private_key_id", "client_secret", "refresh_token")
+
+
+def _connection(conn_id: Any) -> Any:
+    """Given no connection, the providers' hooks would fall back on the worker's own identity."""
+    try:
+        return BaseHook.get_connection(str(conn_id))
+    except AirflowNotFoundException:
+        raise SkyConfigError(f"`credentials` names the connection {conn_id!r}, which Airflow does not have.") from None
+
+
+def _extra(connection: Any) -> dict[str, Any]:
+    return {name.rpartition("__")[2]: value for name, value in connection.extra_dejson.items()}
+
+
+def _add_aws(found: Credentials, connection: Any) -> None:
+    try:
+        from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
+    except ImportError:
+        raise SkyConfigError("AWS credentials need the extra `aws`: airflow-sky[aws].") from None
+    hook = AwsBaseHook(aws_conn_id=connection.conn_id, client_type="sts")
+    try:
+        keys = hook.get_credentials()
+    except Exception as error:
+        raise SkyError(f"Connection {connection.conn_id!r} gave no AWS credentials: {type(error).__name__}.") from error
+    values = {"ACCESS_KEY_ID": keys.access_key, "SECRET_ACCESS_KEY": keys.secret_key, "SESSION_TOKEN": keys.token}
+    found.secrets |= {f"AWS_{name}": value for name, value in values.items() if value}
+    if region := hook.conn_config.region_name:
+        found.envs["AWS_DEFAULT_REGION"] = region
+
+
+def _add_gcp(found: Credentials, connection: Any) -> None:
+    key = _gcp_key(connection)
+    found.secrets["AIRFLOW_SKY_GCP_KEY"] = json.dumps(key)
+    found.prelude = _GCP_PRELUDE
+    if project := _extra(connection).get("project") or key.get("project_id"):
+        found.envs |= {"GOOGLE_CLOUD_PROJECT": project, "CLOUDSDK_CORE_PROJECT": project}
+
+
+def _gcp_key(connection: Any) -> dict[str, Any]:
+    extra, name = _extra(connection), f"Connection {connection.conn_id!r}"
+    if extra.get("impersonation_chain"):
+        raise SkyConfigError(f"{name} impersonates another account. Its own key would give the job other rights.")
+    try:
+        key = extra.get("keyfile_dict") or (extra.get("key_path") and Path(extra["key_path"]).read_text())
+        key = json.loads(key) if key and isinstance(key, str) else key
+    except (OSError, ValueError) as error:
+        raise SkyConfigError(f"{name} has a key that cannot be read as JSON ({type(error).__name__}).") from None
+    if not key or not isinstance(key, dict):
+        raise SkyConfigError(f"{name} has no key to hand to a job. Fill in its Keyfile JSON or its Keyfile Path.")
+    return key

@@ -1,0 +1,50 @@
+"""``airflow-sky check``: tries a connection, and says what to fix."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+
+from airflow_sky.cli._console import with_airflow
+
+
+def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser("check", help="try a connection, and say what to fix")
+    parser.add_argument("--conn-id", default="skypilot_default", help="a skypilot or skylet connection")
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    findings: list[tuple[str, str]] = []
+    with with_airflow():
+        _check(args.conn_id, lambda label, text: findings.append((label, text)))
+    for label, text in findings:
+        print(f"{label + ':':<12}{text}")
+    return int(any(label == "Fix" for label, _ in findings))
+
+
+def _check(conn_id: str, report: Callable[[str, str], None]) -> None:
+    from airflow_sky import _settings
+    from airflow_sky.errors import SkyError
+    from airflow_sky.hooks import SkyHook, SkyletHook
+    from airflow_sky.hooks._connection import extras, find_connection, text
+    from airflow_sky.jobs.diagnose import diagnose
+
+    try:
+        connection = find_connection(SkyHook, conn_id, "skypilot")
+        skylet_id = conn_id if connection.conn_type == "skylet" else text(extras(connection).get("controller_conn_id"))
+        if connection.conn_type != "skylet":
+            SkyHook(conn_id)._run(lambda client: diagnose(client, report))
+        if skylet_id:
+            works, message = SkyletHook(skylet_id).test_connection()
+            report("Skylet" if works else "Fix", message)
+    except SkyError as error:
+        report("Fix", str(error))
+    if deployment := _settings.deployment():
+        report("Deployment", deployment)
+    else:
+        report(
+            "Warning",
+            "[skypilot] deployment is unset, so another Airflow on this server could take this one's jobs, and the "
+            "reaper cancels nothing. Set it, for example with AIRFLOW__SKYPILOT__DEPLOYMENT=production.",
+        )

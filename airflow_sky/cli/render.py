@@ -1,0 +1,46 @@
+"""``airflow-sky render``: what would be sent for a task file. It needs neither a server nor Airflow's database."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from airflow_sky.cli._console import Stderr
+from airflow_sky.errors import SkyConfigError
+
+
+def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser("render", help="print what would be sent for a task file, with secrets hidden")
+    parser.add_argument("file", metavar="FILE", help="a path or a URL")
+    for flag in ("--env", "--secret"):
+        parser.add_argument(flag, action="append", default=[], metavar="K=V", help="or K alone, for its value here")
+    parser.add_argument("--base-dir", metavar="DIR", help="where relative paths start (default: the file's folder)")
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from airflow_sky.client.masking import Masker
+    from airflow_sky.jobs.source import find_spec
+    from airflow_sky.spec.bundle import Bundle
+    from airflow_sky.spec.load import Overrides
+
+    log, overrides = Stderr(), Overrides(_pairs("--env", args.env), _pairs("--secret", args.secret))
+    spec = find_spec(args.file, None, overrides, log, base_dir=args.base_dir)
+    mask = Masker(secret for secret in spec.secrets if len(secret) > 4)  # a secret "1" is not behind every 1
+    if spec.sources:
+        try:
+            bundle = Bundle(spec.sources, lambda warning: log.warning("%s", mask(warning)))
+        except SkyConfigError as error:
+            raise SkyConfigError(mask(str(error))) from None
+        log.info("It would upload %s files, %.1f MB.", f"{bundle.files:,}", bundle.size / 1e6)
+    print(mask(spec.completed({}).hidden().to_yaml("named-after-its-task", {})), end="")
+    return 0
+
+
+def _pairs(flag: str, given: list[str]) -> dict[str, str]:
+    pairs = {}
+    for name, has_value, value in (pair.partition("=") for pair in given):
+        if not has_value and name not in os.environ:
+            raise SkyConfigError(f"{flag} takes NAME=value, or the name of a variable that is set here.")
+        pairs[name] = value if has_value else os.environ[name]
+    return pairs

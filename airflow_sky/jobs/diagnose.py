@@ -1,0 +1,48 @@
+"""Finds out what a connection to an API server can do. It launches nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import anyio
+
+from airflow_sky.client.rest import RestClient
+from airflow_sky.errors import SkyAuthError, SkyError, SkyRequestError, SkyUnavailableError
+
+_PATIENCE = 90.0
+
+
+async def diagnose(client: RestClient, report: Callable[[str, str], None]) -> None:
+    client.retry_timeout = 0
+    with anyio.move_on_after(_PATIENCE):
+        info, asked = await client.info(), client.identity
+        report("Server", f"SkyPilot {info.version} (API version {info.api_version}) at {client.server.url}")
+        await client.get("/api/status", "list requests", {"limit": 1})  # the health route lets anyone in
+        source = "named by the credentials" if info.authenticated else "on our word: the server authenticates nobody"
+        report("User", f"{info.user_name} ({info.user_id}), {source}")
+        if info.authenticated and (asked.user_id or asked.user_name) and asked.id != info.user_id:
+            report("Warning", "The credentials decide the user, so the connection's user_id and user_name do nothing.")
+        await _workspace(client, info.authenticated, report)
+        try:
+            await client.queue(limit=1, fields=["job_id", "status"])
+        except SkyRequestError as error:
+            if error.kind != "ClusterNotUpError":  # a launch starts the controller
+                raise
+        return
+    raise SkyUnavailableError(f"The server did not answer within {_PATIENCE:g} s.")
+
+
+async def _workspace(client: RestClient, authenticated: bool, report: Callable[[str, str], None]) -> None:
+    asked = client.identity.workspace
+    try:
+        params = {"requested": asked} if asked else None
+        answer = await client.get("/users/me/workspace", "find the workspace", params) if authenticated else None
+    except SkyError:  # before SkyPilot 0.13
+        answer = None
+    if not isinstance(answer, dict):
+        report("Workspace", asked or "the server's default")
+    elif answer.get("workspace") in (answer.get("accessible") or ()):
+        report("Workspace", str(answer["workspace"]))
+    else:
+        usable = ", ".join(map(str, answer.get("accessible") or ())) or "none"
+        raise SkyAuthError(f"Set the connection's `workspace` to one that this user may launch in: {usable}.")

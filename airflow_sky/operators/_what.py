@@ -1,0 +1,64 @@
+"""Reads the arguments that say what to run."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+from airflow_sky._credentials import credential_masks, credentials_for
+from airflow_sky._secrets import is_reference, render_secrets, render_text
+from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.site import Sender, Site
+from airflow_sky.jobs.source import find_spec
+from airflow_sky.operators import _arguments as arguments
+from airflow_sky.operators._base import Work
+from airflow_sky.spec.load import Overrides
+from airflow_sky.spec.model import Spec
+
+if TYPE_CHECKING:
+    from airflow_sky.compat import Context
+
+
+def describe_work(task: Any, context: Context, sender: Callable[[Spec, Site, Owner], Sender]) -> Work:
+    if task.resources is not None:  # a mapped task's are out of reach when the DAG is parsed
+        raise arguments.airflows_resources()
+    templates, conn_ids = task.secrets or {}, dict(arguments.mapping("credentials", task.credentials))
+    secrets = render_secrets(templates, lambda template: render_text(template, context))
+    cloud = credentials_for(conn_ids)
+    overrides = Overrides(
+        envs={**cloud.envs, **arguments.mapping("envs", task.envs)},
+        secrets={**cloud.secrets, **secrets},
+        resources=arguments.mapping("sky_resources", task.sky_resources),
+        num_nodes=None if task.num_nodes is None else arguments.whole_number("num_nodes", task.num_nodes),
+        prelude=cloud.prelude,
+    )
+    render = functools.partial(_render, task, context) if task.render_yaml else None
+    spec = find_spec(
+        task.yaml_file, task.spec, overrides, task.log, folder=task.dag.folder, base_dir=task.base_dir, render=render
+    )
+    references = {name: template for name, template in templates.items() if is_reference(template)}
+    literal = not {*cloud.secrets.values(), *(secrets[name] for name in references)}.issuperset(spec.secrets)
+    if literal:
+        task.log.warning(
+            "A secret is written out in the DAG or its task file, where Airflow can store and show it. "
+            "Refer to a Variable or a connection in `secrets` instead, as in '{{ var.value.hf_token }}'."
+        )
+    masks = [*spec.secrets, *credential_masks(conn_ids)]
+    return Work(functools.partial(sender, spec), masks, None if literal else list(references.values()), conn_ids)
+
+
+def _render(task: Any, context: Context, text: str, origin: str) -> str:
+    environment = task.dag.get_template_env(force_sandboxed=True).overlay(keep_trailing_newline=True)
+    try:
+        return str(environment.from_string(text).render(context))
+    except jinja2.TemplateError as error:
+        frames = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"]
+        line = getattr(error, "lineno", None) or (frames[-1] if frames else 1)
+        raise SkyConfigError(f"{origin}, line {line}: the template cannot be rendered: {error.message}.") from None
+    except Exception as error:  # such as a Variable that cannot be read just now
+        raise SkyError(f"{origin} could not be rendered: {type(error).__name__}: {error}") from None

@@ -1,0 +1,150 @@
+"""Packs a job's local files into the one zip that SkyPilot takes. The same content always gives the same bytes."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.spec.ignore import Ignored, ignore_rules
+
+MOST_BYTES = 20_000_000_000
+MOST_FILES = 200_000
+_BLOCK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    name: str  # its place in the zip
+    where: str  # the file and line that ask for it
+    must_be_folder: bool = False
+
+
+class _Entry(NamedTuple):
+    name: str
+    kind: int  # stat.S_IFREG, S_IFDIR or S_IFLNK
+    content: str  # a file's path, or a link's target
+    size: int = 0
+
+
+class Bundle:
+    def __init__(self, sources: Sequence[Source], warn: Callable[[str], None]) -> None:
+        self._entries: list[_Entry] = []
+        self.size = self.files = 0
+        for source in sources:
+            with _reading(source.where):
+                for entry in _scan(source, warn):
+                    self._add(entry, source)
+
+    def digest(self) -> str:
+        return self._read(None)
+
+    def write(self, file: IO[bytes], digest: str) -> None:
+        """The server keeps an upload under its digest unchecked, so other content must never be sent with it."""
+        with zipfile.ZipFile(file, "w") as archive:
+            if self._read(archive) != digest:
+                raise SkyError("The job's local files changed while they were being packed. Nothing was launched.")
+
+    def _add(self, entry: _Entry, source: Source) -> None:
+        try:
+            entry.name.encode(), entry.kind == stat.S_IFLNK and entry.content.encode()
+        except UnicodeEncodeError:
+            raise SkyConfigError(
+                f"{source.where}: the name {entry.name!a} is not UTF-8. Rename or ignore it."
+            ) from None
+        self._entries.append(entry)
+        self.size, self.files = self.size + entry.size, self.files + (entry.kind != stat.S_IFDIR)
+        if self.size > MOST_BYTES or len(self._entries) > MOST_FILES:
+            raise SkyConfigError(
+                f"{source.where}: with {source.path}, the upload is past the limit of {MOST_BYTES // 10**9} GB or "
+                f"{MOST_FILES:,} files. List what the job does not need in a .skyignore, or put data in a bucket."
+            )
+
+    def _read(self, archive: zipfile.ZipFile | None) -> str:
+        whole = hashlib.sha256()
+        for entry in self._entries:
+            own = hashlib.sha256()
+            with _reading("The upload"), _member(archive, entry) as write:
+                for block in _blocks(entry):
+                    own.update(block)
+                    write(block)
+            whole.update(f"{entry.kind} {entry.name}\0".encode() + own.digest())
+        return whole.hexdigest()
+
+
+def _scan(source: Source, warn: Callable[[str], None]) -> Iterator[_Entry]:
+    path = Path(os.path.realpath(source.path))
+    if path.is_dir():
+        yield _Entry(f"{source.name}/", stat.S_IFDIR, "")
+        yield from _walk(source, path, ignore_rules(path, warn))
+    elif path.is_file() and not source.must_be_folder:
+        yield _Entry(source.name, stat.S_IFREG, str(path), path.stat().st_size)
+    else:
+        problem = "does not exist" if not path.exists() else "is no folder" if path.is_file() else "is no plain file"
+        raise SkyConfigError(
+            f"{source.where}: {source.path} {problem}. A relative path starts at base_dir, or else the file's folder."
+        )
+
+
+def _walk(source: Source, root: Path, ignored: Ignored) -> Iterator[_Entry]:
+    folders: list[tuple[str, ...]] = [()]
+    while folders:
+        parts = folders.pop()
+        folder = root.joinpath(*parts)
+        with os.scandir(folder) as listing:
+            items = sorted(listing, key=lambda item: item.name)
+        for item in items:
+            inner = (*parts, item.name)
+            if ignored(inner, os.path.isdir(item)):
+                continue
+            name = "/".join((source.name, *inner))
+            if item.is_symlink():
+                target = Path(os.path.realpath(item))
+                if not target.is_relative_to(root) or target.is_symlink():
+                    raise SkyConfigError(
+                        f"{source.where}: the symlink {item.path} leads to {target}, not to something in {root}. "
+                        "List it in a .skyignore, or mount its target under file_mounts."
+                    )
+                yield _Entry(name, stat.S_IFLNK, os.path.relpath(target, folder))
+            elif item.is_dir():
+                yield _Entry(f"{name}/", stat.S_IFDIR, "")
+                folders.append(inner)
+            elif item.is_file():
+                yield _Entry(name, stat.S_IFREG, item.path, item.stat().st_size)
+
+
+def _blocks(entry: _Entry) -> Iterator[bytes]:
+    if entry.kind == stat.S_IFREG:
+        with open(entry.content, "rb") as file:
+            yield from iter(lambda: file.read(_BLOCK), b"")
+    elif entry.kind == stat.S_IFLNK:
+        yield entry.content.encode()
+
+
+@contextmanager
+def _member(archive: zipfile.ZipFile | None, entry: _Entry) -> Iterator[Callable[[bytes], object]]:
+    """Uncompressed and undated: workers that upload at once have their chunks mixed, so their zips must be alike."""
+    if archive is None:
+        yield len
+        return
+    info = zipfile.ZipInfo(entry.name)
+    info.external_attr, info.file_size = (entry.kind | 0o755) << 16, entry.size
+    with archive.open(info, "w") as member:
+        yield member.write
+
+
+@contextmanager
+def _reading(where: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = SkyConfigError if isinstance(error, PermissionError) else SkyError
+        raise kind(f"{where}: {error.filename or 'a temporary file'} failed: {error.strerror}.") from None

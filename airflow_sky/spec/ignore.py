@@ -1,0 +1,71 @@
+"""Which files of a folder are not uploaded: those that its .skyignore names, or without one those that git ignores."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.spec.parse import decode
+
+Ignored = Callable[[tuple[str, ...], bool], bool]  # takes a path's parts, and whether it is a folder
+
+
+def ignore_rules(folder: Path, warn: Callable[[str], None]) -> Ignored:
+    if (listing := folder / ".skyignore").exists():
+        lines = [line.strip() for line in decode(listing.read_bytes(), str(listing)).splitlines()]
+        patterns = [(_parts(line), line.endswith("/")) for line in lines if line and not line.startswith("#")]
+        return lambda path, is_dir: any(_matches(it, path, is_dir) for it, dirs in patterns if is_dir or not dirs)
+    ignored = _git_ignored(folder)
+    if ignored is None and (folder / ".gitignore").exists():
+        warn(f"The .gitignore in {folder} has no effect, as git cannot use it there. A .skyignore would.")
+    return lambda path, is_dir: path in (ignored or ())
+
+
+def _parts(line: str) -> list[str]:
+    parts = [part for part in line.split("/") if part not in ("", ".")]
+    return parts if line.startswith("/") else ["**", *parts]
+
+
+def _matches(pattern: Sequence[str], path: Sequence[str], is_dir: bool) -> bool:
+    """As Python's recursive glob matches, which SkyPilot uses: a wildcard passes over names that start with a dot."""
+    if not pattern or not path:
+        return not path and (not pattern or (is_dir and set(pattern) == {"**"}))
+    hidden = path[0].startswith(".") and not pattern[0].startswith(".")
+    if pattern[0] == "**":
+        if not hidden and (len(pattern) == len(path) == 1 or _matches(pattern, path[1:], is_dir)):
+            return True
+        return _matches(pattern[1:], path, is_dir)
+    return not hidden and fnmatchcase(path[0], pattern[0]) and _matches(pattern[1:], path[1:], is_dir)
+
+
+def _git_ignored(folder: Path) -> set[tuple[str, ...]] | None:
+    """None without git, outside a repository, and in a folder that is itself ignored."""
+    submodules = _git(folder, "submodule", "foreach", "--quiet", 'printf "%s\\0" "$displaypath"')
+    if submodules is None:
+        return None
+    ignored = set()
+    for part in ["", *(name for name in submodules if not name.startswith("../"))]:
+        names = _git(folder / part, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        if not part and "./" in (names or ()):
+            return None
+        ignored |= {Path(part, name).parts for name in names or ()}
+    return ignored
+
+
+def _git(folder: Path, *arguments: str) -> list[str] | None:
+    # A DAG folder often belongs to another user, whose repository must not get to run a program of its choice.
+    command = ["git", "-c", "safe.directory=*", "-c", "core.fsmonitor=false", "-C", str(folder), *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, env={**os.environ, "LC_ALL": "C"}, stdin=subprocess.DEVNULL)
+    except FileNotFoundError:
+        return None
+    problem = done.stderr.decode(errors="replace").strip()
+    if done.returncode and "not a git repository" not in problem and "directory entry not superset" not in problem:
+        raise SkyConfigError(
+            f"git could not say what it ignores in {folder}: {problem}. A .skyignore there avoids git."
+        )
+    return None if done.returncode else [os.fsdecode(name) for name in done.stdout.split(b"\0")[:-1]]
