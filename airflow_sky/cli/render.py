@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 
 from airflow_sky.cli._console import Stderr
 from airflow_sky.errors import SkyConfigError
@@ -33,7 +34,8 @@ def _run(args: argparse.Namespace) -> int:
         except SkyConfigError as error:
             raise SkyConfigError(mask(str(error))) from None
         log.info("It would upload %s files, %.1f MB.", f"{bundle.files:,}", bundle.size / 1e6)
-    print(mask(spec.completed({}).hidden().to_yaml("named-after-its-task", {})), end="")
+    text = mask(spec.completed({}).hidden().to_yaml("named-after-its-task", {}))
+    sys.stdout.buffer.write(text.encode())  # YAML is UTF-8 in any locale
     return 0
 
 

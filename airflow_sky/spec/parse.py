@@ -127,10 +127,16 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: str) -> SkyConfigError:
     mark = error.problem_mark or error.context_mark
     number = mark.line if mark else 0
-    line = "".join(re.split(r"\r\n|[\n\r\x85\u2028\u2029]", text)[number : number + 1])
+    before, line = ["", *re.split(r"\r\n|[\n\r\x85\u2028\u2029]", text), "", ""][number : number + 2]
     problem = re.sub(r"'(?!<)[^' ]{4,}'", "given here", error.problem or "this is not YAML")
     if "\t" in line[: len(line) - len(line.lstrip())]:
         problem = "the line is indented with a tab, and YAML needs spaces"
+    elif "\xa0" in line or "\xa0" in before:
+        problem += ". Here or just above is a no-break space, as in text copied from a web page"
+    elif line.startswith("```"):
+        problem = "this is a Markdown fence. Remove it"
+    elif "nesting depth" in problem:  # libyaml looks further ahead than we have read
+        problem = f"the file is nested past the limit of {DEEPEST} levels"
     elif "{{" in line or "{%" in line:
         problem += ". If the file is a Jinja template, set render_yaml=True"
     elif error.context_mark and error.context_mark.line != number:

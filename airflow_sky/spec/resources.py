@@ -20,9 +20,9 @@ def override(resources: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     replaced = {*values, *(key for group in _GROUPS if values.keys() & set(group) for key in group)}
     if "infra" in values:
         replaced.update(_PLACE)
+    elif values.keys() & set(_PLACE):
+        _spell_out(resources, {})
     for level in list(_levels(resources)):
-        if "infra" in level and values.keys() & set(_PLACE):
-            level.update(_split(str(level.pop("infra") or "")))
         for key in replaced:
             level.pop(key, None)
     resources.update({key: value for key, value in values.items() if value is not None})
@@ -30,10 +30,23 @@ def override(resources: dict[str, Any], overrides: Mapping[str, Any]) -> None:
 
 def _levels(resources: dict[str, Any]) -> Iterator[dict[str, Any]]:
     yield resources
-    for key in _CHOICES:
-        for choice in resources[key] if isinstance(resources.get(key), list) else ():
-            if isinstance(choice, dict):
-                yield from _levels(choice)
+    for choice in _choices(resources):
+        yield from _levels(choice)
+
+
+def _choices(level: dict[str, Any]) -> list[dict[str, Any]]:
+    lists = [level[key] for key in _CHOICES if isinstance(level.get(key), list)]
+    return [choice for choices in lists for choice in choices if isinstance(choice, dict)]
+
+
+def _spell_out(level: dict[str, Any], inherited: Mapping[str, Any]) -> None:
+    """Give each candidate its own cloud, region and zone in place of `infra`, so that one of them can be replaced."""
+    place = _split(str(level.pop("infra") or "")) if "infra" in level else dict(inherited)
+    place |= {key: level.pop(key) for key in _PLACE if key in level}
+    for choice in _choices(level):
+        _spell_out(choice, place)
+    if not _choices(level):
+        level.update({key: value for key, value in place.items() if value is not None})
 
 
 def _typed(key: str, value: Any) -> tuple[str, Any]:

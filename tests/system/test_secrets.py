@@ -30,10 +30,10 @@ def test_no_secret_is_stored(case, deferrable):
     case.connect(f"{name}_aws", conn_type="aws", extra=json.dumps(extra), **aws)
     case.connect(f"{name}_gcp", conn_type="google_cloud_platform", extra=json.dumps({"keyfile_dict": json.dumps(key)}))
     script = f"""
-        echo $KEY $AWS_SECRET_ACCESS_KEY $AWS_SESSION_TOKEN $AWS_DEFAULT_REGION $GOOGLE_CLOUD_PROJECT | tee {case.folder}/got
+        echo $KEY $AWS_SECRET_ACCESS_KEY $AWS_SESSION_TOKEN $AWS_DEFAULT_REGION $GOOGLE_CLOUD_PROJECT |
+            tee {case.folder}/got
         python -c "import json, sys; print(json.load(sys.stdin)['private_key'])" < $GOOGLE_APPLICATION_CREDENTIALS
         echo ASIA{"Q" * 16} | tr Q Z
-        echo $GOOGLE_APPLICATION_CREDENTIALS > {case.folder}/key
     """
     case.start(
         spec={"run": case.script(script, "exit 1", hold=True)},

@@ -79,6 +79,7 @@ def test_a_file_gives_the_same_job_however_it_was_saved(mark, encoding, line_end
         ("name: a\nexecution: paralel\n---\nrun: a", 2, "serial or parallel"),
         ("run: a\nname: \x1b", 2, "control character"),
         ("run: a\nname: é".encode("cp1252"), 2, "Save the file as UTF-8"),
+        ("name:\xa0a\nrun: b", 2, "no-break space"),
         ("# nothing\n- a", 2, "no SkyPilot task"),
     ],
 )
@@ -129,7 +130,7 @@ def test_python_values_unknown_keys_and_overrides():
             **{"future": {"a": "b"}, "envs": {"N": "5"}, "secrets": {"K": "v"}},
         },
     ]
-    with pytest.raises(SkyConfigError, match="`envs.A` is a object"):
+    with pytest.raises(SkyConfigError, match=r"`envs\.A` is a object"):
         load_spec({"envs": {"A": object()}})
 
 
@@ -163,7 +164,7 @@ def test_no_source_is_left_for_the_server_to_find(tmp_path):
     """
     spec = load(text, tmp_path, envs={"SRC": "src", "BUCKET": "new"}, secrets={"KEY": "hunter2"})
     assert spec.tasks[0]["file_mounts"]["/b"] == "s3://new/$KEY"
-    places = {source.name: source.path for source in spec.sources}
+    places = {source.name: source.path.resolve() for source in spec.sources}
     assert {written: places[name] for written, name in spec.tasks[0]["file_mounts_mapping"].items()} == {
         **{"src": tmp_path / "src", "/etc/hosts": Path("/etc/hosts"), "~/notes": Path.home() / "notes"}
     }
