@@ -1,0 +1,50 @@
+"""Memory and time to upload a folder of 1 GB, beside an upload of one small file."""
+
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+
+def upload(url, folder):
+    import asyncio
+    import logging
+
+    from airflow_sky.client.rest import RestClient
+    from airflow_sky.client.server import Identity, Server
+    from airflow_sky.jobs.prepare import prepare
+    from airflow_sky.spec.load import load_spec
+
+    async def send():
+        client = RestClient(Server(url), Identity(), logging.getLogger())
+        _, blob_id = await prepare(client, load_spec("workdir: .", base_dir=Path(folder)))
+        assert await client.has_blob(blob_id)
+
+    started = time.perf_counter()
+    asyncio.run(send())
+    print(f"{time.perf_counter() - started:.1f} s, peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB")
+
+
+def main():
+    from airflow_sky.sandbox import Sandbox
+
+    with tempfile.TemporaryDirectory() as root:
+        box, folder = Sandbox(Path(root, "sky")), Path(root, "files")
+        folder.mkdir()
+        try:
+            url = box.up(port=0).url
+            for label, sizes in (("one small file", [100]), ("1 GB in 5,001 files", [500_000_000] + [100_000] * 5000)):
+                for index, size in enumerate(sizes):
+                    with open(folder / str(index), "wb") as file:
+                        file.writelines(os.urandom(min(size, 10**6)) for _ in range(0, size, 10**6))
+                print(f"upload of {label}: ", end="", flush=True)
+                subprocess.run([sys.executable, __file__, url, folder], check=True)
+        finally:
+            box.down()
+
+
+if __name__ == "__main__":
+    upload(*sys.argv[1:]) if sys.argv[1:] else main()
