@@ -15,6 +15,7 @@ for name in [name for name in os.environ if name.startswith(("AIRFLOW__", "AIRFL
     del os.environ[name]
 os.environ.pop("AIRFLOW_CONFIG", None)
 os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-sky-tests-")
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # its handlers can crash a child that is started as another user
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
 atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)
 

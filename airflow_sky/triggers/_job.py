@@ -28,6 +28,9 @@ from airflow_sky.triggers._events import error_event, restore
 
 CURSOR_KEY = "_sky_log_cursor"
 
+# The jobs whose log this process has begun to show. A triggerer that gets a trigger back overwrites its own log of it.
+_begun: set[tuple[str, float]] = set()
+
 _SAVE_INTERVAL = 1.0
 _CANCEL_TIME = 25.0  # Airflow gives `on_kill` 30 s
 
@@ -68,6 +71,7 @@ class JobTrigger(BaseTrigger):
         except SkyError as error:
             event = error_event(error)
         self._fired = True
+        _begun.discard(self._key)
         yield TriggerEvent(event)
 
     async def on_kill(self) -> None:
@@ -84,6 +88,10 @@ class JobTrigger(BaseTrigger):
     async def cleanup(self) -> None:
         if not TRIGGERS_HAVE_ON_KILL and not self._fired:
             await self.on_kill()
+
+    @property
+    def _key(self) -> tuple[str, float]:
+        return self._ticket.name, self._ticket.launched_at
 
     @property
     def _task(self) -> TaskKey | None:
@@ -119,6 +127,9 @@ class JobTrigger(BaseTrigger):
             yield site
 
     async def _load_cursor(self) -> Cursor:
+        if self._key in _begun:
+            return {}
+        _begun.add(self._key)
         try:
             return dict((self._task and await asyncio.to_thread(xcom_get, self._task, CURSOR_KEY)) or {})
         except Exception as error:

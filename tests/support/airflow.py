@@ -51,7 +51,7 @@ class Airflow:
             "skypilot": {"deployment": deployment},
         }
         self.env = {
-            **os.environ,
+            **{name: value for name, value in os.environ.items() if not name.startswith("GRPC_")},
             "AIRFLOW_HOME": str(home),
             "AIRFLOW_CONN_SKYPILOT_DEFAULT": f'{{"conn_type": "skypilot", "host": "{sky_url}"}}',
             "AIRFLOW_CONN_SKYLET_DEFAULT": f"skylet://{skylet}",

@@ -181,6 +181,11 @@ class Case:
     def mark(self, state):
         self.task_api("PATCH", body={"new_state": state})
 
+    def wait_for_run(self):
+        """A task that is cleared just as its run ends is never scheduled again."""
+        ended = "SELECT state FROM dag_run WHERE dag_id = %s AND state IN ('success', 'failed')"
+        return wait_for(lambda: self.airflow.sql(ended, self.name), "the run to end", 500, 1)[0][0]
+
     def clear(self, *tasks):
         body = {"dag_run_id": RUN_ID, "task_ids": list(tasks or ["job"]), "dry_run": False, "only_failed": False}
         self.airflow.api("POST", f"/dags/{self.name}/clearTaskInstances", body)

@@ -5,9 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.case import RUN_ID
-from tests.support.waiting import wait_for
-
 EXAMPLES = Path(__file__).parents[2] / "dags_examples"
 
 # What the job of each task prints last.
@@ -28,12 +25,7 @@ def test_example(case, example):
     case.name = f"sky_{example}"
     case.airflow.wait_for_dag(case.name, f"{folder.name}/{example}.py")
     case.trigger()
-
-    def ended():
-        state = case.airflow.api("GET", f"/dags/{case.name}/dagRuns/{RUN_ID}")["state"]
-        return state in ("success", "failed") and state
-
-    assert wait_for(ended, "the run to end", 500, 2) == "success"
+    assert case.wait_for_run() == "success"
     expected = EXPECTED.get(example, {})
     assert {task: case.output(task)[-1] for task in expected} == expected
     others = case.airflow.sql("SELECT task_id FROM task_instance WHERE dag_id = %s AND state != 'success'", case.name)

@@ -241,6 +241,7 @@ def test_cleared_mid_run(case, variant):
 def test_cleared_after_success(case, variant):
     case.use(variant).run(case.script())
     case.expect("success", 1, "SUCCEEDED")
+    case.wait_for_run()
     case.clear()
     case.expect("success", 2, "SUCCEEDED", "SUCCEEDED")
 
@@ -258,6 +259,7 @@ def test_expanded_over_other_inputs(case, variant):
         SkyJobOperator.partial(task_id="job", spec=spec, deferrable={case.deferrable}, logs="off").expand(envs=shards())
     """)
     assert [case.wait_for_end(index=index) for index in (0, 1)] == ["success"] * 2
+    case.wait_for_run()
     inputs.write_text("c a")
     case.clear("shards", "job")
     assert [case.wait_for_end(index=index) for index in (0, 1)] == ["success"] * 2

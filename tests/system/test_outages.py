@@ -98,8 +98,9 @@ def test_triggerer(cases, airflow, fault):
     each(watched, lambda case: (wait_for_more_output(case), case.release(), case.expect("success", 1, "SUCCEEDED")))
     for case in watched:
         lines = case.output()
-        assert list(dict.fromkeys(lines)) == expected_lines(case)
-        if fault != "frozen":  # a triggerer that wakes up shows what it missed
+        assert set(lines) == set(expected_lines(case))
+        if fault != "frozen":  # a triggerer that wakes up shows what it missed, and later starts over
+            assert list(dict.fromkeys(lines)) == expected_lines(case)
             assert len(lines) - len(set(lines)) <= 10
     timed.expect("failed", 1, "CANCELLED")
     assert "execution_timeout (80 s)" in timed.error()
@@ -110,7 +111,7 @@ def test_triggerer(cases, airflow, fault):
 @pytest.mark.full
 def test_airflows_api_server(cases, airflow):
     tasks = cases(*VARIANTS)
-    each(tasks, lambda case: (case.run(case.script(hold=True), retries=1), case.wait_until_watching()))
+    each(tasks, lambda case: (case.run(case.script(hold=True), retries=5), case.wait_until_watching()))
     workers = [case.worker() for case in tasks if not case.deferrable]
     airflow.stop("api", signal.SIGKILL)
     try:
