@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow_sky.client.masking import Shape
 from airflow_sky.compat import AirflowNotFoundException, BaseHook
-from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.errors import SkyConfigError, SkyError, _MissingConnectionError
 
 # A role's keys differ each time that it is assumed, so a trigger or a later try can know them only by their shape.
 _AWS_SHAPES = [
@@ -65,7 +65,7 @@ def _connection(conn_id: Any) -> Any:
     try:
         return BaseHook.get_connection(str(conn_id))
     except AirflowNotFoundException:
-        raise SkyConfigError(f"`credentials` names the connection {conn_id!r}, which Airflow does not have.") from None
+        raise _MissingConnectionError(f"`credentials` names {conn_id!r}, which Airflow does not have.") from None
 
 
 def _extra(connection: Any) -> dict[str, Any]:

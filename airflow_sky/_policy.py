@@ -9,6 +9,7 @@ from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey, task_state
 from airflow_sky.jobs.reap import ENDED_STATES
 
+CLEARED = "the task was cleared"
 # Only a clear leads to these. Once the new try is under way, it cancels the older generation's job by itself.
 _CLEARED_STATES = frozenset({"restarting", "none"})
 
@@ -21,5 +22,5 @@ def reason_to_cancel(task: TaskKey, log: Log) -> str | None:
         log.warning("Airflow could not say why the task was stopped: %r", error)
         return None
     if state in _CLEARED_STATES:
-        return "the task was cleared"
+        return CLEARED
     return f"the task was set to {state}" if state in ENDED_STATES else None

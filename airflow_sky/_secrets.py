@@ -57,5 +57,11 @@ def render_text(template: str, context: Mapping[str, Any]) -> str:
     from jinja2 import StrictUndefined
     from jinja2.sandbox import SandboxedEnvironment
 
-    environment = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+    environment = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_not_none)
     return environment.from_string(template).render(context)
+
+
+def _not_none(value: Any) -> Any:
+    if value is None:
+        raise ValueError("it has no value")
+    return value

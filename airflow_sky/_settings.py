@@ -19,6 +19,20 @@ def outage_timeout() -> float:
     return _seconds("outage_timeout")
 
 
+def live_logs() -> int:
+    return _count("live_logs", 0)
+
+
+def launches_in_flight() -> int:
+    return _count("launches_in_flight", 1)
+
+
+def _count(name: str, least: int) -> int:
+    if not _get(name).isdecimal() or int(_get(name)) < least:
+        raise SkyConfigError(f"[skypilot] {name} must be a whole number from {least} up, not {_get(name)!r}.")
+    return int(_get(name))
+
+
 def _get(name: str) -> str:
     default = str(SETTINGS[name]["default"])
     return str(conf.get("skypilot", name, fallback=default) or default).strip()

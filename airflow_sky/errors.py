@@ -25,6 +25,10 @@ class SkyConfigError(SkyError):
     """An argument, a task file or a connection is wrong. Trying again cannot help."""
 
 
+class _MissingConnectionError(SkyConfigError):
+    """Airflow also says so when its secrets backend is down, so here trying again can help."""
+
+
 class SkyAuthError(SkyError):
     """The server refused the credentials, or wants a person to sign in."""
 

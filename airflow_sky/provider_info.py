@@ -62,6 +62,8 @@ SETTINGS = {
     ),
     "retry_timeout": _option("float", "600", "Seconds for which one call to SkyPilot is retried."),
     "outage_timeout": _option("float", "3600", "Seconds for which a waiting task bears with an unreachable server."),
+    "live_logs": _option("integer", "8", "Logs that one triggerer follows at once. Each holds 140 MB on the server."),
+    "launches_in_flight": _option("integer", "4", "A launch waits while the server is working on this many of ours."),
 }
 
 

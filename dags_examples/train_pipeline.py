@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from datetime import datetime, timedelta, timezone
 
-from airflow.providers.common.compat.sdk import DAG, task
+from airflow.providers.common.compat.sdk import DAG
 
-from airflow_sky.hooks import SkyHook
-from airflow_sky.operators import SkyJobOperator
+from airflow_sky.operators import SkyJobOperator, SkyPoolApplyOperator, SkyPoolDownOperator
 
 POOL = "evaluators"
 
@@ -21,14 +20,13 @@ with DAG(
     doc_md=__doc__,
     tags=["skypilot"],
 ):
-
-    @task
-    def pool_up():
-        SkyHook().pool_apply(POOL, spec={"resources": {"accelerators": "L4"}, "setup": "echo worker ready"}, workers=1)
-
-    @task
-    def pool_down():
-        SkyHook().pool_down(POOL)
+    pool_up = SkyPoolApplyOperator(
+        task_id="pool_up",
+        sky_pool=POOL,
+        spec={"resources": {"accelerators": "L4"}, "setup": "echo worker ready"},
+        workers=1,
+    )
+    pool_down = SkyPoolDownOperator(task_id="pool_down", sky_pool=POOL)
 
     preprocess = SkyJobOperator(
         task_id="preprocess",
@@ -53,6 +51,5 @@ with DAG(
         user_id="ml-team",
     )
 
-    up = pool_up()
-    up >> evaluate >> pool_down().as_teardown(setups=up)
+    pool_up >> evaluate >> pool_down.as_teardown(setups=pool_up)
     preprocess >> train >> evaluate

@@ -117,7 +117,7 @@ def _request_error(error: dict[str, Any], what: str, mask: Masker) -> SkyError:
     kind, message = str(error.get("type", "")), mask(plain(str(error.get("message", "no reason given")))).strip()
     if kind in ("RequestInterruptedError", "ConcurrentWorkerExhaustedError"):
         return RequestLost(one_line(message))
-    if kind == "InvalidSkyPilotConfigError":  # how it refuses a task that does not fit its schema
+    if kind == "InvalidSkyPilotConfigError" or re.match(r"Workspace .* does not exist", message):
         return SkyConfigError(f"SkyPilot could not {what}: {message}")
     if kind == "PermissionDeniedError":
         return SkyAuthError(f"SkyPilot does not allow this user to {what}: {message}")

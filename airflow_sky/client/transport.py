@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from airflow_sky.client.server import Identity, Server
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyError, SkyVersionError
 
 T = TypeVar("T")
+S = TypeVar("S")
 
 API_VERSION = 62  # SkyPilot 0.14.1
 OLDEST_API_VERSION, OLDEST_RELEASE = 50, "0.12.3"
@@ -37,6 +39,42 @@ class ServerInfo:
     authenticated: bool  # the server chose the user, from the credentials
 
 
+class Link:
+    """The connections to one server, and who we are to it. Clients that differ only in their log can share one."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._http: httpx.AsyncClient | None = None
+        self.info: ServerInfo | None = None
+
+    @property
+    def http(self) -> httpx.AsyncClient:
+        self._http = self._http or self._connect(self._server)
+        return self._http
+
+    async def aclose(self) -> None:
+        if self._http:
+            await self._http.aclose()
+
+    @staticmethod
+    def _connect(server: Server) -> httpx.AsyncClient:
+        headers = {
+            "User-Agent": f"airflow-sky/{__version__}",
+            "X-SkyPilot-API-Version": str(API_VERSION),
+            "X-SkyPilot-Version": f"airflow-sky {__version__}",
+        }
+        if server.authorization:
+            headers["Authorization"] = server.authorization
+        return httpx.AsyncClient(
+            base_url=server.url,
+            headers=headers,
+            verify=_trust(server),
+            timeout=_TIMEOUT,
+            # Shorter than uvicorn's 5 s, so that a launch is not sent on a connection that is being closed.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=3),
+        )
+
+
 class Transport:
     """Belongs to one event loop. Close it with `aclose`."""
 
@@ -50,34 +88,22 @@ class Transport:
     ) -> None:
         self.server, self.identity, self.log, self.retry_timeout = server, identity, log, retry_timeout
         self.mask = (mask or Masker()).including(server.secrets)
-        self._info: ServerInfo | None = None
-        headers = {
-            "User-Agent": f"airflow-sky/{__version__}",
-            "X-SkyPilot-API-Version": str(API_VERSION),
-            "X-SkyPilot-Version": f"airflow-sky {__version__}",
-        }
-        if server.authorization:
-            headers["Authorization"] = server.authorization
-        self._http = httpx.AsyncClient(
-            base_url=server.url,
-            headers=headers,
-            verify=_trust(server),
-            timeout=_TIMEOUT,
-            # Shorter than uvicorn's 5 s, so that a launch is not sent on a connection that is being closed.
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=3),
-        )
+        self.link = Link(server)
+
+    def twin(self: S) -> S:
+        return copy.copy(self)
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        await self.link.aclose()
 
     async def retry(self, call: Callable[[], Awaitable[T]], what: str, idempotent: bool = True) -> T:
         return await retrying(call, what=what, timeout=self.retry_timeout, log=self.log, idempotent=idempotent)
 
     async def info(self) -> ServerInfo:
         """Check, once, that this is a SkyPilot server that we can talk to, and learn who we are to it."""
-        if self._info is None:
-            self._info = await self.retry(self._handshake, "reach SkyPilot")
-        return self._info
+        if self.link.info is None:
+            self.link.info = await self.retry(self._handshake, "reach SkyPilot")
+        return self.link.info
 
     async def get(self, path: str, what: str, params: Mapping[str, Any] | None = None) -> Any:
         """Read a route that answers directly."""
@@ -163,7 +189,8 @@ class Transport:
 
     async def _send(self, method: str, path: str, stream: bool = False, **options: Any) -> httpx.Response:
         try:
-            response = await self._http.send(self._http.build_request(method, path, **options), stream=stream)
+            http = self.link.http
+            response = await http.send(http.build_request(method, path, **options), stream=stream)
             if response.status_code != 200:
                 await response.aread()
         except httpx.HTTPError as error:

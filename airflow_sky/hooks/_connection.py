@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from airflow_sky.client.server import Identity, Server
 from airflow_sky.compat import AirflowNotFoundException, BaseHook, mask_secret
-from airflow_sky.errors import SkyConfigError
+from airflow_sky.errors import SkyConfigError, _MissingConnectionError
 
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _LOCAL_PORT = 46580
@@ -20,7 +20,7 @@ def find_connection(hook: type[BaseHook] | BaseHook, conn_id: str, conn_type: st
         return hook.get_connection(conn_id)
     except AirflowNotFoundException:
         host = "the API server's URL" if conn_type == "skypilot" else "a cluster's head node"
-        raise SkyConfigError(
+        raise _MissingConnectionError(
             f"Airflow has no connection {conn_id!r}. Create it, with the type `{conn_type}` and {host} as "
             "its host. For a server to try things on, run `airflow-sky sandbox up`."
         ) from None

@@ -154,22 +154,15 @@ class SkyHook(HookBase["RestClient"]):
         update_mode: str = "rolling",
     ) -> None:
         """Create or update a pool, or resize it with ``workers`` alone. It returns before the workers are ready."""
-        from airflow_sky.jobs.prepare import prepare
+        from airflow_sky.jobs.pools import UPDATE_MODES, apply_pool
         from airflow_sky.jobs.source import find_spec
         from airflow_sky.spec.load import Overrides
 
-        if update_mode not in ("rolling", "blue_green"):
+        if update_mode not in UPDATE_MODES:
             raise SkyConfigError(f"update_mode must be 'rolling' or 'blue_green', not {update_mode!r}.")
-        if yaml_file is None and spec is None and workers is not None:
-            self._run(lambda client: client.pool_apply(sky_pool, None, workers, update_mode))
-            return
-        pool = find_spec(yaml_file, spec, Overrides(), self.log, pool=True)
-
-        async def apply(client: RestClient) -> None:
-            ready, blob_id = await prepare(client, pool)
-            await client.pool_apply(sky_pool, ready.to_pool_yaml(workers), None, update_mode, blob_id)
-
-        self._run(apply, pool.secrets)
+        resize = yaml_file is None and spec is None
+        pool = None if resize else find_spec(yaml_file, spec, Overrides(), self.log, pool=True)
+        self._run(lambda client: apply_pool(client, sky_pool, pool, workers, update_mode), pool.secrets if pool else ())
 
     def pool_status(self, sky_pool: str | None = None) -> list[dict[str, Any]]:
         """One pool or all of them, each with its workers under ``replica_info``. An unknown pool gives []."""

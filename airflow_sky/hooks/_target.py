@@ -25,6 +25,7 @@ class Target:
     conn_type: str | None = "skypilot"  # None: whichever the connection has
     cluster: str | None = None  # on an API server, this cluster's jobs in place of the managed ones
     managed: bool = False  # on a skylet, the managed jobs in place of its cluster's
+    down: bool = False  # whether `cluster` goes when its task ends
 
     def open(self, log: Log, mask: Masker) -> Site:
         """This asks Airflow for the connection, so on an event loop it belongs in a thread."""
@@ -55,7 +56,7 @@ class Target:
             raise SkyConfigError("`cluster` asks for a cluster's own job, so it cannot go with managed=True.")
         client = hook._client(log, mask, connection)
         if self.cluster:
-            return ClusterSite(client, self.cluster)
+            return ClusterSite(client, self.cluster, self.down)
         if controller := text(extras(connection).get("controller_conn_id")):
             from airflow_sky.jobs.controller import AssistedSite
 

@@ -8,13 +8,16 @@ from typing import Any
 import anyio
 
 from airflow_sky.client.rest import RestClient
+from airflow_sky.client.retry import Log
 from airflow_sky.client.skylet import SkyletClient
 from airflow_sky.errors import SkyError
-from airflow_sky.jobs.managed import FIELDS, ManagedSite, jobs_from_rows
+from airflow_sky.jobs.managed import FIELDS, ManagedSite, many_jobs
 from airflow_sky.jobs.model import JobState, Stage
+from airflow_sky.jobs.pace import Pace, Timer
 
 _PATIENCE = 10.0  # the API server is there to fall back on
 _REST_FOR = 60.0
+_MOST_VOUCHED = 50_000  # a triggerer's site can live for months
 
 
 class ControllerSite:
@@ -55,7 +58,7 @@ class ControllerSite:
         return f"the managed job table of {self.client}"
 
     async def _table(self, **filters: Any) -> list[JobState]:
-        return jobs_from_rows((await self.client.job_table(fields=FIELDS, **filters))["jobs"], self.mask)
+        return await many_jobs((await self.client.job_table(fields=FIELDS, **filters))["jobs"], self.mask)
 
 
 class AssistedSite(ManagedSite):
@@ -70,6 +73,18 @@ class AssistedSite(ManagedSite):
         self._controller = ControllerSite(skylet)
         self._vouched: dict[int, object] = {}
         self._retry_at = 0.0
+
+    @property
+    def sharing_key(self) -> object:
+        return super().sharing_key, str(self._controller)
+
+    def detach(self, log: Log, retry_timeout: float) -> None:
+        super().detach(log, retry_timeout)
+        self._controller.mask = self._controller.client.mask = self.mask
+        self._controller.client.log = log
+
+    def pace(self, job_ids: Sequence[int], interval: float) -> Pace:
+        return Timer(interval)
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         slow = super().states
@@ -92,6 +107,8 @@ class AssistedSite(ManagedSite):
         if jobs and len(jobs) >= least and all(self._vouched.get(job.job_id) == _identity(job) for job in jobs):
             return jobs
         jobs = await slow()
+        if len(self._vouched) > _MOST_VOUCHED:
+            self._vouched = {}
         self._vouched |= {job.job_id: _identity(job) for job in jobs}
         if jobs and (theirs := await self._try(fast)) is not None:
             self._compare(jobs, {job.job_id: job for job in theirs})

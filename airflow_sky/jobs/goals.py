@@ -22,11 +22,12 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Goal:
-    """Statuses to reach, or else exit codes to end with."""
+    """Statuses to reach, exit codes to end with, or a number of workers."""
 
     statuses: list[str] | None = None
     allowed_codes: list[int] | None = None
     skip_codes: list[int] | None = None
+    min_workers: int | None = None
 
     def check(self, managed: bool) -> None:
         known, kind = (MANAGED_STATUSES, "A managed job") if managed else (CLUSTER_STATUSES, "A cluster's job")

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import anyio
 
 from airflow_sky.client.retry import Unclear
-from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyUnavailableError
+from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError, SkyUnavailableError
 from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
 from airflow_sky.jobs.model import CANCELLED, SUCCEEDED, JobState
 from airflow_sky.jobs.owner import Owner
@@ -67,8 +67,13 @@ class Launcher:
     def may_have_launched(self) -> bool:
         return self._in_doubt or self._sending
 
-    async def launch(self, sender: Sender) -> Ticket:
+    async def launch(self, sender: Sender, start_timeout: float | None = None) -> Ticket:
         """Return the jobs that this try answers for, launching them unless an earlier send already has."""
+        with anyio.move_on_after(start_timeout):
+            return await self._launch(sender)
+        raise SkyTimeoutError(f"Job {sender.name} was not launched within start_timeout ({start_timeout:g} s).")
+
+    async def _launch(self, sender: Sender) -> Ticket:
         self._owner = replace(self._owner, spec_hash=sender.digest)
         deadline, pause, log = None, _FIRST_PAUSE, self._site.log
         while True:
@@ -184,4 +189,5 @@ class Launcher:
         adopted = owner.try_number != self._owner.try_number
         verb = f"Attaching to try {owner.try_number}'s" if adopted else "Launched"
         self._site.log.info("%s job %s (%s).", verb, ", ".join(map(str, job_ids)), name)
-        return Ticket(job_ids, name, owner.sent_at, workspace, adopted, self._in_doubt)
+        now = time.time()  # a send's own time is from before its upload
+        return Ticket(job_ids, name, owner.sent_at if adopted else now, workspace, adopted, self._in_doubt, now)

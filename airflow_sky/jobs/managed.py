@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
+import random
 import re
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import anyio
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.retry import Log
 from airflow_sky.client.text import one_line
+from airflow_sky.errors import SkyRequestError
 from airflow_sky.jobs.lines import lines_of
 from airflow_sky.jobs.model import MANAGED_STATUSES, JobState, Stage, is_final
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.pace import Hinted, Pace, Timer
 from airflow_sky.jobs.prepare import prepare
 from airflow_sky.spec.model import Spec
 
@@ -31,6 +38,11 @@ def jobs_from_rows(rows: Iterable[Row], mask: Masker) -> list[JobState]:
     """Group the queue's rows, one for each stage, into jobs by rising id."""
     ordered = sorted(rows, key=lambda row: (row["job_id"], row.get("task_id") or 0))
     return [_job(list(group), mask) for _, group in itertools.groupby(ordered, key=lambda row: row["job_id"])]
+
+
+async def many_jobs(rows: list[Row], mask: Masker) -> list[JobState]:
+    """A long table is read in a thread, so that a triggerer's loop stays free."""
+    return await asyncio.to_thread(jobs_from_rows, rows, mask) if len(rows) > 100 else jobs_from_rows(rows, mask)
 
 
 def _job(rows: list[Row], mask: Masker) -> JobState:
@@ -77,6 +89,20 @@ class ManagedSite:
         self.client, self.log, self.mask = client, client.log, client.mask
         self.workspace = client.identity.workspace
 
+    @property
+    def sharing_key(self) -> object:
+        return self.client.server, self.client.identity
+
+    def detach(self, log: Log, retry_timeout: float) -> None:
+        """Stop being any one task's."""
+        self.log = self.client.log = log
+        self.mask = self.client.mask = Masker(self.client.server.secrets)
+        self.client.retry_timeout = retry_timeout
+
+    def pace(self, job_ids: Sequence[int], interval: float) -> Pace:
+        """A job's events cost the server a tenth of what the queue does."""
+        return Hinted(interval, lambda: self.client.events(job_ids[0], 1)) if len(job_ids) == 1 else Timer(interval)
+
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         return await self._queue(job_ids=list(job_ids), all_users=True)
 
@@ -85,7 +111,12 @@ class ManagedSite:
         return [job for job in await self._queue(name_match=text, all_users=not mine) if text in job.name]
 
     async def live(self, pool: str | None = None) -> list[JobState]:
-        jobs = await self._queue(skip_finished=True, pool_match=pool, all_users=True)
+        try:
+            jobs = await self._queue(skip_finished=True, pool_match=pool, all_users=True, refresh=False)
+        except SkyRequestError as error:
+            if error.kind == "ClusterNotUpError":  # a controller stops only when it is idle, and should stay so
+                return []
+            raise
         return [job for job in jobs if not job.ended and pool in (None, job.pool)]
 
     async def in_flight(self, key: str) -> bool:
@@ -112,8 +143,8 @@ class ManagedSite:
     def __str__(self) -> str:
         return self.client.server.url
 
-    async def _queue(self, **filters: Any) -> list[JobState]:
-        return jobs_from_rows((await self.client.queue(fields=FIELDS, refresh=True, **filters))["jobs"], self.mask)
+    async def _queue(self, refresh: bool = True, **filters: Any) -> list[JobState]:
+        return await many_jobs((await self.client.queue(fields=FIELDS, refresh=refresh, **filters))["jobs"], self.mask)
 
 
 @dataclass
@@ -122,19 +153,33 @@ class ManagedSender:
     spec: Spec
     name: str
     pool: str | None = None
+    ranks: int = 1
+    most_in_flight: int | None = None
 
     @property
     def digest(self) -> str:
-        return self.spec.digest
+        return self.spec.digest + (f"x{self.ranks}" if self.ranks > 1 else "")
 
     async def submit(self, owner: Owner) -> str:
         await self._warn()
         spec, blob_id = await prepare(self.client, self.spec)
-        task = spec.to_yaml(self.name, owner.to_metadata())
-        return await self.client.submit_launch(task, f"airflow-sky {self.name}", self.pool, blob_id)
+        await self._wait_for_room()
+        task = spec.to_yaml(self.name, replace(owner, ranks=self.ranks).to_metadata())
+        return await self.client.submit_launch(task, self.name, self.pool, blob_id, self.ranks)
 
     async def finish(self, receipt: str) -> list[int]:
         return await self.client.launched(receipt)
+
+    async def _wait_for_room(self) -> None:
+        """Launches share the server's workers with everyone's status calls and cancels."""
+        give_up, pause = anyio.current_time() + self.client.retry_timeout, 1.0
+        while self.most_in_flight and anyio.current_time() < give_up:
+            if (count := len(await self.client.launches_in_flight())) < self.most_in_flight:
+                return
+            if pause == 1:
+                self.client.log.info("Waiting to launch: SkyPilot is still working on %d others of ours.", count)
+            await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+            pause = min(pause * 1.5, 10)
 
     async def _warn(self) -> None:
         """Say where SkyPilot will, in silence, do something other than what was asked."""

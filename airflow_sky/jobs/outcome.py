@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from airflow_sky.jobs.model import CANCELLED, FAILED, SUCCEEDED, JobState
 from airflow_sky.jobs.output import OutputReader
@@ -30,13 +30,29 @@ class Outcome:
     duration: float | None
     message: str
     timed_out: bool = False
+    ended_at: float | None = None
+    rank_codes: list[list[int]] = field(default_factory=list)  # of the ranks that failed, if there are several
+
+    def asks_to_skip(self, skip_codes: Collection[int]) -> bool:
+        return all(asks_to_skip(self.status, codes, skip_codes) for codes in [self.exit_codes, *self.rank_codes])
 
 
 def judge(jobs: Sequence[JobState], reader: OutputReader, controller_log: list[str], late: str | None) -> Outcome:
     """The outcome comes from status alone. The log only adds to what is said about it."""
-    job = min(jobs, key=lambda job: (job.status == SUCCEEDED, job.status == CANCELLED))
-    codes = job.exit_codes or (reader.exit_codes(job) if job.status in (FAILED, "FAILED_SETUP") else None)
+
+    def codes_of(job: JobState) -> Sequence[int]:
+        return job.exit_codes or (reader.exit_codes(job) if job.status in (FAILED, "FAILED_SETUP") else None) or ()
+
+    job = min(jobs, key=lambda job: (job.status == SUCCEEDED, job.status == CANCELLED, job.status == FAILED))
+    codes = codes_of(job)
     parts = [late or describe(job, codes)]
+    failed = {rank: it for rank, it in enumerate(jobs) if it.status != SUCCEEDED} if len(jobs) > 1 else {}
+    if failed and not late:
+        each = [
+            f"{rank} (job {it.job_id}, {it.status}{f' {list(c)}' if (c := codes_of(it)) else ''})"
+            for rank, it in failed.items()
+        ]
+        parts.insert(0, f"{len(failed)} of {len(jobs)} ranks did not succeed: {', '.join(each)}.")
     if job.status != SUCCEEDED:
         for title, lines in (("Last log lines:", reader.tail(job)), ("SkyPilot's own log:", controller_log)):
             parts += [title, *(f"    {line}" for line in lines)] if lines else []
@@ -47,6 +63,8 @@ def judge(jobs: Sequence[JobState], reader: OutputReader, controller_log: list[s
         duration=max((job.duration for job in jobs if job.duration is not None), default=None),
         message="\n".join(parts),
         timed_out=late is not None,
+        ended_at=job.deciding.ended_at,
+        rank_codes=[list(codes_of(it)) for it in failed.values()],
     )
 
 

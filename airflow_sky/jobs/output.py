@@ -9,7 +9,8 @@ import asyncio
 import re
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
+from typing import NamedTuple
 
 import anyio
 
@@ -37,10 +38,18 @@ _LONGEST_PAUSE = 30.0
 _FINAL_READ_ATTEMPTS, _FINAL_READ_SILENCE = 3, 120.0
 
 
+class Ration(NamedTuple):
+    """How many logs a process may follow, and how many it may read whole, at once."""
+
+    live: asyncio.Semaphore
+    final: asyncio.Semaphore
+
+
 class OutputReader:
-    def __init__(self, site: Site, cursor: Cursor | None) -> None:
+    def __init__(self, site: Site, cursor: Cursor | None, ration: Ration | None = None) -> None:
         """With no cursor, nothing is shown."""
         self._site, self._cursor, self._silent = site, {} if cursor is None else cursor, cursor is None
+        self._ration = ration
         self._tails: dict[str, deque[str]] = {}
         self._exit_codes: dict[str, tuple[int, ...]] = {}
         self._job: JobState | None = None
@@ -68,8 +77,21 @@ class OutputReader:
             if attempt != _attempt(_current(job)):
                 scope.cancel()  # the server's link to a lost node can hang while its heartbeats go on
 
-    async def follow(self, look: Callable[[], Awaitable[list[JobState]]]) -> None:
-        """Show output as it is written, until cancelled. Each attempt of each stage gets a stream of its own."""
+    async def follow(self, look: Callable[[], Awaitable[list[JobState]]], rationed: bool = False) -> None:
+        """Show output as it is written, until cancelled."""
+        if not (rationed and self._ration):
+            return await self._follow(look)
+        while not (self._job and _has_output(_current(self._job))):
+            self._changed.clear()
+            await self._changed.wait()
+        if self._ration.live.locked():
+            self._site.log.info("The job's log comes when it ends, or when its turn does ([skypilot] live_logs).")
+        async with self._ration.live:
+            self._changed.set()
+            await self._follow(look)
+
+    async def _follow(self, look: Callable[[], Awaitable[list[JobState]]]) -> None:
+        """Each attempt of each stage gets a stream of its own."""
         complete, pause = None, 1.0
         while True:
             await self._changed.wait()
@@ -98,7 +120,8 @@ class OutputReader:
                 continue
             for attempt in range(1, _FINAL_READ_ATTEMPTS + 1):
                 try:
-                    await self._copy(job, stage, None)
+                    async with self._ration.final if self._ration else nullcontext():
+                        await self._copy(job, stage, None)
                     break
                 except SkyError as error:
                     self._site.log.warning("The log of job %s could not be read to its end: %s", job, error)

@@ -58,6 +58,10 @@ class Owner:
             readable = f"job-{readable}".rstrip("-")
         return f"{readable}{index}-{self.key}"
 
+    def cluster_name(self) -> str:
+        """The same for every try, so that each finds what the one before has left."""
+        return self.job_name(self.task_id[:20]).lower()
+
     def to_metadata(self) -> dict[str, str]:
         """One string, because gRPC carries a job's metadata as a map of strings."""
         return {METADATA_KEY: json.dumps({"format": _FORMAT, **asdict(self)}, separators=(",", ":"))}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from airflow_sky.errors import SkyConfigError, SkyNotFoundError
 from airflow_sky.jobs.model import JobState
@@ -11,7 +11,7 @@ from airflow_sky.jobs.site import Site, states_of
 
 @dataclass(frozen=True)
 class Selection:
-    """Ids, a name or a pool. With ids, a name is what the jobs must be called.
+    """Ids, a name or a pool.
 
     It is stored in triggers, so fields are only ever added.
     """
@@ -20,6 +20,7 @@ class Selection:
     name: str | None = None
     submitted_after: float | None = None
     pool: str | None = None
+    names: dict[str, str] = field(default_factory=dict)  # what the jobs must be called, by id, where that is known
 
     async def current(self, site: Site) -> list[JobState]:
         """The jobs with these ids, or the newest of this name if there is one yet."""
@@ -46,9 +47,9 @@ class Selection:
     async def _by_id(self, site: Site, job_ids: list[int]) -> list[JobState]:
         jobs = await states_of(site, job_ids)
         for job in jobs:
-            if self.name not in (None, job.name):
+            if (name := self.names.get(str(job.job_id), job.name)) != job.name:
                 raise SkyNotFoundError(
-                    f"Job {job.job_id} on {site} is {job.name}, not {self.name}. Check that this task has the "
+                    f"Job {job.job_id} on {site} is {job.name}, not {name}. Check that this task has the "
                     "connection of the task that launched it. A job table that is rebuilt hands out its ids again."
                 )
         return jobs

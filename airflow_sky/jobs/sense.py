@@ -10,11 +10,21 @@ import anyio
 
 from airflow_sky.errors import SkyNotFoundError, SkyVersionError
 from airflow_sky.jobs.goals import MISSED, Goal, Verdict
+from airflow_sky.jobs.managed import ManagedSite
 from airflow_sky.jobs.model import FAILED, JobState
 from airflow_sky.jobs.output import OutputReader
+from airflow_sky.jobs.pace import Timer, pace_of
+from airflow_sky.jobs.pools import PoolSense
 from airflow_sky.jobs.selection import Selection
 from airflow_sky.jobs.site import Site
 from airflow_sky.jobs.watch import CLEAN_UP_WAIT, Waiting, watch
+
+
+def sense(site: Site, selection: Selection, goal: Goal) -> Sense | PoolSense:
+    if goal.min_workers is None:
+        return Sense(site, selection, goal)
+    assert isinstance(site, ManagedSite)
+    return PoolSense(site, str(selection.pool), goal.min_workers)
 
 
 class Sense:
@@ -28,9 +38,10 @@ class Sense:
     async def wait(self, interval: float, timeout: float, *, once: bool = False) -> Verdict | None:
         """None if there is no verdict in ``timeout`` seconds, or with ``once`` after the first look that succeeds."""
         waiting = Waiting(poll_interval=interval, outage_timeout=float("inf"))
+        pace = Timer(interval) if once else pace_of(self._site, self._selection.job_ids, interval)
         with anyio.move_on_after(timeout):
             try:
-                await watch(self._look, lambda jobs: once or self._verdict is not None, waiting, self._site.log)
+                await watch(self._look, lambda jobs: once or self._verdict is not None, waiting, self._site.log, pace)
             except SkyNotFoundError as error:
                 return Verdict(MISSED, str(error))
         return self._verdict

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 
@@ -23,12 +22,14 @@ from airflow_sky.errors import (
 from airflow_sky.jobs.cancel import cancel_ticket
 from airflow_sky.jobs.model import FAILED, JobState
 from airflow_sky.jobs.outcome import Outcome, judge
-from airflow_sky.jobs.output import Cursor, OutputReader
+from airflow_sky.jobs.output import Cursor, OutputReader, Ration
+from airflow_sky.jobs.pace import Pace, pace_of
 from airflow_sky.jobs.site import Site, Ticket
 
+T = TypeVar("T")
 Look = Callable[[], Awaitable[list[JobState]]]
 
-CLEAN_UP_WAIT, _CLEAN_UP_POLL = 180.0, 3.0
+CLEAN_UP_WAIT = 180.0
 _CANCEL_WAIT = 120.0
 _LOG_WAIT = 60.0
 
@@ -43,24 +44,25 @@ class Waiting:
     start_timeout: float | None = None
     execution_timeout: float | None = None
     deadline: float | None = None  # when the execution timeout runs out
+    rationed: bool = False  # whether a live log waits its turn in a triggerer
 
 
-async def watch(look: Look, until: Callable[[list[JobState]], bool], waiting: Waiting, log: Log) -> list[JobState]:
+async def watch(
+    look: Look, until: Callable[[list[JobState]], bool], waiting: Waiting, log: Log, pace: Pace
+) -> list[JobState]:
     """Look at jobs until they meet a condition, and tell the log how they get on."""
     seen: dict[int, JobState] = {}
     while True:
-        jobs = await patiently(look, waiting, log)
+        await pace(bool(seen) and all(job.ended for job in seen.values()))
+        jobs = await patiently(look, waiting, log, pace)
         for job in jobs:
             _report(seen.get(job.job_id), job, log)
             seen[job.job_id] = job
         if until(jobs):
             return jobs
-        over = bool(jobs) and all(job.ended for job in jobs)
-        interval = min(waiting.poll_interval, _CLEAN_UP_POLL) if over else waiting.poll_interval
-        await asyncio.sleep(interval * random.uniform(0.9, 1))
 
 
-async def patiently(look: Look, waiting: Waiting, log: Log) -> list[JobState]:
+async def patiently(look: Callable[[], Awaitable[T]], waiting: Waiting, log: Log, pace: Pace) -> T:
     """One look, repeated through an outage. The job goes on whether we can see it or not."""
     problem = "the server did not answer"
     with anyio.move_on_after(waiting.outage_timeout):
@@ -70,15 +72,17 @@ async def patiently(look: Look, waiting: Waiting, log: Log) -> list[JobState]:
             except (SkyUnavailableError, SkyRequestError, SkyProtocolError) as error:
                 problem = str(error)
                 log.warning("The job's status is not available, and the job is left as it is. %s", error)
-                await asyncio.sleep(waiting.poll_interval)
+                await pace(False)
     raise SkyUnavailableError(
         f"The job's status has been unavailable for {waiting.outage_timeout:g} s ([skypilot] outage_timeout): {problem}"
     )
 
 
-async def see_through(site: Site, ticket: Ticket, waiting: Waiting, cursor: Cursor) -> Outcome:
+async def see_through(
+    site: Site, ticket: Ticket, waiting: Waiting, cursor: Cursor, ration: Ration | None = None
+) -> Outcome:
     """Watch a try's jobs to their end, with their output, and cancel them if they run out of time."""
-    reader = OutputReader(site, None if waiting.logs == "off" else cursor)
+    reader = OutputReader(site, None if waiting.logs == "off" else cursor, ration)
     try:
         jobs, late = await _wait_for_end(site, ticket, waiting, reader), None
     except SkyTimeoutError as error:
@@ -118,9 +122,9 @@ async def _wait_for_end(site: Site, ticket: Ticket, waiting: Waiting, reader: Ou
             )
         return False
 
-    async with beside(reader.follow(look) if waiting.logs == "live" else None, site.log):
+    async with beside(reader.follow(look, waiting.rationed) if waiting.logs == "live" else None, site.log):
         with anyio.move_on_after(None if waiting.deadline is None else waiting.deadline - time.time()) as limit:
-            return await watch(look, over, waiting, site.log)
+            return await watch(look, over, waiting, site.log, pace_of(site, ticket.job_ids, waiting.poll_interval))
     raise execution_timeout(ticket, waiting.execution_timeout)
 
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 from airflow_sky.compat import AirflowFailException
-from airflow_sky.errors import SkyConfigError
+from airflow_sky.errors import SkyConfigError, _MissingConnectionError
+
+
+def is_bad_input(error: BaseException) -> bool:
+    return isinstance(error, SkyConfigError) and not isinstance(error, _MissingConnectionError)
 
 
 @contextmanager
@@ -16,7 +21,9 @@ def no_retry_on_bad_input() -> Iterator[None]:
     try:
         yield
     except SkyConfigError as error:
-        raise AirflowFailException(str(error)) from error
+        if is_bad_input(error):
+            raise AirflowFailException(str(error)) from error
+        raise
 
 
 def airflows_resources() -> SkyConfigError:
@@ -30,11 +37,24 @@ def seconds(name: str, value: Any) -> float:
     return float(number)
 
 
-def whole_number(name: str, value: Any) -> int:
+def whole_number(name: str, value: Any, least: int = 0) -> int:
     """A rendered template is text."""
-    if isinstance(value, bool) or not str(value).strip().isdecimal():
-        raise SkyConfigError(f"{name} must be a whole number, not {value!r}.")
+    if isinstance(value, bool) or not str(value).strip().isdecimal() or int(value) < least:
+        raise SkyConfigError(f"{name} must be a whole number{f' from {least} up' if least else ''}, not {value!r}.")
     return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):  # the text "False" would count as true
+        raise SkyConfigError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
+def name(argument: str, value: Any) -> str:
+    """A pool's or a cluster's."""
+    if not isinstance(value, str) or not re.fullmatch(r"[a-zA-Z]([-_.a-zA-Z0-9]*[a-zA-Z0-9])?", value):
+        raise SkyConfigError(f"{argument} must start with a letter, and hold letters, digits and -_. only: {value!r}.")
+    return value
 
 
 def exit_codes(name: str, value: Any) -> frozenset[int]:

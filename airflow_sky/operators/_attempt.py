@@ -11,23 +11,30 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from airflow_sky import _settings
-from airflow_sky._policy import reason_to_cancel
+from airflow_sky._policy import CLEARED, reason_to_cancel
 from airflow_sky.client.masking import Masker
 from airflow_sky.compat import (
     AirflowSkipException,
     AirflowTaskTimeout,
     TaskDeferred,
     TaskKey,
-    mask_secret,
     xcom_get,
     xcom_set,
 )
-from airflow_sky.errors import SkyConfigError, SkyError, SkyJobFailedError, SkyNotFoundError, SkyTimeoutError
+from airflow_sky.errors import (
+    SkyConfigError,
+    SkyError,
+    SkyJobFailedError,
+    SkyNotFoundError,
+    SkyRequestError,
+    SkyTimeoutError,
+)
 from airflow_sky.jobs.background import background
 from airflow_sky.jobs.cancel import cancel_ticket
+from airflow_sky.jobs.cluster import release
 from airflow_sky.jobs.launch import Launcher, Superseded
 from airflow_sky.jobs.model import CANCELLED, SUCCEEDED
-from airflow_sky.jobs.outcome import Outcome, asks_to_skip
+from airflow_sky.jobs.outcome import Outcome
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.site import Ticket
 from airflow_sky.jobs.watch import Waiting, execution_timeout, see_through
@@ -38,6 +45,7 @@ from airflow_sky.triggers._job import JobTrigger
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
+    from airflow_sky.hooks._target import Target
     from airflow_sky.operators._base import JobOperatorBase, Work
 
 T = TypeVar("T")
@@ -46,6 +54,7 @@ T = TypeVar("T")
 WATCH_KEY = "_sky_watch"
 
 _CANCEL_TIME = 50.0  # a killed task has 60 s on Airflow 2. It has 5 s on Airflow 3, so the cancel goes out first.
+_CANCEL_SHOWS_WITHIN = 300.0  # 15 s for the controller to notice, and then the cluster has to go
 _BACKSTOP = timedelta(minutes=5)  # Airflow's own timeout on the trigger, after the one that the trigger keeps
 
 
@@ -62,6 +71,12 @@ def _retry_on_any_error() -> Iterator[None]:
         raise SkyError(str(error)) from error
 
 
+def _was_doomed(ticket: Ticket, outcome: Outcome) -> bool:
+    """Whether a job that this try attached to had already been cancelled. A later cancel is someone's decision."""
+    soon = outcome.ended_at is None or outcome.ended_at < ticket.attached_at + _CANCEL_SHOWS_WITHIN
+    return ticket.adopted and outcome.status == CANCELLED and not outcome.timed_out and soon
+
+
 class Attempt:
     def __init__(self, operator: JobOperatorBase, context: Context) -> None:
         self._operator, self._context, self._log = operator, context, operator.log
@@ -75,7 +90,7 @@ class Attempt:
         with arguments.no_retry_on_bad_input():
             waiting, work = self._prepare()
             with self._guarded(work):
-                ticket = self._launch()
+                ticket = self._launch(waiting)
                 if not self._operator.wait_for_completion:
                     self._cancel_surplus(ticket)
                     return self._summary(ticket, None)
@@ -92,7 +107,13 @@ class Attempt:
         self._ticket = ticket
         # The spec is read again only if it is needed, so that a file that has since gone cannot fail a finished job.
         unread = bool(event and event.get("unread"))
-        relaunch = ticket.adopted and event and event.get("outcome", {}).get("status") == CANCELLED
+        relaunch = bool(event and "outcome" in event and _was_doomed(ticket, restore(Outcome, event["outcome"])))
+        if unread and not relaunch:
+            try:
+                self._work  # noqa: B018
+            except Exception as problem:
+                self._log.warning("The job's log is not shown, as its secrets cannot be read to mask it: %s", problem)
+                unread = False
         with arguments.no_retry_on_bad_input():
             with self._guarded(self._work if unread or relaunch else None):
                 if event is None:
@@ -117,10 +138,12 @@ class Attempt:
                 self._launcher = self._new_launcher()
                 raise
 
-    def _launch(self) -> Ticket:
+    def _launch(self, waiting: Waiting) -> Ticket:
         self._ticket = None
         launcher = self._launcher = self._new_launcher()
-        ticket = self._ticket = self._run(lambda: launcher.launch(self._work.sender(self._site, self._owner)))
+        sender = self._work.sender(self._site, self._owner)
+        limit = waiting.start_timeout if self._target.cluster else None  # a cluster's launch waits for its machines
+        ticket = self._ticket = self._run(lambda: launcher.launch(sender, limit))
         self._checked = True
         if url := self._site.url(ticket.job_ids[0]):
             self._log.info("The job in SkyPilot's dashboard: %s", url)
@@ -143,7 +166,7 @@ class Attempt:
                 "The job's log will come at its end: a trigger cannot mask a secret that is not a reference."
             )
         trigger = JobTrigger(
-            asdict(self._operator._target()),
+            asdict(self._target),
             **stored,
             secrets=self._work.references,
             credentials=self._work.credentials,
@@ -153,10 +176,11 @@ class Attempt:
         raise TaskDeferred(trigger=trigger, method_name="resume_execution", timeout=timeout)
 
     def _after_watching(self, ticket: Ticket, waiting: Waiting, outcome: Outcome) -> Outcome:
-        if ticket.adopted and outcome.status == CANCELLED and not outcome.timed_out:
+        if _was_doomed(ticket, outcome):
             self._log.info("The job had been cancelled before this try attached to it, so a new one is launched.")
-            return self._wait(self._launch(), waiting)
+            return self._wait(self._launch(waiting), waiting)
         self._cancel_surplus(ticket)
+        self._run(lambda: release(self._site))
         return outcome
 
     def _trigger_failed(self, ticket: Ticket, waiting: Waiting, error: Any, traceback: list[str] | None) -> NoReturn:
@@ -180,7 +204,7 @@ class Attempt:
         assert self._ticket is not None
         summary = self._summary(self._ticket, outcome)
         skip_codes = arguments.exit_codes("skip_on_exit_code", self._operator.skip_on_exit_code)
-        skip = not outcome.timed_out and asks_to_skip(outcome.status, outcome.exit_codes, skip_codes)
+        skip = not outcome.timed_out and outcome.asks_to_skip(skip_codes)
         if outcome.status == SUCCEEDED and not skip:
             return summary
         self._publish(summary)
@@ -209,7 +233,7 @@ class Attempt:
     @contextmanager
     def _guarded(self, work: Work | None) -> Iterator[None]:
         """Connect, and decide what becomes of the job if the block does not see it to its end."""
-        self._site = self._operator._target().open(self._log, Masker(work.secrets if work else ()))
+        self._site = self._target.open(self._log, Masker(work.secrets if work else ()))
         with background(self._site.aclose) as self._loop:
             try:
                 yield
@@ -222,10 +246,16 @@ class Attempt:
 
     def _leave_or_cancel(self, error: BaseException) -> None:
         if self._ticket is None and not (self._launcher and self._launcher.may_have_launched):
+            if isinstance(error, SkyRequestError):  # a launch that failed can leave half a cluster
+                self._loop.run(lambda: release(self._site))
             return
         if isinstance(error, AirflowTaskTimeout | SkyTimeoutError):
             why: str | None = "it ran out of time"
-        elif isinstance(error, SkyConfigError | KeyboardInterrupt) or self._ti.try_number > self._ti.max_tries:
+        elif (
+            arguments.is_bad_input(error)
+            or isinstance(error, KeyboardInterrupt)
+            or self._ti.try_number > self._ti.max_tries
+        ):
             why = "the task has stopped, and will not be retried"
         else:
             why = reason_to_cancel(self._task, self._log)
@@ -238,6 +268,8 @@ class Attempt:
             self._log.warning("The job may still be running, as its cancel was not confirmed: %r", failure)
 
     async def _cancel(self, why: str) -> None:
+        if why != CLEARED and await release(self._site):
+            return
         if self._ticket:
             await cancel_ticket(self._site, self._ticket, why, _CANCEL_TIME, checked=self._checked)
         if self._launcher and (self._ticket is None or self._ticket.in_doubt):
@@ -253,10 +285,11 @@ class Attempt:
 
     @cached_property
     def _work(self) -> Work:
-        work = self._operator._work(self._context)
-        for secret in Masker(work.secrets).values:
-            mask_secret(secret)
-        return work
+        return self._operator._work(self._context)
+
+    @cached_property
+    def _target(self) -> Target:
+        return self._operator._target(self._task)
 
     @cached_property
     def _owner(self) -> Owner:
@@ -277,8 +310,8 @@ class Attempt:
         operator = self._operator
         arguments.exit_codes("skip_on_exit_code", operator.skip_on_exit_code)
         logs = arguments.one_of("logs", operator.logs, ("auto", "live", "final", "off"))
-        if logs == "auto":  # each live log holds about 140 MB of the server's memory
-            logs = "final" if self._task.map_index >= 0 else "live"
+        if rationed := logs == "auto":  # each live log holds about 140 MB of the server's memory
+            logs = "final" if self._task.map_index >= 0 or self._work.ranks > 1 else "live"
         start = operator.start_timeout
         # Airflow times a blocking task by itself, and on Airflow 3 it does not time a deferred one at all.
         limit = (
@@ -288,6 +321,7 @@ class Attempt:
             poll_interval=arguments.seconds("poll_interval", operator.poll_interval),
             outage_timeout=_settings.outage_timeout(),
             logs=logs,
+            rationed=rationed,
             start_timeout=None if start is None else arguments.seconds("start_timeout", start),
             execution_timeout=limit,
             deadline=None if limit is None else time.time() + limit,

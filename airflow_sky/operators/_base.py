@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.compat import BaseOperator, conf
+from airflow_sky.compat import conf
+from airflow_sky.operators._mixins import TextOperator
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from airflow_sky.compat import Context
+    from airflow_sky.compat import Context, TaskKey
     from airflow_sky.hooks._target import Target
     from airflow_sky.jobs.owner import Owner
     from airflow_sky.jobs.site import Sender, Site
@@ -28,10 +29,20 @@ class Work:
     secrets: list[str] = field(default_factory=list, repr=False)
     references: list[str] | None = field(default_factory=list)  # templates for all the secrets, if each has one
     credentials: dict[str, str] = field(default_factory=dict)  # connection ids, by cloud
+    ranks: int = 1
 
 
-class JobOperatorBase(BaseOperator):
-    """A subclass says where its job runs and what it is. The rest is in `Attempt`."""
+class JobOperatorBase(TextOperator):
+    """A subclass says where its job runs and what it is. The rest is in `Attempt`.
+
+    :param wait_for_completion: If False, the task ends once the job is launched.
+    :param deferrable: Wait in the triggerer, and free the worker.
+    :param poll_interval: Seconds between looks at the job's status.
+    :param start_timeout: Cancel the job and fail if it has not started this long after its launch.
+    :param skip_on_exit_code: Exit codes of the job's command that skip the task.
+    :param logs: When the job's output is copied to the task's log: ``live``, ``final``, ``off``, or ``auto``,
+        which is ``final`` for mapped tasks and ranks, and otherwise ``live`` as far as the triggerer's ration goes.
+    """
 
     ui_color = "#d6ecff"
 
@@ -68,17 +79,11 @@ class JobOperatorBase(BaseOperator):
         kwargs = next_kwargs or {}
         return Attempt(self, context).resume(kwargs.get("event"), kwargs.get("error"), kwargs.get("traceback"))
 
-    def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
-        """Text that holds no template stays as typed. Jinja would change its line ends, and choke on ``${#a}``."""
-        if isinstance(content, str) and "{{" not in content and "{%" not in content:
-            return content
-        return super().render_template(content, *args, **kwargs)
-
     def on_kill(self) -> None:
         # This runs in a signal handler, where a call to Airflow can deadlock. The waiting thread acts on the flag.
         self._killed = True
 
-    def _target(self) -> Target:
+    def _target(self, task: TaskKey) -> Target:
         raise NotImplementedError
 
     def _work(self, context: Context) -> Work:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.compat import BaseOperator
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.operators import _arguments as arguments
+from airflow_sky.operators._mixins import WhoOperator
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
 
 
-class SkyCancelOperator(BaseOperator):
+class SkyCancelOperator(WhoOperator):
     """Cancels jobs, waits until they have stopped, and returns their ids. Give exactly one of the first three.
 
     :param job_id: An id, a list of ids, or the dict that a job operator returned. An empty list cancels nothing.
@@ -21,16 +21,11 @@ class SkyCancelOperator(BaseOperator):
     :param sky_pool: A pool, all of whose live jobs are cancelled.
     :param cluster: On a ``skypilot`` connection, means this cluster's jobs in place of managed jobs.
     :param managed: On a ``skylet`` connection, means managed jobs in place of its cluster's.
-    :param user_id: Whom to act as. The user and the workspace default to the connection's.
-    :param user_name: That user's name.
     :param workspace: Where a name or a pool is looked for. With none, every workspace that the user may see.
     :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``.
     """
 
-    template_fields: Sequence[str] = (
-        *("job_id", "job_name", "sky_pool", "cluster"),
-        *("user_id", "user_name", "workspace", "sky_conn_id"),
-    )
+    template_fields: Sequence[str] = (*WhoOperator.template_fields, "job_id", "job_name", "sky_pool", "cluster")
     ui_color = "#ffe3dc"
 
     def __init__(
@@ -41,10 +36,6 @@ class SkyCancelOperator(BaseOperator):
         sky_pool: str | None = None,
         cluster: str | None = None,
         managed: bool = False,
-        user_id: str | None = None,
-        user_name: str | None = None,
-        workspace: str | None = None,
-        sky_conn_id: str = "skypilot_default",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -53,10 +44,6 @@ class SkyCancelOperator(BaseOperator):
         self.sky_pool = sky_pool
         self.cluster = cluster
         self.managed = managed
-        self.user_id = user_id
-        self.user_name = user_name
-        self.workspace = workspace
-        self.sky_conn_id = sky_conn_id
         # An id from a task that pushed none arrives as None. It must not hand the choice to a pool in default_args.
         self._given = sum(value is not None for value in (job_id, job_name, sky_pool))
 

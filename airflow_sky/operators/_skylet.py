@@ -11,7 +11,7 @@ from airflow_sky.operators import _arguments as arguments
 from airflow_sky.operators._base import JobOperatorBase, Work
 
 if TYPE_CHECKING:
-    from airflow_sky.compat import Context
+    from airflow_sky.compat import Context, TaskKey
     from airflow_sky.hooks._target import Target
     from airflow_sky.jobs.owner import Owner
     from airflow_sky.jobs.site import Sender, Site
@@ -46,7 +46,7 @@ class SkyletJobOperator(JobOperatorBase):
         self.envs = envs
         self.sky_conn_id = sky_conn_id
 
-    def _target(self) -> Target:
+    def _target(self, task: TaskKey) -> Target:
         from airflow_sky.hooks._target import Target
 
         return Target(self.sky_conn_id, conn_type="skylet")

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import jinja2
 
 from airflow_sky._credentials import credential_masks, credentials_for
 from airflow_sky._secrets import is_reference, render_secrets, render_text
+from airflow_sky.client.masking import Masker
+from airflow_sky.compat import mask_secret
 from airflow_sky.errors import SkyConfigError, SkyError
-from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.site import Sender, Site
 from airflow_sky.jobs.source import find_spec
 from airflow_sky.operators import _arguments as arguments
-from airflow_sky.operators._base import Work
 from airflow_sky.spec.load import Overrides
 from airflow_sky.spec.model import Spec
 
@@ -24,7 +24,15 @@ if TYPE_CHECKING:
     from airflow_sky.compat import Context
 
 
-def describe_work(task: Any, context: Context, sender: Callable[[Spec, Site, Owner], Sender]) -> Work:
+@dataclass(frozen=True)
+class What:
+    spec: Spec
+    masks: list[str] = field(repr=False)
+    references: list[str] | None  # templates for all the secrets, if each has one
+    credentials: dict[str, str]
+
+
+def read_what(task: Any, context: Context, *, resources: Mapping[str, Any] | None = None, pool: bool = False) -> What:
     if task.resources is not None:  # a mapped task's are out of reach when the DAG is parsed
         raise arguments.airflows_resources()
     templates, conn_ids = task.secrets or {}, dict(arguments.mapping("credentials", task.credentials))
@@ -33,13 +41,20 @@ def describe_work(task: Any, context: Context, sender: Callable[[Spec, Site, Own
     overrides = Overrides(
         envs={**cloud.envs, **arguments.mapping("envs", task.envs)},
         secrets={**cloud.secrets, **secrets},
-        resources=arguments.mapping("sky_resources", task.sky_resources),
+        resources={**arguments.mapping("sky_resources", task.sky_resources), **(resources or {})},
         num_nodes=None if task.num_nodes is None else arguments.whole_number("num_nodes", task.num_nodes),
         prelude=cloud.prelude,
     )
     render = functools.partial(_render, task, context) if task.render_yaml else None
     spec = find_spec(
-        task.yaml_file, task.spec, overrides, task.log, folder=task.dag.folder, base_dir=task.base_dir, render=render
+        task.yaml_file,
+        task.spec,
+        overrides,
+        task.log,
+        folder=task.dag.folder,
+        base_dir=task.base_dir,
+        render=render,
+        pool=pool,
     )
     references = {name: template for name, template in templates.items() if is_reference(template)}
     literal = not {*cloud.secrets.values(), *(secrets[name] for name in references)}.issuperset(spec.secrets)
@@ -49,7 +64,9 @@ def describe_work(task: Any, context: Context, sender: Callable[[Spec, Site, Own
             "Refer to a Variable or a connection in `secrets` instead, as in '{{ var.value.hf_token }}'."
         )
     masks = [*spec.secrets, *credential_masks(conn_ids)]
-    return Work(functools.partial(sender, spec), masks, None if literal else list(references.values()), conn_ids)
+    for secret in Masker(masks).values:
+        mask_secret(secret)
+    return What(spec, masks, None if literal else list(references.values()), conn_ids)
 
 
 def _render(task: Any, context: Context, text: str, origin: str) -> str:

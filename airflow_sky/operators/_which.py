@@ -20,7 +20,8 @@ def target_of(task: Any) -> Target:
     cluster = text(task.cluster)
     if task.cluster is not None and not cluster:
         raise SkyConfigError("`cluster` is empty. Leave it out to mean a managed job.")
-    return Target(task.sky_conn_id, task.user_id, task.user_name, task.workspace, None, cluster, bool(task.managed))
+    target: Target = task._where(conn_type=None, cluster=cluster, managed=bool(task.managed))
+    return target
 
 
 def selection_of(job_id: Any, job_name: Any, submitted_after: Any = None, sky_pool: Any = None) -> Selection:
@@ -28,8 +29,8 @@ def selection_of(job_id: Any, job_name: Any, submitted_after: Any = None, sky_po
         if job_name is not None or submitted_after is not None:
             raise SkyConfigError("job_id goes with neither job_name nor submitted_after.")
         found = list(_jobs(job_id))
-        names = {name for _, name in found}
-        return Selection(sorted({number for number, _ in found}), names.pop() if len(names) == 1 else None)
+        names = {str(number): name for number, name in found if name}
+        return Selection(sorted({number for number, _ in found}), names=names)
     if not (text(job_name) or text(sky_pool)):
         raise SkyConfigError("No job is named. If another task should supply it, that task has pushed no value.")
     return Selection(None, text(job_name), _time(submitted_after), text(sky_pool))

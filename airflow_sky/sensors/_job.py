@@ -2,37 +2,22 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime, timedelta
+from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.compat import (
-    AirflowFailException,
-    AirflowSensorTimeout,
-    AirflowSkipException,
-    BaseSensorOperator,
-    PokeReturnValue,
-)
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.operators import _arguments as arguments
-from airflow_sky.operators._base import DEFAULT_DEFERRABLE
+from airflow_sky.sensors._base import SensorBase
 
 if TYPE_CHECKING:
-    from airflow_sky.compat import Context
-    from airflow_sky.jobs.goals import Goal, Verdict
-
-# How long one poke may try. One that will give up its worker does not ride out an outage there.
-_SHORTEST_POKE, _LONGEST_POKE = 10.0, 120.0
-_BACKSTOP = timedelta(minutes=5)  # Airflow's own timeout on the trigger, after the one that the trigger keeps
+    from airflow_sky.hooks._target import Target
+    from airflow_sky.jobs.goals import Goal
+    from airflow_sky.jobs.selection import Selection
 
 
-class JobSensorBase(BaseSensorOperator):
-    template_fields: Sequence[str] = (
-        *("job_id", "job_name", "submitted_after", "cluster"),
-        *("user_id", "user_name", "workspace", "sky_conn_id"),
-    )
-    ui_color = "#e8f4e5"
+class JobSensorBase(SensorBase):
+    template_fields: Sequence[str] = (*SensorBase.template_fields, "job_id", "job_name", "submitted_after", "cluster")
 
     def __init__(
         self,
@@ -42,11 +27,6 @@ class JobSensorBase(BaseSensorOperator):
         submitted_after: datetime | str | None = None,
         cluster: str | None = None,
         managed: bool = False,
-        user_id: str | None = None,
-        user_name: str | None = None,
-        workspace: str | None = None,
-        sky_conn_id: str = "skypilot_default",
-        deferrable: bool = DEFAULT_DEFERRABLE,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -55,70 +35,11 @@ class JobSensorBase(BaseSensorOperator):
         self.submitted_after = submitted_after
         self.cluster = cluster
         self.managed = managed
-        self.user_id = user_id
-        self.user_name = user_name
-        self.workspace = workspace
-        self.sky_conn_id = sky_conn_id
-        self.deferrable = deferrable
-        self._deadline: float | None = None
 
-    def execute(self, context: Context) -> Any:
-        self._deadline = time.time() + self.timeout
-        with arguments.no_retry_on_bad_input():  # out here, soft_fail cannot turn a mistake into a skip
-            return super().execute(context)
-
-    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
-        with arguments.no_retry_on_bad_input():
-            return super().resume_execution(next_method, next_kwargs, context)
-
-    def poke(self, context: Context) -> bool | PokeReturnValue:
-        from dataclasses import asdict
-
-        from airflow_sky.client.masking import Masker
-        from airflow_sky.jobs.background import background
-        from airflow_sky.jobs.sense import Sense
+    def _question(self) -> tuple[Target, Selection, Goal]:
         from airflow_sky.operators._which import selection_of, target_of
-        from airflow_sky.triggers._sensor import SensorTrigger
 
-        target, goal = target_of(self), self._goal()
-        selection = selection_of(self.job_id, self.job_name, self.submitted_after)
-        if selection.job_ids == []:
-            raise AirflowSkipException("job_id is an empty list, so there is nothing to wait for.")
-        deadline, interval = self._deadline or time.time() + self.timeout, max(self.poke_interval, 0.1)
-        patience = max(_SHORTEST_POKE, deadline - time.time())
-        if self.deferrable or self.reschedule:
-            patience = min(patience, _LONGEST_POKE)
-        site = target.open(self.log, Masker())
-        with background(site.aclose) as loop:
-            verdict = loop.run(lambda: Sense(site, selection, goal).wait(interval, patience, once=True))
-        if verdict:
-            return PokeReturnValue(True, self._conclude(verdict))
-        if self.deferrable:
-            trigger = SensorTrigger(asdict(target), asdict(selection), asdict(goal), interval, deadline)
-            timeout = timedelta(seconds=max(0, deadline - time.time())) + _BACKSTOP
-            self.defer(trigger=trigger, method_name="_resume", timeout=timeout)
-        return False
-
-    def _resume(self, context: Context, event: Mapping[str, Any]) -> Any:
-        from airflow_sky.jobs.goals import Verdict
-        from airflow_sky.triggers._events import raise_any_error, restore
-
-        raise_any_error(event)
-        if event["verdict"] is None:
-            raise AirflowSensorTimeout(f"The sensor has timed out after {self.timeout:g} s. The job is left as it is.")
-        return self._conclude(restore(Verdict, event["verdict"]))
-
-    def _conclude(self, verdict: Verdict) -> Any:
-        from airflow_sky.jobs.goals import PASSED, SKIPPED
-
-        if verdict.result == SKIPPED:
-            raise AirflowSkipException(verdict.message)
-        if verdict.result != PASSED:
-            if self.soft_fail:  # Airflow's own message about the skip does not say why
-                self.log.warning("%s", verdict.message)
-            raise AirflowFailException(verdict.message)
-        self.log.info("%s", verdict.message)
-        return verdict.value
+        return target_of(self), selection_of(self.job_id, self.job_name, self.submitted_after), self._goal()
 
     def _goal(self) -> Goal:
         raise NotImplementedError
@@ -136,8 +57,6 @@ class SkyJobStatusSensor(JobSensorBase):
     :param submitted_after: With ``job_name``, ignore jobs from before this time. Without a zone it is UTC.
     :param cluster: On a ``skypilot`` connection, means this cluster's job in place of a managed job.
     :param managed: On a ``skylet`` connection, means a managed job in place of its cluster's.
-    :param user_id: Whom to act as. The user and the workspace default to the connection's.
-    :param user_name: That user's name.
     :param workspace: Where a name is looked for. With none, every workspace that the user may see.
     :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``.
     :param deferrable: Wait in the triggerer, and free the worker.

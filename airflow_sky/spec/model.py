@@ -59,14 +59,24 @@ class Spec:
         marked = [task | {"_metadata": {**task.get("_metadata", {}), **metadata}} for task in self.tasks]
         return _dump([{"name": name, **self.header}, *(marked if metadata else self.tasks)])
 
-    def to_pool_yaml(self, workers: int | None) -> str:
-        """The text of a pool. The server ignores a number of workers that is sent beside it."""
+    def to_cluster_yaml(self, name: str, metadata: Mapping[str, str]) -> str:
+        """A task with nothing to run would make no job to watch."""
+        [task] = self.tasks
+        marks = {"name": name, "run": task.get("run") or "true", "_metadata": {**task.get("_metadata", {}), **metadata}}
+        return _dump([task | marks])
+
+    def as_pool(self, workers: int | None) -> Document:
+        """The server ignores a number of workers that is sent beside a pool's YAML, so it goes in."""
         if len(self.tasks) > 1:
             raise SkyConfigError("A pool is described by one YAML document, not by a pipeline.")
         task = self.tasks[0] if workers is None else self.tasks[0] | {"pool": {"workers": workers}}
-        if "pool" not in task:
+        if "pool" not in task or not isinstance(task["pool"] or {}, dict):
             raise SkyConfigError("A pool needs `workers`, or a `pool:` section in its YAML.")
-        return _dump([task | {"pool": task["pool"] or {}}])
+        return task | {"pool": task["pool"] or {}}
+
+    @staticmethod
+    def to_pool_yaml(pool: Document, digest: str) -> str:
+        return _dump([pool | {"_metadata": {**pool.get("_metadata", {}), "airflow_sky_pool": f"1-{digest}"}}])
 
 
 def _secrets(task: Document) -> Mapping[str, str | None]:

@@ -13,15 +13,18 @@ from typing import Any
 import anyio
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_sky import _settings
 from airflow_sky._credentials import credential_masks
-from airflow_sky._policy import reason_to_cancel
+from airflow_sky._policy import CLEARED, reason_to_cancel
 from airflow_sky._secrets import resolve_references
 from airflow_sky.client.masking import Masker, Withholder
 from airflow_sky.compat import TRIGGERS_HAVE_ON_KILL, TaskKey, mask_secret, xcom_get, xcom_set
 from airflow_sky.errors import SkyError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.cancel import cancel_ticket
+from airflow_sky.jobs.cluster import release
 from airflow_sky.jobs.output import Cursor
+from airflow_sky.jobs.shared import shared, shared_ration
 from airflow_sky.jobs.site import Site, Ticket
 from airflow_sky.jobs.watch import Waiting, beside, see_through
 from airflow_sky.triggers._events import error_event, restore
@@ -83,7 +86,8 @@ class JobTrigger(BaseTrigger):
                 why = self._task and await asyncio.to_thread(reason_to_cancel, self._task, self.log)
             if why:
                 async with self._open(Masker()) as site:
-                    await cancel_ticket(site, self._ticket, why, _CANCEL_TIME, checked=False)
+                    if why == CLEARED or not await release(site):  # after a clear, the next try takes the cluster over
+                        await cancel_ticket(site, self._ticket, why, _CANCEL_TIME, checked=False)
 
     async def cleanup(self) -> None:
         if not TRIGGERS_HAVE_ON_KILL and not self._fired:
@@ -104,9 +108,11 @@ class JobTrigger(BaseTrigger):
             if mask is None:
                 site.mask, quiet = Withholder(), replace(self._waiting, logs="off")
                 return {"outcome": asdict(await see_through(site, self._ticket, quiet, {})), "unread": True}
-            cursor = await self._load_cursor()
-            async with beside(self._keep(cursor) if self._waiting.logs != "off" else None, self.log):
-                return {"outcome": asdict(await see_through(site, self._ticket, self._waiting, cursor))}
+            live = self._waiting.logs == "live"
+            cursor = await self._load_cursor() if live else {}
+            ration = None if self._target.conn_type == "skylet" else shared_ration(_settings.live_logs())
+            async with beside(self._keep(cursor) if live else None, self.log):
+                return {"outcome": asdict(await see_through(site, self._ticket, self._waiting, cursor, ration))}
 
     def _masker(self) -> Masker | None:
         if self._secrets is None:
@@ -123,7 +129,7 @@ class JobTrigger(BaseTrigger):
 
     @contextlib.asynccontextmanager
     async def _open(self, mask: Masker) -> AsyncIterator[Site]:
-        async with contextlib.aclosing(await asyncio.to_thread(self._target.open, self.log, mask)) as site:
+        async with shared(await asyncio.to_thread(self._target.open, self.log, mask)) as site:
             yield site
 
     async def _load_cursor(self) -> Cursor:

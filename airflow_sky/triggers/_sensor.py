@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import AsyncIterator
 from dataclasses import asdict
@@ -16,7 +15,8 @@ from airflow_sky.errors import SkyError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.goals import Goal
 from airflow_sky.jobs.selection import Selection
-from airflow_sky.jobs.sense import Sense
+from airflow_sky.jobs.sense import sense
+from airflow_sky.jobs.shared import shared
 from airflow_sky.triggers._events import error_event, restore
 
 _LAST_LOOK = 10.0  # a trigger that starts after its deadline still looks
@@ -43,10 +43,10 @@ class SensorTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         try:
-            async with contextlib.aclosing(await asyncio.to_thread(self._target.open, self.log, Masker())) as site:
+            async with shared(await asyncio.to_thread(self._target.open, self.log, Masker())) as site:
                 left = self._deadline - time.time()
-                sense = Sense(site, self._selection, self._goal)
-                verdict = await sense.wait(self._interval, left if left > 0 else _LAST_LOOK, once=left <= 0)
+                question = sense(site, self._selection, self._goal)
+                verdict = await question.wait(self._interval, left if left > 0 else _LAST_LOOK, once=left <= 0)
             event: dict[str, Any] = {"verdict": verdict and asdict(verdict)}
         except SkyError as error:
             event = error_event(error)

@@ -3,6 +3,12 @@ import pytest
 from tests.support.grpc_proxy import GrpcProxy
 from tests.support.proxy import Proxy
 from tests.support.raw import Raw
+from tests.support.tasks import keep_xcoms_here
+
+
+@pytest.fixture(autouse=True)
+def _xcoms(monkeypatch):
+    keep_xcoms_here(monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 import pytest
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowSkipException
 
+from airflow_sky.errors import SkyConfigError
 from airflow_sky.hooks import SkyHook, SkyletHook
 from airflow_sky.operators import SkyCancelOperator
 from airflow_sky.sensors import SkyJobExitCodeSensor, SkyJobStatusSensor
@@ -163,6 +164,13 @@ def test_cancelling_by_ids_name_and_pool_reaches_nothing_else(raw, waiting):
     assert cancel(job_id=first) == []
     statuses = {row["job_id"]: row["status"] for row in raw.rows(*spared, first, second, named, pooled)}
     assert statuses == dict.fromkeys(spared, "PENDING") | dict.fromkeys([first, second, named, pooled], "CANCELLED")
+
+
+def test_a_misspelt_workspace_fails_at_once_and_a_missing_connection_may_be_retried(sky_sandbox):
+    with pytest.raises(AirflowFailException, match="nowhere"):
+        execute(status(job_name="any", workspace="nowhere", soft_fail=True))
+    with pytest.raises(SkyConfigError, match="no connection 'absent'"):
+        execute(status(job_name="any", sky_conn_id="absent"))
 
 
 def test_a_name_that_several_users_have_cancels_nothing(waiting):

@@ -49,7 +49,7 @@ class Case:
         self.sky_url = sandbox.status().url
         self.raw, self.proxy = Raw(self.sky_url), Proxy(self.sky_url)
         self.connect(name, conn_type="skypilot", host=self.proxy.url)
-        self.skylet = None
+        self.skylet, self.run_id = None, RUN_ID
 
     def __enter__(self):
         return self
@@ -153,8 +153,9 @@ class Case:
         self.airflow.wait_for_dag(self.name, f"{self.name}.py")
         self.trigger()
 
-    def trigger(self):
-        self.airflow.api("POST", f"/dags/{self.name}/dagRuns", {"dag_run_id": RUN_ID, "logical_date": None})
+    def trigger(self, **conf):
+        body = {"dag_run_id": self.run_id, "logical_date": None, "conf": conf}
+        self.airflow.api("POST", f"/dags/{self.name}/dagRuns", body)
 
     def column(self, name, task="job", index=-1):
         statement = f"SELECT {name} FROM task_instance WHERE dag_id = %s AND task_id = %s AND map_index = %s"
@@ -181,10 +182,10 @@ class Case:
     def mark(self, state):
         self.task_api("PATCH", body={"new_state": state})
 
-    def wait_for_run(self):
+    def wait_for_run(self, timeout=500):
         """A task that is cleared just as its run ends is never scheduled again."""
-        ended = "SELECT state FROM dag_run WHERE dag_id = %s AND state IN ('success', 'failed')"
-        return wait_for(lambda: self.airflow.sql(ended, self.name), "the run to end", 500, 1)[0][0]
+        ended = "SELECT state FROM dag_run WHERE dag_id = %s AND run_id = %s AND state IN ('success', 'failed')"
+        return wait_for(lambda: self.airflow.sql(ended, self.name, self.run_id), "the run to end", timeout, 1)[0][0]
 
     def clear(self, *tasks):
         body = {"dag_run_id": RUN_ID, "task_ids": list(tasks or ["job"]), "dry_run": False, "only_failed": False}
@@ -204,7 +205,7 @@ class Case:
 
     def records(self, task="job", attempt="*"):
         """What the task and its triggers logged, in order of time."""
-        folder = self.airflow.home / "logs" / f"dag_id={self.name}" / f"run_id={RUN_ID}"
+        folder = self.airflow.home / "logs" / f"dag_id={self.name}" / f"run_id={self.run_id}"
         records = []
         for path in folder.glob(f"task_id={task or '*'}/**/attempt={attempt}.log*"):
             records += [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("}\n")]

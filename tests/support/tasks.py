@@ -1,4 +1,4 @@
-"""Runs an operator or a sensor in this process. Kills, clears and XCom need the system tier."""
+"""Runs an operator or a sensor in this process. Kills and clears need the system tier."""
 
 import asyncio
 import datetime
@@ -10,6 +10,15 @@ from types import SimpleNamespace
 from airflow.sdk.exceptions import TaskDeferred
 
 STARTED = datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc)
+_xcoms = {}
+
+
+def keep_xcoms_here(patch):
+    """`patch` sets an attribute, as `setattr` does."""
+    from airflow_sky.operators import _attempt
+
+    patch(_attempt, "xcom_set", lambda task, key, value: _xcoms[task.run_id].update({key: json.dumps(value)}))
+    patch(_attempt, "xcom_get", lambda task, key: json.loads(_xcoms[task.run_id][key]))
 
 
 def context(run_id=None, try_number=1, max_tries=0):
@@ -20,6 +29,8 @@ def context(run_id=None, try_number=1, max_tries=0):
 
 def execute(task, **where):
     """A deferral goes through JSON both ways, as in Airflow."""
+    where = {"run_id": uuid.uuid4().hex, **where}
+    _xcoms[where["run_id"]] = {}
     try:
         return task.execute(context(**where))
     except TaskDeferred as deferral:

@@ -75,9 +75,9 @@ def test_a_job_cannot_print_its_own_exit_code():
     [
         (" 7 ", Selection([7])),
         ("[8, 7, '7']", Selection([7, 8])),
-        ({"job_id": 7, "job_ids": [7, 8], "name": "a"}, Selection([7, 8], "a")),
-        (str({"job_id": 7, "name": "a", "status": None}), Selection([7], "a")),
-        (iter([{"job_id": 7, "name": "a"}, {"job_id": 8, "name": "b"}]), Selection([7, 8])),
+        ({"job_id": 7, "job_ids": [7, 8], "name": "a"}, Selection([7, 8], names={"7": "a", "8": "a"})),
+        (str({"job_id": 7, "name": "a", "status": None}), Selection([7], names={"7": "a"})),
+        (iter([{"job_id": 7, "name": "a"}, {"job_id": 8, "name": "b"}]), Selection([7, 8], names={"7": "a", "8": "b"})),
     ],
 )
 def test_job_id_is_read_as_tasks_and_templates_deliver_it(job_id, expected):

@@ -16,6 +16,7 @@ from airflow_sky.cli import main
 from airflow_sky.errors import SkyConfigError, SkyError
 from airflow_sky.jobs.source import find_spec
 from airflow_sky.operators import SkyJobOperator
+from airflow_sky.operators._what import read_what
 from airflow_sky.spec import bundle
 from airflow_sky.spec.load import Overrides, load_spec
 from tests.support.proxy import Proxy
@@ -36,7 +37,7 @@ def sent(spec):
 def spec_of(context=None, dag=None, **arguments):
     task = SkyJobOperator(task_id="t", dag=DAG("d", **(dag or {})), **arguments)
     task.render_template_fields(context or {})
-    return task._work(context or {}).sender.args[0]
+    return read_what(task, context or {}).spec
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])

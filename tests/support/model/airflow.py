@@ -89,7 +89,12 @@ class Airflow:
             "airflow_sky.operators._attempt.background": background,
             "airflow_sky.operators._reaper.background": background,
             "airflow_sky._policy.task_state": lambda _: self.state,
-            "airflow_sky._settings._get": {"deployment": "ours", "retry_timeout": 600, "outage_timeout": 3600}.get,
+            "airflow_sky._settings._get": {
+                "deployment": "ours",
+                "retry_timeout": 600,
+                "outage_timeout": 3600,
+                "live_logs": "8",
+            }.get,
             "airflow_sky.hooks._target.Target.open": lambda *_: _process.get().site,
         }
 
@@ -125,7 +130,7 @@ class Airflow:
             **{"log": Quiet(), "logs": "off", "poll_interval": 15, "deferrable": self.deferrable, "_killed": False},
             **dict.fromkeys(("start_timeout", "execution_timeout", "skip_on_exit_code")),
             **{"wait_for_completion": True, "do_xcom_push": True},
-            **{"_target": lambda: Target("sky"), "_work": lambda context: Work(sender)},
+            **{"_target": lambda task: Target("sky"), "_work": lambda context: Work(sender)},
         )
 
     def _worker_ended(self, process, result):

@@ -1,0 +1,99 @@
+"""What every sensor has in common: its three modes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow_sky.compat import (
+    AirflowFailException,
+    AirflowSensorTimeout,
+    AirflowSkipException,
+    BaseSensorOperator,
+    PokeReturnValue,
+)
+from airflow_sky.operators import _arguments as arguments
+from airflow_sky.operators._base import DEFAULT_DEFERRABLE
+from airflow_sky.operators._mixins import WhoOperator
+
+if TYPE_CHECKING:
+    from airflow_sky.compat import Context
+    from airflow_sky.hooks._target import Target
+    from airflow_sky.jobs.goals import Goal, Verdict
+    from airflow_sky.jobs.selection import Selection
+
+# How long one poke may try. One that will give up its worker does not ride out an outage there.
+_SHORTEST_POKE, _LONGEST_POKE = 10.0, 120.0
+_BACKSTOP = timedelta(minutes=5)  # Airflow's own timeout on the trigger, after the one that the trigger keeps
+
+
+class SensorBase(WhoOperator, BaseSensorOperator):
+    """:param deferrable: Wait in the triggerer, and free the worker."""
+
+    ui_color = "#e8f4e5"
+
+    def __init__(self, *, deferrable: bool = DEFAULT_DEFERRABLE, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.deferrable = deferrable
+        self._deadline: float | None = None
+
+    def execute(self, context: Context) -> Any:
+        self._deadline = time.time() + self.timeout
+        with arguments.no_retry_on_bad_input():  # out here, soft_fail cannot turn a mistake into a skip
+            return super().execute(context)
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        with arguments.no_retry_on_bad_input():
+            return super().resume_execution(next_method, next_kwargs, context)
+
+    def poke(self, context: Context) -> bool | PokeReturnValue:
+        from dataclasses import asdict
+
+        from airflow_sky.client.masking import Masker
+        from airflow_sky.jobs.background import background
+        from airflow_sky.jobs.sense import sense
+        from airflow_sky.triggers._sensor import SensorTrigger
+
+        target, selection, goal = self._question()
+        if selection.job_ids == []:
+            raise AirflowSkipException("job_id is an empty list, so there is nothing to wait for.")
+        deadline, interval = self._deadline or time.time() + self.timeout, max(self.poke_interval, 0.1)
+        patience = max(_SHORTEST_POKE, deadline - time.time())
+        if self.deferrable or self.reschedule:
+            patience = min(patience, _LONGEST_POKE)
+        site = target.open(self.log, Masker())
+        with background(site.aclose) as loop:
+            verdict = loop.run(lambda: sense(site, selection, goal).wait(interval, patience, once=True))
+        if verdict:
+            return PokeReturnValue(True, self._conclude(verdict))
+        if self.deferrable:
+            trigger = SensorTrigger(asdict(target), asdict(selection), asdict(goal), interval, deadline)
+            timeout = timedelta(seconds=max(0, deadline - time.time())) + _BACKSTOP
+            self.defer(trigger=trigger, method_name="_resume", timeout=timeout)
+        return False
+
+    def _resume(self, context: Context, event: Mapping[str, Any]) -> Any:
+        from airflow_sky.jobs.goals import Verdict
+        from airflow_sky.triggers._events import raise_any_error, restore
+
+        raise_any_error(event)
+        if event["verdict"] is None:
+            raise AirflowSensorTimeout(f"The sensor has timed out after {self.timeout:g} s.")
+        return self._conclude(restore(Verdict, event["verdict"]))
+
+    def _conclude(self, verdict: Verdict) -> Any:
+        from airflow_sky.jobs.goals import PASSED, SKIPPED
+
+        if verdict.result == SKIPPED:
+            raise AirflowSkipException(verdict.message)
+        if verdict.result != PASSED:
+            if self.soft_fail:  # Airflow's own message about the skip does not say why
+                self.log.warning("%s", verdict.message)
+            raise AirflowFailException(verdict.message)
+        self.log.info("%s", verdict.message)
+        return verdict.value
+
+    def _question(self) -> tuple[Target, Selection, Goal]:
+        raise NotImplementedError

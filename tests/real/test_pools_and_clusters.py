@@ -1,0 +1,116 @@
+"""Pools, ranks and clusters on the real server."""
+
+import pytest
+from airflow.sdk import DAG
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+
+from airflow_sky.errors import SkyJobFailedError
+from airflow_sky.hooks import SkyHook, SkyletHook
+from airflow_sky.operators import (
+    SkyClusterDownOperator,
+    SkyClusterJobOperator,
+    SkyJobOperator,
+    SkyPoolApplyOperator,
+    SkyPoolDownOperator,
+)
+from airflow_sky.sensors import SkyPoolSensor
+from tests.support.tasks import execute
+from tests.support.waiting import wait_for
+
+
+def task(kind, **options):
+    return kind(task_id="task", dag=DAG("dag"), **options)
+
+
+def ready(pool, **options):
+    return execute(task(SkyPoolSensor, sky_pool=pool, poke_interval=1, timeout=200, **options))
+
+
+def workers(pool):
+    return {it["replica_id"] for it in SkyHook().pool_status(pool)[0]["replica_info"] if it["status"] == "READY"}
+
+
+def test_a_pools_life(proxy, controller, tmp_path, logged):
+    (tmp_path / "model").write_text("one")
+    pool = {"sky_pool": "life", "spec": "workdir: .\nsetup: cat model", "base_dir": tmp_path, "workers": 1}
+    proxy.on("/jobs/pool_apply", lambda exchange: (exchange.deliver(), exchange.hang_up()), times=1)
+    assert execute(task(SkyPoolApplyOperator, **pool)) == "life"
+    assert ready("life", deferrable=True) == 1
+    execute(logged(task(SkyPoolApplyOperator, **pool)))
+    assert (proxy.count("/jobs/pool_apply"), workers("life")) == (1, {1})
+
+    script = 'echo "rank $SKYPILOT_JOB_RANK of $SKYPILOT_NUM_JOBS"; exit $((SKYPILOT_JOB_RANK * 99 % 197))'
+    ranks = task(
+        SkyJobOperator, spec={"run": script}, sky_pool="life", num_jobs=3, skip_on_exit_code=99, poll_interval=1
+    )
+    with pytest.raises(SkyJobFailedError, match=r"2 of 3 ranks .*: 1 \(job \d+, FAILED \[99\]\), 2 \(.* \[1\]\)"):
+        execute(logged(ranks))
+    assert [line.partition(") ")[2] for line in logged.lines if line.startswith("(")] == [
+        f"rank {n} of 3" for n in range(3)
+    ]
+    assert proxy.count("/jobs/launch") == 1
+
+    others = SkyletHook("controller").set_job_info_without_job_id("theirs", sky_pool="life")
+    with pytest.raises(AirflowSkipException, match="left up for 1 other job"):
+        execute(task(SkyPoolDownOperator, sky_pool="life"))
+    SkyHook().cancel(others)
+    for _ in range(2):
+        execute(task(SkyPoolDownOperator, sky_pool="life"))
+        assert SkyHook().pool_status("life") == []
+    assert proxy.count("/jobs/pool_down") == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mode", ["rolling", "blue_green"])
+def test_a_resize_keeps_workers_and_an_update_replaces_them(sky_sandbox, mode):
+    name = mode.replace("_", "-")
+
+    def apply(**options):
+        execute(task(SkyPoolApplyOperator, sky_pool=name, update_mode=mode, **options))
+
+    with pytest.raises(AirflowFailException, match="no pool"):
+        apply(workers=2)
+    apply(spec="setup: echo one", workers=1)
+    ready(name)
+    apply(workers=2)
+    assert (ready(name, min_workers=2), workers(name)) == (2, {1, 2})
+    apply(spec="setup: echo two", workers=1)
+    ready(name)
+    wait_for(lambda: workers(name) == {3}, "the old workers to go", interval=2)
+    execute(task(SkyPoolDownOperator, sky_pool=name))
+
+
+@pytest.mark.full
+def test_a_pool_whose_setup_fails_shows_that_log(sky_sandbox):
+    spec = {"setup": "echo no module named $KEY; exit 1", "secrets": {"KEY": "planted"}}
+    execute(task(SkyPoolApplyOperator, sky_pool="broken", spec=spec, workers=1))
+    with pytest.raises(AirflowFailException, match=r"(?s)cannot reach 1.*no module named \*\*\*"):
+        ready("broken", deferrable=True)
+    execute(task(SkyPoolDownOperator, sky_pool="broken", purge=True))
+
+
+def test_a_generated_cluster_goes_with_its_task_even_after_a_lost_reply(proxy, sky_sandbox, tmp_path, logged):
+    before = set(sky_sandbox.status().clusters)
+    proxy.on("/launch", lambda exchange: (exchange.deliver(), exchange.hang_up()), times=1)
+    spec = {"setup": "echo set up", "run": f"echo ran | tee -a {tmp_path}/runs; exit 3"}
+    with pytest.raises(SkyJobFailedError, match="FAILED with exit code 3"):
+        execute(logged(task(SkyClusterJobOperator, spec=spec, poll_interval=1, deferrable=True)))
+    assert [line.partition(") ")[2] for line in logged.lines if line.startswith("(")] == ["set up", "ran"]
+    assert ((tmp_path / "runs").read_text(), set(sky_sandbox.status().clusters) - before) == ("ran\n", set())
+
+
+def test_a_named_cluster_is_reused_and_stays(raw, sky_sandbox):
+    def run(**where):
+        return execute(task(SkyClusterJobOperator, cluster="named", spec="run: echo", poll_interval=1), **where)
+
+    def autostop():
+        [cluster] = raw.call("/status", cluster_names=["named"], all_users=True)
+        return cluster["autostop"], cluster["to_down"]
+
+    first, retry = (run(run_id="same", try_number=number, max_tries=1) for number in (1, 2))
+    assert ([first["job_id"], retry["job_id"]], first["exit_codes"], autostop()) == ([1, 1], [0], (-1, False))
+    detached = task(SkyClusterJobOperator, cluster="named", spec="run: echo", down=True, wait_for_completion=False)
+    assert (execute(detached)["job_id"], autostop()) == (2, (10, True))
+    for _ in range(2):
+        execute(task(SkyClusterDownOperator, cluster="named"))
+    assert "named" not in sky_sandbox.status().clusters

@@ -1,0 +1,131 @@
+"""Many watchers on one loop: what they cost the server, and that none holds up another."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from airflow_sky.client.masking import Masker
+from airflow_sky.client.rest import RestClient
+from airflow_sky.client.server import Identity, Server
+from airflow_sky.errors import SkyNotFoundError, SkyUnavailableError
+from airflow_sky.jobs.managed import ManagedSender, ManagedSite
+from airflow_sky.jobs.pace import Hinted
+from airflow_sky.jobs.shared import shared, shared_ration
+from airflow_sky.jobs.site import Ticket
+from airflow_sky.jobs.watch import Waiting, see_through
+from tests.support.jobs import FINISHED, START, printed, row
+from tests.support.virtual_time import Recorder, now, run
+
+
+class Table:
+    """A server whose job N ends at `ends(N)`, and which takes `delay` to answer."""
+
+    def __init__(self, ends, delay=2):
+        self.ends, self.delay, self.polls, self.down_until = ends, delay, [], 0
+        self.open, self.most_open = {True: 0, False: 0}, {True: 0, False: 0}
+
+    def site(self, user="a", secrets=()):
+        client = RestClient(Server(f"http://{id(self)}.invalid"), Identity(user), Recorder(), Masker(secrets))
+        client.queue, client.logs = self.queue, self.logs
+        return ManagedSite(client)
+
+    async def queue(self, job_ids, **options):
+        self.polls.append((now(), len(job_ids)))
+        await asyncio.sleep(self.delay)
+        if now() < self.down_until:
+            raise SkyUnavailableError("HTTP 503")
+        states = {n: "SUCCEEDED" if now() >= self.ends(n) else "RUNNING" for n in job_ids if n > 0}
+        return {"jobs": [row(status, job_id=n, details="about hunter2") for n, status in states.items()]}
+
+    async def logs(self, job_id, follow, **options):
+        self.open[follow] += 1
+        self.most_open[follow] = max(self.most_open[follow], self.open[follow])
+        try:
+            yield START + printed(f"from {job_id}")
+            await asyncio.sleep(max(3, self.ends(job_id) - now()) if follow else 3)
+            yield FINISHED
+        finally:
+            self.open[follow] -= 1
+
+
+async def watch(site, job_id, start=0, logs="off"):
+    await asyncio.sleep(start)
+    async with shared(site) as site:
+        waiting = Waiting(15, 3600, logs, rationed=True)
+        await see_through(site, Ticket([job_id], "train", 0), waiting, {}, shared_ration(4))
+        return now()
+
+
+def together(*watchers):
+    async def all_of_them():
+        return await asyncio.gather(*watchers, return_exceptions=True)
+
+    return run(all_of_them())
+
+
+def test_a_thousand_jobs_that_come_and_go_cost_one_call_per_interval():
+    table = Table(lambda n: 100 + n / 10)
+    ended = together(*(watch(table.site(), n, start=n / 20) for n in range(1, 1001)))
+    assert {round(b - a) for (a, _), (b, _) in itertools.pairwise(table.polls)} == {15}
+    assert max(at - table.ends(n) for n, at in enumerate(ended, 1)) <= 15 + table.delay
+
+
+def test_a_bad_id_a_cancel_and_a_slow_server_hold_up_nobody():
+    table, slow = Table(lambda n: 40), Table(lambda n: 40, delay=500)
+    first_and_cancelled = asyncio.wait_for(watch(table.site(), 1), 1)
+    results = together(first_and_cancelled, watch(table.site(), -1), watch(slow.site(), 1), watch(table.site(), 2))
+    assert [type(result) for result in results[:2]] == [asyncio.TimeoutError, SkyNotFoundError]
+    assert results[3] < 60 < results[2]
+
+
+def test_each_watcher_keeps_its_own_log_secrets_and_identity():
+    table = Table(lambda n: 100)
+    table.down_until = 40
+    sites = [table.site(secrets=["hunter2"]), table.site(), table.site(user="b")]
+    logs = [site.log for site in sites]
+    together(*(watch(site, n) for n, site in enumerate(sites, 1)))
+    assert [("about ***" in log.text, "about hunter2" in log.text) for log in logs] == [
+        (True, False),
+        *[(False, True)] * 2,
+    ]
+    assert all(log.text.count("HTTP 503") == 3 for log in logs)
+    assert sorted(size for _, size in table.polls[:2]) == [1, 2]
+
+
+def test_logs_are_rationed_and_none_is_lost():
+    table = Table(lambda n: 100)
+    sites = [table.site() for _ in range(200)]
+    logs = [site.log for site in sites]
+    together(*(watch(site, n, logs="live") for n, site in enumerate(sites, 1)))
+    assert table.most_open == {True: 4, False: 3}
+    assert all(log.text.count(f"from {n}") == 1 for n, log in enumerate(logs, 1))
+
+
+@pytest.mark.parametrize(("hint", "looks"), [(lambda: [1], 10), (lambda: [], 40), (lambda: [now() // 20], 30)])
+def test_a_blocking_task_reads_the_queue_when_a_hint_changes_and_now_and_then(hint, looks):
+    async def ask():
+        return hint()
+
+    async def count():
+        pace = Hinted(15, ask)
+        for seen in itertools.count():
+            await pace(False)
+            if now() > 600:
+                return seen
+
+    assert run(count()) == pytest.approx(looks, abs=4)
+
+
+def test_a_launch_waits_while_many_are_in_flight():
+    client = Table(None).site().client
+
+    async def in_flight():
+        return ["airflow-sky x"] * (4 if now() < 30 else 3)
+
+    async def wait():
+        await ManagedSender(client, None, "job", most_in_flight=4)._wait_for_room()
+        return now()
+
+    client.launches_in_flight = in_flight
+    assert 30 <= run(wait()) <= 45
