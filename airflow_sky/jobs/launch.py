@@ -190,4 +190,5 @@ class Launcher:
         verb = f"Attaching to try {owner.try_number}'s" if adopted else "Launched"
         self._site.log.info("%s job %s (%s).", verb, ", ".join(map(str, job_ids)), name)
         now = time.time()  # a send's own time is from before its upload
-        return Ticket(job_ids, name, owner.sent_at if adopted else now, workspace, adopted, self._in_doubt, now)
+        launched_at = owner.sent_at if adopted else now
+        return Ticket(job_ids, name, launched_at, workspace, adopted, self._in_doubt, now, owner.send_id)

@@ -80,16 +80,21 @@ class Ticket:
     adopted: bool = False  # launched by an earlier try, whose cancel may yet take effect
     in_doubt: bool = False  # a send whose fate was never seen may yet turn into another job
     attached_at: float = 0.0
+    send_id: str = ""
 
     async def look(self, site: Site) -> list[JobState]:
         """The jobs' states. An id is not trusted without its name: a rebuilt server hands out the same ids again."""
-        jobs = [job for job in await site.states(self.job_ids) if job.name == self.name]
+        jobs = [job for job in await site.states(self.job_ids) if self._names(job)]
         if missing := sorted(set(self.job_ids) - {job.job_id for job in jobs}):
             raise SkyNotFoundError(
                 f"SkyPilot no longer has job {missing[0]} ({self.name}). Its cluster may be gone or its job table "
                 "reset, the connection may point at another server, or its user may have lost access to the workspace."
             )
         return jobs
+
+    def _names(self, job: JobState) -> bool:
+        """On a cluster that was made anew, another try's job can have both our id and our name."""
+        return job.name == self.name and (job.owner is None or self.send_id in ("", job.owner.send_id))
 
 
 async def states_of(site: Site, job_ids: Sequence[int]) -> list[JobState]:

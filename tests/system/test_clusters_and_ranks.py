@@ -17,7 +17,7 @@ def cluster_of(case):
 @both_modes
 def test_own_cluster_through_a_clear_and_a_mark(case, deferrable):
     case.deferrable = deferrable
-    case.start("SkyClusterJobOperator", spec={"run": case.script(hold=True)}, deferrable=deferrable)
+    case.start("SkyClusterJobOperator", spec={"run": case.script(hold=True)}, deferrable=deferrable, retries=1)
     case.wait_until_watching()
     cluster = cluster_of(case)
     case.clear()

@@ -32,7 +32,8 @@ def test_no_secret_is_stored(case, deferrable):
     script = f"""
         echo $KEY $AWS_SECRET_ACCESS_KEY $AWS_SESSION_TOKEN $AWS_DEFAULT_REGION $GOOGLE_CLOUD_PROJECT |
             tee {case.folder}/got
-        python -c "import json, sys; print(json.load(sys.stdin)['private_key'], end='')" < $GOOGLE_APPLICATION_CREDENTIALS
+        python -c "import json, sys; print(json.load(sys.stdin)['private_key'], end='')" \\
+            < $GOOGLE_APPLICATION_CREDENTIALS
         echo ASIA{"Q" * 16} | tr Q Z
     """
     case.start(

@@ -1,0 +1,106 @@
+"""Our side of scale.py, each measure in a process of its own. Airflow is imported before anything is counted."""
+
+import asyncio
+import gc
+import json
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+
+import psutil
+from airflow.sdk import DAG, BaseHook
+from airflow.triggers.base import BaseTrigger  # noqa: F401
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+
+class Count:
+    lines = 0
+
+    def info(self, message, *arguments):
+        self.lines += 1
+
+    warning = error = info
+
+
+def cpu():
+    return sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
+
+
+def one_job(script):
+    """A worker has loaded these, and read a connection, before it calls any operator."""
+    import airflow.providers.common.compat.sdk
+    import airflow.sdk.execution_time.task_runner  # noqa: F401
+
+    from tests.support.tasks import execute, keep_xcoms_here
+
+    BaseHook.get_connection("skypilot_default")
+    dag, spent, started = DAG("dag"), cpu(), time.monotonic()
+    from airflow_sky.operators import SkyJobOperator
+
+    keep_xcoms_here(setattr)
+    assert execute(SkyJobOperator(task_id="task", dag=dag, spec={"run": script}))["exit_codes"] == [0]
+    return {"cpu": cpu() - spent, "wall": time.monotonic() - started}
+
+
+async def watch(first, count, interval):
+    """Real triggers. It says when they are all waiting, and is told when to measure and when jobs have been ended."""
+    from airflow_sky.triggers._job import JobTrigger
+
+    async def trigger(job_id):
+        ticket = {"job_ids": [job_id], "name": "bench", "launched_at": time.time()}
+        it = JobTrigger({"conn_id": "skypilot_default"}, ticket, {"poll_interval": interval, "outage_timeout": 600}, [])
+        it._log = log
+        assert "outcome" in (await anext(it.run())).payload
+        fired[job_id] = time.time()
+
+    async def tick():
+        while True:
+            before = time.perf_counter()
+            await asyncio.sleep(0.005)
+            stalls[0] = max(stalls[0], time.perf_counter() - before - 0.005)
+
+    def rss():
+        gc.collect()
+        return psutil.Process().memory_info().rss
+
+    log, fired, stalls = Count(), {}, [0]
+    tasks = [asyncio.create_task(trigger(first))]
+    while not log.lines:
+        await asyncio.sleep(0.1)
+    before = rss()
+    ticker = asyncio.create_task(tick())
+    for job_id in range(first + 1, first + count):
+        tasks.append(asyncio.create_task(trigger(job_id)))
+        await asyncio.sleep(0)  # as Airflow does between the triggers that it starts
+    while log.lines < count:
+        await asyncio.sleep(0.1)
+    print("ready", flush=True)
+    ended = json.loads(await asyncio.to_thread(sys.stdin.readline))
+    await asyncio.wait([tasks[int(job_id) - first] for job_id in ended])
+    ticker.cancel()
+    latency = max(fired[int(job_id)] - at for job_id, at in ended.items())
+    return {"kB": (rss() - before) / count / 1e3, "stall": stalls[0], "latency": latency}
+
+
+async def read_log(job_id):
+    from airflow_sky.client.masking import Masker
+    from airflow_sky.hooks._target import Target
+    from airflow_sky.jobs.output import OutputReader
+
+    log = Count()
+    site = Target("skypilot_default").open(log, Masker(["a-secret"]))
+    [job] = await site.states([job_id])
+    before, spent, started = psutil.Process().memory_info().rss / 1e6, cpu(), time.monotonic()
+    await OutputReader(site, {}).finish(job)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    return {"lines": log.lines, "cpu": cpu() - spent, "wall": time.monotonic() - started, "MB": max(0, peak - before)}
+
+
+if __name__ == "__main__":
+    action, *given = sys.argv[1:]
+    result = one_job(*given) if action == "one_job" else asyncio.run(globals()[action](*map(int, given)))
+    print(json.dumps(result), flush=True)
+    os._exit(0)
