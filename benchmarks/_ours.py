@@ -58,19 +58,24 @@ async def watch(first, count, interval):
 
     async def tick():
         while True:
-            before = time.perf_counter()
+            before, collecting[0] = time.perf_counter(), 0
             await asyncio.sleep(0.005)
-            stalls[0] = max(stalls[0], time.perf_counter() - before - 0.005)
+            stalls.append((time.perf_counter() - before - 0.005, collecting[0]))
+            stalls[:] = max(stalls), max(stalls, key=lambda it: it[0] - it[1])
+
+    def time_collections(phase, info):
+        collecting[0] += time.perf_counter() * (1 if phase == "stop" else -1)
 
     def rss():
         gc.collect()
         return psutil.Process().memory_info().rss
 
-    log, fired, stalls = Count(), {}, [0]
+    log, fired, stalls, collecting = Count(), {}, [], [0]
     tasks = [asyncio.create_task(trigger(first))]
     while not log.lines:
         await asyncio.sleep(0.1)
     before = rss()
+    gc.callbacks.append(time_collections)
     ticker = asyncio.create_task(tick())
     for job_id in range(first + 1, first + count):
         tasks.append(asyncio.create_task(trigger(job_id)))
@@ -82,7 +87,8 @@ async def watch(first, count, interval):
     await asyncio.wait([tasks[int(job_id) - first] for job_id in ended])
     ticker.cancel()
     latency = max(fired[int(job_id)] - at for job_id, at in ended.items())
-    return {"kB": (rss() - before) / count / 1e3, "stall": stalls[0], "latency": latency}
+    longest = {"stall": stalls[0][0], "own stall": stalls[1][0] - stalls[1][1]}
+    return {"kB": (rss() - before) / count / 1e3, "latency": latency, **longest}
 
 
 async def read_log(job_id):

@@ -93,7 +93,8 @@ class Bench:
             seen, each = json.loads(last_line(task)), (spent - idle) / count
             print(f"ours, {count} jobs: {calls:.1f} requests an interval")
             print(f"  for each job: {each * 1000:.2f} ms of server CPU (1/{theirs / each:.0f}), {seen['kB']:.1f} kB")
-            print(f"  longest stall {seen['stall'] * 1000:.0f} ms, slowest of 15 events {seen['latency']:.1f} s")
+            print(f"  longest stall {seen['stall']:.3f} s, or {seen['own stall']:.3f} s less Python's collector")
+            print(f"  slowest of 15 events {seen['latency']:.1f} s")
 
     def one_job(self):
         self.raw.wait(self.raw.launch({"run": "true"}))  # a server's first job is slower
