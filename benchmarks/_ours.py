@@ -22,7 +22,9 @@ class Count:
     def info(self, message, *arguments):
         self.lines += 1
 
-    warning = error = info
+    def warning(self, message, *arguments):
+        print(message % arguments, file=sys.stderr)
+        os._exit(1)
 
 
 def cpu():
@@ -41,8 +43,9 @@ def one_job(script):
     from airflow_sky.operators import SkyJobOperator
 
     keep_xcoms_here(setattr)
+    imports = cpu() - spent
     assert execute(SkyJobOperator(task_id="task", dag=dag, spec={"run": script}))["exit_codes"] == [0]
-    return {"cpu": cpu() - spent, "wall": time.monotonic() - started}
+    return {"cpu": cpu() - spent, "wall": time.monotonic() - started, "imports": imports}
 
 
 async def watch(first, count, interval):
@@ -58,19 +61,20 @@ async def watch(first, count, interval):
 
     async def tick():
         while True:
-            before, collecting[0] = time.perf_counter(), 0
+            before, collected = time.perf_counter(), collecting[0]
             await asyncio.sleep(0.005)
-            stalls.append((time.perf_counter() - before - 0.005, collecting[0]))
+            stalls.append((time.perf_counter() - before - 0.005, collecting[0] - collected))
             stalls[:] = max(stalls), max(stalls, key=lambda it: it[0] - it[1])
 
     def time_collections(phase, info):
-        collecting[0] += time.perf_counter() * (1 if phase == "stop" else -1)
+        collecting[0] += time.perf_counter() - collecting[1] if phase == "stop" else 0
+        collecting[1] = time.perf_counter()
 
     def rss():
         gc.collect()
         return psutil.Process().memory_info().rss
 
-    log, fired, stalls, collecting = Count(), {}, [], [0]
+    log, fired, stalls, collecting = Count(), {}, [], [0, 0]
     tasks = [asyncio.create_task(trigger(first))]
     while not log.lines:
         await asyncio.sleep(0.1)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -100,7 +101,9 @@ class Bench:
         self.raw.wait(self.raw.launch({"run": "true"}))  # a server's first job is slower
         cpu, wall, _ = map(float, last_line(self.sdk("job", JOB)).split())
         self.raw.wait(max(row["job_id"] for row in self.raw.call("/jobs/queue/v2", all_users=True, limit=1)["jobs"]))
+        before = len(self.proxy.seen)
         ours = json.loads(last_line(self.ours("one_job", JOB)))
+        print(f"  imports {ours['imports']:.2f} s, requests {Counter(it.route for it in self.proxy.seen[before:])}")
         print(f"one job: ours {ours['cpu']:.2f} s of CPU in {ours['wall']:.1f} s, the SDK {cpu:.2f} s in {wall:.1f} s")
 
     def logs(self):

@@ -32,6 +32,7 @@ FIELDS = (
 )
 _EXIT_CODES = re.compile(r"Job exited with exit codes? (-?\d+|\[[-\d, ]+\])")
 _CONTROLLER_LINES = 30
+_ID_CHARACTERS = 12_000  # in one request: the server repeats the list in a shell command, which Linux caps at 128 kB
 
 
 def jobs_from_rows(rows: Iterable[Row], mask: Masker) -> list[JobState]:
@@ -104,7 +105,10 @@ class ManagedSite:
         return Hinted(interval, lambda: self.client.events(job_ids[0], 1)) if len(job_ids) == 1 else Timer(interval)
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
-        return await self._queue(job_ids=list(job_ids), all_users=True)
+        ids = sorted(job_ids)
+        most = _ID_CHARACTERS // len(f"{max(ids, default=0)}, ")
+        batches = (ids[start : start + most] for start in range(0, len(ids), most))
+        return [job for batch in batches for job in await self._queue(job_ids=batch, all_users=True)]
 
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
         # The server's match is a case-blind SQL pattern.

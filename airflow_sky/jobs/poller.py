@@ -11,7 +11,6 @@ from typing import Any
 
 from airflow_sky.jobs.model import JobState
 
-_MOST_IDS = 5000  # in one request: they end up in a command line and in an SQL statement
 _GATHER = 0.2  # how long a look that is due waits for company
 _SLICE = 50  # watchers woken at once, since the loop serves nobody else until they have all run
 
@@ -87,8 +86,7 @@ class Poller:
     async def _poll(self, job_ids: list[int]) -> Answer:
         answer = Answer()
         try:
-            for start in range(0, len(job_ids), _MOST_IDS):
-                answer.jobs |= {job.job_id: job for job in await self._states(job_ids[start : start + _MOST_IDS])}
+            answer.jobs = {job.job_id: job for job in await self._states(job_ids)}
         except Exception as error:
             answer.error = error
         answer.notes, self._notes.lines = self._notes.lines, []

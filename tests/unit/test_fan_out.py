@@ -71,6 +71,12 @@ def test_a_thousand_jobs_that_come_and_go_cost_one_call_per_interval():
     assert max(at - table.ends(n) for n, at in enumerate(ended, 1)) <= 15 + table.delay
 
 
+def test_many_ids_are_split_to_fit_the_servers_command_line():
+    table = Table(lambda n: 0)
+    assert len(run(table.site().states(range(1_000_001, 1_010_001)))) == 10_000
+    assert [size for _, size in table.polls] == [1333] * 7 + [669]
+
+
 def test_a_bad_id_a_cancel_and_a_slow_server_hold_up_nobody():
     table, slow = Table(lambda n: 40), Table(lambda n: 40, delay=500)
     first_and_cancelled = asyncio.wait_for(watch(table.site(), 1), 1)
