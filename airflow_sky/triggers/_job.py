@@ -33,9 +33,11 @@ CURSOR_KEY = "_sky_log_cursor"
 
 # The jobs whose log this process has begun to show. A triggerer that gets a trigger back overwrites its own log of it.
 _begun: set[tuple[str, float]] = set()
+_cancelling: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
 _SAVE_INTERVAL = 1.0
-_CANCEL_TIME = 25.0  # Airflow gives `on_kill` 30 s
+_KILL_TIME = 25.0  # Airflow gives `on_kill` 30 s
+_CANCEL_TIME = 120.0
 
 
 class JobTrigger(BaseTrigger):
@@ -78,6 +80,18 @@ class JobTrigger(BaseTrigger):
         yield TriggerEvent(event)
 
     async def on_kill(self) -> None:
+        # Airflow cancels this call again every second, sooner than a server answers. So the work is a task of its own.
+        work = asyncio.create_task(self._cancel_if_unwanted())
+        _cancelling.add(work)
+        work.add_done_callback(_cancelling.discard)
+        leave_at = anyio.current_time() + _KILL_TIME
+        while not work.done() and (left := leave_at - anyio.current_time()) > 0:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([work], timeout=left)
+        if work.done() and not work.cancelled() and work.exception():
+            self.log.warning("The job may still be running, as its cancel was not confirmed: %r", work.exception())
+
+    async def _cancel_if_unwanted(self) -> None:
         # Airflow also calls this on a triggerer that has lost the trigger to another, so the task's state decides.
         with anyio.move_on_after(_CANCEL_TIME):
             if self._waiting.deadline is not None and time.time() >= self._waiting.deadline:

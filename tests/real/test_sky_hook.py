@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from airflow_sky.errors import SkyConfigError, SkyNotFoundError, SkyRequestError
+from airflow_sky.errors import SkyConfigError, SkyNotFoundError
 from airflow_sky.hooks import SkyHook
 from tests.support.proxy import FROM_SKYPILOT, SHUTTING_DOWN
 from tests.support.waiting import wait_for
@@ -68,7 +68,7 @@ def test_a_launch_is_resent_only_if_it_made_no_job(proxy, fault, sends):
 
 
 def test_a_launch_that_skypilot_rejects_says_why(sky_sandbox):
-    with pytest.raises(SkyRequestError, match="rnu"):
+    with pytest.raises(SkyConfigError, match="rnu"):
         SkyHook().launch(spec={"rnu": "true"})
 
 

@@ -54,11 +54,6 @@ def test_tasks_that_start_together_upload_once(proxy, tmp_path):
     assert (len(blobs), chunks(proxy)) == (1, [0])
 
 
-def test_a_key_that_the_server_does_not_know_is_bad_input(sky_sandbox):
-    with pytest.raises(SkyConfigError, match="runn"):
-        SkyHook().launch(spec={"runn": "true"})
-
-
 @pytest.mark.full
 def test_a_group_is_judged_by_its_primary_task(raw, sky_sandbox):
     header = {"name": "g", "execution": "parallel", "primary_tasks": ["main"], "inter_connection": False}

@@ -187,6 +187,8 @@ def test_errors_for_a_minute(case, variant):
 def test_marked(case, act, variant):
     case.use(variant).run(case.script(hold=True), retries=1)
     case.wait_until_watching()
+    # The sandbox's queue is faster than a real server's, which takes longer than Airflow leaves a trigger alone.
+    case.proxy.on("/jobs/queue/v2", lambda exchange: (time.sleep(3), exchange.forward()))
     if act == "run failed":
         case.airflow.api("PATCH", f"/dags/{case.name}/dagRuns/{RUN_ID}", {"state": "failed"})
     else:
