@@ -49,7 +49,8 @@ def credential_masks(conn_ids: Mapping[str, Any]) -> list[str]:
         if cloud == "aws":
             extra = _extra(connection)
             stored = connection.login, connection.password, *(extra.get(f"aws_{name}") for name in _AWS_EXTRAS)
-            masks += [*_AWS_SHAPES, *(str(value) for value in stored if value)]
+            fixed = (connection.password or extra.get("aws_secret_access_key")) and not extra.get("role_arn")
+            masks += [*(() if fixed else _AWS_SHAPES), *(str(value) for value in stored if value)]
         else:
             key = _gcp_key(connection)
             masks += [json.dumps(key), *(str(key[name]) for name in _GCP_SECRETS if key.get(name))]

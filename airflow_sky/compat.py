@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         PokeReturnValue,
         XComArg,
     )
+    from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
     from airflow.sdk.configuration import conf
     from airflow.sdk.exceptions import (
         AirflowException,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
         AirflowTaskTimeout,
         TaskDeferred,
     )
+    from airflow.sdk.execution_time.context import context_to_airflow_vars
 
 __all__ = [
     "AirflowException",
@@ -43,10 +45,13 @@ __all__ = [
     "BaseOperatorLink",
     "BaseSensorOperator",
     "Context",
+    "DecoratedOperator",
     "PokeReturnValue",
     "TaskDeferred",
     "XComArg",
     "conf",
+    "context_to_airflow_vars",
+    "task_decorator_factory",
 ]
 
 
@@ -115,6 +120,12 @@ def stored_task_state(task: TaskKey) -> str | None:
 
 def _state(found: list[Any]) -> str | None:
     return str(getattr(found[0], "value", found[0]) or "none") if found else None
+
+
+def asset_stores(trigger: Any) -> list[Any]:
+    """The state store of each asset that a trigger is watched for. Before Airflow 3.3 there are none."""
+    stores = getattr(trigger, "asset_state_store", None)
+    return [] if stores is None else list(stores._by_name.values())  # nothing public says which assets they are
 
 
 def secret_sources() -> dict[str, Any]:

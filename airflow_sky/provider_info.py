@@ -75,5 +75,6 @@ def get_provider_info() -> dict[str, Any]:
         "versions": [__version__],
         "connection-types": [SKYPILOT_CONNECTION, SKYLET_CONNECTION],
         "extra-links": ["airflow_sky.operators._link.SkyJobLink"],
+        "task-decorators": [{"name": "sky", "class-name": "airflow_sky.decorators._sky.sky_task"}],
         "config": {"skypilot": {"description": "Settings of the airflow-sky provider.", "options": SETTINGS}},
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import resources
 
 import anyio
@@ -26,6 +26,7 @@ _ENV_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
 class Command:
     script: str
     envs: Mapping[str, str]
+    run_envs: Mapping[str, str] = field(default_factory=dict)  # those that describe the Airflow run, under `envs`
 
     def __post_init__(self) -> None:
         if not isinstance(self.script, str) or not self.script.strip():
@@ -40,7 +41,7 @@ class Command:
 
     def program(self, job_id: int, name: str, log_dir: str) -> str:
         source = resources.files(__package__).joinpath("command_driver.py.in").read_text()
-        arguments = job_id, name, log_dir, self.script, dict(self.envs), _QUEUE_WINDOW
+        arguments = job_id, name, log_dir, self.script, {**self.run_envs, **self.envs}, _QUEUE_WINDOW
         return f"{source}\n\nmain(*{arguments!a})\n"
 
 

@@ -63,7 +63,7 @@ class Goal:
 
 def _status_verdict(jobs: Sequence[JobState], settled: Sequence[JobState], targets: list[str]) -> Verdict | None:
     final = {job.job_id for job in settled}
-    reached = [(job, sorted(_been_through(job, job.job_id in final) & set(targets))) for job in jobs]
+    reached = [(job, sorted(been_through(job, job.job_id in final) & set(targets))) for job in jobs]
     for job, statuses in reached:
         if not statuses and job.job_id in final:
             why = f"It will never be {' or '.join(targets)}, and nothing shows that it was."
@@ -80,7 +80,7 @@ def _status_verdict(jobs: Sequence[JobState], settled: Sequence[JobState], targe
     return Verdict(PASSED, " ".join(f"Job {job} has reached {statuses[0]}." for job, statuses in reached), summary)
 
 
-def _been_through(job: JobState, settled: bool) -> set[str]:
+def been_through(job: JobState, settled: bool) -> set[str]:
     """The job's status, and the earlier ones that its record proves. Polling can miss any of them."""
     submitted = job.submitted_at is not None
     proofs = {

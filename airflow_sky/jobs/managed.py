@@ -32,6 +32,7 @@ FIELDS = (
 )
 _EXIT_CODES = re.compile(r"Job exited with exit codes? (-?\d+|\[[-\d, ]+\])")
 _CONTROLLER_LINES = 30
+_PAGE = 200
 _ID_CHARACTERS = 12_000  # in one request: the server repeats the list in a shell command, which Linux caps at 128 kB
 
 
@@ -122,6 +123,20 @@ class ManagedSite:
                 return []
             raise
         return [job for job in jobs if not job.ended and pool in (None, job.pool)]
+
+    async def newest(self, count: int, page: int = 1) -> list[JobState]:
+        """A page of everyone's jobs, counted from the newest. It leaves a stopped controller stopped."""
+        return await self._queue(limit=count, page=page, all_users=True, refresh=False)
+
+    async def newer_than(self, job_id: int) -> list[JobState]:
+        """A job that arrives between two pages only makes them overlap."""
+        found: dict[int, JobState] = {}
+        for page in itertools.count(1):
+            jobs = await self.newest(_PAGE, page)
+            found |= {job.job_id: job for job in jobs if job.job_id > job_id}
+            if len(jobs) < _PAGE or jobs[0].job_id <= job_id:
+                break
+        return [found[key] for key in sorted(found)]
 
     async def in_flight(self, key: str) -> bool:
         return any(label.endswith(key) for label in await self.client.launches_in_flight())

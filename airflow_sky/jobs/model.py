@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 
 from airflow_sky.jobs.owner import Owner
@@ -15,6 +16,7 @@ CLUSTER_STATUSES = (
     *("INIT", "PENDING", "SETTING_UP", RUNNING),
     *(SUCCEEDED, CANCELLED, FAILED, "FAILED_SETUP", "FAILED_DRIVER"),
 )
+CLEAN_UP_WAIT = 180.0
 
 
 def is_final(status: str) -> bool:
@@ -53,6 +55,12 @@ class JobState:
     @property
     def ended(self) -> bool:
         return all(stage.ended for stage in self.stages)
+
+    @property
+    def settled(self) -> bool:
+        """Whether its final status can no longer change."""
+        ended_at = max(stage.ended_at or 0 for stage in self.stages)
+        return self.ended and (not self.cleaning_up or time.time() - ended_at > CLEAN_UP_WAIT)
 
     @property
     def started(self) -> bool:

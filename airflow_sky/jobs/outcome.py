@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from airflow_sky.jobs.model import CANCELLED, FAILED, SUCCEEDED, JobState
 from airflow_sky.jobs.output import OutputReader
+from airflow_sky.jobs.result import Results
 
+LAST_LINES = "Last log lines:"
 _KILLED = 137  # what SkyPilot records for the nodes that it stops when another one fails
 
 _ADVICE = {
@@ -32,6 +34,7 @@ class Outcome:
     timed_out: bool = False
     ended_at: float | None = None
     rank_codes: list[list[int]] = field(default_factory=list)  # of the ranks that failed, if there are several
+    results: Results = field(default_factory=Results)
 
     def asks_to_skip(self, skip_codes: Collection[int]) -> bool:
         return all(asks_to_skip(self.status, codes, skip_codes) for codes in [self.exit_codes, *self.rank_codes])
@@ -54,7 +57,7 @@ def judge(jobs: Sequence[JobState], reader: OutputReader, controller_log: list[s
         ]
         parts.insert(0, f"{len(failed)} of {len(jobs)} ranks did not succeed: {', '.join(each)}.")
     if job.status != SUCCEEDED:
-        for title, lines in (("Last log lines:", reader.tail(job)), ("SkyPilot's own log:", controller_log)):
+        for title, lines in ((LAST_LINES, reader.tail(job)), ("SkyPilot's own log:", controller_log)):
             parts += [title, *(f"    {line}" for line in lines)] if lines else []
     return Outcome(
         status=job.status,
@@ -65,6 +68,7 @@ def judge(jobs: Sequence[JobState], reader: OutputReader, controller_log: list[s
         timed_out=late is not None,
         ended_at=job.deciding.ended_at,
         rank_codes=[list(codes_of(it)) for it in failed.values()],
+        results=reader.results(jobs),
     )
 
 

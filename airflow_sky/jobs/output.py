@@ -8,16 +8,19 @@ from __future__ import annotations
 import asyncio
 import re
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, nullcontext
 from typing import NamedTuple
 
 import anyio
 
+from airflow_sky.client.masking import Withholder
 from airflow_sky.errors import SkyError
 from airflow_sky.jobs.lines import lines_of
-from airflow_sky.jobs.model import RUNNING, JobState, Stage
+from airflow_sky.jobs.model import RUNNING, SUCCEEDED, JobState, Stage
+from airflow_sky.jobs.result import Collector, Results, is_misplaced
 from airflow_sky.jobs.site import Site
+from airflow_sky.remote.values import MARKER
 
 # For each "<job id>/<stage index>": [the attempt, the job's own lines shown, other lines shown since then].
 # Noise from a broken link appears in one read and not in the next. Counted apart, it cannot hide a line of the job's.
@@ -47,9 +50,9 @@ class Ration(NamedTuple):
 
 class OutputReader:
     def __init__(self, site: Site, cursor: Cursor | None, ration: Ration | None = None) -> None:
-        """With no cursor, nothing is shown."""
-        self._site, self._cursor, self._silent = site, {} if cursor is None else cursor, cursor is None
-        self._ration = ration
+        """With no cursor, nothing is shown and there are no results."""
+        self._site, self._cursor, self._ration = site, {} if cursor is None else cursor, ration
+        self._collector = None if cursor is None else Collector()
         self._tails: dict[str, deque[str]] = {}
         self._exit_codes: dict[str, tuple[int, ...]] = {}
         self._job: JobState | None = None
@@ -63,6 +66,9 @@ class OutputReader:
     def exit_codes(self, job: JobState) -> tuple[int, ...] | None:
         """The codes that SkyPilot printed. Before 0.14 they are nowhere else."""
         return self._exit_codes.get(_key(job, job.deciding))
+
+    def results(self, jobs: Sequence[JobState]) -> Results:
+        return self._collector.results(jobs, self._site.mask) if self._collector else Results()
 
     async def read_exit_codes(self, job: JobState) -> tuple[int, ...] | None:
         await self._copy(job, job.deciding, None)
@@ -121,7 +127,11 @@ class OutputReader:
             for attempt in range(1, _FINAL_READ_ATTEMPTS + 1):
                 try:
                     async with self._ration.final if self._ration else nullcontext():
-                        await self._copy(job, stage, None)
+                        whole = await self._copy(job, stage, None)
+                    if whole and self._collector:
+                        self._collector.end(job, stage)
+                    elif not whole and stage.status == SUCCEEDED:
+                        raise SkyError("the server ended it early, or no longer has it.")
                     break
                 except SkyError as error:
                     self._site.log.warning("The log of job %s could not be read to its end: %s", job, error)
@@ -132,7 +142,7 @@ class OutputReader:
         """Read one attempt's log, live if ``look`` is given, and say whether its end was seen."""
         lines = lines_of(self._site.output(job, stage, follow=look is not None), unfinished=look is None)
         own = other = 0
-        started = False
+        started = ended = False
         with anyio.CancelScope() as silence:
             async with aclosing(lines):
                 if look is None:
@@ -148,7 +158,7 @@ class OutputReader:
                         if started or (look and not _still_in(stage, (await look())[0])):
                             return False
                         started = line != _BROKEN
-                        self._tails[_key(job, stage)] = deque(maxlen=_TAIL_LINES)
+                        self._begin(job, stage)
                         continue
                     # In a saved log, a last line that has no end runs straight into SkyPilot's closing line.
                     end = _END.search(line, max(0, len(line) - 300)) if not (is_own and look) else None
@@ -157,22 +167,33 @@ class OutputReader:
                         own, other = (own + 1, 0) if is_own else (own, other + 1)
                         self._show(job, stage, text, [stage.recoveries, own, other])
                     if end and not is_own:
-                        return True
+                        return started or look is not None
+                    ended = bool(end) or (ended and not is_own)
         if silence.cancelled_caught:
             raise SkyError(f"the server sent nothing for {_FINAL_READ_SILENCE:g} s")
-        return False
+        return started and ended
+
+    def _begin(self, job: JobState, stage: Stage) -> None:
+        self._tails[_key(job, stage)] = deque(maxlen=_TAIL_LINES)
+        if self._collector:
+            self._collector.begin(job, stage)
 
     def _show(self, job: JobState, stage: Stage, line: str, position: list[int]) -> None:
         key = _key(job, stage)
         if codes := _EXIT_CODES.match(line):
             self._exit_codes[key] = tuple(int(code) for code in (codes[1] or codes[2]).split(","))
-        if self._silent:
+        marked = MARKER in line
+        if self._collector is None or (marked and self._collector.takes(job, stage, line)):
+            return
+        if isinstance(self._site.mask, Withholder):
             return
         line = self._site.mask(line)
         self._tails[key].append(line if len(line) <= _TAIL_WIDTH else line[:_TAIL_WIDTH] + "...")
         if position > self._cursor.get(key, []):
             self._site.log.info("%s", line)
             self._cursor[key] = position
+            if marked and is_misplaced(line):
+                self._site.log.warning("That is not taken as the job's result: %s must start its line.", MARKER)
 
 
 def _key(job: JobState, stage: Stage) -> str:

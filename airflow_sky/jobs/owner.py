@@ -45,6 +45,11 @@ class Owner:
         return self.run_started, self.max_tries
 
     @property
+    def execution_id(self) -> str:
+        """The same for every job of one generation."""
+        return hashlib.sha256(json.dumps([self.key, *self.generation]).encode()).hexdigest()[:16]
+
+    @property
     def turn(self) -> tuple[float, int]:
         """Orders the tries of one task instance. Try numbers go on rising through clears; ``max_tries`` may not."""
         return self.run_started, self.try_number

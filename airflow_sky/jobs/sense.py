@@ -17,7 +17,7 @@ from airflow_sky.jobs.pace import Timer, pace_of
 from airflow_sky.jobs.pools import PoolSense
 from airflow_sky.jobs.selection import Selection
 from airflow_sky.jobs.site import Site
-from airflow_sky.jobs.watch import CLEAN_UP_WAIT, Waiting, watch
+from airflow_sky.jobs.watch import Waiting, watch
 
 
 def sense(site: Site, selection: Selection, goal: Goal) -> Sense | PoolSense:
@@ -51,7 +51,7 @@ class Sense:
         if self._selection.job_ids is None and self._matched != [job.job_id for job in jobs]:
             self._matched = [job.job_id for job in jobs]
             self._announce(jobs)
-        settled = [await self._with_codes(job) for job in jobs if _settled(job)]
+        settled = [await self._with_codes(job) for job in jobs if job.settled]
         self._verdict = self._goal.verdict(jobs, settled) if jobs else None
         return jobs
 
@@ -75,8 +75,3 @@ class Sense:
                 self._read[job.job_id] = None
         found = replace(job.deciding, exit_codes=self._read[job.job_id])
         return replace(job, stages=tuple(found if stage.index == found.index else stage for stage in job.stages))
-
-
-def _settled(job: JobState) -> bool:
-    ended_at = max(stage.ended_at or 0 for stage in job.stages)
-    return job.ended and (not job.cleaning_up or time.time() - ended_at > CLEAN_UP_WAIT)

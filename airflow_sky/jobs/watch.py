@@ -20,7 +20,7 @@ from airflow_sky.errors import (
     SkyUnavailableError,
 )
 from airflow_sky.jobs.cancel import cancel_ticket
-from airflow_sky.jobs.model import FAILED, JobState
+from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, JobState
 from airflow_sky.jobs.outcome import Outcome, judge
 from airflow_sky.jobs.output import Cursor, OutputReader, Ration
 from airflow_sky.jobs.pace import Pace, pace_of
@@ -29,7 +29,6 @@ from airflow_sky.jobs.site import Site, Ticket
 T = TypeVar("T")
 Look = Callable[[], Awaitable[list[JobState]]]
 
-CLEAN_UP_WAIT = 180.0
 _CANCEL_WAIT = 120.0
 _LOG_WAIT = 60.0
 

@@ -10,11 +10,11 @@ from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from airflow_sky import _arguments as arguments
 from airflow_sky import _settings
 from airflow_sky._policy import CLEARED, reason_to_cancel
-from airflow_sky.client.masking import Masker
+from airflow_sky.client.masking import Masker, Withholder
 from airflow_sky.compat import (
-    AirflowSkipException,
     AirflowTaskTimeout,
     TaskDeferred,
     TaskKey,
@@ -24,7 +24,6 @@ from airflow_sky.compat import (
 from airflow_sky.errors import (
     SkyConfigError,
     SkyError,
-    SkyJobFailedError,
     SkyNotFoundError,
     SkyRequestError,
     SkyTimeoutError,
@@ -33,14 +32,16 @@ from airflow_sky.jobs.background import background
 from airflow_sky.jobs.cancel import cancel_ticket
 from airflow_sky.jobs.cluster import release
 from airflow_sky.jobs.launch import Launcher, Superseded
-from airflow_sky.jobs.model import CANCELLED, SUCCEEDED
+from airflow_sky.jobs.model import CANCELLED
 from airflow_sky.jobs.outcome import Outcome
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.result import Results
 from airflow_sky.jobs.site import Ticket
 from airflow_sky.jobs.watch import Waiting, execution_timeout, see_through
-from airflow_sky.operators import _arguments as arguments
+from airflow_sky.operators._conclusion import summary
 from airflow_sky.operators._link import LINK_KEY
-from airflow_sky.triggers._events import raise_any_error, restore
+from airflow_sky.operators._run import owner_of
+from airflow_sky.triggers._events import raise_any_error, restore, restore_outcome
 from airflow_sky.triggers._job import JobTrigger
 
 if TYPE_CHECKING:
@@ -51,7 +52,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # What a resumed task needs. A trigger that crashes or times out hands over nothing, and XCom outlives a deferral.
-WATCH_KEY = "_sky_watch"
+# It is a stored format, so keys are only ever added.
+RECORD_KEY = "_sky_job"
 
 _CANCEL_TIME = 50.0  # a killed task has 60 s on Airflow 2. It has 5 s on Airflow 3, so the cancel goes out first.
 _CANCEL_SHOWS_WITHIN = 300.0  # 15 s for the controller to notice, and then the cluster has to go
@@ -86,7 +88,7 @@ class Attempt:
         self._checked = False  # whether this process has seen that the ticket's ids are our jobs
         self._launcher: Launcher | None = None
 
-    def start(self) -> dict[str, Any]:
+    def start(self) -> Any:
         with arguments.no_retry_on_bad_input():
             waiting, work = self._prepare()
             with self._guarded(work):
@@ -97,36 +99,47 @@ class Attempt:
                 outcome = self._wait(ticket, waiting)
             return self._conclude(outcome)
 
-    def resume(self, event: Mapping[str, Any] | None, error: Any, traceback: list[str] | None) -> dict[str, Any]:
-        stored = xcom_get(self._task, WATCH_KEY)
+    def resume(self, event: Mapping[str, Any] | None, error: Any, traceback: list[str] | None) -> Any:
+        stored = self._operator._record = xcom_get(self._task, RECORD_KEY)
         if not stored:
             raise SkyError(
-                f"The task's XCom {WATCH_KEY} was deleted while it was deferred. A retry finds the job again."
+                f"The task's XCom {RECORD_KEY} was deleted while it was deferred. A retry finds the job again."
             )
         ticket, waiting = restore(Ticket, stored["ticket"]), restore(Waiting, stored["waiting"])
         self._ticket = ticket
         # The spec is read again only if it is needed, so that a file that has since gone cannot fail a finished job.
-        unread = bool(event and event.get("unread"))
-        relaunch = bool(event and "outcome" in event and _was_doomed(ticket, restore(Outcome, event["outcome"])))
-        if unread and not relaunch:
-            try:
-                self._work  # noqa: B018
-            except Exception as problem:
-                self._log.warning("The job's log is not shown, as its secrets cannot be read to mask it: %s", problem)
-                unread = False
+        unread = bool(event and event.get("unread")) and waiting.logs != "off"
+        relaunch = bool(event and "outcome" in event and _was_doomed(ticket, restore_outcome(event["outcome"])))
         with arguments.no_retry_on_bad_input():
-            with self._guarded(self._work if unread or relaunch else None):
+            work = self._work if relaunch else self._work_for_masking() if unread else None
+            with self._guarded(work):
                 if event is None:
                     self._trigger_failed(ticket, waiting, error, traceback)
                 with _retry_on_any_error():
                     raise_any_error(event)
-                outcome = restore(Outcome, event["outcome"])
+                outcome = self._outcome_of(event)
                 if unread:
-                    told = replace(waiting, logs=waiting.logs.replace("live", "final"), deadline=None)
+                    self._site.mask = self._site.mask if work else Withholder()
+                    told = replace(waiting, logs="final", deadline=None)
                     read = self._run(lambda: see_through(self._site, ticket, told, {}))
                     outcome = outcome if outcome.timed_out else read
                 outcome = self._after_watching(ticket, waiting, outcome)
             return self._conclude(outcome)
+
+    def _work_for_masking(self) -> Work | None:
+        try:
+            return self._work
+        except Exception as problem:
+            self._log.warning("The job's log is not shown, as its secrets cannot be read to mask it: %s", problem)
+            return None
+
+    def _outcome_of(self, event: Mapping[str, Any]) -> Outcome:
+        outcome = restore_outcome(event["outcome"])
+        if "results_key" not in event:
+            return outcome
+        texts = xcom_get(self._task, event["results_key"])
+        results = replace(outcome.results, texts=texts) if texts else Results(unread=True, lost=True)
+        return replace(outcome, results=results)
 
     def _prepare(self) -> tuple[Waiting, Work]:
         try:
@@ -148,7 +161,12 @@ class Attempt:
         if url := self._site.url(ticket.job_ids[0]):
             self._log.info("The job in SkyPilot's dashboard: %s", url)
             xcom_set(self._task, LINK_KEY, url)
-        self._publish({"job_id": ticket.job_ids[0]})
+        self._operator._record = {
+            **{"target": asdict(self._target), "ticket": asdict(ticket), "waiting": asdict(waiting)},
+            **{"site": str(self._site), "buckets": self._work.buckets},
+        }
+        xcom_set(self._task, RECORD_KEY, self._operator._record)
+        self._operator._publish({"job_id": ticket.job_ids[0]}, self._context)
         return ticket
 
     def _wait(self, ticket: Ticket, waiting: Waiting) -> Outcome:
@@ -159,15 +177,14 @@ class Attempt:
         return self._after_watching(ticket, waiting, outcome)
 
     def _defer(self, ticket: Ticket, waiting: Waiting) -> NoReturn:
-        stored = {"ticket": asdict(ticket), "waiting": asdict(waiting)}
-        xcom_set(self._task, WATCH_KEY, stored)
         if self._work.references is None and waiting.logs == "live":
             self._log.info(
                 "The job's log will come at its end: a trigger cannot mask a secret that is not a reference."
             )
         trigger = JobTrigger(
             asdict(self._target),
-            **stored,
+            asdict(ticket),
+            asdict(waiting),
             secrets=self._work.references,
             credentials=self._work.credentials,
         )
@@ -200,35 +217,12 @@ class Attempt:
             except SkyError as error:  # the job's result stands
                 self._log.warning("Could not check that no second job is running: %s", error)
 
-    def _conclude(self, outcome: Outcome) -> dict[str, Any]:
+    def _conclude(self, outcome: Outcome) -> Any:
         assert self._ticket is not None
-        summary = self._summary(self._ticket, outcome)
-        skip_codes = arguments.exit_codes("skip_on_exit_code", self._operator.skip_on_exit_code)
-        skip = not outcome.timed_out and outcome.asks_to_skip(skip_codes)
-        if outcome.status == SUCCEEDED and not skip:
-            return summary
-        self._publish(summary)
-        if skip:
-            raise AirflowSkipException(f"Job {summary['job_id']} exited with {outcome.exit_codes}: skip_on_exit_code.")
-        raise (SkyTimeoutError if outcome.timed_out else SkyJobFailedError)(outcome.message)
+        return self._operator._conclude(self._ticket, outcome, self._summary(self._ticket, outcome), self._context)
 
     def _summary(self, ticket: Ticket, outcome: Outcome | None) -> dict[str, Any]:
-        return {
-            "job_id": ticket.job_ids[0],
-            "job_ids": ticket.job_ids,
-            "name": ticket.name,
-            "status": outcome and outcome.status,
-            "exit_codes": outcome and outcome.exit_codes,
-            "recoveries": outcome.recoveries if outcome else 0,
-            "duration": outcome and outcome.duration,
-            "url": self._site.url(ticket.job_ids[0]),
-            "result": None,
-        }
-
-    def _publish(self, values: Mapping[str, Any]) -> None:
-        if self._operator.do_xcom_push:
-            for key, value in values.items():
-                self._ti.xcom_push(key=key, value=value)
+        return summary(ticket, self._site.url(ticket.job_ids[0]), outcome)
 
     @contextmanager
     def _guarded(self, work: Work | None) -> Iterator[None]:
@@ -293,15 +287,7 @@ class Attempt:
 
     @cached_property
     def _owner(self) -> Owner:
-        started = self._context["dag_run"].start_date
-        return Owner(
-            _settings.deployment(),
-            *self._task,
-            run_started=started.timestamp() if started else 0.0,
-            max_tries=self._ti.max_tries,
-            try_number=self._ti.try_number,
-            waited=bool(self._operator.wait_for_completion),
-        )
+        return owner_of(self._context, bool(self._operator.wait_for_completion))
 
     def _new_launcher(self) -> Launcher:
         return Launcher(self._site, self._owner, _settings.retry_timeout())

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky import _arguments as arguments
 from airflow_sky.compat import conf
 from airflow_sky.operators._mixins import TextOperator
 
@@ -15,8 +16,9 @@ if TYPE_CHECKING:
 
     from airflow_sky.compat import Context, TaskKey
     from airflow_sky.hooks._target import Target
+    from airflow_sky.jobs.outcome import Outcome
     from airflow_sky.jobs.owner import Owner
-    from airflow_sky.jobs.site import Sender, Site
+    from airflow_sky.jobs.site import Sender, Site, Ticket
 
 DEFAULT_DEFERRABLE = conf.getboolean("operators", "default_deferrable", fallback=False)
 
@@ -30,6 +32,7 @@ class Work:
     references: list[str] | None = field(default_factory=list)  # templates for all the secrets, if each has one
     credentials: dict[str, str] = field(default_factory=dict)  # connection ids, by cloud
     ranks: int = 1
+    buckets: list[dict[str, Any]] = field(default_factory=list)
 
 
 class JobOperatorBase(TextOperator):
@@ -66,8 +69,9 @@ class JobOperatorBase(TextOperator):
         self.skip_on_exit_code = skip_on_exit_code
         self.logs = logs
         self._killed = False
+        self._record: dict[str, Any] | None = None
 
-    def execute(self, context: Context) -> Mapping[str, Any]:
+    def execute(self, context: Context) -> Any:
         from airflow_sky.operators._attempt import Attempt
 
         return Attempt(self, context).start()
@@ -82,6 +86,27 @@ class JobOperatorBase(TextOperator):
     def on_kill(self) -> None:
         # This runs in a signal handler, where a call to Airflow can deadlock. The waiting thread acts on the flag.
         self._killed = True
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        """OpenLineage also asks this of a task that has failed."""
+        from airflow_sky.operators._lineage import lineage
+
+        return lineage(self._record)
+
+    def _conclude(self, ticket: Ticket, outcome: Outcome, summary: Mapping[str, Any], context: Context) -> Any:
+        """What the task returns, now that its jobs have ended."""
+        from airflow_sky.operators._conclusion import error_of
+
+        error = error_of(ticket, outcome, arguments.exit_codes("skip_on_exit_code", self.skip_on_exit_code))
+        if error:
+            self._publish(summary, context)
+            raise error
+        return summary
+
+    def _publish(self, values: Mapping[str, Any], context: Context) -> None:
+        if self.do_xcom_push:
+            for key, value in values.items():
+                context["ti"].xcom_push(key=key, value=value)
 
     def _target(self, task: TaskKey) -> Target:
         raise NotImplementedError

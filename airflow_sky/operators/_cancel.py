@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky import _arguments as arguments
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.operators import _arguments as arguments
 from airflow_sky.operators._mixins import WhoOperator
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky import _arguments as arguments
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.operators import _arguments as arguments
 from airflow_sky.operators._base import JobOperatorBase, Work
 from airflow_sky.operators._link import SkyJobLink
 from airflow_sky.operators._mixins import WhatOperator, WhoOperator
@@ -77,7 +77,7 @@ class SkyClusterJobOperator(WhatOperator, JobOperatorBase):
             assert isinstance(site, ClusterSite)
             return ClusterSender(site, what.spec, owner.job_name())
 
-        return Work(sender, what.masks, what.references, what.credentials)
+        return what.work(sender)
 
 
 class SkyClusterDownOperator(WhoOperator):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.operators import _arguments as arguments
+from airflow_sky import _arguments as arguments
 from airflow_sky.operators._base import JobOperatorBase, Work
 from airflow_sky.operators._link import SkyJobLink
 from airflow_sky.operators._mixins import WhatOperator
@@ -53,11 +53,15 @@ class SkyJobOperator(WhatOperator, JobOperatorBase):
         from airflow_sky.operators._what import read_what
 
         ranks = 1 if self.num_jobs is None else arguments.whole_number("num_jobs", self.num_jobs, least=1)
-        what, most = read_what(self, context), _settings.launches_in_flight()
+        what, most = read_what(self, context, run=self._run_script(context)), _settings.launches_in_flight()
 
         def sender(site: Site, owner: Owner) -> Sender:
             assert isinstance(site, ManagedSite)
             name = owner.job_name(self.job_name_prefix)
             return ManagedSender(site.client, what.spec, name, self.sky_pool or None, ranks, most)
 
-        return Work(sender, what.masks, what.references, what.credentials, ranks)
+        return what.work(sender, ranks)
+
+    def _run_script(self, context: Context) -> str | None:
+        """What to run in place of the task's own ``run``."""
+        return None

@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from airflow_sky import _arguments as arguments
 from airflow_sky._secrets import check_secrets
 from airflow_sky.compat import BaseOperator
-from airflow_sky.operators import _arguments as arguments
 
 if TYPE_CHECKING:
     from airflow_sky.hooks._target import Target

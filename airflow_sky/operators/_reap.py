@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky import _arguments as arguments
 from airflow_sky.compat import task_state
-from airflow_sky.operators import _arguments as arguments
 from airflow_sky.operators._mixins import WhoOperator
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from airflow_sky import _arguments as arguments
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.operators import _arguments as arguments
 from airflow_sky.operators._base import JobOperatorBase, Work
 
 if TYPE_CHECKING:
@@ -54,11 +54,12 @@ class SkyletJobOperator(JobOperatorBase):
     def _work(self, context: Context) -> Work:
         from airflow_sky.jobs.command import Command, CommandSender
         from airflow_sky.jobs.skylet import SkyletSite
+        from airflow_sky.operators._run import run_variables
 
         envs = arguments.mapping("envs", self.envs)
         if unset := [name for name, value in envs.items() if value is None]:
             raise SkyConfigError(f"Env {unset[0]} is None. Give it a value, or leave it out.")
-        command = Command(self.command, {str(name): str(value) for name, value in envs.items()})
+        command = Command(self.command, {str(name): str(value) for name, value in envs.items()}, run_variables(context))
 
         def sender(site: Site, owner: Owner) -> Sender:
             assert isinstance(site, SkyletSite)

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import functools
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from airflow_sky import _arguments as arguments
 from airflow_sky._credentials import credential_masks, credentials_for
 from airflow_sky._secrets import is_reference, render_secrets, render_text
 from airflow_sky.client.masking import Masker
 from airflow_sky.compat import mask_secret
 from airflow_sky.errors import SkyConfigError, SkyError
 from airflow_sky.jobs.source import find_spec
-from airflow_sky.operators import _arguments as arguments
+from airflow_sky.operators._base import Work
+from airflow_sky.operators._run import run_variables
+from airflow_sky.spec.buckets import buckets
 from airflow_sky.spec.load import Overrides
 from airflow_sky.spec.model import Spec
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
+    from airflow_sky.jobs.owner import Owner
+    from airflow_sky.jobs.site import Sender, Site
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,20 @@ class What:
     references: list[str] | None  # templates for all the secrets, if each has one
     credentials: dict[str, str]
 
+    def work(self, sender: Callable[[Site, Owner], Sender], ranks: int = 1) -> Work:
+        mounted = [bucket._asdict() for bucket in buckets(self.spec)]
+        return Work(sender, self.masks, self.references, self.credentials, ranks, mounted)
 
-def read_what(task: Any, context: Context, *, resources: Mapping[str, Any] | None = None, pool: bool = False) -> What:
+
+def read_what(
+    task: Any,
+    context: Context,
+    *,
+    resources: Mapping[str, Any] | None = None,
+    run: str | None = None,
+    pool: bool = False,
+) -> What:
+    """With ``run``, a file or a spec is optional. A pool outlives the run that applies it, so is not told of it."""
     if task.resources is not None:  # a mapped task's are out of reach when the DAG is parsed
         raise arguments.airflows_resources()
     templates, conn_ids = task.secrets or {}, dict(arguments.mapping("credentials", task.credentials))
@@ -44,11 +61,13 @@ def read_what(task: Any, context: Context, *, resources: Mapping[str, Any] | Non
         resources={**arguments.mapping("sky_resources", task.sky_resources), **(resources or {})},
         num_nodes=None if task.num_nodes is None else arguments.whole_number("num_nodes", task.num_nodes),
         prelude=cloud.prelude,
+        run=run,
+        run_envs={} if pool else run_variables(context),
     )
     render = functools.partial(_render, task, context) if task.render_yaml else None
     spec = find_spec(
         task.yaml_file,
-        task.spec,
+        {"run": ""} if run and task.yaml_file is None and task.spec is None else task.spec,
         overrides,
         task.log,
         folder=task.dag.folder,

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime, timezone
 from typing import Any
 
+from airflow_sky._arguments import whole_number
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.hooks._connection import text
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.selection import Selection
-from airflow_sky.operators._arguments import whole_number
 
 _LARGEST_ID = 2**31 - 1
 

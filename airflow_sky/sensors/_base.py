@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky import _arguments as arguments
 from airflow_sky.compat import (
     AirflowFailException,
     AirflowSensorTimeout,
@@ -14,7 +15,6 @@ from airflow_sky.compat import (
     BaseSensorOperator,
     PokeReturnValue,
 )
-from airflow_sky.operators import _arguments as arguments
 from airflow_sky.operators._base import DEFAULT_DEFERRABLE
 from airflow_sky.operators._mixins import WhoOperator
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky import _arguments as arguments
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.operators import _arguments as arguments
 from airflow_sky.sensors._base import SensorBase
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.operators import _arguments as arguments
+from airflow_sky import _arguments as arguments
 from airflow_sky.sensors._base import SensorBase
 
 if TYPE_CHECKING:

@@ -28,6 +28,8 @@ class Overrides:
     resources: Mapping[str, Any] = field(default_factory=dict)
     num_nodes: int | None = None
     prelude: str = ""  # shell lines to go before `setup` and `run`
+    run: str | None = None
+    run_envs: Mapping[str, str] = field(default_factory=dict)  # those that describe the Airflow run, under `envs`
 
 
 def read_file(path: Path) -> bytes:
@@ -52,19 +54,22 @@ def load_spec(
         source = parse.decode(source, origin)
         source = render(source) if render else source
     documents = parse.parse_text(source, origin) if isinstance(source, str) else parse.parse_values(source, origin)
-    header = _header(documents)
+    header, overrides = _header(documents), overrides or Overrides()
+    if overrides.run is not None and len(documents) > 1:
+        raise SkyConfigError(f"{origin}: a function runs as one task, so its base cannot be a pipeline or a group.")
     mounts, repositories = Mounts(base_dir), {}
     for index, task in enumerate(documents):
         task.values = {key: value for key, value in task.values.items() if value is not None or key == "pool"}
         _check_kind(task, pool)
-        envs, secrets = _variables(task, overrides or Overrides())
-        _apply(task, overrides or Overrides())
+        envs, secrets = _variables(task, overrides)
+        _apply(task, overrides)
         mounts.resolve(task, envs, secrets)
         if isinstance(task.values.get("workdir"), dict):
             repositories[index] = _repository(task, envs | secrets)
     name = header.pop("name", None)
     tasks = [task.values for task in documents]
-    return Spec(header, tasks, list(mounts.sources.values()), repositories, name and str(name))
+    added = frozenset(overrides.run_envs) - frozenset(overrides.envs)
+    return Spec(header, tasks, list(mounts.sources.values()), repositories, name and str(name), added)
 
 
 def _header(documents: list[Parsed]) -> Document:
@@ -91,7 +96,7 @@ def _check_kind(task: Parsed, pool: bool) -> None:
 def _variables(task: Parsed, overrides: Overrides) -> tuple[dict[str, str], dict[str, str]]:
     """Merge in the overrides, and return those that have values. A null secret is one that the server holds."""
     found = []
-    for section, extra in (("envs", overrides.envs), ("secrets", overrides.secrets)):
+    for section, extra in (("envs", {**overrides.run_envs, **overrides.envs}), ("secrets", overrides.secrets)):
         own = task.values.get(section, {})
         if section == "secrets" and isinstance(own, list):
             own = _references(task, own)
@@ -123,6 +128,8 @@ def _apply(task: Parsed, overrides: Overrides) -> None:
         override(values.setdefault("resources", {}), parse.plain(overrides.resources, "sky_resources"))
     if overrides.num_nodes is not None:
         values["num_nodes"] = overrides.num_nodes
+    if overrides.run is not None:
+        values["run"] = overrides.run
     for key in ("setup", "run"):
         if not isinstance(values.get(key, ""), str):
             raise task.error(f"`{key}` must be a shell script. Put it in quotes, or under `{key}: |`.", key)

@@ -23,15 +23,19 @@ class Spec:
     sources: list[Source] = field(default_factory=list)
     repositories: dict[int, GitWorkdir] = field(default_factory=dict)  # by task
     name: str | None = None  # the header's, which the job does not keep
+    run_envs: frozenset[str] = frozenset()  # the envs that describe the Airflow run, some of which differ between tries
 
     @property
     def secrets(self) -> list[str]:
-        return [value for task in self.tasks for value in _secrets(task).values() if value is not None]
+        return [value for task in self.tasks for value in secrets_of(task).values() if value is not None]
 
     @property
     def digest(self) -> str:
         """Tells whether two tries would run the same thing. A secret that was rotated between them does not count."""
-        tasks = [task | {"secrets": sorted(_secrets(task)), "file_mounts_mapping": None} for task in self.tasks]
+        tasks = []
+        for task in self.tasks:
+            envs = {name: value for name, value in task.get("envs", {}).items() if name not in self.run_envs}
+            tasks.append(task | {"envs": envs, "secrets": sorted(secrets_of(task)), "file_mounts_mapping": None})
         return hashlib.sha256(_dump([self.header, *tasks]).encode()).hexdigest()[:12]
 
     def completed(self, refs: Mapping[str, frozenset[str] | None], server_url: str | None = None) -> Spec:
@@ -49,7 +53,7 @@ class Spec:
 
     def hidden(self) -> Spec:
         def hide(task: Document) -> Document:
-            secrets = {name: None if value is None else "***" for name, value in _secrets(task).items()}
+            secrets = {name: None if value is None else "***" for name, value in secrets_of(task).items()}
             return task | {"secrets": secrets} if secrets else task
 
         return replace(self, tasks=[hide(task) for task in self.tasks])
@@ -79,7 +83,7 @@ class Spec:
         return _dump([pool | {"_metadata": {**pool.get("_metadata", {}), "airflow_sky_pool": f"1-{digest}"}}])
 
 
-def _secrets(task: Document) -> Mapping[str, str | None]:
+def secrets_of(task: Document) -> Mapping[str, str | None]:
     secrets = task.get("secrets")
     return secrets if isinstance(secrets, dict) else {}
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from airflow_sky import errors
+from airflow_sky.jobs.outcome import Outcome
+from airflow_sky.jobs.result import Results
 
 T = TypeVar("T")
 
@@ -15,6 +17,10 @@ def restore(cls: type[T], stored: Mapping[str, Any]) -> T:
     """Rebuild a dataclass, less the fields that a later release has added."""
     known = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     return cls(**{name: value for name, value in stored.items() if name in known})
+
+
+def restore_outcome(stored: Mapping[str, Any]) -> Outcome:
+    return restore(Outcome, {**stored, "results": restore(Results, stored.get("results") or {})})
 
 
 def error_event(error: errors.SkyError) -> dict[str, Any]:

@@ -23,13 +23,14 @@ from airflow_sky.errors import SkyError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.cancel import cancel_ticket
 from airflow_sky.jobs.cluster import release
+from airflow_sky.jobs.outcome import Outcome
 from airflow_sky.jobs.output import Cursor
 from airflow_sky.jobs.shared import shared, shared_ration
 from airflow_sky.jobs.site import Site, Ticket
 from airflow_sky.jobs.watch import Waiting, beside, see_through
 from airflow_sky.triggers._events import error_event, restore
 
-CURSOR_KEY = "_sky_log_cursor"
+CURSOR_KEY, RESULTS_KEY = "_sky_log_cursor", "_sky_results"
 
 # The jobs whose log this process has begun to show. A triggerer that gets a trigger back overwrites its own log of it.
 _begun: set[tuple[str, float]] = set()
@@ -126,7 +127,17 @@ class JobTrigger(BaseTrigger):
             cursor = await self._load_cursor() if live else {}
             ration = None if self._target.conn_type == "skylet" else shared_ration(_settings.live_logs())
             async with beside(self._keep(cursor) if live else None, self.log):
-                return {"outcome": asdict(await see_through(site, self._ticket, self._waiting, cursor, ration))}
+                return await self._event(await see_through(site, self._ticket, self._waiting, cursor, ration))
+
+    async def _event(self, outcome: Outcome) -> dict[str, Any]:
+        """Airflow writes an event into the task's log, so results go by XCom."""
+        if self._task and any(outcome.results.texts):
+            key = f"{RESULTS_KEY}_{self._ticket.send_id}"  # the trigger of a cleared try may still be running
+            with contextlib.suppress(Exception):
+                await asyncio.to_thread(xcom_set, self._task, key, outcome.results.texts)
+                bare = replace(outcome, results=replace(outcome.results, texts=[]))
+                return {"outcome": asdict(bare), "results_key": key}
+        return {"outcome": asdict(outcome)}
 
     def _masker(self) -> Masker | None:
         if self._secrets is None:

@@ -73,9 +73,9 @@ class Airflow:
         for name in list(self.processes):
             self.stop(name, signal.SIGKILL)
 
-    def command(self, *arguments, program="airflow"):
+    def command(self, *arguments, program="airflow", **env):
         done = subprocess.run(
-            [Path(sys.executable).with_name(program), *arguments], env=self.env, capture_output=True, text=True
+            [Path(sys.executable).with_name(program), *arguments], env=self.env | env, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout

@@ -62,7 +62,7 @@ class Exchange(BaseHTTPRequestHandler):
         """Pass the request on, and keep the reply from the client."""
         with closing(self._upstream()) as upstream:
             response = upstream.getresponse()
-            response.read()
+            response.body = response.read()
             return response
 
     def hang_up(self):

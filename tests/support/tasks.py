@@ -24,7 +24,7 @@ def keep_xcoms_here(patch):
 def context(run_id=None, try_number=1, max_tries=0):
     ti = SimpleNamespace(dag_id="dag", run_id=run_id or uuid.uuid4().hex, task_id="task", map_index=-1)
     ti.try_number, ti.max_tries, ti.xcom_push = try_number, max_tries, lambda key, value: None
-    return {"ti": ti, "dag_run": SimpleNamespace(start_date=STARTED)}
+    return {"ti": ti, "task_instance": ti, "dag_run": SimpleNamespace(start_date=STARTED, run_id=ti.run_id)}
 
 
 def execute(task, **where):

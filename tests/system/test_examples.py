@@ -1,9 +1,13 @@
 """Every DAG of dags_examples/ runs, unchanged, on a real scheduler."""
 
+import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
+
+from tests.support.waiting import wait_for
 
 EXAMPLES = Path(__file__).parents[2] / "dags_examples"
 
@@ -14,17 +18,20 @@ EXPECTED = {
     "own_cluster": {"train": "epoch 2 of 2: loss 0.450"},
 }
 # The tasks that end otherwise than in success.
-SKIPPED = {"branch_on_exit_code": {"publish"}, "launch_and_sense": {"give_up"}}
+SKIPPED = {"branch_on_exit_code": {"publish"}, "launch_and_sense": {"give_up"}, "promote_if_better": {"keep"}}
+RETURNED = {"python_functions": {"best": 0.1}}
+WITH_OWN_TEST = {"resume_from_checkpoint", "when_a_job_ends", "lineage"}
 
 
 @pytest.mark.side_by_side
-@pytest.mark.parametrize("example", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("example", sorted({path.stem for path in EXAMPLES.glob("*.py")} - WITH_OWN_TEST))
 def test_example(case, example):
     start(case, example)
     case.trigger(shards=2)
     assert case.wait_for_run() == "success"
     expected = EXPECTED.get(example, {})
     assert {task: case.output(task)[-1] for task in expected} == expected
+    assert {task: case.xcom(task=task) for task in RETURNED.get(example, ())} == RETURNED.get(example, {})
     others = case.airflow.sql("SELECT task_id FROM task_instance WHERE dag_id = %s AND state != 'success'", case.name)
     assert {task for (task,) in others} == SKIPPED.get(example, set())
     assert set(case.statuses()) <= {"SUCCEEDED", "FAILED", "CANCELLED"}
@@ -32,10 +39,69 @@ def test_example(case, example):
 
 def start(case, example):
     folder = case.airflow.dags / f"example_{example}"
-    shutil.copytree(EXAMPLES, folder, ignore=shutil.ignore_patterns("__pycache__", "*.py"))
+    shutil.copytree(EXAMPLES, folder, ignore=shutil.ignore_patterns("__pycache__", "*.py"), dirs_exist_ok=True)
     shutil.copy(EXAMPLES / f"{example}.py", folder)
     case.name = f"sky_{example}"
     case.airflow.wait_for_dag(case.name, f"{folder.name}/{example}.py")
+
+
+@pytest.mark.side_by_side
+def test_resume_from_checkpoint(case):
+    start(case, "resume_from_checkpoint")
+    case.trigger(checkpoints=str(case.folder), steps=25)
+    wait_for(lambda: list(case.folder.glob("*/*/step")), "a checkpoint", 400)
+    [cluster] = [name for name in case.sandbox.status().clusters if name.startswith("sky-resume")]
+    case.sandbox.preempt(cluster)
+    assert case.wait_for_run() == "success"
+    returned = case.xcom(task="train")
+    assert (returned["recoveries"], returned["result"]["first_step"] > 1) == (1, True)
+    assert case.output("train")[-1] == "step 25 of 25"
+
+
+@pytest.mark.side_by_side
+def test_lineage(case):
+    start(case, "lineage")
+    events = case.folder / "events"
+    transport = {"type": "file", "log_file_path": str(events), "append": True}
+    case.airflow.command("dags", "test", case.name, AIRFLOW__OPENLINEAGE__TRANSPORT=json.dumps(transport))
+    reported = [json.loads(line) for line in events.read_text().splitlines()]
+    [done] = [it for it in reported if (it["eventType"], it["job"]["name"]) == ("COMPLETE", "sky_lineage.features")]
+    query = done["run"]["facets"]["externalQuery"]
+    assert (query["externalQueryId"], query["source"]) == (str(case.xcom("job_id", "features")), case.sky_url)
+    assert case.xcom("result", "features") == f"default/sky_lineage.features/{done['run']['runId']}"
+
+
+def test_when_a_job_ends(new_case):
+    with new_case("watcher") as case:
+        airflow = case.airflow
+
+        def finish(*names):
+            for job_id in [case.raw.launch({"name": name, "run": "true"}) for name in names]:
+                case.raw.wait(job_id)
+
+        def marks():
+            return str(airflow.sql("SELECT value FROM asset_state_store"))
+
+        def announced():
+            rows = airflow.sql("SELECT value FROM xcom WHERE dag_id = %s AND key = 'return_value'", case.name)
+            return sorted(name for (names,) in rows for name in names)
+
+        finish("finetune-old")
+        start(case, "when_a_job_ends")
+        wait_for(lambda: "finetune-old" in marks(), "the first look")
+        finish("other", "finetune-seen")
+        wait_for(lambda: announced() and marks().count("SUCCEEDED") == 2, "a run")
+        airflow.stop("triggerer", signal.SIGTERM)
+        try:
+            finish("finetune-unseen")
+        finally:
+            airflow.start("triggerer")
+        wait_for(lambda: "finetune-unseen" in announced(), "a run for the job that ended meanwhile")
+        airflow.api("PATCH", f"/dags/{case.name}", {"is_paused": True})
+        assert announced() == ["finetune-seen", "finetune-unseen"]
+        events = airflow.sql("SELECT extra FROM asset_event ORDER BY id")
+        seen = [(it["payload"]["status"], it["payload"]["exit_codes"], it["payload"]["user_id"]) for (it,) in events]
+        assert seen == [("SUCCEEDED", [0], "tester")] * 2
 
 
 @pytest.mark.full

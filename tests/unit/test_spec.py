@@ -19,6 +19,7 @@ from airflow_sky.operators import SkyJobOperator
 from airflow_sky.operators._what import read_what
 from airflow_sky.spec import bundle
 from airflow_sky.spec.load import Overrides, load_spec
+from tests.support import tasks
 from tests.support.proxy import Proxy
 from tests.support.virtual_time import Recorder
 
@@ -37,7 +38,7 @@ def sent(spec):
 def spec_of(context=None, dag=None, **arguments):
     task = SkyJobOperator(task_id="t", dag=DAG("d", **(dag or {})), **arguments)
     task.render_template_fields(context or {})
-    return read_what(task, context or {}).spec
+    return read_what(task, {**tasks.context(), **(context or {})}).spec
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -143,7 +144,8 @@ def test_a_file_is_a_template_only_if_asked(tmp_path):
         "envs": {"C": "prod.yaml", "N": "007"},
     }
     plain = spec_of(dag={"render_template_as_native_obj": True}, **options).tasks[0]
-    assert plain == {"run": "echo {{ ds }}\n", "envs": {"C": "prod.yaml", "N": "007"}}
+    own = {name: value for name, value in plain.pop("envs").items() if not name.startswith("AIRFLOW_")}
+    assert (plain, own) == ({"run": "echo {{ ds }}\n"}, {"C": "prod.yaml", "N": "007"})
     assert spec_of(render_yaml=True, **options).tasks[0]["run"] == "echo today\n"
     with pytest.raises(SkyConfigError, match=r"t\.yaml, line 2: .*'ds' is undefined"):
         spec_of(render_yaml=True, **options | {"context": {}})

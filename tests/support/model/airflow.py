@@ -16,7 +16,7 @@ from airflow.sdk.exceptions import TaskDeferred
 from airflow_sky.errors import SkyError
 from airflow_sky.hooks._target import Target
 from airflow_sky.operators._attempt import Attempt
-from airflow_sky.operators._base import Work
+from airflow_sky.operators._base import JobOperatorBase, Work
 from airflow_sky.operators._reaper import reap
 from airflow_sky.triggers._job import JobTrigger
 from tests.support.model.server import ModelSite, Quiet
@@ -126,12 +126,15 @@ class Airflow:
             site.name = owner.job_name()
             return site
 
-        return SimpleNamespace(
+        operator = SimpleNamespace(
             **{"log": Quiet(), "logs": "off", "poll_interval": 15, "deferrable": self.deferrable, "_killed": False},
             **dict.fromkeys(("start_timeout", "execution_timeout", "skip_on_exit_code")),
             **{"wait_for_completion": True, "do_xcom_push": True},
             **{"_target": lambda task: Target("sky"), "_work": lambda context: Work(sender)},
+            _publish=lambda values, context: None,
+            _conclude=lambda *given: JobOperatorBase._conclude(operator, *given),
         )
+        return operator
 
     def _worker_ended(self, process, result):
         if process is not self.worker:

@@ -1,0 +1,46 @@
+"""Reads what the job of a decorated function has reported."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from airflow_sky.compat import AirflowFailException
+from airflow_sky.jobs.outcome import LAST_LINES, Outcome
+from airflow_sky.jobs.result import Results
+from airflow_sky.jobs.site import Ticket
+from airflow_sky.operators._conclusion import unread_result
+from airflow_sky.remote.call import FORMAT, RAISED, REFUSED, RETURNED
+from airflow_sky.remote.values import checksum
+
+
+def with_traceback(outcome: Outcome) -> Outcome:
+    """The last lines of a deep traceback do not reach back to the function."""
+    raised = [reply[RAISED] for reply in outcome.results.values if _is_reply(reply) and RAISED in reply]
+    if not raised:
+        return outcome
+    return replace(outcome, message=f"{outcome.message.partition(LAST_LINES)[0].rstrip()}\n{str(raised[0]).rstrip()}")
+
+
+def returned(ticket: Ticket, results: Results, ranks: bool, multiple_outputs: bool) -> Any:
+    """The job has succeeded, so a retry would find it and read the same. Only a log that was not read is worth one."""
+    if results.unread or not results.texts:
+        raise unread_result(ticket)
+    values = []
+    for job_id, reply in zip(ticket.job_ids, results.values, strict=True):
+        job = f"The function of job {job_id} ({ticket.name})"
+        if not _is_reply(reply) or not reply.keys() & {RETURNED, REFUSED}:
+            raise AirflowFailException(f"{job} ended its process without returning, so it has no return value.")
+        if REFUSED in reply:
+            raise AirflowFailException(f"{job} has run, but {reply[REFUSED]}.")
+        if reply.get("checksum") != checksum(reply[RETURNED]):
+            raise AirflowFailException(f"{job} has run, but other output of the job got into its return value.")
+        if multiple_outputs and not isinstance(reply[RETURNED], dict | None):
+            kind = type(reply[RETURNED]).__name__
+            raise AirflowFailException(f"{job} returned a {kind}, and multiple_outputs needs a dict.")
+        values.append(reply[RETURNED])
+    return values if ranks else values[0]
+
+
+def _is_reply(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("function") == FORMAT

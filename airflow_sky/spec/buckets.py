@@ -1,0 +1,50 @@
+"""The buckets that a job mounts, named as OpenLineage names datasets."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from airflow_sky.spec.model import Document, Spec, secrets_of
+from airflow_sky.spec.mounts import expand
+
+_BUCKET = re.compile(r"([a-z][a-z0-9]*)://(?:[^/@]*@)?([^/?#]+)/*([^?#]*)")  # less any login or signature
+_SCHEMES = {"gcs": "gs"}
+
+
+class Bucket(NamedTuple):
+    namespace: str
+    name: str
+    read: bool
+    written: bool
+
+
+def buckets(spec: Spec) -> list[Bucket]:
+    """An address that holds a secret is left out."""
+    found: dict[tuple[str, str], Bucket] = {}
+    for task in spec.tasks:
+        secrets = {name: value for name, value in secrets_of(task).items() if value}
+        for url, read, written in _mounts(task):
+            parts = _BUCKET.match(expand(url, secrets))
+            if parts and not any(secret in "/".join(parts.groups()) for secret in spec.secrets if secret):
+                key = f"{parts[1]}://{parts[2]}", parts[3].rstrip("/") or "/"
+                before = found.get(key, Bucket(*key, False, False))
+                found[key] = Bucket(*key, read or before.read, written or before.written)
+    return list(found.values())
+
+
+def _mounts(task: Document) -> Iterator[tuple[str, bool, bool]]:
+    """SkyPilot does not say what a job does with a mount, so one that can be written counts as read and written."""
+    for mount in task.get("file_mounts", {}).values():
+        if isinstance(mount, str):
+            yield mount, True, False
+            continue
+        config: Any = mount.get("config") if isinstance(mount.get("config"), dict) else {}
+        read_only = any(isinstance(it, dict) and it.get("read_only") for it in config.values())
+        writable = str(mount.get("mode") or "MOUNT").upper() != "COPY" and not read_only
+        if isinstance(mount.get("source"), str) and "://" in mount["source"]:
+            yield mount["source"], True, writable
+        elif mount.get("name") and mount.get("store"):
+            store = str(mount["store"]).lower()
+            yield f"{_SCHEMES.get(store, store)}://{mount['name']}", True, writable

@@ -1,0 +1,142 @@
+"""From a job's log to its result: the right value, or an error."""
+
+import json
+import time
+
+import pytest
+from airflow.sdk.exceptions import AirflowFailException
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from airflow_sky.client.masking import Withholder
+from airflow_sky.client.retry import Unclear
+from airflow_sky.errors import SkyJobFailedError, SkyUnavailableError
+from airflow_sky.jobs.site import Ticket
+from airflow_sky.jobs.watch import Waiting, see_through
+from airflow_sky.operators._conclusion import error_of, summary
+from airflow_sky.remote.values import LARGEST
+from tests.support.jobs import FINISHED, START, PlaybackSite, job, printed, row
+from tests.support.virtual_time import run
+
+RESULT = "::sky-result::"
+RUNNING, DONE = job("RUNNING"), job("SUCCEEDED")
+
+
+def conclude(site, logs="final"):
+    ticket = Ticket([7], "train", time.time())
+    outcome = run(see_through(site, ticket, Waiting(10, 60, logs), {}))
+    if error := error_of(ticket, outcome, ()):
+        raise error
+    return summary(ticket, None, outcome)
+
+
+def saved(*lines, secrets=(), state=DONE):
+    return PlaybackSite([state], [[START, printed(*lines), FINISHED]], secrets)
+
+
+def test_the_last_wins_and_none_is_shown():
+    site = saved(RESULT + "{broken", "working", f"+ echo '{RESULT}[2]'", RESULT + "[2]", "bye")
+    assert (conclude(site)["result"], site.shown) == ([2], ["working", "bye"])
+
+
+@pytest.mark.parametrize(
+    "prefix", ["", "(head, rank=0, pid=7) ", "(worker1, rank=1, pid=7, ip=10.0.0.2) ", "(setup pid=7) "]
+)
+def test_behind_any_prefix(prefix):
+    assert conclude(PlaybackSite([DONE], [[START, f"{prefix}{RESULT}1\r\n", FINISHED]]))["result"] == 1
+
+
+text = st.text(st.characters(exclude_characters="\0\ufffd", exclude_categories=["Cs"]), max_size=20)
+values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**63), 2**63 - 1)
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | text,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(text, inner, max_size=3),
+)
+
+
+@settings(derandomize=True, deadline=None)
+@given(values | st.sampled_from(["\x7f", "\u2028", FINISHED, START, "</sky-payload>"]), st.booleans(), st.booleans())
+def test_any_value_arrives_as_printed(value, ascii_only, line_end):
+    line = printed(RESULT + json.dumps(value, ensure_ascii=ascii_only))
+    site = PlaybackSite([DONE], [[START, line if line_end else line[:-1], FINISHED]])
+    assert conclude(site)["results"] == [value]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("{'a': 1}", "not JSON .* at character 2"),
+        ("", "not JSON"),
+        ('{"loss": NaN}', r"result\['loss'\] is nan"),
+        ("[1e999]", r"result\[0\] is inf"),
+        ("18446744073709551616", "more than 64 bits"),
+        (r'"\u0000"', "NUL"),
+        (r'{"\ud800": 1}', "surrogate"),
+        ('{"__classname__": "os.system"}', "Airflow reserves"),
+        ("[" * 200 + "]" * 200, "nested"),
+        ("[" * 100_000, "nested"),
+        ('"caf\ufffd\ufffd"', "damaged"),
+        (f'"{"x" * (LARGEST - 1)}"', "over 1 MB"),
+        (f'"{"x" * 3 * LARGEST}"', "over 1 MB"),
+        ('{"key": "hünter/2"}', "holds a secret"),
+        (r'["\u0068\u00fcnter\/2"]', "holds a secret"),
+        ('{"key": hünter/2}', r"not JSON .*\*\*\*"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_result_that_cannot_be_used_fails_without_retries(line, cause):
+    site = saved(RESULT + "1", RESULT + line, secrets=["hünter/2"])
+    with pytest.raises(AirflowFailException, match=rf"result of job 7 \(train\) cannot be used: .*{cause}") as raised:
+        conclude(site)
+    assert "nter" not in str(raised.value) + site.log.text
+
+
+def test_the_largest_result():
+    assert len(conclude(saved(f'{RESULT}"{"x" * (LARGEST - 2)}"'))["result"]) == LARGEST - 2
+
+
+def test_a_marker_inside_a_line_is_no_result():
+    site = saved(f"100%{RESULT}1", f'print("{RESULT}" + text)')
+    assert (conclude(site)["result"], len(site.shown), site.log.text.count("must start its line")) == (None, 2, 1)
+
+
+def test_each_stage_has_its_own():
+    logs = [[START, printed(line), FINISHED] for line in (RESULT + '"a"', RESULT + '"b"', "nothing")]
+    returned = conclude(PlaybackSite([job(*["SUCCEEDED"] * 3)], logs))
+    assert (returned["result"], returned["results"]) == ("b", ["a", "b", None])
+
+
+def test_a_preempted_attempts_result_does_not_count():
+    recovered = job(row("SUCCEEDED", recovery_count=1))
+    site = PlaybackSite([RUNNING] * 3 + [recovered], [[START, printed(RESULT + "1"), 1000], [START, FINISHED]])
+    assert conclude(site, "live")["result"] is None
+
+
+@pytest.mark.parametrize("cut", [[], [Unclear("reset")]], ids=["in silence", "with an error"])
+def test_a_log_that_is_cut_short_never_passes_off_an_earlier_result(cut):
+    part = [START, printed(RESULT + "1"), *cut]
+    with pytest.raises(SkyUnavailableError, match="its result could not be read"):
+        conclude(PlaybackSite([DONE], [part] * 3))
+    assert conclude(PlaybackSite([DONE], [part, [START, printed(RESULT + "1", RESULT + "2"), FINISHED]]))["result"] == 2
+
+
+def test_a_result_that_was_seen_live_is_not_dropped_with_the_saved_log():
+    site = PlaybackSite([RUNNING] * 3 + [DONE], [[START, printed(RESULT + "1"), 1000]])
+    with pytest.raises(SkyUnavailableError, match="its result could not be read"):
+        conclude(site, "live")
+
+
+def test_a_result_is_withheld_where_the_secrets_are_not_known():
+    site = saved("said", RESULT + "1")
+    site.mask = Withholder()
+    with pytest.raises(SkyUnavailableError, match="its result could not be read"):
+        conclude(site)
+    assert site.shown == []
+
+
+def test_a_failure_outranks_a_bad_result():
+    with pytest.raises(SkyJobFailedError, match="ended FAILED"):
+        conclude(saved(RESULT + "{", state=job("FAILED")))
