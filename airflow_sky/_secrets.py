@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_sky.compat import XComArg, secret_sources
 from airflow_sky.errors import SkyConfigError, SkyError
+
+if TYPE_CHECKING:
+    from airflow_sky.client.masking import Masker
 
 # A template that only names a Variable or a part of a connection. It holds nothing secret, so a trigger may store it.
 _QUOTED = r"""(?:'[^'\\]*'|"[^"\\]*")"""
@@ -46,10 +49,13 @@ def render_secrets(secrets: Mapping[str, Any], render: Callable[[str], str]) -> 
     return rendered
 
 
-def resolve_references(references: Iterable[str]) -> list[str]:
-    """The values of references, outside a task. This asks Airflow, so on an event loop it belongs in a thread."""
+def masker_for(references: Iterable[str], credentials: Mapping[str, str]) -> Masker:
+    """For a job's secrets, outside its task. This asks Airflow, so on an event loop it belongs in a thread."""
+    from airflow_sky._credentials import credential_masks
+    from airflow_sky.client.masking import Masker
+
     sources = secret_sources()
-    return [render_text(reference, sources) for reference in references]
+    return Masker([*(render_text(reference, sources) for reference in references), *credential_masks(credentials)])
 
 
 def render_text(template: str, context: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ from airflow import __version__ as _version
 
 AIRFLOW_VERSION = tuple(int(part) for part in _version.split(".")[:2])
 AIRFLOW_3 = AIRFLOW_VERSION >= (3, 0)
+HAS_UI_PLUGINS = AIRFLOW_VERSION >= (3, 1)
 TRIGGERS_HAVE_ON_KILL = AIRFLOW_VERSION >= (3, 3)
 
 if TYPE_CHECKING:
@@ -32,11 +33,13 @@ if TYPE_CHECKING:
         TaskDeferred,
     )
     from airflow.sdk.execution_time.context import context_to_airflow_vars
+    from airflow.sdk.plugins_manager import AirflowPlugin
 
 __all__ = [
     "AirflowException",
     "AirflowFailException",
     "AirflowNotFoundException",
+    "AirflowPlugin",
     "AirflowSensorTimeout",
     "AirflowSkipException",
     "AirflowTaskTimeout",
@@ -120,6 +123,13 @@ def stored_task_state(task: TaskKey) -> str | None:
 
 def _state(found: list[Any]) -> str | None:
     return str(getattr(found[0], "value", found[0]) or "none") if found else None
+
+
+def api_root_path() -> str:
+    """The path of Airflow's base URL, with no slash at its end."""
+    from urllib.parse import urlsplit
+
+    return urlsplit(__getattr__("conf").get("api", "base_url", fallback="") or "").path.rstrip("/")
 
 
 def asset_stores(trigger: Any) -> list[Any]:

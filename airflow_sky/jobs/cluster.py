@@ -6,8 +6,10 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
+from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.errors import SkyError, SkyRequestError
+from airflow_sky.jobs.managed import links_of
 from airflow_sky.jobs.model import JobState, Stage, is_final
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.prepare import prepare
@@ -28,6 +30,8 @@ def job_from_row(row: Row, exit_codes: Sequence[int] | None = None) -> JobState:
         submitted_at=row["submitted_at"],
         started_at=started,
         ended_at=ended,
+        resources=row.get("resources"),
+        links=links_of(row, Masker()),
     )
     return JobState(
         job_id=row["job_id"],
@@ -35,6 +39,7 @@ def job_from_row(row: Row, exit_codes: Sequence[int] | None = None) -> JobState:
         stages=(stage,),
         owner=Owner.from_metadata(row.get("metadata")),
         user=row.get("user_hash") or row.get("username"),
+        user_name=row.get("username"),
         # A job that is never queued stays INIT for a minute, and then becomes FAILED_DRIVER.
         handed_over=status != "INIT" and (status != "FAILED_DRIVER" or started is not None),
     )

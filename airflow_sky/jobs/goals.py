@@ -18,6 +18,7 @@ class Verdict:
     result: str
     message: str
     value: Any = None
+    job: dict[str, Any] | None = None  # as it was when the verdict fell
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ def _job(rows: list[Row], mask: Masker) -> JobState:
         handed_over=first.get("schedule_state") != "INACTIVE",
         # A job that is cancelled before a controller takes it may stay INACTIVE or WAITING for ever.
         cleaning_up=first.get("schedule_state") not in (None, "DONE", "INACTIVE", "WAITING"),
+        user_name=first.get("user_name"),
     )
 
 
@@ -81,7 +82,16 @@ def _stage(row: Row, mask: Masker) -> Stage:
         submitted_at=row.get("submitted_at"),
         started_at=row.get("start_at"),
         ended_at=row.get("end_at"),
+        infra=None if row.get("infra") == "-" else row.get("infra"),
+        resources=row.get("resources"),
+        ran=row.get("job_duration"),
+        links=links_of(row, mask),
     )
+
+
+def links_of(row: Row, mask: Masker) -> tuple[tuple[str, str], ...]:
+    links = row["links"].items() if isinstance(row.get("links"), dict) else ()
+    return tuple((str(label), url) for label, url in links if isinstance(url, str) and mask(url) == url)
 
 
 class ManagedSite:
@@ -117,16 +127,19 @@ class ManagedSite:
 
     async def live(self, pool: str | None = None) -> list[JobState]:
         try:
-            jobs = await self._queue(skip_finished=True, pool_match=pool, all_users=True, refresh=False)
+            jobs = await self.peek(skip_finished=True, pool_match=pool)
         except SkyRequestError as error:
             if error.kind == "ClusterNotUpError":  # a controller stops only when it is idle, and should stay so
                 return []
             raise
         return [job for job in jobs if not job.ended and pool in (None, job.pool)]
 
+    async def peek(self, fields: Sequence[str] = FIELDS, **filters: Any) -> list[JobState]:
+        """Everyone's jobs that pass the queue's filters. It leaves a stopped controller stopped."""
+        return await self._queue(fields=fields, all_users=True, refresh=False, **filters)
+
     async def newest(self, count: int, page: int = 1) -> list[JobState]:
-        """A page of everyone's jobs, counted from the newest. It leaves a stopped controller stopped."""
-        return await self._queue(limit=count, page=page, all_users=True, refresh=False)
+        return await self.peek(limit=count, page=page)
 
     async def newer_than(self, job_id: int) -> list[JobState]:
         """A job that arrives between two pages only makes them overlap."""
@@ -162,8 +175,8 @@ class ManagedSite:
     def __str__(self) -> str:
         return self.client.server.url
 
-    async def _queue(self, refresh: bool = True, **filters: Any) -> list[JobState]:
-        return await many_jobs((await self.client.queue(fields=FIELDS, refresh=refresh, **filters))["jobs"], self.mask)
+    async def _queue(self, refresh: bool = True, fields: Sequence[str] = FIELDS, **filters: Any) -> list[JobState]:
+        return await many_jobs((await self.client.queue(fields=fields, refresh=refresh, **filters))["jobs"], self.mask)
 
 
 @dataclass

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from airflow_sky.jobs.owner import Owner
 
@@ -17,6 +20,8 @@ CLUSTER_STATUSES = (
     *(SUCCEEDED, CANCELLED, FAILED, "FAILED_SETUP", "FAILED_DRIVER"),
 )
 CLEAN_UP_WAIT = 180.0
+# As asked for, "2x[H100:8][Spot]", or as launched, "2x[Spot](gpus=H100:8, cpus=192, ...)".
+_ACCELERATORS = re.compile(r"(\d+)x.*?(?:\[|gpus=)(?!CPU:)([\w.-]+):(\d+(?:\.\d+)?)")
 
 
 def is_final(status: str) -> bool:
@@ -38,6 +43,17 @@ class Stage:
     submitted_at: float | None = None
     started_at: float | None = None
     ended_at: float | None = None
+    # Only the web UI asks for these.
+    infra: str | None = None
+    resources: str | None = None
+    ran: float | None = None  # seconds, less recoveries
+    links: tuple[tuple[str, str], ...] = ()  # labels and URLs that SkyPilot found in the log
+
+    @property
+    def accelerators(self) -> tuple[str, float] | None:
+        """Their kind, and how many on all nodes. Of several candidates, the first."""
+        found = _ACCELERATORS.match(self.resources or "")
+        return (found[2], int(found[1]) * float(found[3])) if found else None
 
 
 @dataclass(frozen=True)
@@ -51,6 +67,11 @@ class JobState:
     pool: str | None = None
     handed_over: bool = True  # False while its launch has not given it to the scheduler, which it may never do
     cleaning_up: bool = False  # its log may not be saved yet, and a failed clean-up still changes its status
+    user_name: str | None = None
+
+    @property
+    def who(self) -> str | None:
+        return self.user_name or self.user
 
     @property
     def ended(self) -> bool:
@@ -106,6 +127,38 @@ class JobState:
         starts = [stage.started_at for stage in self.stages if stage.started_at]
         ends = [stage.ended_at for stage in self.stages if stage.started_at and stage.ended_at]
         return round(max(0.0, max(ends) - min(starts)), 3) if self.ended and ends else None
+
+    def masked(self, mask: Callable[[str], str]) -> JobState:
+        """Less the secrets in what may come from the job's own output."""
+        if not any(stage.reason or stage.links for stage in self.stages):
+            return self
+        stages = (
+            replace(
+                it,
+                reason=it.reason and mask(it.reason),
+                links=tuple((label, url) for label, url in it.links if mask(url) == url),
+            )
+            for it in self.stages
+        )
+        return replace(self, stages=tuple(stages))
+
+    def with_exit_codes(self, codes: tuple[int, ...] | None) -> JobState:
+        deciding = self.deciding
+        return replace(
+            self, stages=tuple(replace(it, exit_codes=codes) if it is deciding else it for it in self.stages)
+        )
+
+    def to_record(self) -> dict[str, Any]:
+        """As JSON. It is a stored format, so fields are only ever added, and those that are unset are left out."""
+
+        def is_set(value: Any) -> bool:
+            return value is not None and value != ()
+
+        def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: list(value) if isinstance(value, tuple) else value for name, value in fields if is_set(value)}
+
+        bare = replace(self, owner=None, stages=tuple(replace(stage, links=()) for stage in self.stages))
+        return asdict(bare, dict_factory=plain)
 
     def __str__(self) -> str:
         return f"{self.job_id} ({self.name})"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from airflow_sky.jobs.model import CANCELLED, FAILED, SUCCEEDED, JobState
 from airflow_sky.jobs.output import OutputReader
@@ -12,7 +13,7 @@ from airflow_sky.jobs.result import Results
 LAST_LINES = "Last log lines:"
 _KILLED = 137  # what SkyPilot records for the nodes that it stops when another one fails
 
-_ADVICE = {
+ADVICE = {
     CANCELLED: "It was cancelled outside this task.",
     "FAILED_SETUP": "Its `setup` failed, so its `run` never started.",
     "FAILED_PRECHECKS": "SkyPilot refused it before starting: check its resources, and the server's credentials.",
@@ -35,6 +36,7 @@ class Outcome:
     ended_at: float | None = None
     rank_codes: list[list[int]] = field(default_factory=list)  # of the ranks that failed, if there are several
     results: Results = field(default_factory=Results)
+    job: dict[str, Any] | None = None  # the one that decided it
 
     def asks_to_skip(self, skip_codes: Collection[int]) -> bool:
         return all(asks_to_skip(self.status, codes, skip_codes) for codes in [self.exit_codes, *self.rank_codes])
@@ -69,6 +71,7 @@ def judge(jobs: Sequence[JobState], reader: OutputReader, controller_log: list[s
         ended_at=job.deciding.ended_at,
         rank_codes=[list(codes_of(it)) for it in failed.values()],
         results=reader.results(jobs),
+        job=job.with_exit_codes(tuple(codes) or None).to_record(),
     )
 
 
@@ -82,7 +85,7 @@ def describe(job: JobState, codes: Sequence[int] | None) -> str:
     else:
         how = " before it started" if stage.started_at is None else ""
     reason = f"\nReason: {stage.reason}" if stage.reason else ""
-    return f"Job {job} ended {job.status}{where}{how}. {_ADVICE.get(job.status, '')}".rstrip() + reason
+    return f"Job {job} ended {job.status}{where}{how}. {ADVICE.get(job.status, '')}".rstrip() + reason
 
 
 def asks_to_skip(status: str, codes: Sequence[int] | None, skip_codes: Collection[int]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from airflow_sky.errors import SkyConfigError, SkyNotFoundError
@@ -27,6 +28,13 @@ class Selection:
         if self.job_ids is not None:
             return await self._by_id(site, self.job_ids)
         return [job for job in await self._named(site) if self._recent(job)][-1:]
+
+    def among(self, jobs: Mapping[int, JobState]) -> list[JobState]:
+        """Those of a job table that match, by rising id."""
+        if self.job_ids is None:
+            return [job for _, job in sorted(jobs.items()) if job.name == self.name and self._recent(job)]
+        found = (jobs[job_id] for job_id in self.job_ids if job_id in jobs)
+        return [job for job in found if self.names.get(str(job.job_id), job.name) == job.name]
 
     async def live(self, site: Site) -> list[JobState]:
         """All that match and have not ended."""

@@ -11,7 +11,7 @@ import anyio
 from airflow_sky.errors import SkyNotFoundError, SkyVersionError
 from airflow_sky.jobs.goals import MISSED, Goal, Verdict
 from airflow_sky.jobs.managed import ManagedSite
-from airflow_sky.jobs.model import FAILED, JobState
+from airflow_sky.jobs.model import FAILED, SUCCEEDED, JobState
 from airflow_sky.jobs.output import OutputReader
 from airflow_sky.jobs.pace import Timer, pace_of
 from airflow_sky.jobs.pools import PoolSense
@@ -52,7 +52,9 @@ class Sense:
             self._matched = [job.job_id for job in jobs]
             self._announce(jobs)
         settled = [await self._with_codes(job) for job in jobs if job.settled]
-        self._verdict = self._goal.verdict(jobs, settled) if jobs else None
+        if jobs and (verdict := self._goal.verdict(jobs, settled)):
+            telling = min([*settled, *jobs], key=lambda job: job.status == SUCCEEDED)
+            self._verdict = replace(verdict, job=telling.to_record())
         return jobs
 
     def _announce(self, jobs: list[JobState]) -> None:
@@ -73,5 +75,4 @@ class Sense:
                 self._read[job.job_id] = await OutputReader(self._site, None).read_exit_codes(job)
             except SkyVersionError:  # a controller's skylet serves no logs
                 self._read[job.job_id] = None
-        found = replace(job.deciding, exit_codes=self._read[job.job_id])
-        return replace(job, stages=tuple(found if stage.index == found.index else stage for stage in job.stages))
+        return job.with_exit_codes(self._read[job.job_id])

@@ -6,9 +6,8 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient
 from airflow_sky.errors import SkyError
 from airflow_sky.jobs.cluster import ClusterSite
@@ -93,10 +92,4 @@ class SharedSite(ManagedSite):
             raise type(answer.error)(str(answer.error))
         if answer.error:
             raise RuntimeError("The jobs' status could not be read.") from answer.error
-        return [_masked(answer.jobs[job_id], self.mask) for job_id in sorted(set(job_ids)) if job_id in answer.jobs]
-
-
-def _masked(job: JobState, mask: Masker) -> JobState:
-    if all(not stage.reason or mask(stage.reason) == stage.reason for stage in job.stages):
-        return job
-    return replace(job, stages=tuple(replace(it, reason=it.reason and mask(it.reason)) for it in job.stages))
+        return [answer.jobs[job_id].masked(self.mask) for job_id in sorted(set(job_ids)) if job_id in answer.jobs]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
@@ -12,12 +12,19 @@ from airflow_sky.errors import SkyNotFoundError
 from airflow_sky.jobs.model import JobState, Stage
 from airflow_sky.jobs.owner import Owner
 
+if TYPE_CHECKING:
+    from airflow_sky.client.rest import RestClient
+    from airflow_sky.client.skylet import SkyletClient
+
 
 class Site(Protocol):
     """A job table: an API server's managed jobs, or one cluster's jobs."""
 
     log: Log
     mask: Masker
+
+    @property
+    def client(self) -> RestClient | SkyletClient: ...
 
     @property
     def managed(self) -> bool: ...

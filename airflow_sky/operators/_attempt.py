@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from airflow_sky import _arguments as arguments
 from airflow_sky import _settings
 from airflow_sky._policy import CLEARED, reason_to_cancel
+from airflow_sky._record import RECORD_KEY, keep_for_the_ui
 from airflow_sky.client.masking import Masker, Withholder
 from airflow_sky.compat import (
     AirflowTaskTimeout,
@@ -50,10 +51,6 @@ if TYPE_CHECKING:
     from airflow_sky.operators._base import JobOperatorBase, Work
 
 T = TypeVar("T")
-
-# What a resumed task needs. A trigger that crashes or times out hands over nothing, and XCom outlives a deferral.
-# It is a stored format, so keys are only ever added.
-RECORD_KEY = "_sky_job"
 
 _CANCEL_TIME = 50.0  # a killed task has 60 s on Airflow 2. It has 5 s on Airflow 3, so the cancel goes out first.
 _CANCEL_SHOWS_WITHIN = 300.0  # 15 s for the controller to notice, and then the cluster has to go
@@ -100,6 +97,7 @@ class Attempt:
             return self._conclude(outcome)
 
     def resume(self, event: Mapping[str, Any] | None, error: Any, traceback: list[str] | None) -> Any:
+        # A trigger that crashes or times out hands over nothing, and XCom outlives a deferral.
         stored = self._operator._record = xcom_get(self._task, RECORD_KEY)
         if not stored:
             raise SkyError(
@@ -164,6 +162,7 @@ class Attempt:
         self._operator._record = {
             **{"target": asdict(self._target), "ticket": asdict(ticket), "waiting": asdict(waiting)},
             **{"site": str(self._site), "buckets": self._work.buckets},
+            **{"secrets": self._work.references, "credentials": self._work.credentials},
         }
         xcom_set(self._task, RECORD_KEY, self._operator._record)
         self._operator._publish({"job_id": ticket.job_ids[0]}, self._context)
@@ -219,6 +218,8 @@ class Attempt:
 
     def _conclude(self, outcome: Outcome) -> Any:
         assert self._ticket is not None
+        ending = {"job": outcome.job, "message": outcome.message}
+        keep_for_the_ui(self._task, {**(self._operator._record or {}), "ending": ending}, self._log)
         return self._operator._conclude(self._ticket, outcome, self._summary(self._ticket, outcome), self._context)
 
     def _summary(self, ticket: Ticket, outcome: Outcome | None) -> dict[str, Any]:

@@ -8,12 +8,14 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky import _arguments as arguments
+from airflow_sky._record import keep_for_the_ui
 from airflow_sky.compat import (
     AirflowFailException,
     AirflowSensorTimeout,
     AirflowSkipException,
     BaseSensorOperator,
     PokeReturnValue,
+    TaskKey,
 )
 from airflow_sky.operators._base import DEFAULT_DEFERRABLE
 from airflow_sky.operators._mixins import WhoOperator
@@ -59,6 +61,8 @@ class SensorBase(WhoOperator, BaseSensorOperator):
         target, selection, goal = self._question()
         if selection.job_ids == []:
             raise AirflowSkipException("job_id is an empty list, so there is nothing to wait for.")
+        if target.managed:  # the rest of the question is in the rendered fields
+            self._keep(context, {})
         deadline, interval = self._deadline or time.time() + self.timeout, max(self.poke_interval, 0.1)
         patience = max(_SHORTEST_POKE, deadline - time.time())
         if self.deferrable or self.reschedule:
@@ -67,7 +71,7 @@ class SensorBase(WhoOperator, BaseSensorOperator):
         with background(site.aclose) as loop:
             verdict = loop.run(lambda: sense(site, selection, goal).wait(interval, patience, once=True))
         if verdict:
-            return PokeReturnValue(True, self._conclude(verdict))
+            return PokeReturnValue(True, self._conclude(verdict, context))
         if self.deferrable:
             trigger = SensorTrigger(asdict(target), asdict(selection), asdict(goal), interval, deadline)
             timeout = timedelta(seconds=max(0, deadline - time.time())) + _BACKSTOP
@@ -81,11 +85,13 @@ class SensorBase(WhoOperator, BaseSensorOperator):
         raise_any_error(event)
         if event["verdict"] is None:
             raise AirflowSensorTimeout(f"The sensor has timed out after {self.timeout:g} s.")
-        return self._conclude(restore(Verdict, event["verdict"]))
+        return self._conclude(restore(Verdict, event["verdict"]), context)
 
-    def _conclude(self, verdict: Verdict) -> Any:
+    def _conclude(self, verdict: Verdict, context: Context) -> Any:
         from airflow_sky.jobs.goals import PASSED, SKIPPED
 
+        if verdict.job:
+            self._keep(context, {"ending": {"job": verdict.job, "message": verdict.message}})
         if verdict.result == SKIPPED:
             raise AirflowSkipException(verdict.message)
         if verdict.result != PASSED:
@@ -94,6 +100,9 @@ class SensorBase(WhoOperator, BaseSensorOperator):
             raise AirflowFailException(verdict.message)
         self.log.info("%s", verdict.message)
         return verdict.value
+
+    def _keep(self, context: Context, more: dict[str, Any]) -> None:
+        keep_for_the_ui(TaskKey.of(context["ti"]), {"managed": getattr(self, "managed", False), **more}, self.log)
 
     def _question(self) -> tuple[Target, Selection, Goal]:
         raise NotImplementedError

@@ -6,11 +6,25 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import anyio
+
 from airflow_sky import errors
+from airflow_sky.jobs.model import JobState, Stage
 from airflow_sky.jobs.outcome import Outcome
 from airflow_sky.jobs.result import Results
 
 T = TypeVar("T")
+
+_SOONEST_EVENT = 8.0
+
+
+async def let_the_worker_go(trigger: Any, began: float) -> None:
+    """Airflow fails a task that is queued again before the scheduler has heard that its last process has ended.
+
+    On a busy scheduler that takes seconds. ``began`` is the loop's time at the trigger's start.
+    """
+    if getattr(trigger, "task_instance", None):
+        await anyio.sleep_until(began + _SOONEST_EVENT)
 
 
 def restore(cls: type[T], stored: Mapping[str, Any]) -> T:
@@ -21,6 +35,13 @@ def restore(cls: type[T], stored: Mapping[str, Any]) -> T:
 
 def restore_outcome(stored: Mapping[str, Any]) -> Outcome:
     return restore(Outcome, {**stored, "results": restore(Results, stored.get("results") or {})})
+
+
+def restore_job(stored: Mapping[str, Any]) -> JobState:
+    stages = (
+        restore(Stage, {**it, "exit_codes": tuple(it.get("exit_codes") or ()) or None}) for it in stored["stages"]
+    )
+    return restore(JobState, {**stored, "stages": tuple(stages), "owner": None})
 
 
 def error_event(error: errors.SkyError) -> dict[str, Any]:

@@ -14,9 +14,8 @@ import anyio
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_sky import _settings
-from airflow_sky._credentials import credential_masks
 from airflow_sky._policy import CLEARED, reason_to_cancel
-from airflow_sky._secrets import resolve_references
+from airflow_sky._secrets import masker_for
 from airflow_sky.client.masking import Masker, Withholder
 from airflow_sky.compat import TRIGGERS_HAVE_ON_KILL, TaskKey, mask_secret, xcom_get, xcom_set
 from airflow_sky.errors import SkyError
@@ -28,7 +27,7 @@ from airflow_sky.jobs.output import Cursor
 from airflow_sky.jobs.shared import shared, shared_ration
 from airflow_sky.jobs.site import Site, Ticket
 from airflow_sky.jobs.watch import Waiting, beside, see_through
-from airflow_sky.triggers._events import error_event, restore
+from airflow_sky.triggers._events import error_event, let_the_worker_go, restore
 
 CURSOR_KEY, RESULTS_KEY = "_sky_log_cursor", "_sky_results"
 
@@ -72,10 +71,12 @@ class JobTrigger(BaseTrigger):
         }
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        began = anyio.current_time()
         try:
             event = await self._watch()
         except SkyError as error:
             event = error_event(error)
+        await let_the_worker_go(self, began)
         self._fired = True
         _begun.discard(self._key)
         yield TriggerEvent(event)
@@ -143,11 +144,10 @@ class JobTrigger(BaseTrigger):
         if self._secrets is None:
             return None
         try:
-            values = [*resolve_references(self._secrets), *credential_masks(self._credentials)]
+            mask = masker_for(self._secrets, self._credentials)
         except Exception as error:
             self.log.warning("The job's secrets cannot be read here (%s), so its log comes at the end.", type(error))
             return None
-        mask = Masker(values)
         for value in mask.values:
             mask_secret(value)
         return mask

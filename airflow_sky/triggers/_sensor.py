@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from dataclasses import asdict
 from typing import Any
 
+import anyio
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_sky.client.masking import Masker
@@ -17,7 +18,7 @@ from airflow_sky.jobs.goals import Goal
 from airflow_sky.jobs.selection import Selection
 from airflow_sky.jobs.sense import sense
 from airflow_sky.jobs.shared import shared
-from airflow_sky.triggers._events import error_event, restore
+from airflow_sky.triggers._events import error_event, let_the_worker_go, restore
 
 _LAST_LOOK = 10.0  # a trigger that starts after its deadline still looks
 
@@ -42,6 +43,7 @@ class SensorTrigger(BaseTrigger):
         }
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        began = anyio.current_time()
         try:
             async with shared(await asyncio.to_thread(self._target.open, self.log, Masker())) as site:
                 left = self._deadline - time.time()
@@ -50,4 +52,5 @@ class SensorTrigger(BaseTrigger):
             event: dict[str, Any] = {"verdict": verdict and asdict(verdict)}
         except SkyError as error:
             event = error_event(error)
+        await let_the_worker_go(self, began)
         yield TriggerEvent(event)

@@ -80,10 +80,12 @@ class Airflow:
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    def start(self, name, kind=None):
+    def start(self, name, kind=None, **env):
         command = [Path(sys.executable).with_name("airflow"), *_COMMANDS[kind or name]]
         with open(self.home / f"{name}.log", "ab") as log:
-            self.processes[name] = psutil.Popen(command, env=self.env, stdout=log, stderr=log, start_new_session=True)
+            self.processes[name] = psutil.Popen(
+                command, env=self.env | env, stdout=log, stderr=log, start_new_session=True
+            )
 
     def family(self, name):
         return [self.processes[name], *self.processes[name].children(recursive=True)]

@@ -15,9 +15,14 @@ _xcoms = {}
 
 def keep_xcoms_here(patch):
     """`patch` sets an attribute, as `setattr` does."""
+    from airflow_sky import _record
     from airflow_sky.operators import _attempt
 
-    patch(_attempt, "xcom_set", lambda task, key, value: _xcoms[task.run_id].update({key: json.dumps(value)}))
+    def keep(task, key, value):
+        _xcoms.setdefault(task.run_id, {})[key] = json.dumps(value)
+
+    patch(_attempt, "xcom_set", keep)
+    patch(_record, "xcom_set", keep)
     patch(_attempt, "xcom_get", lambda task, key: json.loads(_xcoms[task.run_id][key]))
 
 

@@ -71,7 +71,7 @@ def test_lineage(case):
     assert case.xcom("result", "features") == f"default/sky_lineage.features/{done['run']['runId']}"
 
 
-def test_when_a_job_ends(new_case):
+def test_when_a_job_ends(new_case, request):
     with new_case("watcher") as case:
         airflow = case.airflow
 
@@ -86,6 +86,10 @@ def test_when_a_job_ends(new_case):
             rows = airflow.sql("SELECT value FROM xcom WHERE dag_id = %s AND key = 'return_value'", case.name)
             return sorted(name for (names,) in rows for name in names)
 
+        # Only a scheduler that keeps schedules makes runs for an asset.
+        airflow.sql("UPDATE dag SET is_paused = true WHERE dag_id IN ('sky_train_pipeline', 'sky_reaper')")
+        airflow.start("planner", "scheduler", AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE="true")
+        request.addfinalizer(lambda: airflow.stop("planner", signal.SIGTERM))
         finish("finetune-old")
         start(case, "when_a_job_ends")
         wait_for(lambda: "finetune-old" in marks(), "the first look")

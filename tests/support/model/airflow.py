@@ -13,6 +13,7 @@ import anyio
 import greenlet
 from airflow.sdk.exceptions import TaskDeferred
 
+from airflow_sky.client.masking import Masker
 from airflow_sky.errors import SkyError
 from airflow_sky.hooks._target import Target
 from airflow_sky.operators._attempt import Attempt
@@ -84,8 +85,9 @@ class Airflow:
         xcom = {"xcom_get": lambda _, key: self.xcom.get(key), "xcom_set": lambda _, k, v: self.xcom.update({k: v})}
         return {
             **{f"airflow_sky.operators._attempt.{name}": function for name, function in xcom.items()},
+            "airflow_sky._record.xcom_set": xcom["xcom_set"],
             "airflow_sky.triggers._job.xcom_get": xcom["xcom_get"],
-            "airflow_sky.triggers._job.resolve_references": list,
+            "airflow_sky.triggers._job.masker_for": lambda references, credentials: Masker(),
             "airflow_sky.operators._attempt.background": background,
             "airflow_sky.operators._reaper.background": background,
             "airflow_sky._policy.task_state": lambda _: self.state,

@@ -1,0 +1,29 @@
+"""What a task keeps in XCom about its job: for itself once it resumes, for lineage, and for the web UI.
+
+It is a stored format, so keys are only ever added.
+
+``target``, ``ticket``, ``waiting``  A job operator's dataclasses of those names.
+``managed``                          A sensor's argument of that name.
+``site``, ``buckets``                For lineage.
+``secrets``, ``credentials``         What names the job's secrets, as in `JobTrigger`.
+``ending``                           The ``job`` as it was last seen, and the ``message`` about it. Both are masked.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from airflow_sky.compat import TaskKey, xcom_set
+
+if TYPE_CHECKING:
+    from airflow_sky.client.retry import Log
+
+RECORD_KEY = "_sky_job"
+
+
+def keep_for_the_ui(task: TaskKey, record: dict[str, Any], log: Log) -> None:
+    """The task's result does not depend on it."""
+    try:
+        xcom_set(task, RECORD_KEY, record)
+    except Exception as error:
+        log.warning("The SkyPilot tab may be incomplete, as Airflow did not store its record: %r", error)

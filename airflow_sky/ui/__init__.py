@@ -1,0 +1,1 @@
+"""The pages in Airflow's web UI. All of it is private."""

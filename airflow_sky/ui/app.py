@@ -1,0 +1,102 @@
+"""The routes. Those that are not async run in the API server's threads, and read only memory and Airflow's database."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import anyio
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import HTMLResponse
+from pydantic import BaseModel, Field
+
+from airflow_sky import _settings
+from airflow_sky.compat import TaskKey
+from airflow_sky.errors import SkyError, SkyNotFoundError
+from airflow_sky.hooks._target import Target
+from airflow_sky.jobs.model import JobState
+from airflow_sky.ui import sky, stored
+from airflow_sky.ui.access import Viewer, from_our_page
+from airflow_sky.ui.overview import overview
+from airflow_sky.ui.render import ASSETS, render
+from airflow_sky.ui.tab import Tab, tab_of
+
+app = FastAPI(openapi_url=None, dependencies=[Depends(Viewer)])
+Person = Annotated[Viewer, Depends(Viewer)]
+
+_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; font-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'self'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+_CANCEL_TIME = 60.0
+
+
+class Cancel(BaseModel):
+    dag_id: str
+    server: str
+    job_id: int = Field(ge=1, lt=2**31)
+    name: str
+
+
+@app.get("/")
+def jobs_page(request: Request, viewer: Person, page: int = 1) -> Response:
+    view = overview(viewer, request.query_params, page)
+    return HTMLResponse(render("jobs.html", view=view, viewer=viewer), headers=_HEADERS)
+
+
+@app.get("/task/{dag_id}/{task_id}/{map_index}/{run_id:path}")
+def task_tab(
+    viewer: Person, dag_id: str, task_id: str, map_index: str, run_id: str, job: int | None = None
+) -> Response:
+    if not viewer.sees_tasks(dag_id):
+        raise HTTPException(403, "Forbidden")
+    index = int(map_index) if map_index.isdecimal() and len(map_index) < 10 else -1  # or Airflow's unfilled {MAP_INDEX}
+    task = stored.task(TaskKey(dag_id, run_id, task_id, index))
+    view = tab_of(task, viewer, job) if task else Tab(note="Airflow has no such task instance.")
+    return HTMLResponse(render("task.html", view=view), 200 if task else 404, _HEADERS)
+
+
+@app.get("/static/{name}")
+def asset(name: str) -> Response:
+    if name not in ASSETS:
+        raise HTTPException(404)
+    headers = _HEADERS | {"Cache-Control": "private, max-age=86400"}
+    return Response(ASSETS[name], headers=headers, media_type=_TYPES[name.rpartition(".")[2]])
+
+
+@app.post("/cancel", dependencies=[Depends(from_our_page)])
+async def cancel(viewer: Person, asked: Cancel) -> dict[str, str]:
+    target, deployment = await run_in_threadpool(_server_to_cancel_on, viewer, asked), _settings.deployment()
+
+    def is_meant(job: JobState) -> bool:
+        owner = job.owner
+        ours = owner and (owner.deployment, owner.dag_id) == (deployment, asked.dag_id) and job.name.endswith(owner.key)
+        return bool(ours) and job.name == asked.name
+
+    try:
+        with anyio.fail_after(_CANCEL_TIME):
+            job = await sky.cancel(target, asked.job_id, is_meant, f"{viewer.name} asked in the web UI")
+    except TimeoutError:
+        raise HTTPException(504, "SkyPilot did not answer in time. The job may not have been cancelled.") from None
+    except SkyError as error:
+        raise HTTPException(404 if isinstance(error, SkyNotFoundError) else 502, str(error)) from None
+    if job.ended:
+        return {"detail": f"Job {job.job_id} had already ended: {job.status}."}
+    await run_in_threadpool(stored.audit_cancel, viewer.name, TaskKey.of(job.owner), job.job_id, job.name)
+    return {"detail": f"SkyPilot was asked to cancel job {job.job_id}. That can take 15 s to show."}
+
+
+def _server_to_cancel_on(viewer: Viewer, asked: Cancel) -> Target:
+    if not viewer.edits(asked.dag_id):
+        raise HTTPException(403, "Only someone who may edit the DAG can cancel its jobs.")
+    if not _settings.deployment():
+        raise HTTPException(409, "Nothing is cancelled while [skypilot] deployment is unset.")
+    for source in stored.sources(asked.dag_id):
+        if stored.label(source.target) == asked.server:
+            return source.target
+    raise HTTPException(404, "This DAG does not use that server.")

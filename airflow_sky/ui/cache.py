@@ -1,0 +1,83 @@
+"""Answers from memory, and reads in the background. No request of Airflow's API server ever waits for SkyPilot."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextvars
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+from airflow_sky.errors import SkyError
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = 90.0
+_RETRY_AFTER = 10.0
+_FORGET_AFTER = 3600.0
+_AT_ONCE = 8  # each read is a process on SkyPilot's server
+
+
+@dataclass(frozen=True)
+class Reading(Generic[T]):
+    value: T | None = None  # from the last read that succeeded
+    at: float = 0.0  # when that read began
+    error: str | None = None  # why the last read failed
+    pending: bool = False  # whether a read is under way
+
+
+@dataclass
+class _Entry:
+    reading: Reading[Any] = field(default_factory=Reading)
+    due: float = 0.0
+    used: float = 0.0
+
+
+class Cache:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._lock, self._room = clock, threading.Lock(), asyncio.Semaphore(_AT_ONCE)
+        self._entries: dict[Hashable, _Entry] = {}
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="airflow-sky-ui", daemon=True).start()
+
+    def get(self, key: Hashable, read: Callable[[], Awaitable[T]], max_age: float) -> Reading[T]:
+        """What is known now. If that is too old, one read starts, however many ask."""
+        with self._lock:
+            entry = self._entries.setdefault(key, _Entry())
+            now = entry.used = self._clock()
+            if not entry.reading.pending and now >= entry.due:
+                entry.reading = replace(entry.reading, pending=True)
+                self._entries = {key: it for key, it in self._entries.items() if now - it.used < _FORGET_AFTER}
+                self.start(self._read(entry, read, max_age))
+            return entry.reading
+
+    def expire(self, key: Hashable) -> None:
+        with self._lock:
+            if entry := self._entries.get(key):
+                entry.due = 0.0
+
+    def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
+
+    async def _read(self, entry: _Entry, read: Callable[[], Awaitable[Any]], max_age: float) -> None:
+        reading = replace(entry.reading, pending=False, error=f"There was no answer in {_PATIENCE:g} s.")
+        with anyio.move_on_after(_PATIENCE):
+            try:
+                async with self._room:
+                    began = time.time()
+                    reading = Reading(await read(), began)
+            except SkyError as error:
+                reading = replace(reading, error=str(error))
+            except Exception as error:  # its text may hold anything, so the page gets only its kind
+                log.exception("A read for the SkyPilot pages failed.")
+                reading = replace(reading, error=f"{type(error).__name__}. The API server's log has more.")
+        with self._lock:
+            entry.reading, entry.due = reading, self._clock() + (_RETRY_AFTER if reading.error else max_age)

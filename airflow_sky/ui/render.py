@@ -1,0 +1,88 @@
+"""Turns views into HTML. Every value is escaped, and a URL from outside has to pass `web_url`."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import time
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import jinja2
+
+from airflow_sky.compat import api_root_path
+from airflow_sky.jobs.model import CANCELLED, FAILED, RUNNING, SUCCEEDED
+from airflow_sky.jobs.outcome import ADVICE
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.ui.plugin import root
+from airflow_sky.ui.stored import label
+
+_HERE = Path(__file__).parent
+_TONES = {SUCCEEDED: "good", RUNNING: "running", "WINDING_DOWN": "running", "READY": "good", "RECOVERING": "recovering"}
+_TONES |= dict.fromkeys(("STARTING", "SUBMITTED", "SETTING_UP", "REPLICA_INIT", "CONTROLLER_INIT"), "starting")
+_MEANINGS = {
+    "PENDING": "Waiting for its turn in SkyPilot.",
+    "STARTING": "SkyPilot is finding machines, and setting them up.",
+    "RECOVERING": "It was preempted or restarted, and SkyPilot is finding machines again.",
+    "CANCELLING": "SkyPilot is stopping it.",
+    **{status: advice.replace("`", "") for status, advice in ADVICE.items() if status != CANCELLED},
+}
+
+ASSETS = {path.name: path.read_bytes() for path in (_HERE / "static").iterdir()}
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(now=time.time(), **values)
+
+
+def web_url(url: object) -> str | None:
+    """The URL, if a browser would take it for a web page's, and it carries no password."""
+    try:
+        parts = urlsplit(url) if isinstance(url, str) and url.isprintable() else None
+    except ValueError:
+        return None
+    return (
+        str(url) if parts and parts.scheme in ("http", "https") and parts.netloc and "@" not in parts.netloc else None
+    )
+
+
+def span(seconds: float) -> str:
+    whole = max(0, round(seconds))
+    for size, name, part, part_name in ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
+        if whole >= size:
+            rest = whole % size // part
+            return f"{whole // size} {name}" + (f" {rest} {part_name}" if rest else "")
+    return f"{whole} s"
+
+
+def _task_url(owner: Owner) -> str:
+    dag, run, task = (quote(part, safe="") for part in (owner.dag_id, owner.run_id, owner.task_id))
+    mapped = f"/mapped/{owner.map_index}" if owner.map_index >= 0 else ""
+    return f"{api_root_path()}/dags/{dag}/runs/{run}/tasks/{task}{mapped}/plugin/skypilot-job"
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters |= {
+        "web_url": web_url,
+        "span": span,
+        "task_url": _task_url,
+        "label": label,
+        "tone": lambda status: "bad" if FAILED in status else _TONES.get(status, "pending"),
+        "meaning": _MEANINGS.get,
+        "iso": lambda moment: datetime.fromtimestamp(moment, timezone.utc).isoformat(timespec="seconds"),
+        "hours": lambda hours: f"{hours:,.{2 if hours < 10 else 0}f}" if hours >= 0.005 else "<0.01",
+    }
+    version = hashlib.sha256(b"".join(ASSETS[name] for name in sorted(ASSETS))).hexdigest()[:8]
+    environment.globals |= {"root": root(), "version": version}
+    return environment

@@ -1,0 +1,155 @@
+"""Everything that the pages ask of SkyPilot."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+from airflow_sky._secrets import masker_for
+from airflow_sky.client.masking import Masker
+from airflow_sky.client.rest import Row
+from airflow_sky.errors import SkyError, SkyNotFoundError, SkyRequestError
+from airflow_sky.hooks._target import Target
+from airflow_sky.jobs.cancel import send_cancel
+from airflow_sky.jobs.lines import lines_of
+from airflow_sky.jobs.managed import ManagedSite
+from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.output import is_the_jobs_own
+from airflow_sky.jobs.site import Site
+from airflow_sky.jobs.table import DETAILED, MOST_JOBS, Table
+from airflow_sky.ui.cache import Cache, Reading
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+cache = Cache()
+
+_STATUS_AGE, _POOLS_AGE, _MASK_AGE, _FOR_GOOD = 10.0, 30.0, 300.0, 3600.0
+_RETRY_TIME = 3.0
+_LAST_LINES, _LINE_WIDTH = 20, 500
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One job table."""
+
+    where: str
+    jobs: dict[int, JobState]
+    url: Callable[[int], str | None]
+    table: Table | None = field(default=None, repr=False)  # only an API server's managed jobs have one
+
+    @cached_property
+    def by_task(self) -> dict[str, list[JobState]]:
+        """By owner key, oldest first. Anyone can write metadata, so the name has to agree."""
+        found: dict[str, list[JobState]] = {}
+        for _, job in sorted(self.jobs.items()):
+            if job.owner and job.name.endswith(key := job.owner.key):
+                found.setdefault(key, []).append(job)
+        return found
+
+    def is_before(self, job_id: int) -> bool:
+        """Whether a job is too old to be in the copy."""
+        return self.table is not None and len(self.jobs) >= MOST_JOBS and job_id < min(self.jobs)
+
+
+_tables: weakref.WeakValueDictionary[Target, Table] = weakref.WeakValueDictionary()  # a cached listing holds its own
+
+
+def listing(target: Target) -> Reading[Listing]:
+    async def read(site: Site) -> Listing:
+        if isinstance(site, ManagedSite):
+            table = _tables.setdefault(target, Table())
+            found = Listing(str(site), await table.refresh(site), site.url, table)
+        else:
+            found = Listing(str(site), {job.job_id: job for job in await site.search("", mine=False)}, site.url)
+        await asyncio.to_thread(lambda: found.by_task)
+        return found
+
+    return _ask(target, "jobs", read, _STATUS_AGE)
+
+
+def old_jobs(target: Target, job_ids: Sequence[int]) -> Reading[list[JobState]]:
+    return _ask(target, tuple(job_ids), lambda site: _managed(site).peek(DETAILED, job_ids=job_ids), _STATUS_AGE)
+
+
+def pools(target: Target) -> Reading[list[Row]]:
+    return _ask(target, "pools", lambda site: _managed(site).client.pool_status(None), _POOLS_AGE)
+
+
+def events(target: Target, job: JobState) -> Reading[list[Row]]:
+    """They are read again only when the job has moved on."""
+    key = "events", job.job_id, job.name, tuple((stage.status, stage.recoveries) for stage in job.stages)
+    return _ask(target, key, lambda site: _managed(site).client.events(job.job_id), _FOR_GOOD)
+
+
+def masker(references: Sequence[str], credentials: dict[str, str]) -> Reading[Masker]:
+    key = "masks", tuple(references), tuple(credentials.items())
+    return cache.get(key, lambda: asyncio.to_thread(masker_for, references, credentials), _MASK_AGE)
+
+
+def last_lines(target: Target, job: JobState, mask: Masker) -> Reading[list[str]]:
+    """Of a job that has ended."""
+
+    async def read(site: Site) -> list[str]:
+        if isinstance(site, ManagedSite):
+            stage = job.deciding.index if len(job.stages) > 1 else None
+            chunks = site.client.logs(job.job_id, follow=False, stage=stage, tail=4 * _LAST_LINES)
+        else:
+            chunks = site.output(job, job.deciding, follow=False)
+        lines: deque[str] = deque(maxlen=_LAST_LINES)
+        async for line in lines_of(chunks):
+            if is_the_jobs_own(line):
+                lines.append(mask(site.mask(line))[:_LINE_WIDTH])
+        return list(lines)
+
+    return _ask(target, ("lines", job.job_id, job.name, mask.secrets), read, _FOR_GOOD)
+
+
+async def cancel(target: Target, job_id: int, is_meant: Callable[[JobState], bool], why: str) -> JobState:
+    """The job is read afresh, since a job table that was rebuilt hands out its ids again."""
+
+    async def work() -> JobState:
+        async with _open(target) as site:
+            jobs = [job for job in await _managed(site).peek(job_ids=[job_id]) if is_meant(job)]
+            if not jobs:
+                raise SkyNotFoundError(f"This DAG has no job {job_id} of that name.")
+            await send_cancel(site, [job for job in jobs if not job.ended], why)
+        cache.expire((target, "jobs"))
+        return jobs[0]
+
+    return await asyncio.wrap_future(cache.start(work()))
+
+
+def _ask(target: Target, what: Hashable, read: Callable[[Site], Awaitable[T]], max_age: float) -> Reading[T]:
+    async def work() -> T:
+        async with _open(target) as site:
+            return await read(site)
+
+    return cache.get((target, what), work, max_age)
+
+
+@contextlib.asynccontextmanager
+async def _open(target: Target) -> AsyncIterator[Site]:
+    site = await asyncio.to_thread(target.open, log, Masker())
+    site.client.retry_timeout = _RETRY_TIME
+    try:
+        yield site
+    except SkyRequestError as error:
+        if error.kind == "ClusterNotUpError" and site.managed:
+            raise SkyError("The jobs controller is not up. It stops when no job is live, until a launch.") from None
+        raise
+    finally:
+        await site.aclose()
+
+
+def _managed(site: Site) -> ManagedSite:
+    if not isinstance(site, ManagedSite):
+        raise SkyNotFoundError("This needs a connection to an API server.")
+    return site

@@ -1,0 +1,208 @@
+"""What the tab of one task instance shows."""
+
+from __future__ import annotations
+
+import json
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from airflow_sky import _settings
+from airflow_sky._secrets import is_reference
+from airflow_sky.client.masking import Masker, Withholder
+from airflow_sky.client.rest import Row
+from airflow_sky.compat import TaskKey
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.hooks._connection import text
+from airflow_sky.hooks._target import Target
+from airflow_sky.jobs.model import CANCELLED, SUCCEEDED, JobState, Stage
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.operators._link import LINK_KEY
+from airflow_sky.operators._which import selection_of
+from airflow_sky.triggers._events import restore_job
+from airflow_sky.ui import sky, stored
+from airflow_sky.ui.access import Viewer
+from airflow_sky.ui.cache import Reading
+from airflow_sky.ui.timeline import Timeline, timeline
+
+T = TypeVar("T")
+
+_LONGEST_RESULT = 20_000
+_SLOW = 60.0  # a copy of the table that is older than this is not passed off as live
+_LAUNCHING = ("job_name_prefix", "idle_minutes", "command")  # each is a field of one job operator, and of nothing else
+_SKIP = "This task does not run or watch a SkyPilot job."
+
+
+@dataclass
+class Tab:
+    note: str | None = None  # in place of a job
+    notice: str | None = None  # why what is shown is Airflow's record
+    problem: str | None = None
+    pending: bool = False  # whether more is on its way
+    read_at: float | None = None
+    job: JobState | None = None
+    where: str | None = None
+    url: str | None = None
+    exit_codes: list[int] | None = None
+    report: str | None = None  # what the task said of its job's end, with the last lines
+    lines: list[str] = field(default_factory=list)
+    withheld: bool = False
+    timeline: Timeline | None = None
+    result: str | None = None
+    current: list[JobState] = field(default_factory=list)  # the ranks, or the jobs that a sensor watches
+    earlier: list[JobState] = field(default_factory=list)
+    pools: list[Row] = field(default_factory=list)
+
+
+def tab_of(task: stored.Task, viewer: Viewer, chosen: int | None) -> Tab:
+    """``chosen`` picks one among the task's own jobs."""
+    if not task.record and "sky_conn_id" not in task.rendered:
+        ours = task.operator.startswith(("Sky", "@task.sky")) and not task.try_number
+        return Tab(note="This task has not started yet." if ours else _SKIP)
+    return _Builder(task, viewer, chosen).build()
+
+
+class _Builder:
+    def __init__(self, task: stored.Task, viewer: Viewer, chosen: int | None) -> None:
+        self._task, self._viewer, self._chosen, self._tab = task, viewer, chosen, Tab()
+        self._ticket, self._ending = task.record.get("ticket") or {}, task.record.get("ending") or {}
+        self._recorded = restore_job(self._ending["job"]) if self._ending.get("job") else None
+        self._launches = bool(self._ticket) or any(name in task.rendered for name in _LAUNCHING)
+
+    def build(self) -> Tab:
+        task, tab, target = self._task, self._tab, self._target()
+        if not (self._launches or self._recorded or "job_id" in task.rendered):
+            return self._pool(target)
+        reading = self._use(sky.listing(target)) if target else Reading(error="Airflow no longer knows its server.")
+        listing = None if reading.error or time.time() - reading.at > _SLOW else reading.value
+        if target and listing:
+            tab.read_at, tab.where = reading.at, listing.where
+            tab.current, tab.earlier = self._launched(target, listing) if self._launches else self._watched(listing)
+            if job := self._focus():
+                self._describe_live(job, target, listing)
+                return tab
+        tab.problem = reading.error
+        self._describe_recorded(reading, answered=listing is not None)
+        return tab
+
+    def _target(self) -> Target | None:
+        rendered, recorded = self._task.rendered, self._task.record.get("target") or {}
+        if "sky_conn_id" in rendered:
+            # A generated cluster name is only in the record. There, a job counts only if it names this task as owner.
+            cluster = rendered.get("cluster") or (recorded.get("cluster") if self._launches else None)
+            return stored.place(rendered["sky_conn_id"], rendered, cluster, self._task.record.get("managed"))
+        target = stored.place(recorded.get("conn_id"), recorded, recorded.get("cluster"))
+        used = {source.target for source in stored.sources(self._task.key.dag_id)}
+        return target if self._launches and replace(target, cluster=None) in used else None
+
+    def _pool(self, target: Target | None) -> Tab:
+        tab, name = self._tab, text(self._task.rendered.get("sky_pool"))
+        if not (target and name):
+            return Tab(note=_SKIP)
+        reading = self._use(sky.pools(target))
+        tab.pools, tab.problem = [pool for pool in reading.value or () if pool["name"] == name], reading.error
+        if not tab.pools:
+            tab.note = f"Pool {name} does not exist now." if reading.value is not None else _waiting(reading)
+        return tab
+
+    def _launched(self, target: Target, listing: sky.Listing) -> tuple[list[JobState], list[JobState]]:
+        key = Owner(_settings.deployment(), *self._task.key, 0.0, 0, 0).key
+        jobs, ids = listing.by_task.get(key, []), self._ticket.get("job_ids") or []
+        if ids and listing.is_before(ids[0]):
+            old = self._use(sky.old_jobs(target, ids)).value or []
+            jobs = [*(job for job in old if job.owner and job.owner.key == key and job not in jobs), *jobs]
+
+        def is_current(job: JobState) -> bool:
+            assert job.owner is not None
+            if self._ticket:
+                return job.job_id in ids and self._ticket.get("send_id") in ("", None, job.owner.send_id)
+            return job.owner.try_number == self._task.try_number
+
+        return [job for job in jobs if is_current(job)], [job for job in reversed(jobs) if not is_current(job)]
+
+    def _watched(self, listing: sky.Listing) -> tuple[list[JobState], list[JobState]]:
+        rendered = self._task.rendered
+        try:
+            selection = selection_of(*map(rendered.get, ("job_id", "job_name", "submitted_after")))
+        except SkyConfigError:
+            return [], []
+        jobs = selection.among(listing.jobs)
+        if selection.job_ids is None:  # a newer job may have taken the name since
+            jobs = [job for job in jobs if not self._recorded or job.job_id == self._recorded.job_id][-1:]
+        return jobs, []
+
+    def _focus(self) -> JobState | None:
+        tab = self._tab
+        chosen = [job for job in (*tab.current, *tab.earlier) if job.job_id == self._chosen]
+        by_urgency = sorted(tab.current, key=lambda job: (job.status in (SUCCEEDED, CANCELLED), not job.ended))
+        return next(iter([*chosen, *by_urgency]), None)
+
+    def _describe_live(self, job: JobState, target: Target, listing: sky.Listing) -> None:
+        tab, logs = self._tab, self._viewer.sees_logs(self._task.key.dag_id)
+        mask, shows_output = self._masks(job) if logs else (Withholder(), False)
+        tab.job, tab.exit_codes = job.masked(mask), list(job.exit_codes or ()) or None
+        tab.url = listing.url(job.job_id)
+        tab.withheld = logs and not tab.pending and isinstance(mask, Withholder) and bool(job.deciding.reason)
+        recovered = listing.table and (job.recoveries or job.status == "RECOVERING")
+        events = self._use(sky.events(target, job)).value if recovered else None
+        tab.timeline = timeline(job, job.created_at, events or (), time.time())
+        if self._recorded and (self._recorded.job_id, self._recorded.name) == (job.job_id, job.name):
+            tab.exit_codes = tab.exit_codes or list(self._recorded.exit_codes or ()) or None
+            tab.report = self._report(job) if self._launches else None
+        if shows_output and not tab.report and job.settled and job.status not in (SUCCEEDED, CANCELLED):
+            tab.lines = self._use(sky.last_lines(target, job, mask)).value or []
+        if job in tab.current:
+            tab.result = self._result()
+
+    def _masks(self, job: JobState) -> tuple[Masker, bool]:
+        """What hides the job's secrets, and whether its output may be shown. Only its own task knows them."""
+        owner = job.owner
+        if owner is None or owner.deployment != _settings.deployment():
+            return Masker(), False  # the sensor's log has the same reason
+        key = TaskKey(owner.dag_id, owner.run_id, owner.task_id, owner.map_index)
+        record = self._task.record if key == self._task.key else stored.record(key)
+        references = record.get("secrets")
+        if references is None or not all(map(is_reference, references)) or not self._viewer.sees_logs(owner.dag_id):
+            return Withholder(), False
+        mask = self._use(sky.masker(references, record.get("credentials") or {})).value
+        return mask or Withholder(), mask is not None and record["waiting"]["logs"] != "off"
+
+    def _describe_recorded(self, reading: Reading[Any], answered: bool) -> None:
+        tab, ticket, job = self._tab, self._ticket, self._recorded
+        if not job and ticket:
+            stage = Stage(0, ticket["name"], "LAUNCHED", ended=False)
+            job = JobState(ticket["job_ids"][0], ticket["name"], (stage,), workspace=ticket.get("workspace"))
+        if not job:
+            unstarted = "This try has not launched a job." if self._launches else "SkyPilot has no such job."
+            tab.note = unstarted if answered else _waiting(reading)
+            return
+        if not answered:
+            why = "SkyPilot cannot be reached" if reading.error else "SkyPilot has not answered yet"
+        else:
+            newer = reading.at < ticket.get("attached_at", 0) + _SLOW and not self._recorded
+            why = "SkyPilot has not listed this job yet" if newer else "SkyPilot no longer has this job"
+        tab.notice, tab.read_at = f"{why}, so this is what Airflow recorded.", None
+        tab.job = job if self._viewer.sees_logs(self._task.key.dag_id) else job.masked(Withholder())
+        tab.where, tab.url = self._task.record.get("site"), stored.xcom(self._task.key, LINK_KEY)
+        tab.exit_codes, tab.report, tab.result = list(job.exit_codes or ()) or None, self._report(job), self._result()
+        tab.timeline = timeline(job, ticket.get("launched_at"), (), 0.0)
+
+    def _report(self, job: JobState) -> str | None:
+        shown = job.status != SUCCEEDED and self._viewer.sees_logs(self._task.key.dag_id)
+        return self._ending.get("message") if shown else None
+
+    def _result(self) -> str | None:
+        if not self._viewer.sees_xcoms(self._task.key.dag_id):
+            return None
+        value = stored.xcom(self._task.key, "return_value" if self._task.operator == "@task.sky" else "result")
+        whole = json.dumps(value, indent=2, ensure_ascii=False)
+        cut = whole[:_LONGEST_RESULT] + "\n... The XCom tab has the rest."
+        return None if value is None else cut if len(whole) > _LONGEST_RESULT else whole
+
+    def _use(self, reading: Reading[T]) -> Reading[T]:
+        self._tab.pending |= reading.pending
+        return reading
+
+
+def _waiting(reading: Reading[Any]) -> str:
+    return "SkyPilot cannot be reached, and Airflow has recorded nothing." if reading.error else "Asking SkyPilot..."

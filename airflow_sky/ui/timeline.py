@@ -1,0 +1,81 @@
+"""When each stage of a job was pending, starting, running and recovering."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from airflow_sky.client.rest import Row
+from airflow_sky.jobs.model import RUNNING, JobState, Stage
+
+PHASES = PENDING, STARTING, RUNS, RECOVERING = "pending", "starting", "running", "recovering"
+
+
+@dataclass(frozen=True)
+class Span:
+    phase: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Lane:
+    stage: Stage
+    spans: list[Span]
+    lumped: bool  # the server kept no times for its recoveries, so they are drawn as one
+
+    @property
+    def totals(self) -> dict[str, float]:
+        drawn = [phase for phase in PHASES if any(span.phase == phase for span in self.spans)]
+        return {phase: sum(it.end - it.start for it in self.spans if it.phase == phase) for phase in drawn}
+
+
+@dataclass(frozen=True)
+class Timeline:
+    lanes: list[Lane]
+    start: float
+    end: float
+
+    def percent(self, moment: float) -> float:
+        return 100 * (moment - self.start) / (self.end - self.start)
+
+
+def timeline(job: JobState, created: float | None, events: Sequence[Row], now: float) -> Timeline | None:
+    lanes = [_lane(stage, created, events, now) for stage in job.stages]
+    spans = [span for lane in lanes for span in lane.spans]
+    return Timeline(lanes, min(it.start for it in spans), max(it.end for it in spans)) if spans else None
+
+
+def _lane(stage: Stage, created: float | None, events: Sequence[Row], now: float) -> Lane:
+    end = stage.ended_at or (None if stage.ended else now)
+    changes = _recoveries(stage, events)
+    lumped = not changes and stage.ran is not None and (stage.recoveries > 0 or stage.status == "RECOVERING")
+    if lumped and stage.started_at:
+        changes = [(stage.started_at + (stage.ran or 0), RECOVERING)]
+    marks = [(created, PENDING), (stage.submitted_at, STARTING), (stage.started_at, RUNS), *changes, (end, "")]
+    known = [(moment, phase) for moment, phase in marks if moment]
+    spans = [Span(phase, start, stop) for (start, phase), (stop, _) in itertools.pairwise(known) if stop > start]
+    return Lane(stage, spans, lumped)
+
+
+def _recoveries(stage: Stage, events: Sequence[Row]) -> list[tuple[float, str]]:
+    """An event's time may lack its zone, so the first RUNNING is laid on the stage's start and the rest follow."""
+    phases = {RUNNING: RUNS, "RECOVERING": RECOVERING}
+    own = (it for it in events if it.get("task_id") in (None, stage.index) and it.get("new_status") in phases)
+    timed = sorted((moment, phases[it["new_status"]]) for it in own if (moment := _seconds(it.get("timestamp"))))
+    changes = [next(same) for _, same in itertools.groupby(timed, key=lambda change: change[1])]
+    changes = list(itertools.dropwhile(lambda change: change[1] != RUNS, changes))
+    if not changes or not stage.started_at:
+        return []
+    shifted = [(moment - changes[0][0] + stage.started_at, phase) for moment, phase in changes[1:]]
+    return [change for change in shifted if not stage.ended_at or change[0] < stage.ended_at]
+
+
+def _seconds(text: object) -> float | None:
+    try:
+        moment = datetime.fromisoformat(str(text).replace("Z", "+00:00"))
+    except ValueError:
+        return None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp()
