@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test test-full lint unit bench stubs programs clean
+.PHONY: demo test test-full lint unit bench stubs programs programs-full clean
 
 demo: .venv/demo.stamp
 	$(BIN)/airflow-sky demo
@@ -10,7 +10,7 @@ demo: .venv/demo.stamp
 test: lint programs
 	$(BIN)/pytest -m "not full" $(ARGS)
 
-test-full: lint programs
+test-full: lint programs-full
 	$(BIN)/pytest $(ARGS)
 
 unit: .venv/dev.stamp
@@ -36,6 +36,9 @@ stubs: | $(BIN)/uv
 # The servers and tools that the tests start. They are installed only if missing, which needs Debian or Ubuntu.
 programs:
 	tests/install-programs
+
+programs-full:
+	tests/install-programs full
 
 clean:
 	rm -rf .venv build dist *.egg-info

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator
 
 import pytest
@@ -14,10 +15,14 @@ __all__ = ["sky_sandbox"]
 
 @pytest.fixture(scope="session")
 def sky_sandbox(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Sandbox]:
-    """A sandbox for the whole test run, with the connection ``skypilot_default`` pointing at it."""
+    """A sandbox for the whole test run, with the connection ``skypilot_default`` pointing at it.
+
+    The variable ``AIRFLOW_SKY_SANDBOX_VERSION`` chooses its SkyPilot.
+    """
     sandbox = Sandbox(tmp_path_factory.mktemp("sky"))
+    version = os.environ.get("AIRFLOW_SKY_SANDBOX_VERSION") or None
     try:
-        connection = {"conn_type": "skypilot", "host": sandbox.up(port=0).url}
+        connection = {"conn_type": "skypilot", "host": sandbox.up(port=0, sky_version=version).url}
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("AIRFLOW_CONN_SKYPILOT_DEFAULT", json.dumps(connection))
             yield sandbox

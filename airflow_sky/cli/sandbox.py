@@ -23,6 +23,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     up.add_argument("--auth", action="store_true", help="refuse callers who have no token or password")
     up.add_argument("--no-grpc", action="store_true", help="reach nodes by shell commands, SkyPilot's slower default")
     up.add_argument("--port", type=int, help="the API server's port, if it is free")
+    up.add_argument("--sky-version", metavar="VERSION", help="0.14.1 (the default), 0.13.0 or 0.12.3")
     up.set_defaults(run=_up)
     verbs.add_parser("status", parents=[common], help="show where the sandbox listens").set_defaults(run=_status)
     preempt = verbs.add_parser("preempt", parents=[common], help="take a cluster away, as a cloud takes a spot VM")
@@ -39,7 +40,7 @@ def _open(args: argparse.Namespace) -> Sandbox:
 
 def _up(args: argparse.Namespace) -> int:
     box = _open(args)
-    return _show(args, box, box.up(auth=args.auth, grpc=not args.no_grpc, port=args.port))
+    return _show(args, box, box.up(auth=args.auth, grpc=not args.no_grpc, port=args.port, sky_version=args.sky_version))
 
 
 def _status(args: argparse.Namespace) -> int:

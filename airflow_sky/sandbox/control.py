@@ -44,21 +44,26 @@ class Sandbox:
         """The basic auth password of the user ``admin``, if the sandbox was started with ``auth``."""
         return _read(self._layout.admin_password)
 
-    def up(self, auth: bool = False, grpc: bool = True, port: int | None = None) -> SandboxStatus:
+    def up(
+        self, auth: bool = False, grpc: bool = True, port: int | None = None, sky_version: str | None = None
+    ) -> SandboxStatus:
         """Start whatever is not running. Until ``down``, the sandbox keeps its jobs and its first settings."""
         if sys.platform != "linux":
             raise SkySandboxError("The sandbox runs on Linux only, since SkyPilot's nodes need GNU tools.")
         if port is not None and not 0 <= port <= 65535:
             raise SkySandboxError(f"{port} is not a port number.")
+        if sky_version not in (None, *(known := environment.SKYPILOT_VERSIONS)):
+            raise SkySandboxError(f"The sandbox runs SkyPilot {', '.join(known)}, and not {sky_version}.")
         folder.claim(self._layout)
         with self._lock():
             state = folder.load(self._layout)
             if not state.active:
-                self._create(folder.State(True, auth, grpc, DEFAULT_PORT if port is None else port))
-            elif (auth and not state.auth) or (state.grpc and not grpc):
+                wanted = DEFAULT_PORT if port is None else port
+                self._create(folder.State(True, auth, grpc, wanted, sky_version=sky_version or known[0]))
+            elif (auth and not state.auth) or (state.grpc and not grpc) or sky_version not in (None, state.sky_version):
                 raise SkySandboxError(
-                    f"The sandbox in {self.directory} was started with auth={state.auth} and grpc={state.grpc}. "
-                    "Take it down first to change that."
+                    f"The sandbox in {self.directory} was started with SkyPilot {state.sky_version}, "
+                    f"auth={state.auth} and grpc={state.grpc}. Take it down first to change that."
                 )
             else:
                 self._start(state)
@@ -110,7 +115,7 @@ class Sandbox:
         folder.save(layout, folder.State())
 
     def _create(self, state: folder.State) -> None:
-        python = environment.ensure_environment(self._progress)
+        python = environment.ensure_environment(self._progress, state.sky_version)
         self._end()
         try:
             server.prepare(self._layout, state, python)
@@ -146,7 +151,8 @@ class Sandbox:
             self._progress(f"Port {wanted} is busy; using {state.port}")
             # Controllers know only the old port. The server starts new ones, which take over the running jobs.
             processes.end(lambda: processes.find(layout, node=""))
-        self._progress(f"Starting SkyPilot {environment.SKYPILOT_VERSION} in {self.directory}")
+        self._progress(f"Starting SkyPilot {state.sky_version} in {self.directory}")
+        folder.save(layout, state)  # The server's processes read the port from it.
         state.server_pid = server.spawn(layout, state, "api_server", layout.log)
         folder.save(layout, state)
 

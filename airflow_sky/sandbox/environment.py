@@ -18,8 +18,8 @@ from airflow_sky.errors import SkySandboxError
 from airflow_sky.sandbox.folder import locked, shell_safe
 from airflow_sky.sandbox.plugin.layout import PACKAGE, PIP_FOLDER, ROOT_VAR
 
-SKYPILOT_VERSION = "0.14.1"
-_REQUIREMENTS = (f"skypilot=={SKYPILOT_VERSION}", "grpcio>=1.63", "protobuf>=5.29.6,<7")
+# The plugin replaces parts of SkyPilot, and only a release that it was checked against is known to stay on loopback.
+SKYPILOT_VERSIONS = ("0.14.1", "0.13.0", "0.12.3")
 
 # SkyPilot starts many interpreters that load no server plugin, and clears PYTHONPATH for them. A .pth file reaches all.
 _LOADER = (
@@ -34,24 +34,25 @@ def cache_directory() -> Path:
     return (Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "airflow-sky").resolve()
 
 
-def ensure_environment(progress: Callable[[str], None]) -> Path:
+def ensure_environment(progress: Callable[[str], None], version: str = SKYPILOT_VERSIONS[0]) -> Path:
     """Return the environment's interpreter, installing SkyPilot first if nobody has."""
     cache = shell_safe(cache_directory(), "Set AIRFLOW_SKY_CACHE_DIR to another folder.")
     base = os.path.realpath(sys.executable)
-    recipe = hashlib.sha256(repr((_REQUIREMENTS, _LOADER, base, sys.version)).encode()).hexdigest()[:8]
-    home = cache / f"skypilot-{SKYPILOT_VERSION}-{recipe}"
+    requirements = (f"skypilot=={version}", "grpcio>=1.63", "protobuf>=5.29.6,<7")
+    recipe = hashlib.sha256(repr((requirements, _LOADER, base, sys.version)).encode()).hexdigest()[:8]
+    home = cache / f"skypilot-{version}-{recipe}"
     python, done = home / "bin" / "python", home / "complete"
     if done.exists():
         return python
     cache.mkdir(parents=True, exist_ok=True)
     with locked(cache / "install.lock", lambda: progress("Waiting for another process to install SkyPilot")):
         if not done.exists():
-            progress(f"Installing SkyPilot {SKYPILOT_VERSION} into {home} (first use only, about 350 MB)")
+            progress(f"Installing SkyPilot {version} into {home} (first use only, about 350 MB)")
             started = time.monotonic()
             shutil.rmtree(home, ignore_errors=True)
             _uv(cache, progress, "venv", "--quiet", "--no-project", "--python", base, str(home))
             install = ("pip", "install", "--python", str(python))
-            _uv(cache, progress, *install, *_REQUIREMENTS)
+            _uv(cache, progress, *install, *requirements)
             _uv(cache, progress, *install, "--quiet", "--target", str(home / PIP_FOLDER), "pip")
             (next(home.glob("lib/python*/site-packages")) / "airflow_sky_sandbox.pth").write_text(_LOADER)
             done.touch()

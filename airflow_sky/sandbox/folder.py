@@ -25,6 +25,7 @@ class State:
     grpc: bool = True
     port: int = 0
     server_pid: int = 0
+    sky_version: str = "0.14.1"
 
 
 def shell_safe(path: Path, advice: str) -> Path:

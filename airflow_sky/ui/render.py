@@ -54,7 +54,7 @@ def span(seconds: float) -> str:
         if whole >= size:
             rest = whole % size // part
             return f"{whole // size} {name}" + (f" {rest} {part_name}" if rest else "")
-    return f"{whole} s"
+    return f"{whole} s" if whole else "<1 s"
 
 
 def _task_url(owner: Owner) -> str:

@@ -17,6 +17,7 @@ import pytest
 from airflow_sky.errors import SkySandboxError
 from airflow_sky.hooks import SkyHook
 from airflow_sky.sandbox import Sandbox, environment
+from airflow_sky.sandbox.environment import SKYPILOT_VERSIONS
 from tests.support import syscalls
 from tests.support.raw import Raw
 from tests.support.waiting import wait_for
@@ -49,16 +50,19 @@ def listening(box):
     return {host.removeprefix("::ffff:") for host in hosts}
 
 
-def test_it_stays_on_loopback_and_in_its_folder(box, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "version", [pytest.param(it, marks=pytest.mark.full if old else ()) for old, it in enumerate(SKYPILOT_VERSIONS)]
+)
+def test_it_stays_on_loopback_and_in_its_folder(box, tmp_path, monkeypatch, version):
     assert shutil.which("strace"), "This test needs strace."
-    environment.ensure_environment(print)  # The one step that is meant to download.
+    environment.ensure_environment(print, version)  # The one step that is meant to download.
     for tool in ("aws", "az", "gcloud", "gsutil", "kubectl", "nebius"):  # Calling one writes outside the folder.
         (tmp_path / tool).write_text(f"#!/bin/sh\ntouch {tmp_path}/called-{tool}\nexit 1\n")
         (tmp_path / tool).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     trace, canary = tmp_path / "trace", tmp_path / "canary"
     command = [*syscalls.strace(trace), *COMMAND, "up", "--json", "--port", "0", "--dir", box.directory]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as tracer:
+    with subprocess.Popen([*command, "--sky-version", version], stdout=subprocess.PIPE) as tracer:
         try:
             raw = Raw(json.loads(tracer.stdout.readline())["url"])
             resources = {"infra": "aws/us-east-1", "accelerators": "H100:8", "use_spot": True}

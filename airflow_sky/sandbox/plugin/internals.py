@@ -1,4 +1,4 @@
-"""Every part of SkyPilot that the sandbox replaces. Written for SkyPilot 0.14.1: check each on an upgrade.
+"""Every part of SkyPilot that the sandbox replaces. Check each when a SkyPilot release is added.
 
 Importing this module makes the changes. ``hooks`` imports it as soon as any interpreter has imported ``sky``.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hmac
 import importlib
+import json
 import os
 import socket
 import sys
@@ -30,6 +31,7 @@ from .layout import HOST, IGNORED_VAR, NODE_VAR, Layout
 from .nodes import Node
 
 _LAYOUT = Layout.current()
+_RELEASE = tuple(map(int, sky.__version__.split(".")[:2]))
 _KEY_HEADER = "X-Sandbox-Key"
 
 
@@ -175,17 +177,24 @@ _set_in("sky.server.uvicorn", _GRACEFUL_SHUTDOWN_LOCK_PATH=f"{_LAYOUT.tmp}/shutd
 # Only `up` starts the server, and with auth only the controllers get in without credentials.
 
 
+def _port() -> int:
+    return int(json.loads(_LAYOUT.state.read_text())["port"])
+
+
 def _await_server(*args: Any, **kwargs: Any) -> None:
     """A controller that finds no API server would start one of its own."""
     while True:
         try:
-            socket.create_connection((HOST, server_common.get_local_api_server_port())).close()
+            socket.create_connection((HOST, _port())).close()
             return
         except OSError:
             time.sleep(0.5)
 
 
 _set(server_common, _start_api_server=_await_server)
+if _RELEASE < (0, 14):  # These know only port 46580, where the user's own server may be.
+    _URL = f"http://{HOST}:{_port()}"
+    _set(server_common, DEFAULT_SERVER_URL=_URL, AVAILABLE_LOCAL_API_SERVER_URLS=[_URL])
 if _LAYOUT.internal_key.exists() and NODE_VAR not in os.environ:
     _KEY = _LAYOUT.internal_key.read_text()
     _wrap(service_account_auth, "get_service_account_headers")(lambda original: original() | {_KEY_HEADER: _KEY})
@@ -204,12 +213,15 @@ _set(controller_utils, LAUNCHES_PER_WORKER=64)
 @after("sky.server.config")
 def _size_workers(config: Any) -> None:
     _set(config, _max_long_worker_parallism=_returns(4), _max_short_worker_parallism=_returns(8))
-    _set(config, _min_avail_mem_gb=_returns(float("-inf")))
+    if _RELEASE >= (0, 14):
+        _set(config, _min_avail_mem_gb=_returns(float("-inf")))
+    else:
+        _set(config.server_constants, MIN_AVAIL_MEM_GB_CONSOLIDATION_MODE=float("-inf"))
 
 
 @after("sky.server.daemons")
 def _skip_daemons(daemons: Any) -> None:
-    needed = ("skypilot-status-refresh-daemon", "pool-status-refresh-daemon")
+    needed = ("skypilot-status-refresh-daemon", "pool-status-refresh-daemon", "managed-job-status-refresh-daemon")
     daemons.INTERNAL_REQUEST_DAEMONS[:] = [each for each in daemons.INTERNAL_REQUEST_DAEMONS if each.id in needed]
 
 
@@ -242,11 +254,13 @@ _set_in(
     JOB_STATUS_CHECK_GAP_SECONDS=0.5 if _GRPC else 2,
     JOB_STARTED_STATUS_CHECK_GAP_SECONDS=0.2 if _GRPC else 1,
     _LOG_STREAM_CHECK_CONTROLLER_GAP_SECONDS=0.5,
-    _PROVISION_LOG_POLL_GAP_SECONDS=0.25,
 )
+if _RELEASE >= (0, 13):
+    _set_in("sky.jobs.utils", _PROVISION_LOG_POLL_GAP_SECONDS=0.25)
 _set_in("sky.jobs.managed_job_refresh_thread", _RECOVERY_WAIT_AFTER_ACQUIRE_SECONDS=0)
 _set_in("sky.server.stream_utils", LONG_REQUEST_POLL_INTERVAL=0.2)
-_hurry("sky.jobs.controller", "asyncio", cancel_job=0.25, monitor_loop=0.5, _monitor_one_task_impl=0.5 if _GRPC else 2)
+_MONITOR = "_monitor_one_task_impl" if _RELEASE >= (0, 14) else "_monitor_one_task"
+_hurry("sky.jobs.controller", "asyncio", cancel_job=0.25, monitor_loop=0.5, **{_MONITOR: 0.5 if _GRPC else 2})
 _hurry("sky.jobs.recovery_strategy", "asyncio", _launch=1, recover=1)
 _hurry("sky.provision.provisioner", "time", _bulk_provision=0)
 _hurry("sky.serve.controller", "time", _run_autoscaler=1)
