@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test test-full lint unit bench stubs programs programs-full clean
+.PHONY: demo test test-full test-versions lint unit bench stubs programs programs-full clean
 
 demo: .venv/demo.stamp
 	$(BIN)/airflow-sky demo
@@ -12,6 +12,14 @@ test: lint programs
 
 test-full: lint programs-full
 	$(BIN)/pytest $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-versions)
+
+# Each pair is a recipe of tests/support/environments.py and a SkyPilot release.
+VERSIONS ?= 3.3:0.14.1 3.1:0.13.0 2.11:0.12.3 floors:0.14.1
+test-versions: .venv/dev.stamp programs-full
+	set -e; for pair in $(VERSIONS); do \
+		AIRFLOW_SKY_TEST_AIRFLOW=$${pair%:*} AIRFLOW_SKY_SANDBOX_VERSION=$${pair#*:} $(BIN)/pytest @tests/versions.txt $(ARGS); \
+	done
 
 unit: .venv/dev.stamp
 	$(BIN)/pytest tests/unit $(ARGS)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from airflow_sky.triggers import SkyJobEventTrigger  # isort: skip  # first, so that Airflow 2 is told what is missing
 from airflow.sdk import DAG, Asset, AssetWatcher, task
-
-from airflow_sky.triggers import SkyJobEventTrigger
 
 succeeded = SkyJobEventTrigger(name_pattern="finetune-*", target_statuses=["SUCCEEDED"], poll_interval=15)
 finetuned = Asset("finetuned_model", watchers=[AssetWatcher(name="finetune_jobs", trigger=succeeded)])

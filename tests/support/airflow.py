@@ -1,6 +1,7 @@
 """A running Airflow on loopback: API server, scheduler, DAG processor and triggerer."""
 
 import base64
+import json
 import os
 import signal
 import subprocess
@@ -19,11 +20,21 @@ _COMMANDS = {
     "scheduler": ["scheduler", "--skip-serve-logs"],
     "dag-processor": ["dag-processor"],
     "triggerer": ["triggerer", "--skip-serve-logs"],
+    "worker": ["celery", "worker", "--skip-serve-logs"],
 }
 
 
+def version_in(programs):
+    [found] = programs.parent.glob("lib/*/site-packages/apache_airflow-*.dist-info")
+    return tuple(map(int, found.name.split("-")[1].split(".")[:2]))
+
+
 class Airflow:
-    def __init__(self, home, database, sky_url, skylet, deployment="tests"):
+    parts = ("api", "scheduler", "dag-processor", "triggerer")
+
+    def __init__(self, home, database, sky_url, skylet, deployment="tests", programs=None):
+        self.programs = programs or Path(sys.executable).parent
+        self.version = version_in(self.programs)
         self.home, self.database, self.dags = home, database, home / "dags"
         self.dags.mkdir()
         self.processes = {}
@@ -53,6 +64,7 @@ class Airflow:
         self.env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("GRPC_")},
             "AIRFLOW_HOME": str(home),
+            "PATH": f"{self.programs}:{os.environ['PATH']}",
             "AIRFLOW_CONN_SKYPILOT_DEFAULT": f'{{"conn_type": "skypilot", "host": "{sky_url}"}}',
             "AIRFLOW_CONN_SKYLET_DEFAULT": f"skylet://{skylet}",
             **{
@@ -65,7 +77,7 @@ class Airflow:
 
     def up(self):
         self.command("db", "migrate")
-        for name in _COMMANDS:
+        for name in self.parts:
             self.start(name)
         self.wait_for_api()
 
@@ -74,14 +86,12 @@ class Airflow:
             self.stop(name, signal.SIGKILL)
 
     def command(self, *arguments, program="airflow", **env):
-        done = subprocess.run(
-            [Path(sys.executable).with_name(program), *arguments], env=self.env | env, capture_output=True, text=True
-        )
+        done = subprocess.run([self.programs / program, *arguments], env=self.env | env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    def start(self, name, kind=None, **env):
-        command = [Path(sys.executable).with_name("airflow"), *_COMMANDS[kind or name]]
+    def start(self, name, kind=None, *arguments, **env):
+        command = [self.programs / "airflow", *_COMMANDS[kind or name], *arguments]
         with open(self.home / f"{name}.log", "ab") as log:
             self.processes[name] = psutil.Popen(
                 command, env=self.env | env, stdout=log, stderr=log, start_new_session=True
@@ -114,12 +124,34 @@ class Airflow:
         assert response.is_success, f"{method} {path}: {response.status_code} {response.text}"
         return response.json() if response.content else None
 
+    def add_connection(self, conn_id, **fields):
+        self.api("POST", "/connections", {"connection_id": conn_id, **fields})
+
+    def set_variable(self, key, value):
+        self.api("POST", "/variables", {"key": key, "value": value})
+
+    def trigger(self, dag_id, run_id, conf):
+        self.api("POST", f"/dags/{dag_id}/dagRuns", {"dag_run_id": run_id, "logical_date": None, "conf": conf})
+
+    def clear(self, dag_id, run_id, tasks):
+        body = {"dag_run_id": run_id, "task_ids": tasks, "dry_run": False, "only_failed": False}
+        self.api("POST", f"/dags/{dag_id}/clearTaskInstances", body)
+
+    def mark(self, dag_id, run_id, task, state):
+        self.api("PATCH", f"/dags/{dag_id}/dagRuns/{run_id}/taskInstances/{task}", {"new_state": state})
+
+    def xcom_value(self, stored):
+        return stored
+
+    def read_log(self, path):
+        return [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("}\n")]
+
     def sql(self, statement, *values):
         return query(self.database, statement, *values)
 
     def wait_for_dag(self, dag_id, file_name):
         def parsed():
-            errors = self.sql("SELECT stacktrace FROM import_error WHERE filename = %s", file_name)
+            errors = self.sql("SELECT stacktrace FROM import_error WHERE filename LIKE %s", f"%{file_name}")
             assert not errors, errors[0][0]
             return self.sql("SELECT 1 FROM serialized_dag WHERE dag_id = %s", dag_id)
 

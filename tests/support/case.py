@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import shutil
 import signal
 import textwrap
 from contextlib import suppress
+from pathlib import Path
 
 import grpc
 import psutil
@@ -18,16 +20,17 @@ from tests.support.waiting import wait_for
 
 ENDED = ("success", "failed", "skipped", "upstream_failed")
 RUN_ID = "run"
+EXAMPLES = Path(__file__).parents[2] / "dags_examples"
 both_modes = pytest.mark.parametrize("deferrable", [False, True], ids=["blocking", "deferred"])
 VARIANTS = ("managed-blocking", "managed-deferred", "skylet-blocking", "skylet-deferred")
 _DAG = """\
 import datetime
-from airflow.sdk import DAG, Variable, task
+from airflow.providers.common.compat.sdk import DAG, Variable, task
 from airflow_sky.operators import *
 from airflow_sky.sensors import *
 
 defaults = {{"sky_conn_id": {name!r}, "poll_interval": 2, "retry_delay": datetime.timedelta(seconds=1)}}
-with DAG({name!r}, default_args=defaults, **{options!r}):
+with DAG({name!r}, schedule=None, default_args=defaults, **{options!r}):
 {body}
 """
 
@@ -63,7 +66,7 @@ class Case:
             print(f"--- task logs of {self.name}\n{self.log(None)[-12000:]}")
 
     def connect(self, conn_id, **fields):
-        self.airflow.api("POST", "/connections", {"connection_id": conn_id, **fields})
+        self.airflow.add_connection(conn_id, **fields)
 
     # The job
 
@@ -153,9 +156,15 @@ class Case:
         self.airflow.wait_for_dag(self.name, f"{self.name}.py")
         self.trigger()
 
+    def use_example(self, example):
+        folder = self.airflow.dags / f"example_{example}"
+        shutil.copytree(EXAMPLES, folder, ignore=shutil.ignore_patterns("__pycache__", "*.py"), dirs_exist_ok=True)
+        shutil.copy(EXAMPLES / f"{example}.py", folder)
+        self.name = f"sky_{example}"
+        self.airflow.wait_for_dag(self.name, f"{folder.name}/{example}.py")
+
     def trigger(self, **conf):
-        body = {"dag_run_id": self.run_id, "logical_date": None, "conf": conf}
-        self.airflow.api("POST", f"/dags/{self.name}/dagRuns", body)
+        self.airflow.trigger(self.name, self.run_id, conf)
 
     def column(self, name, task="job", index=-1):
         statement = f"SELECT {name} FROM task_instance WHERE dag_id = %s AND task_id = %s AND map_index = %s"
@@ -174,13 +183,13 @@ class Case:
     def xcom(self, key="return_value", task="job", index=-1):
         statement = "SELECT value FROM xcom WHERE dag_id = %s AND task_id = %s AND key = %s AND map_index = %s"
         rows = self.airflow.sql(statement, self.name, task, key, index)
-        return rows[0][0] if rows else None
+        return self.airflow.xcom_value(rows[0][0]) if rows else None
 
     def task_api(self, method, path="", body=None, task="job"):
         return self.airflow.api(method, f"/dags/{self.name}/dagRuns/{RUN_ID}/taskInstances/{task}{path}", body)
 
     def mark(self, state):
-        self.task_api("PATCH", body={"new_state": state})
+        self.airflow.mark(self.name, self.run_id, "job", state)
 
     def wait_for_run(self, timeout=500):
         """A task that is cleared just as its run ends is never scheduled again."""
@@ -188,8 +197,7 @@ class Case:
         return wait_for(lambda: self.airflow.sql(ended, self.name, self.run_id), "the run to end", timeout, 1)[0][0]
 
     def clear(self, *tasks):
-        body = {"dag_run_id": RUN_ID, "task_ids": list(tasks or ["job"]), "dry_run": False, "only_failed": False}
-        self.airflow.api("POST", f"/dags/{self.name}/clearTaskInstances", body)
+        self.airflow.clear(self.name, self.run_id, list(tasks or ["job"]))
 
     def worker(self, task="job"):
         """The process that runs the task. Its parent is its supervisor."""
@@ -208,7 +216,7 @@ class Case:
         folder = self.airflow.home / "logs" / f"dag_id={self.name}" / f"run_id={self.run_id}"
         records = []
         for path in folder.glob(f"task_id={task or '*'}/**/attempt={attempt}.log*"):
-            records += [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("}\n")]
+            records += self.airflow.read_log(path)
         return sorted(records, key=lambda record: record.get("timestamp", ""))
 
     def log(self, task="job", attempt="*"):

@@ -82,7 +82,7 @@ def web_server(airflow, **env):
 def set_the_scene(case):
     """When it returns, `train` and `pooled` are running, and so is an orphan of the task `plain`."""
     airflow = case.airflow
-    airflow.api("POST", "/variables", {"key": case.name, "value": SECRET})
+    airflow.set_variable(case.name, SECRET)
     connection = {"connection_id": case.name, "conn_type": "skypilot", "host": case.proxy.url, "password": TOKEN}
     airflow.api("PATCH", f"/connections/{case.name}", connection)
     (case.folder / "hostile").write_text(f"{HOSTILE}\n")

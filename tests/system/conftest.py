@@ -1,18 +1,25 @@
+import os
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support.airflow import Airflow
+from tests.support.airflow import Airflow, version_in
+from tests.support.airflow2 import Airflow2
 from tests.support.case import Case
+from tests.support.environments import environment
 from tests.support.postgres import database
 from tests.support.web import set_the_scene, web_server
 
 
 @pytest.fixture(scope="session")
 def airflow(tmp_path_factory, sky_sandbox, warm_cluster):
+    """The tests' own Airflow, or the recipe's that AIRFLOW_SKY_TEST_AIRFLOW names."""
+    programs = environment(os.environ.get("AIRFLOW_SKY_TEST_AIRFLOW"), tmp_path_factory.mktemp("env"))
+    kind = Airflow if version_in(programs) >= (3, 0) else Airflow2
     with database() as url:
-        airflow = Airflow(tmp_path_factory.mktemp("airflow"), url, sky_sandbox.status().url, warm_cluster)
+        home = tmp_path_factory.mktemp("airflow")
+        airflow = kind(home, url, sky_sandbox.status().url, warm_cluster, programs=programs)
         try:
             airflow.up()
             yield airflow
@@ -31,7 +38,9 @@ def new_case(airflow, sky_sandbox, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def scene(request, new_case):
+def scene(request, airflow, new_case):
+    if airflow.version < (3, 1):
+        pytest.skip("the pages need Airflow 3.1")
     with new_case(request.module.__name__.rpartition("test_")[2]) as case:
         with web_server(case.airflow) as case.web:
             set_the_scene(case)

@@ -1,15 +1,13 @@
 """Every DAG of dags_examples/ runs, unchanged, on a real scheduler."""
 
 import json
-import shutil
 import signal
-from pathlib import Path
+import time
 
 import pytest
 
+from tests.support.case import EXAMPLES
 from tests.support.waiting import wait_for
-
-EXAMPLES = Path(__file__).parents[2] / "dags_examples"
 
 # What the job of each task prints last.
 EXPECTED = {
@@ -26,7 +24,7 @@ WITH_OWN_TEST = {"resume_from_checkpoint", "when_a_job_ends", "lineage"}
 @pytest.mark.side_by_side
 @pytest.mark.parametrize("example", sorted({path.stem for path in EXAMPLES.glob("*.py")} - WITH_OWN_TEST))
 def test_example(case, example):
-    start(case, example)
+    case.use_example(example)
     case.trigger(shards=2)
     assert case.wait_for_run() == "success"
     expected = EXPECTED.get(example, {})
@@ -37,17 +35,9 @@ def test_example(case, example):
     assert set(case.statuses()) <= {"SUCCEEDED", "FAILED", "CANCELLED"}
 
 
-def start(case, example):
-    folder = case.airflow.dags / f"example_{example}"
-    shutil.copytree(EXAMPLES, folder, ignore=shutil.ignore_patterns("__pycache__", "*.py"), dirs_exist_ok=True)
-    shutil.copy(EXAMPLES / f"{example}.py", folder)
-    case.name = f"sky_{example}"
-    case.airflow.wait_for_dag(case.name, f"{folder.name}/{example}.py")
-
-
 @pytest.mark.side_by_side
 def test_resume_from_checkpoint(case):
-    start(case, "resume_from_checkpoint")
+    case.use_example("resume_from_checkpoint")
     case.trigger(checkpoints=str(case.folder), steps=25)
     wait_for(lambda: list(case.folder.glob("*/*/step")), "a checkpoint", 400)
     [cluster] = [name for name in case.sandbox.status().clusters if name.startswith("sky-resume")]
@@ -60,7 +50,7 @@ def test_resume_from_checkpoint(case):
 
 @pytest.mark.side_by_side
 def test_lineage(case):
-    start(case, "lineage")
+    case.use_example("lineage")
     events = case.folder / "events"
     transport = {"type": "file", "log_file_path": str(events), "append": True}
     case.airflow.command("dags", "test", case.name, AIRFLOW__OPENLINEAGE__TRANSPORT=json.dumps(transport))
@@ -74,6 +64,10 @@ def test_lineage(case):
 def test_when_a_job_ends(new_case, request):
     with new_case("watcher") as case:
         airflow = case.airflow
+        if airflow.version < (3, 0):
+            with pytest.raises(AssertionError, match="SkyJobEventTrigger needs Airflow 3"):
+                case.use_example("when_a_job_ends")
+            return
 
         def finish(*names):
             for job_id in [case.raw.launch({"name": name, "run": "true"}) for name in names]:
@@ -91,7 +85,16 @@ def test_when_a_job_ends(new_case, request):
         airflow.start("planner", "scheduler", AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE="true")
         request.addfinalizer(lambda: airflow.stop("planner", signal.SIGTERM))
         finish("finetune-old")
-        start(case, "when_a_job_ends")
+        case.use_example("when_a_job_ends")
+        if airflow.version < (3, 3):  # it has nowhere to keep a mark, so nothing shows when the first look is over
+            wait_for(
+                lambda: airflow.sql("SELECT 1 FROM trigger WHERE classpath LIKE '%%Event%%' AND triggerer_id > 0"), ""
+            )
+            time.sleep(20)
+            finish("other", "finetune-seen")
+            assert wait_for(announced, "a run") == ["finetune-seen"]
+            airflow.api("PATCH", f"/dags/{case.name}", {"is_paused": True})
+            return
         wait_for(lambda: "finetune-old" in marks(), "the first look")
         finish("other", "finetune-seen")
         wait_for(lambda: announced() and marks().count("SUCCEEDED") == 2, "a run")
@@ -110,10 +113,13 @@ def test_when_a_job_ends(new_case, request):
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
-def test_fifty_shards(new_case):
+def test_fifty_shards_five_at_a_time(new_case, request):
     with new_case("fifty") as case:
-        start(case, "batch_inference")
+        case.use_example("batch_inference")
         case.run_id = "fifty"
+        throttle = "UPDATE slot_pool SET slots = %s, include_deferred = %s WHERE pool = 'default_pool'"
+        case.airflow.sql(throttle, 5, True)
+        request.addfinalizer(lambda: case.airflow.sql(throttle, 128, False))
         case.trigger(shards=50)
         assert case.wait_for_run(1500) == "success"
         jobs = [job for job in case.jobs() if job["owner"]["run_id"] == "fifty"]
@@ -121,3 +127,5 @@ def test_fifty_shards(new_case):
         assert {(job["status"], job["pool"]) for job in jobs} == {("SUCCEEDED", "inference")}
         assert sorted(case.output("score")) == sorted(f"scored shard-{shard}" for shard in range(50))
         assert case.raw.pools("inference") == []
+        lives = [(job["owner"]["sent_at"], job["end_at"]) for job in jobs]
+        assert 2 <= max(sum(sent <= moment < end for sent, end in lives) for moment, _ in lives) <= 5

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.case import both_modes
+from tests.support.environments import sky_release
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.side_by_side
@@ -10,7 +11,7 @@ pytestmark = pytest.mark.side_by_side
 
 @both_modes
 def test_success(case, deferrable):
-    case.airflow.api("POST", "/variables", {"key": case.name, "value": "planted-value"})
+    case.airflow.set_variable(case.name, "planted-value")
     case.start(
         spec={"run": case.script(r"printf '\e[31m%s\e[0m %s\n' $DAY $KEY", "echo done", hold=True)},
         envs={"DAY": "{{ run_id }}"},
@@ -60,7 +61,7 @@ def test_a_failed_stage(case, deferrable):
 def test_skip(case, deferrable):
     case.start(spec="run: exit 99", skip_on_exit_code=[98, 99], deferrable=deferrable, logs="off")
     assert case.wait_for_end() == "skipped"
-    assert case.proxy.count("/jobs/logs") == 0
+    assert case.proxy.count("/jobs/logs") == (sky_release() < "0.14")  # before that, only the log has the code
 
 
 def test_a_failed_setup(case):
@@ -97,4 +98,4 @@ def test_bad_input_uses_no_retry(case):
 def test_the_connection_test(case):
     body = {"connection_id": "form", "conn_type": "skypilot", "host": case.proxy.url}
     reply = case.airflow.api("POST", "/connections/test", body)
-    assert (reply["status"], reply["message"][:28]) == (True, "Connected to SkyPilot 0.14.1")
+    assert (reply["status"], reply["message"][:28]) == (True, f"Connected to SkyPilot {sky_release()}")

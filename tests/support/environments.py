@@ -1,0 +1,42 @@
+"""Virtual environments with other releases of Airflow, Python and our dependencies."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import uv
+
+from airflow_sky.sandbox.environment import SKYPILOT_VERSIONS, index_settings
+from tests.support.pythons import find_python
+
+PROJECT = Path(__file__).parents[2]
+# Older Airflow breaks on today's releases of its own dependencies, so those are held to its time.
+_THEN = ("--exclude-newer", "2026-03-15")
+_DATABASE = ("psycopg2-binary>=2.9.9", "asyncpg>=0.29")
+RECIPES = {
+    "3.3": ("3.13", "apache-airflow==3.3.2", "apache-airflow-providers-celery", "apache-airflow-providers-redis"),
+    "3.1": ("3.10", "apache-airflow==3.1.8", *_THEN),
+    "2.11": ("3.10", "apache-airflow==2.11.2", *_THEN),
+    "floors": ("3.10", "--resolution", "lowest-direct", *_THEN),
+}
+
+
+def sky_release():
+    return os.environ.get("AIRFLOW_SKY_SANDBOX_VERSION") or SKYPILOT_VERSIONS[0]
+
+
+def run_uv(*arguments, cwd=None):
+    command, env = [uv.find_uv_bin(), *map(str, arguments)], os.environ | index_settings(os.environ)
+    return subprocess.run(command, env=env, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def environment(name, folder):
+    """The folder of programs of a recipe's environment, which has this checkout. With no name, the tests' own."""
+    if not name:
+        return Path(sys.executable).parent
+    python, *arguments = RECIPES[name]
+    run_uv("venv", "--quiet", "--python", find_python(python), folder)
+    ours = ("--requirements", PROJECT / "pyproject.toml", "--editable", PROJECT)  # the first makes them direct
+    run_uv("pip", "install", "--quiet", "--python", folder, *ours, *_DATABASE, *arguments)
+    return folder / "bin"

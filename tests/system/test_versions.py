@@ -1,0 +1,96 @@
+"""The promise in short, for every release of Airflow and SkyPilot. `make test-versions` runs it on each."""
+
+import json
+import signal
+
+import pytest
+
+from tests.support.environments import sky_release
+from tests.support.waiting import wait_for
+from tests.support.web import web_server
+
+pytestmark = pytest.mark.full
+side_by_side = pytest.mark.side_by_side
+
+
+@side_by_side
+def test_attach_after_a_killed_worker(case):
+    case.use("managed-blocking").run(case.script(hold=True), retries=1)
+    case.wait_until_watching()
+    case.signal_worker("SIGKILL")
+    case.wait_for_log("Attaching to try 1's job")
+    case.release()
+    case.expect("success", 1, "SUCCEEDED")
+
+
+@side_by_side
+def test_clear_while_deferred(case):
+    case.use("managed-deferred").run(case.script(hold=True))
+    case.wait_until_watching()
+    case.clear()
+    case.wait_until_watching(runs=2)
+    case.wait_for_statuses("CANCELLED", "RUNNING")
+    case.release()
+    case.expect("success", 2, "CANCELLED", "SUCCEEDED")
+
+
+@side_by_side
+@pytest.mark.parametrize("mode", ["blocking", "deferred"])
+def test_marked_failed(case, mode):
+    case.use(f"managed-{mode}").run(case.script(hold=True), retries=1)
+    case.wait_until_watching()
+    case.mark("failed")
+    case.expect("failed", 1, "CANCELLED")
+
+
+@side_by_side
+def test_codes_secrets_and_functions(case):
+    case.airflow.set_variable(case.name, "planted-value")
+    case.start_dag(f"""
+        secrets = {{"KEY": "{{{{ var.value.{case.name} }}}}"}}
+        SkyJobOperator(task_id="job", spec={{"run": "echo $KEY; exit 3"}}, secrets=secrets, deferrable=True)
+        SkyJobOperator(task_id="skip", spec={{"run": "exit 99"}}, skip_on_exit_code=99, logs="off")
+        SkyJobOperator(task_id="wrong", spec="run: [", retries=2)
+
+        @task.sky(deferrable=True)
+        def function(numbers, params) -> dict:
+            return {{"sum": sum(numbers)}}
+
+        function(task(lambda n: n * 2, task_id="double").expand(n=[1, 2]))
+    """)
+    case.wait_for_run()
+    assert (case.state(), case.xcom("exit_codes"), case.output()) == ("failed", [3], ["***"])
+    assert "with exit code 3" in case.error()
+    assert "planted-value" not in str(case.records(None))
+    assert (case.state("skip"), case.state("wrong"), case.column("try_number", "wrong")) == ("skipped", "failed", 1)
+    assert case.xcom("sum", "function") == 6
+
+
+def test_a_triggerer_restart_cancels_nothing(new_case, airflow):
+    with new_case("restarted") as case:
+        case.use("managed-deferred").run(case.script(hold=True))
+        case.wait_until_watching()
+        airflow.stop("triggerer", signal.SIGTERM)
+        airflow.start("triggerer")
+        wait_for(lambda: case.log().count("is RUNNING") > 1, "the next triggerer to see the job")
+        case.release()
+        case.expect("success", 1, "SUCCEEDED")
+        assert case.proxy.count("/jobs/cancel") == 0
+        assert case.xcom("_sky_link") == f"{case.proxy.url}/dashboard/jobs/{case.xcom('job_id')}"
+
+
+def test_the_pages_or_their_absence(new_case, airflow):
+    said = airflow.command("plugins", "--output", "json")
+    [ours] = [it for it in json.loads(said[said.index("[{") :]) if it["name"] == "skypilot"]
+    assert bool(ours.get("external_views")) == (airflow.version >= (3, 1))
+    assert f"SkyPilot {sky_release()}" in airflow.command("check", program="airflow-sky")
+    if airflow.version >= (3, 1):
+        with new_case("paged") as case, web_server(airflow) as web:
+            airflow.set_variable(case.name, "planted-value")
+            secrets = {"KEY": "{{ var.value.paged }}"}
+            case.run_id = "manual__2026-01-01T00:00:00+00:00"
+            spec = {"run": "echo said $KEY; exit 3", "resources": {"accelerators": "L4"}}
+            case.start(spec=spec, secrets=secrets, wait_for_completion=False)
+            case.wait_for_end()
+            web.page(f"/task/paged/job/{{MAP_INDEX}}/{case.run_id}", "FAILED Job", "said ***", "Infra Sandbox", "L4:1")
+            web.page("/?dag=paged", "1 job", "Accelerator-hours", user="viewer")
