@@ -24,9 +24,11 @@ SKYPILOT_CONNECTION: dict[str, Any] = {
         "user_id": _field("User id", "Whom jobs are filed under, such as team-a. Ignored with a login or token."),
         "user_name": _field("User name", "That user's name, such as ml@example.com. Alone, it also decides the id."),
         "verify": _field("Verify TLS", "true, false, or the path of a CA certificate such as /etc/ssl/our-ca.pem."),
-        "dashboard_url": _field("Dashboard URL", "Where browsers find it, if not at <server URL>/dashboard."),
+        "dashboard_url": _field(
+            "Dashboard URL", "Only if browsers find it elsewhere, such as https://sky.example.com/ui."
+        ),
         "controller_conn_id": _field(
-            "Controller connection", "A skylet connection to the jobs controller, for faster status. Optional."
+            "Controller connection", "A skylet connection to the jobs controller, such as sky_controller, for speed."
         ),
     },
     "ui-field-behaviour": {

@@ -11,13 +11,17 @@ from airflow_sky.cli import check, demo, reap, render, sandbox
 from airflow_sky.errors import SkyError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="airflow-sky", description="Run SkyPilot jobs from Apache Airflow.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (demo, sandbox, render, check, reap):
         module.register(commands)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
     try:
         return int(args.run(args))
     except SkyError as error:

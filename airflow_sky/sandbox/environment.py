@@ -38,7 +38,9 @@ def ensure_environment(progress: Callable[[str], None], version: str = SKYPILOT_
     """Return the environment's interpreter, installing SkyPilot first if nobody has."""
     cache = shell_safe(cache_directory(), "Set AIRFLOW_SKY_CACHE_DIR to another folder.")
     base = os.path.realpath(sys.executable)
-    requirements = (f"skypilot=={version}", "grpcio>=1.63", "protobuf>=5.29.6,<7")
+    requirements: tuple[str, ...] = (f"skypilot=={version}", "grpcio>=1.63", "protobuf>=5.29.6,<7")
+    if version != SKYPILOT_VERSIONS[0]:  # they set no upper bounds, and do not start on these packages' later releases
+        requirements += ("fastapi<0.137", "starlette<1.3", "sqlalchemy<2.1")
     recipe = hashlib.sha256(repr((requirements, _LOADER, base, sys.version)).encode()).hexdigest()[:8]
     home = cache / f"skypilot-{version}-{recipe}"
     python, done = home / "bin" / "python", home / "complete"

@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 _PATIENCE = 90.0
 _RETRY_AFTER = 10.0
 _FORGET_AFTER = 3600.0
-_AT_ONCE = 8  # each read is a process on SkyPilot's server
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class _Entry:
 
 class Cache:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._lock, self._room = clock, threading.Lock(), asyncio.Semaphore(_AT_ONCE)
+        self._clock, self._lock = clock, threading.Lock()
         self._entries: dict[Hashable, _Entry] = {}
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="airflow-sky-ui", daemon=True).start()
@@ -71,9 +70,8 @@ class Cache:
         reading = replace(entry.reading, pending=False, error=f"There was no answer in {_PATIENCE:g} s.")
         with anyio.move_on_after(_PATIENCE):
             try:
-                async with self._room:
-                    began = time.time()
-                    reading = Reading(await read(), began)
+                began = time.time()
+                reading = Reading(await read(), began)
             except SkyError as error:
                 reading = replace(reading, error=str(error))
             except Exception as error:  # its text may hold anything, so the page gets only its kind

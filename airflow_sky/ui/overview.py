@@ -75,22 +75,24 @@ def _gather(view: Overview, viewer: Viewer) -> list[Line]:
     known = sky.cache.get("sources", lambda: asyncio.to_thread(stored.sources), _SOURCES_AGE)
     view.pending, view.loaded = known.pending, known.value is not None
     view.problems += [f"Airflow's database: {known.error}"] if known.error else []
-    pool_names: dict[Target, set[str | None]] = defaultdict(set)
+    uses: dict[Target, list[stored.Source]] = defaultdict(list)
     for source in known.value or ():
         if viewer.sees_tasks(source.dag_id):
-            pool_names[source.target].add(source.pool)
+            uses[source.target].append(source)
     lines: dict[tuple[str, int], Line] = {}  # two connections can lead to one server
     pools: dict[tuple[str, str], Row] = {}
-    for target in sorted(pool_names, key=repr):
+    for target in sorted(uses, key=repr):
         reading = sky.listing(target)
         view.pending |= reading.pending
         view.loaded &= bool(reading.value or reading.error)
         view.problems += [f"{target.conn_id}: {reading.error}"] if reading.error else []
         if (listing := reading.value) and listing.table:
             view.read_at = min(view.read_at or reading.at, reading.at)
+            dag_ids = {source.dag_id for source in uses[target]}
             for line in _lines(listing, reading.at, target, view.deployment, viewer):
-                lines.setdefault((listing.where, line.job.job_id), line)
-            if names := pool_names[target] - {None}:
+                if (key := (listing.where, line.job.job_id)) not in lines or line.owner.dag_id in dag_ids:
+                    lines[key] = line  # a cancel goes through a connection of the job's own DAG
+            if names := {source.pool for source in uses[target] if source.pool}:
                 found = sky.pools(target)
                 view.pending |= found.pending
                 view.problems += [f"The pools of {target.conn_id}: {found.error}"] if found.error else []

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 cache = Cache()
+_room: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(4))  # each read is a process on the server
 
 _STATUS_AGE, _POOLS_AGE, _MASK_AGE, _FOR_GOOD = 10.0, 30.0, 300.0, 3600.0
 _RETRY_TIME = 3.0
@@ -129,7 +130,7 @@ async def cancel(target: Target, job_id: int, is_meant: Callable[[JobState], boo
 
 def _ask(target: Target, what: Hashable, read: Callable[[Site], Awaitable[T]], max_age: float) -> Reading[T]:
     async def work() -> T:
-        async with _open(target) as site:
+        async with _room[target.conn_id], _open(target) as site:
             return await read(site)
 
     return cache.get((target, what), work, max_age)

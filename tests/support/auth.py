@@ -3,10 +3,12 @@
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.auth.managers.simple.simple_auth_manager import SimpleAuthManager
 
+SHOWN = ("routes", "browser", "paged")  # the DAGs of other tests have servers that are gone
+
 
 class ByDag(SimpleAuthManager):
     def is_authorized_dag(self, *, method, user, access_entity=None, details=None):
-        if user.username == "outsider" and details and details.id and not details.id.endswith("_other"):
+        if details and details.id and (user.username == "outsider" or details.id not in SHOWN):
             return False
         if user.username == "restricted" and access_entity in (DagAccessEntity.TASK_LOGS, DagAccessEntity.XCOM):
             return False

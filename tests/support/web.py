@@ -87,7 +87,7 @@ def set_the_scene(case):
     airflow.api("PATCH", f"/connections/{case.name}", connection)
     (case.folder / "hostile").write_text(f"{HOSTILE}\n")
     broken = {"run": f"cat {case.folder}/hostile; echo key $KEY; exit 3"}
-    stages = [{"name": "prepare", "run": "true"}, {"name": "fit", "run": case.script(f"echo {WANDB}", hold=True)}]
+    stages = [{"name": "prepare", "run": f"echo {WANDB}"}, {"name": "fit", "run": case.script(hold=True)}]
     case.start_dag(f"""
         secrets = {{"KEY": "{{{{ var.value.{case.name} }}}}"}}
         SkyJobOperator(task_id="train", spec={stages!r}, deferrable=True, logs="final", user_id="ml-team",

@@ -121,7 +121,7 @@ def test_the_connection_forms(scene, visit, kind, labels):
     page, _ = visit(f"/connections?name_pattern=form_{kind}")
     page.get_by_role("row", name=f"form_{kind}").get_by_role("button", name="Edit").click()
     dialog = page.get_by_role("dialog")
-    expect(dialog.get_by_text(labels[0])).to_be_visible()
+    expect(dialog.get_by_text(labels[0], exact=True)).to_be_visible()
     expect(dialog.get_by_placeholder(re.compile(r"skypilot\.example|10\.0\.0\.7"))).to_be_visible()
     dialog.get_by_role("button", name="Extra Fields", exact=True).click()
     for label in labels:

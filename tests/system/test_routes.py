@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from airflow_sky.hooks import SkyletHook
+from airflow_sky.jobs.owner import Owner
 from tests.support.waiting import wait_for
 from tests.support.web import HOSTILE, SECRET, TOKEN, WANDB, launch_as, tamper, text_of, web_server
 
@@ -186,3 +188,13 @@ def test_nothing_is_cancelled_without_a_deployment(scene):
     with web_server(scene.airflow, AIRFLOW__SKYPILOT__DEPLOYMENT="") as web:
         assert web.client("admin").post("/cancel", json=body, headers=OURS).status_code == 409
         assert "data-cancel" not in web.page("/", "deployment is unset")
+
+
+def test_paging(scene, connect):
+    connect("skylet_default", conn_type="skylet", host=scene.sandbox.status().controller_skylet)
+    owner = Owner("tests", "routes", "many", "ranks", -1, 0.0, 0, 1, sent_at=2e9)
+    ids = SkyletHook().set_job_info_without_job_id(owner.job_name(), metadata=owner.to_metadata(), num_jobs=30)
+    SkyletHook().cancel_managed_jobs(ids)
+    pages = [scene.web.page(f"/?dag=routes&page={number}", f"page {number} of 2") for number in (1, 2)]
+    assert [int(it) for page in pages for it in re.findall(r'/dashboard/jobs/(\d+)"', page)][:30] == ids[::-1]
+    assert 'href="?dag=routes&amp;page=2"' in pages[0]

@@ -5,6 +5,7 @@ Importing this module makes the changes. ``hooks`` imports it as soon as any int
 
 from __future__ import annotations
 
+import functools
 import hmac
 import importlib
 import json
@@ -195,6 +196,7 @@ _set(server_common, _start_api_server=_await_server)
 if _RELEASE < (0, 14):  # These know only port 46580, where the user's own server may be.
     _URL = f"http://{HOST}:{_port()}"
     _set(server_common, DEFAULT_SERVER_URL=_URL, AVAILABLE_LOCAL_API_SERVER_URLS=[_URL])
+    _set(server_common, get_server_url=functools.cache(_returns(_URL)))  # Callers clear its cache.
 if _LAYOUT.internal_key.exists() and NODE_VAR not in os.environ:
     _KEY = _LAYOUT.internal_key.read_text()
     _wrap(service_account_auth, "get_service_account_headers")(lambda original: original() | {_KEY_HEADER: _KEY})

@@ -1,0 +1,112 @@
+"""What each release has stored still works. A file in fixtures/stored/ comes from a real run, never edited."""
+
+import importlib
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from airflow.sdk import DAG
+
+from airflow_sky import _record
+from airflow_sky.hooks._target import Target
+from airflow_sky.jobs.feed import Feed
+from airflow_sky.jobs.launch import Launcher
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.operators import SkyJobOperator, _attempt
+from airflow_sky.operators._what import read_what
+from airflow_sky.operators._which import selection_of
+from airflow_sky.sandbox import folder
+from airflow_sky.sandbox.plugin.layout import Layout
+from airflow_sky.sensors import SkyJobExitCodeSensor
+from airflow_sky.triggers._events import restore_job
+from airflow_sky.triggers._news import _Store
+from tests.support import tasks
+from tests.support.jobs import FINISHED, START, PlaybackSite, job, printed
+from tests.support.virtual_time import Recorder, run
+
+RELEASES = sorted((Path(__file__).parents[1] / "fixtures/stored").glob("*.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
+def stored(request, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_VAR_KEY", "planted")
+    return json.loads(request.param.read_text())
+
+
+def revive(serialized):
+    module, _, name = serialized[0].rpartition(".")
+    return Recorder()(getattr(importlib.import_module(module), name)(**serialized[1]))
+
+
+class Site(PlaybackSite):
+    managed, workspace = True, None
+
+    def __init__(self, rows):
+        super().__init__([job(*rows)], [[START, printed("::sky-result::7"), FINISHED]] * 3)
+
+    async def search(self, text, mine):
+        return [it for it in self.timeline if text in it.name]
+
+    async def newer_than(self, job_id):
+        return self.timeline
+
+    async def in_flight(self, key):
+        return False
+
+    async def aclose(self):
+        pass
+
+    def url(self, job_id):
+        return f"https://sky.example.com/dashboard/jobs/{job_id}"
+
+
+@pytest.mark.parametrize("fired", ["before the upgrade", "after it"])
+@pytest.mark.parametrize(("name", "kind"), [("operator", SkyJobOperator), ("sensor", SkyJobExitCodeSensor)])
+def test_a_deferred_task_finishes(stored, monkeypatch, name, kind, fired):
+    old = stored[name]
+    monkeypatch.setattr(Target, "open", lambda *_: Site(old["rows"]))
+    monkeypatch.setattr(_attempt, "xcom_get", lambda task, key: old["xcoms"][key])
+    monkeypatch.setattr(_record, "xcom_set", lambda *_: None)
+    event = old["event"] if fired == "before the upgrade" else run(tasks._first(revive(old["trigger"]).run())).payload
+    task = kind(task_id="task", dag=DAG("dag"), **old["arguments"])
+    returned = task.resume_execution(old["method"], {"event": event}, tasks.context("run"))
+    assert returned == old["returned"] or returned.items() >= old["returned"].items()
+
+
+def test_a_retry_knows_its_job_and_takes_its_result(stored):
+    old = stored["operator"]
+    site = Site(old["rows"])
+    owner = site.timeline[0].owner
+    assert {"job": owner.job_name(), "cluster": owner.cluster_name(), "execution_id": owner.execution_id} == stored[
+        "names"
+    ]
+    task = SkyJobOperator(task_id="task", dag=DAG("dag"), **old["arguments"])
+    spec = read_what(task, tasks.context("run") | {"var": {"value": {"key": "rotated"}}}).spec
+    retry = Owner("production", "dag", "run", "task", -1, tasks.STARTED.timestamp(), max_tries=0, try_number=2)
+    ticket = run(Launcher(site, retry, 60).launch(SimpleNamespace(digest=spec.digest)))
+    assert (ticket.job_ids, ticket.adopted) == (old["returned"]["job_ids"], True)
+
+
+def test_xcoms_are_read_by_sensors_and_by_the_tab(stored):
+    returned = stored["operator"]["returned"]
+    assert selection_of(returned, None).names == {str(returned["job_id"]): returned["name"]}
+    for name in ("operator", "sensor"):
+        recorded = restore_job(stored[name]["xcoms_at_the_end"][_record.RECORD_KEY]["ending"]["job"])
+        assert (recorded.status, recorded.duration) == ("SUCCEEDED", job(*stored[name]["rows"]).duration)
+
+
+def test_a_watcher_finds_its_mark_and_repeats_nothing(stored):
+    old = stored["watcher"]
+    trigger = revive(old["trigger"])
+    assert list(trigger.serialize()) == old["trigger"]  # Airflow would take any other for a new trigger
+    trigger.asset_state_store = SimpleNamespace(_by_name={"asset": {old["key"]: old["mark"]}})
+    site, feed = Site(stored["operator"]["rows"]), Feed(trigger.target_statuses, trigger.name_pattern)
+    site.timeline.append(job(*stored["sensor"]["rows"]))
+    mark = _Store(trigger).load()
+    assert (mark.told, run(feed.look(site, mark))[0]) == (old["mark"]["told"], [])
+
+
+def test_a_sandbox_folder_opens(stored, tmp_path):
+    Layout(tmp_path).state.write_text(json.dumps(stored["sandbox"]))
+    assert vars(folder.load(Layout(tmp_path))).items() | {("format", 1)} >= stored["sandbox"].items()
