@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky import _arguments as arguments
 from airflow_sky import _settings
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.hooks._base import HookBase
@@ -158,8 +159,7 @@ class SkyHook(HookBase["RestClient"]):
         from airflow_sky.jobs.source import find_spec
         from airflow_sky.spec.load import Overrides
 
-        if update_mode not in UPDATE_MODES:
-            raise SkyConfigError(f"update_mode must be 'rolling' or 'blue_green', not {update_mode!r}.")
+        arguments.one_of("update_mode", update_mode, UPDATE_MODES)
         resize = yaml_file is None and spec is None
         pool = None if resize else find_spec(yaml_file, spec, Overrides(), self.log, pool=True)
         self._run(lambda client: apply_pool(client, sky_pool, pool, workers, update_mode), pool.secrets if pool else ())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
@@ -11,7 +12,10 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.hooks._connection import extras, find_connection, text
 from airflow_sky.hooks._rest import SkyHook
 from airflow_sky.hooks._skylet import SkyletHook
+from airflow_sky.jobs.background import background
 from airflow_sky.jobs.site import Site
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,12 @@ class Target:
         if (self.conn_type or connection.conn_type) == "skylet":
             return self._over_grpc(skylet, connection, log, mask)
         return self._over_rest(rest, connection, log, mask)
+
+    def run(self, work: Callable[[Any], Awaitable[T]], log: Log, secrets: Sequence[str] = ()) -> T:
+        """Connect, wait for ``work`` with the site, and close it."""
+        site = self.open(log, Masker(secrets))
+        with background(site.aclose) as loop:
+            return loop.run(lambda: work(site))
 
     def _over_grpc(self, hook: SkyletHook, connection: Any, log: Log, mask: Masker) -> Site:
         from airflow_sky.jobs.controller import ControllerSite

@@ -34,6 +34,11 @@ class Owner:
     send_id: str = ""
     sent_at: float = 0.0
 
+    @classmethod
+    def of_any_try(cls, deployment: str, task: tuple[str, str, str, int]) -> Owner:
+        """Enough for the key and the names."""
+        return cls(deployment, *task, 0.0, 0, 0)
+
     @property
     def key(self) -> str:
         """The same for every job of one task instance, and the end of each one's name."""

@@ -6,7 +6,6 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -42,7 +41,7 @@ from airflow_sky.jobs.watch import Waiting, execution_timeout, see_through
 from airflow_sky.operators._conclusion import summary
 from airflow_sky.operators._link import LINK_KEY
 from airflow_sky.operators._run import owner_of
-from airflow_sky.triggers._events import raise_any_error, restore, restore_outcome
+from airflow_sky.triggers._events import backstop, raise_any_error, restore, restore_outcome
 from airflow_sky.triggers._job import JobTrigger
 
 if TYPE_CHECKING:
@@ -54,7 +53,6 @@ T = TypeVar("T")
 
 _CANCEL_TIME = 50.0  # a killed task has 60 s on Airflow 2. It has 5 s on Airflow 3, so the cancel goes out first.
 _CANCEL_SHOWS_WITHIN = 300.0  # 15 s for the controller to notice, and then the cluster has to go
-_BACKSTOP = timedelta(minutes=5)  # Airflow's own timeout on the trigger, after the one that the trigger keeps
 
 
 class _Stopped(SkyError):
@@ -187,7 +185,7 @@ class Attempt:
             secrets=self._work.references,
             credentials=self._work.credentials,
         )
-        timeout = None if waiting.deadline is None else timedelta(seconds=waiting.deadline - time.time()) + _BACKSTOP
+        timeout = None if waiting.deadline is None else backstop(waiting.deadline)
         self._check_not_stopped()
         raise TaskDeferred(trigger=trigger, method_name="resume_execution", timeout=timeout)
 

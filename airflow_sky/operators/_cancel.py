@@ -11,6 +11,7 @@ from airflow_sky.operators._mixins import WhoOperator
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
+    from airflow_sky.jobs.site import Site
 
 
 class SkyCancelOperator(WhoOperator):
@@ -49,8 +50,6 @@ class SkyCancelOperator(WhoOperator):
 
     def execute(self, context: Context) -> list[int]:
         from airflow_sky import _settings
-        from airflow_sky.client.masking import Masker
-        from airflow_sky.jobs.background import background
         from airflow_sky.jobs.cancel import cancel_and_confirm
         from airflow_sky.operators._which import selection_of, target_of
 
@@ -58,14 +57,13 @@ class SkyCancelOperator(WhoOperator):
             if self._given != 1:
                 raise SkyConfigError("Give exactly one of job_id, job_name and sky_pool.")
             selection = selection_of(self.job_id, self.job_name, sky_pool=self.sky_pool)
-            site, timeout = target_of(self).open(self.log, Masker()), _settings.retry_timeout()
+            timeout = _settings.retry_timeout()
 
-            async def cancel() -> list[int]:
+            async def cancel(site: Site) -> list[int]:
                 jobs = await selection.live(site)
                 if not jobs:
                     self.log.info("No live job on %s matches, so there is nothing to cancel.", site)
                 await cancel_and_confirm(site, jobs, "as asked", timeout)
                 return [job.job_id for job in jobs]
 
-            with background(site.aclose) as loop:
-                return loop.run(cancel)
+            return target_of(self).run(cancel, self.log)

@@ -56,7 +56,7 @@ class SkyClusterJobOperator(WhatOperator, JobOperatorBase):
         from airflow_sky import _settings
         from airflow_sky.jobs.owner import Owner
 
-        own = Owner(_settings.deployment(), *task, 0.0, 0, 0).cluster_name()
+        own = Owner.of_any_try(_settings.deployment(), task).cluster_name()
         return self._where(
             cluster=own if self.cluster is None else arguments.name("cluster", self.cluster), down=self._takes_down
         )
@@ -96,13 +96,9 @@ class SkyClusterDownOperator(WhoOperator):
         self.purge = purge
 
     def execute(self, context: Context) -> None:
-        from airflow_sky.client.masking import Masker
-        from airflow_sky.jobs.background import background
-        from airflow_sky.jobs.cluster import ClusterSite
 
         with arguments.no_retry_on_bad_input():
             purge = arguments.flag("purge", self.purge)
-            site = self._where(cluster=arguments.name("cluster", self.cluster)).open(self.log, Masker())
-            assert isinstance(site, ClusterSite)
-            with background(site.aclose) as loop:
-                loop.run(lambda: site.take_down(purge))
+            self._where(cluster=arguments.name("cluster", self.cluster)).run(
+                lambda site: site.take_down(purge), self.log
+            )

@@ -21,7 +21,7 @@ class SkyJobOperator(WhatOperator, JobOperatorBase):
     """Runs a SkyPilot managed job, and ends as the job does.
 
     Returns a dict of ``job_id``, ``job_ids``, ``name``, ``status``, ``exit_codes``, ``recoveries``, ``duration``,
-    ``url`` and ``result``. Each is also an XCom key. Its bases have the arguments for what to run, who, and waiting.
+    ``url``, ``result`` and ``results``. Each is also an XCom key. Its bases have the other arguments.
 
     :param sky_pool: The SkyPilot pool to run on.
     :param num_jobs: Launch this many copies in one call, each with its own ``SKYPILOT_JOB_RANK``.

@@ -36,9 +36,6 @@ class SkyPoolApplyOperator(WhatOperator):
         self.update_mode = update_mode
 
     def execute(self, context: Context) -> str:
-        from airflow_sky.client.masking import Masker
-        from airflow_sky.jobs.background import background
-        from airflow_sky.jobs.managed import ManagedSite
         from airflow_sky.jobs.pools import UPDATE_MODES, apply_pool
         from airflow_sky.operators._what import read_what
 
@@ -47,10 +44,8 @@ class SkyPoolApplyOperator(WhatOperator):
             mode = arguments.one_of("update_mode", self.update_mode, UPDATE_MODES)
             workers = None if self.workers is None else arguments.whole_number("workers", self.workers)
             what = None if self.yaml_file is None and self.spec is None else read_what(self, context, pool=True)
-            site = self._where().open(self.log, Masker(what.masks if what else ()))
-            assert isinstance(site, ManagedSite)
-            with background(site.aclose) as loop:
-                loop.run(lambda: apply_pool(site.client, name, what.spec if what else None, workers, mode))
+            spec, masks = (what.spec, what.masks) if what else (None, [])
+            self._where().run(lambda site: apply_pool(site.client, name, spec, workers, mode), self.log, masks)
         return name
 
 
@@ -73,9 +68,6 @@ class SkyPoolDownOperator(WhoOperator):
 
     def execute(self, context: Context) -> None:
         from airflow_sky import _settings
-        from airflow_sky.client.masking import Masker
-        from airflow_sky.jobs.background import background
-        from airflow_sky.jobs.managed import ManagedSite
         from airflow_sky.jobs.pools import take_down
 
         run = _settings.deployment(), *TaskKey.of(context["ti"])[:2]
@@ -85,9 +77,6 @@ class SkyPoolDownOperator(WhoOperator):
 
         with arguments.no_retry_on_bad_input():
             name, purge = arguments.name("sky_pool", self.sky_pool), arguments.flag("purge", self.purge)
-            site = self._where().open(self.log, Masker())
-            assert isinstance(site, ManagedSite)
-            with background(site.aclose) as loop:
-                others = loop.run(lambda: take_down(site, name, purge, is_ours))
+            others = self._where().run(lambda site: take_down(site, name, purge, is_ours), self.log)
         if others:
             raise AirflowSkipException(f"Pool {name} is left up for {len(others)} other jobs, such as {others[0]}.")

@@ -24,12 +24,7 @@ class SkyReapOperator(WhoOperator):
 
     ui_color = "#ffe3dc"
 
-    def __init__(
-        self,
-        *,
-        cancel: bool = False,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *, cancel: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.cancel = cancel
 

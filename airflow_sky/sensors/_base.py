@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky import _arguments as arguments
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 
 # How long one poke may try. One that will give up its worker does not ride out an outage there.
 _SHORTEST_POKE, _LONGEST_POKE = 10.0, 120.0
-_BACKSTOP = timedelta(minutes=5)  # Airflow's own timeout on the trigger, after the one that the trigger keeps
 
 
 class SensorBase(WhoOperator, BaseSensorOperator):
@@ -53,9 +51,8 @@ class SensorBase(WhoOperator, BaseSensorOperator):
     def poke(self, context: Context) -> bool | PokeReturnValue:
         from dataclasses import asdict
 
-        from airflow_sky.client.masking import Masker
-        from airflow_sky.jobs.background import background
         from airflow_sky.jobs.sense import sense
+        from airflow_sky.triggers._events import backstop
         from airflow_sky.triggers._sensor import SensorTrigger
 
         target, selection, goal = self._question()
@@ -67,15 +64,12 @@ class SensorBase(WhoOperator, BaseSensorOperator):
         patience = max(_SHORTEST_POKE, deadline - time.time())
         if self.deferrable or self.reschedule:
             patience = min(patience, _LONGEST_POKE)
-        site = target.open(self.log, Masker())
-        with background(site.aclose) as loop:
-            verdict = loop.run(lambda: sense(site, selection, goal).wait(interval, patience, once=True))
+        verdict = target.run(lambda site: sense(site, selection, goal).wait(interval, patience, once=True), self.log)
         if verdict:
             return PokeReturnValue(True, self._conclude(verdict, context))
         if self.deferrable:
             trigger = SensorTrigger(asdict(target), asdict(selection), asdict(goal), interval, deadline)
-            timeout = timedelta(seconds=max(0, deadline - time.time())) + _BACKSTOP
-            self.defer(trigger=trigger, method_name="_resume", timeout=timeout)
+            self.defer(trigger=trigger, method_name="_resume", timeout=backstop(deadline))
         return False
 
     def _resume(self, context: Context, event: Mapping[str, Any]) -> Any:

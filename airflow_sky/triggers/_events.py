@@ -1,9 +1,11 @@
-"""Carries values and errors between a task and its trigger, which may run different releases."""
+"""The hand-over between a task and its trigger, which may run different releases."""
 
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import anyio
@@ -16,6 +18,11 @@ from airflow_sky.jobs.result import Results
 T = TypeVar("T")
 
 _SOONEST_EVENT = 8.0
+
+
+def backstop(deadline: float) -> timedelta:
+    """Airflow's own timeout on a trigger, which comes after the deadline that the trigger keeps."""
+    return timedelta(seconds=max(0, deadline - time.time()), minutes=5)
 
 
 async def let_the_worker_go(trigger: Any, began: float) -> None:

@@ -106,7 +106,7 @@ class _Builder:
         return tab
 
     def _launched(self, target: Target, listing: sky.Listing) -> tuple[list[JobState], list[JobState]]:
-        key = Owner(_settings.deployment(), *self._task.key, 0.0, 0, 0).key
+        key = Owner.of_any_try(_settings.deployment(), self._task.key).key
         jobs, ids = listing.by_task.get(key, []), self._ticket.get("job_ids") or []
         if ids and listing.is_before(ids[0]):
             old = self._use(sky.old_jobs(target, ids)).value or []

@@ -67,7 +67,11 @@ class World(RuleBasedStateMachine):
         self.wait(pause)
 
     @precondition(lambda self: self.running())
-    @rule(status=st.sampled_from(["SUCCEEDED", "FAILED"]), newest=st.booleans(), pause=PAUSES)
+    @rule(
+        status=st.sampled_from(["SUCCEEDED", "SUCCEEDED", "FAILED", "FAILED_CONTROLLER"]),
+        newest=st.booleans(),
+        pause=PAUSES,
+    )
     def a_job_ends(self, status, newest, pause):
         self.server.end(self.running()[-newest], status)
         self.wait(pause)

@@ -132,6 +132,8 @@ def test_python_values_unknown_keys_and_overrides():
             **{"future": {"a": "b"}, "envs": {"N": "5"}, "secrets": {"K": "v"}},
         },
     ]
+    slurm = {"config": {"slurm": {"sbatch_options": {"account": "team-a", "exclusive": True}}}}
+    assert sent(load_spec(slurm))[1] == slurm
     with pytest.raises(SkyConfigError, match=r"`envs\.A` is a object"):
         load_spec({"envs": {"A": object()}})
 

@@ -251,6 +251,8 @@ _GRPC = os.environ.get("SKYPILOT_ENABLE_GRPC") == "1"  # Without it, each look a
 if _GRPC:
     _wrap(command_runner.LocalProcessCommandRunner, "run")(shortcuts.run)
     _set_in("sky.jobs.utils", get_job_timestamp=shortcuts.job_timestamp)
+if _RELEASE < (0, 13):
+    _wrap(command_runner.LocalProcessCommandRunner, "run")(shortcuts.run_with_our_python)
 _set_in(
     "sky.jobs.utils",
     JOB_STATUS_CHECK_GAP_SECONDS=0.5 if _GRPC else 2,

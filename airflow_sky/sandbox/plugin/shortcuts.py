@@ -41,6 +41,15 @@ def run(original: Callable[..., Any], runner: Any, command: str | list[str], **o
     return original(runner, command, **options)
 
 
+def run_with_our_python(original: Callable[..., Any], runner: Any, command: str | list[str], **options: Any) -> Any:
+    """SkyPilot 0.12 calls its scheduler with the first ``python`` on the PATH."""
+    if isinstance(command, str):
+        command = command.replace(
+            "\n" + _SCHEDULER_COMMAND.replace(sys.executable, "python"), f"\n{_SCHEDULER_COMMAND}"
+        )
+    return original(runner, command, **options)
+
+
 def job_timestamp(backend: Any, cluster_name: str, job_id: int | None, get_end_time: bool) -> float:
     """As exact as on SkyPilot's default path. Its gRPC calls for this carry 32-bit floats, which round to 128 s."""
     from sky import global_user_state
