@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 .PHONY: demo test test-full test-versions lint unit bench stubs programs programs-full clean
 
 demo: .venv/demo.stamp
-	$(BIN)/airflow-sky demo
+	$(BIN)/airflow-sky demo $(ARGS)
 
 test: lint programs
 	$(BIN)/pytest -m "not full" $(ARGS)

@@ -13,7 +13,7 @@ from tests.support.waiting import wait_for
 EXPECTED = {
     "train_pipeline": {"preprocess": "1000 rows, sum 500500", "train": "epoch 5 of 5: loss 0.180"},
     "warm_cluster": {"check_disk": "enough room", "report": "report for run"},
-    "own_cluster": {"train": "epoch 2 of 2: loss 0.450"},
+    "own_cluster": {"train": "epoch 2 of 2: loss 0.450", "use": "built"},
 }
 # The tasks that end otherwise than in success.
 SKIPPED = {"branch_on_exit_code": {"publish"}, "launch_and_sense": {"give_up"}, "promote_if_better": {"keep"}}
