@@ -3,7 +3,7 @@
 It is a stored format, so keys are only ever added.
 
 ``target``, ``ticket``, ``waiting``  A job operator's dataclasses of those names.
-``managed``                          A sensor's argument of that name.
+``managed``, ``job_ids``             What a sensor asks about, where its rendered fields may not say.
 ``site``, ``buckets``                For lineage.
 ``secrets``, ``credentials``         What names the job's secrets, as in `JobTrigger`.
 ``ending``                           The ``job`` as it was last seen, and the ``message`` about it. Both are masked.
@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.compat import TaskKey, xcom_set
+from airflow_sky.compat import TaskKey, redact, xcom_set
 
 if TYPE_CHECKING:
     from airflow_sky.client.retry import Log
@@ -24,6 +24,9 @@ RECORD_KEY = "_sky_job"
 def keep_for_the_ui(task: TaskKey, record: dict[str, Any], log: Log) -> None:
     """The task's result does not depend on it."""
     try:
+        if ending := record.get("ending"):  # Airflow knows of more secrets than ours, such as a password in `envs`
+            job = ending["job"] and {**ending["job"], "stages": [redact(stage) for stage in ending["job"]["stages"]]}
+            record = {**record, "ending": {"job": job, "message": redact(ending["message"])}}
         xcom_set(task, RECORD_KEY, record)
     except Exception as error:
         log.warning("The SkyPilot tab may be incomplete, as Airflow did not store its record: %r", error)

@@ -87,6 +87,13 @@ def mask_secret(value: str) -> None:
     importlib.import_module(module).mask_secret(value)
 
 
+def redact(value: Any) -> Any:
+    """Less what Airflow would mask in this process's log."""
+    from airflow.providers.common.compat.sdk import redact
+
+    return redact(value)
+
+
 def xcom_get(task: TaskKey, key: str) -> Any:
     from airflow.providers.common.compat.sdk import XCom
 

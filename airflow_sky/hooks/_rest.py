@@ -103,9 +103,10 @@ class SkyHook(HookBase["RestClient"]):
 
         if page is not None and limit is None:
             raise SkyConfigError("`page` needs a `limit`.")
+        wanted = list(dict.fromkeys(["job_id", "task_id", "status", *(fields or (*FIELDS, "user_name"))]))
         filters = {
             "job_ids": None if job_ids is None else list(job_ids),
-            "fields": list(dict.fromkeys(["job_id", "task_id", "status", *(fields or (*FIELDS, "user_name"))])),
+            "fields": wanted,
             "name_match": name_match,
             "pool_match": pool_match,
             "statuses": None if statuses is None else list(statuses),
@@ -113,7 +114,8 @@ class SkyHook(HookBase["RestClient"]):
             "limit": limit,
         }
         result = self._run(lambda client: client.queue(all_users=all_users, refresh=True, **filters))
-        return {key: result.get(key) for key in ("jobs", "total", "status_counts")}
+        rows = [{key: row.get(key) for key in wanted} for row in result["jobs"]]  # before 0.14, the rest is filler
+        return {"jobs": rows, "total": result.get("total"), "status_counts": result.get("status_counts")}
 
     def logs(
         self,

@@ -196,11 +196,6 @@ class OutputReader:
                 self._site.log.warning("That is not taken as the job's result: %s must start its line.", MARKER)
 
 
-def is_the_jobs_own(line: str) -> bool:
-    """Whether the job printed it, and not as its result."""
-    return _OWN_LINE.match(line) is not None and MARKER not in line
-
-
 def _key(job: JobState, stage: Stage) -> str:
     return f"{job.job_id}/{stage.index}"
 

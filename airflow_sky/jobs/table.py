@@ -10,6 +10,7 @@ from airflow_sky.jobs.model import JobState
 MOST_JOBS = 20_000
 DETAILED = (*FIELDS, "infra", "resources", "job_duration", "links", "user_name")
 _AHEAD = 200  # ids past the newest that we ask for. Those that do not exist yet give no rows.
+_BEHIND = 50  # launches run side by side, so a job can show after one with a higher id
 _MOST_IDS = 1500  # what one request can carry
 _WHOLE_AFTER = 600.0  # links are added after a job's end, and workspaces that we cannot see leave gaps in the ids
 
@@ -32,9 +33,10 @@ class Table:
         """None if only a whole read can tell."""
         newest = max(self._jobs, default=0)
         known = [job for job in self._jobs.values() if not job.settled or job.job_id == newest]
-        if len(known) + _AHEAD > _MOST_IDS:
+        if len(known) + _BEHIND + _AHEAD > _MOST_IDS:
             return None
-        ids = [*(job.job_id for job in known), *range(newest + 1, newest + _AHEAD + 1)]
+        nearby = range(max(1, newest - _BEHIND), newest + _AHEAD + 1)
+        ids = [*(job.job_id for job in known), *(job_id for job_id in nearby if job_id not in self._jobs)]
         found = {job.job_id: job for job in await site.peek(DETAILED, job_ids=ids)}
         rebuilt = any(job.job_id not in found or found[job.job_id].name != job.name for job in known)
         return None if rebuilt or max(found, default=0) > newest + _AHEAD // 2 else self._jobs | found

@@ -38,6 +38,7 @@ class SensorBase(WhoOperator, BaseSensorOperator):
         super().__init__(**kwargs)
         self.deferrable = deferrable
         self._deadline: float | None = None
+        self._kept = False
 
     def execute(self, context: Context) -> Any:
         self._deadline = time.time() + self.timeout
@@ -58,7 +59,7 @@ class SensorBase(WhoOperator, BaseSensorOperator):
         target, selection, goal = self._question()
         if selection.job_ids == []:
             raise AirflowSkipException("job_id is an empty list, so there is nothing to wait for.")
-        if target.managed:  # the rest of the question is in the rendered fields
+        if selection.pool is None and not self._kept:
             self._keep(context, {})
         deadline, interval = self._deadline or time.time() + self.timeout, max(self.poke_interval, 0.1)
         patience = max(_SHORTEST_POKE, deadline - time.time())
@@ -96,7 +97,10 @@ class SensorBase(WhoOperator, BaseSensorOperator):
         return verdict.value
 
     def _keep(self, context: Context, more: dict[str, Any]) -> None:
-        keep_for_the_ui(TaskKey.of(context["ti"]), {"managed": getattr(self, "managed", False), **more}, self.log)
+        target, selection, _ = self._question()
+        record = {"managed": target.managed, "job_ids": selection.job_ids, **more}
+        keep_for_the_ui(TaskKey.of(context["ti"]), record, self.log)
+        self._kept = True
 
     def _question(self) -> tuple[Target, Selection, Goal]:
         raise NotImplementedError

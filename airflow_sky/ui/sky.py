@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,10 +18,8 @@ from airflow_sky.client.rest import Row
 from airflow_sky.errors import SkyError, SkyNotFoundError, SkyRequestError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.cancel import send_cancel
-from airflow_sky.jobs.lines import lines_of
 from airflow_sky.jobs.managed import ManagedSite
 from airflow_sky.jobs.model import JobState
-from airflow_sky.jobs.output import is_the_jobs_own
 from airflow_sky.jobs.site import Site
 from airflow_sky.jobs.table import DETAILED, MOST_JOBS, Table
 from airflow_sky.ui.cache import Cache, Reading
@@ -34,7 +32,6 @@ _room: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(4)) 
 
 _STATUS_AGE, _POOLS_AGE, _MASK_AGE, _FOR_GOOD = 10.0, 30.0, 300.0, 3600.0
 _RETRY_TIME = 3.0
-_LAST_LINES, _LINE_WIDTH = 20, 500
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,7 @@ class Listing:
     where: str
     jobs: dict[int, JobState]
     url: Callable[[int], str | None]
+    workspace: str | None  # the one that names are looked for in
     table: Table | None = field(default=None, repr=False)  # only an API server's managed jobs have one
 
     @cached_property
@@ -67,9 +65,10 @@ def listing(target: Target) -> Reading[Listing]:
     async def read(site: Site) -> Listing:
         if isinstance(site, ManagedSite):
             table = _tables.setdefault(target, Table())
-            found = Listing(str(site), await table.refresh(site), site.url, table)
+            found = Listing(str(site), await table.refresh(site), site.url, site.workspace, table)
         else:
-            found = Listing(str(site), {job.job_id: job for job in await site.search("", mine=False)}, site.url)
+            jobs = {job.job_id: job for job in await site.search("", mine=False)}
+            found = Listing(str(site), jobs, site.url, site.workspace)
         await asyncio.to_thread(lambda: found.by_task)
         return found
 
@@ -90,27 +89,10 @@ def events(target: Target, job: JobState) -> Reading[list[Row]]:
     return _ask(target, key, lambda site: _managed(site).client.events(job.job_id), _FOR_GOOD)
 
 
-def masker(references: Sequence[str], credentials: dict[str, str]) -> Reading[Masker]:
-    key = "masks", tuple(references), tuple(credentials.items())
+def masker(references: Sequence[str], credentials: dict[str, str], launch: str) -> Reading[Masker]:
+    """Each launch has its own, as it may have been given newer values."""
+    key = "masks", launch, tuple(references), tuple(credentials.items())
     return cache.get(key, lambda: asyncio.to_thread(masker_for, references, credentials), _MASK_AGE)
-
-
-def last_lines(target: Target, job: JobState, mask: Masker) -> Reading[list[str]]:
-    """Of a job that has ended."""
-
-    async def read(site: Site) -> list[str]:
-        if isinstance(site, ManagedSite):
-            stage = job.deciding.index if len(job.stages) > 1 else None
-            chunks = site.client.logs(job.job_id, follow=False, stage=stage, tail=4 * _LAST_LINES)
-        else:
-            chunks = site.output(job, job.deciding, follow=False)
-        lines: deque[str] = deque(maxlen=_LAST_LINES)
-        async for line in lines_of(chunks):
-            if is_the_jobs_own(line):
-                lines.append(mask(site.mask(line))[:_LINE_WIDTH])
-        return list(lines)
-
-    return _ask(target, ("lines", job.job_id, job.name, mask.secrets), read, _FOR_GOOD)
 
 
 async def cancel(target: Target, job_id: int, is_meant: Callable[[JobState], bool], why: str) -> JobState:

@@ -5,8 +5,10 @@ Which connections a DAG uses is read from its rendered fields. XCom would not do
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import astuple, dataclass
 from datetime import datetime
@@ -21,15 +23,18 @@ from sqlalchemy import JSON, Text, cast, select, type_coerce
 
 from airflow_sky._record import RECORD_KEY
 from airflow_sky.compat import TaskKey
-from airflow_sky.hooks._connection import text
+from airflow_sky.errors import SkyError
+from airflow_sky.hooks import SkyHook
+from airflow_sky.hooks._connection import extras, find_connection, text
 from airflow_sky.hooks._target import Target
 
 _WHERE = ("sky_conn_id", "user_id", "user_name", "workspace", "sky_pool")
 _RUNS_AT_ONCE = 500
+_CONNECTION_AGE = 60.0
 
 
 class Source(NamedTuple):
-    """A server that a DAG uses, and a pool that it names there."""
+    """An API server that a DAG uses, and a pool that it names there."""
 
     dag_id: str
     target: Target
@@ -52,9 +57,27 @@ def place(conn_id: Any, who: Mapping[str, Any], cluster: Any = None, managed: An
     The task's user matters only in a workspace, which may be private to them.
     """
     user_id, user_name, workspace = (text(who.get(name)) for name in ("user_id", "user_name", "workspace"))
-    if not (workspace and (user_id or user_name)):
+    if not ((user_id or user_name) and (workspace or _connection(str(conn_id)).workspace)):
         user_id = user_name = workspace = None
     return Target(str(conn_id), user_id, user_name, workspace, None, text(cluster), managed is True)
+
+
+class _Connection(NamedTuple):
+    is_skylet: bool = False
+    workspace: str | None = None
+
+
+def _connection(conn_id: str) -> _Connection:
+    return _read_connection(conn_id, time.monotonic() // _CONNECTION_AGE)
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_connection(conn_id: str, period: float) -> _Connection:
+    try:
+        found = find_connection(SkyHook, conn_id, "skypilot")
+        return _Connection(found.conn_type == "skylet", text(extras(found).get("workspace")))
+    except SkyError:  # the read that follows says so
+        return _Connection()
 
 
 def label(target: Target) -> str:
@@ -70,6 +93,7 @@ def sources(dag_id: str | None = None) -> list[Source]:
     with create_session() as session:
         rows = session.execute(query if dag_id is None else query.where(Rendered.dag_id == dag_id)).all()
     named = [(row[0], dict(zip(_WHERE, row[1:], strict=True))) for row in rows if row[1]]
+    named = [(dag, it) for dag, it in named if not _connection(it["sky_conn_id"]).is_skylet]
     return list({Source(dag, place(it["sky_conn_id"], it), text(it["sky_pool"])) for dag, it in named})
 
 
@@ -78,11 +102,8 @@ def task(key: TaskKey) -> Task | None:
     with create_session() as session:
         found = session.execute(select(*columns).filter_by(**key._asdict())).first()
         rendered = session.scalar(select(Rendered.rendered_fields).filter_by(**key._asdict()))
-    return found and Task(key, found[0] or found[1] or "", found[2], found[3], _dict(rendered), record(key))
-
-
-def record(key: TaskKey) -> dict[str, Any]:
-    return _dict(xcom(key, RECORD_KEY))
+    record = _dict(xcom(key, RECORD_KEY))
+    return found and Task(key, found[0] or found[1] or "", found[2], found[3], _dict(rendered), record)
 
 
 def xcom(key: TaskKey, name: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from airflow_sky import _settings
 from airflow_sky._secrets import is_reference
-from airflow_sky.client.masking import Masker, Withholder
+from airflow_sky.client.masking import Withholder
 from airflow_sky.client.rest import Row
 from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyConfigError
@@ -17,6 +17,7 @@ from airflow_sky.hooks._connection import text
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.model import CANCELLED, SUCCEEDED, JobState, Stage
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.selection import Selection
 from airflow_sky.operators._link import LINK_KEY
 from airflow_sky.operators._which import selection_of
 from airflow_sky.triggers._events import restore_job
@@ -45,7 +46,6 @@ class Tab:
     url: str | None = None
     exit_codes: list[int] | None = None
     report: str | None = None  # what the task said of its job's end, with the last lines
-    lines: list[str] = field(default_factory=list)
     withheld: bool = False
     timeline: Timeline | None = None
     result: str | None = None
@@ -71,13 +71,14 @@ class _Builder:
 
     def build(self) -> Tab:
         task, tab, target = self._task, self._tab, self._target()
-        if not (self._launches or self._recorded or "job_id" in task.rendered):
+        if not (self._launches or self._recorded or "submitted_after" in task.rendered):
             return self._pool(target)
         reading = self._use(sky.listing(target)) if target else Reading(error="Airflow no longer knows its server.")
         listing = None if reading.error or time.time() - reading.at > _SLOW else reading.value
         if target and listing:
             tab.read_at, tab.where = reading.at, listing.where
-            tab.current, tab.earlier = self._launched(target, listing) if self._launches else self._watched(listing)
+            jobs = self._launched(target, listing) if self._launches else (self._watched(listing), [])
+            tab.current, tab.earlier = jobs
             if job := self._focus():
                 self._describe_live(job, target, listing)
                 return tab
@@ -97,7 +98,7 @@ class _Builder:
 
     def _pool(self, target: Target | None) -> Tab:
         tab, name = self._tab, text(self._task.rendered.get("sky_pool"))
-        if not (target and name):
+        if not (target and name) or "job_id" in self._task.rendered:
             return Tab(note=_SKIP)
         reading = self._use(sky.pools(target))
         tab.pools, tab.problem = [pool for pool in reading.value or () if pool["name"] == name], reading.error
@@ -120,16 +121,21 @@ class _Builder:
 
         return [job for job in jobs if is_current(job)], [job for job in reversed(jobs) if not is_current(job)]
 
-    def _watched(self, listing: sky.Listing) -> tuple[list[JobState], list[JobState]]:
-        rendered = self._task.rendered
+    def _watched(self, listing: sky.Listing) -> list[JobState]:
+        task, rendered = self._task, self._task.rendered
         try:
             selection = selection_of(*map(rendered.get, ("job_id", "job_name", "submitted_after")))
-        except SkyConfigError:
-            return [], []
+        except SkyConfigError:  # Airflow renders a long or lazy list as a remark. The record counts only for own jobs.
+            ours = _settings.deployment(), task.key.dag_id
+            jobs = Selection(task.record.get("job_ids") or []).among(listing.jobs)
+            return [job for job in jobs if job.owner and (job.owner.deployment, job.owner.dag_id) == ours]
         jobs = selection.among(listing.jobs)
-        if selection.job_ids is None:  # a newer job may have taken the name since
-            jobs = [job for job in jobs if not self._recorded or job.job_id == self._recorded.job_id][-1:]
-        return jobs, []
+        if selection.job_ids is not None:
+            return jobs
+        workspace = text(rendered.get("workspace")) or listing.workspace
+        jobs = [job for job in jobs if None in (workspace, job.workspace) or workspace == job.workspace]
+        # Since the verdict, a newer job may have taken the name.
+        return [job for job in jobs if not self._recorded or job.job_id == self._recorded.job_id][-1:]
 
     def _focus(self) -> JobState | None:
         tab = self._tab
@@ -139,33 +145,35 @@ class _Builder:
 
     def _describe_live(self, job: JobState, target: Target, listing: sky.Listing) -> None:
         tab, logs = self._tab, self._viewer.sees_logs(self._task.key.dag_id)
-        mask, shows_output = self._masks(job) if logs else (Withholder(), False)
-        tab.job, tab.exit_codes = job.masked(mask), list(job.exit_codes or ()) or None
+        tab.job = self._masked(job) if logs else job.masked(Withholder())
+        tab.exit_codes = list(job.exit_codes or ()) or None
         tab.url = listing.url(job.job_id)
-        tab.withheld = logs and not tab.pending and isinstance(mask, Withholder) and bool(job.deciding.reason)
+        tab.withheld = logs and not tab.pending and bool(job.deciding.reason) and not tab.job.deciding.reason
         recovered = listing.table and (job.recoveries or job.status == "RECOVERING")
         events = self._use(sky.events(target, job)).value if recovered else None
         tab.timeline = timeline(job, job.created_at, events or (), time.time())
         if self._recorded and (self._recorded.job_id, self._recorded.name) == (job.job_id, job.name):
             tab.exit_codes = tab.exit_codes or list(self._recorded.exit_codes or ()) or None
             tab.report = self._report(job) if self._launches else None
-        if shows_output and not tab.report and job.settled and job.status not in (SUCCEEDED, CANCELLED):
-            tab.lines = self._use(sky.last_lines(target, job, mask)).value or []
         if job in tab.current:
             tab.result = self._result()
 
-    def _masks(self, job: JobState) -> tuple[Masker, bool]:
-        """What hides the job's secrets, and whether its output may be shown. Only its own task knows them."""
+    def _masked(self, job: JobState) -> JobState:
+        """Only the try that launched a job, or attached to it, says what its secrets are."""
         owner = job.owner
-        if owner is None or owner.deployment != _settings.deployment():
-            return Masker(), False  # the sensor's log has the same reason
-        key = TaskKey(owner.dag_id, owner.run_id, owner.task_id, owner.map_index)
-        record = self._task.record if key == self._task.key else stored.record(key)
+        if owner is None or owner.deployment != _settings.deployment():  # the sensor's log has the same reason
+            return replace(job, stages=tuple(replace(stage, links=()) for stage in job.stages))
+        task = self._task if TaskKey.of(owner) == self._task.key else stored.task(TaskKey.of(owner))
+        record = task.record if task and self._viewer.sees_logs(owner.dag_id) else {}
         references = record.get("secrets")
-        if references is None or not all(map(is_reference, references)) or not self._viewer.sees_logs(owner.dag_id):
-            return Withholder(), False
-        mask = self._use(sky.masker(references, record.get("credentials") or {})).value
-        return mask or Withholder(), mask is not None and record["waiting"]["logs"] != "off"
+        if not task or references is None or record["ticket"]["send_id"] != owner.send_id:
+            return job.masked(Withholder())
+        # Airflow masks more than `secrets`, and the rendered fields show where it has.
+        known = all(map(is_reference, references)) and "***" not in json.dumps(task.rendered)
+        mask = (
+            self._use(sky.masker(references, record.get("credentials") or {}, owner.send_id)).value if known else None
+        )
+        return job.masked(mask or Withholder())
 
     def _describe_recorded(self, reading: Reading[Any], answered: bool) -> None:
         tab, ticket, job = self._tab, self._ticket, self._recorded
@@ -173,7 +181,7 @@ class _Builder:
             stage = Stage(0, ticket["name"], "LAUNCHED", ended=False)
             job = JobState(ticket["job_ids"][0], ticket["name"], (stage,), workspace=ticket.get("workspace"))
         if not job:
-            unstarted = "This try has not launched a job." if self._launches else "SkyPilot has no such job."
+            unstarted = "This try has not launched a job." if self._launches else "No job that it watches was found."
             tab.note = unstarted if answered else _waiting(reading)
             return
         if not answered:
@@ -194,7 +202,8 @@ class _Builder:
     def _result(self) -> str | None:
         if not self._viewer.sees_xcoms(self._task.key.dag_id):
             return None
-        value = stored.xcom(self._task.key, "return_value" if self._task.operator == "@task.sky" else "result")
+        name = "results" if len(self._ticket.get("job_ids") or ()) > 1 else "result"
+        value = stored.xcom(self._task.key, "return_value" if self._task.operator == "@task.sky" else name)
         whole = json.dumps(value, indent=2, ensure_ascii=False)
         cut = whole[:_LONGEST_RESULT] + "\n... The XCom tab has the rest."
         return None if value is None else cut if len(whole) > _LONGEST_RESULT else whole

@@ -11,6 +11,7 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.hooks import SkyHook, SkyletHook
 from airflow_sky.operators import SkyCancelOperator
 from airflow_sky.sensors import SkyJobExitCodeSensor, SkyJobStatusSensor
+from tests.support.environments import sky_release
 from tests.support.grpc_proxy import Call
 from tests.support.raw import Raw
 from tests.support.tasks import execute
@@ -61,9 +62,15 @@ def waiting(sky_sandbox, controller):
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_failed_job_is_judged_alike_on_every_route(failed, skylet, controller, logged, route):
     job, where = failed[route.split()[0]], ROUTES[route]
-    assert execute(exit_code(job_id=job, allowed_exit_codes=[0, 3], deferrable=True, **where)) == [3]
-    with pytest.raises(AirflowFailException, match=r"exited with \[3\], and allowed_exit_codes is \[0, 100\]"):
-        execute(exit_code(job_id=str(job), allowed_exit_codes=[0, 100], **where))
+    if (
+        route == "managed over gRPC" and sky_release() < "0.14"
+    ):  # only the log has the code, and a controller has no log
+        with pytest.raises(AirflowFailException, match="SkyPilot cannot say what its exit code was"):
+            execute(exit_code(job_id=job, allowed_exit_codes=[0, 3], **where))
+    else:
+        assert execute(exit_code(job_id=job, allowed_exit_codes=[0, 3], deferrable=True, **where)) == [3]
+        with pytest.raises(AirflowFailException, match=r"exited with \[3\], and allowed_exit_codes is \[0, 100\]"):
+            execute(exit_code(job_id=str(job), allowed_exit_codes=[0, 100], **where))
     passed = execute(logged(status(job_name="exits-3", target_statuses="running", **where)))
     assert passed == {"job_id": job, "job_ids": [job], "name": "exits-3", "status": "FAILED"}
     assert f"The newest job of that name is {job} (exits-3), submitted 0:0" in logged.text

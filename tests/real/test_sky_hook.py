@@ -4,6 +4,7 @@ import pytest
 
 from airflow_sky.errors import SkyConfigError, SkyNotFoundError
 from airflow_sky.hooks import SkyHook
+from tests.support.environments import sky_release
 from tests.support.proxy import FROM_SKYPILOT, SHUTTING_DOWN
 from tests.support.waiting import wait_for
 
@@ -26,7 +27,8 @@ def test_launch_then_queue_logs_and_events(raw):
 
     output = [line.partition(") ")[2] for line in hook.logs(job) if "pid=" in line]
     assert output == ["hello k", "1", "2", "3"]
-    assert any("exit code 5" in event["reason"] for event in hook.events(job))
+    failures = [event["reason"] for event in hook.events(job) if event["new_status"] == "FAILED"]
+    assert ["exit code 5" in reason for reason in failures] == [sky_release() >= "0.14"]
     assert len(hook.events(job, limit=2)) == 2
 
 

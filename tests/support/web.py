@@ -83,21 +83,24 @@ def set_the_scene(case):
     """When it returns, `train` and `pooled` are running, and so is an orphan of the task `plain`."""
     airflow = case.airflow
     airflow.set_variable(case.name, SECRET)
+    airflow.set_variable(f"{case.name}_password", "planted-in-envs")
     connection = {"connection_id": case.name, "conn_type": "skypilot", "host": case.proxy.url, "password": TOKEN}
     airflow.api("PATCH", f"/connections/{case.name}", connection)
     (case.folder / "hostile").write_text(f"{HOSTILE}\n")
-    broken = {"run": f"cat {case.folder}/hostile; echo key $KEY; exit 3"}
+    broken = {"run": f"cat {case.folder}/hostile; echo key $KEY $ALSO; exit 3"}
     stages = [{"name": "prepare", "run": f"echo {WANDB}"}, {"name": "fit", "run": case.script(hold=True)}]
     case.start_dag(f"""
         secrets = {{"KEY": "{{{{ var.value.{case.name} }}}}"}}
         SkyJobOperator(task_id="train", spec={stages!r}, deferrable=True, logs="final", user_id="ml-team",
                        sky_resources={{"accelerators": "H100:8"}})
-        SkyJobOperator(task_id="broken", spec={broken!r}, secrets=secrets, retries=1, logs="final")
+        SkyJobOperator(task_id="broken", spec={broken!r}, secrets=secrets, retries=1, logs="final",
+                       envs={{"ALSO": "{{{{ var.value.{case.name}_password }}}}"}})
         detached = SkyJobOperator(task_id="detached", spec={broken!r}, secrets=secrets, wait_for_completion=False)
         SkyJobExitCodeSensor(task_id="sensor", job_id=detached.output, poke_interval=3)
-        SkyClusterJobOperator.partial(task_id="mapped", cluster="warm", logs="final").expand(
+        mapped = SkyClusterJobOperator.partial(task_id="mapped", cluster="warm", logs="final").expand(
             spec=[{{"run": "echo ::sky-result::" + str(number)}} for number in (7001, 7002)]
         )
+        SkyJobStatusSensor(task_id="both", job_id=mapped.output, cluster="warm")
         SkyPoolApplyOperator(task_id="pool", sky_pool="{case.name}", spec={{"setup": "true"}}, workers=1) >> (
             SkyJobOperator(task_id="pooled", spec={{"run": {case.script(hold=True)!r}}}, sky_pool="{case.name}",
                            deferrable=True, logs="off")
@@ -105,7 +108,7 @@ def set_the_scene(case):
         task(lambda: None, task_id="plain")()
     """)
     launch_as(case, "plain", case.script(hold=True))
-    for task, index in (("broken", -1), ("sensor", -1), ("plain", -1), ("mapped", 0), ("mapped", 1)):
+    for task, index in (("broken", -1), ("sensor", -1), ("plain", -1), ("both", -1)):
         case.wait_for_end(task, index)
     case.wait_for_runs(3)
 

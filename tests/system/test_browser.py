@@ -67,6 +67,7 @@ def test_a_failure_in_the_dark(visit):
     page.emulate_media(color_scheme="light")
     expect(frame.locator("html")).to_have_css("color-scheme", "light")
     page.emulate_media(color_scheme="dark")
+    frame.get_by_role("link", name="Show the latest").press("Enter")
     expect(frame.get_by_text("Last log lines")).to_be_visible()
 
 

@@ -38,7 +38,7 @@ def cancel_body(scene, task):
 def _afterwards(scene):
     yield
     scene.proxy.heal()
-    assert not [page for page in scene.web.seen if SECRET in page or TOKEN in page or "<img" in page]
+    assert not [page for page in scene.web.seen if "planted" in page or "<img" in page]
 
 
 def test_a_running_pipeline(scene):
@@ -50,12 +50,13 @@ def test_a_running_pipeline(scene):
 
 def test_a_failure_and_its_earlier_try(scene):
     first, second = job_ids(scene, "broken")
-    scene.web.page(tab("broken"), f"FAILED Job {second}", "Exit code 3", HOSTILE, "key ***", f"{first} 1 FAILED 3")
-    scene.web.page(f"{tab('broken')}?job={first}", f"FAILED Job {first}", "the job of try 1", HOSTILE, "key ***")
+    scene.web.page(tab("broken"), f"FAILED Job {second}", "Exit code 3", HOSTILE, "key *** ***", f"{first} 1 FAILED 3")
+    scene.web.page(f"{tab('broken')}?job={first}", f"FAILED Job {first}", "the job of try 1", "cannot be masked here")
 
 
 def test_other_kinds_of_task(scene):
-    scene.web.page(tab("sensor"), f"FAILED Job {job_ids(scene, 'detached')[0]}", "exit code 3", HOSTILE, "key ***")
+    scene.web.page(tab("sensor"), f"FAILED Job {job_ids(scene, 'detached')[0]}", "exit code 3")
+    scene.web.page(tab("both"), "Jobs of this try", "routes-mapped-0", "routes-mapped-1")
     for index in (0, 1):
         scene.web.page(tab("mapped", index), "SUCCEEDED", f"Result {7001 + index}", "cluster warm", "Read from Sky")
     scene.web.page(tab("pool"), "1 of 1 ready, 1 busy")

@@ -56,7 +56,7 @@ def test_codes_secrets_and_functions(case):
         def function(numbers, params) -> dict:
             return {{"sum": sum(numbers)}}
 
-        function(task(lambda n: n * 2, task_id="double").expand(n=[1, 2]))
+        function(task(lambda: [2, 4], task_id="numbers")())
     """)
     case.wait_for_run()
     assert (case.state(), case.xcom("exit_codes"), case.output()) == ("failed", [3], ["***"])
@@ -89,8 +89,14 @@ def test_the_pages_or_their_absence(new_case, airflow):
             airflow.set_variable(case.name, "planted-value")
             secrets = {"KEY": "{{ var.value.paged }}"}
             case.run_id = "manual__2026-01-01T00:00:00+00:00"
-            spec = {"run": "echo said $KEY; exit 3", "resources": {"accelerators": "L4"}}
+            spec = {"run": "exit 3", "resources": {"accelerators": "L4"}}
             case.start(spec=spec, secrets=secrets, wait_for_completion=False)
             case.wait_for_end()
-            web.page(f"/task/paged/job/{{MAP_INDEX}}/{case.run_id}", "FAILED Job", "said ***", "Infra Sandbox", "L4:1")
+            web.page(
+                f"/task/paged/job/{{MAP_INDEX}}/{case.run_id}",
+                "FAILED Job",
+                "user program failure" if sky_release() >= "0.14" else "To see the details",
+                "Infra Sandbox",
+                "L4:1",
+            )
             web.page("/?dag=paged", "1 job", "Accelerator-hours", user="viewer")

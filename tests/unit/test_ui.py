@@ -110,6 +110,8 @@ def test_the_table_follows_the_server_in_one_call():
     assert calls_to_catch_up() == ["all"]
     rows |= {5: row("FAILED", job_id=5), 3001: row("SUCCEEDED", job_id=3001)}
     assert calls_to_catch_up() == ["some"]
+    rows[3000] = row("RUNNING", job_id=3000)
+    assert calls_to_catch_up() == ["some"]
     rows |= {n: row("SUCCEEDED", job_id=n) for n in range(3002, 3500)}
     assert calls_to_catch_up() == ["some", "all"]
     rows = {1: row("RUNNING", job_id=1, job_name="after a rebuild")}
