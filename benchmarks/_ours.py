@@ -86,12 +86,13 @@ async def watch(first, count, interval):
         await asyncio.sleep(0)  # as Airflow does between the triggers that it starts
     while log.lines < count:
         await asyncio.sleep(0.1)
+    at_start, stalls[:] = stalls[0][0], []
     print("ready", flush=True)
     ended = json.loads(await asyncio.to_thread(sys.stdin.readline))
     await asyncio.wait([tasks[int(job_id) - first] for job_id in ended])
     ticker.cancel()
     latency = max(fired[int(job_id)] - at for job_id, at in ended.items())
-    longest = {"stall": stalls[0][0], "own stall": stalls[1][0] - stalls[1][1]}
+    longest = {"start stall": at_start, "stall": stalls[0][0], "own stall": stalls[1][0] - stalls[1][1]}
     return {"kB": (rss() - before) / count / 1e3, "latency": latency, **longest}
 
 

@@ -55,7 +55,14 @@ class ClusterSite:
         self.log, self.mask = client.log, client.mask
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
-        return [job for job in await self._queue(all_users=True) if job.job_id in job_ids]
+        try:
+            return [job for job in await self._queue(all_users=True) if job.job_id in job_ids]
+        except SkyRequestError as error:
+            # One job of a user whom the server does not know, added through the skylet, fails the whole list.
+            own = await self._queue(all_users=False) if error.kind == "ValidationError" else []
+            if {job.job_id for job in own}.issuperset(job_ids):
+                return [job for job in own if job.job_id in job_ids]
+            raise
 
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
         try:

@@ -56,9 +56,11 @@ class CommandSender:
         return hashlib.sha256(ascii((self.command.script, sorted(self.command.envs.items()))).encode()).hexdigest()[:12]
 
     async def submit(self, owner: Owner) -> str:
-        await self.client.version()  # any outage is ridden out here, where no clock is running yet
+        # An API server cannot list a cluster's jobs if it does not know one's user. It knows whoever ran the first.
+        jobs = await self.client.job_queue()  # any outage is ridden out here, where no clock is running yet
+        user = min(jobs, key=lambda job: job["job_id"])["username"] if jobs else Identity().id
         started = anyio.current_time()
-        job_id, log_dir = await self.client.add_job(self.name, Identity().id, "1x[CPU:0+]", owner.to_metadata())
+        job_id, log_dir = await self.client.add_job(self.name, user, "1x[CPU:0+]", owner.to_metadata())
         if anyio.current_time() - started > _QUEUE_WINDOW - QUEUE_DEADLINE:
             raise Unclear("the skylet took too long to add the job")
         try:

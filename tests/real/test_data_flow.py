@@ -22,6 +22,7 @@ def function(python_callable, *args, **options):
     return decorate.sky(task_id="task", dag=DAG("dag"), poll_interval=1, **options)(python_callable)(*args).operator
 
 
+@pytest.mark.full
 def test_a_retry_reads_the_result_that_a_broken_log_withheld(proxy, logged):
     spec = [{"name": "a", "run": "set -x; echo ::sky-result::1; echo ::sky-result::2"}, {"name": "b", "run": TELL}]
 
@@ -66,6 +67,7 @@ def test_non_ascii_text_is_whole_or_an_error(sky_sandbox):
     assert outcome == "\u2713" * 300_000 or "damaged" in outcome
 
 
+@pytest.mark.full
 def test_a_function_on_a_pool_of_an_old_python(raw, tmp_path, logged):
     def measure(text):
         import importlib.util

@@ -10,10 +10,12 @@ from airflow_sky.operators import (
     SkyClusterDownOperator,
     SkyClusterJobOperator,
     SkyJobOperator,
+    SkyletJobOperator,
     SkyPoolApplyOperator,
     SkyPoolDownOperator,
 )
 from airflow_sky.sensors import SkyPoolSensor
+from tests.support.raw import RequestFailed
 from tests.support.tasks import execute
 from tests.support.waiting import wait_for
 
@@ -30,6 +32,7 @@ def workers(pool):
     return {it["replica_id"] for it in SkyHook().pool_status(pool)[0]["replica_info"] if it["status"] == "READY"}
 
 
+@pytest.mark.full
 def test_a_pools_life(proxy, controller, tmp_path, logged):
     (tmp_path / "model").write_text("one")
     pool = {"sky_pool": "life", "spec": "workdir: .\nsetup: cat model", "base_dir": tmp_path, "workers": 1}
@@ -114,3 +117,16 @@ def test_a_named_cluster_is_reused_and_stays(raw, sky_sandbox):
     for _ in range(2):
         execute(task(SkyClusterDownOperator, cluster="named"))
     assert "named" not in sky_sandbox.status().clusters
+
+
+def test_a_cluster_that_is_also_used_through_its_skylet(raw, sky_sandbox, connect):
+    raw.call("/launch", task="run: 'true'", cluster_name="both-ways")
+    connect("skylet_default", conn_type="skylet", host=sky_sandbox.status().clusters["both-ways"])
+    execute(task(SkyletJobOperator, command="true", logs="off"))
+    assert [job["username"] for job in raw.call("/queue", cluster_name="both-ways", all_users=True)] == ["tester"] * 2
+
+    SkyletHook().add_job("stray", user_id="unknown-to-the-server")
+    with pytest.raises(RequestFailed, match="ValidationError"):
+        raw.call("/queue", cluster_name="both-ways", all_users=True)
+    options = {"cluster": "both-ways", "spec": "run: 'true'", "down": True, "logs": "off", "poll_interval": 1}
+    assert execute(task(SkyClusterJobOperator, **options))["status"] == "SUCCEEDED"

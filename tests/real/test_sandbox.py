@@ -83,6 +83,7 @@ def test_a_cluster_takes_uploads_runs_more_jobs_and_goes_down(raw, sky_sandbox):
         sky_sandbox.preempt("plain")
 
 
+@pytest.mark.full
 def test_pipelines_groups_restarts_and_failed_setups(raw, tmp_path):
     pipeline = raw.launch({"name": "pipe"}, {"name": "one", "run": "echo 1"}, {"name": "two", "run": "echo 2"})
     meet = "touch {0}/{1}; timeout 100 sh -c 'until [ -e {0}/{2} ]; do sleep 0.1; done'"
@@ -98,6 +99,7 @@ def test_pipelines_groups_restarts_and_failed_setups(raw, tmp_path):
     assert raw.wait(broken)[0]["status"] == "FAILED_SETUP"
 
 
+@pytest.mark.full
 def test_cancelling_a_job_removes_its_cluster(raw, sky_sandbox):
     job = raw.launch({"name": "endless", "run": "sleep 300"})
     raw.wait(job, status="RUNNING")

@@ -88,6 +88,7 @@ def test_it_stays_on_loopback_and_in_its_folder(box, tmp_path, monkeypatch, vers
     assert escapes == {f"write {canary}", "bind 0.0.0.0:0"}
 
 
+@pytest.mark.full
 def test_auth_a_busy_port_and_crashes(box, tmp_path, monkeypatch, connect, logged):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the-callers-own")
     with socket.create_server(("127.0.0.1", 0)) as squatter:

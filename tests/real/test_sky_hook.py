@@ -74,6 +74,7 @@ def test_a_launch_that_skypilot_rejects_says_why(sky_sandbox):
         SkyHook().launch(spec={"rnu": "true"})
 
 
+@pytest.mark.full
 def test_a_pool_is_applied_resized_and_taken_down(sky_sandbox, logged):
     hook = logged(SkyHook())
     hook.pool_apply("hooked", spec={"setup": "true", "secrets": {"KEY": "planted-secret"}}, workers=1)

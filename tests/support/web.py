@@ -97,10 +97,10 @@ def set_the_scene(case):
                        envs={{"ALSO": "{{{{ var.value.{case.name}_password }}}}"}})
         detached = SkyJobOperator(task_id="detached", spec={broken!r}, secrets=secrets, wait_for_completion=False)
         SkyJobExitCodeSensor(task_id="sensor", job_id=detached.output, poke_interval=3)
-        mapped = SkyClusterJobOperator.partial(task_id="mapped", cluster="warm", logs="final").expand(
+        mapped = SkyClusterJobOperator.partial(task_id="mapped", cluster="{case.name}", logs="final").expand(
             spec=[{{"run": "echo ::sky-result::" + str(number)}} for number in (7001, 7002)]
         )
-        SkyJobStatusSensor(task_id="both", job_id=mapped.output, cluster="warm")
+        SkyJobStatusSensor(task_id="both", job_id=mapped.output, cluster="{case.name}")
         SkyPoolApplyOperator(task_id="pool", sky_pool="{case.name}", spec={{"setup": "true"}}, workers=1) >> (
             SkyJobOperator(task_id="pooled", spec={{"run": {case.script(hold=True)!r}}}, sky_pool="{case.name}",
                            deferrable=True, logs="off")

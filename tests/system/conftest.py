@@ -48,3 +48,4 @@ def scene(request, airflow, new_case):
         case.release()
         case.wait_for_run()
         case.raw.call("/jobs/pool_down", pool_names=[case.name])
+        case.raw.call("/down", cluster_name=case.name)

@@ -18,11 +18,18 @@ EXPECTED = {
 # The tasks that end otherwise than in success.
 SKIPPED = {"branch_on_exit_code": {"publish"}, "launch_and_sense": {"give_up"}, "promote_if_better": {"keep"}}
 RETURNED = {"python_functions": {"best": 0.1}}
+QUICK = {"promote_if_better", "reaper", "train_pipeline", "warm_cluster"}
 WITH_OWN_TEST = {"resume_from_checkpoint", "when_a_job_ends", "lineage"}
 
 
 @pytest.mark.side_by_side
-@pytest.mark.parametrize("example", sorted({path.stem for path in EXAMPLES.glob("*.py")} - WITH_OWN_TEST))
+@pytest.mark.parametrize(
+    "example",
+    [
+        pytest.param(example, marks=() if example in QUICK else pytest.mark.full)
+        for example in sorted({path.stem for path in EXAMPLES.glob("*.py")} - WITH_OWN_TEST)
+    ],
+)
 def test_example(case, example):
     case.use_example(example)
     case.trigger(shards=2)
@@ -35,6 +42,7 @@ def test_example(case, example):
     assert set(case.statuses()) <= {"SUCCEEDED", "FAILED", "CANCELLED"}
 
 
+@pytest.mark.full
 @pytest.mark.side_by_side
 def test_resume_from_checkpoint(case):
     case.use_example("resume_from_checkpoint")
@@ -48,6 +56,7 @@ def test_resume_from_checkpoint(case):
     assert case.output("train")[-1] == "step 25 of 25"
 
 
+@pytest.mark.full
 @pytest.mark.side_by_side
 def test_lineage(case):
     case.use_example("lineage")
@@ -61,6 +70,7 @@ def test_lineage(case):
     assert case.xcom("result", "features") == f"default/sky_lineage.features/{done['run']['runId']}"
 
 
+@pytest.mark.full
 def test_when_a_job_ends(new_case, request):
     with new_case("watcher") as case:
         airflow = case.airflow

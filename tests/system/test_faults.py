@@ -46,7 +46,7 @@ def space(case):
 @matrix(
     "how when",
     *((how, when) for how in ("SIGKILL", "SIGTERM") for when in ("unsent", "unanswered")),
-    core=["SIGKILL unanswered managed-deferred", "SIGTERM unsent skylet-blocking"],
+    core=["SIGKILL unanswered managed-deferred"],
 )
 def test_death_in_launch(case, how, when, variant):
     gate = hold_launch(case.use(variant), deliver=when == "unanswered")
@@ -57,7 +57,7 @@ def test_death_in_launch(case, how, when, variant):
     assert case.column("try_number") == 2
 
 
-@matrix("how", "SIGKILL", "SIGTERM", variants=BLOCKING, core=["SIGTERM managed-blocking", "SIGKILL skylet-blocking"])
+@matrix("how", "SIGKILL", "SIGTERM", variants=BLOCKING, core=["SIGTERM managed-blocking"])
 def test_death_mid_run(case, how, variant):
     case.use(variant).run(case.script(hold=True), retries=1)
     case.wait_until_watching()
@@ -87,6 +87,7 @@ def test_eviction_of_last_try(case, variant):
     case.expect("failed", 1, "CANCELLED")
 
 
+@pytest.mark.full
 def test_the_reaper_takes_only_what_is_forgotten(case):
     spec = {"run": case.script(hold=True)}
     case.start_dag(f"""
@@ -182,7 +183,7 @@ def test_errors_for_a_minute(case, variant):
 @matrix(
     "act",
     *("failed", "success", "run failed"),
-    core=["failed managed-blocking", "success managed-deferred", "run failed skylet-deferred"],
+    core=["failed managed-blocking", "success managed-deferred"],
 )
 def test_marked(case, act, variant):
     case.use(variant).run(case.script(hold=True), retries=1)
@@ -228,7 +229,7 @@ def test_marked_while_queued(case, variant):
     case.expect("failed", 1, "CANCELLED")
 
 
-@matrix("", core=["managed-deferred", "skylet-blocking"])
+@matrix("", core=["managed-deferred"])
 def test_cleared_mid_run(case, variant):
     case.use(variant).run(case.script(hold=True))
     case.wait_until_watching()
@@ -272,7 +273,7 @@ def test_expanded_over_other_inputs(case, variant):
 # Time runs out, or our own code fails
 
 
-@matrix("", core=["skylet-blocking", "skylet-deferred"])
+@matrix("", core=["skylet-deferred"])
 def test_execution_timeout(case, variant):
     limit = datetime.timedelta(seconds=30 if case.use(variant).skylet else 90)
     case.run(case.script(hold=True), execution_timeout=limit)
@@ -325,7 +326,7 @@ def test_retry_after_failure(case, variant):
     case.expect("success", 2, "FAILED", "SUCCEEDED")
 
 
-@matrix("", variants=MANAGED, core=["managed-deferred"])
+@matrix("", variants=MANAGED)
 def test_recoveries_and_their_logs(case, variant):
     """The first attempt is preempted, the second asks for a restart, and the first stream breaks off."""
     attempt = f"$(wc -l < {case.folder}/runs)"

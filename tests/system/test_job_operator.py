@@ -64,6 +64,7 @@ def test_skip(case, deferrable):
     assert case.proxy.count("/jobs/logs") == (sky_release() < "0.14")  # before that, only the log has the code
 
 
+@pytest.mark.full
 def test_a_failed_setup(case):
     case.start(spec={"setup": "echo no such package; exit 99", "run": "true"}, skip_on_exit_code=99)
     assert case.wait_for_end() == "failed"
@@ -79,6 +80,7 @@ def test_cancelled_in_skypilot(case):
     assert "ended CANCELLED. It was cancelled outside this task." in case.error()
 
 
+@pytest.mark.full
 def test_on_a_pool_as_a_user(case):
     case.raw.apply_pool("warm", setup="echo from the pool > ~/mark")
     case.start(spec={"setup": "echo own > ~/mark", "run": "cat ~/mark"}, sky_pool="warm", user_name="b@example.com")

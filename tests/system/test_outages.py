@@ -17,6 +17,8 @@ from tests.support.case import VARIANTS
 from tests.support.postgres import database
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture
 def cases(new_case, request):
@@ -47,7 +49,7 @@ def wait_for_more_output(case):
     wait_for(lambda: max(map(int, case.output()), default=0) > seen + 4, "more output", interval=1)
 
 
-@pytest.mark.parametrize("kill", [True, pytest.param(False, marks=pytest.mark.full)], ids=["killed", "stopped"])
+@pytest.mark.parametrize("kill", [True, False], ids=["killed", "stopped"])
 def test_skypilot_restarts(cases, sky_sandbox, connect, kill):
     running, launching = cases(*VARIANTS[:2]), cases(*VARIANTS[:2])
     gates = [case.proxy.hold("/jobs/launch") for case in launching]
@@ -74,7 +76,7 @@ def test_skypilot_restarts(cases, sky_sandbox, connect, kill):
     assert launching[0].statuses() in (["SUCCEEDED"], ["CANCELLED", "SUCCEEDED"])
 
 
-@pytest.mark.parametrize("fault", [pytest.param(it, marks=pytest.mark.full) for it in ("SIGTERM", "SIGKILL", "frozen")])
+@pytest.mark.parametrize("fault", ["SIGTERM", "SIGKILL", "frozen"])
 def test_triggerer(cases, airflow, fault):
     watched, [timed] = cases("managed-deferred", "skylet-deferred"), cases("skylet-deferred")
     each(watched, lambda case: (case.run(counting(case), logs="live"), wait_for_more_output(case)))
@@ -108,7 +110,6 @@ def test_triggerer(cases, airflow, fault):
     assert job["end_at"] - job["owner"]["sent_at"] < 80 + 15
 
 
-@pytest.mark.full
 def test_airflows_api_server(cases, airflow):
     tasks = cases(*VARIANTS)
     each(tasks, lambda case: (case.run(case.script(hold=True), retries=5), case.wait_until_watching()))
@@ -125,7 +126,6 @@ def test_airflows_api_server(cases, airflow):
     each(tasks, lambda case: case.expect("success", 1, "SUCCEEDED"))
 
 
-@pytest.mark.full
 def test_two_deployments(new_case, sky_sandbox, warm_cluster, tmp_path):
     with database() as url, ExitStack() as stack:
         staging = Airflow(tmp_path, url, sky_sandbox.status().url, warm_cluster, deployment="staging")

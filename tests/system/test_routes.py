@@ -58,7 +58,7 @@ def test_other_kinds_of_task(scene):
     scene.web.page(tab("sensor"), f"FAILED Job {job_ids(scene, 'detached')[0]}", "exit code 3")
     scene.web.page(tab("both"), "Jobs of this try", "routes-mapped-0", "routes-mapped-1")
     for index in (0, 1):
-        scene.web.page(tab("mapped", index), "SUCCEEDED", f"Result {7001 + index}", "cluster warm", "Read from Sky")
+        scene.web.page(tab("mapped", index), "SUCCEEDED", f"Result {7001 + index}", "cluster routes", "Read from Sky")
     scene.web.page(tab("pool"), "1 of 1 ready, 1 busy")
     assert text_of(scene.web.page(tab("plain"))) == "SkyPilot This task does not run or watch a SkyPilot job."
     assert scene.web.client("admin").get(tab("absent")).status_code == 404

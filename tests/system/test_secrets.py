@@ -23,7 +23,7 @@ def test_no_secret_is_stored(case, deferrable):
     name = case.name
     planted = {kind: f"planted-{kind}-{name}" for kind in ("variable", "token", "aws", "session", "gcp")}
     key = {"project_id": "a-project", "private_key": f"-----BEGIN-----\n{planted['gcp']}\n-----END-----\n"}
-    case.airflow.api("POST", "/variables", {"key": name, "value": planted["variable"]})
+    case.airflow.set_variable(name, planted["variable"])
     case.connect(f"{name}_sky", conn_type="skypilot", host=case.proxy.url, password=planted["token"])
     aws = {"login": "an-access-key", "password": planted["aws"]}
     extra = {"aws_session_token": planted["session"], "region_name": "eu-west-1"}
@@ -34,7 +34,6 @@ def test_no_secret_is_stored(case, deferrable):
             tee {case.folder}/got
         python -c "import json, sys; print(json.load(sys.stdin)['private_key'], end='')" \\
             < $GOOGLE_APPLICATION_CREDENTIALS
-        echo ASIA{"Q" * 16} | tr Q Z
     """
     case.start(
         spec={"run": case.script(script, "exit 1", hold=True)},
@@ -43,13 +42,13 @@ def test_no_secret_is_stored(case, deferrable):
         sky_conn_id=f"{name}_sky",
         deferrable=deferrable,
     )
-    wait_for(lambda: len(case.output()) >= 5, "the job's output while it runs", interval=1)
+    wait_for(lambda: len(case.output()) >= 4, "the job's output while it runs", interval=1)
     assert case.state() == ("deferred" if deferrable else "running")
     evidence = stored(case)
     case.release()
     assert case.wait_for_end() == "failed"
     assert "*** *** *** eu-west-1 a-project" in case.error()
-    assert case.output() == ["*** *** *** eu-west-1 a-project", *["***"] * 4]
+    assert case.output() == ["*** *** *** eu-west-1 a-project", *["***"] * 3]
     evidence += stored(case)
     assert "JobTrigger" in evidence or not deferrable
     assert "eu-west-1" in evidence

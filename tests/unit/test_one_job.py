@@ -165,7 +165,7 @@ def explore(schedules):
     run_state_machine_as_test(seed(20261225)(lambda: World()), settings=options)
 
 
-@pytest.mark.parametrize("schedules", [2000, pytest.param(10000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("schedules", [600, pytest.param(10000, marks=pytest.mark.full)])
 def test_the_invariants_hold(schedules):
     explore(schedules)
 

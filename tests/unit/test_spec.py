@@ -12,7 +12,9 @@ import pytest
 import yaml
 from airflow.sdk import DAG
 
+from airflow_sky._credentials import credential_masks
 from airflow_sky.cli import main
+from airflow_sky.client.masking import Masker
 from airflow_sky.errors import SkyConfigError, SkyError
 from airflow_sky.jobs.source import find_spec
 from airflow_sky.operators import SkyJobOperator
@@ -269,3 +271,11 @@ def test_credentials_that_cannot_be_handed_over(connect, connection, cause):
     ):
         with pytest.raises(SkyConfigError, match=said):
             spec_of(spec="run: a", credentials=credentials)
+
+
+@pytest.mark.parametrize(("extra", "shown"), [({}, True), ({"role_arn": "arn:aws:iam::1:role/r"}, False)])
+def test_keys_that_change_with_each_use_are_masked_by_their_shape(connect, extra, shown):
+    connect("aws", conn_type="aws", login="an-access-key", password="a-secret-key", extra=extra)
+    temporary = "ASIA" + "Z" * 16
+    masked = Masker(credential_masks({"aws": "aws"}))(f"a-secret-key {temporary}")
+    assert masked == f"*** {temporary if shown else '***'}"
