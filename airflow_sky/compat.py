@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from airflow import __version__ as _version
+
+T = TypeVar("T")
 
 AIRFLOW_VERSION = tuple(int(part) for part in _version.split(".")[:2])
 AIRFLOW_3 = AIRFLOW_VERSION >= (3, 0)
@@ -75,6 +78,21 @@ class TaskKey(NamedTuple):
     @classmethod
     def of(cls, ti: Any) -> TaskKey:
         return cls(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
+
+
+async def ask_airflow(call: Callable[..., T], *arguments: Any) -> T:
+    """Make a blocking call to Airflow from a trigger.
+
+    From 3.0 to 3.2 its channel belongs to the triggerer's loop, and only asgiref's threads find their way back there.
+    A call from any other thread, or one that is cancelled half way, mixes up the answers and ends the triggerer.
+    """
+    import asyncio
+
+    if not (3, 0) <= AIRFLOW_VERSION < (3, 3):
+        return await asyncio.to_thread(call, *arguments)
+    from asgiref.sync import sync_to_async
+
+    return await asyncio.shield(sync_to_async(call, thread_sensitive=False)(*arguments))
 
 
 def mask_secret(value: str) -> None:

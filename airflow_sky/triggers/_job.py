@@ -17,7 +17,7 @@ from airflow_sky import _settings
 from airflow_sky._policy import CLEARED, reason_to_cancel
 from airflow_sky._secrets import masker_for
 from airflow_sky.client.masking import Masker, Withholder
-from airflow_sky.compat import TRIGGERS_HAVE_ON_KILL, TaskKey, mask_secret, xcom_get, xcom_set
+from airflow_sky.compat import TRIGGERS_HAVE_ON_KILL, TaskKey, ask_airflow, mask_secret, xcom_get, xcom_set
 from airflow_sky.errors import SkyError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.cancel import cancel_ticket
@@ -99,7 +99,7 @@ class JobTrigger(BaseTrigger):
             if self._waiting.deadline is not None and time.time() >= self._waiting.deadline:
                 why: str | None = "it ran out of time"
             else:
-                why = self._task and await asyncio.to_thread(reason_to_cancel, self._task, self.log)
+                why = self._task and await ask_airflow(reason_to_cancel, self._task, self.log)
             if why:
                 async with self._open(Masker()) as site:
                     if why == CLEARED or not await release(site):  # after a clear, the next try takes the cluster over
@@ -119,7 +119,7 @@ class JobTrigger(BaseTrigger):
         return TaskKey.of(ti) if ti else None
 
     async def _watch(self) -> dict[str, Any]:
-        mask = await asyncio.to_thread(self._masker)
+        mask = await ask_airflow(self._masker)
         async with self._open(mask or Masker()) as site:
             if mask is None:
                 site.mask, quiet = Withholder(), replace(self._waiting, logs="off")
@@ -135,7 +135,7 @@ class JobTrigger(BaseTrigger):
         if self._task and any(outcome.results.texts):
             key = f"{RESULTS_KEY}_{self._ticket.send_id}"  # the trigger of a cleared try may still be running
             with contextlib.suppress(Exception):
-                await asyncio.to_thread(xcom_set, self._task, key, outcome.results.texts)
+                await ask_airflow(xcom_set, self._task, key, outcome.results.texts)
                 bare = replace(outcome, results=replace(outcome.results, texts=[]))
                 return {"outcome": asdict(bare), "results_key": key}
         return {"outcome": asdict(outcome)}
@@ -154,7 +154,7 @@ class JobTrigger(BaseTrigger):
 
     @contextlib.asynccontextmanager
     async def _open(self, mask: Masker) -> AsyncIterator[Site]:
-        async with shared(await asyncio.to_thread(self._target.open, self.log, mask)) as site:
+        async with shared(await ask_airflow(self._target.open, self.log, mask)) as site:
             yield site
 
     async def _load_cursor(self) -> Cursor:
@@ -162,7 +162,7 @@ class JobTrigger(BaseTrigger):
             return {}
         _begun.add(self._key)
         try:
-            return dict((self._task and await asyncio.to_thread(xcom_get, self._task, CURSOR_KEY)) or {})
+            return dict((self._task and await ask_airflow(xcom_get, self._task, CURSOR_KEY)) or {})
         except Exception as error:
             self.log.warning("Lines of the job's log may repeat, as our place in it could not be read: %r", error)
             return {}
@@ -175,5 +175,5 @@ class JobTrigger(BaseTrigger):
             if cursor != saved:
                 with contextlib.suppress(Exception):  # the worst that follows is that lines repeat
                     place = copy.deepcopy(cursor)
-                    await asyncio.to_thread(xcom_set, self._task, CURSOR_KEY, place)
+                    await ask_airflow(xcom_set, self._task, CURSOR_KEY, place)
                     saved = place

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky.client.masking import Masker
-from airflow_sky.compat import asset_stores
+from airflow_sky.compat import ask_airflow, asset_stores
 from airflow_sky.errors import SkyError, SkyRequestError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.feed import Feed, Mark
@@ -29,11 +29,11 @@ async def payloads(trigger: SkyJobEventTrigger) -> AsyncIterator[dict[str, Any]]
     """The mark is saved after the events have been passed on, so that a crash between the two loses none."""
     feed = Feed(sorted(trigger.target_statuses, key=MANAGED_STATUSES.index), trigger.name_pattern, trigger.sky_pool)
     target, store = Target(trigger.sky_conn_id, workspace=trigger.workspace), _Store(trigger)
-    mark = saved = await asyncio.to_thread(store.load)
+    mark = saved = await ask_airflow(store.load)
     while True:
         news: list[tuple[JobState, str]] = []
         try:
-            site = await asyncio.to_thread(target.open, trigger.log, Masker())  # anew, as credentials are rotated
+            site = await ask_airflow(target.open, trigger.log, Masker())  # anew, as credentials are rotated
             assert isinstance(site, ManagedSite)
             async with contextlib.aclosing(site):
                 news, mark = await feed.look(site, mark)
@@ -43,10 +43,10 @@ async def payloads(trigger: SkyJobEventTrigger) -> AsyncIterator[dict[str, Any]]
         for job, status in news:
             yield _payload(job, status, site.url(job.job_id))
         if news:
-            await asyncio.to_thread(store.load)  # its answer comes after that to a hand-over which is under way
+            await ask_airflow(store.load)  # its answer comes after that to a hand-over which is under way
             await asyncio.sleep(_HAND_OVER)
         if mark and mark != saved:
-            await asyncio.to_thread(store.save, mark)
+            await ask_airflow(store.save, mark)
             saved = mark
         await asyncio.sleep(trigger.poll_interval)
 

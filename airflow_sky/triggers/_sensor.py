@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from dataclasses import asdict
@@ -12,6 +11,7 @@ import anyio
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_sky.client.masking import Masker
+from airflow_sky.compat import ask_airflow
 from airflow_sky.errors import SkyError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.goals import Goal
@@ -45,7 +45,7 @@ class SensorTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         began = anyio.current_time()
         try:
-            async with shared(await asyncio.to_thread(self._target.open, self.log, Masker())) as site:
+            async with shared(await ask_airflow(self._target.open, self.log, Masker())) as site:
                 left = self._deadline - time.time()
                 question = sense(site, self._selection, self._goal)
                 verdict = await question.wait(self._interval, left if left > 0 else _LAST_LOOK, once=left <= 0)
