@@ -193,10 +193,11 @@ def _await_server(*args: Any, **kwargs: Any) -> None:
 
 
 _set(server_common, _start_api_server=_await_server)
-if _RELEASE < (0, 14):  # These know only port 46580, where the user's own server may be.
+if _RELEASE < (0, 14):  # These know only ports 46580 and 50011, where the user's own server may be.
     _URL = f"http://{HOST}:{_port()}"
     _set(server_common, DEFAULT_SERVER_URL=_URL, AVAILABLE_LOCAL_API_SERVER_URLS=[_URL])
     _set(server_common, get_server_url=functools.cache(_returns(_URL)))  # Callers clear its cache.
+    _set_in("sky.server.requests.queues.mp_queue", DEFAULT_QUEUE_MANAGER_PORT=20_000 + _port() % 10_000)
 if _LAYOUT.internal_key.exists() and NODE_VAR not in os.environ:
     _KEY = _LAYOUT.internal_key.read_text()
     _wrap(service_account_auth, "get_service_account_headers")(lambda original: original() | {_KEY_HEADER: _KEY})
