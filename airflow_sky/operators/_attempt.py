@@ -42,7 +42,7 @@ from airflow_sky.operators._conclusion import summary
 from airflow_sky.operators._link import LINK_KEY
 from airflow_sky.operators._run import owner_of
 from airflow_sky.triggers._events import backstop, raise_any_error, restore, restore_outcome
-from airflow_sky.triggers._job import JobTrigger
+from airflow_sky.triggers._job import CURSOR_KEY, JobTrigger
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
@@ -178,6 +178,8 @@ class Attempt:
             self._log.info(
                 "The job's log will come at its end: a trigger cannot mask a secret that is not a reference."
             )
+        elif waiting.logs == "live":
+            xcom_set(self._task, CURSOR_KEY, {})  # Airflow logs an error when the trigger asks for one that is missing
         trigger = JobTrigger(
             asdict(self._target),
             asdict(ticket),
