@@ -17,9 +17,7 @@ HEADER = "X-Airflow-Sky"
 
 
 class Viewer:
-    """The person who is logged in. As a dependency of a route, it turns away anyone else."""
-
-    def __init__(self, user: GetUserDep) -> None:
+    def __init__(self, user: Any) -> None:
         self._user = user
         self._answers: dict[tuple[str, str, DagAccessEntity | None], bool] = {}
 
@@ -54,6 +52,11 @@ class Viewer:
             except HTTPException:
                 self._answers[question] = False
         return self._answers[question]
+
+
+async def logged_in(user: GetUserDep) -> Viewer:
+    """As a dependency of a route, it turns away anyone else. Airflow 3.1's FastAPI needs it to be a function."""
+    return Viewer(user)
 
 
 def from_our_page(request: Request) -> None:

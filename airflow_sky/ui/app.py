@@ -16,13 +16,13 @@ from airflow_sky.errors import SkyError, SkyNotFoundError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.model import JobState
 from airflow_sky.ui import sky, stored
-from airflow_sky.ui.access import Viewer, from_our_page
+from airflow_sky.ui.access import Viewer, from_our_page, logged_in
 from airflow_sky.ui.overview import overview
 from airflow_sky.ui.render import ASSETS, render
 from airflow_sky.ui.tab import Tab, tab_of
 
-app = FastAPI(openapi_url=None, dependencies=[Depends(Viewer)])
-Person = Annotated[Viewer, Depends(Viewer)]
+app = FastAPI(openapi_url=None, dependencies=[Depends(logged_in)])
+Person = Annotated[Viewer, Depends(logged_in)]
 
 _TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
