@@ -57,7 +57,8 @@ def test_we_add_little_to_airflow_and_change_none_of_it(built, tmp_path):
     assert size() - used < 20e6
     names = zipfile.ZipFile(next(built[0].glob("*.whl"))).namelist()
     assert {"airflow_sky/py.typed", "airflow_sky/ui/static/sky.js", "airflow_sky/ui/templates/task.html"} < set(names)
-    assert "outage_timeout = 3600" in run(tmp_path / "env", "airflow", "config", "list", "--section", "skypilot")
+    listed = run(tmp_path / "env", "airflow", "config", "list", "--section", "skypilot", "--show-values")
+    assert "outage_timeout = 3600" in listed
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
