@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from airflow import __version__ as _version
 
@@ -14,7 +15,13 @@ AIRFLOW_3 = AIRFLOW_VERSION >= (3, 0)
 HAS_UI_PLUGINS = AIRFLOW_VERSION >= (3, 1)
 TRIGGERS_HAVE_ON_KILL = AIRFLOW_VERSION >= (3, 3)
 
+# Answers that come during one turn of a loop all go on in the next, and every other trigger waits for that turn.
+_CALLS_AT_ONCE = 32  # as many threads as a loop's default pool can have
+_calls: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
+
 if TYPE_CHECKING:
+    import asyncio
+
     from airflow.sdk import (
         BaseHook,
         BaseOperator,
@@ -88,11 +95,12 @@ async def ask_airflow(call: Callable[..., T], *arguments: Any) -> T:
     """
     import asyncio
 
-    if not (3, 0) <= AIRFLOW_VERSION < (3, 3):
-        return await asyncio.to_thread(call, *arguments)
-    from asgiref.sync import sync_to_async
+    async with _calls.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(_CALLS_AT_ONCE)):
+        if not (3, 0) <= AIRFLOW_VERSION < (3, 3):
+            return await asyncio.to_thread(call, *arguments)
+        from asgiref.sync import sync_to_async
 
-    return await asyncio.shield(sync_to_async(call, thread_sensitive=False)(*arguments))
+        return await asyncio.shield(sync_to_async(call, thread_sensitive=False)(*arguments))
 
 
 def mask_secret(value: str) -> None:

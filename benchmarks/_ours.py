@@ -70,6 +70,9 @@ async def watch(first, count, interval):
         collecting[0] += time.perf_counter() - collecting[1] if phase == "stop" else 0
         collecting[1] = time.perf_counter()
 
+    def longest():
+        return stalls[0][0], stalls[1][0] - stalls[1][1]
+
     def rss():
         gc.collect()
         return psutil.Process().memory_info().rss
@@ -86,14 +89,13 @@ async def watch(first, count, interval):
         await asyncio.sleep(0)  # as Airflow does between the triggers that it starts
     while log.lines < count:
         await asyncio.sleep(0.1)
-    at_start, stalls[:] = stalls[0][0], []
+    at_start, stalls[:] = longest(), []
     print("ready", flush=True)
     ended = json.loads(await asyncio.to_thread(sys.stdin.readline))
     await asyncio.wait([tasks[int(job_id) - first] for job_id in ended])
     ticker.cancel()
     latency = max(fired[int(job_id)] - at for job_id, at in ended.items())
-    longest = {"start stall": at_start, "stall": stalls[0][0], "own stall": stalls[1][0] - stalls[1][1]}
-    return {"kB": (rss() - before) / count / 1e3, "latency": latency, **longest}
+    return {"kB": (rss() - before) / count / 1e3, "latency": latency, "stalls": {"start": at_start, "wait": longest()}}
 
 
 async def read_log(job_id):

@@ -94,8 +94,8 @@ class Bench:
             seen, each = json.loads(last_line(task)), (spent - idle) / count
             print(f"ours, {count} jobs: {calls:.1f} requests an interval")
             print(f"  for each job: {each * 1000:.2f} ms of server CPU (1/{theirs / each:.0f}), {seen['kB']:.1f} kB")
-            print(f"  longest stall {seen['stall']:.3f} s, or {seen['own stall']:.3f} s less Python's collector")
-            print(f"  longest stall while they all start {seen['start stall']:.3f} s")
+            for phase, (stall, own) in seen["stalls"].items():
+                print(f"  longest stall while they {phase} {stall:.3f} s, or {own:.3f} s less Python's collector")
             print(f"  slowest of 15 events {seen['latency']:.1f} s")
 
     def one_job(self):

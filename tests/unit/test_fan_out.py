@@ -2,12 +2,15 @@
 
 import asyncio
 import itertools
+from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient
 from airflow_sky.client.server import Identity, Server
+from airflow_sky.compat import ask_airflow
 from airflow_sky.errors import SkyNotFoundError, SkyUnavailableError
 from airflow_sky.jobs.managed import ManagedSender, ManagedSite
 from airflow_sky.jobs.pace import Hinted
@@ -135,3 +138,32 @@ def test_a_launch_waits_while_many_are_in_flight():
 
     client.launches_in_flight = in_flight
     assert 30 <= run(wait()) <= 45
+
+
+def test_triggers_that_start_together_go_on_a_few_at_a_time():
+    class Quick(ThreadPoolExecutor):
+        """The worst case: each call is answered before the loop's next turn."""
+
+        def submit(self, call):
+            future = Future()
+            future.set_result(call())
+            return future
+
+    async def start():
+        asyncio.get_running_loop().set_default_executor(Quick())
+        turn, resumed = 0, Counter()
+
+        async def trigger(n):
+            assert await ask_airflow(str, n) == str(n)
+            resumed[turn] += 1
+
+        triggers = asyncio.gather(*map(trigger, range(1000)))
+        while not triggers.done():
+            turn += 1
+            await asyncio.sleep(0)
+        await triggers
+        return resumed
+
+    resumed = asyncio.run(start())
+    assert resumed.total() == 1000
+    assert max(resumed.values()) <= 32
