@@ -17,7 +17,8 @@ __all__ = ["sky_sandbox"]
 def sky_sandbox(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Sandbox]:
     """A sandbox for the whole test run, with the connection ``skypilot_default`` pointing at it.
 
-    The variable ``AIRFLOW_SKY_SANDBOX_VERSION`` chooses its SkyPilot.
+    The variable ``AIRFLOW_SKY_SANDBOX_VERSION`` chooses its SkyPilot. All tests share it, so a test that calls
+    ``set`` must undo that.
     """
     sandbox = Sandbox(tmp_path_factory.mktemp("sky"))
     version = os.environ.get("AIRFLOW_SKY_SANDBOX_VERSION") or None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from airflow_sky.sandbox import Sandbox, SandboxStatus
+    from airflow_sky.sandbox.plugin.conditions import Conditions
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -25,7 +26,23 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     up.add_argument("--port", type=int, help="the API server's port, if it is free")
     up.add_argument("--sky-version", metavar="VERSION", help="0.14.1 (the default), 0.13.0 or 0.12.3")
     up.set_defaults(run=_up)
-    verbs.add_parser("status", parents=[common], help="show where the sandbox listens").set_defaults(run=_status)
+    status = verbs.add_parser("status", parents=[common], help="show where the sandbox listens, and what is set")
+    status.set_defaults(run=_status)
+    harden = verbs.add_parser("set", parents=[common], help="make machines slow or impossible to get, as on a cloud")
+    harden.add_argument(
+        "--provision-delay", type=float, metavar="SECONDS", help="how long a new cluster takes to appear; 0 undoes it"
+    )
+    stock = harden.add_mutually_exclusive_group()
+    stock.add_argument(
+        "--out-of-stock",
+        action="append",
+        metavar="ACCELERATOR",
+        help="an accelerator that cannot be had; repeat it for several, which replace the earlier ones",
+    )
+    stock.add_argument(
+        "--restock", action="store_const", const=[], dest="out_of_stock", help="put every accelerator back in stock"
+    )
+    harden.set_defaults(run=_set)
     preempt = verbs.add_parser("preempt", parents=[common], help="take a cluster away, as a cloud takes a spot VM")
     preempt.add_argument("cluster", metavar="CLUSTER")
     preempt.set_defaults(run=_preempt)
@@ -46,6 +63,26 @@ def _up(args: argparse.Namespace) -> int:
 def _status(args: argparse.Namespace) -> int:
     box = _open(args)
     return _show(args, box, box.status())
+
+
+def _set(args: argparse.Namespace) -> int:
+    from airflow_sky.sandbox.plugin import conditions
+    from airflow_sky.sandbox.plugin.layout import Layout
+
+    box = _open(args)
+    box.set(provision_delay=args.provision_delay, out_of_stock=args.out_of_stock)
+    now = conditions.load(Layout(box.directory))
+    print(json.dumps(_settings(now)) if args.json else _settings_in_words(now))
+    return 0
+
+
+def _settings(now: Conditions | SandboxStatus) -> dict[str, object]:
+    return {"provision_delay": now.provision_delay, "out_of_stock": now.out_of_stock}
+
+
+def _settings_in_words(now: Conditions | SandboxStatus) -> str:
+    delay = f"{now.provision_delay:g} s" if now.provision_delay else "none"
+    return f"Provision delay    {delay}\nOut of stock       {', '.join(now.out_of_stock) or 'nothing'}"
 
 
 def _preempt(args: argparse.Namespace) -> int:
@@ -70,15 +107,15 @@ def _show(args: argparse.Namespace, box: Sandbox, status: SandboxStatus) -> int:
         print(f"The token is in {layout.token}, and admin's password in {layout.admin_password}", file=sys.stderr)
         connection = f"""{connection[:-1]}, "password": "'"$(cat {layout.token})"'"}}"""
     if args.json:
-        print(
-            json.dumps({"url": status.url, "controller_skylet": status.controller_skylet, "clusters": status.clusters})
-        )
+        where = {"url": status.url, "controller_skylet": status.controller_skylet, "clusters": status.clusters}
+        print(json.dumps(where | _settings(status)))
         return 0
     clusters = ", ".join(f"{name} ({address})" for name, address in status.clusters.items())
     print(
         f"API server         {status.url}\n"
         f"Controller skylet  {status.controller_skylet}\n"
-        f"Clusters           {clusters or 'none'}\n\n"
+        f"Clusters           {clusters or 'none'}\n"
+        f"{_settings_in_words(status)}\n\n"
         "Jobs run on this machine, as you. Placement and hardware in `resources` are accepted and ignored.\n"
         "To point Airflow at the sandbox:\n"
         f"  export AIRFLOW_CONN_SKYPILOT_DEFAULT='{connection}'"

@@ -1,4 +1,4 @@
-"""The ``Sandbox`` class: up, status, preempt, down."""
+"""The ``Sandbox`` class: up, status, set, preempt, down."""
 
 from __future__ import annotations
 
@@ -6,29 +6,32 @@ import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import psutil
 
 from airflow_sky.errors import SkySandboxError
-from airflow_sky.sandbox import environment, folder, server
-from airflow_sky.sandbox.plugin import nodes, processes
+from airflow_sky.sandbox import environment, folder, nightly, server, settings
+from airflow_sky.sandbox.plugin import conditions, nodes, ports, processes
 from airflow_sky.sandbox.plugin.layout import Layout
 
 # Not SkyPilot's own 46580, where the user's `sky` command would take the sandbox for its server.
 DEFAULT_PORT = 46680
 _GRACEFUL_STOP_SECONDS = 90
+_PORT_ATTEMPTS = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class SandboxStatus:
-    """Where a running sandbox listens. Skylet addresses are ``host:port``; ``clusters`` maps names to them."""
+    """Where a running sandbox listens, and what is ``set``. ``clusters`` maps names to their skylets' ``host:port``."""
 
     url: str
     controller_skylet: str
     clusters: dict[str, str]
     token: str | None = dataclasses.field(default=None, repr=False)
+    provision_delay: float = 0
+    out_of_stock: tuple[str, ...] = ()
 
 
 class Sandbox:
@@ -52,8 +55,10 @@ class Sandbox:
             raise SkySandboxError("The sandbox runs on Linux only, since SkyPilot's nodes need GNU tools.")
         if port is not None and not 0 <= port <= 65535:
             raise SkySandboxError(f"{port} is not a port number.")
-        if sky_version not in (None, *(known := environment.SKYPILOT_VERSIONS)):
+        if sky_version not in (None, environment.NIGHTLY, *(known := environment.SKYPILOT_VERSIONS)):
             raise SkySandboxError(f"The sandbox runs SkyPilot {', '.join(known)}, and not {sky_version}.")
+        if sky_version == environment.NIGHTLY:
+            nightly.require_isolation()
         folder.claim(self._layout)
         with self._lock():
             state = folder.load(self._layout)
@@ -66,6 +71,8 @@ class Sandbox:
                     f"auth={state.auth} and grpc={state.grpc}. Take it down first to change that."
                 )
             else:
+                if state.sky_version == environment.NIGHTLY:
+                    nightly.require_isolation()
                 self._start(state)
         return self.status()
 
@@ -74,12 +81,30 @@ class Sandbox:
         state = folder.load(layout)
         controller = nodes.skylet_address(layout, layout.home)
         if not (state.active and controller and server.is_healthy(layout, state)):
-            raise SkySandboxError(f"No sandbox is up in {self.directory}. Start it with `airflow-sky sandbox up`.")
+            raise self._not_up()
         clusters = {node.cluster: address for node in nodes.every(layout) if (address := node.address)}
-        return SandboxStatus(server.url(state), controller, clusters, _read(layout.token))
+        now = conditions.load(layout)
+        return SandboxStatus(
+            server.url(state), controller, clusters, _read(layout.token), now.provision_delay, now.out_of_stock
+        )
+
+    def set(self, *, provision_delay: float | None = None, out_of_stock: str | Iterable[str] | None = None) -> None:
+        """Make machines slow or impossible to get, from now until ``down``. What is left out stays as it is.
+
+        :param provision_delay: The seconds that a new or restarted cluster takes to appear. 0 undoes it.
+        :param out_of_stock: All the accelerators that cannot be had, in any case. An empty list undoes it.
+        """
+        delay = None if provision_delay is None else settings.checked_delay(provision_delay)
+        names = None if out_of_stock is None else settings.checked_accelerators(out_of_stock)
+        if not self._layout.lock.exists():
+            raise self._not_up()
+        with self._lock():
+            if not folder.load(self._layout).active:
+                raise self._not_up()
+            settings.store(self._layout, delay, names)
 
     def preempt(self, cluster: str) -> None:
-        """Take a cluster's machine away without warning, as a cloud takes a spot instance."""
+        """Take a cluster's machines away without warning, as a cloud takes a spot instance."""
         running = {node.cluster: node for node in nodes.every(self._layout) if node.address}
         if cluster not in running:
             raise SkySandboxError(f"No cluster {cluster!r} is running. Running: {', '.join(running) or 'none'}.")
@@ -103,6 +128,9 @@ class Sandbox:
             with self._lock():
                 self._end()
 
+    def _not_up(self) -> SkySandboxError:
+        return SkySandboxError(f"No sandbox is up in {self.directory}. Start it with `airflow-sky sandbox up`.")
+
     def _lock(self) -> contextlib.AbstractContextManager[None]:
         return folder.locked(self._layout.lock, lambda: self._progress("Waiting for another sandbox command to finish"))
 
@@ -110,8 +138,8 @@ class Sandbox:
         layout = self._layout
         if survivors := processes.end(lambda: processes.find(layout)):
             raise SkySandboxError(f"These processes of the sandbox could not be ended: {survivors}.")
-        for secret in (layout.token, layout.admin_password, layout.internal_key):
-            secret.unlink(missing_ok=True)
+        for file in (layout.token, layout.admin_password, layout.internal_key, layout.conditions):
+            file.unlink(missing_ok=True)
         folder.save(layout, folder.State())
 
     def _create(self, state: folder.State) -> None:
@@ -125,13 +153,33 @@ class Sandbox:
             raise
 
     def _start(self, state: folder.State) -> None:
+        for _ in range(_PORT_ATTEMPTS):
+            if self._try_to_start(state):
+                break
+        else:
+            raise SkySandboxError(f"Other programs took the API server's port {_PORT_ATTEMPTS} times as it started.")
+        if state.auth and not self._layout.token.exists():
+            server.create_token(self._layout, state)
+
+    def _try_to_start(self, state: folder.State) -> bool:
+        """Start the API server and the controller skylet. Return False if another program took the port meanwhile."""
         layout = self._layout
-        if not server.is_healthy(layout, state):
-            self._spawn_server(state)
-        skylet = None
-        if not nodes.skylet_address(layout, layout.home):
-            skylet = server.spawn(layout, state, "skylet", layout.skylet_log)
-        server.wait_for("API server", lambda: server.is_healthy(layout, state), layout, state.server_pid, layout.log)
+        with contextlib.ExitStack() as held:
+            if not server.is_healthy(layout, state):
+                self._spawn_server(state, held)
+            skylet = None
+            if not nodes.skylet_address(layout, layout.home):
+                skylet = server.spawn(layout, state, "skylet", layout.skylet_log)
+            server.wait_for(
+                "API server",
+                lambda: server.is_healthy(layout, state) or server.lost_its_port(layout, state),
+                layout,
+                state.server_pid,
+                layout.log,
+            )
+            if server.lost_its_port(layout, state):
+                processes.end(lambda: processes.find(layout, node=""))
+                return False
         if skylet:
             server.wait_for(
                 "controller skylet",
@@ -140,20 +188,19 @@ class Sandbox:
                 skylet,
                 layout.skylet_log,
             )
-        if state.auth and not layout.token.exists():
-            server.create_token(layout, state)
+        return True
 
-    def _spawn_server(self, state: folder.State) -> None:
+    def _spawn_server(self, state: folder.State, held: contextlib.ExitStack) -> None:
         layout = self._layout
         processes.end(lambda: server.server_processes(layout, state))  # Workers outlive a server that crashed.
-        wanted, state.port = state.port, server.free_port(state.port)
+        wanted, state.port = state.port, held.enter_context(ports.reserved(state.port))
         if wanted not in (0, state.port):
             self._progress(f"Port {wanted} is busy; using {state.port}")
             # Controllers know only the old port. The server starts new ones, which take over the running jobs.
             processes.end(lambda: processes.find(layout, node=""))
         self._progress(f"Starting SkyPilot {state.sky_version} in {self.directory}")
         folder.save(layout, state)  # The server's processes read the port from it.
-        state.server_pid = server.spawn(layout, state, "api_server", layout.log)
+        state.server_pid = server.spawn(layout, state, "api_server", layout.log, held.enter_context(ports.reserved()))
         folder.save(layout, state)
 
 

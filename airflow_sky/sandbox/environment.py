@@ -20,6 +20,7 @@ from airflow_sky.sandbox.plugin.layout import PACKAGE, PIP_FOLDER, ROOT_VAR
 
 # The plugin replaces parts of SkyPilot, and only a release that it was checked against is known to stay on loopback.
 SKYPILOT_VERSIONS = ("0.14.1", "0.13.0", "0.12.3")
+NIGHTLY = "nightly"
 
 # SkyPilot starts many interpreters that load no server plugin, and clears PYTHONPATH for them. A .pth file reaches all.
 _LOADER = (
@@ -36,30 +37,61 @@ def cache_directory() -> Path:
 
 def ensure_environment(progress: Callable[[str], None], version: str = SKYPILOT_VERSIONS[0]) -> Path:
     """Return the environment's interpreter, installing SkyPilot first if nobody has."""
-    cache = shell_safe(cache_directory(), "Set AIRFLOW_SKY_CACHE_DIR to another folder.")
-    base = os.path.realpath(sys.executable)
-    requirements: tuple[str, ...] = (f"skypilot=={version}", "grpcio>=1.63", "protobuf>=5.29.6,<7")
-    if version != SKYPILOT_VERSIONS[0]:  # they set no upper bounds, and do not start on these packages' later releases
+    home = _home(version)
+    if not (home / "complete").exists():
+        if version == NIGHTLY:  # It is started only where no package index can be reached.
+            raise SkySandboxError(
+                "SkyPilot's nightly build is not installed. "
+                "Run `python -m airflow_sky.sandbox.install_nightly` first, outside the network namespace."
+            )
+        _install(progress, version)
+    return home / "bin" / "python"
+
+
+def install_nightly(progress: Callable[[str], None]) -> None:
+    """Install the newest nightly build that the package index has, in place of the last one."""
+    _install(progress, NIGHTLY)
+
+
+def nightly_version() -> str | None:
+    """Return the version of the nightly build that is installed, if one is."""
+    found = next(_home(NIGHTLY).glob("lib/python*/site-packages/skypilot_nightly-*.dist-info"), None)
+    return found.stem.partition("-")[2] if found else None
+
+
+def _requirements(version: str) -> tuple[str, ...]:
+    package = "skypilot-nightly" if version == NIGHTLY else f"skypilot=={version}"
+    requirements: tuple[str, ...] = (package, "grpcio>=1.63", "protobuf>=5.29.6,<7")
+    if version in SKYPILOT_VERSIONS[1:]:  # they set no upper bounds, and do not start on these packages' later releases
         requirements += ("fastapi<0.137", "starlette<1.3", "sqlalchemy<2.1")
-    recipe = hashlib.sha256(repr((requirements, _LOADER, base, sys.version)).encode()).hexdigest()[:8]
-    home = cache / f"skypilot-{version}-{recipe}"
-    python, done = home / "bin" / "python", home / "complete"
-    if done.exists():
-        return python
+    return requirements
+
+
+def _home(version: str) -> Path:
+    cache = shell_safe(cache_directory(), "Set AIRFLOW_SKY_CACHE_DIR to another folder.")
+    recipe = repr((_requirements(version), _LOADER, os.path.realpath(sys.executable), sys.version))
+    return cache / f"skypilot-{version}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+
+
+def _install(progress: Callable[[str], None], version: str) -> None:
+    home, nightly = _home(version), version == NIGHTLY
+    cache, done = home.parent, home / "complete"
     cache.mkdir(parents=True, exist_ok=True)
     with locked(cache / "install.lock", lambda: progress("Waiting for another process to install SkyPilot")):
-        if not done.exists():
-            progress(f"Installing SkyPilot {version} into {home} (first use only, about 350 MB)")
-            started = time.monotonic()
-            shutil.rmtree(home, ignore_errors=True)
-            _uv(cache, progress, "venv", "--quiet", "--no-project", "--python", base, str(home))
-            install = ("pip", "install", "--python", str(python))
-            _uv(cache, progress, *install, *requirements)
-            _uv(cache, progress, *install, "--quiet", "--target", str(home / PIP_FOLDER), "pip")
-            (next(home.glob("lib/python*/site-packages")) / "airflow_sky_sandbox.pth").write_text(_LOADER)
-            done.touch()
-            progress(f"Installed SkyPilot in {time.monotonic() - started:.0f} s")
-    return python
+        if done.exists() and not nightly:
+            return
+        progress(f"Installing SkyPilot {version} into {home} ({'' if nightly else 'first use only, '}about 350 MB)")
+        started = time.monotonic()
+        done.unlink(missing_ok=True)
+        shutil.rmtree(home, ignore_errors=True)
+        _uv(cache, progress, "venv", "--quiet", "--no-project", "--python", os.path.realpath(sys.executable), str(home))
+        install = ("pip", "install", "--python", str(home / "bin" / "python"))
+        newest = ("--refresh-package", "skypilot-nightly") if nightly else ()
+        _uv(cache, progress, *install, *newest, *_requirements(version))
+        _uv(cache, progress, *install, "--quiet", "--target", str(home / PIP_FOLDER), "pip")
+        (next(home.glob("lib/python*/site-packages")) / "airflow_sky_sandbox.pth").write_text(_LOADER)
+        done.touch()
+        progress(f"Installed SkyPilot in {time.monotonic() - started:.0f} s")
 
 
 def index_settings(environ: Mapping[str, str]) -> dict[str, str]:

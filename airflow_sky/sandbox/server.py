@@ -17,8 +17,8 @@ import psutil
 
 from airflow_sky.errors import SkySandboxError
 from airflow_sky.sandbox.folder import State
-from airflow_sky.sandbox.plugin import processes
-from airflow_sky.sandbox.plugin.layout import HOST, PACKAGE, Layout, base_environment, write_private
+from airflow_sky.sandbox.plugin import ports, processes
+from airflow_sky.sandbox.plugin.layout import HOST, PACKAGE, QUEUE_PORT_VAR, Layout, base_environment, write_private
 
 _START_SECONDS = 180
 _CONFIG = "jobs:\n  controller:\n    consolidation_mode: true\n"
@@ -29,7 +29,7 @@ def url(state: State) -> str:
 
 
 def free_port(wanted: int) -> int:
-    """``wanted`` if it is free, else any free port."""
+    """``wanted`` if it is free, else any free port. Unlike ``ports.reserved``, it does not hold the port."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -67,13 +67,15 @@ def tool_path() -> str:
     return os.pathsep.join(dict.fromkeys(e for e in entries if os.path.isabs(e) and os.path.realpath(e) not in hidden))
 
 
-def spawn(layout: Layout, state: State, module: str, log: Path) -> int:
+def spawn(layout: Layout, state: State, module: str, log: Path, queue_port: int = 0) -> int:
     """Start one of the plugin's programs in the server's home, with none of the caller's environment."""
     env = base_environment(layout, layout.home, layout.tmp, tool_path()) | {
         "IS_SKYPILOT_SERVER": "true",
         "SKYPILOT_API_SERVER_LOCAL_PORT": str(state.port),
         "SKYPILOT_ENABLE_GRPC": str(int(state.grpc)),
     }
+    if queue_port:
+        env[QUEUE_PORT_VAR] = str(queue_port)
     if state.auth:
         env |= {"ENABLE_BASIC_AUTH": "true", "ENABLE_SERVICE_ACCOUNTS": "true"}
     python = (layout.home / ".sky/python_path").read_text()
@@ -86,16 +88,29 @@ def server_processes(layout: Layout, state: State) -> list[psutil.Process]:
 
 
 def is_healthy(layout: Layout, state: State) -> bool:
+    # Whoever answers on the port must be our server, and not a program that took the port first.
+    if not _listens(layout, state):
+        return False
+    try:
+        return httpx.get(f"{url(state)}/api/health", timeout=30, trust_env=False, verify=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+def lost_its_port(layout: Layout, state: State) -> bool:
+    """Tell whether another program listens where the API server is meant to."""
+    # The second look rules out that the listener was our server, which has just died.
+    return ports.has_listener(state.port) and not _listens(layout, state) and ports.has_listener(state.port)
+
+
+def _listens(layout: Layout, state: State) -> bool:
     if not processes.is_ours(layout, state.server_pid):
         return False
     try:
-        # Whoever answers on the port must be our server, and not a program that took the port first.
-        listeners = psutil.Process(state.server_pid).net_connections("tcp4")
-        if not any(each.status == psutil.CONN_LISTEN and each.laddr[1:] == (state.port,) for each in listeners):
-            return False
-        return httpx.get(f"{url(state)}/api/health", timeout=30, trust_env=False, verify=False).is_success
-    except (httpx.TransportError, psutil.Error):
+        sockets = psutil.Process(state.server_pid).net_connections("tcp4")
+    except psutil.Error:
         return False
+    return any(each.status == psutil.CONN_LISTEN and each.laddr[1:] == (state.port,) for each in sockets)
 
 
 def wait_for(what: str, ready: Callable[[], object], layout: Layout, pid: int, log: Path) -> None:

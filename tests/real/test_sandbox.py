@@ -39,7 +39,7 @@ def test_a_job_written_for_gpus_runs_and_is_told_what_was_ignored(raw):
 @pytest.mark.parametrize(
     ("task", "named"),
     [
-        ({"num_nodes": 2}, "several nodes"),
+        ({"num_nodes": 33}, "more than 32 nodes"),
         ({"file_mounts": {"~/data": {"name": "checkpoints", "mode": "MOUNT"}}}, "a bucket mount .*~/data"),
         ({"envs": {"FROM": "s3://corpus"}, "file_mounts": {"~/data": "$FROM"}}, "a bucket mount .*~/data"),
         ({"file_mounts": {"/data": "."}}, "a mount at an absolute path .*/data"),

@@ -1,13 +1,15 @@
 """Virtual environments with other releases of Airflow, Python and our dependencies."""
 
+import fcntl
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import uv
 
-from airflow_sky.sandbox.environment import SKYPILOT_VERSIONS, index_settings
+from airflow_sky.sandbox.environment import NIGHTLY, SKYPILOT_VERSIONS, index_settings, nightly_version
 from tests.support.pythons import find_python
 
 PROJECT = Path(__file__).parents[2]
@@ -23,7 +25,9 @@ RECIPES = {
 
 
 def sky_release():
-    return os.environ.get("AIRFLOW_SKY_SANDBOX_VERSION") or SKYPILOT_VERSIONS[0]
+    """Return the version that the sandbox's server reports. A nightly's, 1.0.0.devN, sorts after the releases."""
+    chosen = os.environ.get("AIRFLOW_SKY_SANDBOX_VERSION") or SKYPILOT_VERSIONS[0]
+    return nightly_version() if chosen == NIGHTLY else chosen
 
 
 def run_uv(*arguments, cwd=None):
@@ -40,3 +44,11 @@ def environment(name, folder):
     ours = ("--requirements", PROJECT / "pyproject.toml", "--editable", PROJECT)  # the first makes them direct
     run_uv("pip", "install", "--quiet", "--python", folder, *ours, *_DATABASE, *arguments)
     return folder / "bin"
+
+
+def start_loopback():
+    """Switch on the loopback interface, which is off in a new network namespace."""
+    set_interface_flags, up = 0x8914, 1
+    request = b"lo".ljust(16, b"\0") + up.to_bytes(2, sys.byteorder)
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, set_interface_flags, request.ljust(40, b"\0"))

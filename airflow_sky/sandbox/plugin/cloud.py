@@ -82,8 +82,8 @@ class Sandbox(clouds.Cloud):  # type: ignore[misc]
 
     accelerators_to_hourly_cost = get_egress_cost = instance_type_to_hourly_cost
 
-    def make_deploy_resources_variables(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {"region": _REGION, "custom_resources": None}
+    def make_deploy_resources_variables(self, resources: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {"region": _REGION, "custom_resources": None, "accelerator_names": list(resources.accelerators or ())}
 
 
 registry.CLOUD_REGISTRY.register(Sandbox)

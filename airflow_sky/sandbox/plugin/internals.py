@@ -5,6 +5,7 @@ Importing this module makes the changes. ``hooks`` imports it as soon as any int
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hmac
 import importlib
@@ -26,14 +27,15 @@ from sky.setup_files import dependencies
 from sky.skylet import constants
 from sky.utils import accelerator_registry, command_runner, common_utils, controller_utils
 
-from . import cloud, codegen, provisioner, runner, shortcuts, tasks
+from . import cloud, codegen, ports, provisioner, runner, shortcuts, tasks
 from .hooks import after
-from .layout import HOST, IGNORED_VAR, NODE_VAR, Layout
+from .layout import HOST, IGNORED_VAR, NODE_VAR, QUEUE_PORT_VAR, Layout
 from .nodes import Node
 
 _LAYOUT = Layout.current()
 _RELEASE = tuple(map(int, sky.__version__.split(".")[:2]))
 _KEY_HEADER = "X-Sandbox-Key"
+_HELD_PORTS = contextlib.ExitStack()
 
 
 def _set(owner: Any, **values: Any) -> None:
@@ -146,9 +148,8 @@ async def _connected() -> None:
 
 
 def _free_port(start_port: int) -> int:
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return int(probe.getsockname()[1])
+    """Choose a port for a pool's controller, and keep it from others for as long as this process lives."""
+    return _HELD_PORTS.enter_context(ports.reserved())
 
 
 def _resolve_loopback_only(original: Any, host: Any, *args: Any, **kwargs: Any) -> Any:
@@ -193,11 +194,15 @@ def _await_server(*args: Any, **kwargs: Any) -> None:
 
 
 _set(server_common, _start_api_server=_await_server)
-if _RELEASE < (0, 14):  # These know only ports 46580 and 50011, where the user's own server may be.
+if _RELEASE < (0, 14):  # These know only port 46580, where the user's own server may be.
     _URL = f"http://{HOST}:{_port()}"
     _set(server_common, DEFAULT_SERVER_URL=_URL, AVAILABLE_LOCAL_API_SERVER_URLS=[_URL])
     _set(server_common, get_server_url=functools.cache(_returns(_URL)))  # Callers clear its cache.
-    _set_in("sky.server.requests.queues.mp_queue", DEFAULT_QUEUE_MANAGER_PORT=20_000 + _port() % 10_000)
+if _QUEUE_PORT := int(os.environ.get(QUEUE_PORT_VAR, 0)):  # SkyPilot's own choice may be taken, and it tries no other.
+    _QUEUES = "sky.server.requests.queues.mp_queue"
+    _set_in(_QUEUES, DEFAULT_QUEUE_MANAGER_PORT=_QUEUE_PORT)
+    if _RELEASE >= (0, 14):
+        _set_in(_QUEUES, get_queue_manager_port=_returns(_QUEUE_PORT))
 if _LAYOUT.internal_key.exists() and NODE_VAR not in os.environ:
     _KEY = _LAYOUT.internal_key.read_text()
     _wrap(service_account_auth, "get_service_account_headers")(lambda original: original() | {_KEY_HEADER: _KEY})

@@ -15,6 +15,8 @@ ROOT_VAR = "AIRFLOW_SKY_SANDBOX"
 NODE_VAR = "AIRFLOW_SKY_SANDBOX_NODE"
 # In a job: the keys of its `resources` that had no effect.
 IGNORED_VAR = "AIRFLOW_SKY_SANDBOX_IGNORED"
+# In the API server: the port of its request queue.
+QUEUE_PORT_VAR = "AIRFLOW_SKY_SANDBOX_QUEUE_PORT"
 
 
 class Layout:
@@ -29,6 +31,7 @@ class Layout:
         self.lib = self.run / "lib"
         self.log = self.run / "server.log"
         self.skylet_log = self.run / "controller-skylet.log"
+        self.conditions = self.run / "conditions.json"
         self.token = self.run / "token"
         self.admin_password = self.run / "admin-password"
         self.internal_key = self.run / "internal-key"

@@ -1,9 +1,14 @@
-"""A node: a folder that serves as a machine's home, a skylet, and whatever that skylet runs."""
+"""A node: a folder that serves as a machine's home, and whatever runs in it.
+
+A cluster's head has the skylet. Its workers have their folders inside the head's, and their processes carry the
+head's mark, so whatever stops or destroys one node does so to all.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import random
 import shutil
 import sys
 import time
@@ -12,7 +17,7 @@ import venv
 from pathlib import Path
 
 from . import processes
-from .layout import HOST, NODE_VAR, PACKAGE, PIP_FOLDER, Layout, base_environment
+from .layout import HOST, NODE_VAR, PACKAGE, PIP_FOLDER, Layout, base_environment, write_private
 
 _BOOT_SECONDS = 300
 
@@ -27,19 +32,43 @@ def skylet_address(layout: Layout, home: Path) -> str | None:
 
 
 def every(layout: Layout) -> list[Node]:
+    """List the head of each cluster."""
     return [Node(layout, path.parent.name) for path in sorted(layout.nodes.glob("*/cluster"))]
 
 
-class Node:
-    """``name`` is the cluster's name on the cloud, which SkyPilot makes from its name and its user."""
+def _new_ips(layout: Layout, count: int) -> list[str]:
+    """Choose loopback addresses for a cluster's nodes, in a block that no other cluster has if one is left."""
+    if count == 1:
+        return [HOST]
+    blocks = {f"127.0.{number}" for number in range(2, 255)}
+    block = random.choice(list(blocks - {head.ips[0].rpartition(".")[0] for head in every(layout)} or blocks))
+    return [f"{block}.{10 + index}" for index in range(count)]  # Of one length, since SkyPilot sorts them as text.
 
-    def __init__(self, layout: Layout, name: str) -> None:
+
+class Node:
+    """``name`` is the cluster's name on the cloud, which SkyPilot makes from its name and its user. The head is 0."""
+
+    def __init__(self, layout: Layout, name: str, index: int = 0) -> None:
         self.layout = layout
         self.name = name
+        self.index = index
+        self.role = f"worker{index}" if index else "head"
         self.folder = layout.nodes / name
-        self.home = self.folder / "home"
-        self.tmp = self.folder / "tmp"
+        self.disk = self.folder / self.role if index else self.folder
+        self.home = self.disk / "home"
+        self.tmp = self.disk / "tmp"
         self._stopped = self.folder / "stopped"
+
+    def sibling(self, index: int) -> Node:
+        return Node(self.layout, self.name, index)
+
+    @property
+    def ips(self) -> list[str]:
+        """The address of each of the cluster's nodes."""
+        try:
+            return (self.folder / "ips").read_text().split()
+        except OSError:
+            return [HOST]
 
     @property
     def cluster(self) -> str:
@@ -50,7 +79,8 @@ class Node:
 
     @property
     def address(self) -> str | None:
-        return skylet_address(self.layout, self.home)
+        """Where the cluster's skylet listens, if the cluster is running."""
+        return skylet_address(self.layout, self.sibling(0).home)
 
     @property
     def is_stopped(self) -> bool:
@@ -59,14 +89,27 @@ class Node:
     def environment(self) -> dict[str, str]:
         return base_environment(self.layout, self.home, self.tmp, os.environ["PATH"]) | {NODE_VAR: self.name}
 
-    def boot(self, cluster: str, files: dict[str, str]) -> None:
-        """Start the node, on the disk that it had if it was stopped. ``files`` are written into its home."""
-        if not self.is_stopped:
-            self.destroy()
-            for folder in (self.tmp, *(self.home / name for name in (".sky/sky_app", "sky_workdir", "sky_logs"))):
+    def boot(self, cluster: str, files: dict[str, str], count: int = 1) -> None:
+        """Start a head and its workers, on their old disks if they were stopped. ``files`` go into the head's home."""
+        resuming = self.is_stopped
+        try:
+            if not resuming:
+                self._create_disks(cluster, count)
+            self._start_skylet(cluster, files)
+        except BaseException:  # Also a cancel. SkyPilot would not know that a half-started cluster needs ending.
+            (self.stop if resuming else self.destroy)()
+            raise
+
+    def _create_disks(self, cluster: str, count: int) -> None:
+        self.destroy()
+        for node in map(self.sibling, range(count)):
+            for folder in (node.tmp, *(node.home / name for name in (".sky/sky_app", "sky_workdir", "sky_logs"))):
                 folder.mkdir(parents=True)
-            (self.folder / "cluster").write_text(cluster)
-            self._create_python()
+            node._create_python()
+        write_private(self.folder / "ips", "\n".join(_new_ips(self.layout, count)))
+        (self.folder / "cluster").write_text(cluster)
+
+    def _start_skylet(self, cluster: str, files: dict[str, str]) -> None:
         for name, text in files.items():
             (self.home / name).parent.mkdir(parents=True, exist_ok=True)
             (self.home / name).write_text(text)

@@ -45,10 +45,10 @@ def copy_or_fail(source: str | Path, target: str | Path) -> None:
 
 
 class NodeRunner(command_runner.LocalProcessCommandRunner):  # type: ignore[misc]
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, index: int = 0) -> None:
         super().__init__()
-        self.node = (name,)
-        self._node = Node(Layout.current(), name)
+        self._node = Node(Layout.current(), name, index)
+        self.node = (name, self._node.role) if index else (name,)
 
     def run(self, cmd: str | list[str], **options: Any) -> Any:
         if not self._node.address:
@@ -77,6 +77,6 @@ class NodeRunner(command_runner.LocalProcessCommandRunner):  # type: ignore[misc
     def _path(self, remote: str) -> Path:
         relative = localise(self._node, os.fspath(remote)).removeprefix("~/")
         path = Path(os.path.normpath(self._node.home / relative))
-        if not path.is_relative_to(self._node.folder):
+        if not path.is_relative_to(self._node.disk):
             raise exceptions.NotSupportedError(f"The sandbox cannot use {remote}, which is outside the node's home.")
         return path

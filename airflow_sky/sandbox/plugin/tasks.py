@@ -6,6 +6,7 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+MOST_NODES = 32
 # Removed before SkyPilot reads them, since it would look them up in a cloud's catalog or ask for its credentials.
 DROPPED = frozenset(
     {"infra", "cloud", "region", "zone", "instance_type", "image_id", "accelerator_args", "ports"}
@@ -23,8 +24,8 @@ def ignored(task: Mapping[str, Any]) -> list[str]:
 def refusals(task: Mapping[str, Any]) -> list[str]:
     """What the task needs that the sandbox cannot give. What is merely malformed is left for SkyPilot to report."""
     found = []
-    if isinstance(nodes := task.get("num_nodes"), int) and nodes > 1:
-        found.append(f"several nodes (num_nodes: {nodes})")
+    if isinstance(nodes := task.get("num_nodes"), int) and nodes > MOST_NODES:
+        found.append(f"more than {MOST_NODES} nodes (num_nodes: {nodes})")
     mounts = task.get("file_mounts")
     for target, source in mounts.items() if isinstance(mounts, dict) else ():
         if isinstance(source, dict) or "://" in str(source):

@@ -1,0 +1,48 @@
+"""Checks what ``Sandbox.set`` is given, and stores it where the running plugin looks."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterable
+
+from airflow_sky.errors import SkySandboxError
+from airflow_sky.sandbox.plugin import conditions
+from airflow_sky.sandbox.plugin.layout import PACKAGE, Layout
+
+_LONGEST_DELAY = 7 * 24 * 3600
+
+
+def checked_delay(seconds: object) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds <= _LONGEST_DELAY:
+        raise SkySandboxError(
+            f"The provision delay must be a number of seconds from 0 to {_LONGEST_DELAY}, and not {seconds!r}."
+        )
+    return seconds
+
+
+def checked_accelerators(given: object) -> tuple[str, ...]:
+    """Return the names, each once, as they were first spelled."""
+    names: dict[str, str] = {}
+    for name in given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]:
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+            raise SkySandboxError(
+                f"{name!r} is not an accelerator's name. Give each name by itself and with no count, such as H100."
+            )
+        names.setdefault(name.lower(), name)
+    return tuple(names.values())
+
+
+def store(layout: Layout, delay: float | None, out_of_stock: tuple[str, ...] | None) -> None:
+    """Change the values that are not None. The caller holds the sandbox's lock."""
+    if not (layout.lib / PACKAGE / "conditions.py").exists():
+        raise SkySandboxError(
+            f"The sandbox in {layout.root} was started by an older airflow-sky, and cannot honour `set`. "
+            "Run `airflow-sky sandbox down` and then `up`, which also forgets its jobs."
+        )
+    current = conditions.load(layout)
+    if delay is not None:
+        current = dataclasses.replace(current, provision_delay=delay)
+    if out_of_stock is not None:
+        current = dataclasses.replace(current, out_of_stock=out_of_stock)
+    conditions.save(layout, current)
