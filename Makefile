@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test test-full test-versions lint unit bench stubs programs programs-full clean
+.PHONY: demo test test-full test-stock stock-up stock-down test-versions lint unit bench stubs programs programs-full programs-stock clean
 
 demo: .venv/demo.stamp
 	$(BIN)/airflow-sky demo $(ARGS)
@@ -12,14 +12,29 @@ test: lint programs
 
 test-full: lint programs-full
 	$(BIN)/pytest $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-stock)
 	$(if $(ARGS),,$(MAKE) test-versions)
+
+# SkyPilot with its own SSH runner, rsync and Ray, in namespaces that need root. While `make stock-up` keeps a rig
+# in another terminal, `make test-stock RIG=enter` uses that one.
+RIG ?= run
+test-stock: programs-stock .venv/dev.stamp
+	$(BIN)/python -m tests.stock.rig $(RIG) $(BIN)/pytest -o testpaths=tests/stock -o norecursedirs=rig $(ARGS)
+
+stock-up: programs-stock .venv/dev.stamp
+	$(BIN)/python -m tests.stock.rig up
+
+stock-down:
+	$(BIN)/python -m tests.stock.rig down
 
 # Each pair is a recipe of tests/support/environments.py and a SkyPilot release.
 VERSIONS ?= 3.3:0.14.1 3.1:0.13.0 2.11:0.12.3 floors:0.14.1
+NIGHTLY ?= yes
 test-versions: .venv/dev.stamp programs-full
 	set -e; for pair in $(VERSIONS); do \
 		AIRFLOW_SKY_TEST_AIRFLOW=$${pair%:*} AIRFLOW_SKY_SANDBOX_VERSION=$${pair#*:} $(BIN)/pytest @tests/versions.txt $(ARGS); \
 	done
+	$(if $(NIGHTLY),tests/run-nightly $(ARGS))
 
 unit: .venv/dev.stamp
 	$(BIN)/pytest tests/unit $(ARGS)
@@ -47,6 +62,10 @@ programs:
 
 programs-full:
 	tests/install-programs full
+
+programs-stock:
+	@[ "$$(id -u)" = 0 ] || { echo "The stock tier needs root: it makes network, PID and mount namespaces." >&2; exit 1; }
+	tests/install-programs stock
 
 clean:
 	rm -rf .venv build dist *.egg-info

@@ -1,0 +1,53 @@
+"""Installs the one environment that the API server and every node share."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+
+import uv
+
+from airflow_sky.sandbox.environment import cache_directory, index_settings
+from tests.stock.rig.plugin.layout import LIB, PACKAGE, RIG_VAR
+
+_REQUIREMENTS = (
+    "skypilot==0.14.1",
+    # What SkyPilot installs on a node.
+    *("ray[default]==2.9.3", "click<8.3.0", "setuptools<70", "grpcio", "protobuf"),
+    # The bucket and its clients.
+    *("moto[s3]", "flask", "flask-cors", "boto3", "awscli"),
+)
+# Nodes run as another user, so the interpreter must not be in anyone's home. Ray 2.9.3 has no wheel for a later one.
+_PYTHONS = ("python3.11", "python3.10")
+_LOADER = f"import os, sys; os.environ.get({RIG_VAR!r}) and (sys.path.append('{LIB}'), __import__('{PACKAGE}.load'))\n"
+
+
+def install():
+    """Return the environment's folder, making it first if need be."""
+    base = next(filter(None, (shutil.which(name, path="/usr/bin:/usr/local/bin") for name in _PYTHONS)), None)
+    if not base:
+        sys.exit(f"The stock tier needs {' or '.join(_PYTHONS)} in /usr/bin or /usr/local/bin, for SkyPilot's Ray.")
+    cache = cache_directory()
+    home = cache / f"stock-{hashlib.sha256(repr((_REQUIREMENTS, _LOADER, base)).encode()).hexdigest()[:8]}"
+    if (home / "complete").exists():
+        return home
+    print(f"Installing SkyPilot and Ray into {home}", flush=True)
+    shutil.rmtree(home, ignore_errors=True)
+    env = {name: value for name, value in os.environ.items() if name not in ("UV_CONSTRAINT", "UV_OVERRIDE")}
+    env |= index_settings(env) | {"UV_CACHE_DIR": str(cache / "uv")}
+
+    def run(*command):
+        subprocess.run(command, env=env, cwd="/", check=True, umask=0o022, stdout=subprocess.DEVNULL)
+
+    python = home / "bin/python"
+    run(uv.find_uv_bin(), "venv", "--quiet", "--no-project", "--relocatable", "--python", base, home)
+    # Copies, since Ray is then patched. Compiled, since nodes cannot write bytecode.
+    options = ("--quiet", "--link-mode=copy", "--compile-bytecode", "--python", python)
+    run(uv.find_uv_bin(), "pip", "install", *options, *_REQUIREMENTS)
+    [packages] = home.glob("lib/python*/site-packages")
+    run(python, packages / "sky/skylet/ray_patches/apply_patches.py", "--ray-version", "2.9.3")
+    run(python, "-m", "compileall", "-qq", packages / "ray/_private", packages / "ray/autoscaler")
+    (packages / "stock_rig.pth").write_text(_LOADER)
+    (home / "complete").touch()
+    return home

@@ -1,0 +1,35 @@
+"""Stands in for a node's Python. It hands SkyPilot's short commands to `warm_server`, and the rest to a real one.
+
+Each short command would spend seconds on its imports. Drivers, log readers, skylets and Ray's daemons are not short.
+"""
+
+import marshal
+import os
+import socket
+import sys
+
+SOCKET = "/tmp/warm.sock"
+
+
+def is_short(arguments):
+    match arguments:
+        case ["-c", code]:
+            return "sky" in code and "tail_logs" not in code and "stream_" not in code
+        case ["-m", "sky.skylet.attempt_skylet"] | [_, "status" | "stop"]:
+            return True
+    return False
+
+
+def main():
+    arguments = sys.argv[2:] if sys.argv[1:2] == ["-u"] else sys.argv[1:]
+    with socket.socket(socket.AF_UNIX) as server:
+        if is_short(arguments) and server.connect_ex(SOCKET) == 0:
+            socket.send_fds(server, [b"."], [0, 1, 2])
+            server.sendall(marshal.dumps((arguments, dict(os.environ), os.getcwd())))
+            server.shutdown(socket.SHUT_WR)
+            sys.exit((server.recv(1) or b"\x01")[0])
+    os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()
