@@ -6,6 +6,7 @@ Importing this module makes the changes. ``hooks`` imports it as soon as any int
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import hmac
 import importlib
@@ -128,6 +129,16 @@ def _set_accelerators(original: Any, resources: Any, *args: Any) -> None:
     chosen, resources._cloud = resources._cloud, sky.clouds.Kubernetes()
     original(resources, *args)
     resources._cloud = chosen
+
+
+@_wrap(backends.CloudVmRayBackend, "check_resources_fit_cluster")
+def _choose_candidate(original: Any, backend: Any, handle: Any, task: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a task as the candidate that its cluster was launched for. All fit, and SkyPilot would take the first."""
+    launched = [each for each in task.resources if each.accelerators == handle.launched_resources.accelerators]
+    if launched:
+        task = copy.copy(task)
+        task.resources = launched
+    return original(backend, handle, task, *args, **kwargs)
 
 
 _set(sky.Resources, less_demanding_than=_returns(True), __sub__=lambda total, used: total)
