@@ -12,7 +12,7 @@ from sky.provision import instance_setup
 from sky.server import common as server_common
 from sky.setup_files import dependencies
 from sky.skylet import constants
-from sky.utils import controller_utils, lock_events, yaml_utils
+from sky.utils import controller_utils, lock_events, subprocess_utils, yaml_utils
 from sky_sandbox.hooks import after
 
 from . import cloud, layout, provisioner
@@ -86,6 +86,8 @@ after("sky.server.version_check")(lambda module: _set(module, get_latest_version
 
 _set(server_common, API_SERVER_CMD=f"-m {layout.PACKAGE}.api_server", WAIT_APISERVER_START_TIMEOUT_SEC=300)
 _set(controller_utils, get_number_of_jobs_controllers=_returns(1), _get_number_of_services=_returns(4))
+if "IS_SKYPILOT_SERVER" in os.environ:  # It would start an interpreter beside each `ssh`, in case the server dies.
+    _set(subprocess_utils, kill_process_daemon=_returns(None))
 
 
 @after("sky.server.config")

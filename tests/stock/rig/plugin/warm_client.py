@@ -15,7 +15,7 @@ def is_short(arguments):
     match arguments:
         case ["-c", code]:
             return "sky" in code and "tail_logs" not in code and "stream_" not in code
-        case ["-m", "sky.skylet.attempt_skylet"] | [_, "status" | "stop"]:
+        case ["-m", "sky.skylet.attempt_skylet"] | [_, "status" | "stop", *_]:
             return True
     return False
 

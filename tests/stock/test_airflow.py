@@ -1,0 +1,58 @@
+"""What needs a real Airflow: a trigger's live log, and the reaper's view of task instances."""
+
+import uuid
+from types import SimpleNamespace
+
+import pytest
+
+from tests.stock.case import shared_folder
+from tests.stock.rig.control import CONTROLLER
+from tests.stock.rig.plugin import layout
+from tests.support.airflow import Airflow
+from tests.support.case import Case
+from tests.support.postgres import database
+
+pytestmark = pytest.mark.side_by_side
+
+
+@pytest.fixture(scope="module")
+def new_case(rig, warm, tmp_path_factory):
+    rig.start_controller()
+    server = SimpleNamespace(status=lambda: SimpleNamespace(url=layout.API_URL))
+    with database() as url:
+        airflow = Airflow(tmp_path_factory.mktemp("airflow"), url, layout.API_URL, skylet="127.0.0.1")
+        try:
+            airflow.up()
+            # DAG ids are new each time, since a kept rig still has the jobs of earlier runs.
+            yield lambda title: Case(name := f"dag_{uuid.uuid4().hex[:8]}", airflow, server, shared_folder(name))
+        finally:
+            airflow.down()
+
+
+def test_a_deferred_task_shows_its_log_while_the_job_runs(case):
+    run = case.script("echo before", "echo after; echo ::sky-result::5", hold=True)
+    case.start(spec={"run": run}, deferrable=True, logs="live")
+    case.wait_for_state("deferred")
+    case.wait_for_runs()
+    case.wait_for_log(") before")
+    assert (case.state(), case.output()) == ("deferred", ["before"])
+    case.release()
+    assert (case.wait_for_end(), case.output(), case.xcom()["result"]) == ("success", ["before", "after"], 5)
+
+
+def test_the_reaper_cancels_the_jobs_of_killed_tasks(case):
+    case.start_dag(f"""
+        common = dict(spec={ {"run": case.script(hold=True)}!r}, logs="off")
+        jobs = [SkyJobOperator(task_id="job", **common), SkyClusterJobOperator(task_id="on", cluster="warm", **common)]
+        jobs >> SkyReapOperator(task_id="reap", cancel=True, trigger_rule="all_done")
+    """)
+    case.wait_for_runs(2)
+    for task in ("job", "on"):
+        case.signal_worker("SIGKILL", task=task)
+    assert case.wait_for_end("reap") == "success"
+    reaped = {(it["task_id"], it["cluster"], it["cancelled"]) for it in case.xcom(task="reap")}
+    assert reaped == {("job", None, True), ("on", "warm", True)}
+    on_warm = case.raw.call("/queue", cluster_name="warm", all_users=True)
+    assert (set(case.statuses()), max(on_warm, key=lambda job: job["job_id"])["status"]) == ({"CANCELLED"}, "CANCELLED")
+    asked = [it.json()["cluster_name"] for it in case.proxy.seen if it.route in ("/queue", "/cancel")]
+    assert not any(CONTROLLER in name for name in asked)

@@ -1,0 +1,82 @@
+"""A jobs controller that is up, but locked, slow to take a job, or out of reach."""
+
+import pytest
+from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
+
+from airflow_sky.errors import SkyError
+from airflow_sky.hooks import SkyHook
+from airflow_sky.operators import SkyJobOperator, SkyPoolApplyOperator, SkyPoolDownOperator, SkyReapOperator
+from airflow_sky.sensors import SkyPoolSensor
+from tests.stock.rig.control import CONTROLLER
+from tests.support.tasks import context
+
+QUEUE = "/jobs/queue/v2"
+
+
+@pytest.fixture(autouse=True)
+def _controller(rig):
+    rig.start_controller()
+
+
+def test_a_launch_that_meets_the_controllers_lock_runs_once(alone, rig):
+    def attempt(number):
+        task = alone.task(SkyJobOperator, spec={"run": alone.script("echo ::sky-result::1")})
+        return alone.start(task, run_id=alone.name, try_number=number, max_tries=1)
+
+    with rig.controller_locked():
+        task = attempt(1)
+        alone.wait_for(lambda: rig.launch_is_waiting() and alone.rows(), "the launch to meet the lock", task)
+    first = task.result()
+    extra = [row["status"] for row in alone.rows() if row["job_id"] != first["job_id"]]
+    second = attempt(2).result()
+    assert (second["job_id"], second["result"], len(alone.runs)) == (first["job_id"], 1, 1)
+    assert set(extra) == {"CANCELLED"}
+
+
+def test_a_retry_attaches_to_a_job_that_is_still_inactive(alone, rig):
+    options = {"spec": {"run": alone.script()}, "deferrable": True}
+    with rig.new_jobs_inactive():
+        with pytest.raises(TaskDeferred):  # and its trigger never runs
+            alone.log(alone.task(SkyJobOperator, **options)).execute(context(alone.name, max_tries=1))
+        [row] = alone.wait_for(alone.rows, "the job's row")
+        assert (row["status"], row["schedule_state"]) == ("PENDING", "INACTIVE")
+        looks = len(alone.sent(QUEUE))
+        retry = alone.start(alone.task(SkyJobOperator, **options), run_id=alone.name, try_number=2, max_tries=1)
+        alone.wait_for(lambda: len(alone.sent(QUEUE)) >= looks + 4, "the retry to look at the job", retry)
+    assert retry.result()["job_id"] == row["job_id"]
+    assert (len(alone.sent("/jobs/launch")), alone.sent("/jobs/cancel"), len(alone.runs)) == (1, [], 1)
+    assert not any(body.get("refresh") for body in alone.sent(QUEUE, "/jobs/logs"))
+
+
+@pytest.fixture(scope="class")
+def pool(rig):
+    """The name of a pool, which is taken down afterwards unless a test has done so."""
+    yield "pool"
+    if rig.raw.pools("pool"):
+        rig.raw.call("/jobs/pool_down", pool_names=["pool"])
+
+
+class TestAPool:
+    @pytest.fixture(autouse=True)
+    def _applied(self, alone, pool):
+        alone.run(SkyPoolApplyOperator, sky_pool=pool, spec={"setup": "echo loaded > ~/model"}, workers=1)
+
+    def test_the_reaper_leaves_the_controllers_cluster_alone(self, alone):
+        assert alone.run(SkyReapOperator, cancel=True) == []
+        assert [body for body in alone.sent("/queue", "/cancel") if CONTROLLER in body["cluster_name"]] == []
+
+    def test_is_not_gone_while_its_controller_is_unreachable(self, alone, rig, pool, monkeypatch):
+        monkeypatch.setenv("AIRFLOW__SKYPILOT__RETRY_TIMEOUT", "10")
+        with rig.controller_unreachable(), pytest.raises((SkyError, AirflowFailException)):
+            alone.run(SkyPoolDownOperator, sky_pool=pool)
+        assert "is gone" not in alone.log.text
+        assert len(rig.raw.pools(pool)) == 1
+
+    def test_runs_ranks_on_its_worker_and_goes_down(self, alone, rig, pool):
+        assert alone.run(SkyPoolSensor, sky_pool=pool, deferrable=True) == 1
+        spec = {"run": alone.script('echo "::sky-result::[$SKYPILOT_JOB_RANK, \\"$(cat ~/model)\\"]"')}
+        result = alone.run(SkyJobOperator, spec=spec, sky_pool=pool, num_jobs=2)
+        assert (result["results"], len(set(alone.runs))) == ([[0, "loaded"], [1, "loaded"]], 1)
+        worker = rig.cluster_of(alone.runs[0])
+        alone.run(SkyPoolDownOperator, sky_pool=pool)
+        assert (SkyHook(alone.conn_id).pool_status(pool), rig.on_cloud(worker)) == ([], None)
