@@ -16,11 +16,11 @@ pytestmark = pytest.mark.side_by_side
 
 
 @pytest.fixture(scope="module")
-def new_case(rig, warm, tmp_path_factory):
+def new_case(rig, warm):
     rig.start_controller()
     server = SimpleNamespace(status=lambda: SimpleNamespace(url=layout.API_URL))
     with database() as url:
-        airflow = Airflow(tmp_path_factory.mktemp("airflow"), url, layout.API_URL, skylet="127.0.0.1")
+        airflow = Airflow(shared_folder(f"airflow_{uuid.uuid4().hex[:8]}"), url, layout.API_URL, skylet="127.0.0.1")
         try:
             airflow.up()
             # DAG ids are new each time, since a kept rig still has the jobs of earlier runs.

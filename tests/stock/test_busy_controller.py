@@ -1,5 +1,7 @@
 """A jobs controller that is up, but locked, slow to take a job, or out of reach."""
 
+from contextlib import ExitStack
+
 import pytest
 from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 
@@ -23,9 +25,13 @@ def test_a_launch_that_meets_the_controllers_lock_runs_once(alone, rig):
         task = alone.task(SkyJobOperator, spec={"run": alone.script("echo ::sky-result::1")})
         return alone.start(task, run_id=alone.name, try_number=number, max_tries=1)
 
-    with rig.controller_locked():
-        task = attempt(1)
-        alone.wait_for(lambda: rig.launch_is_waiting() and alone.rows(), "the launch to meet the lock", task)
+    # A launch takes the lock before it writes its row, and again after. Only the second meeting leaves a row behind.
+    with ExitStack() as locked:
+        with rig.command_held("set_job_info_without_job_id") as reached:
+            task = attempt(1)
+            alone.wait_for(reached, "the launch to write its row", task)
+            locked.enter_context(rig.controller_locked())
+        alone.wait_for(rig.launch_is_waiting, "the launch to meet the lock", task)
     first = task.result()
     extra = [row["status"] for row in alone.rows() if row["job_id"] != first["job_id"]]
     second = attempt(2).result()
@@ -35,7 +41,7 @@ def test_a_launch_that_meets_the_controllers_lock_runs_once(alone, rig):
 
 def test_a_retry_attaches_to_a_job_that_is_still_inactive(alone, rig):
     options = {"spec": {"run": alone.script()}, "deferrable": True}
-    with rig.new_jobs_inactive():
+    with rig.command_held("-m sky.jobs.scheduler"):
         with pytest.raises(TaskDeferred):  # and its trigger never runs
             alone.log(alone.task(SkyJobOperator, **options)).execute(context(alone.name, max_tries=1))
         [row] = alone.wait_for(alone.rows, "the job's row")

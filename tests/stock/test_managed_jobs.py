@@ -82,8 +82,10 @@ def test_sensors_and_a_cancel_go_through_the_controllers_skylet(case):
 
     assisted = case.connect("both", conn_type="skypilot", host=case.proxy.url, extra={"controller_conn_id": skylet})
     before = len(case.sent("/jobs/queue/v2"))
-    sensor = case.start(case.task(SkyJobStatusSensor, job_id=job, target_statuses=["CANCELLED"], sky_conn_id=assisted))
+    wanted = {"job_id": job, "target_statuses": ["CANCELLED"], "poke_interval": 1, "deferrable": True}
+    sensor = case.start(case.task(SkyJobStatusSensor, sky_conn_id=assisted, **wanted))
     case.wait_for(lambda: len(case.sent("/jobs/queue/v2")) > before, "the sensor's first look", sensor)
     assert case.run(SkyCancelOperator, job_id=job, sky_conn_id=skylet, managed=True) == [job["job_id"]]
-    assert (sensor.result()["status"], len(case.sent("/jobs/queue/v2")) - before) == ("CANCELLED", 1)
+    assert sensor.result()["status"] == "CANCELLED"
+    assert len(case.sent("/jobs/queue/v2")) - before <= 2  # The task and its trigger each ask the API server once.
     assert SkyHook(case.conn_id).queue([job["job_id"]])[0]["status"] == "CANCELLED"

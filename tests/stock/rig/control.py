@@ -114,12 +114,15 @@ class Rig:
                 fcntl.flock(lock, fcntl.LOCK_UN)
 
     @contextlib.contextmanager
-    def new_jobs_inactive(self):
-        layout.HOLD_SCHEDULER.touch()
+    def command_held(self, part):
+        """Make SkyPilot's commands on nodes wait if they have `part` in them. Yield a test of whether one has come."""
+        reached = layout.HOLD.with_suffix(".reached")
+        reached.unlink(missing_ok=True)
+        layout.HOLD.write_text(part)
         try:
-            yield
+            yield reached.exists
         finally:
-            layout.HOLD_SCHEDULER.unlink()
+            layout.HOLD.unlink()
 
     def _refresh_controller_until(self, status):
         body = {"cluster_names": [self._record(CONTROLLER)["name"]], "all_users": True, "refresh": "FORCE"}

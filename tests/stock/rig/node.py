@@ -90,7 +90,7 @@ class Node:
             "UsePAM": "no",
             "AllowUsers": layout.USER,
             "AuthenticationMethods": "publickey",
-            "KexAlgorithms": "curve25519-sha256",
+            "KexAlgorithms": "curve25519-sha256,curve25519-sha256@libssh.org",
             "MaxSessions": 200,
             "MaxStartups": 200,
             "LogLevel": "ERROR",

@@ -1,8 +1,6 @@
 """Every part of SkyPilot that the rig replaces. Importing this module makes the changes."""
 
 import os
-import sys
-import time
 
 import filelock
 from sky import authentication, check, provision, skypilot_config
@@ -102,9 +100,3 @@ def _acquire_after_a_fork(original, event):
     if getattr(event, "made_in", None) != os.getpid():
         event.made_in, event._lock = os.getpid(), filelock.FileLock(event._lockfile, event._lock.timeout)
     return original(event)
-
-
-# A fault for tests.
-
-while "sky.jobs.scheduler" in sys.orig_argv and layout.HOLD_SCHEDULER.exists():
-    time.sleep(0.2)

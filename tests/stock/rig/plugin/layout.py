@@ -14,7 +14,7 @@ LOGS = ROOT / "logs"
 NODES = ROOT / "nodes"
 SERVER_HOME = ROOT / "server"
 SHARED = ROOT / "shared"  # Tests and jobs can both write here.
-HOLD_SCHEDULER = SHARED / "hold-scheduler"  # While it exists, the jobs controller leaves new jobs INACTIVE.
+HOLD = SHARED / "hold"  # See `warm_client.wait_if_held`.
 
 USER = "node"
 NODE_HOME = f"/home/{USER}"
@@ -26,6 +26,7 @@ API_URL, CLOUD_URL, S3_URL = (f"http://127.0.0.1:{port}" for port in (API_PORT, 
 
 ENVIRONMENT = {
     RIG_VAR: "1",
+    "RIG_HOLD": str(HOLD),
     "LANG": "C.UTF-8",
     "SKYPILOT_DISABLE_USAGE_COLLECTION": "1",
     "AWS_EC2_METADATA_DISABLED": "true",

@@ -7,6 +7,7 @@ import marshal
 import os
 import socket
 import sys
+import time
 
 SOCKET = "/tmp/warm.sock"
 
@@ -20,7 +21,22 @@ def is_short(arguments):
     return False
 
 
+def wait_if_held(command):
+    """Wait while a test's hold file has a part of this command in it, and tell the test so."""
+    hold = os.environ["RIG_HOLD"]
+    try:
+        with open(hold) as file:
+            part = file.read()
+    except FileNotFoundError:
+        return
+    if part and part in command:
+        open(f"{hold}.reached", "a").close()
+        while os.path.exists(hold):
+            time.sleep(0.2)
+
+
 def main():
+    wait_if_held(" ".join(sys.argv))
     arguments = sys.argv[2:] if sys.argv[1:2] == ["-u"] else sys.argv[1:]
     with socket.socket(socket.AF_UNIX) as server:
         if is_short(arguments) and server.connect_ex(SOCKET) == 0:
