@@ -33,13 +33,14 @@ def test_many_launches_at_once_on_a_starting_controller_each_run_once(alone, rig
         spec = {"run": f"echo {index} >> {alone.folder}/runs; echo ::sky-result::{index}"}
         return alone.start(alone.task(SkyJobOperator, spec=spec, logs="final", deferrable=bool(index % 2)))
 
+    name = f"late-{alone.name[1:]}"  # of a job that a sensor waits for from before the controller is up
     with rig.provisioning_held(CONTROLLER):
         tasks = [launch(index) for index in range(LAUNCHES)]
         alone.wait_for(lambda: rig.status(CONTROLLER) == "INIT", "the controller to be starting", *tasks)
-        sensor = alone.start(alone.task(SkyJobStatusSensor, job_name=f"late{alone.name[1:]}", deferrable=True))
-        alone.wait_for(lambda: _asked(alone, f"late{alone.name[1:]}"), "the sensor to look", sensor, *tasks)
+        sensor = alone.start(alone.task(SkyJobStatusSensor, job_name=name, deferrable=True))
+        alone.wait_for(lambda: _asked(alone, name), "the sensor to look", sensor, *tasks)
     alone.wait_for(lambda: rig.status(CONTROLLER) == "UP", "the controller to be up", sensor, *tasks)
-    late = rig.raw.call("/jobs/launch", task="run: 'true'", name=f"late{alone.name[1:]}")["job_id"][0]
+    late = rig.raw.launch({"name": name, "run": "true"})
 
     results = [task.result() for task in tasks]
     assert [result["result"] for result in results] == list(range(LAUNCHES))
