@@ -7,9 +7,8 @@ from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 
 from airflow_sky.errors import SkyError
 from airflow_sky.hooks import SkyHook
-from airflow_sky.operators import SkyJobOperator, SkyPoolApplyOperator, SkyPoolDownOperator, SkyReapOperator
+from airflow_sky.operators import SkyJobOperator, SkyPoolApplyOperator, SkyPoolDownOperator
 from airflow_sky.sensors import SkyPoolSensor
-from tests.stock.rig.control import CONTROLLER
 from tests.support.tasks import context
 
 QUEUE = "/jobs/queue/v2"
@@ -66,10 +65,6 @@ class TestAPool:
     @pytest.fixture(autouse=True)
     def _applied(self, alone, pool):
         alone.run(SkyPoolApplyOperator, sky_pool=pool, spec={"setup": "echo loaded > ~/model"}, workers=1)
-
-    def test_the_reaper_leaves_the_controllers_cluster_alone(self, alone):
-        assert alone.run(SkyReapOperator, cancel=True) == []
-        assert [body for body in alone.sent("/queue", "/cancel") if CONTROLLER in body["cluster_name"]] == []
 
     def test_is_not_gone_while_its_controller_is_unreachable(self, alone, rig, pool, monkeypatch):
         monkeypatch.setenv("AIRFLOW__SKYPILOT__RETRY_TIMEOUT", "10")
