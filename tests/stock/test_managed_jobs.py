@@ -5,7 +5,6 @@ from airflow.sdk import task as decorate
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_sky.errors import SkyJobFailedError
-from airflow_sky.hooks import SkyHook
 from airflow_sky.operators import SkyCancelOperator, SkyJobOperator
 from airflow_sky.sensors import SkyJobExitCodeSensor, SkyJobStatusSensor
 from tests.stock import scripts, uploads
@@ -88,4 +87,4 @@ def test_sensors_and_a_cancel_go_through_the_controllers_skylet(case):
     assert case.run(SkyCancelOperator, job_id=job, sky_conn_id=skylet, managed=True) == [job["job_id"]]
     assert sensor.result()["status"] == "CANCELLED"
     assert len(case.sent("/jobs/queue/v2")) - before <= 2  # The task and its trigger each ask the API server once.
-    assert SkyHook(case.conn_id).queue([job["job_id"]])[0]["status"] == "CANCELLED"
+    assert {row["status"] for row in case.rows() if row["job_id"] == job["job_id"]} == {"CANCELLED"}
