@@ -19,7 +19,7 @@ test-full: lint programs-full
 # in another terminal, `make test-stock RIG=enter` uses that one.
 RIG ?= run
 test-stock: programs-stock .venv/dev.stamp
-	$(BIN)/python -m tests.stock.rig $(RIG) $(BIN)/pytest -o testpaths=tests/stock -o norecursedirs=rig $(ARGS)
+	$(BIN)/python -m tests.stock.rig $(RIG) $(BIN)/pytest -o testpaths=tests/stock -o 'norecursedirs=.* rig' $(ARGS)
 
 stock-up: programs-stock .venv/dev.stamp
 	$(BIN)/python -m tests.stock.rig up
