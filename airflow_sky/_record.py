@@ -3,6 +3,7 @@
 It is a stored format, so keys are only ever added.
 
 ``target``, ``ticket``, ``waiting``  A job operator's dataclasses of those names.
+``launch``                           In place of ``ticket``, while the task is deferred to its launch.
 ``managed``, ``job_ids``             What a sensor asks about, where its rendered fields may not say.
 ``site``, ``buckets``                For lineage.
 ``secrets``, ``credentials``         What names the job's secrets, as in `JobTrigger`.

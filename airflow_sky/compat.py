@@ -158,6 +158,15 @@ def _state(found: list[Any]) -> str | None:
     return str(getattr(found[0], "value", found[0]) or "none") if found else None
 
 
+def plain_xcom_arg() -> Any:
+    """The class of ``operator.output``."""
+    import importlib
+
+    return importlib.import_module(
+        "airflow.sdk.definitions.xcom_arg" if AIRFLOW_3 else "airflow.models.xcom_arg"
+    ).PlainXComArg
+
+
 def api_root_path() -> str:
     """The path of Airflow's base URL, with no slash at its end."""
     from urllib.parse import urlsplit

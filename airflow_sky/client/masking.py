@@ -39,3 +39,6 @@ class Withholder(Masker):
 
     def __call__(self, text: str) -> str:
         return ""
+
+    def including(self, secrets: Iterable[str]) -> Masker:
+        return self

@@ -28,7 +28,19 @@ REQUEST_ID = "X-Skypilot-Request-ID"
 
 
 class RequestLost(Unclear):
-    """The server accepted a request, then interrupted or forgot it. Asking for its result again cannot help."""
+    """The server accepted a request, and will not finish it. Asking for its result again cannot help."""
+
+
+class RequestForgotten(RequestLost):
+    """The server does not know the request. In a rolling upgrade, the old server may still be finishing it."""
+
+
+class ControllerUnreachable(RequestLost):
+    """The request has failed because the jobs controller, which may have live jobs and pools, did not answer."""
+
+
+class ControllerIdle(SkyRequestError):
+    """The jobs controller is stopped, or has never been up. So no job is live, though ended ones may be on its disk."""
 
 
 def json_of(response: httpx.Response) -> Any:
@@ -69,18 +81,15 @@ def http_error(response: httpx.Response, mask: Masker) -> SkyError:
     if 300 <= status < 400:
         return _redirect_error(response)
     reason = one_line(mask(_reason(response, body)))
-    if status == 401:
-        return SkyAuthError(
-            f"{_origin(response.url)} refused the connection's credentials (HTTP 401: {reason}). Give a login and "
-            "a password for basic auth, or a service account token (sky_...) as the password with no login."
-        )
-    if status == 403:
-        return SkyAuthError(f"The connection's user may not call {_address(response.url)} (HTTP 403: {reason}).")
+    if status in (401, 403):
+        return _auth_error(response, reason)
     if status == 413:
         return SkyConfigError(
             f"{_address(response.url)} takes nothing so large (HTTP 413: {reason}). Upload less, or raise the limit "
             "of the server or its proxy: uploads go in pieces of 95 MB."
         )
+    if status == 507:
+        return SkyRequestError(f"The disk of {_origin(response.url)} is full (HTTP 507: {reason}). Free some of it.")
     if status == 503 and REQUEST_ID in response.headers:
         return Refused(f"HTTP 503: {reason}")  # SkyPilot's own, sent before it stores a request
     if status in (408, 429) or status >= 500:
@@ -92,11 +101,22 @@ def http_error(response: httpx.Response, mask: Masker) -> SkyError:
     return SkyRequestError(f"SkyPilot refused {response.url.path} (HTTP {status}): {reason}")
 
 
+def _auth_error(response: httpx.Response, reason: str) -> SkyError:
+    if response.status_code == 403:
+        return SkyAuthError(f"The connection's user may not call {_address(response.url)} (HTTP 403: {reason}).")
+    if b"Service account authentication failed" in response.content:  # its database has, and the token may be good
+        return Refused(f"the server could not check the token (HTTP 401: {reason})")
+    return SkyAuthError(
+        f"{_origin(response.url)} refused the connection's credentials (HTTP 401: {reason}). Give a login and "
+        "a password for basic auth, or a service account token (sky_...) as the password with no login."
+    )
+
+
 def request_result(response: httpx.Response, what: str, mask: Masker) -> Any:
     """The result of a request, from the reply of ``/api/get``."""
     body = json_of(response)
     if response.status_code == 404 and REQUEST_ID in response.headers:
-        raise RequestLost("the server has forgotten the request, as it does when it restarts")
+        raise RequestForgotten("the server has forgotten the request, as it does when it restarts")
     if response.status_code == 503 and isinstance(body, dict) and "should be retried" in str(body.get("detail")):
         raise RequestLost("the server interrupted the request")  # up to SkyPilot 0.13
     record = body.get("detail") if response.status_code == 500 and isinstance(body, dict) else body
@@ -114,7 +134,10 @@ def request_result(response: httpx.Response, what: str, mask: Masker) -> Any:
 
 
 def _request_error(error: dict[str, Any], what: str, mask: Masker) -> SkyError:
-    kind, message = str(error.get("type", "")), mask(plain(str(error.get("message", "no reason given")))).strip()
+    kind, said = str(error.get("type", "")), plain(str(error.get("message", "no reason given")))
+    message = mask(said).strip()
+    if kind == "ClusterNotUpError" and said.startswith("Failed to connect to jobs controller"):
+        return ControllerUnreachable("the API server cannot reach the jobs controller")
     if kind in ("RequestInterruptedError", "ConcurrentWorkerExhaustedError"):
         return RequestLost(one_line(message))
     if kind == "InvalidSkyPilotConfigError" or re.match(r"Workspace .* does not exist", message):

@@ -2,36 +2,58 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import json
 import os
 import re
-from collections.abc import AsyncGenerator, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any, NamedTuple
 
 import yaml
 
-from airflow_sky.client.retry import Unclear
+from airflow_sky.client.label import Label
+from airflow_sky.client.replies import ControllerIdle, RequestLost
+from airflow_sky.client.retry import Refused, Unclear
 from airflow_sky.client.transport import Transport
-from airflow_sky.errors import SkyConfigError, SkyProtocolError, SkyRequestError
+from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyProtocolError, SkyRequestError
 
 Row = dict[str, Any]
 
+# What the server calls the requests that we look for again.
+JOB_LAUNCH, POOL_APPLY = "sky.jobs.launch", "sky.jobs.pool_apply"
+CLUSTER_LAUNCH, CLUSTER_START, CLUSTER_DOWN = "sky.launch", "sky.start", "sky.down"
+
+NOT_UP, NO_CLUSTER = "ClusterNotUpError", "ClusterDoesNotExist"
+_JOBS_CONTROLLER, _SERVE_CONTROLLER = "sky-jobs-controller-", "sky-serve-controller-"
 _BLOCK = 1 << 20
-_LABEL = "airflow-sky "  # how a request's command starts, by which we know our own
 
 # The rest of a pool's record holds its YAML, with secrets in clear, and pickled handles.
 _POOL_KEYS = ("name", "status", "version", "target_num_replicas", "requested_resources_str")
 _WORKER_KEYS = ("replica_id", "name", "status", "version", "used_by")
 
 
+class MayNotWake(SkyAuthError):
+    """The jobs controller is not up, and our user may not restart it."""
+
+
+class Request(NamedTuple):
+    """A request of ours that the server has stored and not yet finished."""
+
+    request_id: str
+    name: str  # its label's
+
+
 class RestClient(Transport):
-    async def submit_launch(self, task: str, name: str, pool: str | None, blob_id: str | None, ranks: int) -> str:
+    """Each of the server's errors that can mean either "none" or "cannot tell" is told apart here."""
+
+    async def submit_launch(self, task: str, label: Label, pool: str | None, blob_id: str | None, ranks: int) -> str:
         """Send a launch and return its request id. Raises `Unclear` rather than risk a second job."""
         body: Row = {
             "task": task,
             "name": None,
             "pool": pool,
-            "entrypoint_command": _LABEL + name,
+            "entrypoint_command": str(label),
             "file_mounts_blob_id": blob_id,
         }
         body |= {"num_jobs": ranks} if ranks > 1 else {}
@@ -43,45 +65,70 @@ class RestClient(Transport):
             raise Unclear("the launch ended without naming a job")
         return sorted(map(int, result["job_id"])) if isinstance(result["job_id"], list) else [int(result["job_id"])]
 
-    async def launches_in_flight(self, kinds: Sequence[str] = ("sky.jobs.launch",)) -> list[str]:
-        """The labels of our launches that the server has stored and not yet finished."""
+    async def in_flight(self, *kinds: str) -> list[Request]:
+        """List our active requests of these kinds."""
         requests = await self.get("/api/status", "list requests")
         if not isinstance(requests, list):
             raise SkyProtocolError("SkyPilot's list of requests could not be read.")
-        bodies = (json.loads(r.get("request_body") or "null") for r in requests if r.get("name") in kinds)
-        labels = (str(body.get("entrypoint_command")) for body in bodies if isinstance(body, dict))
-        return [label for label in labels if label.startswith(_LABEL)]
+        found = []
+        for request in requests:
+            body = json.loads(request.get("request_body") or "null") if request.get("name") in kinds else None
+            if isinstance(body, dict) and (label := Label.parse(body.get("entrypoint_command"))):
+                found.append(Request(request["request_id"], label.name))
+        return found
 
-    async def queue(self, **filters: Any) -> dict[str, Any]:
-        """One row for each stage of each job that matches, newest job first."""
-        body = {key: value for key, value in filters.items() if value is not None}
-        try:
-            result = await self.call("/jobs/queue/v2", body, "read the job queue")
-        except SkyRequestError as error:
-            if error.kind == "ClusterDoesNotExist":  # `refresh` tried to restart a controller that never existed
-                return {"jobs": [], "total": 0, "status_counts": {}}
-            raise
+    async def await_requests(self, kinds: Sequence[str], is_meant: Callable[[str], bool], what: str) -> None:
+        """Wait until no request of ours is active whose name ``is_meant``. How each one ends is only logged."""
+        while requests := [request for request in await self.in_flight(*kinds) if is_meant(request.name)]:
+            self.log.info("Waiting for a request to %s that SkyPilot is still working on.", what)
+            try:
+                await self.result(requests[0].request_id, what)
+            except (RequestLost, SkyRequestError, SkyConfigError) as error:
+                self.log.warning("That request has not succeeded: %s", error)
+                await asyncio.sleep(1)
+
+    async def cancel_requests(self, request_ids: Sequence[str]) -> None:
+        if request_ids:  # to the server, none means all
+            await self.call("/api/cancel", {"request_ids": list(request_ids)}, "withdraw the launch")
+
+    async def queue(self, *, wake: bool, **filters: Any) -> dict[str, Any]:
+        """Read one row for each stage of each job that matches, newest job first.
+
+        A stopped jobs controller is restarted if ``wake``, and otherwise raises `ControllerIdle`.
+        """
+        body, what = {key: value for key, value in filters.items() if value is not None}, "read the job queue"
+        result = await (self._queue_waking if wake else self._call_controller)("/jobs/queue/v2", body, what)
         if not isinstance(result, dict) or not isinstance(result.get("jobs"), list):
             raise SkyProtocolError("SkyPilot's job queue could not be read.")
+        for row in result["jobs"]:
+            self._name_workspace(row)
         return result
 
-    async def cancel(self, job_ids: Sequence[int], workspace: str | None = None, wait: bool = True) -> None:
+    async def cancel(self, job_ids: Sequence[int], workspace: str | None = None) -> None:
         """Ask for a cancel. SkyPilot reports success even for jobs that it skips, so only the queue confirms it."""
         if not job_ids:
             return
         body: dict[str, Any] = {"job_ids": list(job_ids)}
         if workspace:
             body["override_skypilot_config"] = {"active_workspace": workspace}
-        if wait:
-            await self.call("/jobs/cancel", body, "cancel the job")
-        else:
-            await self.submit("/jobs/cancel", body, "cancel the job", idempotent=True)
+        with contextlib.suppress(ControllerIdle):
+            await self._call_controller("/jobs/cancel", body, "cancel the job")
 
-    def logs(
+    async def logs(
         self, job_id: int, *, follow: bool, stage: int | None = None, controller: bool = False, tail: int | None = None
     ) -> AsyncGenerator[str, None]:
+        """Yield a job's log, restarting the jobs controller that holds it if that has stopped."""
         body = {"job_id": int(job_id), "follow": follow, "task": stage, "controller": controller, "tail": tail}
-        return self.stream("/jobs/logs", body, "read the job's log")
+        for woken in (False, True):
+            try:
+                async with contextlib.aclosing(self.stream("/jobs/logs", body, "read the job's log")) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+                return
+            except SkyRequestError as error:
+                if error.kind != NOT_UP or woken:
+                    raise
+            await self._wake_controller()
 
     async def events(self, job_id: int, limit: int | None = None) -> list[Row]:
         return list(await self.call("/jobs/events", {"job_id": job_id, "limit": limit}, "read the job's events") or [])
@@ -91,11 +138,13 @@ class RestClient(Transport):
     ) -> None:
         """Each apply makes a new version of the pool, so like a launch it is not repeated when its fate is unclear."""
         body = {"pool_name": name, "task": task, "workers": workers, "mode": mode, "file_mounts_blob_id": blob_id}
+        body["entrypoint_command"] = str(Label(name))
         what = f"apply pool {name}"
         await self.result(await self.submit("/jobs/pool_apply", body, what, idempotent=False), what)
 
-    async def pool_status(self, names: Sequence[str] | None) -> list[Row]:
-        return [_pool(record) for record in await self._pools(names)]
+    async def pool_status(self, names: Sequence[str] | None, wake: bool = False) -> list[Row]:
+        """A controller does not stop by itself while it has a pool. With ``wake``, it is restarted to make sure."""
+        return [_pool(record) for record in await self._pools(names, wake)]
 
     async def pool_secrets(self, name: str) -> list[str]:
         """To mask a worker's log with."""
@@ -106,14 +155,12 @@ class RestClient(Transport):
         body = {"pool_name": name, "target": "replica", "worker_id": worker_id, "follow": False}
         return self.stream("/jobs/pool_logs", body, "read the worker's log")
 
-    async def _pools(self, names: Sequence[str] | None) -> list[Row]:
+    async def _pools(self, names: Sequence[str] | None, wake: bool = False) -> list[Row]:
+        body = {"pool_names": names and list(names)}
         try:
-            pools = await self.call("/jobs/pool_status", {"pool_names": names and list(names)}, "read pool status")
-        except SkyRequestError as error:
-            if error.kind == "ClusterNotUpError":  # a controller does not stop while it has a pool
-                return []
-            raise
-        return list(pools or [])
+            return list(await self._call_controller("/jobs/pool_status", body, "read pool status") or [])
+        except ControllerIdle:
+            return await self._pools(names) if wake and await self._wake_controller() else []
 
     async def pool_down(self, name: str, purge: bool) -> None:
         if not name or set(name) & set("*?["):
@@ -139,53 +186,136 @@ class RestClient(Transport):
         return isinstance(reply, dict) and reply.get("status") == "completed"
 
     async def cluster_queue(self, cluster: str, all_users: bool) -> list[Row]:
-        """A cluster's jobs. Its job table goes with it, so one that is gone or stopped has none."""
+        """List a cluster's jobs. Its job table goes with it, so one that is gone or stopped has none."""
         body = {"cluster_name": cluster, "all_users": all_users}
         try:
             return list(await self.call("/queue", body, f"read the jobs of cluster {cluster}") or [])
         except SkyRequestError as error:
-            if error.kind == "ClusterDoesNotExist" or (error.kind == "ClusterNotUpError" and "STOPPED" in str(error)):
+            if _has_no_jobs(error):
                 return []
             raise
 
-    async def submit_cluster_launch(self, task: str, name: str, cluster: str, blob_id: str | None) -> str:
-        body = {
-            "task": task,
-            "cluster_name": cluster,
-            "entrypoint_command": _LABEL + name,
-            "file_mounts_blob_id": blob_id,
-        }
+    async def submit_cluster_launch(self, task: str, label: Label, cluster: str, blob_id: str | None) -> str:
+        body = {"task": task, "cluster_name": cluster, "entrypoint_command": str(label), "file_mounts_blob_id": blob_id}
         return await self.submit("/launch", body, f"launch on cluster {cluster}", idempotent=False)
 
+    async def submit_cluster_start(self, cluster: str, label: Label) -> None:
+        body = {"cluster_name": cluster, "entrypoint_command": str(label)}
+        await self.submit("/start", body, f"start cluster {cluster}", idempotent=True)
+
     async def cluster_down(self, cluster: str, purge: bool) -> bool:
-        """Whether there was one."""
-        body = {"cluster_name": cluster, "purge": purge, "entrypoint_command": _LABEL + cluster}
+        """Take a cluster down, and say whether there was one. A second down would break the lock of the first."""
+        body = {"cluster_name": cluster, "purge": purge, "entrypoint_command": str(Label(cluster))}
+        what = f"take down cluster {cluster}"
+
+        async def attempt() -> None:
+            await self.await_requests([CLUSTER_DOWN], cluster.__eq__, what)
+            await self.result(await self.submit("/down", body, what, idempotent=False), what)
+
         try:
-            await self.call("/down", body, f"take down cluster {cluster}")
+            await self.retry(attempt, what)
         except SkyRequestError as error:
-            if error.kind == "ClusterDoesNotExist":
+            if error.kind == NO_CLUSTER:
                 return False
             raise
         return True
 
-    async def clusters_launched_by_us(self) -> list[str]:
-        body = {"all_users": True, "include_credentials": False, "include_handle": False}  # or it sends SSH keys
+    async def cluster(self, name: str, refresh: bool = False) -> Row | None:
+        """Read a cluster's record. With ``refresh``, the server asks the cloud and the cluster first."""
+        records = await self._clusters(cluster_names=[name], refresh="FORCE" if refresh else "NONE")
+        return next((record for record in records if record["name"] == name), None)
+
+    async def clusters_launched_by_us(self) -> list[Row]:
+        """List the clusters, not stopped, on which the last launch was ours. A controller is SkyPilot's own."""
         return [
-            cluster["name"]
-            for cluster in await self.call("/status", body, "list clusters") or []
-            if cluster.get("status") == "UP"
-            and str(cluster.get("last_use")).startswith(_LABEL)
+            cluster
+            for cluster in await self._clusters()
+            if cluster.get("status") in ("UP", "INIT")
+            and Label.parse(cluster.get("last_use"))
+            and not cluster["name"].startswith((_JOBS_CONTROLLER, _SERVE_CONTROLLER))
             and self.identity.workspace in (None, cluster.get("workspace"))
         ]
 
+    async def jobs_controller(self) -> Row | None:
+        """Read the record of the jobs controller, if that is a cluster of its own and our user may see it."""
+        records = await self._clusters(cluster_names=[f"{_JOBS_CONTROLLER}*"])
+        return max(records, key=lambda record: record.get("launched_at") or 0, default=None)
+
     async def cluster_cancel(self, cluster: str, job_ids: Sequence[int]) -> None:
-        if job_ids:  # to the server, none means the latest job
-            body = {"cluster_name": cluster, "job_ids": list(job_ids)}
-            await self.submit("/cancel", body, "cancel the job", idempotent=True)
+        if not job_ids:  # to the server, none means the latest job
+            return
+        try:
+            await self.call("/cancel", {"cluster_name": cluster, "job_ids": list(job_ids)}, "cancel the job")
+        except SkyRequestError as error:
+            if not _has_no_jobs(error):
+                raise
 
     def cluster_logs(self, cluster: str, job_id: int, *, follow: bool) -> AsyncGenerator[str, None]:
         body = {"cluster_name": cluster, "job_id": int(job_id), "follow": follow, "tail": 0}
         return self.stream("/logs", body, "read the job's log")
+
+    async def _clusters(self, **filters: Any) -> list[Row]:
+        body = {"all_users": True, "include_credentials": False, "include_handle": False}  # or it sends SSH keys
+        records = list(await self.call("/status", body | filters, "list clusters") or [])
+        for record in records:
+            self._name_workspace(record)
+        return records
+
+    def _name_workspace(self, row: Any) -> None:
+        """After SkyPilot 0.14 a row's ``workspace`` is an id. We use the name, unless we were given that id."""
+        if isinstance(row, dict) and row.get("workspace_name") and row.get("workspace") != self.identity.workspace:
+            row["workspace"] = row["workspace_name"]
+
+    async def _call_controller(self, path: str, body: Row, what: str) -> Any:
+        """Make a request that the jobs controller answers. The server has one error for idle and for starting."""
+
+        async def attempt() -> Any:
+            try:
+                return await self.call(path, body, what)
+            except SkyRequestError as error:
+                if error.kind != NOT_UP:
+                    raise
+            record = await self.jobs_controller()
+            if record and record["status"] != "STOPPED" and record.get("cluster_ever_up"):
+                raise Refused(f"the jobs controller is {record['status']}, and does not answer yet")
+            raise ControllerIdle("The jobs controller is not up. It stops when no job is live, until a launch.", NOT_UP)
+
+        return await self.retry(attempt, what)
+
+    async def _queue_waking(self, path: str, body: Row, what: str) -> Any:
+        """A controller that has never been up has no rows, and is not waited for."""
+        try:
+            return await self.call(path, body, what)
+        except SkyRequestError as error:
+            if error.kind != NOT_UP:
+                raise
+        record = await self.jobs_controller()
+        if (not record or record.get("cluster_ever_up")) and await self._wake_controller():
+            return await self._call_controller(path, body, what)
+        return {"jobs": [], "total": 0, "status_counts": {}}
+
+    async def _wake_controller(self) -> bool:
+        """Restart a jobs controller that is not up, and say whether there is one.
+
+        Only this request carries ``refresh``, which puts it in the server's queue of launches.
+        """
+        body = {"refresh": True, "limit": 1, "fields": ["job_id", "status"]}
+        try:
+            await self.call("/jobs/queue/v2", body, "restart the jobs controller")
+        except SkyRequestError as error:
+            if error.kind == NO_CLUSTER:
+                return False
+            if error.kind == NOT_UP:  # the server drops a viewer's `refresh`
+                raise MayNotWake(
+                    "The jobs controller is not up, and SkyPilot does not let a viewer restart it. Give the "
+                    "connection's user the role `user`, or turn off the controller's autostop."
+                ) from None
+            raise
+        return True
+
+
+def _has_no_jobs(error: SkyRequestError) -> bool:
+    return error.kind == NO_CLUSTER or (error.kind == NOT_UP and "STOPPED" in str(error))
 
 
 def _pool(record: Row) -> Row:

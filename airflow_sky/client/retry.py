@@ -35,12 +35,17 @@ class Unclear(SkyUnavailableError):
 async def retrying(
     call: Callable[[], Awaitable[T]], *, what: str, timeout: float, log: Log, idempotent: bool = True
 ) -> T:
-    """Repeat ``call`` with jittered backoff for ``timeout`` seconds.
+    """Repeat ``call`` with jittered backoff for ``timeout`` seconds from its first failure.
 
     Unless it is idempotent, `Unclear` goes to the caller, who has to look before sending it again.
     """
     clock = asyncio.get_running_loop().time
-    deadline = clock() + timeout
+    deadline: float | None = None
+
+    def time_left() -> float:
+        nonlocal deadline
+        deadline = clock() + timeout if deadline is None else deadline
+        return max(0.0, deadline - clock())
 
     def report(state: tenacity.RetryCallState) -> None:
         assert state.outcome is not None
@@ -56,8 +61,8 @@ async def retrying(
 
     policy = tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type((Refused, Unclear) if idempotent else Refused),
-        wait=lambda state: min(_BACKOFF(state), max(0.0, deadline - clock())),
-        stop=lambda state: clock() >= deadline,
+        wait=lambda state: min(_BACKOFF(state), time_left()),
+        stop=lambda state: not time_left(),
         sleep=asyncio.sleep,
         before_sleep=report,
         retry_error_callback=give_up,

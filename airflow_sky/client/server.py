@@ -7,10 +7,13 @@ import hashlib
 import re
 from dataclasses import dataclass, field
 
+from airflow_sky.client.masking import Shape
 from airflow_sky.errors import SkyConfigError
 
 _USER_ID = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9-]*")
 _DEFAULT_USER = "airflow"
+# The server gives each job a token of its own, as SKYPILOT_SERVICE_ACCOUNT_TOKEN, which has all our user's rights.
+_ANY_TOKEN = Shape(r"sky_eyJ[\w-]+\.[\w-]+\.[\w-]+")
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,8 @@ class Server:
 
     @property
     def secrets(self) -> list[str]:
-        return [self.password, self.authorization.split(" ", 1)[1]] if self.password and self.authorization else []
+        own = [self.password, self.authorization.split(" ", 1)[1]] if self.password and self.authorization else []
+        return [*own, _ANY_TOKEN]
 
     def dashboard(self, page: str) -> str:
         return f"{self.dashboard_url or self.url + '/dashboard'}/{page}"

@@ -1,7 +1,13 @@
-"""The API server's request model: a POST stores a request, and a GET waits for its result."""
+"""The API server's request model: a POST stores a request, and a GET waits for its result.
+
+Slow is not broken. A request that the server has stored is awaited by its id for as long as the server says that it
+is active, which only the caller can limit. ``retry_timeout`` counts only the time in which the server does not say.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import copy
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
@@ -9,14 +15,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import anyio
 import httpx
 
 from airflow_sky import __version__
 from airflow_sky.client import replies
 from airflow_sky.client.masking import Masker
+from airflow_sky.client.progress import LOG_TAIL, Progress
 from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log, Refused, Unclear, retrying
 from airflow_sky.client.server import Identity, Server
-from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyError, SkyVersionError
+from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyError, SkyProtocolError, SkyVersionError
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -25,9 +33,12 @@ API_VERSION = 62  # SkyPilot 0.14.1
 OLDEST_API_VERSION, OLDEST_RELEASE = 50, "0.12.3"
 
 _TIMEOUT = httpx.Timeout(60, connect=10, pool=None)
-# A result is waited for in silence, and a quiet log has a heartbeat every 30 s. Both can be asked for again.
-_LONG_TIMEOUT = httpx.Timeout(120, connect=10, pool=None)
+_LONG_TIMEOUT = httpx.Timeout(120, connect=10, pool=None)  # a quiet log has a heartbeat every 30 s
 _UPLOAD_TIMEOUT = httpx.Timeout(600, connect=10, write=120, pool=None)  # the last chunk's reply waits for the unpacking
+# The server waits for a result in silence, and proxies cut that off. Past this many seconds we poll in its place.
+SLOW_REQUEST = 20.0
+_ACTIVE = ("PENDING", "WAITING", "RUNNING")
+_NOT_YET = object()
 
 
 @dataclass(frozen=True)
@@ -118,11 +129,11 @@ class Transport:
         return replies.json_of(await self.retry(lambda: self._expect_ok("POST", path, content=body(), **options), what))
 
     async def call(self, path: str, body: Mapping[str, Any], what: str) -> Any:
-        """Make a request that is safe to repeat, and return its result."""
+        """Make a request that is safe to repeat, and return its result. It is sent again only if it was lost."""
         payload = await self._payload(body)
 
         async def attempt() -> Any:
-            return await self._result(await self._post(path, payload), what)
+            return await self.result(await self._post(path, payload), what)
 
         return await self.retry(attempt, what)
 
@@ -132,17 +143,25 @@ class Transport:
         return await self.retry(lambda: self._post(path, payload), what, idempotent)
 
     async def result(self, request_id: str, what: str) -> Any:
-        """Wait for a stored request. Raises `RequestLost` if the server no longer has it."""
+        """Wait for a stored request, however long it takes. Raises `RequestLost` if it will never finish."""
+        progress, polling = Progress(what, self.log, self.mask), False
 
-        async def attempt() -> Any:
+        async def look() -> Any:
+            nonlocal polling
+            patience, was_polling, polling = None if polling else SLOW_REQUEST, polling, True
             try:
-                return await self._result(request_id, what)
+                if not (was_polling and await self._is_active(request_id, progress)):
+                    with anyio.move_on_after(patience):
+                        return await self._result(request_id, what)
+                return _NOT_YET
             except replies.RequestLost:
                 raise
             except Unclear as error:
                 raise Refused(str(error)) from None  # only our waiting failed
 
-        return await self.retry(attempt, what, idempotent=False)
+        while (value := await self.retry(look, what, idempotent=False)) is _NOT_YET:
+            await asyncio.sleep(progress.pause)
+        return value
 
     async def stream(self, path: str, body: Mapping[str, Any], what: str) -> AsyncGenerator[str, None]:
         """Yield the text of a streaming route. Opening it is retried; a break raises `Unclear`."""
@@ -157,6 +176,22 @@ class Transport:
             raise replies.network_error(error, self.server.url, self.mask) from None
         finally:
             await response.aclose()
+        if request_id := response.headers.get(replies.REQUEST_ID):  # a stream that has failed looks like a short one
+            await self.result(request_id, what)
+
+    async def _is_active(self, request_id: str, progress: Progress) -> bool:
+        """Ask whether a request is still to end, and if so, tell the log how it is getting on."""
+        response = await self._expect_ok("GET", "/api/status", params={"request_ids": request_id})
+        if not isinstance(records := replies.json_of(response), list):
+            raise SkyProtocolError("SkyPilot's list of requests could not be read.")
+        if not records or records[0].get("status") not in _ACTIVE:
+            return False
+        params = {"request_id": request_id, "format": "plain", "follow": False, "tail": LOG_TAIL}
+        log_tail = ""
+        with contextlib.suppress(SkyError), anyio.move_on_after(SLOW_REQUEST):
+            log_tail = (await self._expect_ok("GET", "/api/stream", params=params)).text
+        progress.report(records[0]["status"], records[0].get("status_msg") or "", log_tail)
+        return True
 
     async def _payload(self, body: Mapping[str, Any]) -> dict[str, Any]:
         # Any common key that is left out is filled from the server's own process, its identity included.

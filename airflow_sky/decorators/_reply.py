@@ -25,7 +25,7 @@ def with_traceback(outcome: Outcome) -> Outcome:
 def returned(ticket: Ticket, results: Results, ranks: bool, multiple_outputs: bool) -> Any:
     """The job has succeeded, so a retry would find it and read the same. Only a log that was not read is worth one."""
     if results.unread or not results.texts:
-        raise unread_result(ticket)
+        raise unread_result(ticket, results)
     values = []
     for job_id, reply in zip(ticket.job_ids, results.values, strict=True):
         job = f"The function of job {job_id} ({ticket.name})"

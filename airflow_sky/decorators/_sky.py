@@ -31,6 +31,10 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
         super().__init__(**kwargs)
         self.requirements = requirements
 
+    @property
+    def _expects_result(self) -> bool:
+        return True
+
     def _run_script(self, context: Context) -> str:
         from airflow_sky.decorators._call import call_script
 

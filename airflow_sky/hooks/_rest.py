@@ -99,7 +99,7 @@ class SkyHook(HookBase["RestClient"]):
 
         ``name_match`` and ``pool_match`` match substrings. ``limit`` counts jobs, and ``page`` starts at 1.
         """
-        from airflow_sky.jobs.managed import FIELDS
+        from airflow_sky.jobs.rows import FIELDS
 
         if page is not None and limit is None:
             raise SkyConfigError("`page` needs a `limit`.")
@@ -113,7 +113,7 @@ class SkyHook(HookBase["RestClient"]):
             "page": page,
             "limit": limit,
         }
-        result = self._run(lambda client: client.queue(all_users=all_users, refresh=True, **filters))
+        result = self._run(lambda client: client.queue(all_users=all_users, wake=True, **filters))
         rows = [{key: row.get(key) for key in wanted} for row in result["jobs"]]  # before 0.14, the rest is filler
         return {"jobs": rows, "total": result.get("total"), "status_counts": result.get("status_counts")}
 
@@ -143,7 +143,7 @@ class SkyHook(HookBase["RestClient"]):
 
         async def cancel(client: RestClient) -> None:
             site = ManagedSite(client)
-            await cancel_and_confirm(site, await states_of(site, ids), "as asked", timeout)
+            await cancel_and_confirm(site, await states_of(site, ids), "as asked", timeout, strict=True)
 
         self._run(cancel)
 

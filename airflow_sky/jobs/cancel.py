@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import anyio
 
 from airflow_sky.errors import SkyTimeoutError
-from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.model import CANCELLING, UNREADABLE, JobState
 from airflow_sky.jobs.site import Site, Ticket
 
 _CONFIRM_POLL = 2.0
@@ -22,19 +22,24 @@ async def send_cancel(site: Site, jobs: Sequence[JobState], why: str) -> None:
         await site.cancel([job.job_id for job in jobs if job.workspace == workspace], workspace)
 
 
-async def cancel_and_confirm(site: Site, jobs: Sequence[JobState], why: str, timeout: float) -> None:
+async def cancel_and_confirm(
+    site: Site, jobs: Sequence[JobState], why: str, timeout: float, *, strict: bool = False
+) -> None:
+    """Cancel jobs, and wait until they have stopped. Unless ``strict``, time spent CANCELLING does not count."""
+    names = {job.job_id: job.name for job in jobs}
     live = [job for job in jobs if not job.ended]
-    if not live:
-        return
-    with anyio.move_on_after(timeout):
+    with anyio.move_on_after(timeout) as limit:
         resend_at = anyio.current_time()
         while live:
-            if anyio.current_time() >= resend_at:
-                await send_cancel(site, live, why)
+            unaware = [job for job in live if job.status != CANCELLING]
+            if not (unaware or strict):
+                limit.deadline = anyio.current_time() + timeout
+            if unaware and anyio.current_time() >= resend_at:
+                await send_cancel(site, unaware, why)
                 resend_at = anyio.current_time() + _RESEND_AFTER
             await asyncio.sleep(_CONFIRM_POLL)
-            names = {job.job_id: job.name for job in live}
-            now = [job for job in await site.states(list(names)) if job.name == names[job.job_id]]
+            found = await site.states([job.job_id for job in live])
+            now = [job for job in found if job.name == names[job.job_id] or job.status == UNREADABLE]
             for job in now:
                 if job.ended:
                     site.log.info("Job %s has stopped: %s.", job, job.status)
@@ -48,8 +53,8 @@ async def cancel_and_confirm(site: Site, jobs: Sequence[JobState], why: str, tim
 async def cancel_ticket(site: Site, ticket: Ticket, why: str, timeout: float, *, checked: bool) -> None:
     """Cancel a try's jobs. If their names have been ``checked``, the cancel goes out before anything is read."""
     if checked:
-        await site.cancel(ticket.job_ids, ticket.workspace)
         site.log.info(
-            "Asked SkyPilot to cancel job %s (%s): %s.", ", ".join(map(str, ticket.job_ids)), ticket.name, why
+            "Asking SkyPilot to cancel job %s (%s): %s.", ", ".join(map(str, ticket.job_ids)), ticket.name, why
         )
+        await site.cancel(ticket.job_ids, ticket.workspace)
     await cancel_and_confirm(site, await ticket.look(site), why, timeout)

@@ -2,47 +2,45 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from airflow_sky.client.masking import Masker
-from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.label import Label
+from airflow_sky.client.rest import CLUSTER_DOWN, CLUSTER_LAUNCH, CLUSTER_START, NOT_UP, RestClient, Row
+from airflow_sky.client.text import one_line
 from airflow_sky.errors import SkyError, SkyRequestError
-from airflow_sky.jobs.managed import links_of
-from airflow_sky.jobs.model import JobState, Stage, is_final
+from airflow_sky.jobs.model import JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.prepare import prepare
+from airflow_sky.jobs.rows import cluster_job
 from airflow_sky.jobs.site import Site
 from airflow_sky.spec.model import Spec
 
+_GOES_WITH_TASK = "down"  # in a launch's label
+# Of SkyPilot's reasons for INIT, these are the cloud's own word. One such as "ray cluster is unhealthy" is also given
+# when the API server cannot reach a cluster that is well.
+_LOST_NODE = re.compile(r"Cluster is abnormal because (?:one or more nodes terminated|some but not all nodes are stop)")
+_AUTOSTOP_REFUSED = re.compile(r"(?i)support.{0,60}(?:auto-?)?(?:stop|down)|(?:auto-?(?:stop|down)).{0,60}support")
 
-def job_from_row(row: Row, exit_codes: Sequence[int] | None = None) -> JobState:
-    """Both protocols give a cluster's job in this shape."""
-    status = str(row["status"])
-    started, ended = (time if (time := row.get(key)) and time > 0 else None for key in ("start_at", "end_at"))
-    stage = Stage(
-        index=0,
-        name=row["job_name"],
-        status=status,
-        ended=is_final(status) or ended is not None,
-        exit_codes=tuple(exit_codes) if exit_codes else None,
-        submitted_at=row["submitted_at"],
-        started_at=started,
-        ended_at=ended,
-        resources=row.get("resources"),
-        links=links_of(row, Masker()),
-    )
-    return JobState(
-        job_id=row["job_id"],
-        name=row["job_name"],
-        stages=(stage,),
-        owner=Owner.from_metadata(row.get("metadata")),
-        user=row.get("user_hash") or row.get("username"),
-        user_name=row.get("username"),
-        # A job that is never queued stays INIT for a minute, and then becomes FAILED_DRIVER.
-        handed_over=status != "INIT" and (status != "FAILED_DRIVER" or started is not None),
-    )
+
+class LostNode(SkyError):
+    """The cloud has taken one of a cluster's nodes. SkyPilot can no longer read or cancel the jobs there."""
+
+
+def goes_with_its_task(record: Row) -> bool:
+    """Whether the last launch on a cluster was by a task that was to take it down."""
+    label = Label.parse(record.get("last_use"))
+    return label is not None and _GOES_WITH_TASK in label.values
+
+
+def _lost_node(record: Row | None) -> str | None:
+    """SkyPilot's words, if a cluster's record says that it has lost a node."""
+    if not record or record["status"] != "INIT":
+        return None
+    reason = str(record.get("init_status_reason") or record.get("last_event"))
+    return one_line(reason).rstrip(".") if _LOST_NODE.search(reason) else None
 
 
 class ClusterSite:
@@ -65,19 +63,42 @@ class ClusterSite:
             raise
 
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
-        try:
-            return [job for job in await self._queue(all_users=not mine) if text in job.name]
-        except SkyRequestError as error:
-            if error.kind == "ClusterNotUpError":  # half launched: only another launch brings it up
-                return []
-            raise
+        """An admin policy can rename a job, so our own are also found by their owner's key."""
+        jobs = await self._queue(all_users=not mine)
+        return [job for job in jobs if text in job.name or (mine and job.owner and job.owner.key == text)]
 
     async def live(self, pool: str | None = None) -> list[JobState]:
         return [job for job in await self._queue(all_users=True) if not job.ended and pool is None]
 
-    async def in_flight(self, key: str) -> bool:
-        labels = await self.client.launches_in_flight(("sky.launch", "sky.down"))
-        return any(label.endswith(key) for label in labels)
+    async def launched(self, request_id: str) -> list[int]:
+        try:
+            return await self.client.launched(request_id)
+        except SkyRequestError as error:
+            if not _AUTOSTOP_REFUSED.search(str(error)):
+                raise
+            advice = "If this cloud cannot stop a cluster, pass down=True. If it has no autodown, pass idle_minutes=-1."
+            raise SkyRequestError(f"{error}\n{advice}", error.kind) from None
+
+    async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
+        """An admin policy may have left us nothing else to know the job by than the name that it has now."""
+        return await self.states(job_ids)
+
+    async def await_launches(self, key: str) -> None:
+        kinds = CLUSTER_LAUNCH, CLUSTER_START, CLUSTER_DOWN
+        await self.client.await_requests(kinds, lambda name: name.endswith(key), f"change cluster {self.cluster}")
+
+    async def wake(self, name: str) -> bool:
+        """A cluster that was up and is now INIT still has its jobs, which only a start makes readable."""
+        if not _hides_jobs(await self.client.cluster(self.cluster)):
+            return False
+        if not _hides_jobs(await self.client.cluster(self.cluster, refresh=True)):
+            return False
+        self.log.info("Cluster %s is INIT. Starting it, to learn what has become of its jobs.", self.cluster)
+        await self.client.submit_cluster_start(self.cluster, Label(name))
+        return True
+
+    async def is_stranded(self, job: JobState) -> bool:
+        return True
 
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
         await self.client.cluster_cancel(self.cluster, job_ids)
@@ -88,8 +109,13 @@ class ClusterSite:
     async def controller_log(self, job: JobState) -> list[str]:
         return []
 
-    async def take_down(self, purge: bool = False) -> None:
+    async def take_down(self, purge: bool = False, key: str | None = None) -> None:
+        """Take the cluster down. That ends its launches too, but not one of owner ``key`` that is still queued."""
         existed = await self.client.cluster_down(self.cluster, purge)
+        requests = await self.client.in_flight(CLUSTER_LAUNCH) if key and not existed else []
+        if queued := [request.request_id for request in requests if key and request.name.endswith(key)]:
+            await self.client.cancel_requests(queued)
+            existed = await self.client.cluster_down(self.cluster, purge)
         self.log.info("Cluster %s %s.", self.cluster, "has been taken down" if existed else "does not exist")
 
     def url(self, job_id: int) -> str | None:
@@ -102,8 +128,23 @@ class ClusterSite:
         return f"cluster {self.cluster} of {self.client.server.url}"
 
     async def _queue(self, all_users: bool) -> list[JobState]:
-        rows = await self.client.cluster_queue(self.cluster, all_users)
-        return [job_from_row(row) for row in sorted(rows, key=lambda row: row["job_id"])]
+        try:
+            rows = await self.client.cluster_queue(self.cluster, all_users)
+        except SkyRequestError as error:
+            if error.kind != NOT_UP:
+                raise
+            record = await self.client.cluster(self.cluster, refresh=True)  # this also brings a healthy one back UP
+            if record and record["status"] == "INIT" and not _hides_jobs(record):
+                return []
+            if reason := _lost_node(record):
+                raise LostNode(f"Cluster {self.cluster} has lost a node. SkyPilot says: {reason}.") from None
+            rows = await self.client.cluster_queue(self.cluster, all_users)
+        return [cluster_job(row) for row in sorted(rows, key=lambda row: row["job_id"])]
+
+
+def _hides_jobs(record: Row | None) -> bool:
+    """A cluster that has never been up has none to hide."""
+    return record is not None and record["status"] == "INIT" and bool(record.get("cluster_ever_up"))
 
 
 @dataclass
@@ -120,24 +161,17 @@ class ClusterSender:
         spec, blob_id = await prepare(self.site.client, self.spec)
         self.site.log.info("Launching on cluster %s. Machines can take minutes to start.", self.site.cluster)
         task = spec.to_cluster_yaml(self.name, owner.to_metadata())
-        return await self.site.client.submit_cluster_launch(task, self.name, self.site.cluster, blob_id)
-
-    async def finish(self, receipt: str) -> list[int]:
-        return await self.site.client.launched(receipt)
+        label = Label(self.name, owner.to_metadata() | ({_GOES_WITH_TASK: "1"} if self.site.owned else {}))
+        return await self.site.client.submit_cluster_launch(task, label, self.site.cluster, blob_id)
 
 
-async def release(site: Site) -> bool:
-    """Take down the task's own cluster, if it has one, and say whether that was done. It ends any launch there too."""
+async def release(site: Site, key: str | None = None) -> bool:
+    """Take down the task's own cluster, if it has one, and say whether that was done."""
     if not (isinstance(site, ClusterSite) and site.owned):
         return False
     try:
-        await site.take_down()
+        await site.take_down(key=key)
     except SkyError as error:
         site.log.warning("Cluster %s is left to take itself down when idle. %s", site.cluster, error)
         return False
     return True
-
-
-async def our_clusters(client: RestClient) -> list[ClusterSite]:
-    """The running clusters on which the last launch was this provider's."""
-    return [ClusterSite(client, name) for name in await client.clusters_launched_by_us()]

@@ -68,6 +68,3 @@ class CommandSender:
         except (SkyUnavailableError, SkyRequestError) as error:  # even a call that fails may have queued the job
             raise Unclear(str(error).rstrip(".")) from None
         return str(job_id)
-
-    async def finish(self, receipt: str) -> list[int]:
-        return [int(receipt)]

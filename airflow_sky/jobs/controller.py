@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import anyio
@@ -11,16 +12,18 @@ from airflow_sky.client.rest import RestClient
 from airflow_sky.client.retry import Log
 from airflow_sky.client.skylet import SkyletClient
 from airflow_sky.errors import SkyError
-from airflow_sky.jobs.managed import FIELDS, ManagedSite, many_jobs
+from airflow_sky.jobs.managed import ManagedSite
 from airflow_sky.jobs.model import JobState, Stage
 from airflow_sky.jobs.pace import Pace, Timer
+from airflow_sky.jobs.rows import FIELDS, managed_jobs_soon
+from airflow_sky.jobs.site import NoRequests
 
 _PATIENCE = 10.0  # the API server is there to fall back on
 _REST_FOR = 60.0
 _MOST_VOUCHED = 50_000  # a triggerer's site can live for months
 
 
-class ControllerSite:
+class ControllerSite(NoRequests):
     managed = True
 
     def __init__(self, client: SkyletClient, workspace: str | None = None) -> None:
@@ -36,7 +39,7 @@ class ControllerSite:
         jobs = await self._table(skip_finished=True, pool_match=pool)
         return [job for job in jobs if not job.ended and pool in (None, job.pool)]
 
-    async def in_flight(self, key: str) -> bool:
+    async def is_stranded(self, job: JobState) -> bool:
         return False
 
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
@@ -58,7 +61,7 @@ class ControllerSite:
         return f"the managed job table of {self.client}"
 
     async def _table(self, **filters: Any) -> list[JobState]:
-        return await many_jobs((await self.client.job_table(fields=FIELDS, **filters))["jobs"], self.mask)
+        return await managed_jobs_soon((await self.client.job_table(fields=FIELDS, **filters))["jobs"], self.mask)
 
 
 class AssistedSite(ManagedSite):
@@ -71,7 +74,7 @@ class AssistedSite(ManagedSite):
         super().__init__(client)
         skylet.retry_timeout = 0
         self._controller = ControllerSite(skylet)
-        self._vouched: dict[int, object] = {}
+        self._vouched: dict[int, tuple[object, str | None]] = {}  # each job's identity, and its workspace's name
         self._retry_at = 0.0
 
     @property
@@ -104,15 +107,23 @@ class AssistedSite(ManagedSite):
         self, fast: Callable[[], Awaitable[list[JobState]]], slow: Callable[[], Awaitable[list[JobState]]], least: int
     ) -> list[JobState]:
         jobs = await self._try(fast) if self._vouched else None
-        if jobs and len(jobs) >= least and all(self._vouched.get(job.job_id) == _identity(job) for job in jobs):
-            return jobs
+        if jobs and len(jobs) >= least and all(map(self._is_vouched, jobs)):
+            return [self._named(job) for job in jobs]
         jobs = await slow()
         if len(self._vouched) > _MOST_VOUCHED:
             self._vouched = {}
-        self._vouched |= {job.job_id: _identity(job) for job in jobs}
+        self._vouched |= {job.job_id: (_identity(job), job.workspace) for job in jobs}
         if jobs and (theirs := await self._try(fast)) is not None:
             self._compare(jobs, {job.job_id: job for job in theirs})
         return jobs
+
+    def _is_vouched(self, job: JobState) -> bool:
+        return job.job_id in self._vouched and self._vouched[job.job_id][0] == _identity(job)
+
+    def _named(self, job: JobState) -> JobState:
+        """After SkyPilot 0.14, a controller knows a workspace only by its id."""
+        workspace = self._vouched[job.job_id][1]
+        return job if workspace == job.workspace else replace(job, workspace=workspace)
 
     async def _try(self, read: Callable[[], Awaitable[list[JobState]]]) -> list[JobState] | None:
         if anyio.current_time() < self._retry_at:

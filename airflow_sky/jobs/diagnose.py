@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 import anyio
 
+from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient
-from airflow_sky.errors import SkyAuthError, SkyError, SkyRequestError, SkyUnavailableError
+from airflow_sky.errors import SkyAuthError, SkyError, SkyUnavailableError
 
 _PATIENCE = 90.0
 
@@ -23,11 +25,8 @@ async def diagnose(client: RestClient, report: Callable[[str, str], None]) -> No
         if info.authenticated and (asked.user_id or asked.user_name) and asked.id != info.user_id:
             report("Warning", "The credentials decide the user, so the connection's user_id and user_name do nothing.")
         await _workspace(client, info.authenticated, report)
-        try:
-            await client.queue(limit=1, fields=["job_id", "status"])
-        except SkyRequestError as error:
-            if error.kind != "ClusterNotUpError":  # a launch starts the controller
-                raise
+        with contextlib.suppress(ControllerIdle):  # a launch starts it
+            await client.queue(wake=False, limit=1, fields=["job_id", "status"])
         return
     raise SkyUnavailableError(f"The server did not answer within {_PATIENCE:g} s.")
 

@@ -6,23 +6,33 @@ Nothing here rests on what Airflow stored. The site's own job table says what ea
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import math
 import random
 import time
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import anyio
 
+from airflow_sky.client.replies import RequestForgotten
 from airflow_sky.client.retry import Unclear
+from airflow_sky.client.transport import SLOW_REQUEST
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError, SkyUnavailableError
 from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
-from airflow_sky.jobs.model import CANCELLED, SUCCEEDED, JobState
+from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.sends import Send, sends_of
 from airflow_sky.jobs.site import Sender, Site, Ticket
 
-_IN_FLIGHT_POLL = 1.0
+T = TypeVar("T")
+
+_SHOWS_WITHIN = 1.0  # a send that was cut off
 _FIRST_PAUSE, _LONGEST_PAUSE = 3.0, 60.0  # after an unclear send: it can reach the server after its error reached us
+_OLD_SERVER_LIVES, _OLD_SERVER_POLL = 75.0, 5.0  # one that is being replaced goes on with its requests for a minute
+_CHECK_TIME = 120.0
 
 
 class Superseded(SkyError):
@@ -30,159 +40,225 @@ class Superseded(SkyError):
 
 
 @dataclass(frozen=True)
-class _Launch:
-    """The jobs that one send made."""
+class LaunchState:
+    """How far a try has got with its launch. It is stored in triggers and XCom, so fields are only ever added."""
 
-    owner: Owner
-    jobs: list[JobState]
+    name: str = ""
+    spec_hash: str = ""
+    in_doubt: bool = False  # there may be a job that we have not been told of
+    woken: bool = False
+    cancelled: list[int] = field(default_factory=list)
+    request_id: str | None = None  # the send that SkyPilot has accepted, and that has not been seen to end
+    send_id: str = ""
+    time_limit: float | None = None
+    deadline: float | None = None  # when that runs out, in seconds since the epoch
 
-    @property
-    def complete(self) -> bool:
-        return len(self.jobs) == self.owner.ranks and all(job.handed_over for job in self.jobs)
+    def timeout(self) -> SkyTimeoutError:
+        return SkyTimeoutError(f"Job {self.name} was not launched within start_timeout ({self.time_limit:g} s).")
 
-    @property
-    def cancelled(self) -> bool:
-        return any(job.status in (CANCELLED, "CANCELLING") for job in self.jobs)
 
-    @property
-    def healthy(self) -> bool:
-        return not self.cancelled and all(job.status == SUCCEEDED for job in self.jobs if job.ended)
+class StillLaunching(Exception):
+    """SkyPilot is taking long. Wait until no launch of the task is in flight, then `Launcher.resume` from ``state``."""
 
-    @property
-    def live(self) -> list[JobState]:
-        return [job for job in self.jobs if not job.ended]
+    def __init__(self, state: LaunchState) -> None:
+        super().__init__()
+        self.state = state
 
 
 class Launcher:
-    """One try's dealings with the launches of its task instance."""
+    """One try's dealings with the launches of its task instance.
 
-    def __init__(self, site: Site, owner: Owner, patience: float) -> None:
-        self._site, self._owner, self._patience = site, owner, patience
-        self._in_doubt = owner.try_number > 1  # there may be a job that we have not been told of
-        self._sending = False
-        self._accepted: tuple[Sender, str] | None = None
-        self._cancelled: set[int] = set()
+    :param patience: Seconds for which sends may go on ending in doubt. A launch that is slow has no such limit.
+    :param may_defer: Raise `StillLaunching` in place of a long wait.
+    """
+
+    def __init__(
+        self, site: Site, owner: Owner, patience: float, state: LaunchState | None = None, may_defer: bool = False
+    ) -> None:
+        self._site, self._owner, self._patience, self._may_defer = site, owner, patience, may_defer
+        self._state = state or LaunchState(in_doubt=owner.try_number > 1)
+        self._sending = self._state.request_id is not None
+
+    @property
+    def key(self) -> str:
+        return self._owner.key
 
     @property
     def may_have_launched(self) -> bool:
-        return self._in_doubt or self._sending
+        return self._state.in_doubt or self._sending
 
-    async def launch(self, sender: Sender, start_timeout: float | None = None) -> Ticket:
+    async def launch(self, sender: Sender, time_limit: float | None = None) -> Ticket:
         """Return the jobs that this try answers for, launching them unless an earlier send already has."""
-        with anyio.move_on_after(start_timeout):
-            return await self._launch(sender)
-        raise SkyTimeoutError(f"Job {sender.name} was not launched within start_timeout ({start_timeout:g} s).")
-
-    async def _launch(self, sender: Sender) -> Ticket:
-        self._owner = replace(self._owner, spec_hash=sender.digest)
-        deadline, pause, log = None, _FIRST_PAUSE, self._site.log
+        self._state = replace(self._state, name=sender.name, spec_hash=sender.digest, time_limit=time_limit)
+        give_up_at, pause = None, _FIRST_PAUSE
         while True:
-            if self._in_doubt and (found := await self._settle()):
-                first = found.jobs[0]
-                return self._ticket(found.owner, [job.job_id for job in found.jobs], first.name, first.workspace)
-            owner = replace(self._owner, send_id=uuid.uuid4().hex[:12], sent_at=round(time.time(), 3))
+            if self._state.in_doubt and (ticket := await self._settle()):
+                return ticket
             try:
-                return self._ticket(owner, await self._send(sender, owner), sender.name, None)
+                await self._submit(sender)
+                return await self._finish()
             except Unclear as error:
-                self._accepted, self._in_doubt = None, True
-                deadline = deadline or anyio.current_time() + self._patience
-                if anyio.current_time() > deadline:
+                give_up_at = give_up_at or anyio.current_time() + self._patience
+                late = anyio.current_time() > give_up_at
+                await self._doubt(error, 0 if late else pause)
+                if late:
                     raise SkyUnavailableError(f"No launch was confirmed in {self._patience:g} s: {error}.") from None
-                log.warning("The launch may or may not have arrived: %s. Looking for it before sending again.", error)
-            await asyncio.sleep(pause * random.uniform(1, 1.5))
             pause = min(pause * 2, _LONGEST_PAUSE)
+
+    async def resume(self) -> Ticket | None:
+        """Go on after `StillLaunching`. None means that there is no job yet, and that `launch` is next."""
+        if self._state.deadline is not None:  # the time spent waiting for a worker is not SkyPilot's
+            self._state = replace(self._state, deadline=max(self._state.deadline, time.time() + SLOW_REQUEST))
+        if self._state.request_id is not None:
+            try:
+                return await self._finish()
+            except Unclear as error:
+                await self._doubt(error, _FIRST_PAUSE)
+        return await self._settle()
 
     async def cancel_surplus(self, ticket: Ticket) -> None:
         """Cancel the jobs of sends that arrived after we had given up on them."""
         if ticket.in_doubt:
-            live = [job for launch in await self._survey() for job in launch.live]
-            await self._cancel([job for job in live if job.job_id not in ticket.job_ids], "surplus")
+            await self._site.await_launches(self.key)
+            await self._cancel(_live(await self._survey(), but=ticket.job_ids), "surplus")
 
     async def abandon(self) -> None:
         """Cancel whatever this try and earlier ones have launched, quickest first: the process may have seconds."""
-        if self._accepted:
-            sender, receipt = self._accepted
+        if self._state.request_id is not None:
             try:
-                await self._site.cancel(await sender.finish(receipt), None)
+                await self._site.cancel(await self._site.launched(self._state.request_id), None)
             except SkyError as error:
-                self._site.log.warning("The launch did not finish: %s", error)
+                self._site.log.warning("The launch did not finish, or its cancel failed: %s", error)
         elif self._sending:
-            await asyncio.sleep(_IN_FLIGHT_POLL)  # a send that was cut off takes a moment to show
-        live = [job for launch in await self._survey() for job in launch.live]
-        await self._cancel(live, "no longer wanted")
+            await asyncio.sleep(_SHOWS_WITHIN)
+        await self._site.await_launches(self.key)
+        await self._cancel(_live(await self._survey()), "no longer wanted")
 
-    async def _send(self, sender: Sender, owner: Owner) -> list[int]:
-        self._sending = True
+    async def _submit(self, sender: Sender) -> None:
+        send_id, self._sending = uuid.uuid4().hex[:12], True
+        owner = replace(self._owner, spec_hash=sender.digest, send_id=send_id, sent_at=round(time.time(), 3))
         try:
-            receipt = await sender.submit(owner)
+            self._state = replace(self._state, request_id=await sender.submit(owner), send_id=send_id)
         except SkyError:
             self._sending = False
             raise
-        self._accepted = sender, receipt
+
+    async def _finish(self) -> Ticket:
+        """Wait for the send that has been accepted."""
+        request_id = self._state.request_id
+        assert request_id is not None
         try:
-            return await sender.finish(receipt)
-        except SkyConfigError:  # refused before it made a row
-            self._accepted, self._sending = None, False
+            job_ids = await self._wait(lambda: self._site.launched(request_id))
+        except (SkyConfigError, SkyRequestError) as error:
+            self._state, self._sending = replace(self._state, request_id=None), False
+            if isinstance(error, SkyRequestError):  # one that fails half way leaves a row that stays PENDING
+                await self._tidy(self.abandon, "what the failed launch left behind")
             raise
-        except SkyRequestError:
-            self._accepted, self._sending = None, False
-            try:
-                await self.abandon()  # a launch that fails half way leaves a row that stays PENDING for ever
-            except SkyError as error:
-                self._site.log.warning("Could not check what the failed launch left behind: %s", error)
-            raise
+        rows: list[JobState] = []
 
-    async def _settle(self) -> _Launch | None:
-        """Choose the launch to carry on with, if there is one, and stop every other."""
-        launches = await self._survey()
-        # Only the latest try's launch counts. Of its sends the first to be handed over does, unless it was cancelled.
-        ours = [launch for launch in launches if launch.complete and launch.owner.generation == self._owner.generation]
+        async def check() -> None:
+            rows.extend(await self._site.rows_of_launch(job_ids, self.key))
+            ours = (job for job in rows if job.owner and job.owner.send_id == self._state.send_id)
+            extra = [job for job in ours if job.job_id not in job_ids and not job.ended]
+            await send_cancel(self._site, extra, "SkyPilot ran the launch twice, and this row will never start")
+
+        if not await self._tidy(check, "that the launch made no extra rows"):
+            self._state = replace(self._state, in_doubt=True)
+        name = next((job.name for job in rows if job.job_id in job_ids), self._state.name)
+        return self._ticket(replace(self._owner, send_id=self._state.send_id), job_ids, name, None)
+
+    async def _doubt(self, error: Unclear, pause: float) -> None:
+        """Give a send whose fate is unknown the time to show."""
+        self._state = replace(self._state, request_id=None, in_doubt=True)
+        self._site.log.warning(
+            "The launch may or may not have arrived: %s. Looking for it before sending again.", error
+        )
+        await asyncio.sleep(pause * random.uniform(1, 1.5))
+        if isinstance(error, RequestForgotten):
+            with anyio.move_on_after(_OLD_SERVER_LIVES):
+                while not await self._has_shown():
+                    await asyncio.sleep(_OLD_SERVER_POLL)
+
+    async def _has_shown(self) -> bool:
+        with contextlib.suppress(SkyRequestError):  # a cluster that is half made
+            ours = (send for send in await self._survey() if send.owner.send_id == self._state.send_id)
+            return any(job.handed_over for send in ours for job in send.jobs)
+        return False
+
+    async def _settle(self) -> Ticket | None:
+        """Choose the send to carry on with, if there is one, and stop every other."""
+        await self._wait(lambda: self._site.await_launches(self.key))
+        if not self._state.woken and await self._site.wake(self._state.name):
+            self._state = replace(self._state, woken=True)
+            await self._wait(lambda: self._site.await_launches(self.key))
+        sends = await self._survey()
+        # Only the latest try's launch counts. Of its sends the first to be whole does, unless it was cancelled.
+        ours = [it for it in sends if it.owner.generation == self._owner.generation and await self._is_whole(it)]
         newest = min(ours, key=lambda it: (-it.owner.try_number, it.cancelled, it.jobs[0].job_id), default=None)
-        chosen = newest if newest and self._usable(newest) else None
-        others = [job for launch in launches if launch is not chosen for job in launch.live]
-        if chosen:
-            await send_cancel(self._site, others, "surplus")
-        else:
-            await self._cancel(others, "left by an earlier launch of this task")
-        return chosen
+        if not (newest and self._is_usable(newest)):
+            await self._cancel(_live(sends), "left by an earlier launch of this task")
+            return None
+        job_ids, first = [job.job_id for job in newest.jobs], newest.jobs[0]
+        await self._tidy(lambda: send_cancel(self._site, _live(sends, but=job_ids), "surplus"), "for a second job")
+        return self._ticket(newest.owner, job_ids, first.name, first.workspace)
 
-    def _usable(self, launch: _Launch) -> bool:
-        if launch.owner.try_number == self._owner.try_number:
+    async def _is_whole(self, send: Send) -> bool:
+        """Whether the send has all its jobs, and nothing shows that they will never reach the scheduler."""
+        waiting = [job for job in send.jobs if not job.handed_over]
+        if len(send.jobs) < send.owner.ranks or any(job.ended for job in waiting):
+            return False
+        return not (waiting and await self._site.is_stranded(waiting[0]))
+
+    def _is_usable(self, send: Send) -> bool:
+        if send.owner.try_number == self._owner.try_number:
             # Our own send, whose result is ours whatever it is, unless we caught it half made and cancelled it.
-            return self._cancelled.isdisjoint(job.job_id for job in launch.jobs)
-        same_spec = launch.owner.spec_hash == self._owner.spec_hash
-        if launch.healthy and launch.live and not same_spec:
+            return not any(job.job_id in self._state.cancelled for job in send.jobs)
+        same_spec = send.owner.spec_hash == self._state.spec_hash
+        if send.healthy and send.live and not same_spec:
             self._site.log.warning(
                 "The task's spec has changed since job %s was launched. The job runs the old one: "
                 "clear the task to run the new one.",
-                launch.jobs[0],
+                send.jobs[0],
             )
-        return launch.healthy and (same_spec or bool(launch.live))
+        return send.healthy and (same_spec or send.live)
 
-    async def _survey(self) -> list[_Launch]:
-        """Every launch of this task instance. Requests are read before jobs: the other order can miss both."""
-        key = self._owner.key
-        with anyio.move_on_after(self._patience) as waiting:
-            if await self._site.in_flight(key):
-                self._site.log.info("Waiting for a launch of this task that SkyPilot is still working on.")
-                while await self._site.in_flight(key):
-                    await asyncio.sleep(_IN_FLIGHT_POLL)
-        if waiting.cancelled_caught:
-            raise SkyUnavailableError(f"Could not learn in {self._patience:g} s how an earlier launch has ended.")
-        sends: dict[str, _Launch] = {}
-        for job in await self._site.search(key, mine=True):
-            if job.owner is None or job.owner.key != key:
-                continue
-            if job.owner.turn > self._owner.turn:
+    async def _survey(self) -> list[Send]:
+        """Read every send of this task instance. Await its launches first: the other order can miss both."""
+        owner = replace(self._owner, spec_hash=self._state.spec_hash)
+        sends = sends_of(owner, await self._site.search(self.key, mine=True))
+        for send in sends:
+            if send.owner.turn > self._owner.turn:
                 raise Superseded(
-                    f"Job {job} was launched by a later try of this task, so this try stops here. If another "
+                    f"Job {send.rows[0]} was launched by a later try of this task, so this try stops here. If another "
                     "Airflow shares the server, give each a name of its own in [skypilot] deployment."
                 )
-            sends.setdefault(job.owner.send_id, _Launch(job.owner, [])).jobs.append(job)
-        return list(sends.values())
+        return sends
+
+    async def _wait(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Wait for SkyPilot, within the time limit, which starts with the first such wait."""
+        state = self._state
+        if state.time_limit is not None and state.deadline is None:
+            state = self._state = replace(state, deadline=time.time() + state.time_limit)
+        left = math.inf if state.deadline is None else state.deadline - time.time()
+        defer = self._may_defer and left > SLOW_REQUEST
+        with anyio.move_on_after(SLOW_REQUEST if defer else left):
+            return await work()
+        raise StillLaunching(state) if defer else state.timeout()
+
+    async def _tidy(self, work: Callable[[], Awaitable[None]], what: str) -> bool:
+        """Do what must not cost the launch its result, and say whether it was done."""
+        problem = "the server did not answer in time"
+        with anyio.move_on_after(_CHECK_TIME):
+            try:
+                await work()
+                return True
+            except SkyError as error:
+                problem = str(error)
+        self._site.log.warning("Could not check %s: %s", what, problem)
+        return False
 
     async def _cancel(self, jobs: Sequence[JobState], why: str) -> None:
-        self._cancelled.update(job.job_id for job in jobs)
+        self._state = replace(self._state, cancelled=[*self._state.cancelled, *(job.job_id for job in jobs)])
         await cancel_and_confirm(self._site, jobs, why, self._patience)
 
     def _ticket(self, owner: Owner, job_ids: list[int], name: str, workspace: str | None) -> Ticket:
@@ -190,5 +266,9 @@ class Launcher:
         verb = f"Attaching to try {owner.try_number}'s" if adopted else "Launched"
         self._site.log.info("%s job %s (%s).", verb, ", ".join(map(str, job_ids)), name)
         now = time.time()  # a send's own time is from before its upload
-        launched_at = owner.sent_at if adopted else now
-        return Ticket(job_ids, name, launched_at, workspace, adopted, self._in_doubt, now, owner.send_id)
+        launched_at = (adopted and owner.sent_at) or now
+        return Ticket(job_ids, name, launched_at, workspace, adopted, self._state.in_doubt, now, owner.send_id)
+
+
+def _live(sends: Sequence[Send], but: Sequence[int] = ()) -> list[JobState]:
+    return [job for send in sends for job in send.rows if not job.ended and job.job_id not in but]

@@ -14,8 +14,10 @@ _LINE_END = re.compile(r"[\r\n]")
 _CONTROL_START, _CONTROL_END = "<sky-payload", "</sky-payload>"
 
 
-async def lines_of(chunks: AsyncGenerator[str, None], *, unfinished: bool = True) -> AsyncGenerator[str, None]:
-    """Yield the lines that are not blank.
+async def lines_of(
+    chunks: AsyncGenerator[str, None], *, unfinished: bool = True, strip: bool = True
+) -> AsyncGenerator[str, None]:
+    """Yield the lines that are not blank, less the white space at their ends if ``strip``.
 
     The same log has other line ends on each way of reading it, and only this rule gives the same lines on all.
     A last line that has no end is yielded only if ``unfinished``: in a live stream, the rest of it is yet to come.
@@ -28,8 +30,8 @@ async def lines_of(chunks: AsyncGenerator[str, None], *, unfinished: bool = True
                 line, pending = pending + piece, ""
                 if line.endswith(_CONTROL_END) and (start := line.rfind(_CONTROL_START)) >= 0:
                     pending = line[:start]  # a control message can interrupt a line
-                elif text := plain(line[:LONGEST_LINE]).rstrip():
-                    yield text
+                elif bare := (text := plain(line[:LONGEST_LINE])).rstrip():
+                    yield bare if strip else text
             if len(pending) < LONGEST_LINE:
                 pending += rest
     if unfinished and (text := plain(pending[:LONGEST_LINE]).rstrip()):

@@ -5,93 +5,29 @@ from __future__ import annotations
 import asyncio
 import itertools
 import random
-import re
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import anyio
 
+from airflow_sky.client.label import Label
 from airflow_sky.client.masking import Masker
-from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.replies import ControllerIdle
+from airflow_sky.client.rest import JOB_LAUNCH, RestClient, Row
 from airflow_sky.client.retry import Log
-from airflow_sky.client.text import one_line
-from airflow_sky.errors import SkyRequestError
+from airflow_sky.errors import SkyAuthError, SkyRequestError
 from airflow_sky.jobs.lines import lines_of
-from airflow_sky.jobs.model import MANAGED_STATUSES, JobState, Stage, is_final
+from airflow_sky.jobs.model import JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.pace import Hinted, Pace, Timer
 from airflow_sky.jobs.prepare import prepare
+from airflow_sky.jobs.rows import FIELDS, cluster_job, managed_jobs_soon
 from airflow_sky.spec.model import Spec
 
-# Asking for no fields, or for the infra, makes the server load every cluster's handle.
-FIELDS = (
-    *("job_id", "task_id", "job_name", "task_name", "status", "schedule_state", "failure_reason", "details"),
-    *("recovery_count", "submitted_at", "start_at", "end_at", "workspace", "user_hash", "pool", "metadata"),
-    "is_primary_in_job_group",
-)
-_EXIT_CODES = re.compile(r"Job exited with exit codes? (-?\d+|\[[-\d, ]+\])")
 _CONTROLLER_LINES = 30
 _PAGE = 200
 _ID_CHARACTERS = 12_000  # in one request: the server repeats the list in a shell command, which Linux caps at 128 kB
-
-
-def jobs_from_rows(rows: Iterable[Row], mask: Masker) -> list[JobState]:
-    """Group the queue's rows, one for each stage, into jobs by rising id."""
-    ordered = sorted(rows, key=lambda row: (row["job_id"], row.get("task_id") or 0))
-    return [_job(list(group), mask) for _, group in itertools.groupby(ordered, key=lambda row: row["job_id"])]
-
-
-async def many_jobs(rows: list[Row], mask: Masker) -> list[JobState]:
-    """A long table is read in a thread, so that a triggerer's loop stays free."""
-    return await asyncio.to_thread(jobs_from_rows, rows, mask) if len(rows) > 100 else jobs_from_rows(rows, mask)
-
-
-def _job(rows: list[Row], mask: Masker) -> JobState:
-    first = rows[0]
-    return JobState(
-        job_id=first["job_id"],
-        name=first.get("job_name") or "",
-        stages=tuple(_stage(row, mask) for row in rows),
-        owner=Owner.from_metadata(first.get("metadata")),
-        user=first.get("user_hash"),
-        workspace=first.get("workspace"),
-        pool=first.get("pool"),
-        handed_over=first.get("schedule_state") != "INACTIVE",
-        # A job that is cancelled before a controller takes it may stay INACTIVE or WAITING for ever.
-        cleaning_up=first.get("schedule_state") not in (None, "DONE", "INACTIVE", "WAITING"),
-        user_name=first.get("user_name"),
-    )
-
-
-def _stage(row: Row, mask: Masker) -> Stage:
-    status = str(row["status"])
-    # A status that a newer server has added counts as live until the scheduler is done with the job.
-    ended = is_final(status) or (status not in MANAGED_STATUSES and row.get("schedule_state") == "DONE")
-    reason = (row.get("failure_reason") if ended else None) or row.get("details")
-    codes = _EXIT_CODES.match(row.get("failure_reason") or "") if status in ("FAILED", "FAILED_SETUP") else None
-    return Stage(
-        index=row.get("task_id") or 0,
-        name=row.get("task_name") or "",
-        status=status,
-        ended=ended,
-        primary=bool(row.get("is_primary_in_job_group")),
-        reason=one_line(mask(reason), 2000) if reason else None,
-        exit_codes=tuple(map(int, re.findall(r"-?\d+", codes[1]))) if codes else None,
-        recoveries=row.get("recovery_count") or 0,
-        submitted_at=row.get("submitted_at"),
-        started_at=row.get("start_at"),
-        ended_at=row.get("end_at"),
-        infra=None if row.get("infra") == "-" else row.get("infra"),
-        resources=row.get("resources"),
-        ran=row.get("job_duration"),
-        links=links_of(row, mask),
-    )
-
-
-def links_of(row: Row, mask: Masker) -> tuple[tuple[str, str], ...]:
-    links = row["links"].items() if isinstance(row.get("links"), dict) else ()
-    return tuple((str(label), url) for label, url in links if isinstance(url, str) and mask(url) == url)
 
 
 class ManagedSite:
@@ -122,21 +58,21 @@ class ManagedSite:
         return [job for batch in batches for job in await self._queue(job_ids=batch, all_users=True)]
 
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
-        # The server's match is a case-blind SQL pattern.
-        return [job for job in await self._queue(name_match=text, all_users=not mine) if text in job.name]
+        rows = await self._rows(name_match=text, all_users=not mine)  # the server's match is a case-blind SQL pattern
+        labelled = {row.get("job_id") for row in rows if isinstance(row, dict) and Label.parse(row.get("entrypoint"))}
+        jobs = [job for job in await managed_jobs_soon(rows, self.mask) if text in job.name]
+        return [job for job in jobs if not mine or job.owner or job.job_id in labelled]
 
     async def live(self, pool: str | None = None) -> list[JobState]:
         try:
             jobs = await self.peek(skip_finished=True, pool_match=pool)
-        except SkyRequestError as error:
-            if error.kind == "ClusterNotUpError":  # a controller stops only when it is idle, and should stay so
-                return []
-            raise
+        except ControllerIdle:
+            return []
         return [job for job in jobs if not job.ended and pool in (None, job.pool)]
 
     async def peek(self, fields: Sequence[str] = FIELDS, **filters: Any) -> list[JobState]:
-        """Everyone's jobs that pass the queue's filters. It leaves a stopped controller stopped."""
-        return await self._queue(fields=fields, all_users=True, refresh=False, **filters)
+        """Read everyone's jobs that pass the queue's filters. A stopped controller raises `ControllerIdle`."""
+        return await self._queue(fields=fields, all_users=True, wake=False, **filters)
 
     async def newest(self, count: int, page: int = 1) -> list[JobState]:
         return await self.peek(limit=count, page=page)
@@ -151,11 +87,27 @@ class ManagedSite:
                 break
         return [found[key] for key in sorted(found)]
 
-    async def in_flight(self, key: str) -> bool:
-        return any(label.endswith(key) for label in await self.client.launches_in_flight())
+    async def launched(self, request_id: str) -> list[int]:
+        return await self.client.launched(request_id)
+
+    async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
+        """Only a launch on a separate controller can meet a lock, and be run again."""
+        return [] if await self._is_consolidated(job_ids[0]) else await self.search(key, mine=True)
+
+    async def await_launches(self, key: str) -> None:
+        await self.client.await_requests([JOB_LAUNCH], lambda name: name.endswith(key), "launch this task's job")
+
+    async def wake(self, name: str) -> bool:
+        return False  # a search restarts the controller by itself
+
+    async def is_stranded(self, job: JobState) -> bool:
+        """A launch hands its job over before it ends, but a separate controller does so later, in a job of its own."""
+        if not await self._is_consolidated(job.job_id) and await self._may_be_handed_over(job):
+            return False
+        return not all(now.handed_over for now in await self.states([job.job_id]))
 
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
-        await self.client.cancel(job_ids, workspace, wait=False)
+        await self.client.cancel(job_ids, workspace)
 
     def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
         # While a job is live, the server streams its current stage, and naming a stage can block until the job ends.
@@ -175,8 +127,25 @@ class ManagedSite:
     def __str__(self) -> str:
         return self.client.server.url
 
-    async def _queue(self, refresh: bool = True, fields: Sequence[str] = FIELDS, **filters: Any) -> list[JobState]:
-        return await many_jobs((await self.client.queue(fields=fields, refresh=refresh, **filters))["jobs"], self.mask)
+    async def _is_consolidated(self, job_id: int) -> bool:
+        """Whether the jobs controller runs inside the API server, which only then has a job's events."""
+        return bool(await self.client.events(job_id, 1))
+
+    async def _may_be_handed_over(self, job: JobState) -> bool:
+        try:
+            if not (controller := await self.client.jobs_controller()) or controller["status"] != "UP":
+                return True
+            theirs = [cluster_job(row) for row in await self.client.cluster_queue(controller["name"], all_users=True)]
+        except (SkyAuthError, SkyRequestError):
+            return True
+        return any(not it.ended and it.name == job.name and it.owner in (None, job.owner) for it in theirs)
+
+    async def _queue(self, **filters: Any) -> list[JobState]:
+        return await managed_jobs_soon(await self._rows(**filters), self.mask, filters.get("job_ids") or ())
+
+    async def _rows(self, wake: bool = True, fields: Sequence[str] = FIELDS, **filters: Any) -> list[Row]:
+        rows: list[Row] = (await self.client.queue(fields=fields, wake=wake, **filters))["jobs"]
+        return rows
 
 
 @dataclass
@@ -196,17 +165,15 @@ class ManagedSender:
         await self._warn()
         spec, blob_id = await prepare(self.client, self.spec)
         await self._wait_for_room()
-        task = spec.to_yaml(self.name, replace(owner, ranks=self.ranks).to_metadata())
-        return await self.client.submit_launch(task, self.name, self.pool, blob_id, self.ranks)
-
-    async def finish(self, receipt: str) -> list[int]:
-        return await self.client.launched(receipt)
+        metadata = replace(owner, ranks=self.ranks).to_metadata()
+        task, label = spec.to_yaml(self.name, metadata), Label(self.name, metadata)
+        return await self.client.submit_launch(task, label, self.pool, blob_id, self.ranks)
 
     async def _wait_for_room(self) -> None:
         """Launches share the server's workers with everyone's status calls and cancels."""
         give_up, pause = anyio.current_time() + self.client.retry_timeout, 1.0
         while self.most_in_flight and anyio.current_time() < give_up:
-            if (count := len(await self.client.launches_in_flight())) < self.most_in_flight:
+            if (count := len(await self.client.in_flight(JOB_LAUNCH))) < self.most_in_flight:
                 return
             if pause == 1:
                 self.client.log.info("Waiting to launch: SkyPilot is still working on %d others of ours.", count)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from airflow_sky.jobs.owner import Owner
 
 SUCCEEDED, CANCELLED, FAILED, RUNNING = "SUCCEEDED", "CANCELLED", "FAILED", "RUNNING"
+CANCELLING = "CANCELLING"
+UNREADABLE = "UNREADABLE"  # not SkyPilot's: the job's row could not be parsed, so it may be in any status
+KILLED = 137  # the exit code that SkyPilot records for the nodes that it stops when another one fails
 MANAGED_STATUSES = (
-    *("PENDING", "SUBMITTED", "STARTING", RUNNING, "WINDING_DOWN", "RECOVERING", "CANCELLING", SUCCEEDED, CANCELLED),
+    *("PENDING", "SUBMITTED", "STARTING", RUNNING, "WINDING_DOWN", "RECOVERING", CANCELLING, SUCCEEDED, CANCELLED),
     *(FAILED, "FAILED_SETUP", "FAILED_PRECHECKS", "FAILED_NO_RESOURCE", "FAILED_CONTROLLER"),
 )
 CLUSTER_STATUSES = (
@@ -28,6 +31,11 @@ def is_final(status: str) -> bool:
     return status in (SUCCEEDED, CANCELLED) or status.startswith(FAILED)
 
 
+def in_order(exit_codes: Iterable[int]) -> tuple[int, ...]:
+    """Sort the nodes' exit codes: failures, then `KILLED`, then 0. SkyPilot's own order is not by rank, and varies."""
+    return tuple(sorted(exit_codes, key=lambda code: (code == 0, code == KILLED, code)))
+
+
 @dataclass(frozen=True)
 class Stage:
     """One task of a job. A pipeline or a job group has several."""
@@ -38,11 +46,12 @@ class Stage:
     ended: bool
     primary: bool = False
     reason: str | None = None  # why it failed, or what it waits for
-    exit_codes: tuple[int, ...] | None = None  # one for each node; None when the server does not say
+    exit_codes: tuple[int, ...] | None = None  # one for each node, `in_order`; None when the server does not say
     recoveries: int = 0
     submitted_at: float | None = None
     started_at: float | None = None
     ended_at: float | None = None
+    recovered_at: float | None = None  # when its latest attempt began, if the server says
     # Only the web UI asks for these.
     infra: str | None = None
     resources: str | None = None

@@ -6,12 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from airflow_sky.jobs.model import CANCELLED, FAILED, SUCCEEDED, JobState
+from airflow_sky.jobs.model import CANCELLED, FAILED, KILLED, SUCCEEDED, JobState
 from airflow_sky.jobs.output import OutputReader
 from airflow_sky.jobs.result import Results
 
 LAST_LINES = "Last log lines:"
-_KILLED = 137  # what SkyPilot records for the nodes that it stops when another one fails
 
 ADVICE = {
     CANCELLED: "It was cancelled outside this task.",
@@ -92,5 +91,5 @@ def asks_to_skip(status: str, codes: Sequence[int] | None, skip_codes: Collectio
     """Whether the job's own command chose one of ``skip_codes``, and no node failed for another reason."""
     if status not in (SUCCEEDED, FAILED) or not codes:
         return False
-    chosen = {code for code in codes if code not in (0, _KILLED)} or {max(codes)}
+    chosen = {code for code in codes if code not in (0, KILLED)} or {max(codes)}
     return chosen <= set(skip_codes)

@@ -10,28 +10,36 @@ from dataclasses import dataclass
 
 import anyio
 
-from airflow_sky.client.rest import RestClient, Row
-from airflow_sky.client.retry import Unclear
+from airflow_sky.client.rest import POOL_APPLY, RestClient, Row
+from airflow_sky.client.retry import Log, Unclear
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError
+from airflow_sky.jobs.cancel import send_cancel
 from airflow_sky.jobs.goals import MISSED, PASSED, Verdict
 from airflow_sky.jobs.lines import lines_of
 from airflow_sky.jobs.managed import ManagedSite
-from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.model import CANCELLING, JobState
 from airflow_sky.jobs.pace import Timer
 from airflow_sky.jobs.prepare import prepare
 from airflow_sky.jobs.watch import Waiting, patiently
 from airflow_sky.spec.model import Spec
 
 UPDATE_MODES = ("rolling", "blue_green")
-_POLL, _RESEND_AFTER = 3.0, 30.0
+_POLL, _LONGEST_POLL, _RESEND_AFTER = 3.0, 30.0, 30.0
+_CHANGING = ("SHUTTING_DOWN", "CONTROLLER_INIT")
 _BROKEN = ("CONTROLLER_FAILED", "FAILED_CLEANUP")
 _HOPEFUL = ("PENDING", "PROVISIONING", "STARTING", "READY", "NOT_READY")
 _SETUP_FAILED = ("FAILED", "FAILED_INITIAL_DELAY")  # a worker that found no machine is tried again; these are not
 _LOG_LINES, _LOG_WAIT = 40, 60.0
+_REMIND_AFTER = 300.0
+_NEEDS_STORE = (
+    "SkyPilot can update or resize such a pool only through an object store. Without one, take the pool down and "
+    "apply it again, or fetch the files in its `setup`."
+)
 
 
-async def find_pool(client: RestClient, name: str) -> Row | None:
-    return next((pool for pool in await client.pool_status([name]) if pool["name"] == name), None)
+async def find_pool(client: RestClient, name: str, wake: bool = False) -> Row | None:
+    """Read a pool's record. What acts on there being none must ``wake`` a stopped controller, to be sure."""
+    return next((pool for pool in await client.pool_status([name], wake) if pool["name"] == name), None)
 
 
 async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: int | None, mode: str) -> None:
@@ -46,16 +54,15 @@ async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: 
         unsized = task | {"pool": {key: value for key, value in task["pool"].items() if key != "workers"}}
         digest = hashlib.sha256(json.dumps([unsized, blob_id], default=str).encode()).hexdigest()[:16]
         text = ready.to_pool_yaml(task, digest)
-    problem = "the server did not answer"
-    deadline = anyio.current_time() + client.retry_timeout
+    wanted, deadline = _Wanted(text, blob_id, digest, workers), None
     while True:
         try:
-            await _apply(client, name, _Wanted(text, blob_id, digest, workers), mode)
-            return
+            return await _apply(client, name, wanted, mode)
         except (Unclear, SkyRequestError) as error:
             if isinstance(error, SkyRequestError) and "still initializing" not in str(error):
-                raise
+                raise _explained(error, name) from None
             problem = str(error)
+        deadline = deadline or anyio.current_time() + client.retry_timeout
         if anyio.current_time() > deadline:
             raise SkyTimeoutError(f"Pool {name} could not be applied in {client.retry_timeout:g} s: {problem}.")
         client.log.info("Pool %s is not applied yet: %s.", name, problem)
@@ -71,11 +78,14 @@ class _Wanted:
 
 
 async def _apply(client: RestClient, name: str, wanted: _Wanted, mode: str) -> None:
-    pool = await find_pool(client, name)
+    await client.await_requests([POOL_APPLY], name.__eq__, f"apply pool {name}")
+    news = _News(client.log)
+    while (pool := await find_pool(client, name, wake=True)) and pool["status"] in _CHANGING:
+        await news.wait(f"Pool {name} is not applied yet: it is {pool['status']}.")
     if pool is None and wanted.text is None:
         raise SkyConfigError(f"There is no pool {name} to resize. Give yaml_file or spec to create it.")
-    if pool and pool["status"] in ("SHUTTING_DOWN", "CONTROLLER_INIT"):
-        raise Unclear(f"it is {pool['status']}")
+    if pool is None and wanted.blob_id:
+        client.log.warning("Pool %s has local files. %s", name, _NEEDS_STORE)
     if pool is None or pool["status"] in (*_BROKEN, "FAILED") or wanted.digest not in (None, pool["spec_hash"]):
         await client.pool_apply(name, wanted.text, None if wanted.text else wanted.workers, mode, wanted.blob_id)
         client.log.info("Pool %s has been %s.", name, "updated" if pool else "created")
@@ -86,29 +96,61 @@ async def _apply(client: RestClient, name: str, wanted: _Wanted, mode: str) -> N
         client.log.info("Pool %s now asks for %s workers.", name, wanted.workers)
 
 
+def _explained(error: SkyRequestError, name: str) -> SkyError:
+    if "no cloud with object store" in str(error):
+        return SkyConfigError(f"Pool {name} has local files, and this server has no object store. {_NEEDS_STORE}")
+    return error
+
+
 async def take_down(site: ManagedSite, name: str, purge: bool, is_ours: Callable[[JobState], bool]) -> list[JobState]:
-    """Return others' live jobs, for whose sake the pool was left up, or nothing once it has gone."""
-    client, resend_at, waiting_for = site.client, 0.0, "the server did not answer"
-    with anyio.move_on_after(2 * client.retry_timeout):
-        while pool := await find_pool(client, name):
-            if pool["status"] in _BROKEN and not purge:
-                raise SkyError(
-                    f"Pool {name} is {pool['status']}. Check the cloud for its workers, then use purge=True."
-                )
-            live = [] if pool["status"] == "SHUTTING_DOWN" else await site.live(name)
-            if others := [job for job in live if not is_ours(job) and job.status != "CANCELLING"]:
-                return others
-            state = f"job {live[0]} is still {live[0].status}" if live else f"it is {pool['status']}"
-            if state != waiting_for:
-                site.log.info("Taking pool %s down: %s.", name, waiting_for := state)
-            # A purge of a pool that is shutting down would forget its workers half way.
-            if not live and anyio.current_time() >= resend_at and (pool["status"] != "SHUTTING_DOWN" or not resend_at):
-                await client.pool_down(name, purge)
-                resend_at = anyio.current_time() + _RESEND_AFTER
-            await asyncio.sleep(_POLL)
-        site.log.info("Pool %s is gone.", name)
-        return []
-    raise SkyTimeoutError(f"Pool {name} is still there after {2 * client.retry_timeout:g} s: {waiting_for}.")
+    """Return others' live jobs, for whose sake the pool was left up, or nothing once it has gone.
+
+    Our own jobs and the shutdown may take any time. Only downs that have no effect are given up on.
+    """
+    client, news, sent = site.client, _News(site.log), list[float]()
+    while pool := await find_pool(client, name, wake=True):
+        if pool["status"] in _BROKEN and not purge:
+            raise SkyError(f"Pool {name} is {pool['status']}. Check the cloud for its workers, then use purge=True.")
+        going = pool["status"] == "SHUTTING_DOWN"
+        live = [] if going else await site.live(name)
+        if others := [job for job in live if not is_ours(job) and job.status != CANCELLING]:
+            return others
+        if live:
+            sent.clear()
+            await _cancel_stranded(site, live)
+        elif not sent or (not going and anyio.current_time() - sent[-1] >= _RESEND_AFTER):
+            # Not again while it is going: a purge would then forget its workers half way.
+            if sent and sent[-1] - sent[0] > client.retry_timeout:
+                raise SkyTimeoutError(f"Pool {name} is still {pool['status']}, after {len(sent)} downs.")
+            await client.pool_down(name, purge)
+            sent.append(anyio.current_time())
+        state = f"job {live[0]} is still {live[0].status}" if live else f"it is {pool['status']}"
+        await news.wait(f"Taking pool {name} down: {state}.")
+    site.log.info("Pool %s is gone.", name)
+    return []
+
+
+async def _cancel_stranded(site: ManagedSite, jobs: list[JobState]) -> None:
+    """A row that will never be scheduled would keep the pool up for ever."""
+    for job in jobs:
+        if job.owner and not job.handed_over:
+            await site.await_launches(job.owner.key)
+            if await site.is_stranded(job):
+                await send_cancel(site, [job], "it will never start")
+
+
+class _News:
+    """Paces a long wait, and logs what it is for when that changes, or every few minutes."""
+
+    def __init__(self, log: Log) -> None:
+        self._log, self._said, self._said_at, self._began = log, "", 0.0, anyio.current_time()
+
+    async def wait(self, message: str) -> None:
+        now = anyio.current_time()
+        if message != self._said or now - self._said_at > _REMIND_AFTER:
+            self._said, self._said_at = message, now
+            self._log.info("%s", message)
+        await asyncio.sleep(min(_LONGEST_POLL, max(_POLL, (now - self._began) / 20)))
 
 
 class PoolSense:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from airflow_sky.jobs.model import JobState
+from airflow_sky.client.label import Label
+from airflow_sky.client.rest import Row
+from airflow_sky.jobs.model import JobState, Stage
 from airflow_sky.jobs.owner import Owner
 
 ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
@@ -20,17 +22,18 @@ class Orphan:
 
     def summary(self, cancelled: bool) -> dict[str, Any]:
         return {
-            **{"job_id": self.job.job_id, "name": self.job.name, "status": self.job.status},
+            **{"job_id": self.job.job_id or None, "name": self.job.name, "status": self.job.status},
             **{name: getattr(self.owner, name) for name in ("dag_id", "run_id", "task_id", "map_index")},
             **{"task_state": self.task_state, "cancelled": cancelled},
         }
 
     def __str__(self) -> str:
-        owner = self.owner
+        owner, job = self.owner, self.job
         index = f"[{owner.map_index}]" if owner.map_index >= 0 else ""
         fate = f"is {self.task_state}" if self.task_state else "cannot be found"
         task = f"{owner.dag_id}.{owner.task_id}{index} in run {owner.run_id}"
-        return f"Job {self.job} is {self.job.status}, and its task {task} {fate}."
+        subject = f"Job {job}" if job.job_id else f"The cluster of job {job.name}"
+        return f"{subject} is {job.status}, and its task {task} {fate}."
 
 
 def orphans(jobs: Iterable[JobState], deployment: str, state_of: Callable[[Owner], str | None]) -> list[Orphan]:
@@ -43,3 +46,10 @@ def orphans(jobs: Iterable[JobState], deployment: str, state_of: Callable[[Owner
         if job.name.endswith(owner.key) and ((state := state_of(owner)) is None or state in ENDED_STATES):
             found.append(Orphan(job, owner, state))
     return found
+
+
+def hidden_jobs(record: Row | None) -> list[JobState]:
+    """Stand in, with id 0, for the job on a cluster that is INIT. The last launch's label says whose it is."""
+    label = Label.parse(record.get("last_use")) if record and record["status"] == "INIT" else None
+    stage = Stage(0, "", "INIT", ended=False)
+    return [JobState(0, label.name, (stage,), Owner.from_metadata(label.values))] if label else []

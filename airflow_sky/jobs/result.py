@@ -9,9 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_sky.client.masking import Masker, Withholder
+from airflow_sky.client.retry import Log
 from airflow_sky.jobs.model import SUCCEEDED, JobState, Stage
 from airflow_sky.remote.values import LARGEST, MARKER, flaw
 
+_MOST_PIECES = 8  # of one line
+_OTHER_NODE = re.compile(r"\brank=[1-9]|^\(setup .*\bip=")
 _PREFIX = r"(?:\([^()]*\bpid=\d+[^()]*\) ?)?"
 _RESULT = re.compile(_PREFIX + MARKER)
 _TRACE = re.compile(_PREFIX + r"\++ ")  # what `set -x` prints of the command that prints a result
@@ -26,6 +29,7 @@ class Results:
     refused: str | None = None  # why one cannot be used, however often it is read
     unread: bool = False  # a stage has succeeded, and its log could not be read to its end
     lost: bool = False  # and it had printed a result
+    gone: bool = False  # and SkyPilot has said that it does not have that log
 
     @property
     def values(self) -> list[Any]:
@@ -36,49 +40,93 @@ class Results:
         return next((json.loads(text) for text in reversed(self.texts) if text is not None), None)
 
 
+@dataclass
+class _Half:
+    """A result that is not JSON so far. Ray can forward a line that is still being written, and then the rest."""
+
+    key: tuple[int, int]
+    prefix: str
+    pieces: list[str]
+
+
 class Collector:
     """Takes the result lines out of jobs' logs. Only a whole read of a stage that has ended says which came last."""
 
-    def __init__(self) -> None:
+    def __init__(self, log: Log) -> None:
+        self._log = log
         self._printed: set[tuple[int, int]] = set()
         self._last: dict[tuple[int, int], str | None] = {}
+        self._elsewhere: set[tuple[int, int]] = set()  # a node other than rank 0 has printed one
         self._whole: set[tuple[int, int]] = set()
+        self._gone: set[tuple[int, int]] = set()
+        self._half: _Half | None = None
 
     def begin(self, job: JobState, stage: Stage) -> None:
-        self._last[job.job_id, stage.index] = None
+        self._last[job.job_id, stage.index] = self._half = None
 
-    def takes(self, job: JobState, stage: Stage, line: str) -> bool:
-        """Whether the line is to stay out of the task's log."""
-        if found := _RESULT.match(line):
-            self._printed.add((job.job_id, stage.index))
-            self._last[job.job_id, stage.index] = line[found.end() :]
-        return bool(found or _TRACE.match(line))
+    def takes(self, job: JobState, stage: Stage, line: str, prefix: str) -> bool:
+        """Whether the line is to stay out of the task's log. Lines that Ray reads together share one ``prefix``."""
+        if MARKER not in line:
+            return self._half is not None and self._completes(self._half, line, prefix)
+        key = job.job_id, stage.index
+        if not (found := _RESULT.match(line)):
+            return _TRACE.match(line) is not None
+        if _OTHER_NODE.search(prefix):
+            self._elsewhere.add(key)
+            return True
+        text = line[found.end() :]
+        self._printed.add(key)
+        self._last[key] = text.rstrip()
+        self._half = _Half(key, prefix, [text]) if text.strip() and not _is_json(text) else None
+        return True
 
     def end(self, job: JobState, stage: Stage) -> None:
-        self._whole.add((job.job_id, stage.index))
+        """Note that the stage's log has been read to its end."""
+        key = job.job_id, stage.index
+        self._whole.add(key)
+        if key in self._elsewhere and self._last.get(key) is None:
+            self._log.warning("Job %s printed a result, but not on the node of rank 0. Only that one counts.", job)
+
+    def give_up(self, job: JobState, stage: Stage) -> None:
+        """Note that SkyPilot does not have the stage's log."""
+        self._gone.add((job.job_id, stage.index))
 
     def results(self, jobs: Sequence[JobState], mask: Masker) -> Results:
         texts: list[str | None] = []
-        refused, unread, lost = None, False, False
+        unread: set[tuple[int, int]] = set()
+        refused = None
         for job in jobs:
             for stage in job.stages:
                 key = job.job_id, stage.index
                 text = self._last.get(key)
                 if key not in self._whole or (text is not None and isinstance(mask, Withholder)):
                     text = None
-                    unread |= stage.status == SUCCEEDED
-                    lost |= stage.status == SUCCEEDED and key in self._printed
+                    unread |= {key} if stage.status == SUCCEEDED else set()
                 elif text is not None and (problem := _problem(text, mask)):
                     where = f" in stage {stage.name}" if len(job.stages) > 1 else ""
                     text, refused = None, refused or f"The result of job {job}{where} cannot be used: {problem}."
                 texts.append(text)
-        return Results(texts, refused, unread, lost)
+        return Results(texts, refused, bool(unread), bool(unread & self._printed), bool(unread & self._gone))
+
+    def _completes(self, half: _Half, line: str, prefix: str) -> bool:
+        if prefix != half.prefix or not line.startswith(prefix):
+            return False
+        half.pieces.append(line[len(prefix) + 1 :])
+        if whole := _is_json(text := "".join(half.pieces)):
+            self._last[half.key] = text.rstrip()
+        if whole or len(half.pieces) >= _MOST_PIECES:
+            self._half = None
+        return whole
 
 
 def is_misplaced(line: str) -> bool:
     """Whether a line ends in what was meant as a result, as when the output before it had no line end."""
+    return _is_json(line.rpartition(MARKER)[2])
+
+
+def _is_json(text: str) -> bool:
     try:
-        json.loads(line.rpartition(MARKER)[2])
+        json.loads(text)
     except (ValueError, RecursionError):
         return False
     return True

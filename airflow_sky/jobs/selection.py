@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from airflow_sky.errors import SkyConfigError, SkyNotFoundError
-from airflow_sky.jobs.model import JobState
+from airflow_sky.client.rest import MayNotWake
+from airflow_sky.errors import SkyConfigError, SkyNotFoundError, SkyUnavailableError
+from airflow_sky.jobs.model import UNREADABLE, JobState
 from airflow_sky.jobs.site import Site, states_of
 
 
@@ -55,7 +56,7 @@ class Selection:
     async def _by_id(self, site: Site, job_ids: list[int]) -> list[JobState]:
         jobs = await states_of(site, job_ids)
         for job in jobs:
-            if (name := self.names.get(str(job.job_id), job.name)) != job.name:
+            if (name := self.names.get(str(job.job_id), job.name)) != job.name and job.status != UNREADABLE:
                 raise SkyNotFoundError(
                     f"Job {job.job_id} on {site} is {job.name}, not {name}. Check that this task has the "
                     "connection of the task that launched it. A job table that is rebuilt hands out its ids again."
@@ -63,7 +64,10 @@ class Selection:
         return jobs
 
     async def _named(self, site: Site) -> list[JobState]:
-        jobs = await site.search(self.name, mine=False) if self.name else []
+        try:
+            jobs = await site.search(self.name, mine=False) if self.name else []
+        except MayNotWake as error:  # the launch that a sensor waits for will restart it
+            raise SkyUnavailableError(str(error)) from None
         return _in_workspace([job for job in jobs if job.name == self.name], site)
 
     def _recent(self, job: JobState) -> bool:

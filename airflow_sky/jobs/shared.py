@@ -88,7 +88,7 @@ class SharedSite(ManagedSite):
         answer = fresh[1] if fresh and list(fresh[0]) == list(job_ids) else await self._poller.ask(job_ids, _SOON)
         for note in answer.notes:
             self.log.warning("%s", note)
-        if isinstance(answer.error, SkyError):
+        if isinstance(answer.error, SkyError):  # a copy, since each watcher adds to its traceback
             raise type(answer.error)(str(answer.error))
         if answer.error:
             raise RuntimeError("The jobs' status could not be read.") from answer.error

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
-from airflow_sky.errors import SkyNotFoundError
-from airflow_sky.jobs.model import JobState, Stage
+from airflow_sky.errors import SkyNotFoundError, SkyProtocolError
+from airflow_sky.jobs.model import UNREADABLE, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 
 if TYPE_CHECKING:
@@ -37,16 +37,28 @@ class Site(Protocol):
         """Those of the jobs that exist, by rising id."""
 
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
-        """The jobs with ``text`` in their name, by rising id; only our user's if ``mine``."""
+        """The jobs with ``text`` in their name, by rising id; if ``mine``, only those that we launched."""
 
     async def live(self, pool: str | None = None) -> list[JobState]:
         """Everyone's jobs that have not ended, by rising id; only those on ``pool`` if it is given."""
 
-    async def in_flight(self, key: str) -> bool:
-        """Whether a launch for this owner key has been accepted, and may still make or hand over a job."""
+    async def launched(self, request_id: str) -> list[int]:
+        """Wait until a launch has made its jobs. Raises `Unclear` when its effect is not known."""
+
+    async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
+        """Read back what a launch has just made, where that can be more or other than what it reported."""
+
+    async def await_launches(self, key: str) -> None:
+        """Wait until no request for this owner key is in flight that may still make a job."""
+
+    async def wake(self, name: str) -> bool:
+        """Send a request under this job name, if the job table cannot be read without one, and say so."""
+
+    async def is_stranded(self, job: JobState) -> bool:
+        """Whether a job whose launch has ended will certainly never be handed over. If we cannot tell, it is not."""
 
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
-        """Hand over a cancel, and return without waiting for it to take effect."""
+        """Send a cancel, and raise if it is refused. It takes effect later."""
 
     def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
         """The raw log of a stage's latest attempt, from its start."""
@@ -59,8 +71,24 @@ class Site(Protocol):
     async def aclose(self) -> None: ...
 
 
+class NoRequests:
+    """The launching part of a `Site` on a skylet, which stores no requests: a send returns its job's own id."""
+
+    async def launched(self, request_id: str) -> list[int]:
+        return [int(request_id)]
+
+    async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
+        return []
+
+    async def await_launches(self, key: str) -> None:
+        return None
+
+    async def wake(self, name: str) -> bool:
+        return False
+
+
 class Sender(Protocol):
-    """Launches one piece of work on a site. Both steps raise `Unclear` when their effect is not known."""
+    """Launches one piece of work on a site."""
 
     @property
     def name(self) -> str: ...
@@ -70,10 +98,7 @@ class Sender(Protocol):
         """The same for two launches that would run the same thing."""
 
     async def submit(self, owner: Owner) -> str:
-        """Send the launch, and return a receipt."""
-
-    async def finish(self, receipt: str) -> list[int]:
-        """Wait until the launch has made its jobs."""
+        """Send the launch, and return the id for `Site.launched`. Raises `Unclear` when its effect is not known."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +116,11 @@ class Ticket:
 
     async def look(self, site: Site) -> list[JobState]:
         """The jobs' states. An id is not trusted without its name: a rebuilt server hands out the same ids again."""
-        jobs = [job for job in await site.states(self.job_ids) if self._names(job)]
+        found = await site.states(self.job_ids)
+        for job in found:
+            if job.status == UNREADABLE:
+                raise SkyProtocolError(f"Job {job.job_id} on {site}: {job.deciding.reason}")
+        jobs = [job for job in found if self._names(job)]
         if missing := sorted(set(self.job_ids) - {job.job_id for job in jobs}):
             raise SkyNotFoundError(
                 f"SkyPilot no longer has job {missing[0]} ({self.name}). Its cluster may be gone or its job table "
@@ -100,8 +129,8 @@ class Ticket:
         return jobs
 
     def _names(self, job: JobState) -> bool:
-        """On a cluster that was made anew, another try's job can have both our id and our name."""
-        return job.name == self.name and (job.owner is None or self.send_id in ("", job.owner.send_id))
+        """The send's id decides. An admin policy can change a name, and on a new cluster another try has the same."""
+        return job.owner.send_id == self.send_id if job.owner and self.send_id else job.name == self.name
 
 
 async def states_of(site: Site, job_ids: Sequence[int]) -> list[JobState]:

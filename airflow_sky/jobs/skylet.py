@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -11,16 +12,17 @@ import anyio
 
 from airflow_sky.client.skylet import Row, SkyletClient
 from airflow_sky.errors import SkyVersionError
-from airflow_sky.jobs.cluster import job_from_row
 from airflow_sky.jobs.lines import lines_of
 from airflow_sky.jobs.model import FAILED, JobState, Stage
+from airflow_sky.jobs.rows import cluster_job
+from airflow_sky.jobs.site import NoRequests
 
 _SWEEP_INTERVAL = 20.0  # by itself, a skylet takes up to 5 minutes to notice that a job's program has died
 _LOG_POLL, _SHORTEST_TAIL = 1.0, 64
 _NUMBERED = re.compile(r"(\([^()]*pid=\d+), line=(\d+)\)")
 
 
-class SkyletSite:
+class SkyletSite(NoRequests):
     managed = False
     workspace = None
 
@@ -45,10 +47,18 @@ class SkyletSite:
         await self._sweep()
         return await self._jobs(await self._rows(all_jobs=False) if pool is None else [])
 
-    async def in_flight(self, key: str) -> bool:
+    async def await_launches(self, key: str) -> None:
         """An INIT job cannot be cancelled, and runs if its QueueJob arrives after all. So we wait until it cannot."""
-        await self.client.update_status()
-        return any(row["status"] == "INIT" and row["job_name"].endswith(key) for row in await self._rows())
+        for look in itertools.count():
+            await self.client.update_status()
+            if not any(row["status"] == "INIT" and row["job_name"].endswith(key) for row in await self._rows()):
+                return
+            if not look:
+                self.log.info("Waiting until the skylet has given up on a launch of this task that was cut off.")
+            await asyncio.sleep(_LOG_POLL)
+
+    async def is_stranded(self, job: JobState) -> bool:
+        return True
 
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
         await self.client.cancel_jobs(job_ids)
@@ -110,7 +120,7 @@ class SkyletSite:
         return sorted(await self.client.job_queue(all_jobs=all_jobs), key=lambda row: row["job_id"])
 
     async def _jobs(self, rows: list[Row]) -> list[JobState]:
-        return [job_from_row(row, await self._exit_codes(row)) for row in rows]
+        return [cluster_job(row, await self._exit_codes(row)) for row in rows]
 
     async def _exit_codes(self, row: Row) -> list[int] | None:
         try:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 
-from airflow_sky.jobs.managed import FIELDS, ManagedSite
+from airflow_sky.jobs.managed import ManagedSite
 from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.rows import FIELDS
 
 MOST_JOBS = 20_000
 DETAILED = (*FIELDS, "infra", "resources", "job_duration", "links", "user_name")

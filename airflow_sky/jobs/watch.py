@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from airflow_sky.client.retry import Log
+from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log
 from airflow_sky.errors import (
     SkyError,
     SkyProtocolError,
@@ -19,15 +19,16 @@ from airflow_sky.errors import (
     SkyTimeoutError,
     SkyUnavailableError,
 )
+from airflow_sky.jobs.attempts import Cursor
 from airflow_sky.jobs.cancel import cancel_ticket
 from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, JobState
+from airflow_sky.jobs.oddities import Oddities
 from airflow_sky.jobs.outcome import Outcome, judge
-from airflow_sky.jobs.output import Cursor, OutputReader, Ration
+from airflow_sky.jobs.output import Look, OutputReader, Ration
 from airflow_sky.jobs.pace import Pace, pace_of
 from airflow_sky.jobs.site import Site, Ticket
 
 T = TypeVar("T")
-Look = Callable[[], Awaitable[list[JobState]]]
 
 _CANCEL_WAIT = 120.0
 _LOG_WAIT = 60.0
@@ -44,6 +45,7 @@ class Waiting:
     execution_timeout: float | None = None
     deadline: float | None = None  # when the execution timeout runs out
     rationed: bool = False  # whether a live log waits its turn in a triggerer
+    retry_timeout: float = DEFAULT_RETRY_TIMEOUT  # for which an ended job's log is read again
 
 
 async def watch(
@@ -61,17 +63,24 @@ async def watch(
             return jobs
 
 
-async def patiently(look: Callable[[], Awaitable[T]], waiting: Waiting, log: Log, pace: Pace) -> T:
-    """One look, repeated through an outage. The job goes on whether we can see it or not."""
-    problem = "the server did not answer"
-    with anyio.move_on_after(waiting.outage_timeout):
-        while True:
+async def patiently(
+    look: Callable[[], Awaitable[T]], waiting: Waiting, log: Log, pace: Pace, may_be_slow: bool = False
+) -> T:
+    """Make one look, repeated through an outage. The job goes on whether we can see it or not.
+
+    If the look ``may_be_slow``, only failures that follow each other closely count as an outage.
+    """
+    problem, give_up_at = "the server did not answer", anyio.current_time() + waiting.outage_timeout
+    with anyio.move_on_after(None if may_be_slow else waiting.outage_timeout):
+        while anyio.current_time() < give_up_at:
+            began = anyio.current_time()
             try:
                 return await look()
             except (SkyUnavailableError, SkyRequestError, SkyProtocolError) as error:
                 problem = str(error)
                 log.warning("The job's status is not available, and the job is left as it is. %s", error)
-                await pace(False)
+            give_up_at += max(0.0, anyio.current_time() - began - 2 * waiting.retry_timeout)
+            await pace(False)
     raise SkyUnavailableError(
         f"The job's status has been unavailable for {waiting.outage_timeout:g} s ([skypilot] outage_timeout): {problem}"
     )
@@ -87,22 +96,29 @@ async def see_through(
     except SkyTimeoutError as error:
         jobs, late = await _stop(site, ticket, error)
     explanation: list[str] = []
+    patience = _LOG_WAIT if late else waiting.retry_timeout
     if waiting.logs != "off":
         for job in jobs:
             if job.ended:
-                await reader.finish(job)
+                await reader.finish(job, patience)
         explanation = await _explanation(site, jobs)
     else:
-        await _read_exit_codes(jobs, reader)
+        await _read_exit_codes(jobs, reader, patience)
     return judge(jobs, reader, explanation, late)
 
 
 async def _wait_for_end(site: Site, ticket: Ticket, waiting: Waiting, reader: OutputReader) -> list[JobState]:
     ended_at: float | None = None
+    oddities = Oddities(site, ticket)
 
     async def look() -> list[JobState]:
         jobs = await ticket.look(site)
         reader.update(jobs[0])
+        return jobs
+
+    async def look_closely() -> list[JobState]:
+        jobs = await look()
+        await oddities.check(jobs)
         return jobs
 
     def over(jobs: list[JobState]) -> bool:
@@ -123,7 +139,8 @@ async def _wait_for_end(site: Site, ticket: Ticket, waiting: Waiting, reader: Ou
 
     async with beside(reader.follow(look, waiting.rationed) if waiting.logs == "live" else None, site.log):
         with anyio.move_on_after(None if waiting.deadline is None else waiting.deadline - time.time()) as limit:
-            return await watch(look, over, waiting, site.log, pace_of(site, ticket.job_ids, waiting.poll_interval))
+            pace = pace_of(site, ticket.job_ids, waiting.poll_interval)
+            return await watch(look_closely, over, waiting, site.log, pace)
     raise execution_timeout(ticket, waiting.execution_timeout)
 
 
@@ -141,18 +158,18 @@ async def _stop(site: Site, ticket: Ticket, timeout: SkyTimeoutError) -> tuple[l
             jobs = await ticket.look(site)
             if all(job.ended for job in jobs):
                 return jobs, None
-            await cancel_ticket(site, ticket, "it ran out of time", _CANCEL_WAIT, checked=False)
+            await cancel_ticket(site, ticket, "the task has given up on it", _CANCEL_WAIT, checked=False)
             return await ticket.look(site), f"{timeout} It has been cancelled."
         except SkyError as error:
             problem = str(error)
     raise SkyTimeoutError(f"{timeout} Its cancel could not be confirmed: {problem}")
 
 
-async def _read_exit_codes(jobs: list[JobState], reader: OutputReader) -> None:
+async def _read_exit_codes(jobs: list[JobState], reader: OutputReader, patience: float) -> None:
     """Where the job table has no exit codes, only the log can tell a failure from a skip."""
     for job in jobs:
         if job.status == FAILED and not job.exit_codes:
-            await reader.finish(job)
+            await reader.finish(job, patience)
 
 
 async def _explanation(site: Site, jobs: list[JobState]) -> list[str]:

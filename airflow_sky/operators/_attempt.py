@@ -29,29 +29,32 @@ from airflow_sky.errors import (
     SkyTimeoutError,
 )
 from airflow_sky.jobs.background import background
-from airflow_sky.jobs.cancel import cancel_ticket
-from airflow_sky.jobs.cluster import release
-from airflow_sky.jobs.launch import Launcher, Superseded
+from airflow_sky.jobs.cluster import LostNode, release
+from airflow_sky.jobs.launch import Launcher, LaunchState, StillLaunching, Superseded
 from airflow_sky.jobs.model import CANCELLED
 from airflow_sky.jobs.outcome import Outcome
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.result import Results
 from airflow_sky.jobs.site import Ticket
+from airflow_sky.jobs.stop import stop
 from airflow_sky.jobs.watch import Waiting, execution_timeout, see_through
-from airflow_sky.operators._conclusion import summary
+from airflow_sky.operators._conclusion import misses_result, summary
 from airflow_sky.operators._link import LINK_KEY
-from airflow_sky.operators._run import owner_of
+from airflow_sky.operators._run import owner_of, waiting_of
 from airflow_sky.triggers._events import backstop, raise_any_error, restore, restore_outcome
 from airflow_sky.triggers._job import CURSOR_KEY, JobTrigger
+from airflow_sky.triggers._launch import LaunchTrigger
 
 if TYPE_CHECKING:
+    from airflow.triggers.base import BaseTrigger
+
     from airflow_sky.compat import Context
     from airflow_sky.hooks._target import Target
     from airflow_sky.operators._base import JobOperatorBase, Work
 
 T = TypeVar("T")
 
-_CANCEL_TIME = 50.0  # a killed task has 60 s on Airflow 2. It has 5 s on Airflow 3, so the cancel goes out first.
+_KILL_TIME = 50.0  # a killed task has 60 s on Airflow 2. It has 5 s on Airflow 3, so the cancel goes out first.
 _CANCEL_SHOWS_WITHIN = 300.0  # 15 s for the controller to notice, and then the cluster has to go
 
 
@@ -82,17 +85,12 @@ class Attempt:
         self._ticket: Ticket | None = None
         self._checked = False  # whether this process has seen that the ticket's ids are our jobs
         self._launcher: Launcher | None = None
+        self._about: dict[str, Any] = {}  # what the record says of the work, which a resumed task does not read again
 
     def start(self) -> Any:
         with arguments.no_retry_on_bad_input():
             waiting, work = self._prepare()
-            with self._guarded(work):
-                ticket = self._launch(waiting)
-                if not self._operator.wait_for_completion:
-                    self._cancel_surplus(ticket)
-                    return self._summary(ticket, None)
-                outcome = self._wait(ticket, waiting)
-            return self._conclude(outcome)
+            return self._launch_and_wait(waiting, Masker(work.secrets), lambda: self._launch(waiting))
 
     def resume(self, event: Mapping[str, Any] | None, error: Any, traceback: list[str] | None) -> Any:
         # A trigger that crashes or times out hands over nothing, and XCom outlives a deferral.
@@ -101,6 +99,37 @@ class Attempt:
             raise SkyError(
                 f"The task's XCom {RECORD_KEY} was deleted while it was deferred. A retry finds the job again."
             )
+        if traceback:
+            self._log.error("The trigger failed:\n%s", "".join(traceback))
+        if "launch" in stored:
+            return self._resume_launch(stored, event, error)
+        return self._resume_job(stored, event, error)
+
+    def _resume_launch(self, stored: Mapping[str, Any], event: Mapping[str, Any] | None, error: Any) -> Any:
+        state, waiting = restore(LaunchState, stored["launch"]), restore(Waiting, stored["waiting"])
+        self._about = {name: stored[name] for name in ("buckets", "secrets", "credentials")}
+
+        def go_on() -> Ticket:
+            launcher = self._launcher = self._new_launcher(state)
+            if not (event and event.get("launched")):
+                self._launch_trigger_failed(state, waiting, event, error)
+            ticket = self._run_launch(launcher.resume, waiting)
+            return self._launched(ticket, waiting) if ticket else self._launch(waiting, launcher)
+
+        with arguments.no_retry_on_bad_input():
+            work = self._work_for_masking()
+            return self._launch_and_wait(waiting, Masker(work.secrets) if work else Withholder(), go_on)
+
+    def _launch_and_wait(self, waiting: Waiting, mask: Masker, launch: Callable[[], Ticket]) -> Any:
+        with self._guarded(mask):
+            ticket = launch()
+            if not self._operator.wait_for_completion:
+                self._cancel_surplus(ticket)
+                return self._summary(ticket, None)
+            outcome = self._wait(ticket, waiting)
+        return self._conclude(outcome)
+
+    def _resume_job(self, stored: Mapping[str, Any], event: Mapping[str, Any] | None, error: Any) -> Any:
         ticket, waiting = restore(Ticket, stored["ticket"]), restore(Waiting, stored["waiting"])
         self._ticket = ticket
         # The spec is read again only if it is needed, so that a file that has since gone cannot fail a finished job.
@@ -108,9 +137,9 @@ class Attempt:
         relaunch = bool(event and "outcome" in event and _was_doomed(ticket, restore_outcome(event["outcome"])))
         with arguments.no_retry_on_bad_input():
             work = self._work if relaunch else self._work_for_masking() if unread else None
-            with self._guarded(work):
+            with self._guarded(Masker(work.secrets if work else ())):
                 if event is None:
-                    self._trigger_failed(ticket, waiting, error, traceback)
+                    self._trigger_failed(ticket, waiting, error)
                 with _retry_on_any_error():
                     raise_any_error(event)
                 outcome = self._outcome_of(event)
@@ -139,56 +168,73 @@ class Attempt:
 
     def _prepare(self) -> tuple[Waiting, Work]:
         try:
-            return self._waiting(), self._work
+            return waiting_of(self._operator, self._task, lambda: self._work.ranks), self._work
         except Exception:
             if self._ti.try_number == 1:
                 raise
-            with self._guarded(None):  # an earlier try may have left its job for this one
+            with self._guarded(Masker()):  # an earlier try may have left its job for this one
                 self._launcher = self._new_launcher()
                 raise
 
-    def _launch(self, waiting: Waiting) -> Ticket:
+    def _launch(self, waiting: Waiting, launcher: Launcher | None = None) -> Ticket:
         self._ticket = None
-        launcher = self._launcher = self._new_launcher()
-        sender = self._work.sender(self._site, self._owner)
-        limit = waiting.start_timeout if self._target.cluster else None  # a cluster's launch waits for its machines
-        ticket = self._ticket = self._run(lambda: launcher.launch(sender, limit))
-        self._checked = True
+        chosen = self._launcher = launcher or self._new_launcher()
+        work, limit = self._work, waiting.start_timeout
+        self._about = {"buckets": work.buckets, "secrets": work.references, "credentials": work.credentials}
+        if limit is not None and not self._target.cluster:  # a managed job's machines come after its launch
+            limit = max(limit, waiting.retry_timeout)
+        sender = work.sender(self._site, self._owner)
+        return self._launched(self._run_launch(lambda: chosen.launch(sender, limit), waiting), waiting)
+
+    def _run_launch(self, step: Callable[[], Awaitable[T]], waiting: Waiting) -> T:
+        """Run a step of the launch, and defer if SkyPilot takes long over it."""
+        try:
+            return self._run(step)
+        except StillLaunching as pending:
+            state = pending.state
+        self._keep(waiting, launch=asdict(state))
+        self._log.info("SkyPilot is still working on the launch, so the task waits for it in the triggerer.")
+        secrets, credentials = self._about["secrets"], self._about["credentials"]
+        trigger = LaunchTrigger(
+            asdict(self._target), asdict(self._owner), asdict(state), asdict(waiting), secrets, credentials
+        )
+        self._defer(trigger, min(filter(None, (waiting.deadline, state.deadline)), default=None))
+
+    def _launched(self, ticket: Ticket, waiting: Waiting) -> Ticket:
+        self._ticket, self._checked = ticket, True
         if url := self._site.url(ticket.job_ids[0]):
             self._log.info("The job in SkyPilot's dashboard: %s", url)
             xcom_set(self._task, LINK_KEY, url)
-        self._operator._record = {
-            **{"target": asdict(self._target), "ticket": asdict(ticket), "waiting": asdict(waiting)},
-            **{"site": str(self._site), "buckets": self._work.buckets},
-            **{"secrets": self._work.references, "credentials": self._work.credentials},
-        }
-        xcom_set(self._task, RECORD_KEY, self._operator._record)
+        self._keep(waiting, ticket=asdict(ticket))
         self._operator._publish({"job_id": ticket.job_ids[0]}, self._context)
         return ticket
 
+    def _keep(self, waiting: Waiting, **progress: Any) -> None:
+        where = {"target": asdict(self._target), "waiting": asdict(waiting), "site": str(self._site)}
+        self._operator._record = where | self._about | progress
+        xcom_set(self._task, RECORD_KEY, self._operator._record)
+
     def _wait(self, ticket: Ticket, waiting: Waiting) -> Outcome:
         if self._operator.deferrable:
-            self._defer(ticket, waiting)
+            self._defer_to_job(ticket, waiting)
         with _retry_on_any_error():
             outcome = self._run(lambda: see_through(self._site, ticket, waiting, {}))
         return self._after_watching(ticket, waiting, outcome)
 
-    def _defer(self, ticket: Ticket, waiting: Waiting) -> NoReturn:
-        if self._work.references is None and waiting.logs == "live":
+    def _defer_to_job(self, ticket: Ticket, waiting: Waiting) -> NoReturn:
+        secrets, credentials = self._about["secrets"], self._about["credentials"]
+        if secrets is None and waiting.logs == "live":
             self._log.info(
                 "The job's log will come at its end: a trigger cannot mask a secret that is not a reference."
             )
         elif waiting.logs == "live":
             xcom_set(self._task, CURSOR_KEY, {})  # Airflow logs an error when the trigger asks for one that is missing
-        trigger = JobTrigger(
-            asdict(self._target),
-            asdict(ticket),
-            asdict(waiting),
-            secrets=self._work.references,
-            credentials=self._work.credentials,
-        )
-        timeout = None if waiting.deadline is None else backstop(waiting.deadline)
+        trigger = JobTrigger(asdict(self._target), asdict(ticket), asdict(waiting), secrets, credentials)
+        self._defer(trigger, waiting.deadline)
+
+    def _defer(self, trigger: BaseTrigger, deadline: float | None) -> NoReturn:
         self._check_not_stopped()
+        timeout = None if deadline is None else backstop(deadline)
         raise TaskDeferred(trigger=trigger, method_name="resume_execution", timeout=timeout)
 
     def _after_watching(self, ticket: Ticket, waiting: Waiting, outcome: Outcome) -> Outcome:
@@ -196,15 +242,31 @@ class Attempt:
             self._log.info("The job had been cancelled before this try attached to it, so a new one is launched.")
             return self._wait(self._launch(waiting), waiting)
         self._cancel_surplus(ticket)
-        self._run(lambda: release(self._site))
+        unread = misses_result(outcome, self._operator._expects_result) and not outcome.results.gone
+        if not (unread and self._may_retry):  # a cluster has the log that the retry will read
+            self._run(lambda: release(self._site))
         return outcome
 
-    def _trigger_failed(self, ticket: Ticket, waiting: Waiting, error: Any, traceback: list[str] | None) -> NoReturn:
+    def _trigger_failed(self, ticket: Ticket, waiting: Waiting, error: Any) -> NoReturn:
         if waiting.deadline is not None and time.time() >= waiting.deadline:
             raise execution_timeout(ticket, waiting.execution_timeout)
-        if traceback:
-            self._log.error("The trigger failed:\n%s", "".join(traceback))
         raise SkyError(f"The trigger that watched job {ticket.job_ids[0]} ({ticket.name}) failed: {error}.")
+
+    @staticmethod
+    def _launch_trigger_failed(
+        state: LaunchState, waiting: Waiting, event: Mapping[str, Any] | None, error: Any
+    ) -> NoReturn:
+        with _retry_on_any_error():
+            raise_any_error(event or {})
+        # The trigger's clock may be ahead of ours, so its word counts too.
+        limits = [it for it in (state.deadline, waiting.deadline) if it is not None and (event or it <= time.time())]
+        if not limits:
+            raise SkyError(f"The trigger that watched the launch of job {state.name} failed: {error}.")
+        if min(limits) == state.deadline:
+            raise state.timeout()
+        raise SkyTimeoutError(
+            f"Job {state.name} was not launched within the task's execution_timeout ({waiting.execution_timeout:g} s)."
+        )
 
     def _cancel_surplus(self, ticket: Ticket) -> None:
         if ticket.in_doubt:
@@ -226,9 +288,9 @@ class Attempt:
         return summary(ticket, self._site.url(ticket.job_ids[0]), outcome)
 
     @contextmanager
-    def _guarded(self, work: Work | None) -> Iterator[None]:
+    def _guarded(self, mask: Masker) -> Iterator[None]:
         """Connect, and decide what becomes of the job if the block does not see it to its end."""
-        self._site = self._target.open(self._log, Masker(work.secrets if work else ()))
+        self._site = self._target.open(self._log, mask)
         with background(self._site.aclose) as self._loop:
             try:
                 yield
@@ -246,29 +308,27 @@ class Attempt:
             return
         if isinstance(error, AirflowTaskTimeout | SkyTimeoutError):
             why: str | None = "it ran out of time"
-        elif (
-            arguments.is_bad_input(error)
-            or isinstance(error, KeyboardInterrupt)
-            or self._ti.try_number > self._ti.max_tries
-        ):
+        elif isinstance(error, LostNode):
+            if not self._loop.run(lambda: release(self._site)):
+                self._log.warning("The cluster's other nodes are left up. A retry starts it again.")
+            return
+        elif arguments.is_bad_input(error) or isinstance(error, KeyboardInterrupt) or not self._may_retry:
             why = "the task has stopped, and will not be retried"
         else:
             why = reason_to_cancel(self._task, self._log)
-        if not why:
+        if why:
+            self._cancel(why, hurry=self._operator._killed or isinstance(error, KeyboardInterrupt))
+        else:
             self._log.warning("The task has stopped. Its job is left running, for the next try to attach to.")
-            return
-        try:
-            self._loop.run(lambda: self._cancel(why), timeout=_CANCEL_TIME)
-        except (SkyError, TimeoutError) as failure:
-            self._log.warning("The job may still be running, as its cancel was not confirmed: %r", failure)
 
-    async def _cancel(self, why: str) -> None:
-        if why != CLEARED and await release(self._site):
-            return
-        if self._ticket:
-            await cancel_ticket(self._site, self._ticket, why, _CANCEL_TIME, checked=self._checked)
-        if self._launcher and (self._ticket is None or self._ticket.in_doubt):
-            await self._launcher.abandon()
+    def _cancel(self, why: str, hurry: bool) -> None:
+        limit = _KILL_TIME if hurry else _settings.retry_timeout()
+        options = {"keep_cluster": why == CLEARED, "checked": self._checked}
+        try:
+            self._loop.run(lambda: stop(self._site, self._ticket, self._launcher, why, limit, **options), timeout=limit)
+        except (SkyError, TimeoutError) as failure:
+            reason = str(failure) or f"SkyPilot is still working on it after {limit:g} s"
+            self._log.warning("The job may still be running, as its cancel was not confirmed: %s", reason)
 
     def _run(self, work: Callable[[], Awaitable[T]]) -> T:
         self._check_not_stopped()
@@ -290,26 +350,9 @@ class Attempt:
     def _owner(self) -> Owner:
         return owner_of(self._context, bool(self._operator.wait_for_completion))
 
-    def _new_launcher(self) -> Launcher:
-        return Launcher(self._site, self._owner, _settings.retry_timeout())
+    @property
+    def _may_retry(self) -> bool:
+        return bool(self._ti.try_number <= self._ti.max_tries)
 
-    def _waiting(self) -> Waiting:
-        operator = self._operator
-        arguments.exit_codes("skip_on_exit_code", operator.skip_on_exit_code)
-        logs = arguments.one_of("logs", operator.logs, ("auto", "live", "final", "off"))
-        if rationed := logs == "auto":  # each live log holds about 140 MB of the server's memory
-            logs = "final" if self._task.map_index >= 0 or self._work.ranks > 1 else "live"
-        start = operator.start_timeout
-        # Airflow times a blocking task by itself, and on Airflow 3 it does not time a deferred one at all.
-        limit = (
-            operator.execution_timeout.total_seconds() if operator.execution_timeout and operator.deferrable else None
-        )
-        return Waiting(
-            poll_interval=arguments.seconds("poll_interval", operator.poll_interval),
-            outage_timeout=_settings.outage_timeout(),
-            logs=logs,
-            rationed=rationed,
-            start_timeout=None if start is None else arguments.seconds("start_timeout", start),
-            execution_timeout=limit,
-            deadline=None if limit is None else time.time() + limit,
-        )
+    def _new_launcher(self, state: LaunchState | None = None) -> Launcher:
+        return Launcher(self._site, self._owner, _settings.retry_timeout(), state, bool(self._operator.deferrable))

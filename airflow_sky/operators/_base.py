@@ -14,7 +14,7 @@ from airflow_sky.operators._mixins import TextOperator
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from airflow_sky.compat import Context, TaskKey
+    from airflow_sky.compat import Context, TaskKey, XComArg
     from airflow_sky.hooks._target import Target
     from airflow_sky.jobs.outcome import Outcome
     from airflow_sky.jobs.owner import Owner
@@ -45,6 +45,7 @@ class JobOperatorBase(TextOperator):
     :param skip_on_exit_code: Exit codes of the job's command that skip the task.
     :param logs: When the job's output is copied to the task's log: ``live``, ``final``, ``off``, or ``auto``,
         which is ``final`` for mapped tasks and ranks, and otherwise ``live`` as far as the triggerer's ration goes.
+    :param expect_result: Fail if the job succeeds without a result, or its log cannot be read for one.
     """
 
     ui_color = "#d6ecff"
@@ -58,6 +59,7 @@ class JobOperatorBase(TextOperator):
         start_timeout: float | timedelta | None = None,
         skip_on_exit_code: int | Collection[int] | None = None,
         logs: str = "auto",
+        expect_result: bool = False,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("multiple_outputs", True)
@@ -68,8 +70,16 @@ class JobOperatorBase(TextOperator):
         self.start_timeout = start_timeout
         self.skip_on_exit_code = skip_on_exit_code
         self.logs = logs
+        self.expect_result = expect_result
         self._killed = False
         self._record: dict[str, Any] | None = None
+
+    @property
+    def output(self) -> XComArg:
+        """The task's XCom. Reading ``result`` or ``results`` from it fails if they are unknown."""
+        from airflow_sky.operators._output import JobOutput
+
+        return JobOutput(self)
 
     def execute(self, context: Context) -> Any:
         from airflow_sky.operators._attempt import Attempt
@@ -93,12 +103,16 @@ class JobOperatorBase(TextOperator):
 
         return lineage(self._record)
 
+    @property
+    def _expects_result(self) -> bool:
+        return self.expect_result
+
     def _conclude(self, ticket: Ticket, outcome: Outcome, summary: Mapping[str, Any], context: Context) -> Any:
         """What the task returns, now that its jobs have ended."""
         from airflow_sky.operators._conclusion import error_of
 
-        error = error_of(ticket, outcome, arguments.exit_codes("skip_on_exit_code", self.skip_on_exit_code))
-        if error:
+        skip_codes = arguments.exit_codes("skip_on_exit_code", self.skip_on_exit_code)
+        if error := error_of(ticket, outcome, skip_codes, self.expect_result):
             self._publish(summary, context)
             raise error
         return summary

@@ -30,6 +30,7 @@ class SkyClusterJobOperator(WhatOperator, JobOperatorBase):
     :param down: Take the cluster down when the task ends. By default, only a cluster whose name was generated.
     :param idle_minutes: After this long with no job, the cluster takes itself down if ``down``, and otherwise stops.
         With ``down`` it is by default 10 more than ``retry_delay``, and otherwise the cluster's setting is left alone.
+        -1 turns it off, for a cloud that has no autostop.
     """
 
     template_fields: Sequence[str] = (*WhatOperator.template_fields, "cluster", "idle_minutes")
@@ -65,11 +66,7 @@ class SkyClusterJobOperator(WhatOperator, JobOperatorBase):
         from airflow_sky.jobs.cluster import ClusterSender, ClusterSite
         from airflow_sky.operators._what import read_what
 
-        idle = None if self.idle_minutes is None else arguments.whole_number("idle_minutes", self.idle_minutes, least=1)
-        if idle is None and self._takes_down:  # long enough for a retry to find the job's result
-            idle = _IDLE_MINUTES + (math.ceil(self.retry_delay.total_seconds() / 60) if self.retries else 0)
-        autostop = {"idle_minutes": idle, "down": self._takes_down}
-        what = read_what(self, context, resources={} if idle is None else {"autostop": autostop})
+        what = read_what(self, context, resources=self._autostop(), expects_result=self._expects_result)
         if len(what.spec.tasks) > 1:
             raise SkyConfigError("A cluster runs one task. A pipeline or a job group needs SkyJobOperator.")
 
@@ -78,6 +75,15 @@ class SkyClusterJobOperator(WhatOperator, JobOperatorBase):
             return ClusterSender(site, what.spec, owner.job_name())
 
         return what.work(sender)
+
+    def _autostop(self) -> dict[str, Any]:
+        """The override of ``resources`` for ``idle_minutes``."""
+        if str(self.idle_minutes).strip() == "-1":
+            return {"autostop": False}
+        idle = None if self.idle_minutes is None else arguments.whole_number("idle_minutes", self.idle_minutes, least=1)
+        if idle is None and self._takes_down:  # long enough for a retry to find the job's result
+            idle = _IDLE_MINUTES + (math.ceil(self.retry_delay.total_seconds() / 60) if self.retries else 0)
+        return {} if idle is None else {"autostop": {"idle_minutes": idle, "down": self._takes_down}}
 
 
 class SkyClusterDownOperator(WhoOperator):

@@ -53,7 +53,8 @@ class SkyJobOperator(WhatOperator, JobOperatorBase):
         from airflow_sky.operators._what import read_what
 
         ranks = 1 if self.num_jobs is None else arguments.whole_number("num_jobs", self.num_jobs, least=1)
-        what, most = read_what(self, context, run=self._run_script(context)), _settings.launches_in_flight()
+        what = read_what(self, context, run=self._run_script(context), expects_result=self._expects_result)
+        most = _settings.launches_in_flight()
 
         def sender(site: Site, owner: Owner) -> Sender:
             assert isinstance(site, ManagedSite)

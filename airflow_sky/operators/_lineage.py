@@ -28,7 +28,7 @@ def lineage(record: dict[str, Any] | None) -> Any:
     from openlineage.client.event_v2 import Dataset
     from openlineage.client.facet_v2 import external_query_run
 
-    if not record:
+    if not record or "ticket" not in record:
         return OperatorLineage()
     ids, buckets = record["ticket"]["job_ids"], record["buckets"]
     job = external_query_run.ExternalQueryRunFacet(externalQueryId=",".join(map(str, ids)), source=record["site"])

@@ -3,55 +3,87 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from airflow_sky import _settings
 from airflow_sky.client.masking import Masker
+from airflow_sky.client.rest import Row
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyConfigError, SkyRequestError
 from airflow_sky.hooks._target import Target
-from airflow_sky.jobs.background import background
+from airflow_sky.jobs.background import Background, background
 from airflow_sky.jobs.cancel import cancel_and_confirm
-from airflow_sky.jobs.cluster import ClusterSite, our_clusters
+from airflow_sky.jobs.cluster import ClusterSite, LostNode, goes_with_its_task
 from airflow_sky.jobs.managed import ManagedSite
+from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.reap import orphans
+from airflow_sky.jobs.reap import Orphan, hidden_jobs, orphans
 from airflow_sky.jobs.site import Site
 
 
 def reap(target: Target, cancel: bool, task_state: Callable[[TaskKey], str | None], log: Log) -> list[dict[str, Any]]:
-    deployment, timeout = _settings.deployment(), _settings.retry_timeout()
-    if cancel and not deployment:
+    if cancel and not _settings.deployment():
         raise SkyConfigError(
             "The reaper cancels nothing while [skypilot] deployment is unset, as it could not tell this Airflow's jobs "
             "from another's. Set it, for example with AIRFLOW__SKYPILOT__DEPLOYMENT=production."
         )
-
-    def state_of(owner: Owner) -> str | None:
-        try:
-            return task_state(TaskKey(owner.dag_id, owner.run_id, owner.task_id, owner.map_index))
-        except Exception as error:
-            log.warning("Airflow could not give the state of %s.%s: %r", owner.dag_id, owner.task_id, error)
-            return None
-
-    def sweep(site: Site) -> list[dict[str, Any]]:
-        live = [job for job in loop.run(site.live) if site.workspace in (None, job.workspace)]
-        found = orphans(live, deployment, state_of)
-        for orphan in found:
-            log.warning("%s", orphan)
-        doomed = [orphan.job for orphan in found if cancel and orphan.task_state]
-        loop.run(lambda: cancel_and_confirm(site, doomed, "its task has ended", timeout))
-        log.info("Live jobs on %s: %d. Without a task: %d. Cancelled: %d.", site, len(live), len(found), len(doomed))
-        where = {"cluster": site.cluster if isinstance(site, ClusterSite) else None}
-        return [orphan.summary(cancel and orphan.task_state is not None) | where for orphan in found]
-
     server = target.open(log, Masker())
     with background(server.aclose) as loop:
-        found = sweep(server)
-        for cluster in loop.run(lambda: our_clusters(server.client)) if isinstance(server, ManagedSite) else ():
-            try:
-                found += sweep(cluster)
-            except SkyRequestError as error:  # one that is on its way up or down
-                log.warning("%s", error)
+        reaper = _Reaper(loop, cancel, task_state, log)
+        found = reaper.sweep(server)
+        if isinstance(server, ManagedSite):
+            for record in loop.run(server.client.clusters_launched_by_us):
+                found += reaper.sweep_cluster(ClusterSite(server.client, record["name"]), record)
     return found
+
+
+@dataclass
+class _Reaper:
+    loop: Background
+    cancel: bool
+    task_state: Callable[[TaskKey], str | None]
+    log: Log
+
+    def sweep(self, site: Site) -> list[dict[str, Any]]:
+        live = [job for job in self.loop.run(site.live) if site.workspace in (None, job.workspace)]
+        found = self._orphans(live)
+        doomed = [orphan.job for orphan in found if self._is_doomed(orphan)]
+        self.loop.run(lambda: cancel_and_confirm(site, doomed, "its task has ended", _settings.retry_timeout()))
+        counts = len(live), len(found), len(doomed)
+        self.log.info("Live jobs on %s: %d. Without a task: %d. Cancelled: %d.", site, *counts)
+        where = {"cluster": site.cluster if isinstance(site, ClusterSite) else None}
+        return [orphan.summary(self._is_doomed(orphan)) | where for orphan in found]
+
+    def sweep_cluster(self, site: ClusterSite, record: Row) -> list[dict[str, Any]]:
+        """The jobs of a cluster that is INIT are out of reach, and its machines bill all the same."""
+        try:
+            if record["status"] == "UP" or record.get("cluster_ever_up"):
+                return self.sweep(site)
+        except (LostNode, SkyRequestError) as error:
+            self.log.warning("%s", error)
+        now = self.loop.run(lambda: site.client.cluster(site.cluster))
+        if not (now and (found := self._orphans(hidden_jobs(now)))):
+            return []
+        if down := self._is_doomed(found[0]) and goes_with_its_task(now):
+            self.loop.run(site.take_down)
+        else:
+            self.log.warning("Cluster %s is left as it is. Start it again, or take it down.", site.cluster)
+        return [found[0].summary(down) | {"cluster": site.cluster}]
+
+    def _orphans(self, jobs: list[JobState]) -> list[Orphan]:
+        found = orphans(jobs, _settings.deployment(), self._state_of)
+        for orphan in found:
+            self.log.warning("%s", orphan)
+        return found
+
+    def _is_doomed(self, orphan: Orphan) -> bool:
+        return self.cancel and orphan.task_state is not None
+
+    def _state_of(self, owner: Owner) -> str | None:
+        try:
+            return self.task_state(TaskKey(owner.dag_id, owner.run_id, owner.task_id, owner.map_index))
+        except Exception as error:
+            self.log.warning("Airflow could not give the state of %s.%s: %r", owner.dag_id, owner.task_id, error)
+            return None

@@ -1,12 +1,17 @@
-"""What a job is told of the run that it belongs to."""
+"""What follows from the task instance: its job's owner and variables, and how it waits."""
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky import _arguments as arguments
 from airflow_sky import _settings
 from airflow_sky.compat import TaskKey, context_to_airflow_vars
+from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.watch import Waiting
 from airflow_sky.operators._lineage import parent_run
 
 if TYPE_CHECKING:
@@ -23,6 +28,31 @@ def owner_of(context: Context, waited: bool = True) -> Owner:
         max_tries=ti.max_tries,
         try_number=ti.try_number,
         waited=waited,
+    )
+
+
+def waiting_of(operator: Any, task: TaskKey, ranks: Callable[[], int]) -> Waiting:
+    """Check and read a job operator's arguments about waiting."""
+    arguments.exit_codes("skip_on_exit_code", operator.skip_on_exit_code)
+    logs = arguments.one_of("logs", operator.logs, ("auto", "live", "final", "off"))
+    if arguments.flag("expect_result", operator.expect_result) and (logs == "off" or not operator.wait_for_completion):
+        raise SkyConfigError(
+            'expect_result needs the job\'s log, so it goes with neither logs="off" nor wait_for_completion=False.'
+        )
+    if rationed := logs == "auto":  # each live log holds about 140 MB of the server's memory
+        logs = "final" if task.map_index >= 0 or ranks() > 1 else "live"
+    start = operator.start_timeout
+    # Airflow times a blocking task by itself, and on Airflow 3 it does not time a deferred one at all.
+    limit = operator.execution_timeout.total_seconds() if operator.execution_timeout and operator.deferrable else None
+    return Waiting(
+        poll_interval=arguments.seconds("poll_interval", operator.poll_interval),
+        outage_timeout=_settings.outage_timeout(),
+        logs=logs,
+        rationed=rationed,
+        start_timeout=None if start is None else arguments.seconds("start_timeout", start),
+        execution_timeout=limit,
+        deadline=None if limit is None else time.time() + limit,
+        retry_timeout=_settings.retry_timeout(),
     )
 
 

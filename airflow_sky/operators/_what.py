@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import jinja2
@@ -48,6 +48,7 @@ def read_what(
     resources: Mapping[str, Any] | None = None,
     run: str | None = None,
     pool: bool = False,
+    expects_result: bool = False,
 ) -> What:
     """With ``run``, a file or a spec is optional. A pool outlives the run that applies it, so is not told of it."""
     if task.resources is not None:  # a mapped task's are out of reach when the DAG is parsed
@@ -85,7 +86,9 @@ def read_what(
     masks = [*spec.secrets, *credential_masks(conn_ids)]
     for secret in Masker(masks).values:
         mask_secret(secret)
-    return What(spec, masks, None if literal else list(references.values()), conn_ids)
+    return What(
+        replace(spec, expects_result=expects_result), masks, None if literal else list(references.values()), conn_ids
+    )
 
 
 def _render(task: Any, context: Context, text: str, origin: str) -> str:

@@ -18,6 +18,7 @@ from airflow_sky.spec.ignore import Ignored, ignore_rules
 MOST_BYTES = 20_000_000_000
 MOST_FILES = 200_000
 _BLOCK = 1 << 20
+_SKYIGNORE = ".skyignore"
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def _scan(source: Source, warn: Callable[[str], None]) -> Iterator[_Entry]:
     path = Path(os.path.realpath(source.path))
     if path.is_dir():
         yield _Entry(f"{source.name}/", stat.S_IFDIR, "")
-        yield from _walk(source, path, ignore_rules(path, warn))
+        yield from _unfiltered(source, _walk(source, path, ignore_rules(path, warn)))
     elif path.is_file() and not source.must_be_folder:
         yield _Entry(source.name, stat.S_IFREG, str(path), path.stat().st_size)
     else:
@@ -92,6 +93,22 @@ def _scan(source: Source, warn: Callable[[str], None]) -> Iterator[_Entry]:
         raise SkyConfigError(
             f"{source.where}: {source.path} {problem}. A relative path starts at base_dir, or else the file's folder."
         )
+
+
+def _unfiltered(source: Source, entries: Iterator[_Entry]) -> Iterator[_Entry]:
+    """Keep SkyPilot from dropping any of these files on their way from the server to the node.
+
+    It filters them again, and reads ignore files by rsync's rules, which leave out more. If the folder has a
+    .skyignore, it reads only those, at every depth. So each goes up empty, and one is added where git's would count.
+    """
+    top, has_top, needs_top = f"{source.name}/{_SKYIGNORE}", False, False
+    for entry in entries:
+        is_rules = entry.name.endswith(f"/{_SKYIGNORE}") and entry.kind != stat.S_IFDIR
+        has_top |= entry.name == top
+        needs_top |= entry.name.endswith(("/.gitignore", "/.git/info/exclude"))
+        yield _Entry(entry.name, stat.S_IFREG, os.devnull) if is_rules else entry
+    if needs_top and not has_top:
+        yield _Entry(top, stat.S_IFREG, os.devnull)
 
 
 def _walk(source: Source, root: Path, ignored: Ignored) -> Iterator[_Entry]:

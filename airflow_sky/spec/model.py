@@ -10,10 +10,14 @@ from typing import Any
 import yaml
 
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.remote.values import MARKER
 from airflow_sky.spec.bundle import Source
 from airflow_sky.spec.git import REF_VARIABLES, GitWorkdir
 
 Document = dict[str, Any]
+
+# Ray's driver waits only half a second for a job's last lines, and a result is often the very last.
+_LINGER = "\n\n{ _sky_code=$?; set +x; } 2>/dev/null; sleep 2; (exit $_sky_code)\n"
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Spec:
     repositories: dict[int, GitWorkdir] = field(default_factory=dict)  # by task
     name: str | None = None  # the header's, which the job does not keep
     run_envs: frozenset[str] = frozenset()  # the envs that describe the Airflow run, some of which differ between tries
+    expects_result: bool = False
 
     @property
     def secrets(self) -> list[str]:
@@ -39,7 +44,7 @@ class Spec:
         return hashlib.sha256(_dump([self.header, *tasks]).encode()).hexdigest()[:12]
 
     def completed(self, refs: Mapping[str, frozenset[str] | None], server_url: str | None = None) -> Spec:
-        """With the variables that SkyPilot leaves to its client. ``refs`` are by repository URL."""
+        """Add what is sent and does not count in the digest. ``refs`` are by repository URL."""
         tasks = []
         for index, task in enumerate(self.tasks):
             envs = dict(task.get("envs", {}))
@@ -48,6 +53,8 @@ class Spec:
                 envs |= repository.envs(refs.get(repository.url))
             if server_url and task.get("api_server_access", True):
                 envs.setdefault("SKYPILOT_API_SERVER_ENDPOINT", server_url)
+            if task.get("run") and (self.expects_result or MARKER in task["run"]):
+                task = task | {"run": task["run"] + _LINGER}
             tasks.append(task | {"envs": envs} if envs else task)
         return replace(self, tasks=tasks)
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import anyio
 
 from airflow_sky import errors
+from airflow_sky.jobs.cluster import LostNode
 from airflow_sky.jobs.model import JobState, Stage
 from airflow_sky.jobs.outcome import Outcome
 from airflow_sky.jobs.result import Results
@@ -53,9 +54,11 @@ def restore_job(stored: Mapping[str, Any]) -> JobState:
 
 def error_event(error: errors.SkyError) -> dict[str, Any]:
     public = next(cls.__name__ for cls in type(error).__mro__ if cls.__name__ in errors.__all__)
-    return {"error": public, "message": str(error)}
+    return {"error": public, "message": str(error), **({"lost_node": True} if isinstance(error, LostNode) else {})}
 
 
 def raise_any_error(event: Mapping[str, Any]) -> None:
+    if event.get("lost_node"):
+        raise LostNode(event["message"])
     if "error" in event:
         raise getattr(errors, event["error"] if event["error"] in errors.__all__ else "SkyError")(event["message"])

@@ -11,8 +11,9 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky.client.masking import Masker
+from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.compat import ask_airflow, asset_stores
-from airflow_sky.errors import SkyError, SkyRequestError
+from airflow_sky.errors import SkyError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.feed import Feed, Mark
 from airflow_sky.jobs.managed import ManagedSite
@@ -37,9 +38,10 @@ async def payloads(trigger: SkyJobEventTrigger) -> AsyncIterator[dict[str, Any]]
             assert isinstance(site, ManagedSite)
             async with contextlib.aclosing(site):
                 news, mark = await feed.look(site, mark)
+        except ControllerIdle:
+            pass  # and it is to stay so
         except SkyError as error:
-            if not (isinstance(error, SkyRequestError) and error.kind == "ClusterNotUpError"):  # idle, and to stay so
-                trigger.log.warning("SkyPilot's jobs could not be read, and will be looked at again. %s", error)
+            trigger.log.warning("SkyPilot's jobs could not be read, and will be looked at again. %s", error)
         for job, status in news:
             yield _payload(job, status, site.url(job.job_id))
         if news:

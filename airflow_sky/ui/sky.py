@@ -15,7 +15,7 @@ from typing import TypeVar
 from airflow_sky._secrets import masker_for
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import Row
-from airflow_sky.errors import SkyError, SkyNotFoundError, SkyRequestError
+from airflow_sky.errors import SkyNotFoundError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.cancel import send_cancel
 from airflow_sky.jobs.managed import ManagedSite
@@ -124,10 +124,6 @@ async def _open(target: Target) -> AsyncIterator[Site]:
     site.client.retry_timeout = _RETRY_TIME
     try:
         yield site
-    except SkyRequestError as error:
-        if error.kind == "ClusterNotUpError" and site.managed:
-            raise SkyError("The jobs controller is not up. It stops when no job is live, until a launch.") from None
-        raise
     finally:
         await site.aclose()
 

@@ -166,7 +166,7 @@ class _Builder:
         task = self._task if TaskKey.of(owner) == self._task.key else stored.task(TaskKey.of(owner))
         record = task.record if task and self._viewer.sees_logs(owner.dag_id) else {}
         references = record.get("secrets")
-        if not task or references is None or record["ticket"]["send_id"] != owner.send_id:
+        if not task or references is None or record.get("ticket", {}).get("send_id") != owner.send_id:
             return job.masked(Withholder())
         # Airflow masks more than `secrets`, and the rendered fields show where it has.
         known = all(map(is_reference, references)) and "***" not in json.dumps(task.rendered)

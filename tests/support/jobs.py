@@ -3,8 +3,8 @@
 import asyncio
 
 from airflow_sky.client.masking import Masker
-from airflow_sky.jobs.managed import jobs_from_rows
 from airflow_sky.jobs.model import is_final
+from airflow_sky.jobs.rows import managed_jobs
 from tests.support.virtual_time import Recorder
 
 START = "\x1b[2m├── \x1b[0m\x1b[2mWaiting for task resources on 1 node.\x1b[0m\n"
@@ -39,7 +39,7 @@ def row(status, task_id=0, **values):
 def job(*rows):
     """A job with a stage for each status or row."""
     rows = [row(each, index) if isinstance(each, str) else each for index, each in enumerate(rows)]
-    return jobs_from_rows(rows, Masker())[0]
+    return managed_jobs(rows, Masker())[0]
 
 
 def printed(*lines):
@@ -48,6 +48,8 @@ def printed(*lines):
 
 class PlaybackSite:
     """Each look takes the next state, and each read the next stream. An exception among them is raised."""
+
+    managed = True
 
     def __init__(self, states, streams=(), secrets=()):
         self.log, self.mask = Recorder(), Masker(secrets)

@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import functools
 import importlib
 import json
 import uuid
@@ -33,18 +34,20 @@ def context(run_id=None, try_number=1, max_tries=0):
 
 
 def execute(task, **where):
-    """A deferral goes through JSON both ways, as in Airflow."""
+    """Each deferral goes through JSON both ways, as in Airflow. `task.deferrals` gets the triggers' names."""
     where = {"run_id": uuid.uuid4().hex, **where}
-    _xcoms[where["run_id"]] = {}
-    try:
-        return task.execute(context(**where))
-    except TaskDeferred as deferral:
-        path, arguments = json.loads(json.dumps(deferral.trigger.serialize()))
-        module, _, name = path.rpartition(".")
-        trigger = getattr(importlib.import_module(module), name)(**arguments)
-        trigger._log = task.log
-        event = json.loads(json.dumps(asyncio.run(_first(trigger.run())).payload))
-        return task.resume_execution(deferral.method_name, {"event": event}, context(**where))
+    _xcoms[where["run_id"]], step, task.__dict__["deferrals"] = {}, task.execute, []
+    while True:
+        try:
+            return step(context(**where))
+        except TaskDeferred as deferral:
+            path, arguments = json.loads(json.dumps(deferral.trigger.serialize()))
+            module, _, name = path.rpartition(".")
+            trigger = getattr(importlib.import_module(module), name)(**arguments)
+            trigger._log = task.log
+            task.deferrals.append(name)
+            event = json.loads(json.dumps(asyncio.run(_first(trigger.run())).payload))
+            step = functools.partial(task.resume_execution, deferral.method_name, {"event": event})
 
 
 async def _first(events):

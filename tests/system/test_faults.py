@@ -296,7 +296,8 @@ def test_start_timeout(case, variant):
 def test_trigger_crash(case, retries, variant):
     case.use(variant).run(case.script(hold=True), retries=retries)
     case.wait_until_watching()
-    nonsense = {"status": "SUCCEEDED", "error": "null", "return_value": '{"jobs": [{}]}'}
+    row = case.jobs()[0] | {"status": "SUCCEEDED", "schedule_state": "DONE", "start_at": "dawn", "end_at": "dusk"}
+    nonsense = {"status": "SUCCEEDED", "error": "null", "return_value": json.dumps({"jobs": [row]})}
     case.proxy.on("/api/get", lambda exchange: exchange.reply(200, nonsense), times=1)
     case.wait_for_log("The trigger that watched job")
     if retries:

@@ -129,14 +129,14 @@ def test_a_blocking_task_reads_the_queue_when_a_hint_changes_and_now_and_then(hi
 def test_a_launch_waits_while_many_are_in_flight():
     client = Table(None).site().client
 
-    async def in_flight():
+    async def in_flight(kind):
         return ["airflow-sky x"] * (4 if now() < 30 else 3)
 
     async def wait():
         await ManagedSender(client, None, "job", most_in_flight=4)._wait_for_room()
         return now()
 
-    client.launches_in_flight = in_flight
+    client.in_flight = in_flight
     assert 30 <= run(wait()) <= 45
 
 

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.jobs.feed import Feed, Mark
-from airflow_sky.jobs.managed import ManagedSite, jobs_from_rows
+from airflow_sky.jobs.managed import ManagedSite
 from airflow_sky.jobs.model import is_final
+from airflow_sky.jobs.rows import managed_jobs
 from tests.support.jobs import row
 from tests.support.virtual_time import run
 
@@ -31,7 +32,7 @@ class Table(ManagedSite):
         self.calls += 1
         rows = [self.rows[key] for key in sorted(self.rows, reverse=True) if job_ids is None or key in job_ids]
         rows = [it for it in rows if not (skip_finished and is_final(it["status"]))]
-        return jobs_from_rows(rows[(page - 1) * limit : page * limit] if limit else rows, Masker())
+        return managed_jobs(rows[(page - 1) * limit : page * limit] if limit else rows, Masker())
 
     def news(self):
         news, mark = run(self.feed.look(self, self.mark))

@@ -18,7 +18,9 @@ from tests.support.model.airflow import Airflow
 from tests.support.model.server import Send, Server
 
 PAUSES = st.sampled_from([0.3, 1, 2.5, 6, 20, 70])
-FAULTS = st.tuples(st.sampled_from(["reply lost", "never arrives", "delayed", "queued"]), st.sampled_from([1, 5, 40]))
+FAULTS = st.tuples(
+    st.sampled_from(["reply lost", "never arrives", "delayed", "queued", "rerun"]), st.sampled_from([1, 5, 40])
+) | st.just(("queued", 1500))
 OWNER = Owner("ours", "dag", "run", "task", -1, 0.0, 0, 1)
 
 
@@ -39,10 +41,16 @@ class World(RuleBasedStateMachine):
         for name, value in self.airflow.patches().items():
             self.patches.enter_context(mock.patch(name, value))
 
-    @initialize(deferrable=st.booleans(), retries=st.integers(0, 3), faults=st.lists(FAULTS, max_size=4), pause=PAUSES)
-    def start(self, deferrable, retries, faults, pause):
+    @initialize(
+        deferrable=st.booleans(),
+        retries=st.integers(0, 3),
+        faults=st.lists(FAULTS, max_size=4),
+        hand_over_time=st.sampled_from([None, 3, 90]),
+        pause=PAUSES,
+    )
+    def start(self, deferrable, retries, faults, hand_over_time, pause):
         self.airflow.deferrable, self.airflow.retries, self.airflow.max_tries = deferrable, retries, retries
-        self.server.faults = faults
+        self.server.faults, self.server.hand_over_time = faults, hand_over_time
         self.wait(pause)
 
     @rule(pause=PAUSES)
@@ -110,16 +118,18 @@ class World(RuleBasedStateMachine):
         airflow, execution = self.airflow, job.send.execution
         self.expect(execution, "a foreign job was cancelled")
         unwanted = execution in airflow.given_up or execution != airflow.execution or airflow.state in ENDED_STATES
-        if job.live and job.handed_over and not unwanted and not job.doomed:
+        if job.live and job.coming and not unwanted and not job.doomed:
             rivals = [it for it in self.server.jobs if it is not job and it.send.execution == execution]
-            twin = job.send.late or any(it.send.late and it.handed_over for it in rivals)
+            twin = job.send.late or any(it.send.late and it.coming for it in rivals)
             self.expect(twin, "a healthy job was cancelled")
 
     def judge_send(self, send):
         """No job of this task is live or on its way when another is sent, unless it could not have been seen."""
         if send.execution == self.airflow.execution and self.airflow.state == "running":
             visible = [it for it in self.server.requests if not it.late]
-            visible += [job for job in self.running() if not job.send.late]
+            visible += [
+                job for job in self.server.jobs if job.send.execution and job.coming and job.live and not job.send.late
+            ]
             self.expect(not visible, "a second job was launched beside one that could be seen")
             own = [job for job in self.server.jobs if job.send.execution == send.execution]
             if not any(job.send.late for job in own) and send.execution not in self.airflow.given_up:
@@ -140,14 +150,14 @@ class World(RuleBasedStateMachine):
 
     def judge_the_rest(self):
         self.server.faults = []
-        for _ in range(20):
+        for _ in range(100):
             if self.airflow.state in ENDED_STATES:
                 break
             self.wait(45)
             for job in self.running() if self.airflow.state not in ENDED_STATES else ():
                 self.server.end(job, "SUCCEEDED")
         assert self.airflow.state in ENDED_STATES, "the task never ends"
-        self.wait(45)
+        self.wait(1600 if self.server.requests else 45)
         self.the_reaper_runs(30)
         assert [job.job_id for job in self.server.jobs if job.live] == [1, 2, 3], "a job was left live"
 
@@ -174,13 +184,19 @@ async def _nothing(*arguments, **options):
     return False
 
 
+async def _always(*arguments):
+    return True
+
+
 @pytest.mark.parametrize(
     ("part", "broken", "wrong"),
     [
-        ("tests.support.model.server.ModelSite.in_flight", _nothing, "a second job|a healthy job"),
+        ("tests.support.model.server.ModelSite.await_launches", _nothing, "a second job|a healthy job"),
         pytest.param("airflow_sky.jobs.launch.Launcher.cancel_surplus", _nothing, "surplus", marks=pytest.mark.full),
+        ("tests.support.model.server.ModelSite.is_stranded", _always, "a healthy job"),
+        ("airflow_sky.jobs.sends.Send.jobs", property(lambda send: send.rows), "a healthy job|ran again"),
         ("airflow_sky.jobs.owner.Owner.generation", 0, "another execution's"),
-        ("airflow_sky.triggers._job.reason_to_cancel", lambda *_: "told to", "a healthy job"),
+        ("airflow_sky.triggers._base.reason_to_cancel", lambda *_: "told to", "a healthy job"),
         ("airflow_sky.operators._reaper.cancel_and_confirm", _nothing, "left live"),
     ],
 )

@@ -6,7 +6,10 @@ import pytest
 
 from airflow_sky.client.retry import Refused
 from airflow_sky.errors import SkyNotFoundError, SkyUnavailableError
+from airflow_sky.jobs.goals import Goal
 from airflow_sky.jobs.outcome import asks_to_skip
+from airflow_sky.jobs.selection import Selection
+from airflow_sky.jobs.sense import Sense
 from airflow_sky.jobs.site import Ticket
 from airflow_sky.jobs.watch import Waiting, see_through
 from tests.support.jobs import FINISHED, START, PlaybackSite, job, printed, row
@@ -79,6 +82,41 @@ def test_a_job_that_never_started_gives_the_controllers_reason():
 def test_an_older_servers_exit_codes_come_from_the_log():
     line = "ERROR: \x1b[31mJob 1 failed with return code list:\x1b[0m [3, 137] \n"
     assert watch(PlaybackSite([job("FAILED")], [[START, line]]), "final")[0].exit_codes == [3, 137]
+
+
+@pytest.mark.parametrize("codes", ["[0, 137, 7]", "[7, 0, 137]"])
+def test_exit_codes_have_one_order_however_they_come(codes):
+    in_log = PlaybackSite([job("FAILED")], [[START, f"ERROR: Job 1 failed with return code list: {codes}\n"]])
+    in_table = PlaybackSite([job(row("FAILED", failure_reason=f"Job exited with exit codes {codes}"))])
+    assert watch(in_log)[0].exit_codes == watch(in_table)[0].exit_codes == [7, 137, 0]
+
+
+@pytest.mark.parametrize("carets", ["", "              ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^\n"])
+def test_a_job_that_is_killed_on_every_node_has_its_codes_and_no_traceback(carets):
+    crash = (
+        'Traceback (most recent call last):\n  File "/home/node/.sky/sky_app/sky_job_1", line 632, in <module>\n'
+        f"    non_137 = next(r for r in returncodes if r != 137)\n{carets}"
+    )
+    stream = [START.replace("1 node", "2 nodes"), crash, printed("late"), "StopIteration\n", FINISHED]
+    site = PlaybackSite([job("FAILED")], [stream])
+    outcome, _ = watch(site, "final")
+    assert (outcome.exit_codes, site.shown) == ([137, 137], ["late"])
+    assert "StopIteration" not in outcome.message + site.log.text
+    assert "as when memory runs out" in outcome.message
+
+
+def test_any_other_crash_of_the_driver_is_shown():
+    crash = 'Traceback (most recent call last):\n  File "sky_job_1", line 6, in <module>\nOSError: full\n'
+    site = PlaybackSite([job("FAILED")], [[START, crash, FINISHED]])
+    assert watch(site, "final")[0].exit_codes is None
+    assert crash.strip() in site.log.text
+
+
+def test_a_sensor_does_not_take_a_broken_log_for_one_without_a_code():
+    line = "ERROR: Job 1 failed with return code list: [3]\n"
+    site = PlaybackSite([job("FAILED")], [[], [START], [START, line, FINISHED]])
+    verdict = run(Sense(site, Selection([7]), Goal(allowed_codes=[3])).wait(10, 600))
+    assert (verdict.result, verdict.value) == ("passed", [3])
 
 
 def test_a_job_cannot_print_its_own_exit_code():

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Unclear
+from airflow_sky.jobs.attempts import attempt_of
 from airflow_sky.jobs.lines import LONGEST_LINE, lines_of
 from airflow_sky.jobs.site import Ticket
 from airflow_sky.jobs.watch import Waiting, see_through
@@ -66,6 +67,25 @@ def test_a_recovery_starts_a_new_log():
     assert watch(site).recoveries == 1
     assert site.shown == ["1", "2", "3", "1", "again"]
     assert "has recovered" in site.log.text
+
+
+def test_a_recovery_that_skypilot_does_not_count_starts_a_new_log_too():
+    def attempt(status, began):
+        return job(row(status, last_recovered_at=began))
+
+    states = [attempt("RUNNING", 100.0)] * 3 + [attempt("RUNNING", 130.0)] * 4 + [attempt("SUCCEEDED", 130.0)]
+    second = [START, printed("again")]
+    site = PlaybackSite(states, [[START, printed(1, 2, 3), 1000], [*second, 1000], [*second, FINISHED]])
+    watch(site)
+    assert site.shown == ["1", "2", "3", "again"]
+
+
+def test_an_attempt_keeps_its_number_whichever_source_reports_it():
+    """A controller's skylet gives no `last_recovered_at`, and a job that fails while it recovers gives its end."""
+    seen = [("RUNNING", 0, 100.0), ("RUNNING", 0, None), ("RUNNING", 1, None), ("RUNNING", 1, 130.0)]
+    seen += [("RUNNING", 1, 140.0), ("RUNNING", 1, None), ("FAILED", 1, 160.0)]
+    jobs, cursor = [job(row(it, recovery_count=count, last_recovered_at=at)) for it, count, at in seen], {}
+    assert [attempt_of(it, it.deciding, cursor) for it in jobs] == [0, 0, 1, 1, 2, 2, 2]
 
 
 def test_a_stream_opened_as_a_pipeline_ends_is_not_taken_for_its_last_stage():

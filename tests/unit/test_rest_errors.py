@@ -70,6 +70,7 @@ def test_a_503_is_retried_and_its_reason_logged(server, logged, reply, reason):
 
 def test_a_validation_error_does_not_echo_what_was_sent(server):
     answer(server, "/api/health", 200, HEALTH)
+    answer(server, "/api/status", 200, [])
     server.on(
         None,
         lambda it: it.reply(422, {"detail": [{"loc": ["body", "x"], "msg": "Field required", "input": it.json()}]}),

@@ -2,8 +2,10 @@
 
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
+from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,19 +15,21 @@ from airflow_sky.client.retry import Unclear
 from airflow_sky.errors import SkyJobFailedError, SkyUnavailableError
 from airflow_sky.jobs.site import Ticket
 from airflow_sky.jobs.watch import Waiting, see_through
+from airflow_sky.operators import SkyJobOperator
 from airflow_sky.operators._conclusion import error_of, summary
 from airflow_sky.remote.values import LARGEST
 from tests.support.jobs import FINISHED, START, PlaybackSite, job, printed, row
+from tests.support.tasks import execute
 from tests.support.virtual_time import run
 
 RESULT = "::sky-result::"
 RUNNING, DONE = job("RUNNING"), job("SUCCEEDED")
 
 
-def conclude(site, logs="final"):
+def conclude(site, logs="final", expect_result=False):
     ticket = Ticket([7], "train", time.time())
     outcome = run(see_through(site, ticket, Waiting(10, 60, logs), {}))
-    if error := error_of(ticket, outcome, ()):
+    if error := error_of(ticket, outcome, (), expect_result):
         raise error
     return summary(ticket, None, outcome)
 
@@ -40,7 +44,7 @@ def test_the_last_wins_and_none_is_shown():
 
 
 @pytest.mark.parametrize(
-    "prefix", ["", "(head, rank=0, pid=7) ", "(worker1, rank=1, pid=7, ip=10.0.0.2) ", "(setup pid=7) "]
+    "prefix", ["", "(head, rank=0, pid=7) ", "(worker1, rank=0, pid=7, ip=10.0.0.2) ", "(setup pid=7) "]
 )
 def test_behind_any_prefix(prefix):
     assert conclude(PlaybackSite([DONE], [[START, f"{prefix}{RESULT}1\r\n", FINISHED]]))["result"] == 1
@@ -127,6 +131,92 @@ def test_a_result_that_was_seen_live_is_not_dropped_with_the_saved_log():
     site = PlaybackSite([RUNNING] * 3 + [DONE], [[START, printed(RESULT + "1"), 1000]])
     with pytest.raises(SkyUnavailableError, match="its result could not be read"):
         conclude(site, "live")
+
+
+def test_a_log_is_read_again_for_the_whole_retry_timeout():
+    broken = [[Unclear("reset")]] * 20
+    assert conclude(PlaybackSite([DONE], [*broken, [START, printed(RESULT + "1"), FINISHED]]))["result"] == 1
+
+
+def test_a_log_that_is_slow_to_come_is_given_longer():
+    assert conclude(PlaybackSite([DONE], [[400, START, printed(RESULT + "1"), FINISHED]] * 3))["result"] == 1
+
+
+NEVER_SAVED = "\x1b[33mJob 7 is already in terminal state SUCCEEDED. For more details, run: sky jobs logs\x1b[0m\n"
+CLEANED = "Task train(0) log has been cleaned at 2026-01-01 00:00:00.\n"
+
+
+@pytest.mark.parametrize(
+    ("stream", "reads", "error", "advice"),
+    [
+        ([NEVER_SAVED], 1, AirflowFailException, "Clear the task"),
+        ([CLEANED], 1, AirflowFailException, "Clear the task"),
+        ([], 24, SkyUnavailableError, "A retry reads it again"),
+        ([Unclear("reset")], 24, SkyUnavailableError, "A retry reads it again"),
+    ],
+)
+def test_a_result_that_is_unknown_is_never_null(stream, reads, error, advice):
+    site = PlaybackSite([DONE], [stream] * 100)
+    returned = conclude(site)
+    assert (returned["status"], {"result", "results"} & returned.keys(), len(site.reads)) == ("SUCCEEDED", set(), reads)
+    with pytest.raises(error, match=advice):
+        conclude(PlaybackSite([DONE], [stream] * 100), expect_result=True)
+
+
+def test_a_log_that_is_not_saved_yet_is_not_taken_for_gone():
+    cleaning_up = job(row("SUCCEEDED", schedule_state="ALIVE"))
+    site = PlaybackSite([cleaning_up], [[NEVER_SAVED], [START, printed(RESULT + "1"), FINISHED]])
+    assert conclude(site)["result"] == 1
+
+
+def test_with_logs_off_the_result_is_null():
+    assert conclude(PlaybackSite([DONE]), "off")["result"] is None
+
+
+def test_an_expected_result_must_be_printed():
+    assert conclude(saved(RESULT + "null"), expect_result=True)["results"] == [None]
+    with pytest.raises(AirflowFailException, match="without printing a result"):
+        conclude(saved("nothing"), expect_result=True)
+
+
+@pytest.mark.parametrize("options", [{"logs": "off"}, {"wait_for_completion": False}, {"expect_result": "yes"}])
+def test_a_result_cannot_be_expected_where_none_is_read(options):
+    task = SkyJobOperator(task_id="task", dag=DAG("dag"), spec="run: a", **{"expect_result": True, **options})
+    with pytest.raises(AirflowFailException, match="expect_result"):
+        execute(task)
+
+
+@pytest.mark.parametrize("key", ["result", "results"])
+def test_whatever_reads_an_unknown_result_fails(key):
+    def read(returned):
+        xcoms = returned | {"return_value": returned} if returned else {}
+        ti = SimpleNamespace(xcom_pull=lambda key, default, **where: xcoms.get(key, default))
+        return SkyJobOperator(task_id="task", dag=DAG("dag"), spec="run: a").output[key].resolve({"ti": ti})
+
+    assert read({"job_id": 7, "job_ids": [7], key: None}) is None
+    assert read(None) is None  # the task has not run
+    with pytest.raises(AirflowFailException, match="The result of task task is unknown"):
+        read({"job_id": 7, "job_ids": [7]})
+
+
+HEAD, WORKER = "(head, rank=0, pid=7) ", "(worker1, rank=1, pid=8, ip=10.0.0.2) "
+
+
+@pytest.mark.parametrize(
+    ("lines", "result"),
+    [
+        ([f"{HEAD}{RESULT}0", f"{WORKER}{RESULT}1"], 0),
+        ([f"{HEAD}{RESULT}0", f"{WORKER}50%", f"{RESULT}1"], 0),
+        ([f"{WORKER}{RESULT}1", f"{HEAD}50%", f"{RESULT}0"], 0),
+        ([f"(setup pid=7) {RESULT}0", f"(setup pid=8, ip=10.0.0.2) {RESULT}1"], 0),
+        ([f"{WORKER}{RESULT}1"], None),
+        ([f'{HEAD}{RESULT}["a ', f"{WORKER}other", f"{HEAD} b", f'{HEAD}"]', f"{HEAD}bye"], ["a  b"]),
+    ],
+)
+def test_the_result_is_rank_0s_even_in_pieces(lines, result):
+    site = PlaybackSite([DONE], [[START, "\n".join(lines) + "\n", FINISHED]])
+    assert conclude(site)["result"] == result
+    assert ("not on the node of rank 0" in site.log.text) == (result is None)
 
 
 def test_a_result_is_withheld_where_the_secrets_are_not_known():

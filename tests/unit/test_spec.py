@@ -4,6 +4,7 @@ import codecs
 import enum
 import io
 import os
+import subprocess
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -206,6 +207,31 @@ def test_the_same_content_gives_the_same_upload_wherever_it_lies(tmp_path):
         one.write(io.BytesIO(), before)
 
 
+@pytest.mark.parametrize(
+    ("files", "ignore_files"),
+    [
+        ({"pkg/.gitignore": "*.json\n!model.json"}, {"0/.skyignore": b"", "0/pkg/.gitignore": b"*.json\n!model.json"}),
+        ({".skyignore": "cache/*", "pkg/.skyignore": "*"}, {"0/.skyignore": b"", "0/pkg/.skyignore": b""}),
+        ({"a": "no rules"}, {}),
+    ],
+)
+def test_an_upload_leaves_skypilot_no_rules_to_filter_it_again_by(tmp_path, files, ignore_files):
+    (tmp_path / "pkg").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    archive = zipfile.ZipFile(io.BytesIO(zipped(pack(tmp_path))))
+    assert {name: archive.read(name) for name in archive.namelist() if name.endswith("ignore")} == ignore_files
+
+
+@pytest.mark.parametrize("code", [0, 3])
+def test_a_job_that_prints_a_result_lingers_and_keeps_its_exit_code(tmp_path, code):
+    spec = load(f"run: set -x; echo ::sky-result::1; (exit {code})", tmp_path)
+    script = "sleep() { echo slept; }; " + spec.completed({}).tasks[0]["run"]
+    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, "_sky" in done.stderr) == (code, "::sky-result::1\nslept\n", False)
+    assert load("run: echo", tmp_path).completed({}).tasks[0]["run"] == "echo"
+
+
 def test_what_cannot_be_uploaded_is_named(tmp_path):
     with pytest.raises(SkyConfigError, match=r"t\.yaml, line 1: .*absent does not exist"):
         pack(tmp_path / "absent")
@@ -215,7 +241,7 @@ def test_what_cannot_be_uploaded_is_named(tmp_path):
     (tmp_path / ".skyignore").write_text("out\r\n")
     assert pack(tmp_path).files == 1
     with open(tmp_path / "sparse", "wb") as file:
-        file.truncate(bundle.MOST_BYTES)
+        file.truncate(bundle.MOST_BYTES + 1)
     with pytest.raises(SkyConfigError, match="past the limit of 20 GB"):
         pack(tmp_path)
 

@@ -13,6 +13,7 @@ from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.feed import Feed
 from airflow_sky.jobs.launch import Launcher
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.site import NoRequests
 from airflow_sky.operators import SkyJobOperator, _attempt
 from airflow_sky.operators._what import read_what
 from airflow_sky.operators._which import selection_of
@@ -39,7 +40,7 @@ def revive(serialized):
     return Recorder()(getattr(importlib.import_module(module), name)(**serialized[1]))
 
 
-class Site(PlaybackSite):
+class Site(PlaybackSite, NoRequests):
     managed, workspace = True, None
 
     def __init__(self, rows):
@@ -50,9 +51,6 @@ class Site(PlaybackSite):
 
     async def newer_than(self, job_id):
         return self.timeline
-
-    async def in_flight(self, key):
-        return False
 
     async def aclose(self):
         pass
@@ -84,7 +82,7 @@ def test_a_retry_knows_its_job_and_takes_its_result(stored):
     task = SkyJobOperator(task_id="task", dag=DAG("dag"), **old["arguments"])
     spec = read_what(task, tasks.context("run") | {"var": {"value": {"key": "rotated"}}}).spec
     retry = Owner("production", "dag", "run", "task", -1, tasks.STARTED.timestamp(), max_tries=0, try_number=2)
-    ticket = run(Launcher(site, retry, 60).launch(SimpleNamespace(digest=spec.digest)))
+    ticket = run(Launcher(site, retry, 60).launch(SimpleNamespace(name="job", digest=spec.digest)))
     assert (ticket.job_ids, ticket.adopted) == (old["returned"]["job_ids"], True)
 
 

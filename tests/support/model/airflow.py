@@ -19,7 +19,6 @@ from airflow_sky.hooks._target import Target
 from airflow_sky.operators._attempt import Attempt
 from airflow_sky.operators._base import JobOperatorBase, Work
 from airflow_sky.operators._reaper import reap
-from airflow_sky.triggers._job import JobTrigger
 from tests.support.model.server import ModelSite, Quiet
 
 _STARTED = datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc)
@@ -87,7 +86,7 @@ class Airflow:
             **{f"airflow_sky.operators._attempt.{name}": function for name, function in xcom.items()},
             "airflow_sky._record.xcom_set": xcom["xcom_set"],
             "airflow_sky.triggers._job.xcom_get": xcom["xcom_get"],
-            "airflow_sky.triggers._job.masker_for": lambda references, credentials: Masker(),
+            "airflow_sky.triggers._base.masker_for": lambda references, credentials: Masker(),
             "airflow_sky.operators._attempt.background": background,
             "airflow_sky.operators._reaper.background": background,
             "airflow_sky._policy.task_state": lambda _: self.state,
@@ -131,7 +130,7 @@ class Airflow:
         operator = SimpleNamespace(
             **{"log": Quiet(), "logs": "off", "poll_interval": 15, "deferrable": self.deferrable, "_killed": False},
             **dict.fromkeys(("start_timeout", "execution_timeout", "skip_on_exit_code")),
-            **{"wait_for_completion": True, "do_xcom_push": True},
+            **{"wait_for_completion": True, "do_xcom_push": True, "expect_result": False, "_expects_result": False},
             **{"_target": lambda task: Target("sky"), "_work": lambda context: Work(sender)},
             _publish=lambda values, context: None,
             _conclude=lambda *given: JobOperatorBase._conclude(operator, *given),
@@ -147,7 +146,7 @@ class Airflow:
         elif self.state != "running":
             return
         elif isinstance(result, TaskDeferred):
-            self.state, self.deferral = "deferred", (result.trigger.serialize()[1], process.ti)
+            self.state, self.deferral = "deferred", (result.trigger, process.ti)
             self._watch()
         else:
             self.on_end(result)
@@ -161,7 +160,7 @@ class Airflow:
             self._work(lambda attempt: attempt.resume(event.payload, None, None))
 
         self.trigger = Process(self, main)
-        watching = self.trigger.watching = JobTrigger(**self.deferral[0])
+        watching = self.trigger.watching = type(self.deferral[0])(**self.deferral[0].serialize()[1])
         watching._log, watching._task_instance = Quiet(), self.deferral[1]
 
     # What happens to it

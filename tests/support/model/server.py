@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from airflow_sky.client.masking import Masker
+from airflow_sky.client.replies import RequestForgotten
 from airflow_sky.client.retry import Unclear
 from airflow_sky.jobs.model import JobState, Stage, is_final
 
@@ -16,6 +17,7 @@ class Send:
     name: str
     execution: int | None  # which execution of the task sent it; None for someone else's
     late: bool = False  # it reached the server after its sender had given up on it
+    reruns: int = 0  # how often it meets the controller's lock, and leaves a row behind
     done: asyncio.Future = None
     timers: list = field(default_factory=list)
 
@@ -27,6 +29,7 @@ class Job:
     created_at: float
     status: str = "PENDING"
     handed_over: bool = False
+    coming: bool = False  # a separate controller is about to hand it over
     doomed: bool = False  # a cancel has been sent
     ended_at: float | None = None
 
@@ -40,22 +43,31 @@ class Server:
         self.loop, self.on_cancel = loop, on_cancel
         self.jobs, self.requests, self.queued_cancels = [], [], []
         self.faults = []  # what becomes of the next launches
+        self.sends, self.hand_over_time = [], None  # only a separate controller takes any
 
     def accept(self, send, queue_time=1):
-        """Rows appear before they are handed to the scheduler, and the request ends after both."""
+        """Rows appear before they are handed to the scheduler. The request ends after both, or with a separate
+        controller in between."""
 
-        def insert():
+        def insert(reruns):
             job = self.add(send)
-            send.timers.append(self.loop.call_later(2, hand_over, job))
+            send.timers.append(self.loop.call_later(2, *((insert, reruns - 1) if reruns else (finish, job))))
+
+        def finish(job):
+            job.coming = True
+            if self.hand_over_time:
+                self.loop.call_later(self.hand_over_time, hand_over, job)
+            else:
+                hand_over(job)
+            self.requests.remove(send)
+            send.done.set_result([job.job_id])
 
         def hand_over(job):
             job.handed_over = True
             job.status = "RUNNING" if job.live else job.status
-            self.requests.remove(send)
-            send.done.set_result([job.job_id])
 
         send.done = self.loop.create_future()
-        send.timers.append(self.loop.call_later(queue_time, insert))
+        send.timers.append(self.loop.call_later(queue_time, insert, send.reruns if self.hand_over_time else 0))
         self.requests.append(send)
 
     def add(self, send, **state):
@@ -105,13 +117,23 @@ class ModelSite:
         return await self._read(lambda job: job.job_id in job_ids)
 
     async def search(self, text, *, mine):
-        return await self._read(lambda job: text in job.send.name)
+        return await self._read(lambda job: text in job.send.name and (job.send.owner or not mine))
 
     async def live(self, pool=None):
         return await self._read(lambda job: job.live)
 
-    async def in_flight(self, key):
-        return await self._call(lambda: any(send.name.endswith(key) for send in self.server.requests))
+    async def await_launches(self, key):
+        while await self._call(lambda: any(send.name.endswith(key) for send in self.server.requests)):
+            await asyncio.sleep(1)
+
+    async def wake(self, name):
+        return False
+
+    async def rows_of_launch(self, job_ids, key):
+        return await self.search(key, mine=True) if self.server.hand_over_time else []
+
+    async def is_stranded(self, job):
+        return await self._call(lambda: not self.server.jobs[job.job_id - 1].coming)
 
     async def cancel(self, job_ids, workspace):
         await self._call(lambda: [self.server.cancel(self.server.jobs[job_id - 1]) for job_id in job_ids])
@@ -120,22 +142,23 @@ class ModelSite:
         server = self.server
         await asyncio.sleep(LATENCY)
         kind, seconds = server.faults.pop(0) if server.faults else ("queued", 1)
-        send = Send(owner, self.name, self.execution, late=kind == "delayed")
+        send = Send(owner, self.name, self.execution, late=kind == "delayed", reruns=2 * (kind == "rerun"))
+        server.sends.append(send)
         self.on_send(send)
         if kind == "delayed":
             server.loop.call_later(seconds, server.accept, send)
         elif kind != "never arrives":
             server.accept(send, seconds)
         await asyncio.sleep(LATENCY)
-        if kind != "queued":
+        if kind not in ("queued", "rerun"):
             raise Unclear(kind)
-        return send
+        return str(server.sends.index(send))
 
-    async def finish(self, send):
-        job_ids = await asyncio.shield(send.done)
+    async def launched(self, request_id):
+        job_ids = await asyncio.shield(self.server.sends[int(request_id)].done)
         await asyncio.sleep(LATENCY)
         if job_ids is None:
-            raise Unclear("the server has forgotten the request")
+            raise RequestForgotten("the server has forgotten the request")
         return job_ids
 
     def url(self, job_id):

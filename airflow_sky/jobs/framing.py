@@ -1,0 +1,56 @@
+"""Knows the lines that SkyPilot itself puts in and around a job's log."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from airflow_sky.jobs.model import KILLED, in_order
+
+OWN_LINE = re.compile(r"\([^()]*\bpid=\d+[^()]*\)")  # the prefix of a line that the job wrote
+START = "Waiting for task resources on "
+END = re.compile(r"[✓\ufffd]+ (?:Job finished|Task \S+ finished|Managed job finished: \d+) \(status: \w+\)\.$")
+BROKEN = "The job cluster is preempted or failed."
+NOISE = re.compile(r"\W*Job started\. Streaming logs|Shared connection to \S+ closed|Connection to \S+ closed")
+# What comes in place of a log that was never saved, or has expired.
+GONE = re.compile(
+    r"Job \d+ is already in terminal state|Task .* log has been cleaned at|No logs found for job"
+    r"|ERROR: Logs for .* does not exist"
+)
+
+_EXIT_CODES = re.compile(
+    r"ERROR: Job \d+(?: failed with return code list: \[([-\d, ]+)\]|'s setup failed.*?code[= ](\d+))"
+)
+_NODES = re.compile(START + r"(\d+) node")
+_TRACEBACK = "Traceback (most recent call last):"
+_ALL_KILLED = re.compile(r'(?s)/sky_job_(\d+)".*non_137 = .*\nStopIteration')
+_LONGEST_TRACEBACK = 8
+
+
+def exit_codes_in(line: str) -> tuple[int, ...] | None:
+    found = _EXIT_CODES.match(line)
+    return in_order(map(int, (found[1] or found[2]).split(","))) if found else None
+
+
+async def mended(lines: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
+    """When every node is killed, SkyPilot's driver crashes. Put the line that it meant to print in place of that."""
+    held: list[str] = []
+    nodes = 1
+    async with aclosing(lines):
+        async for line in lines:
+            if OWN_LINE.match(line):
+                yield line
+            elif held or line.startswith(_TRACEBACK):
+                held.append(line)
+                if crash := _ALL_KILLED.search("\n".join(held)):
+                    why = "(it was killed on every node, as when memory runs out)"
+                    held = [f"ERROR: Job {crash[1]} failed with return code list: {[KILLED] * nodes} {why}"]
+                if crash or len(held) > _LONGEST_TRACEBACK or (len(held) > 1 and not line[0].isspace()):
+                    while held:
+                        yield held.pop(0)
+            else:
+                nodes = int(found[1]) if (found := _NODES.search(line)) else nodes
+                yield line
+    for line in held:
+        yield line

@@ -1,0 +1,134 @@
+"""What the triggers of a job operator have in common: the connection, the secrets, and stopping with the task."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from typing import Any
+
+import anyio
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_sky._policy import CLEARED, reason_to_cancel
+from airflow_sky._secrets import masker_for
+from airflow_sky.client.masking import Masker
+from airflow_sky.compat import TRIGGERS_HAVE_ON_KILL, TaskKey, ask_airflow, mask_secret
+from airflow_sky.errors import SkyError
+from airflow_sky.hooks._target import Target
+from airflow_sky.jobs.shared import shared
+from airflow_sky.jobs.site import Site
+from airflow_sky.jobs.watch import Waiting
+from airflow_sky.triggers._events import error_event, let_the_worker_go, restore
+
+_cancelling: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+
+_KILL_TIME = 25.0  # Airflow gives `on_kill` 30 s
+
+
+class TryTrigger(BaseTrigger):
+    """Waits on behalf of one try of a task.
+
+    :param secrets: Templates that name the job's secrets. None if there is a secret that cannot be named: then
+        nothing that the job wrote is shown or reported here, and the resumed task does that.
+    :param credentials: The connections whose credentials the job was given, by cloud.
+    """
+
+    _cancel_time = 120.0
+
+    def __init__(
+        self,
+        target: dict[str, Any],
+        waiting: dict[str, Any],
+        secrets: list[str] | None,
+        credentials: dict[str, str] | None,
+    ) -> None:
+        BaseTrigger.__init__(self)
+        self._target, self._waiting = restore(Target, target), restore(Waiting, waiting)
+        self._secrets, self._credentials, self._fired = secrets, credentials or {}, False
+        self._mask = Masker()  # for what SkyPilot says while the job is stopped
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        began = anyio.current_time()
+        try:
+            event = await self._watch()
+        except SkyError as error:
+            event = error_event(error)
+        await let_the_worker_go(self, began)
+        self._firing()
+        yield TriggerEvent(event)
+
+    async def on_kill(self) -> None:
+        # Airflow cancels this call again every second, sooner than a server answers. So the work is a task of its own.
+        work = asyncio.create_task(self._cancel_if_unwanted())
+        _cancelling.add(work)
+        work.add_done_callback(_cancelling.discard)
+        leave_at = anyio.current_time() + _KILL_TIME
+        while not work.done() and (left := leave_at - anyio.current_time()) > 0.01:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([work], timeout=left)
+        if work.done() and not work.cancelled() and work.exception():
+            self.log.warning("The job may still be running, as its cancel was not confirmed: %r", work.exception())
+
+    async def cleanup(self) -> None:
+        if not TRIGGERS_HAVE_ON_KILL and not self._fired:
+            await self.on_kill()
+
+    async def _watch(self) -> dict[str, Any]:
+        """Wait, and return the event."""
+        raise NotImplementedError
+
+    async def _stop(self, site: Site, why: str, keep_cluster: bool) -> None:
+        """Stop what the try has started."""
+        raise NotImplementedError
+
+    def _firing(self) -> None:
+        self._fired = True
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "target": asdict(self._target),
+            "waiting": asdict(self._waiting),
+            "secrets": self._secrets,
+            "credentials": self._credentials,
+        }
+
+    @property
+    def _deadline(self) -> float:
+        return self._waiting.deadline or math.inf
+
+    @property
+    def _task(self) -> TaskKey | None:
+        ti = getattr(self, "task_instance", None)  # `airflow dags test` gives none
+        return TaskKey.of(ti) if ti else None
+
+    async def _cancel_if_unwanted(self) -> None:
+        # Airflow also calls this on a triggerer that has lost the trigger to another, so the task's state decides.
+        with anyio.move_on_after(self._cancel_time):
+            if time.time() >= self._deadline:
+                why: str | None = "it ran out of time"
+            else:
+                why = self._task and await ask_airflow(reason_to_cancel, self._task, self.log)
+            if why:
+                async with self._open(self._mask) as site:
+                    await self._stop(site, why, keep_cluster=why == CLEARED)  # the next try takes the cluster over
+
+    def _masker(self) -> Masker | None:
+        if self._secrets is None:
+            return None
+        try:
+            mask = masker_for(self._secrets, self._credentials)
+        except Exception as error:
+            self.log.warning("The job's secrets cannot be read here (%s), so its log comes at the end.", type(error))
+            return None
+        for value in mask.values:
+            mask_secret(value)
+        return mask
+
+    @contextlib.asynccontextmanager
+    async def _open(self, mask: Masker) -> AsyncIterator[Site]:
+        async with shared(await ask_airflow(self._target.open, self.log, mask)) as site:
+            yield site

@@ -1,0 +1,159 @@
+"""Slow is not broken: a request that SkyPilot has accepted is awaited, and never sent again."""
+
+import asyncio
+
+import httpx
+import pytest
+
+from airflow_sky.client.label import Label
+from airflow_sky.errors import SkyTimeoutError, SkyUnavailableError
+from airflow_sky.jobs.cancel import cancel_and_confirm
+from airflow_sky.jobs.cluster import ClusterSender, ClusterSite, release
+from airflow_sky.jobs.launch import Launcher, StillLaunching
+from airflow_sky.jobs.managed import ManagedSite
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.pools import apply_pool, take_down
+from airflow_sky.spec.model import Spec
+from tests.support.jobs import job, row
+from tests.support.scripted import NO_CLUSTER, Scripted, after, table
+from tests.support.virtual_time import now, run
+
+OWNER = Owner("ours", "dag", "run", "task", -1, 0.0, 1, 1)
+SPEC = Spec({}, [{"run": "true"}])
+HALF_AN_HOUR = 1800
+
+
+def launch(server, owner=OWNER, limit=None, **options):
+    site = ClusterSite(server.client(secrets=["hunter2"]), "gpus")
+    return Launcher(site, owner, 600, **options).launch(ClusterSender(site, SPEC, owner.job_name()), limit)
+
+
+def slow_cloud(**options):
+    return Scripted({"/launch": after(HALF_AN_HOUR, {"job_id": 1}), "/queue": []}, **options)
+
+
+@pytest.mark.parametrize("proxy_timeout", [None, 5, 60])
+def test_a_launch_of_half_an_hour_is_sent_once_and_narrated(proxy_timeout):
+    server = slow_cloud(proxy_timeout=proxy_timeout)
+    server.request_log = lambda: "\x1b[2mLaunching with hunter2\x1b[0m\n" + "Still out of stock\n" * int(now() // 600)
+    assert (run(launch(server)).job_ids, len(server.sent("/launch"))) == ([1], 1)
+    said = [line for line in server.log.lines if line.startswith("SkyPilot: ")]
+    assert said == ["SkyPilot: Launching with ***", *["SkyPilot: Still out of stock"] * 2]
+    assert server.log.text.count("is working on the request to launch the job") == 6
+
+
+def test_only_the_tasks_own_limit_ends_the_wait():
+    with pytest.raises(SkyTimeoutError, match=r"not launched within start_timeout \(900 s\)"):
+        run(launch(slow_cloud(), limit=900))
+
+
+def test_a_server_that_stops_answering_is_not_taken_for_slow():
+    server = slow_cloud()
+    server.direct["/api/status"] = lambda request: now() > 700 and httpx.Response(502, text="Bad Gateway")
+
+    async def timed():
+        with pytest.raises(SkyUnavailableError, match="HTTP 502"):
+            await launch(server)
+        return now()
+
+    assert 1300 < run(timed()) < 1320
+
+
+def test_a_task_that_may_defer_stops_waiting_and_goes_on_where_it_was():
+    server = slow_cloud()
+
+    async def in_two_processes():
+        with pytest.raises(StillLaunching) as pending:
+            await launch(server, may_defer=True)
+        left_at, site = now(), ClusterSite(server.client(), "gpus")
+        await site.await_launches(OWNER.key)
+        return left_at, await Launcher(site, OWNER, 600, pending.value.state, may_defer=True).resume()
+
+    left_at, ticket = run(in_two_processes())
+    assert (left_at < 30, ticket.job_ids, ticket.name, len(server.sent("/launch"))) == (True, [1], OWNER.job_name(), 1)
+
+
+def test_a_slow_status_call_is_sent_once_and_stays_out_of_the_queue_of_launches():
+    server = Scripted({"/jobs/queue/v2": after(HALF_AN_HOUR, table(row("RUNNING")))})
+    assert [it.status for it in run(ManagedSite(server.client()).states([7]))] == ["RUNNING"]
+    assert [body.get("refresh") for body in server.sent("/jobs/queue/v2")] == [None]
+
+
+def test_a_down_whose_reply_is_lost_is_awaited_before_another_is_sent():
+    server = Scripted({"/down": lambda body: NO_CLUSTER if now() > 900 else asyncio.sleep(900)})
+
+    def lose_the_reply(request):
+        del server.direct["/down"]
+        server.store("/down", {"entrypoint_command": str(Label("gpus"))})
+        return httpx.Response(504)
+
+    server.direct["/down"] = lose_the_reply
+    run(server.client().cluster_down("gpus", purge=False))
+    assert [it.sent_at > 900 for it in server.requests] == [False, True]
+
+
+def test_a_launch_that_is_still_queued_goes_with_its_cluster():
+    server = Scripted({"/launch": after(HALF_AN_HOUR, None), "/down": NO_CLUSTER, "/api/cancel": []})
+
+    async def stop():
+        for name in (OWNER.job_name(), "another-task"):
+            server.store("/launch", {"entrypoint_command": str(Label(name))})
+        return await release(ClusterSite(server.client(), "gpus", owned=True), OWNER.key)
+
+    assert run(stop())
+    assert ([body["request_ids"] for body in server.sent("/api/cancel")], len(server.sent("/down"))) == ([["0"]], 2)
+
+
+def pool(status):
+    return [{"name": "p", "status": status, "version": 1}]
+
+
+def test_a_slow_apply_whose_reply_is_lost_makes_one_version():
+    async def apply(body):
+        await asyncio.sleep(HALF_AN_HOUR)
+        server.routes["/jobs/pool_status"] = [{**pool("READY")[0], "yaml_content": body["task"]}]
+
+    def lose_the_reply(request):
+        del server.direct["/jobs/pool_apply"]
+        server.store("/jobs/pool_apply", httpx.Response(200, content=request.content).json())
+        return httpx.Response(504)
+
+    server = Scripted({"/jobs/pool_apply": apply, "/jobs/pool_status": []})
+    server.direct["/jobs/pool_apply"] = lose_the_reply
+    run(apply_pool(server.client(), "p", SPEC, 1, "rolling"))
+    assert (len(server.sent("/jobs/pool_apply")), server.log.lines[-1]) == (1, "Pool p is already as asked.")
+
+
+def test_a_pool_goes_down_however_long_its_jobs_and_its_workers_take():
+    def status(body):
+        downs = [it.sent_at for it in server.requests if it.path == "/jobs/pool_down"]
+        return pool("READY") if not downs else pool("SHUTTING_DOWN") if now() < downs[0] + HALF_AN_HOUR else []
+
+    def jobs(body):
+        return table(*[row("RUNNING", pool="p")] * (now() < 4 * 3600))
+
+    server = Scripted({"/jobs/pool_status": status, "/jobs/queue/v2": jobs, "/jobs/pool_down": None})
+    assert run(take_down(ManagedSite(server.client()), "p", False, lambda job: True)) == []
+    assert [it.sent_at > 4 * 3600 for it in server.requests if it.path == "/jobs/pool_down"] == [True]
+
+
+def test_downs_that_have_no_effect_are_given_up_on():
+    server = Scripted({"/jobs/pool_status": pool("READY"), "/jobs/queue/v2": table(), "/jobs/pool_down": None})
+    with pytest.raises(SkyTimeoutError, match="Pool p is still READY"):
+        run(take_down(ManagedSite(server.client()), "p", False, lambda job: True))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_job_that_is_slow_to_stop_is_waited_for(strict):
+    def jobs(body):
+        return table(row("CANCELLING" if now() < HALF_AN_HOUR else "CANCELLED"))
+
+    server = Scripted({"/jobs/queue/v2": jobs, "/jobs/cancel": None})
+    cancel = cancel_and_confirm(ManagedSite(server.client()), [job("RUNNING")], "as asked", 600, strict=strict)
+    if strict:
+        with pytest.raises(SkyTimeoutError, match="has not stopped 600 s after"):
+            run(cancel)
+    else:
+        run(cancel)
+        assert server.log.lines[-1] == "Job 7 (train) has stopped: CANCELLED."
+    assert len(server.sent("/jobs/cancel")) == 1
