@@ -135,6 +135,8 @@ def test_auth_a_busy_port_and_crashes(box, tmp_path, monkeypatch, connect, logge
     log = raw.log(job)
     assert "SKYPILOT_TASK_ID=" in log
     assert "the-callers-own" not in log
+    assert "SKYPILOT_SERVICE_ACCOUNT_TOKEN=sky_" in log
+    assert any(line.endswith(" SKYPILOT_SERVICE_ACCOUNT_TOKEN=***") for line in hook.logs(job))
 
     raw.call("/launch", task=f"run: env -i setsid sh -c 'touch {tmp_path}/hid; sleep 300'", cluster_name="left")
     wait_for((tmp_path / "hid").exists, "the job to start")

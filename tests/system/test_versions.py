@@ -66,6 +66,20 @@ def test_codes_secrets_and_functions(case):
     assert case.xcom("sum", "function") == 6
 
 
+@side_by_side
+def test_a_result_that_is_unknown_fails_what_reads_it(case):
+    cleaned = "Task job(0) log has been cleaned at 2026-01-01 00:00:00.\n"
+    case.proxy.on("/jobs/logs", lambda exchange: exchange.reply(200, cleaned))
+    case.start_dag("""
+        job = SkyJobOperator(task_id="job", spec="run: echo ::sky-result::1", logs="final", deferrable=True)
+        task(lambda value: value, task_id="reader")(job.output["result"])
+        task(lambda value: value, task_id="status")(job.output["status"])
+    """)
+    case.wait_for_run()
+    assert (case.state(), "result" in case.xcom(), case.xcom(task="status")) == ("success", False, "SUCCEEDED")
+    assert (case.state("reader"), "The result of task job is unknown" in case.log("reader")) == ("failed", True)
+
+
 def test_a_triggerer_restart_cancels_nothing(new_case, airflow):
     with new_case("restarted") as case:
         case.use("managed-deferred").run(case.script(hold=True))

@@ -1,0 +1,115 @@
+"""The operators on a server that is slow, has lost a log, or has an admin policy."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+from airflow.sdk import DAG
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_sky.hooks import SkyHook
+from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator, SkyPoolApplyOperator, SkyPoolDownOperator
+from airflow_sky.sandbox.plugin.layout import Layout
+from airflow_sky.sensors import SkyPoolSensor
+from tests.support.tasks import execute
+
+POLICY = """
+import sky
+
+class Policy(sky.AdminPolicy):
+    @classmethod
+    def validate_and_mutate(cls, request):
+        wanted = request.task.envs.get("POLICY", "")
+        if "drop" in wanted:
+            request.task._metadata = {}
+        if "rename" in wanted:
+            request.task.name = "renamed"
+        return sky.MutatedUserRequest(request.task, request.skypilot_config)
+"""
+
+
+def task(kind, **options):
+    return kind(task_id="task", dag=DAG("dag"), **options)
+
+
+@pytest.fixture
+def slow(sky_sandbox):
+    sky_sandbox.set(provision_delay=22)
+    yield
+    sky_sandbox.set(provision_delay=0)
+
+
+@pytest.fixture
+def policy(sky_sandbox):
+    layout = Layout(sky_sandbox.directory)
+    config = layout.home / ".sky/config.yaml"
+    before = config.read_text()
+    (layout.lib / "test_policy.py").write_text(POLICY)
+    config.write_text(f"{before}admin_policy: test_policy.Policy\n")
+    yield
+    config.write_text(before)
+
+
+def test_two_nodes_that_are_slow_to_come_hold_no_worker_and_give_rank_0s_result(slow, proxy, sky_sandbox, logged):
+    run = "sleep $SKYPILOT_NODE_RANK; echo ::sky-result::$SKYPILOT_NODE_RANK"
+    job = task(SkyClusterJobOperator, spec={"run": run}, num_nodes=2, deferrable=True, poll_interval=1)
+    assert (execute(logged(job))["result"], job.deferrals) == (0, ["LaunchTrigger", "JobTrigger"])
+    assert (proxy.count("/launch"), proxy.count("/down")) == (1, 1)
+
+
+@pytest.mark.full
+def test_a_result_whose_log_skypilot_has_cleaned_up_is_unknown(raw, proxy, sky_sandbox):
+    def attempt(number, **options):
+        job = task(SkyJobOperator, spec="run: echo ::sky-result::1", poll_interval=1, **options)
+        return execute(job, run_id="cleaned", try_number=number, max_tries=2)
+
+    first = attempt(1)
+    change_job_table(sky_sandbox, "UPDATE spot SET logs_cleaned_at = 1e9 WHERE spot_job_id = ?", first["job_id"])
+    assert attempt(2, deferrable=True) == {key: first[key] for key in first.keys() - {"result", "results"}}
+    with pytest.raises(AirflowFailException, match="never saved or has cleaned up"):
+        attempt(3, expect_result=True)
+    assert (first["result"], proxy.count("/jobs/launch")) == (1, 1)
+
+
+def change_job_table(sandbox, statement, *values):
+    with closing(sqlite3.connect(Layout(sandbox.directory).home / ".sky/spot_jobs.db", timeout=60)) as db, db:
+        db.execute(statement, values)
+
+
+@pytest.mark.full
+def test_a_retry_finds_a_managed_job_whose_metadata_a_policy_has_dropped(policy, raw, proxy):
+    def attempt(number):
+        job = task(SkyJobOperator, spec="run: 'true'", envs={"POLICY": "drop"}, logs="off", poll_interval=1)
+        return execute(job, run_id="dropped", try_number=number, max_tries=1)["job_id"]
+
+    assert (job_id := attempt(1), proxy.count("/jobs/launch")) == (attempt(2), 1)
+    assert "airflow_sky" not in raw.rows(job_id)[0]["metadata"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("wanted", ["rename", "drop", "drop rename"])
+def test_a_clusters_job_that_a_policy_has_changed_is_seen_to_its_end(policy, warm_cluster, logged, wanted):
+    job = task(SkyClusterJobOperator, cluster="warm", spec="run: 'true'", envs={"POLICY": wanted}, poll_interval=1)
+    returned = execute(logged(job))
+    assert (returned["status"], returned["name"] == "renamed") == ("SUCCEEDED", "rename" in wanted)
+    assert "some guarantees are off" in logged.text
+
+
+@pytest.mark.full
+def test_a_pool_with_local_files_says_that_it_needs_an_object_store(sky_sandbox, tmp_path, logged):
+    (tmp_path / "model").write_text("one")
+    execute(logged(task(SkyPoolApplyOperator, sky_pool="files", spec="workdir: .", base_dir=tmp_path, workers=1)))
+    assert "only through an object store" in logged.text
+    execute(task(SkyPoolSensor, sky_pool="files", poke_interval=1))
+    with pytest.raises(AirflowFailException, match="this server has no object store"):
+        execute(task(SkyPoolApplyOperator, sky_pool="files", workers=2))
+    execute(task(SkyPoolDownOperator, sky_pool="files"))
+    assert SkyHook().pool_status("files") == []
+
+
+@pytest.mark.full
+def test_autodown_can_be_turned_off(raw):
+    options = {"cluster": "no-autodown", "down": True, "idle_minutes": -1, "wait_for_completion": False}
+    execute(task(SkyClusterJobOperator, spec="run: 'true'", **options))
+    assert [it["autostop"] for it in raw.call("/status", cluster_names=["no-autodown"], all_users=True)] == [-1]
+    raw.call("/down", cluster_name="no-autodown")
