@@ -30,11 +30,8 @@ class Label:
             return None
         *pairs, name = command.split(" ")[1:]
         try:
-            values = {key: base64.urlsafe_b64decode(value).decode() for key, _, value in map(_split, pairs)}
+            parts = (pair.partition("=") for pair in pairs)
+            values = {key: base64.urlsafe_b64decode(value).decode() for key, _, value in parts}
         except ValueError:
             return None
         return cls(name, values)
-
-
-def _split(pair: str) -> tuple[str, str, str]:
-    return pair.partition("=")

@@ -1,7 +1,8 @@
-"""Tells the log what SkyPilot is doing with a request that takes long."""
+"""Tells the log what SkyPilot is doing while we wait long for it."""
 
 from __future__ import annotations
 
+import asyncio
 import re
 from collections.abc import Callable
 from datetime import timedelta
@@ -13,37 +14,47 @@ from airflow_sky.client.text import one_line
 
 LOG_TAIL = 50  # lines of the request's own log that are read at each look
 _REMIND_AFTER = 300.0
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
 _DOING = {"PENDING": "has queued", "WAITING": "has put off"}
 _NOISE = re.compile(r"<sky-payload|Waiting for .* request to be scheduled")
 
 
-class Progress:
+class LongWait:
+    """Paces the looks of a wait, and says when its state is worth a line of the log."""
+
+    def __init__(self, shortest_pause: float, longest_pause: float) -> None:
+        self._shortest, self._longest = shortest_pause, longest_pause
+        self._began = self._said_at = anyio.current_time()
+        self._said: object = None
+
+    @property
+    def age(self) -> timedelta:
+        return timedelta(seconds=round(anyio.current_time() - self._began))
+
+    def is_news(self, state: object) -> bool:
+        """Whether the state has changed, or was last told some minutes ago."""
+        if news := state != self._said or anyio.current_time() - self._said_at > _REMIND_AFTER:
+            self._said, self._said_at = state, anyio.current_time()
+        return news
+
+    async def pause(self) -> None:
+        """Sleep until the next look, for longer as the wait grows older."""
+        await asyncio.sleep(min(self._longest, max(self._shortest, self.age.total_seconds() / 30)))
+
+
+class Progress(LongWait):
     """The story of one request so far."""
 
     def __init__(self, what: str, log: Log, mask: Callable[[str], str]) -> None:
+        super().__init__(1.0, 10.0)
         self._what, self._log, self._mask = what, log, mask
-        self._began = self._said_at = anyio.current_time()
-        self._state: tuple[str, str] | None = None
         self._lines: list[str] = []
-
-    @property
-    def pause(self) -> float:
-        """Seconds until the next look, which grow with the request's age."""
-        return min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, (anyio.current_time() - self._began) / 30))
 
     def report(self, status: str, message: str, log_tail: str) -> None:
         """Log what is new, or every few minutes that nothing is."""
-        now, state = anyio.current_time(), (status, one_line(self._mask(message)))
-        if state != self._state or now - self._said_at > _REMIND_AFTER:
-            self._state, self._said_at = state, now
-            self._log.info(
-                "SkyPilot %s the request to %s (%s so far)%s",
-                _DOING.get(status, "is working on"),
-                self._what,
-                timedelta(seconds=round(now - self._began)),
-                f": {state[1]}" if state[1] else ".",
-            )
+        doing, detail = _DOING.get(status, "is working on"), self._clean(message)
+        if self.is_news((doing, detail)):
+            end = f": {detail}" if detail else "."
+            self._log.info("SkyPilot %s the request to %s (%s so far)%s", doing, self._what, self.age, end)
         lines = [line for raw in log_tail.splitlines() if not _NOISE.search(raw) and (line := self._clean(raw))]
         for line in _past_overlap(self._lines, lines):
             self._log.info("SkyPilot: %s", line)

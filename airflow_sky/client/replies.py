@@ -39,6 +39,10 @@ class ControllerUnreachable(RequestLost):
     """The request has failed because the jobs controller, which may have live jobs and pools, did not answer."""
 
 
+class ClusterStopped(SkyRequestError):
+    """The cluster is STOPPED, so nothing runs there."""
+
+
 class ControllerIdle(SkyRequestError):
     """The jobs controller is stopped, or has never been up. So no job is live, though ended ones may be on its disk."""
 
@@ -144,7 +148,8 @@ def _request_error(error: dict[str, Any], what: str, mask: Masker) -> SkyError:
         return SkyConfigError(f"SkyPilot could not {what}: {message}")
     if kind == "PermissionDeniedError":
         return SkyAuthError(f"SkyPilot does not allow this user to {what}: {message}")
-    return SkyRequestError(f"SkyPilot could not {what}: {message} ({kind})", kind)
+    failure = ClusterStopped if kind == "ClusterNotUpError" and "STOPPED" in said else SkyRequestError
+    return failure(f"SkyPilot could not {what}: {message} ({kind})", kind)
 
 
 def _reason(response: httpx.Response, body: Any) -> str:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from airflow_sky.client.label import Label
-from airflow_sky.client.replies import ControllerIdle, RequestLost
+from airflow_sky.client.replies import ClusterStopped, ControllerIdle, RequestLost
 from airflow_sky.client.retry import Refused, Unclear
-from airflow_sky.client.transport import Transport
+from airflow_sky.client.transport import QUEUED, Transport
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyProtocolError, SkyRequestError
 
 Row = dict[str, Any]
@@ -90,6 +90,11 @@ class RestClient(Transport):
     async def cancel_requests(self, request_ids: Sequence[str]) -> None:
         if request_ids:  # to the server, none means all
             await self.call("/api/cancel", {"request_ids": list(request_ids)}, "withdraw the launch")
+
+    async def withdraw(self, request_id: str) -> None:
+        """Cancel a request unless a worker has it. One that is cut off half way can leave machines running."""
+        if (await self.retry(lambda: self._request_record(request_id), "find the launch")).get("status") in QUEUED:
+            await self.cancel_requests([request_id])
 
     async def queue(self, *, wake: bool, **filters: Any) -> dict[str, Any]:
         """Read one row for each stage of each job that matches, newest job first.
@@ -315,7 +320,7 @@ class RestClient(Transport):
 
 
 def _has_no_jobs(error: SkyRequestError) -> bool:
-    return error.kind == NO_CLUSTER or (error.kind == NOT_UP and "STOPPED" in str(error))
+    return error.kind == NO_CLUSTER or isinstance(error, ClusterStopped)
 
 
 def _pool(record: Row) -> Row:

@@ -6,7 +6,6 @@ is active, which only the caller can limit. ``retry_timeout`` counts only the ti
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import copy
 import ssl
@@ -37,7 +36,7 @@ _LONG_TIMEOUT = httpx.Timeout(120, connect=10, pool=None)  # a quiet log has a h
 _UPLOAD_TIMEOUT = httpx.Timeout(600, connect=10, write=120, pool=None)  # the last chunk's reply waits for the unpacking
 # The server waits for a result in silence, and proxies cut that off. Past this many seconds we poll in its place.
 SLOW_REQUEST = 20.0
-_ACTIVE = ("PENDING", "WAITING", "RUNNING")
+QUEUED = ("PENDING", "WAITING")  # a request's statuses while no worker has it
 _NOT_YET = object()
 
 
@@ -160,7 +159,7 @@ class Transport:
                 raise Refused(str(error)) from None  # only our waiting failed
 
         while (value := await self.retry(look, what, idempotent=False)) is _NOT_YET:
-            await asyncio.sleep(progress.pause)
+            await progress.pause()
         return value
 
     async def stream(self, path: str, body: Mapping[str, Any], what: str) -> AsyncGenerator[str, None]:
@@ -181,17 +180,21 @@ class Transport:
 
     async def _is_active(self, request_id: str, progress: Progress) -> bool:
         """Ask whether a request is still to end, and if so, tell the log how it is getting on."""
-        response = await self._expect_ok("GET", "/api/status", params={"request_ids": request_id})
-        if not isinstance(records := replies.json_of(response), list):
-            raise SkyProtocolError("SkyPilot's list of requests could not be read.")
-        if not records or records[0].get("status") not in _ACTIVE:
+        if (record := await self._request_record(request_id)).get("status") not in (*QUEUED, "RUNNING"):
             return False
         params = {"request_id": request_id, "format": "plain", "follow": False, "tail": LOG_TAIL}
         log_tail = ""
         with contextlib.suppress(SkyError), anyio.move_on_after(SLOW_REQUEST):
             log_tail = (await self._expect_ok("GET", "/api/stream", params=params)).text
-        progress.report(records[0]["status"], records[0].get("status_msg") or "", log_tail)
+        progress.report(record["status"], record.get("status_msg") or "", log_tail)
         return True
+
+    async def _request_record(self, request_id: str) -> dict[str, Any]:
+        """Read a request's status without waiting for it. It is empty if the server does not know the request."""
+        response = await self._expect_ok("GET", "/api/status", params={"request_ids": request_id})
+        if not isinstance(records := replies.json_of(response), list):
+            raise SkyProtocolError("SkyPilot's list of requests could not be read.")
+        return dict(records[0]) if records else {}
 
     async def _payload(self, body: Mapping[str, Any]) -> dict[str, Any]:
         # Any common key that is left out is filled from the server's own process, its identity included.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Sequence
 
 import anyio
 
+from airflow_sky.client.progress import LongWait
 from airflow_sky.errors import SkyTimeoutError
 from airflow_sky.jobs.model import CANCELLING, UNREADABLE, JobState
 from airflow_sky.jobs.site import Site, Ticket
@@ -29,7 +29,7 @@ async def cancel_and_confirm(
     names = {job.job_id: job.name for job in jobs}
     live = [job for job in jobs if not job.ended]
     with anyio.move_on_after(timeout) as limit:
-        resend_at = anyio.current_time()
+        resend_at, wait = anyio.current_time(), LongWait(_CONFIRM_POLL, _RESEND_AFTER / 2)
         while live:
             unaware = [job for job in live if job.status != CANCELLING]
             if not (unaware or strict):
@@ -37,7 +37,9 @@ async def cancel_and_confirm(
             if unaware and anyio.current_time() >= resend_at:
                 await send_cancel(site, unaware, why)
                 resend_at = anyio.current_time() + _RESEND_AFTER
-            await asyncio.sleep(_CONFIRM_POLL)
+            if not unaware and wait.is_news(len(live)):
+                site.log.info("Job %s is CANCELLING (%s so far).", ", ".join(map(str, live)), wait.age)
+            await wait.pause()
             found = await site.states([job.job_id for job in live])
             now = [job for job in found if job.name == names[job.job_id] or job.status == UNREADABLE]
             for job in now:

@@ -21,7 +21,7 @@ from airflow_sky.spec.model import Spec
 _GOES_WITH_TASK = "down"  # in a launch's label
 # Of SkyPilot's reasons for INIT, these are the cloud's own word. One such as "ray cluster is unhealthy" is also given
 # when the API server cannot reach a cluster that is well.
-_LOST_NODE = re.compile(r"Cluster is abnormal because (?:one or more nodes terminated|some but not all nodes are stop)")
+_LOST_NODE = re.compile(r"Cluster is abnormal because.*(?:nodes terminated|all nodes are stopped|Evicted|OOMKilled)")
 _AUTOSTOP_REFUSED = re.compile(r"(?i)support.{0,60}(?:auto-?)?(?:stop|down)|(?:auto-?(?:stop|down)).{0,60}support")
 
 
@@ -79,6 +79,9 @@ class ClusterSite:
             advice = "If this cloud cannot stop a cluster, pass down=True. If it has no autodown, pass idle_minutes=-1."
             raise SkyRequestError(f"{error}\n{advice}", error.kind) from None
 
+    async def withdraw(self, request_id: str) -> None:
+        await self.client.withdraw(request_id)
+
     async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
         """An admin policy may have left us nothing else to know the job by than the name that it has now."""
         return await self.states(job_ids)
@@ -91,10 +94,11 @@ class ClusterSite:
         """A cluster that was up and is now INIT still has its jobs, which only a start makes readable."""
         if not _hides_jobs(await self.client.cluster(self.cluster)):
             return False
-        if not _hides_jobs(await self.client.cluster(self.cluster, refresh=True)):
+        if not (record := await self.client.cluster(self.cluster, refresh=True)) or not _hides_jobs(record):
             return False
         self.log.info("Cluster %s is INIT. Starting it, to learn what has become of its jobs.", self.cluster)
-        await self.client.submit_cluster_start(self.cluster, Label(name))
+        last = Label.parse(record.get("last_use"))  # a start replaces it, and the reaper goes by it
+        await self.client.submit_cluster_start(self.cluster, Label(name, last.values if last else {}))
         return True
 
     async def is_stranded(self, job: JobState) -> bool:
@@ -152,6 +156,7 @@ class ClusterSender:
     site: ClusterSite
     spec: Spec
     name: str
+    more_idle_minutes: int = 0  # on top of the spec's autostop. They depend on a setting, so are not in the digest.
 
     @property
     def digest(self) -> str:
@@ -160,7 +165,7 @@ class ClusterSender:
     async def submit(self, owner: Owner) -> str:
         spec, blob_id = await prepare(self.site.client, self.spec)
         self.site.log.info("Launching on cluster %s. Machines can take minutes to start.", self.site.cluster)
-        task = spec.to_cluster_yaml(self.name, owner.to_metadata())
+        task = spec.to_cluster_yaml(self.name, owner.to_metadata(), self.more_idle_minutes)
         label = Label(self.name, owner.to_metadata() | ({_GOES_WITH_TASK: "1"} if self.site.owned else {}))
         return await self.site.client.submit_cluster_launch(task, label, self.site.cluster, blob_id)
 
@@ -172,6 +177,6 @@ async def release(site: Site, key: str | None = None) -> bool:
     try:
         await site.take_down(key=key)
     except SkyError as error:
-        site.log.warning("Cluster %s is left to take itself down when idle. %s", site.cluster, error)
+        site.log.warning("Cluster %s is left to its autodown, or to the reaper. %s", site.cluster, error)
         return False
     return True

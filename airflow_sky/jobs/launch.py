@@ -33,6 +33,8 @@ _SHOWS_WITHIN = 1.0  # a send that was cut off
 _FIRST_PAUSE, _LONGEST_PAUSE = 3.0, 60.0  # after an unclear send: it can reach the server after its error reached us
 _OLD_SERVER_LIVES, _OLD_SERVER_POLL = 75.0, 5.0  # one that is being replaced goes on with its requests for a minute
 _CHECK_TIME = 120.0
+_QUICK_LAUNCH = 3.0
+_MOST_LOST = 3  # slow launches that may be lost before the try gives up
 
 
 class Superseded(SkyError):
@@ -47,6 +49,7 @@ class LaunchState:
     spec_hash: str = ""
     in_doubt: bool = False  # there may be a job that we have not been told of
     woken: bool = False
+    lost: int = 0  # launches that were lost while the task was deferred
     cancelled: list[int] = field(default_factory=list)
     request_id: str | None = None  # the send that SkyPilot has accepted, and that has not been seen to end
     send_id: str = ""
@@ -113,8 +116,11 @@ class Launcher:
             try:
                 return await self._finish()
             except Unclear as error:
+                self._state = replace(self._state, lost=self._state.lost + 1)
                 await self._doubt(error, _FIRST_PAUSE)
-        return await self._settle()
+        if (ticket := await self._settle()) is None and self._state.lost >= _MOST_LOST:
+            raise SkyUnavailableError(f"SkyPilot has lost {self._state.lost} launches of job {self._state.name}.")
+        return ticket
 
     async def cancel_surplus(self, ticket: Ticket) -> None:
         """Cancel the jobs of sends that arrived after we had given up on them."""
@@ -126,7 +132,7 @@ class Launcher:
         """Cancel whatever this try and earlier ones have launched, quickest first: the process may have seconds."""
         if self._state.request_id is not None:
             try:
-                await self._site.cancel(await self._site.launched(self._state.request_id), None)
+                await self._site.cancel(await self._launched_or_withdrawn(self._state.request_id), None)
             except SkyError as error:
                 self._site.log.warning("The launch did not finish, or its cancel failed: %s", error)
         elif self._sending:
@@ -134,11 +140,17 @@ class Launcher:
         await self._site.await_launches(self.key)
         await self._cancel(_live(await self._survey()), "no longer wanted")
 
+    async def _launched_or_withdrawn(self, request_id: str) -> list[int]:
+        with anyio.move_on_after(_QUICK_LAUNCH):
+            return await self._site.launched(request_id)
+        await self._site.withdraw(request_id)
+        return await self._site.launched(request_id)
+
     async def _submit(self, sender: Sender) -> None:
         send_id, self._sending = uuid.uuid4().hex[:12], True
         owner = replace(self._owner, spec_hash=sender.digest, send_id=send_id, sent_at=round(time.time(), 3))
         try:
-            self._state = replace(self._state, request_id=await sender.submit(owner), send_id=send_id)
+            self._state = replace(self._state, request_id=await sender.submit(owner), send_id=send_id, deadline=None)
         except SkyError:
             self._sending = False
             raise
@@ -196,7 +208,7 @@ class Launcher:
         ours = [it for it in sends if it.owner.generation == self._owner.generation and await self._is_whole(it)]
         newest = min(ours, key=lambda it: (-it.owner.try_number, it.cancelled, it.jobs[0].job_id), default=None)
         if not (newest and self._is_usable(newest)):
-            await self._cancel(_live(sends), "left by an earlier launch of this task")
+            await self._wait(lambda: self._cancel(_live(sends), "left by an earlier launch of this task"), here=True)
             return None
         job_ids, first = [job.job_id for job in newest.jobs], newest.jobs[0]
         await self._tidy(lambda: send_cancel(self._site, _live(sends, but=job_ids), "surplus"), "for a second job")
@@ -234,13 +246,13 @@ class Launcher:
                 )
         return sends
 
-    async def _wait(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Wait for SkyPilot, within the time limit, which starts with the first such wait."""
+    async def _wait(self, work: Callable[[], Awaitable[T]], here: bool = False) -> T:
+        """Wait for SkyPilot, never deferring if ``here``. The time limit starts now, and anew with each send."""
         state = self._state
         if state.time_limit is not None and state.deadline is None:
             state = self._state = replace(state, deadline=time.time() + state.time_limit)
         left = math.inf if state.deadline is None else state.deadline - time.time()
-        defer = self._may_defer and left > SLOW_REQUEST
+        defer = self._may_defer and not here and left > SLOW_REQUEST
         with anyio.move_on_after(SLOW_REQUEST if defer else left):
             return await work()
         raise StillLaunching(state) if defer else state.timeout()

@@ -90,6 +90,9 @@ class ManagedSite:
     async def launched(self, request_id: str) -> list[int]:
         return await self.client.launched(request_id)
 
+    async def withdraw(self, request_id: str) -> None:
+        await self.client.withdraw(request_id)
+
     async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
         """Only a launch on a separate controller can meet a lock, and be run again."""
         return [] if await self._is_consolidated(job_ids[0]) else await self.search(key, mine=True)

@@ -9,10 +9,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from airflow_sky.errors import SkyUnavailableError
 from airflow_sky.jobs.model import JobState
 
 _GATHER = 0.2  # how long a look that is due waits for company
 _SLICE = 50  # watchers woken at once, since the loop serves nobody else until they have all run
+_TELL_AFTER = 120.0  # while a poll is slow, its watchers hear of it this often, and each decides how long to wait
+_GIVE_UP_AFTER = 3600.0
 
 
 @dataclass
@@ -33,11 +36,18 @@ class Notes:
 
     warning = info
 
+    def take(self) -> list[str]:
+        lines, self.lines = self.lines, []
+        return lines
+
+
+Askers = dict[asyncio.Future[Answer], Sequence[int]]
+
 
 class Poller:
     def __init__(self, states: Callable[[Sequence[int]], Awaitable[list[JobState]]], notes: Notes) -> None:
         self._states, self._notes = states, notes
-        self._waiting: dict[asyncio.Future[Answer], Sequence[int]] = {}
+        self._waiting: Askers = {}
         self._due, self._sooner = float("inf"), asyncio.Event()
         self._began = self._ended = -float("inf")  # the last poll
         self._task: asyncio.Task[None] | None = None
@@ -75,13 +85,25 @@ class Poller:
             if not batch:
                 continue
             self._began = loop.time()
-            answer = await self._poll(sorted({job_id for job_ids in batch.values() for job_id in job_ids}))
-            self._ended = loop.time()
-            for count, future in enumerate(batch, 1):
-                if not future.done():
-                    future.set_result(answer)
-                if count % _SLICE == 0:
-                    await asyncio.sleep(0)
+            job_ids = {job_id for ids in batch.values() for job_id in ids}
+            poll = asyncio.create_task(self._poll(sorted(job_ids)))
+            try:
+                await self._await_poll(poll, batch, job_ids)
+            finally:
+                poll.cancel()
+
+    async def _await_poll(self, poll: asyncio.Task[Answer], batch: Askers, job_ids: set[int]) -> None:
+        """Answer the batch. Those who are told that the poll is slow ask again, and get its answer when it comes."""
+        loop, slow = asyncio.get_running_loop(), False
+        while not (await asyncio.wait([poll], timeout=_TELL_AFTER))[0]:
+            age, slow = loop.time() - self._began, True
+            error = SkyUnavailableError(f"SkyPilot has been working on the status request for {age:.0f} s.")
+            await _give(Answer(error=error, notes=self._notes.take()), [*batch, *self._waiting])
+            if age > _GIVE_UP_AFTER:
+                return
+        again = [future for future, ids in self._waiting.items() if job_ids.issuperset(ids)] if slow else []
+        self._ended = loop.time()
+        await _give(poll.result(), [*batch, *again])
 
     async def _poll(self, job_ids: list[int]) -> Answer:
         answer = Answer()
@@ -89,5 +111,13 @@ class Poller:
             answer.jobs = {job.job_id: job for job in await self._states(job_ids)}
         except Exception as error:
             answer.error = error
-        answer.notes, self._notes.lines = self._notes.lines, []
+        answer.notes = self._notes.take()
         return answer
+
+
+async def _give(answer: Answer, futures: list[asyncio.Future[Answer]]) -> None:
+    for count, future in enumerate(futures, 1):
+        if not future.done():
+            future.set_result(answer)
+        if count % _SLICE == 0:
+            await asyncio.sleep(0)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import anyio
 
+from airflow_sky.client.progress import LongWait
 from airflow_sky.client.rest import POOL_APPLY, RestClient, Row
 from airflow_sky.client.retry import Log, Unclear
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError
@@ -30,7 +31,6 @@ _BROKEN = ("CONTROLLER_FAILED", "FAILED_CLEANUP")
 _HOPEFUL = ("PENDING", "PROVISIONING", "STARTING", "READY", "NOT_READY")
 _SETUP_FAILED = ("FAILED", "FAILED_INITIAL_DELAY")  # a worker that found no machine is tried again; these are not
 _LOG_LINES, _LOG_WAIT = 40, 60.0
-_REMIND_AFTER = 300.0
 _NEEDS_STORE = (
     "SkyPilot can update or resize such a pool only through an object store. Without one, take the pool down and "
     "apply it again, or fetch the files in its `setup`."
@@ -79,9 +79,9 @@ class _Wanted:
 
 async def _apply(client: RestClient, name: str, wanted: _Wanted, mode: str) -> None:
     await client.await_requests([POOL_APPLY], name.__eq__, f"apply pool {name}")
-    news = _News(client.log)
+    wait = LongWait(_POLL, _LONGEST_POLL)
     while (pool := await find_pool(client, name, wake=True)) and pool["status"] in _CHANGING:
-        await news.wait(f"Pool {name} is not applied yet: it is {pool['status']}.")
+        await _tell_and_pause(wait, client.log, f"Pool {name} is not applied yet: it is {pool['status']}.")
     if pool is None and wanted.text is None:
         raise SkyConfigError(f"There is no pool {name} to resize. Give yaml_file or spec to create it.")
     if pool is None and wanted.blob_id:
@@ -107,7 +107,7 @@ async def take_down(site: ManagedSite, name: str, purge: bool, is_ours: Callable
 
     Our own jobs and the shutdown may take any time. Only downs that have no effect are given up on.
     """
-    client, news, sent = site.client, _News(site.log), list[float]()
+    client, wait, sent = site.client, LongWait(_POLL, _LONGEST_POLL), list[float]()
     while pool := await find_pool(client, name, wake=True):
         if pool["status"] in _BROKEN and not purge:
             raise SkyError(f"Pool {name} is {pool['status']}. Check the cloud for its workers, then use purge=True.")
@@ -125,7 +125,7 @@ async def take_down(site: ManagedSite, name: str, purge: bool, is_ours: Callable
             await client.pool_down(name, purge)
             sent.append(anyio.current_time())
         state = f"job {live[0]} is still {live[0].status}" if live else f"it is {pool['status']}"
-        await news.wait(f"Taking pool {name} down: {state}.")
+        await _tell_and_pause(wait, site.log, f"Taking pool {name} down: {state}.")
     site.log.info("Pool %s is gone.", name)
     return []
 
@@ -139,18 +139,10 @@ async def _cancel_stranded(site: ManagedSite, jobs: list[JobState]) -> None:
                 await send_cancel(site, [job], "it will never start")
 
 
-class _News:
-    """Paces a long wait, and logs what it is for when that changes, or every few minutes."""
-
-    def __init__(self, log: Log) -> None:
-        self._log, self._said, self._said_at, self._began = log, "", 0.0, anyio.current_time()
-
-    async def wait(self, message: str) -> None:
-        now = anyio.current_time()
-        if message != self._said or now - self._said_at > _REMIND_AFTER:
-            self._said, self._said_at = message, now
-            self._log.info("%s", message)
-        await asyncio.sleep(min(_LONGEST_POLL, max(_POLL, (now - self._began) / 20)))
+async def _tell_and_pause(wait: LongWait, log: Log, message: str) -> None:
+    if wait.is_news(message):
+        log.info("%s", message)
+    await wait.pause()
 
 
 class PoolSense:

@@ -48,8 +48,7 @@ def orphans(jobs: Iterable[JobState], deployment: str, state_of: Callable[[Owner
     return found
 
 
-def hidden_jobs(record: Row | None) -> list[JobState]:
-    """Stand in, with id 0, for the job on a cluster that is INIT. The last launch's label says whose it is."""
-    label = Label.parse(record.get("last_use")) if record and record["status"] == "INIT" else None
-    stage = Stage(0, "", "INIT", ended=False)
+def last_launch(record: Row) -> list[JobState]:
+    """Stand in, as a job with id 0, for a cluster itself. The last launch's label says whose it is."""
+    label, stage = Label.parse(record.get("last_use")), Stage(0, "", record["status"], ended=False)
     return [JobState(0, label.name, (stage,), Owner.from_metadata(label.values))] if label else []

@@ -45,6 +45,9 @@ class Site(Protocol):
     async def launched(self, request_id: str) -> list[int]:
         """Wait until a launch has made its jobs. Raises `Unclear` when its effect is not known."""
 
+    async def withdraw(self, request_id: str) -> None:
+        """Cancel a launch if it is still queued."""
+
     async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
         """Read back what a launch has just made, where that can be more or other than what it reported."""
 
@@ -76,6 +79,9 @@ class NoRequests:
 
     async def launched(self, request_id: str) -> list[int]:
         return [int(request_id)]
+
+    async def withdraw(self, request_id: str) -> None:
+        return None
 
     async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
         return []

@@ -317,7 +317,8 @@ class Attempt:
         else:
             why = reason_to_cancel(self._task, self._log)
         if why:
-            self._cancel(why, hurry=self._operator._killed or isinstance(error, KeyboardInterrupt))
+            launching = self._ticket is None and self._operator.deferrable and not self._target.down
+            self._cancel(why, hurry=self._operator._killed or isinstance(error, KeyboardInterrupt) or launching)
         else:
             self._log.warning("The task has stopped. Its job is left running, for the next try to attach to.")
 

@@ -29,7 +29,7 @@ class SkyClusterJobOperator(WhatOperator, JobOperatorBase):
     :param cluster: The cluster's name. By default the task has one of its own.
     :param down: Take the cluster down when the task ends. By default, only a cluster whose name was generated.
     :param idle_minutes: After this long with no job, the cluster takes itself down if ``down``, and otherwise stops.
-        With ``down`` it is by default 10 more than ``retry_delay``, and otherwise the cluster's setting is left alone.
+        With ``down`` it is by default 10, and with retries long enough for one to come. Otherwise it is left alone.
         -1 turns it off, for a cloud that has no autostop.
     """
 
@@ -63,6 +63,7 @@ class SkyClusterJobOperator(WhatOperator, JobOperatorBase):
         )
 
     def _work(self, context: Context) -> Work:
+        from airflow_sky import _settings
         from airflow_sky.jobs.cluster import ClusterSender, ClusterSite
         from airflow_sky.operators._what import read_what
 
@@ -70,9 +71,13 @@ class SkyClusterJobOperator(WhatOperator, JobOperatorBase):
         if len(what.spec.tasks) > 1:
             raise SkyConfigError("A cluster runs one task. A pipeline or a job group needs SkyJobOperator.")
 
+        # An ended job's log is read again for a while, and the cluster must still be there for the retry after that.
+        waits_for_retry = self.idle_minutes is None and self._takes_down and self.retries
+        more_idle = math.ceil(2 * _settings.retry_timeout() / 60) if waits_for_retry else 0
+
         def sender(site: Site, owner: Owner) -> Sender:
             assert isinstance(site, ClusterSite)
-            return ClusterSender(site, what.spec, owner.job_name())
+            return ClusterSender(site, what.spec, owner.job_name(), more_idle)
 
         return what.work(sender)
 

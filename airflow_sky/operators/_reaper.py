@@ -11,7 +11,7 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import Row
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey
-from airflow_sky.errors import SkyConfigError, SkyRequestError
+from airflow_sky.errors import SkyConfigError, SkyRequestError, SkyTimeoutError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.background import Background, background
 from airflow_sky.jobs.cancel import cancel_and_confirm
@@ -19,7 +19,7 @@ from airflow_sky.jobs.cluster import ClusterSite, LostNode, goes_with_its_task
 from airflow_sky.jobs.managed import ManagedSite
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.reap import Orphan, hidden_jobs, orphans
+from airflow_sky.jobs.reap import Orphan, last_launch, orphans
 from airflow_sky.jobs.site import Site
 
 
@@ -36,6 +36,8 @@ def reap(target: Target, cancel: bool, task_state: Callable[[TaskKey], str | Non
         if isinstance(server, ManagedSite):
             for record in loop.run(server.client.clusters_launched_by_us):
                 found += reaper.sweep_cluster(ClusterSite(server.client, record["name"]), record)
+    if reaper.unconfirmed:
+        raise reaper.unconfirmed
     return found
 
 
@@ -45,31 +47,41 @@ class _Reaper:
     cancel: bool
     task_state: Callable[[TaskKey], str | None]
     log: Log
+    unconfirmed: SkyTimeoutError | None = None
 
     def sweep(self, site: Site) -> list[dict[str, Any]]:
         live = [job for job in self.loop.run(site.live) if site.workspace in (None, job.workspace)]
         found = self._orphans(live)
         doomed = [orphan.job for orphan in found if self._is_doomed(orphan)]
-        self.loop.run(lambda: cancel_and_confirm(site, doomed, "its task has ended", _settings.retry_timeout()))
+        timeout = _settings.retry_timeout()
+        try:
+            self.loop.run(lambda: cancel_and_confirm(site, doomed, "its task has ended", timeout, strict=True))
+        except SkyTimeoutError as error:  # one job that is slow to stop must not shield the others
+            self.unconfirmed = error
         counts = len(live), len(found), len(doomed)
         self.log.info("Live jobs on %s: %d. Without a task: %d. Cancelled: %d.", site, *counts)
         where = {"cluster": site.cluster if isinstance(site, ClusterSite) else None}
         return [orphan.summary(self._is_doomed(orphan)) | where for orphan in found]
 
     def sweep_cluster(self, site: ClusterSite, record: Row) -> list[dict[str, Any]]:
-        """The jobs of a cluster that is INIT are out of reach, and its machines bill all the same."""
+        """Sweep a cluster's jobs, and then the cluster if they are out of reach or it has no autodown."""
         try:
             if record["status"] == "UP" or record.get("cluster_ever_up"):
-                return self.sweep(site)
+                found = self.sweep(site)
+                lingers = goes_with_its_task(record) and record.get("autostop") == -1
+                return found + (self._sweep_machines(site, "UP") if lingers and not self.loop.run(site.live) else [])
         except (LostNode, SkyRequestError) as error:
             self.log.warning("%s", error)
+        return self._sweep_machines(site, "INIT")
+
+    def _sweep_machines(self, site: ClusterSite, status: str) -> list[dict[str, Any]]:
         now = self.loop.run(lambda: site.client.cluster(site.cluster))
-        if not (now and (found := self._orphans(hidden_jobs(now)))):
+        if not (now and now["status"] == status and (found := self._orphans(last_launch(now)))):
             return []
         if down := self._is_doomed(found[0]) and goes_with_its_task(now):
             self.loop.run(site.take_down)
         else:
-            self.log.warning("Cluster %s is left as it is. Start it again, or take it down.", site.cluster)
+            self.log.warning("Cluster %s is left as it is. It goes on billing.", site.cluster)
         return [found[0].summary(down) | {"cluster": site.cluster}]
 
     def _orphans(self, jobs: list[JobState]) -> list[Orphan]:

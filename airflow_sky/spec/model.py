@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -70,9 +71,11 @@ class Spec:
         marked = [task | {"_metadata": {**task.get("_metadata", {}), **metadata}} for task in self.tasks]
         return _dump([{"name": name, **self.header}, *(marked if metadata else self.tasks)])
 
-    def to_cluster_yaml(self, name: str, metadata: Mapping[str, str]) -> str:
+    def to_cluster_yaml(self, name: str, metadata: Mapping[str, str], more_idle_minutes: int = 0) -> str:
         """A task with nothing to run would make no job to watch."""
-        [task] = self.tasks
+        [task] = copy.deepcopy(self.tasks)
+        if more_idle_minutes:
+            task["resources"]["autostop"]["idle_minutes"] += more_idle_minutes
         marks = {"name": name, "run": task.get("run") or "true", "_metadata": {**task.get("_metadata", {}), **metadata}}
         return _dump([task | marks])
 

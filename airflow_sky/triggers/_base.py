@@ -63,9 +63,7 @@ class TryTrigger(BaseTrigger):
 
     async def on_kill(self) -> None:
         # Airflow cancels this call again every second, sooner than a server answers. So the work is a task of its own.
-        work = asyncio.create_task(self._cancel_if_unwanted())
-        _cancelling.add(work)
-        work.add_done_callback(_cancelling.discard)
+        work = self._start_cancelling()
         leave_at = anyio.current_time() + _KILL_TIME
         while not work.done() and (left := leave_at - anyio.current_time()) > 0.01:
             with contextlib.suppress(asyncio.CancelledError):
@@ -104,6 +102,13 @@ class TryTrigger(BaseTrigger):
     def _task(self) -> TaskKey | None:
         ti = getattr(self, "task_instance", None)  # `airflow dags test` gives none
         return TaskKey.of(ti) if ti else None
+
+    def _start_cancelling(self) -> asyncio.Task[None]:
+        """Run `_cancel_if_unwanted` in a task that outlives the trigger."""
+        work = asyncio.create_task(self._cancel_if_unwanted())
+        _cancelling.add(work)
+        work.add_done_callback(_cancelling.discard)
+        return work
 
     async def _cancel_if_unwanted(self) -> None:
         # Airflow also calls this on a triggerer that has lost the trigger to another, so the task's state decides.

@@ -58,10 +58,12 @@ class LaunchTrigger(TryTrigger):
         known = await ask_airflow(self._masker)
         self._mask = known or Withholder()
         async with self._open(self._mask) as site:
-            with anyio.move_on_after(self._deadline - time.time()):
+            with anyio.move_on_after(self._deadline - time.time() + 0.1):
                 pace = Timer(self._waiting.poll_interval)
                 await patiently(lambda: self._await_launches(site), self._waiting, site.log, pace, may_be_slow=True)
                 return {"launched": True}
+        if not self._target.down:  # the task cannot stay until there is a job to cancel
+            self._start_cancelling()
         return {"launched": False}
 
     async def _await_launches(self, site: Site) -> None:

@@ -23,15 +23,17 @@ def function(python_callable, *args, **options):
 
 
 @pytest.mark.full
-def test_a_retry_reads_the_result_that_a_broken_log_withheld(proxy, logged):
+def test_a_retry_reads_the_result_that_a_broken_log_withheld(proxy, logged, monkeypatch):
     spec = [{"name": "a", "run": "set -x; echo ::sky-result::1; echo ::sky-result::2"}, {"name": "b", "run": TELL}]
 
     def cut_short(exchange):
         exchange.reply(200, exchange.deliver().body.partition(b"::sky-result::2")[0])
 
-    proxy.on("/jobs/logs", cut_short, times=3)
+    monkeypatch.setenv("AIRFLOW__SKYPILOT__RETRY_TIMEOUT", "5")
+    proxy.on("/jobs/logs", cut_short)
     with pytest.raises(SkyUnavailableError, match="succeeded, but its result could not be read"):
         execute(task(SkyJobOperator, spec=spec, logs="final"), run_id="run", max_tries=1)
+    proxy.heal()
     retry = logged(task(SkyJobOperator, spec=spec, deferrable=True))
     first, (run_id, _, try_number) = execute(retry, run_id="run", try_number=2, max_tries=1)["results"]
     assert (first, run_id, try_number, proxy.count("/jobs/launch")) == (2, "run", 1, 1)

@@ -7,11 +7,15 @@ import pytest
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
+from airflow_sky.errors import SkyUnavailableError
 from airflow_sky.hooks import SkyHook
+from airflow_sky.hooks._target import Target
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator, SkyPoolApplyOperator, SkyPoolDownOperator
+from airflow_sky.operators._reaper import reap
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyPoolSensor
 from tests.support.tasks import execute
+from tests.support.virtual_time import Recorder
 
 POLICY = """
 import sky
@@ -108,8 +112,33 @@ def test_a_pool_with_local_files_says_that_it_needs_an_object_store(sky_sandbox,
 
 
 @pytest.mark.full
-def test_autodown_can_be_turned_off(raw):
-    options = {"cluster": "no-autodown", "down": True, "idle_minutes": -1, "wait_for_completion": False}
+def test_a_cluster_whose_autodown_is_off_is_left_to_the_reaper(raw, proxy, monkeypatch):
+    def autostop():
+        return [it["autostop"] for it in raw.call("/status", cluster_names=["no-autodown"], all_users=True)]
+
+    monkeypatch.setenv("AIRFLOW__SKYPILOT__DEPLOYMENT", "no-autodown")
+    proxy.on("/down", lambda exchange: exchange.reply(403, {"detail": "not today"}), times=1)
+    options = {"cluster": "no-autodown", "down": True, "idle_minutes": -1, "poll_interval": 1}
     execute(task(SkyClusterJobOperator, spec="run: 'true'", **options))
-    assert [it["autostop"] for it in raw.call("/status", cluster_names=["no-autodown"], all_users=True)] == [-1]
-    raw.call("/down", cluster_name="no-autodown")
+    assert (reap(Target("skypilot_default"), True, lambda task: "running", Recorder()), autostop()) == ([], [-1])
+    [found] = reap(Target("skypilot_default"), True, lambda task: "success", Recorder())
+    assert (found["cluster"], found["job_id"], found["cancelled"], autostop()) == ("no-autodown", None, True, [])
+
+
+@pytest.mark.full
+def test_a_tasks_own_cluster_stays_for_the_retry_that_reads_its_result(raw, proxy, monkeypatch, tmp_path):
+    def attempt(number):
+        spec = {"run": f"echo ran >> {tmp_path}/runs; echo ::sky-result::1"}
+        options = {"cluster": "unread", "down": True, "expect_result": True, "retries": 1, "poll_interval": 1}
+        return execute(task(SkyClusterJobOperator, spec=spec, **options), run_id="r", try_number=number, max_tries=1)
+
+    def autostop():
+        return [it["autostop"] for it in raw.call("/status", cluster_names=["unread"], all_users=True)]
+
+    monkeypatch.setenv("AIRFLOW__SKYPILOT__RETRY_TIMEOUT", "5")
+    proxy.on("/logs", lambda exchange: exchange.reply(200, ""))
+    with pytest.raises(SkyUnavailableError, match="A retry reads it again"):
+        attempt(1)
+    assert autostop() == [10 + 5 + 1]
+    proxy.heal()
+    assert (attempt(2)["result"], (tmp_path / "runs").read_text(), autostop()) == (1, "ran\n", [])

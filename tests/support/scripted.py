@@ -38,7 +38,7 @@ class Scripted:
     def __init__(self, routes, proxy_timeout=None):
         self.routes, self.proxy_timeout = {"/status": [], "/jobs/events": [], **routes}, proxy_timeout
         self.requests, self.forgotten, self.direct, self.request_log = [], 0, {}, lambda: ""
-        self.log = Recorder()
+        self.log, self.status_of_requests = Recorder(), "RUNNING"
 
     def client(self, secrets=(), workspace=None):
         client = RestClient(Server("http://sky.invalid"), Identity(workspace=workspace), self.log, Masker(secrets))
@@ -96,7 +96,7 @@ class Scripted:
             {
                 "request_id": str(number),
                 "name": _NAMES.get(stored.path, "sky" + stored.path.replace("/", ".")),
-                "status": "RUNNING",
+                "status": self.status_of_requests,
                 "request_body": json.dumps(stored.body),
             }
             for number, stored in enumerate(self.requests)

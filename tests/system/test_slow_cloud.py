@@ -57,6 +57,13 @@ def test_marked_on_a_kept_cluster(case):
     case.raw.call("/down", cluster_name=case.cluster)
 
 
+def test_timeout_on_a_kept_cluster(case):
+    start(case, case.script(hold=True), down=False, start_timeout=25)
+    wait_for(lambda: status(case) == "UP" and jobs(case) == ["CANCELLED"], "the job to be cancelled", interval=2)
+    assert (case.wait_for_end(), "was not launched within start_timeout" in case.error()) == ("failed", True)
+    case.raw.call("/down", cluster_name=case.cluster)
+
+
 def test_cleared_while_deferred(case):
     start(case, case.script(hold=True))
     case.wait_for_state("deferred")

@@ -184,6 +184,7 @@ def init_cluster(event, ever_up=True):
     ("event", "error"),
     [
         ("Cluster is abnormal because one or more nodes terminated. Transitioned to INIT.", LostNode),
+        ("Cluster is abnormal because 1 pod is not ready: OOMKilled (exit code 137).", LostNode),
         ("Cluster is abnormal because ray cluster is unhealthy (health probe failed: ssh).", SkyRequestError),
         ("Provisioning on AWS in us-east-1", SkyRequestError),
     ],

@@ -13,9 +13,12 @@ from airflow_sky.jobs.launch import Launcher, StillLaunching
 from airflow_sky.jobs.managed import ManagedSite
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.pools import apply_pool, take_down
+from airflow_sky.jobs.shared import shared
+from airflow_sky.jobs.site import Ticket
+from airflow_sky.jobs.watch import Waiting, see_through
 from airflow_sky.spec.model import Spec
 from tests.support.jobs import job, row
-from tests.support.scripted import NO_CLUSTER, Scripted, after, table
+from tests.support.scripted import NO_CLUSTER, Failed, Scripted, after, table
 from tests.support.virtual_time import now, run
 
 OWNER = Owner("ours", "dag", "run", "task", -1, 0.0, 1, 1)
@@ -77,6 +80,60 @@ def test_a_slow_status_call_is_sent_once_and_stays_out_of_the_queue_of_launches(
     server = Scripted({"/jobs/queue/v2": after(HALF_AN_HOUR, table(row("RUNNING")))})
     assert [it.status for it in run(ManagedSite(server.client()).states([7]))] == ["RUNNING"]
     assert [body.get("refresh") for body in server.sent("/jobs/queue/v2")] == [None]
+
+
+@pytest.mark.parametrize("takes", [HALF_AN_HOUR, 1e6])
+def test_the_tasks_that_share_a_slow_status_call_hear_of_it_and_keep_their_own_limit(takes):
+    server = Scripted({"/jobs/queue/v2": after(takes, table(row("SUCCEEDED")))})
+
+    async def watch():
+        async with shared(ManagedSite(server.client())) as site:
+            try:
+                return (await see_through(site, Ticket([7], "train", 0), Waiting(15, 3000), {})).status
+            except SkyUnavailableError as error:
+                return str(error)
+
+    assert ("SUCCEEDED" if takes == HALF_AN_HOUR else "unavailable for 3000 s") in run(watch())
+    assert len(server.sent("/jobs/queue/v2")) == 1
+    assert "has been working on the status request for 120 s" in server.log.text
+
+
+@pytest.mark.parametrize(("status", "withdrawn", "cancelled"), [("PENDING", 1, 0), ("RUNNING", 0, 1)])
+def test_an_unwanted_launch_is_withdrawn_if_queued_and_else_loses_its_job(status, withdrawn, cancelled):
+    async def queued(body):
+        while not server.sent("/api/cancel") and now() < HALF_AN_HOUR:
+            await asyncio.sleep(1)
+        return Failed("RequestInterruptedError", "cancelled") if now() < HALF_AN_HOUR else {"job_id": 1}
+
+    async def abandon():
+        with pytest.raises(StillLaunching) as pending:
+            await launch(server, may_defer=True)
+        await Launcher(ClusterSite(server.client(), "gpus"), OWNER, 600, pending.value.state).abandon()
+
+    server = Scripted({"/launch": queued, "/queue": [], "/api/cancel": [], "/cancel": None})
+    server.status_of_requests = status
+    run(abandon())
+    assert (len(server.sent("/api/cancel")), len(server.sent("/cancel"))) == (withdrawn, cancelled)
+
+
+def test_slow_launches_that_are_all_lost_are_not_sent_for_ever():
+    server = Scripted({"/launch": after(60, Failed("RequestInterruptedError", "stopping")), "/queue": []})
+
+    async def deferring():
+        state = None
+        while True:
+            site = ClusterSite(server.client(), "gpus")
+            launcher = Launcher(site, OWNER, 600, state, may_defer=True)
+            try:
+                await (launcher.resume() if state else asyncio.sleep(0))
+                await launcher.launch(ClusterSender(site, SPEC, OWNER.job_name()))
+            except StillLaunching as pending:
+                state = pending.state
+                await site.await_launches(OWNER.key)
+
+    with pytest.raises(SkyUnavailableError, match="has lost 3 launches"):
+        run(deferring())
+    assert len(server.sent("/launch")) == 3
 
 
 def test_a_down_whose_reply_is_lost_is_awaited_before_another_is_sent():

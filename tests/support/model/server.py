@@ -126,6 +126,9 @@ class ModelSite:
         while await self._call(lambda: any(send.name.endswith(key) for send in self.server.requests)):
             await asyncio.sleep(1)
 
+    async def withdraw(self, request_id):
+        await self._call(lambda: None)
+
     async def wake(self, name):
         return False
 
