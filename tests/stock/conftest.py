@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from tests.stock.case import Case
@@ -5,13 +10,13 @@ from tests.stock.rig import control
 from tests.support.tasks import keep_xcoms_here
 
 # Any order works. In this one the jobs controller is started once, and stopped once.
-ORDER = ("no_controller", "managed_jobs", "clusters", "airflow", "busy_controller", "stopped_controller")
+ORDER = ("no_controller", "managed_jobs", "clusters", "airflow", "busy_controller", "stopped_controller", "slow_cloud")
 
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: ORDER.index(item.path.stem.removeprefix("test_")) if _is_ours(item) else -1)
     for item in filter(_is_ours, items):
-        item.add_marker(pytest.mark.timeout(2 * control.PATIENCE))
+        item.add_marker(pytest.mark.timeout(3 * control.PATIENCE))
 
 
 def _is_ours(item):
@@ -26,6 +31,25 @@ def rig():
         keep_xcoms_here(patch.setattr)
         patch.setenv("AIRFLOW__SKYPILOT__DEPLOYMENT", "stock")
         yield control.Rig()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _start_the_long_launch_first(request):
+    if any("long_launch" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("long_launch")
+
+
+@pytest.fixture(scope="session")
+def long_launch(rig, tmp_path_factory):
+    """Two tasks whose machines take 25 minutes. They are another deployment's, so that no reaper here lists them."""
+    output = tmp_path_factory.mktemp("long_launch") / "output"
+    with Case("the long launch", rig) as case, output.open("w") as file:
+        rig.cloud.delay(case.name, 25 * 60)
+        connection = os.environ[f"AIRFLOW_CONN_{case.conn_id.upper()}"]
+        env = os.environ | {"AIRFLOW_CONN_SKYPILOT_DEFAULT": connection, "AIRFLOW__SKYPILOT__DEPLOYMENT": "slow"}
+        process = subprocess.Popen([sys.executable, "-m", "tests.stock.long_launch", case.name], env=env, stdout=file)
+        yield SimpleNamespace(name=case.name, proxy=case.proxy, process=process, output=output)
+        process.kill()
 
 
 @pytest.fixture(scope="session")

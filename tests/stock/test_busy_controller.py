@@ -5,10 +5,12 @@ from contextlib import ExitStack
 import pytest
 from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 
-from airflow_sky.errors import SkyError
-from airflow_sky.hooks import SkyHook
+from airflow_sky.errors import SkyError, SkyTimeoutError
+from airflow_sky.hooks import SkyHook, SkyletHook
+from airflow_sky.jobs import oddities
 from airflow_sky.operators import SkyJobOperator, SkyPoolApplyOperator, SkyPoolDownOperator
 from airflow_sky.sensors import SkyPoolSensor
+from tests.stock.rig.control import CONTROLLER
 from tests.support.tasks import context
 
 QUEUE = "/jobs/queue/v2"
@@ -51,6 +53,19 @@ def test_a_retry_attaches_to_a_job_that_is_still_inactive(alone, rig):
     assert retry.result()["job_id"] == row["job_id"]
     assert (len(alone.sent("/jobs/launch")), alone.sent("/jobs/cancel"), len(alone.runs)) == (1, [], 1)
     assert not any(body.get("refresh") for body in alone.sent(QUEUE, "/jobs/logs"))
+
+
+def test_a_job_that_the_controller_fails_to_hand_over_fails_its_task(alone, rig, monkeypatch):
+    monkeypatch.setattr(oddities, "_HAND_OVER_TIME", 0)
+    monkeypatch.setattr(oddities, "_ASK_AGAIN", 0)
+    skylet = SkyletHook(alone.connect_to_skylet(CONTROLLER))
+    with rig.command_held("-m sky.jobs.scheduler") as reached:
+        task = alone.start(alone.task(SkyJobOperator, spec={"run": alone.script()}))
+        alone.wait_for(lambda: reached() and "has not reached SkyPilot's" in alone.log.text, "a warning", task)
+        skylet.cancel_jobs([job["job_id"] for job in skylet.get_job_queue(all_jobs=False)])
+        with pytest.raises(SkyTimeoutError, match=r"will never start.* has been cancelled"):
+            task.result()
+    assert ([row["status"] for row in alone.rows()], alone.runs) == (["CANCELLED"], [])
 
 
 @pytest.fixture(scope="class")

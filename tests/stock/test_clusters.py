@@ -4,10 +4,12 @@ import threading
 
 import pytest
 import yaml
-from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, TaskDeferred
+from airflow.sdk.exceptions import AirflowSkipException, TaskDeferred
 
 from airflow_sky.errors import SkyError, SkyJobFailedError
+from airflow_sky.hooks._target import Target
 from airflow_sky.operators import SkyClusterJobOperator, SkyletJobOperator
+from airflow_sky.operators._reaper import reap
 from airflow_sky.sensors import SkyJobExitCodeSensor
 from tests.stock import scripts, uploads
 from tests.stock.case import Case
@@ -103,6 +105,28 @@ def test_a_lost_worker_fails_the_task_and_its_cluster_is_taken_down(case):
     task = case.start(case.task(SkyClusterJobOperator, spec={"run": case.script(hold=True)}, num_nodes=2))
     case.wait_for(lambda: len(case.runs) == 2 and "is RUNNING" in case.log.text, "both nodes to run", task)
     case.rig.cloud.terminate(case.rig.on_cloud(case.cluster), True)
-    with pytest.raises((SkyError, AirflowFailException)):
+    with pytest.raises(SkyError, match=r"has lost a node|ended FAILED"):  # Ray's driver may notice first
         task.result()
     assert is_gone(case)
+
+
+def test_a_kept_cluster_that_has_lost_a_worker_is_listed_by_the_reaper_and_started_by_the_retry(case):
+    def attempt(number):
+        options = {"cluster": case.name, "spec": {"run": case.script(hold=True)}, "num_nodes": 2, "deferrable": True}
+        task = case.task(SkyClusterJobOperator, **options)
+        return case.start(task, run_id=case.name, try_number=number, max_tries=1)
+
+    task = attempt(1)
+    case.wait_for(lambda: len(case.runs) == 2 and "is RUNNING" in case.log.text, "both nodes to run", task)
+    case.rig.cloud.terminate(case.rig.on_cloud(case.name), True)
+    with pytest.raises(SkyError, match=r"has lost a node|ended FAILED"):  # Ray's driver may notice first
+        task.result()
+    case.raw.call("/status", cluster_names=[case.name], all_users=True, refresh="FORCE")
+    listed = reap(Target(case.conn_id), False, lambda task: "failed", case.log)
+    assert [(it["status"], it["run_id"]) for it in listed if it["cluster"] == case.name] == [("INIT", case.name)]
+
+    retry = attempt(2)
+    case.wait_for(lambda: len(case.runs) == 4, "the retry's job to run", retry)
+    case.release()
+    assert (retry.result()["job_id"], len(case.sent("/start"))) == (2, 1)
+    case.raw.call("/down", cluster_name=case.name)
