@@ -27,6 +27,7 @@ CLUSTER_LAUNCH, CLUSTER_START, CLUSTER_DOWN = "sky.launch", "sky.start", "sky.do
 NOT_UP, NO_CLUSTER = "ClusterNotUpError", "ClusterDoesNotExist"
 _JOBS_CONTROLLER, _SERVE_CONTROLLER = "sky-jobs-controller-", "sky-serve-controller-"
 _BLOCK = 1 << 20
+_IS_DOWN = object()
 
 # The rest of a pool's record holds its YAML, with secrets in clear, and pickled handles.
 _POOL_KEYS = ("name", "status", "version", "target_num_replicas", "requested_resources_str")
@@ -275,11 +276,8 @@ class RestClient(Transport):
         """Make a request that the jobs controller answers. The server has one error for idle and for starting."""
 
         async def attempt() -> Any:
-            try:
-                return await self.call(path, body, what)
-            except SkyRequestError as error:
-                if error.kind != NOT_UP:
-                    raise
+            if (result := await self._call_if_up(path, body, what)) is not _IS_DOWN:
+                return result
             record = await self.jobs_controller()
             if record and record["status"] != "STOPPED" and record.get("cluster_ever_up"):
                 raise Refused(f"the jobs controller is {record['status']}, and does not answer yet")
@@ -289,15 +287,20 @@ class RestClient(Transport):
 
     async def _queue_waking(self, path: str, body: Row, what: str) -> Any:
         """A controller that has never been up has no rows, and is not waited for."""
-        try:
-            return await self.call(path, body, what)
-        except SkyRequestError as error:
-            if error.kind != NOT_UP:
-                raise
+        if (result := await self._call_if_up(path, body, what)) is not _IS_DOWN:
+            return result
         record = await self.jobs_controller()
         if (not record or record.get("cluster_ever_up")) and await self._wake_controller():
             return await self._call_controller(path, body, what)
         return {"jobs": [], "total": 0, "status_counts": {}}
+
+    async def _call_if_up(self, path: str, body: Row, what: str) -> Any:
+        try:
+            return await self.call(path, body, what)
+        except SkyRequestError as error:
+            if error.kind == NOT_UP:
+                return _IS_DOWN
+            raise
 
     async def _wake_controller(self) -> bool:
         """Restart a jobs controller that is not up, and say whether there is one.

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import anyio
 
 from airflow_sky.client.progress import LongWait
-from airflow_sky.errors import SkyTimeoutError
+from airflow_sky.errors import SkyRequestError, SkyTimeoutError
 from airflow_sky.jobs.model import CANCELLING, UNREADABLE, JobState
 from airflow_sky.jobs.site import Site, Ticket
 
@@ -35,7 +36,8 @@ async def cancel_and_confirm(
             if not (unaware or strict):
                 limit.deadline = anyio.current_time() + timeout
             if unaware and anyio.current_time() >= resend_at:
-                await send_cancel(site, unaware, why)
+                with _sent_again_if_it_fails(site):
+                    await send_cancel(site, unaware, why)
                 resend_at = anyio.current_time() + _RESEND_AFTER
             if not unaware and wait.is_news(len(live)):
                 site.log.info("Job %s is CANCELLING (%s so far).", ", ".join(map(str, live)), wait.age)
@@ -58,5 +60,15 @@ async def cancel_ticket(site: Site, ticket: Ticket, why: str, timeout: float, *,
         site.log.info(
             "Asking SkyPilot to cancel job %s (%s): %s.", ", ".join(map(str, ticket.job_ids)), ticket.name, why
         )
-        await site.cancel(ticket.job_ids, ticket.workspace)
+        with _sent_again_if_it_fails(site):
+            await site.cancel(ticket.job_ids, ticket.workspace)
     await cancel_and_confirm(site, await ticket.look(site), why, timeout)
+
+
+@contextmanager
+def _sent_again_if_it_fails(site: Site) -> Iterator[None]:
+    """A cancel can fail on its way to the job. One that is refused, with `SkyAuthError`, is not worth another."""
+    try:
+        yield
+    except SkyRequestError as error:
+        site.log.warning("The cancel will be sent again. %s", error)
