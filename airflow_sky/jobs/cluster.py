@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ _GOES_WITH_TASK = "down"  # in a launch's label
 # Of SkyPilot's reasons for INIT, these are the cloud's own word. One such as "ray cluster is unhealthy" is also given
 # when the API server cannot reach a cluster that is well.
 _LOST_NODE = re.compile(r"Cluster is abnormal because.*(?:nodes terminated|all nodes are stopped|Evicted|OOMKilled)")
+# While Ray still counts a lost node, a start takes Ray for whole, and never joins the new node to it.
+_RAY_NOTICES_WITHIN = 90.0
 _AUTOSTOP_REFUSED = re.compile(r"(?i)support.{0,60}(?:auto-?)?(?:stop|down)|(?:auto-?(?:stop|down)).{0,60}support")
 
 
@@ -97,6 +100,8 @@ class ClusterSite:
         if not (record := await self.client.cluster(self.cluster, refresh=True)) or not _hides_jobs(record):
             return False
         self.log.info("Cluster %s is INIT. Starting it, to learn what has become of its jobs.", self.cluster)
+        if _lost_node(record):
+            await asyncio.sleep(_RAY_NOTICES_WITHIN)
         last = Label.parse(record.get("last_use"))  # a start replaces it, and the reaper goes by it
         await self.client.submit_cluster_start(self.cluster, Label(name, last.values if last else {}))
         return True

@@ -119,7 +119,7 @@ def test_a_kept_cluster_that_has_lost_a_worker_is_listed_by_the_reaper_and_start
     task = attempt(1)
     case.wait_for(lambda: len(case.runs) == 2 and "is RUNNING" in case.log.text, "both nodes to run", task)
     case.rig.cloud.terminate(case.rig.on_cloud(case.name), True)
-    with pytest.raises(SkyError, match=r"has lost a node|ended FAILED"):  # Ray's driver may notice first
+    with pytest.raises(SkyError, match=r"has lost a node|ended FAILED"):
         task.result()
     case.raw.call("/status", cluster_names=[case.name], all_users=True, refresh="FORCE")
     listed = reap(Target(case.conn_id), False, lambda task: "failed", case.log)
