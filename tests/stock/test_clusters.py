@@ -1,5 +1,6 @@
 """Jobs on clusters of two nodes, through the API server and through a skylet."""
 
+import re
 import threading
 
 import pytest
@@ -125,8 +126,12 @@ def test_a_kept_cluster_that_has_lost_a_worker_is_listed_by_the_reaper_and_start
     listed = reap(Target(case.conn_id), False, lambda task: "failed", case.log)
     assert [(it["status"], it["run_id"]) for it in listed if it["cluster"] == case.name] == [("INIT", case.name)]
 
+    # Once the cluster is whole again, Ray may run the lost rank anew. Then the first job is the one to wait for.
     retry = attempt(2)
-    case.wait_for(lambda: len(case.runs) == 4, "the retry's job to run", retry)
+    case.wait_for(lambda: re.search(r"Attaching to try 1's job 1|Launched job 2", case.log.text), "a job", retry)
     case.release()
-    assert (retry.result()["job_id"], len(case.sent("/start"))) == (2, 1)
+    returned = retry.result()
+    jobs = {it["job_id"]: it["status"] for it in case.raw.call("/queue", cluster_name=case.name, all_users=True)}
+    assert ([job_id for job_id in jobs if jobs[job_id] == "SUCCEEDED"], max(jobs)) == ([max(jobs)], returned["job_id"])
+    assert len(case.sent("/start")) == 1
     case.raw.call("/down", cluster_name=case.name)
