@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from airflow_sky.client.masking import Shape
+from airflow_sky.client.masking import LooseShape, Shape
 from airflow_sky.compat import AirflowNotFoundException, BaseHook
+from airflow_sky.compat.triggerer import check_lookup
 from airflow_sky.errors import SkyConfigError, SkyError, _MissingConnectionError
 
 # A role's keys differ each time that it is assumed, so a trigger or a later try can know them only by their shape.
 _AWS_SHAPES = [
     Shape(r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"),
-    Shape(r"(?<![A-Za-z0-9/+])(?=[a-z0-9/+]*[A-Z])[A-Za-z0-9/+]{40}(?![A-Za-z0-9/+])"),
-    Shape(r"(?<![A-Za-z0-9/+])[A-Za-z0-9/+]{200,}={0,2}"),
+    LooseShape(r"(?<![A-Za-z0-9/+])(?=[a-z0-9/+]*[A-Z])[A-Za-z0-9/+]{40}(?![A-Za-z0-9/+])"),
+    LooseShape(r"(?<![A-Za-z0-9/+])[A-Za-z0-9/+]{200,}={0,2}"),
 ]
 # Google's libraries read a key from a file only. It has no line end, so that a script's lines keep their numbers.
 _GCP_PRELUDE = (
@@ -63,6 +64,7 @@ _GCP_SECRETS = ("private_key", "private_key_id", "client_secret", "refresh_token
 
 def _connection(conn_id: Any) -> Any:
     """Given no connection, the providers' hooks would fall back on the worker's own identity."""
+    check_lookup(str(conn_id))
     try:
         return BaseHook.get_connection(str(conn_id))
     except AirflowNotFoundException:

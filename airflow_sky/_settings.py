@@ -27,6 +27,15 @@ def launches_in_flight() -> int:
     return _count("launches_in_flight", 1)
 
 
+def log_limit() -> int:
+    """In characters."""
+    return _count("max_log_mb", 1) * 1_000_000
+
+
+def cancel_leftovers() -> bool:
+    return bool(conf.getboolean("skypilot", "cancel_leftovers", fallback=True))
+
+
 def _count(name: str, least: int) -> int:
     if not _get(name).isdecimal() or int(_get(name)) < least:
         raise SkyConfigError(f"[skypilot] {name} must be a whole number from {least} up, not {_get(name)!r}.")

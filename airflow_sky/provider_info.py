@@ -11,8 +11,10 @@ def _field(label: str, description: str) -> dict[str, Any]:
     return {"label": label, "description": description, "schema": {"type": ["string", "null"]}}
 
 
-def _option(kind: str, default: str, description: str, example: str | None = None) -> dict[str, Any]:
-    return {"type": kind, "default": default, "description": description, "example": example, "version_added": "0.1.0"}
+def _option(
+    kind: str, default: str, description: str, example: str | None = None, since: str = "0.1.0"
+) -> dict[str, Any]:
+    return {"type": kind, "default": default, "description": description, "example": example, "version_added": since}
 
 
 SKYPILOT_CONNECTION: dict[str, Any] = {
@@ -63,9 +65,16 @@ SETTINGS = {
         "production",
     ),
     "retry_timeout": _option("float", "600", "Seconds for which one call to SkyPilot is retried."),
-    "outage_timeout": _option("float", "3600", "Seconds for which a waiting task bears with an unreachable server."),
+    "outage_timeout": _option("float", "3600", "Seconds for which a waiting task bears with not seeing its job."),
     "live_logs": _option("integer", "8", "Logs that one triggerer follows at once. Each holds 140 MB on the server."),
     "launches_in_flight": _option("integer", "4", "A launch waits while the server is working on this many of ours."),
+    "max_log_mb": _option("integer", "100", "Of a longer log, a try copies this much and the end.", since="0.2.0"),
+    "cancel_leftovers": _option(
+        "boolean",
+        "True",
+        "The scheduler and API server cancel the job of a task that ends with no worker.",
+        since="0.2.0",
+    ),
 }
 
 

@@ -34,7 +34,7 @@ def _run(args: argparse.Namespace) -> int:
         except SkyConfigError as error:
             raise SkyConfigError(mask(str(error))) from None
         log.info("It would upload %s files, %.1f MB.", f"{bundle.files:,}", bundle.size / 1e6)
-    text = mask(spec.completed({}).hidden().to_yaml("named-after-its-task", {}))
+    text = spec.completed({}).hidden(mask).to_yaml("named-after-its-task", {})
     sys.stdout.buffer.write(text.encode())  # YAML is UTF-8 in any locale
     return 0
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,9 +15,10 @@ import grpc
 from google.protobuf.message import Message
 
 from airflow_sky.client.masking import Masker
+from airflow_sky.client.renewal import Renewal
 from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log, Refused, Unclear, retrying
 from airflow_sky.client.text import one_line
-from airflow_sky.errors import SkyError, SkyProtocolError, SkyRequestError, SkyVersionError
+from airflow_sky.errors import SkyAuthError, SkyError, SkyProtocolError, SkyRequestError, SkyVersionError
 
 if TYPE_CHECKING:
     from airflow_sky.client.tunnel import Tunnel
@@ -38,10 +39,16 @@ class Channel:
         mask: Masker | None = None,
         retry_timeout: float = DEFAULT_RETRY_TIMEOUT,
         tunnel: Tunnel | None = None,
+        reread: Callable[[], Awaitable[tuple[str, Tunnel | None]]] | None = None,
     ) -> None:
         self.address, self.log, self.mask, self.retry_timeout = address, log, mask or Masker(), retry_timeout
         self._tunnel = tunnel
         self._channel: grpc.Channel | None = None
+        self._renewal, self._has_failed, self._has_worked = Renewal((address, tunnel), reread), False, False
+
+    def expect_access(self) -> None:
+        """Take a refusal of the SSH credentials for an outage, as they have launched a job."""
+        self._has_worked = True
 
     def __str__(self) -> str:
         return f"the skylet at {self.address}" + (f" (through {self._tunnel})" if self._tunnel else "")
@@ -111,7 +118,9 @@ class Channel:
             thread.shutdown(wait=False)
 
     async def _open(self) -> grpc.Channel:
-        target = await self._tunnel.open() if self._tunnel else self.address
+        if self._has_failed:
+            await self._renew()
+        target = await self._open_tunnel(self._tunnel) if self._tunnel else self.address
         if self._channel is None:
             options = [
                 ("grpc.max_receive_message_length", -1),  # a job table passes the default of 4 MB
@@ -120,6 +129,25 @@ class Channel:
             ]
             self._channel = grpc.insecure_channel(target, options)
         return self._channel
+
+    async def _open_tunnel(self, tunnel: Tunnel) -> str:
+        try:
+            target = await tunnel.open()
+        except SkyError as error:
+            self._has_failed = True
+            if isinstance(error, SkyAuthError) and self._has_worked:
+                raise Refused(str(error)) from None
+            raise
+        self._has_worked = True
+        return target
+
+    async def _renew(self) -> None:
+        """Use the connection as it is now: a cluster that is started again has another address."""
+        self._has_failed = False
+        await self._renewal.renew(self.log)
+        if self._renewal.value != (self.address, self._tunnel):
+            await self.aclose()
+            self.address, self._tunnel = self._renewal.value
 
     def _drop(self) -> None:
         channel, self._channel = self._channel, None
@@ -130,6 +158,7 @@ class Channel:
         code, detail = error.code(), one_line(self.mask(error.details() or "no reason given"), 300)
         if code in (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED) and channel is self._channel:
             self._drop()  # a link that has gone silent stays open for many minutes
+            self._has_failed = True
             if self._tunnel and code == _Code.DEADLINE_EXCEEDED:
                 self._tunnel.disconnect()
         if "http1.x server" in detail or "Expected SETTINGS frame" in detail:

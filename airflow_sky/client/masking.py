@@ -2,36 +2,58 @@
 
 from __future__ import annotations
 
-import json
+import functools
+import itertools
 import re
 from collections.abc import Iterable
 
-_SHORTEST_PART = 5  # a line of a longer secret that is shorter than this, such as "{", gives nothing away
+_SHORTEST_PART = 5  # a shorter line of a secret is hidden only where it stands as that line would
+_UNMISTAKABLE = 12  # characters; a shorter secret turns up in other text by chance
+_LINE_START, _LINE_END = r"(?:(?<=\) )|(?<![^\n]))[ \t]*", r"(?![^\n])"  # a job's lines have a prefix in parentheses
+_NAMED_ESCAPES = dict(zip("\0\a\b\t\n\v\f\r\x1b\x85\xa0\u2028\u2029", [*"0abtnvfr", "[eE]", *"N_LP"], strict=True))
+# How a single quote stands between single quotes: in a shell, in shlex, and in YAML.
+_QUOTED_QUOTE = [r"'\\{1,2}''", r"""'\\?"'\\?"'""", "''"]
 
 
 class Shape(str):
     """A regular expression, for a secret whose value is not known."""
 
 
+class LooseShape(Shape):
+    """A shape that harmless text has too."""
+
+
 class Masker:
-    """Replaces each secret with ``***``: whole, line by line (logs arrive as lines), and as JSON or Python quote it."""
+    """Replaces each secret with ``***``: whole, line by line, and as shells, JSON, Python, YAML and URLs escape it."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self.secrets = frozenset(secret for secret in secrets if secret.strip())
-        forms = set()
-        shapes = sorted(secret for secret in self.secrets if isinstance(secret, Shape))
-        self.values = self.secrets.difference(shapes)
-        for secret in self.values:
-            forms |= {secret.strip(), json.dumps(secret)[1:-1], repr(secret)[1:-1]}
-            forms |= {line.strip() for line in secret.splitlines() if len(line.strip()) >= _SHORTEST_PART}
-        longest_first = sorted(forms, key=len, reverse=True)
-        self._pattern = re.compile("|".join([*map(re.escape, longest_first), *shapes])) if self.secrets else None
+        self._shapes = sorted(secret for secret in self.secrets if isinstance(secret, Shape))
+        self.values = self.secrets.difference(self._shapes)
+        lines = {line for secret in self.values for line in _lines(secret) if len(line) >= _SHORTEST_PART}
+        self._parts = sorted(lines.union(map(str.strip, self.values)), key=lambda part: (-len(part), part))
 
     def __call__(self, text: str) -> str:
-        return self._pattern.sub("***", text) if self._pattern else text
+        return self._anywhere.sub("***", text) if self.secrets else text
 
     def including(self, secrets: Iterable[str]) -> Masker:
         return Masker([*self.secrets, *secrets])
+
+    def is_in(self, text: str) -> bool:
+        """Whether the text surely holds a secret. This is for where a false alarm costs more than three stars."""
+        return bool(self.secrets and self._surely.search(text))
+
+    @functools.cached_property
+    def _anywhere(self) -> re.Pattern[str]:
+        short = [pattern for secret in sorted(self.values) for pattern in _short_lines(secret)]
+        return re.compile("|".join([*map(_spellings, self._parts), *short, *self._shapes]))
+
+    @functools.cached_property
+    def _surely(self) -> re.Pattern[str]:
+        whole = set(map(str.strip, self.values))
+        parts = [part for part in self._parts if part in whole or len(part) >= _UNMISTAKABLE]
+        shapes = [shape for shape in self._shapes if not isinstance(shape, LooseShape)]
+        return re.compile("|".join([*map(_not_by_chance, parts), *shapes]) or "(?!)")
 
 
 class Withholder(Masker):
@@ -42,3 +64,59 @@ class Withholder(Masker):
 
     def including(self, secrets: Iterable[str]) -> Masker:
         return self
+
+
+def _lines(secret: str) -> list[str]:
+    return [line.strip() for line in secret.splitlines() if line.strip()]
+
+
+def _short_lines(secret: str) -> Iterable[str]:
+    """A secret's first line ends a line of the log, its last starts one, and those between do both."""
+    lines = _lines(secret)
+    for index, line in enumerate(lines if len(lines) > 1 else ()):
+        if len(line) < _SHORTEST_PART and any(map(str.isalnum, line)):  # a "{" gives nothing away
+            start, end = _LINE_START if index else r"(?<!\w)", _LINE_END if index < len(lines) - 1 else r"(?!\w)"
+            yield start + _spellings(line) + end
+
+
+def _not_by_chance(secret: str) -> str:
+    pattern = _spellings(secret)
+    if len(secret) >= _UNMISTAKABLE:
+        return pattern
+    if secret.isalpha() or secret.isdigit() or len(secret) < _SHORTEST_PART:  # alone, or as a URL's password
+        return rf"\A{pattern}\Z|:{pattern}@"
+    return rf"(?<![^\W_]){pattern}(?![^\W_])"
+
+
+@functools.lru_cache(maxsize=1024)
+def _spellings(text: str) -> str:
+    """A pattern for the text, in which each character that is no letter or digit may be escaped in any way."""
+    pieces = []
+    for character, run in itertools.groupby(text):
+        count = len(list(run))
+        if character == "\\":  # as one piece, or there would be very many ways to match them
+            pieces.append(rf"(?:\\|%5[cC]){{{count},{4 * count}}}")
+        else:
+            pieces.append(_spellings_of_character(character) * count)
+    return "".join(pieces)
+
+
+@functools.lru_cache(maxsize=1024)
+def _spellings_of_character(character: str) -> str:
+    if character.isascii() and character.isalnum():
+        return character
+    utf8, utf16 = character.encode(errors="surrogatepass"), character.encode("utf-16-be", "surrogatepass")
+    backslash = r"\\{1,2}"
+    numbered = [
+        "".join(f"%(?:25)?{byte:02x}" for byte in utf8),
+        "".join(f"{backslash}{byte:03o}" for byte in utf8),
+        "".join(f"{backslash}x{byte:02x}" for byte in utf8),
+        "".join(f"{backslash}u{utf16[at : at + 2].hex()}" for at in range(0, len(utf16), 2)),
+        f"{backslash}(?:x|u0*){ord(character):02x}",
+    ]
+    forms = [*(_QUOTED_QUOTE if character == "'" else ()), r"\\{0,3}" + re.escape(character)]
+    forms.append(f"(?i:{'|'.join(dict.fromkeys(numbered))})")
+    if character in _NAMED_ESCAPES:
+        forms.append(backslash + _NAMED_ESCAPES[character])
+    forms += {" ": [r"\+"], "\n": [" "]}.get(character, [])  # in a form's data; after `echo $SECRET`
+    return f"(?:{'|'.join(forms)})"

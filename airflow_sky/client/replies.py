@@ -25,6 +25,7 @@ from airflow_sky.errors import (
 )
 
 REQUEST_ID = "X-Skypilot-Request-ID"
+TURNED_AWAY = (401, 502, 504)  # what stale credentials get, and what a proxy says of a server that has moved
 
 
 class RequestLost(Unclear):

@@ -23,6 +23,8 @@ Row = dict[str, Any]
 # What the server calls the requests that we look for again.
 JOB_LAUNCH, POOL_APPLY = "sky.jobs.launch", "sky.jobs.pool_apply"
 CLUSTER_LAUNCH, CLUSTER_START, CLUSTER_DOWN = "sky.launch", "sky.start", "sky.down"
+_JOB_CANCEL, _CLUSTER_CANCEL = "sky.jobs.cancel", "sky.cancel"
+_LATEST_REQUESTS = 1000
 
 NOT_UP, NO_CLUSTER = "ClusterNotUpError", "ClusterDoesNotExist"
 _JOBS_CONTROLLER, _SERVE_CONTROLLER = "sky-jobs-controller-", "sky-serve-controller-"
@@ -68,13 +70,9 @@ class RestClient(Transport):
 
     async def in_flight(self, *kinds: str) -> list[Request]:
         """List our active requests of these kinds."""
-        requests = await self.get("/api/status", "list requests")
-        if not isinstance(requests, list):
-            raise SkyProtocolError("SkyPilot's list of requests could not be read.")
         found = []
-        for request in requests:
-            body = json.loads(request.get("request_body") or "null") if request.get("name") in kinds else None
-            if isinstance(body, dict) and (label := Label.parse(body.get("entrypoint_command"))):
+        for request in await self._requests():
+            if request.get("name") in kinds and (label := Label.parse(_body(request).get("entrypoint_command"))):
                 found.append(Request(request["request_id"], label.name))
         return found
 
@@ -87,6 +85,25 @@ class RestClient(Transport):
             except (RequestLost, SkyRequestError, SkyConfigError) as error:
                 self.log.warning("That request has not succeeded: %s", error)
                 await asyncio.sleep(1)
+
+    async def recently_cancelled(self) -> set[int]:
+        """List the managed jobs that the server's latest requests have cancelled. That takes up to 15 s to show."""
+        latest = {"all_status": True, "limit": _LATEST_REQUESTS, "fields": ["request_id", "name", "status"]}
+        requests = [it for it in await self._requests(latest) if it.get("name") == _JOB_CANCEL]
+        ids = [it["request_id"] for it in requests if it.get("status") not in ("FAILED", "CANCELLED")]
+        batches = [await self._requests({"request_ids": ids[at : at + 50]}) for at in range(0, len(ids), 50)]
+        return {job_id for batch in batches for request in batch for job_id in _body(request).get("job_ids") or ()}
+
+    async def being_cancelled_on(self, cluster: str) -> set[int]:
+        """List a cluster's jobs for which a cancel is in flight. It shows by the time that its request ends."""
+        bodies = (_body(request) for request in await self._requests() if request.get("name") == _CLUSTER_CANCEL)
+        return {job_id for it in bodies if it.get("cluster_name") == cluster for job_id in it.get("job_ids") or ()}
+
+    async def _requests(self, filters: Row | None = None) -> list[Row]:
+        requests = await self.get("/api/status", "list requests", filters)
+        if not isinstance(requests, list):
+            raise SkyProtocolError("SkyPilot's list of requests could not be read.")
+        return requests
 
     async def cancel_requests(self, request_ids: Sequence[str]) -> None:
         if request_ids:  # to the server, none means all
@@ -320,6 +337,12 @@ class RestClient(Transport):
                 ) from None
             raise
         return True
+
+
+def _body(request: Row) -> Row:
+    """It is null for another user's request."""
+    body = json.loads(request.get("request_body") or "null")
+    return body if isinstance(body, dict) else {}
 
 
 def _has_no_jobs(error: SkyRequestError) -> bool:

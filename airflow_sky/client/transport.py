@@ -21,6 +21,7 @@ from airflow_sky import __version__
 from airflow_sky.client import replies
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.progress import LOG_TAIL, Progress
+from airflow_sky.client.renewal import Renewal
 from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log, Refused, Unclear, retrying
 from airflow_sky.client.server import Identity, Server
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyError, SkyProtocolError, SkyVersionError
@@ -37,6 +38,7 @@ _UPLOAD_TIMEOUT = httpx.Timeout(600, connect=10, write=120, pool=None)  # the la
 # The server waits for a result in silence, and proxies cut that off. Past this many seconds we poll in its place.
 SLOW_REQUEST = 20.0
 QUEUED = ("PENDING", "WAITING")  # a request's statuses while no worker has it
+_HEALTH = "/api/health"  # it lets anyone in
 _NOT_YET = object()
 
 
@@ -52,19 +54,29 @@ class ServerInfo:
 class Link:
     """The connections to one server, and who we are to it. Clients that differ only in their log can share one."""
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, server: Server, reread: Callable[[], Awaitable[Server]] | None = None) -> None:
+        self.server, self._renewal = server, Renewal(server, reread)
         self._http: httpx.AsyncClient | None = None
+        self._retired: list[httpx.AsyncClient] = []  # they may still carry a stream
         self.info: ServerInfo | None = None
+        self.has_worked = False  # then credentials that are refused have been rotated, and are no mistake
 
     @property
     def http(self) -> httpx.AsyncClient:
-        self._http = self._http or self._connect(self._server)
+        self._http = self._http or self._connect(self.server)
         return self._http
 
+    async def renew(self, log: Log) -> None:
+        """Read the connection again, and use it from now on if it has changed."""
+        await self._renewal.renew(log)
+        if self._renewal.value != self.server:
+            log.info("The connection has changed, and is used as it is now.")
+            self._retired += [self._http] if self._http else []
+            self.server, self._http, self.info = self._renewal.value, None, None
+
     async def aclose(self) -> None:
-        if self._http:
-            await self._http.aclose()
+        for http in filter(None, [self._http, *self._retired]):
+            await http.aclose()
 
     @staticmethod
     def _connect(server: Server) -> httpx.AsyncClient:
@@ -95,10 +107,20 @@ class Transport:
         log: Log,
         mask: Masker | None = None,
         retry_timeout: float = DEFAULT_RETRY_TIMEOUT,
+        reread: Callable[[], Awaitable[Server]] | None = None,
+        conn_id: str = "",
     ) -> None:
-        self.server, self.identity, self.log, self.retry_timeout = server, identity, log, retry_timeout
+        self.identity, self.log, self.retry_timeout, self.conn_id = identity, log, retry_timeout, conn_id
         self.mask = (mask or Masker()).including(server.secrets)
-        self.link = Link(server)
+        self.link = Link(server, reread)
+
+    @property
+    def server(self) -> Server:
+        return self.link.server
+
+    def expect_access(self) -> None:
+        """Take a refusal of the credentials for an outage, as they have launched a job."""
+        self.link.has_worked = True
 
     def twin(self: S) -> S:
         return copy.copy(self)
@@ -111,9 +133,8 @@ class Transport:
 
     async def info(self) -> ServerInfo:
         """Check, once, that this is a SkyPilot server that we can talk to, and learn who we are to it."""
-        if self.link.info is None:
-            self.link.info = await self.retry(self._handshake, "reach SkyPilot")
-        return self.link.info
+        self.link.info = info = self.link.info or await self.retry(self._handshake, "reach SkyPilot")
+        return info
 
     async def get(self, path: str, what: str, params: Mapping[str, Any] | None = None) -> Any:
         """Read a route that answers directly."""
@@ -226,17 +247,31 @@ class Transport:
         return response
 
     async def _send(self, method: str, path: str, stream: bool = False, **options: Any) -> httpx.Response:
+        used = self.server
         try:
             http = self.link.http
             response = await http.send(http.build_request(method, path, **options), stream=stream)
             if response.status_code != 200:
                 await response.aread()
         except httpx.HTTPError as error:
-            raise replies.network_error(error, self.server.url, self.mask) from None
+            raise await self._after_renewal(replies.network_error(error, used.url, self.mask), used) from None
+        if response.status_code in replies.TURNED_AWAY or response.is_redirect:
+            raise await self._after_renewal(replies.http_error(response, self.mask), used)
+        self.link.has_worked |= response.status_code == 200 and path != _HEALTH
         return response
 
+    async def _after_renewal(self, error: SkyError, used: Server) -> SkyError:
+        """Read the connection again, and return what to raise for a call that ``used`` it as it was."""
+        await self.link.renew(self.log)
+        if changed := self.server != used:
+            self.mask = self.mask.including(self.server.secrets)
+        if isinstance(error, SkyAuthError | SkyConfigError) and (changed or self.link.has_worked):
+            return Refused(str(error).rstrip("."))
+        return error
+
     async def _handshake(self) -> ServerInfo:
-        response = await self._expect_ok("GET", "/api/health")
+        used = self.server
+        response = await self._expect_ok("GET", _HEALTH)
         health = replies.json_of(response)
         if not isinstance(health, dict) or not str(health.get("api_version")).isdigit():
             raise replies.not_skypilot(response)
@@ -247,10 +282,11 @@ class Transport:
                 f"needs {OLDEST_RELEASE} (API version {OLDEST_API_VERSION}) or later. Upgrade the server."
             )
         if health.get("status") == "needs_auth":
-            raise SkyAuthError(
+            problem = (
                 f"{self.server.url} wants a person to sign in, which Airflow cannot do. Create a service account "
                 "token in SkyPilot, and give it as the connection's password with no login."
             )
+            raise await self._after_renewal(SkyAuthError(problem), used)
         if isinstance(user := health.get("user"), dict):
             return ServerInfo(version, api_version, str(user.get("id")), str(user.get("name")), authenticated=True)
         return ServerInfo(version, api_version, self.identity.id, await self._user_name(), authenticated=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.spec.function import script
+from airflow_sky.spec.function import Script, script
 from airflow_sky.spec.load import read_file
 from airflow_sky.spec.parse import decode
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from airflow_sky.compat import Context
 
 
-def call_script(task: Any, context: Context) -> str:
+def call_script(task: Any, context: Context) -> Script:
     function, kwargs = task.python_callable, dict(task.op_kwargs)
     # As in any task, a parameter that is named after a part of the context gets that. `**kwargs` does not get it all.
     for parameter in list(inspect.signature(function).parameters.values())[len(task.op_args) :]:

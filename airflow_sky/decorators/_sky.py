@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from airflow_sky.compat import Context
     from airflow_sky.jobs.outcome import Outcome
     from airflow_sky.jobs.site import Ticket
+    from airflow_sky.spec.function import Script
 
 
 class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
@@ -35,7 +36,7 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
     def _expects_result(self) -> bool:
         return True
 
-    def _run_script(self, context: Context) -> str:
+    def _run_script(self, context: Context) -> Script:
         from airflow_sky.decorators._call import call_script
 
         if self.logs == "off":

@@ -72,6 +72,13 @@ class HookBase(BaseHook, Generic[C]):
             )
         return connection
 
+    async def _reread(self, parse: Callable[[Any], T]) -> T:
+        """Read the connection from an event loop, on a thread that may call Airflow."""
+        from airflow_sky.compat.triggerer import ask_airflow
+        from airflow_sky.jobs.background import waiting_thread
+
+        return await (waiting_thread.get() or ask_airflow)(lambda: parse(self._connection()))
+
     @contextmanager
     def _session(self, secrets: Sequence[str] = ()) -> Iterator[tuple[Background, C]]:
         from airflow_sky.client.masking import Masker

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from airflow_sky.client.server import Identity, Server
 from airflow_sky.compat import AirflowNotFoundException, BaseHook, mask_secret
+from airflow_sky.compat.triggerer import check_lookup
 from airflow_sky.errors import SkyConfigError, _MissingConnectionError
 
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -16,6 +17,7 @@ _LOCAL_PORT = 46580
 
 
 def find_connection(hook: type[BaseHook] | BaseHook, conn_id: str, conn_type: str) -> Any:
+    check_lookup(conn_id)
     try:
         return hook.get_connection(conn_id)
     except AirflowNotFoundException:

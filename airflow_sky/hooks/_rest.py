@@ -185,4 +185,5 @@ class SkyHook(HookBase["RestClient"]):
 
         connection = connection or self._connection()
         identity = identity_of(self._who).over(identity_of(extras(connection)))
-        return RestClient(server_of(connection), identity, log, mask, _settings.retry_timeout())
+        server, timeout = server_of(connection), _settings.retry_timeout()
+        return RestClient(server, identity, log, mask, timeout, lambda: self._reread(server_of), self.sky_conn_id)

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from airflow_sky import _settings
 from airflow_sky.errors import SkyConfigError, SkyNotFoundError, SkyRequestError
 from airflow_sky.hooks._base import HookBase
 from airflow_sky.provider_info import SKYLET_CONNECTION
@@ -195,6 +196,8 @@ class SkyletHook(HookBase["SkyletClient"]):
         return f"Connected to {client} (version {version})."
 
     def _client(self, log: Log, mask: Masker, connection: Any = None) -> SkyletClient:
-        from airflow_sky.hooks._skylet_connection import skylet_client
+        from airflow_sky.client.skylet import SkyletClient
+        from airflow_sky.hooks._skylet_connection import route_of
 
-        return skylet_client(connection or self._connection(), log, mask)
+        address, tunnel = route_of(connection or self._connection())
+        return SkyletClient(address, log, mask, _settings.retry_timeout(), tunnel, lambda: self._reread(route_of))

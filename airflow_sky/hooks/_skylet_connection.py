@@ -6,10 +6,7 @@ import copy
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from airflow_sky import _settings
-from airflow_sky.client.masking import Masker
-from airflow_sky.client.retry import Log
-from airflow_sky.client.skylet import SkyletClient
+from airflow_sky.compat.triggerer import check_lookup
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.hooks._connection import extras, text
 
@@ -20,12 +17,12 @@ _PORT = 46590
 _SSH_TIMEOUT = 20
 
 
-def skylet_client(connection: Any, log: Log, mask: Masker) -> SkyletClient:
+def route_of(connection: Any) -> tuple[str, Tunnel | None]:
+    """The skylet's address, and the tunnel that leads there."""
     ssh_conn_id = text(extras(connection).get("ssh_conn_id"))
     host, port = _address(connection, "127.0.0.1" if ssh_conn_id else "")
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    tunnel = _tunnel(ssh_conn_id, host, port) if ssh_conn_id else None
-    return SkyletClient(address, log, mask, _settings.retry_timeout(), tunnel)
+    return address, _tunnel(ssh_conn_id, host, port) if ssh_conn_id else None
 
 
 def _address(connection: Any, default_host: str) -> tuple[str, int]:
@@ -49,6 +46,7 @@ def _tunnel(ssh_conn_id: str, host: str, port: int) -> Tunnel:
     from airflow_sky.client.tunnel import Tunnel
     from airflow_sky.compat import AirflowException
 
+    check_lookup(ssh_conn_id)
     try:
         hook = SSHHook(ssh_conn_id)
     except (AirflowException, ValueError) as error:

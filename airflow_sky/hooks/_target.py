@@ -31,8 +31,25 @@ class Target:
     managed: bool = False  # on a skylet, the managed jobs in place of its cluster's
     down: bool = False  # whether `cluster` goes when its task ends
 
-    def open(self, log: Log, mask: Masker) -> Site:
-        """This asks Airflow for the connection, so on an event loop it belongs in a thread."""
+    def open(self, log: Log, mask: Masker, has_worked: bool = False) -> Site:
+        """This asks Airflow for the connection, so on an event loop it belongs in a thread.
+
+        If the connection ``has_worked``, a refusal of its credentials is an outage.
+        """
+        site = self._open(log, mask)
+        if has_worked:
+            site.client.expect_access()
+        return site
+
+    def run(
+        self, work: Callable[[Any], Awaitable[T]], log: Log, secrets: Sequence[str] = (), has_worked: bool = False
+    ) -> T:
+        """Connect, wait for ``work`` with the site, and close it."""
+        site = self.open(log, Masker(secrets), has_worked)
+        with background(site.aclose) as loop:
+            return loop.run(lambda: work(site))
+
+    def _open(self, log: Log, mask: Masker) -> Site:
         rest = SkyHook(self.conn_id, user_id=self.user_id, user_name=self.user_name, workspace=self.workspace)
         skylet = SkyletHook(self.conn_id)
         if self.conn_type:
@@ -42,12 +59,6 @@ class Target:
         if (self.conn_type or connection.conn_type) == "skylet":
             return self._over_grpc(skylet, connection, log, mask)
         return self._over_rest(rest, connection, log, mask)
-
-    def run(self, work: Callable[[Any], Awaitable[T]], log: Log, secrets: Sequence[str] = ()) -> T:
-        """Connect, wait for ``work`` with the site, and close it."""
-        site = self.open(log, Masker(secrets))
-        with background(site.aclose) as loop:
-            return loop.run(lambda: work(site))
 
     def _over_grpc(self, hook: SkyletHook, connection: Any, log: Log, mask: Masker) -> Site:
         from airflow_sky.jobs.controller import ControllerSite

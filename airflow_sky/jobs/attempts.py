@@ -7,11 +7,17 @@ from airflow_sky.jobs.model import JobState, Stage
 # It is stored in XCom. For each "<job id>/<stage index>": [the attempt, the job's own lines shown, other lines shown
 # since then]. Noise from a broken link appears in one read and not in the next. Counted apart, it cannot hide a line
 # of the job's. For the same key with "@" added: [recoveries, when the attempt began or 0, uncounted recoveries].
+# For "#": [the characters shown].
 Cursor = dict[str, list[float]]
 
 
 def stage_key(job: JobState, stage: Stage) -> str:
     return f"{job.job_id}/{stage.index}"
+
+
+def recoveries_in(cursor: Cursor) -> float:
+    """Count the recoveries that `attempt_of` has noted."""
+    return sum(noted[0] + noted[2] for key, noted in cursor.items() if key.endswith("@"))
 
 
 def attempt_of(job: JobState, stage: Stage, cursor: Cursor) -> int:

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
+import queue
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar
 
 import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 T = TypeVar("T")
+
+
+class Errands(Protocol):
+    async def __call__(self, call: Callable[[], T], /) -> T:
+        """Have a blocking call made elsewhere, and wait for it."""
+
+
+# For work that a `Background` runs: the thread that waits for it, which is the only one that may call Airflow.
+waiting_thread: ContextVar[Errands | None] = ContextVar("waiting_thread", default=None)
 
 
 class Background:
@@ -28,7 +40,14 @@ class Background:
     ) -> T:
         """Wait for ``work``. ``check`` is called meanwhile, and may raise to end it. Raises TimeoutError if late."""
 
+        errands: queue.SimpleQueue[tuple[Callable[[], Any], concurrent.futures.Future[Any]]] = queue.SimpleQueue()
+
+        async def send(call: Callable[[], Any]) -> Any:
+            errands.put((call, answer := concurrent.futures.Future[Any]()))
+            return await asyncio.wrap_future(answer)
+
         async def bounded() -> T:
+            waiting_thread.set(send)
             with anyio.fail_after(timeout):
                 return await work()
 
@@ -37,6 +56,8 @@ class Background:
             while not concurrent.futures.wait([future], timeout=0.1).done:
                 if check:
                     check()
+                if not errands.empty():
+                    _run_errand(*errands.get())
         finally:
             future.cancel()
         return future.result()
@@ -51,6 +72,14 @@ class Background:
         except GeneratorExit:
             self.run(items.aclose)
             raise
+
+
+def _run_errand(call: Callable[[], T], answer: concurrent.futures.Future[T]) -> None:
+    if answer.set_running_or_notify_cancel():
+        try:
+            answer.set_result(call())
+        except Exception as error:
+            answer.set_exception(error)
 
 
 @contextmanager

@@ -38,6 +38,13 @@ def goes_with_its_task(record: Row) -> bool:
     return label is not None and _GOES_WITH_TASK in label.values
 
 
+def is_its_own(record: Row | None, owner: Owner) -> bool:
+    """Whether a cluster is to go with this try: its last launch was by it or by an earlier one."""
+    label = record and goes_with_its_task(record) and Label.parse(record.get("last_use"))
+    last = Owner.from_metadata(label.values) if label else None
+    return last is not None and last.key == owner.key and last.turn <= owner.turn
+
+
 def _lost_node(record: Row | None) -> str | None:
     """SkyPilot's words, if a cluster's record says that it has lost a node."""
     if not record or record["status"] != "INIT":
@@ -111,6 +118,9 @@ class ClusterSite:
 
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
         await self.client.cluster_cancel(self.cluster, job_ids)
+
+    async def is_being_cancelled(self, job: JobState) -> bool:
+        return job.job_id in await self.client.being_cancelled_on(self.cluster)
 
     def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
         return self.client.cluster_logs(self.cluster, job.job_id, follow=follow)

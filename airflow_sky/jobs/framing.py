@@ -10,7 +10,7 @@ from airflow_sky.jobs.model import KILLED, in_order
 
 OWN_LINE = re.compile(r"\([^()]*\bpid=\d+[^()]*\)")  # the prefix of a line that the job wrote
 START = "Waiting for task resources on "
-END = re.compile(r"[✓\ufffd]+ (?:Job finished|Task \S+ finished|Managed job finished: \d+) \(status: \w+\)\.$")
+_END = re.compile(r"[✓\ufffd]+ (?:Job finished|Task \S+ finished|Managed job finished: \d+) \(status: \w+\)\.$")
 BROKEN = "The job cluster is preempted or failed."
 NOISE = re.compile(r"\W*Job started\. Streaming logs|Shared connection to \S+ closed|Connection to \S+ closed")
 # What comes in place of a log that was never saved, or has expired.
@@ -26,6 +26,11 @@ _NODES = re.compile(START + r"(\d+) node")
 _TRACEBACK = "Traceback (most recent call last):"
 _ALL_KILLED = re.compile(r'(?s)/sky_job_(\d+)".*non_137 = .*\nStopIteration')
 _LONGEST_TRACEBACK = 8
+
+
+def end_in(line: str) -> re.Match[str] | None:
+    """Find the words with which SkyPilot closes a log."""
+    return _END.search(line, max(0, len(line) - 300)) if line.endswith(").") else None
 
 
 def exit_codes_in(line: str) -> tuple[int, ...] | None:

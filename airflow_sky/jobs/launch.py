@@ -26,6 +26,7 @@ from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sends import Send, sends_of
 from airflow_sky.jobs.site import Sender, Site, Ticket
+from airflow_sky.spec.model import same_digest
 
 T = TypeVar("T")
 
@@ -87,6 +88,10 @@ class Launcher:
         return self._owner.key
 
     @property
+    def state(self) -> LaunchState:
+        return self._state
+
+    @property
     def may_have_launched(self) -> bool:
         return self._state.in_doubt or self._sending
 
@@ -128,7 +133,7 @@ class Launcher:
             await self._site.await_launches(self.key)
             await self._cancel(_live(await self._survey(), but=ticket.job_ids), "surplus")
 
-    async def abandon(self) -> None:
+    async def abandon(self, why: str = "no longer wanted") -> None:
         """Cancel whatever this try and earlier ones have launched, quickest first: the process may have seconds."""
         if self._state.request_id is not None:
             try:
@@ -138,7 +143,7 @@ class Launcher:
         elif self._sending:
             await asyncio.sleep(_SHOWS_WITHIN)
         await self._site.await_launches(self.key)
-        await self._cancel(_live(await self._survey()), "no longer wanted")
+        await self._cancel(_live(await self._survey()), why)
 
     async def _launched_or_withdrawn(self, request_id: str) -> list[int]:
         with anyio.move_on_after(_QUICK_LAUNCH):
@@ -207,7 +212,7 @@ class Launcher:
         # Only the latest try's launch counts. Of its sends the first to be whole does, unless it was cancelled.
         ours = [it for it in sends if it.owner.generation == self._owner.generation and await self._is_whole(it)]
         newest = min(ours, key=lambda it: (-it.owner.try_number, it.cancelled, it.jobs[0].job_id), default=None)
-        if not (newest and self._is_usable(newest)):
+        if not (newest and self._is_usable(newest)) or await self._is_doomed(newest):
             await self._wait(lambda: self._cancel(_live(sends), "left by an earlier launch of this task"), here=True)
             return None
         job_ids, first = [job.job_id for job in newest.jobs], newest.jobs[0]
@@ -225,7 +230,7 @@ class Launcher:
         if send.owner.try_number == self._owner.try_number:
             # Our own send, whose result is ours whatever it is, unless we caught it half made and cancelled it.
             return not any(job.job_id in self._state.cancelled for job in send.jobs)
-        same_spec = send.owner.spec_hash == self._state.spec_hash
+        same_spec = same_digest(send.owner.spec_hash, self._state.spec_hash)
         if send.healthy and send.live and not same_spec:
             self._site.log.warning(
                 "The task's spec has changed since job %s was launched. The job runs the old one: "
@@ -233,6 +238,19 @@ class Launcher:
                 send.jobs[0],
             )
         return send.healthy and (same_spec or send.live)
+
+    async def _is_doomed(self, send: Send) -> bool:
+        """Whether an earlier try's job was cancelled just before this one began. If we cannot tell, it was not."""
+        live = [job for job in send.jobs if not job.ended and send.owner.try_number != self._owner.try_number]
+        doomed = False
+
+        async def check() -> None:
+            nonlocal doomed
+            doomed = await self._site.is_being_cancelled(live[0])
+
+        if live:
+            await self._tidy(check, "that the earlier try's job has not been cancelled")
+        return doomed
 
     async def _survey(self) -> list[Send]:
         """Read every send of this task instance. Await its launches first: the other order can miss both."""

@@ -39,7 +39,7 @@ class ManagedSite:
 
     @property
     def sharing_key(self) -> object:
-        return self.client.server, self.client.identity
+        return self.client.conn_id, self.client.server, self.client.identity
 
     def detach(self, log: Log, retry_timeout: float) -> None:
         """Stop being any one task's."""
@@ -111,6 +111,9 @@ class ManagedSite:
 
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
         await self.client.cancel(job_ids, workspace)
+
+    async def is_being_cancelled(self, job: JobState) -> bool:
+        return job.job_id in await self.client.recently_cancelled()
 
     def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
         # While a job is live, the server streams its current stage, and naming a stage can block until the job ends.

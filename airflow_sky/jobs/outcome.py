@@ -36,6 +36,7 @@ class Outcome:
     rank_codes: list[list[int]] = field(default_factory=list)  # of the ranks that failed, if there are several
     results: Results = field(default_factory=Results)
     job: dict[str, Any] | None = None  # the one that decided it
+    log_is_left: bool = False  # a trigger has left the log, and so the results, to the task
 
     def asks_to_skip(self, skip_codes: Collection[int]) -> bool:
         return all(asks_to_skip(self.status, codes, skip_codes) for codes in [self.exit_codes, *self.rank_codes])
@@ -71,6 +72,7 @@ def judge(jobs: Sequence[JobState], reader: OutputReader, controller_log: list[s
         rank_codes=[list(codes_of(it)) for it in failed.values()],
         results=reader.results(jobs),
         job=job.with_exit_codes(tuple(codes) or None).to_record(),
+        log_is_left=reader.left_to_worker,
     )
 
 

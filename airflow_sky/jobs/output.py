@@ -1,4 +1,4 @@
-"""Copies a job's output to a log: each line once, and each stage's lines in order.
+"""Reads a job's output for a log: each line once, and each stage's lines in order.
 
 SkyPilot has no cursor. Every read starts at the top of one attempt of one stage, so we count what we have shown.
 """
@@ -7,19 +7,21 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, nullcontext, suppress
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import anyio
 
 from airflow_sky.client.masking import Withholder
 from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT
 from airflow_sky.errors import SkyError, SkyUnavailableError
-from airflow_sky.jobs import framing
+from airflow_sky.jobs import framing, redraws
 from airflow_sky.jobs.attempts import Cursor, attempt_of, stage_key
+from airflow_sky.jobs.budget import Budget
 from airflow_sky.jobs.lines import lines_of
 from airflow_sky.jobs.model import FAILED, RUNNING, SUCCEEDED, JobState, Stage
+from airflow_sky.jobs.printer import DEFAULT_LIMIT, Line, Printer, head, presentable
 from airflow_sky.jobs.result import Collector, Results, is_misplaced
 from airflow_sky.jobs.site import Site
 from airflow_sky.remote.values import MARKER
@@ -30,34 +32,64 @@ _TAIL_LINES, _TAIL_WIDTH = 20, 500
 _STALE_AFTER = 10.0  # how long a stream may stay silent once its attempt is over
 _LONGEST_PAUSE = 30.0
 _FINAL_READ_SILENCE = 120.0  # it doubles each time that it passes, since the server may only be slow
+_SLICE = 16_000  # characters that are read before the event loop gets a turn
+_SMALL_LOG, _SHORT_WAIT = 2_000_000, 3.0  # a triggerer reads an ended job's log up to this size, and this wait
+_LAG = 10.0
 
 
 class _LogGone(SkyUnavailableError):
     """SkyPilot says that it does not have the log."""
 
 
-class Ration(NamedTuple):
-    """How many logs a process may follow, and how many it may read whole, at once."""
+class _TooMuch(Exception):
+    """This read is to go no further."""
 
-    live: asyncio.Semaphore
-    final: asyncio.Semaphore
+
+@dataclass(frozen=True)
+class Ration:
+    """What a triggerer may do at once: write to logs, follow them, and read them whole."""
+
+    budget: Budget
+    live: asyncio.Semaphore | None = None
+    final: asyncio.Semaphore | None = None
+
+
+@dataclass
+class _Read:
+    """How far one read of one attempt has got."""
+
+    job: JobState
+    stage: Stage
+    key: str
+    attempt: int
+    own: int = 0
+    other: int = 0
+    prefix: str = ""  # the last that a line had
+    started: bool = False
+    ended: bool = False
 
 
 class OutputReader:
-    def __init__(self, site: Site, cursor: Cursor | None, ration: Ration | None = None) -> None:
+    def __init__(
+        self, site: Site, cursor: Cursor | None, ration: Ration | None = None, limit: int = DEFAULT_LIMIT
+    ) -> None:
         """With no cursor, nothing is shown and there are no results."""
         self._site, self._cursor, self._ration = site, {} if cursor is None else cursor, ration
         self._collector = None if cursor is None else Collector(site.log)
-        self._tails: dict[str, deque[str]] = {}
+        self._printer = Printer(site, self._cursor, limit, ration.budget if ration else None)
+        self._tails: dict[str, deque[tuple[str, bool]]] = {}  # each line, and whether it is a redraw
         self._exit_codes: dict[str, tuple[int, ...]] = {}
         self._job: JobState | None = None
         self._changed = asyncio.Event()
         self._following: tuple[tuple[int, int], anyio.CancelScope] | None = None
         self._heard_at, self._silence = 0.0, _FINAL_READ_SILENCE
         self._failing_since: float | None = None  # of final reads, whichever job's
+        self._lags = self._warned = False
+        self.left_to_worker = False  # whether `finish` has found more than a triggerer may copy
 
     def tail(self, job: JobState) -> list[str]:
-        return list(self._tails.get(stage_key(job, job.deciding), ()))
+        lines = self._tails.get(stage_key(job, job.deciding), ())
+        return [presentable(line, _TAIL_WIDTH, self._site.mask) for line, _ in lines]
 
     def exit_codes(self, job: JobState) -> tuple[int, ...] | None:
         """The codes that SkyPilot printed. Before 0.14 they are nowhere else."""
@@ -83,17 +115,23 @@ class OutputReader:
                 scope.cancel()  # the server's link to a lost node can hang while its heartbeats go on
 
     async def follow(self, look: Look, rationed: bool = False) -> None:
-        """Show output as it is written, until cancelled."""
-        if not (rationed and self._ration):
-            return await self._follow(look)
+        """Show output as it is written, until cancelled or at the limit."""
         while not (self._job and _has_output(_current(self._job))):
             self._changed.clear()
             await self._changed.wait()
-        if self._ration.live.locked():
+        turn = self._ration.live if rationed and self._ration else None
+        if turn and turn.locked():
             self._site.log.info("The job's log comes when it ends, or when its turn does ([skypilot] live_logs).")
-        async with self._ration.live:
+        async with turn or nullcontext():
             self._changed.set()
-            await self._follow(look)
+            writing = asyncio.create_task(self._printer.keep_up())
+            try:
+                await self._follow(look)
+            except _TooMuch:
+                await self._printer.write()
+                self._site.log.info("The log is at [skypilot] max_log_mb. Its last lines come when the job ends.")
+            finally:
+                writing.cancel()
 
     async def _follow(self, look: Look) -> None:
         """Each attempt of each stage gets a stream of its own."""
@@ -105,7 +143,7 @@ class OutputReader:
             job, stage = self._job, _current(self._job)
             if not _has_output(stage) or (attempt := self._attempt(job, stage)) == complete:
                 continue
-            shown = self._cursor.get(stage_key(job, stage))
+            shown = self._printer.taken(stage_key(job, stage))
             with anyio.CancelScope() as scope:
                 self._following, self._heard_at = (attempt, scope), anyio.current_time()
                 try:
@@ -115,21 +153,27 @@ class OutputReader:
                 except SkyError as error:
                     self._site.log.warning("The job's log broke off, and will be picked up again: %s", error)
             self._following = None
-            pause = 1.0 if self._cursor.get(stage_key(job, stage)) != shown else min(pause * 2, _LONGEST_PAUSE)
+            pause = 1.0 if self._printer.taken(stage_key(job, stage)) != shown else min(pause * 2, _LONGEST_PAUSE)
             await asyncio.sleep(pause)
 
     async def finish(self, job: JobState, patience: float = DEFAULT_RETRY_TIMEOUT) -> None:
         """Show whatever of an ended job's output has not been shown. A log that cannot be read decides nothing."""
-        for stage in job.stages:
-            if stage.started_at is not None or stage.status == "FAILED_SETUP":
-                await self._finish(job, stage, patience)
+        self._printer.waited = 0.0
+        try:
+            for stage in () if self.left_to_worker else job.stages:
+                if stage.started_at is not None or stage.status == "FAILED_SETUP":
+                    await self._finish(job, stage, patience)
+                    await self._printer.end(self._site.url(job.job_id) or f"job {job.job_id} on {self._site}")
+        except _TooMuch:
+            self.left_to_worker = True
+            self._site.log.info("The job's log is more than a triggerer may copy. The task copies the rest, next.")
 
     async def _finish(self, job: JobState, stage: Stage, patience: float) -> None:
         """Read a stage's log until that works, SkyPilot says it has none, or reads have failed for ``patience``."""
         pause = 1.0
         while True:
             try:
-                async with self._ration.final if self._ration else nullcontext():
+                async with (self._ration and self._ration.final) or nullcontext():
                     await self._read_whole(job, stage)
                 self._failing_since = None
                 return
@@ -154,62 +198,98 @@ class OutputReader:
 
     async def _copy(self, job: JobState, stage: Stage, look: Look | None) -> bool:
         """Read one attempt's log, live if ``look`` is given, and say whether its end was seen."""
-        chunks, attempt = self._site.output(job, stage, follow=look is not None), self._attempt(job, stage)
-        lines = framing.mended(lines_of(chunks, unfinished=look is None, strip=False))
-        own = other = 0
-        started, ended, prefix = False, False, ""
+        read = _Read(job, stage, stage_key(job, stage), self._attempt(job, stage)[1])
         with anyio.move_on_after(None if look else self._silence) as silence:
-            async with aclosing(lines):
-                async for raw in lines:
-                    line, self._heard_at = raw.rstrip(), anyio.current_time()
-                    if look is None:
-                        silence.deadline = self._heard_at + self._silence
-                    if is_own := framing.OWN_LINE.match(line):
-                        prefix = is_own[0]
-                    elif framing.START in line or line == framing.BROKEN:
-                        # A stream does not say whose log it carries. It is this attempt's if the job was in this
-                        # attempt both before the stream was opened and after it began.
-                        if started or (look and not self._still_in(attempt, (await look())[0])):
-                            return False
-                        started = line != framing.BROKEN
-                        self._begin(job, stage)
-                        continue
-                    elif not (started or look) and framing.GONE.match(line):
-                        raise _LogGone("SkyPilot never saved it, or has cleaned it up.")
-                    # In a saved log, a last line that has no end runs straight into SkyPilot's closing line.
-                    end = framing.END.search(line, max(0, len(line) - 300)) if not (is_own and look) else None
-                    text = line[: end.start()].rstrip() if end else raw
-                    if started and text and not framing.NOISE.match(text):
-                        own, other = (own + 1, 0) if is_own else (own, other + 1)
-                        self._show(job, stage, text, prefix, [attempt[1], own, other])
-                    if end and not is_own:
-                        return started or look is not None
-                    ended = bool(end) or (ended and not is_own)
+            chunks = self._in_slices(self._site.output(job, stage, follow=bool(look)), live=bool(look))
+            lines = framing.mended(lines_of(chunks, unfinished=not look, strip=False))
+            async with aclosing(lines if look else redraws.restored(lines)) as lines:
+                async for line in lines:
+                    if (now := anyio.current_time()) > self._heard_at + 1:
+                        self._heard_at, silence.deadline = now, silence.deadline if look else now + self._silence
+                    if (verdict := await self._take(read, line, look)) is not None:
+                        return verdict
         if silence.cancelled_caught:
             self._silence *= 2
             raise SkyUnavailableError(f"the server sent nothing for {self._silence / 2:g} s")
-        return started and ended
+        return read.started and read.ended
 
-    def _begin(self, job: JobState, stage: Stage) -> None:
-        self._tails[stage_key(job, stage)] = deque(maxlen=_TAIL_LINES)
+    async def _in_slices(self, chunks: AsyncGenerator[str, None], live: bool) -> AsyncGenerator[str, None]:
+        """Pass a stream on so that it never holds the event loop for long."""
+        size = 0
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                for start in range(0, len(chunk), _SLICE):
+                    piece = chunk[start : start + _SLICE]
+                    yield piece
+                    if (size := size + len(piece)) % _SLICE < len(piece):
+                        await asyncio.sleep(0)
+                    self._check_amount(size, live)
+
+    def _check_amount(self, size: int, live: bool) -> None:
+        printer = self._printer
+        if not live:
+            if self._ration and self._collector and (size > _SMALL_LOG or printer.waited > _SHORT_WAIT):
+                raise _TooMuch
+        elif printer.is_at_limit:
+            raise _TooMuch
+        elif printer.waited > _LAG and not self._lags:
+            self._lags = True
+            self._site.log.info("This log is falling behind, to spare the triggerer. It catches up when the job ends.")
+
+    async def _take(self, read: _Read, raw: str, look: Look | None) -> bool | None:
+        """Deal with one line. If the read is over, say whether the attempt's end was seen."""
+        line = raw.rstrip()
+        if is_own := framing.OWN_LINE.match(line):
+            read.prefix = is_own[0]
+        elif framing.START in line or line == framing.BROKEN:
+            # A stream does not say whose log it carries. It is this attempt's if the job was in this
+            # attempt both before the stream was opened and after it began.
+            if read.started or (look and not self._still_in((read.stage.index, read.attempt), (await look())[0])):
+                return False
+            read.started = line != framing.BROKEN
+            self._begin(read)
+            return None
+        elif not (read.started or look) and framing.GONE.match(line):
+            raise _LogGone("SkyPilot never saved it, or has cleaned it up.")
+        # In a saved log, a last line that has no end runs straight into SkyPilot's closing line.
+        end = None if is_own and look else framing.end_in(line)
+        text = line[: end.start()].rstrip() if end else raw
+        if read.started and text and (is_own or not framing.NOISE.match(text)):
+            read.own, read.other = (read.own + 1, 0) if is_own else (read.own, read.other + 1)
+            await self._show(read, text)
+        if end and not is_own:
+            return read.started or look is not None
+        read.ended = bool(end) or (read.ended and not is_own)
+        return None
+
+    def _begin(self, read: _Read) -> None:
+        self._tails[read.key] = deque(maxlen=_TAIL_LINES)
+        self._printer.begin()
         if self._collector:
-            self._collector.begin(job, stage)
+            self._collector.begin(read.job, read.stage)
 
-    def _show(self, job: JobState, stage: Stage, line: str, prefix: str, position: list[float]) -> None:
-        key = stage_key(job, stage)
-        if codes := framing.exit_codes_in(line):
-            self._exit_codes[key] = codes
-        if self._collector is None or self._collector.takes(job, stage, line, prefix):
+    async def _show(self, read: _Read, raw: str) -> None:
+        if read.other and (codes := framing.exit_codes_in(raw)):
+            self._exit_codes[read.key] = codes
+        if self._collector is None or self._collector.takes(read.job, read.stage, raw, read.prefix):
             return
-        if isinstance(self._site.mask, Withholder):
+        line, is_redraw, tail = raw.rstrip(), redraws.is_redraw(raw), self._tails[read.key]
+        if isinstance(self._site.mask, Withholder) or (is_redraw and line == read.prefix):
             return
-        line = self._site.mask(line.rstrip())
-        self._tails[key].append(line if len(line) <= _TAIL_WIDTH else line[:_TAIL_WIDTH] + "...")
-        if position > self._cursor.get(key, []):
-            self._site.log.info("%s", line)
-            self._cursor[key] = position
-            if MARKER in line and is_misplaced(line):
+        if is_redraw and read.other:
+            line = f"{read.prefix} {line}".lstrip()
+        if is_redraw and tail and tail[-1][1]:
+            tail.pop()
+        tail.append((head(line, _TAIL_WIDTH), is_redraw))
+        position: list[float] = [read.attempt, read.own, read.other]
+        if position > self._printer.taken(read.key):
+            self._printer.take(Line(line, read.key, position), read.prefix if is_redraw else None)
+            if MARKER in line and not self._warned and is_misplaced(line):
+                self._warned = True
+                await self._printer.write()
                 self._site.log.warning("That is not taken as the job's result: %s must start its line.", MARKER)
+            elif self._printer.is_full:
+                await self._printer.write()
 
     def _attempt(self, job: JobState, stage: Stage) -> tuple[int, int]:
         return stage.index, attempt_of(job, stage, self._cursor)

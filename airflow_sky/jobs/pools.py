@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import json
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -21,8 +22,9 @@ from airflow_sky.jobs.managed import ManagedSite
 from airflow_sky.jobs.model import CANCELLING, JobState
 from airflow_sky.jobs.pace import Timer
 from airflow_sky.jobs.prepare import prepare
+from airflow_sky.jobs.printer import head, presentable
 from airflow_sky.jobs.watch import Waiting, patiently
-from airflow_sky.spec.model import Spec
+from airflow_sky.spec.model import Document, Spec, secrets_of
 
 UPDATE_MODES = ("rolling", "blue_green")
 _POLL, _LONGEST_POLL, _RESEND_AFTER = 3.0, 30.0, 30.0
@@ -30,7 +32,8 @@ _CHANGING = ("SHUTTING_DOWN", "CONTROLLER_INIT")
 _BROKEN = ("CONTROLLER_FAILED", "FAILED_CLEANUP")
 _HOPEFUL = ("PENDING", "PROVISIONING", "STARTING", "READY", "NOT_READY")
 _SETUP_FAILED = ("FAILED", "FAILED_INITIAL_DELAY")  # a worker that found no machine is tried again; these are not
-_LOG_LINES, _LOG_WAIT = 40, 60.0
+_LOG_LINES, _LOG_WIDTH, _LOG_WAIT = 40, 500, 60.0
+_ROLE_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _NEEDS_STORE = (
     "SkyPilot can update or resize such a pool only through an object store. Without one, take the pool down and "
     "apply it again, or fetch the files in its `setup`."
@@ -42,8 +45,8 @@ async def find_pool(client: RestClient, name: str, wake: bool = False) -> Row | 
     return next((pool for pool in await client.pool_status([name], wake) if pool["name"] == name), None)
 
 
-async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: int | None, mode: str) -> None:
-    """Each apply is a new version, which can restart every worker. So a pool carries a hash of its source."""
+async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: int | None, mode: str) -> str | None:
+    """Each apply is a new version, which can restart every worker. So a pool carries a hash of its source, returned."""
     if spec is None and workers is None:
         raise SkyConfigError("Give yaml_file or spec, or to resize a pool, workers.")
     text = blob_id = digest = None
@@ -51,13 +54,13 @@ async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: 
         ready, blob_id = await prepare(client, spec)
         task = ready.as_pool(workers)
         workers = task["pool"].get("workers")
-        unsized = task | {"pool": {key: value for key, value in task["pool"].items() if key != "workers"}}
-        digest = hashlib.sha256(json.dumps([unsized, blob_id], default=str).encode()).hexdigest()[:16]
+        digest = _digest(task, blob_id)
         text = ready.to_pool_yaml(task, digest)
     wanted, deadline = _Wanted(text, blob_id, digest, workers), None
     while True:
         try:
-            return await _apply(client, name, wanted, mode)
+            await _apply(client, name, wanted, mode)
+            return digest
         except (Unclear, SkyRequestError) as error:
             if isinstance(error, SkyRequestError) and "still initializing" not in str(error):
                 raise _explained(error, name) from None
@@ -67,6 +70,14 @@ async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: 
             raise SkyTimeoutError(f"Pool {name} could not be applied in {client.retry_timeout:g} s: {problem}.")
         client.log.info("Pool %s is not applied yet: %s.", name, problem)
         await asyncio.sleep(2 * _POLL)
+
+
+def _digest(task: Document, blob_id: str | None) -> str:
+    """Leave out what is no reason for new workers: their number, and a role's keys, which differ at each apply."""
+    lasting = task | {"pool": {key: value for key, value in task["pool"].items() if key != "workers"}}
+    if _ROLE_KEYS[-1] in (secrets := secrets_of(task)):
+        lasting["secrets"] = {name: None if name in _ROLE_KEYS else value for name, value in secrets.items()}
+    return hashlib.sha256(json.dumps([lasting, blob_id], default=str).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -130,6 +141,14 @@ async def take_down(site: ManagedSite, name: str, purge: bool, is_ours: Callable
     return []
 
 
+async def await_own_jobs(site: ManagedSite, name: str, is_ours: Callable[[JobState], bool]) -> None:
+    """Wait until no job of ours is live on a pool, however long that takes."""
+    wait = LongWait(_POLL, _LONGEST_POLL)
+    while live := [job for job in await site.live(name) if is_ours(job)]:
+        await _cancel_stranded(site, live)
+        await _tell_and_pause(wait, site.log, f"Taking pool {name} down: job {live[0]} is still {live[0].status}.")
+
+
 async def _cancel_stranded(site: ManagedSite, jobs: list[JobState]) -> None:
     """A row that will never be scheduled would keep the pool up for ever."""
     for job in jobs:
@@ -153,7 +172,8 @@ class PoolSense:
         self._said = ""
 
     async def wait(self, interval: float, timeout: float, *, once: bool = False) -> Verdict | None:
-        waiting, pace, verdict = Waiting(interval, outage_timeout=float("inf")), Timer(interval), None
+        waiting = Waiting(interval, outage_timeout=float("inf"), owns_the_job=False)
+        pace, verdict = Timer(interval), None
         with anyio.move_on_after(timeout):
             while verdict is None:
                 await pace(False)
@@ -183,11 +203,11 @@ class PoolSense:
         with anyio.move_on_after(_LOG_WAIT):
             try:
                 mask = self._client.mask.including(await self._client.pool_secrets(self._name))
-                lines = [
-                    mask(line) async for line in lines_of(self._client.pool_logs(self._name, worker["replica_id"]))
-                ]
-                own = [line for line in lines if line.startswith(("(setup", "ERROR"))]
-                return "\n    ".join([f"The log of worker {worker['replica_id']}:", *(own or lines)[-_LOG_LINES:]])
+                own, other = deque[str](maxlen=_LOG_LINES), deque[str](maxlen=_LOG_LINES)
+                async for line in lines_of(self._client.pool_logs(self._name, worker["replica_id"])):
+                    (own if line.startswith(("(setup", "ERROR")) else other).append(head(line, _LOG_WIDTH))
+                last = (presentable(line, _LOG_WIDTH, mask) for line in own or other)
+                return "\n    ".join([f"The log of worker {worker['replica_id']}:", *last])
             except SkyError as error:
                 return f"The worker's log could not be read: {error}"
         return "The worker's log did not come in time."

@@ -143,6 +143,16 @@ def _problem(text: str, mask: Masker) -> str | None:
         return f"it is not JSON ({error.msg} at character {error.pos + 1}): {mask(text)[:200]}"
     except (ValueError, RecursionError):
         return "it is nested too deep, or holds a number of thousands of digits"
-    if any(mask(form) != form for form in (text, json.dumps(value), json.dumps(value, ensure_ascii=False))):
+    if any(map(mask.is_in, [text, json.dumps(value), *_texts_in(value)])):
         return "it holds a secret, which Airflow would store in clear"
     return flaw(value, "result")
+
+
+def _texts_in(value: Any) -> set[str]:
+    found, left = set(), [value]
+    while left:
+        if isinstance(item := left.pop(), str):
+            found.add(item)
+        elif isinstance(item, list | dict):
+            left += [*item, *item.values()] if isinstance(item, dict) else item
+    return found

@@ -37,7 +37,7 @@ class Sense:
 
     async def wait(self, interval: float, timeout: float, *, once: bool = False) -> Verdict | None:
         """None if there is no verdict in ``timeout`` seconds, or with ``once`` after the first look that succeeds."""
-        waiting = Waiting(poll_interval=interval, outage_timeout=float("inf"))
+        waiting = Waiting(poll_interval=interval, outage_timeout=float("inf"), owns_the_job=False)
         pace = Timer(interval) if once else pace_of(self._site, self._selection.job_ids, interval)
         with anyio.move_on_after(timeout):
             try:

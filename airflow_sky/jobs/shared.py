@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 
 from airflow_sky.client.rest import RestClient
 from airflow_sky.errors import SkyError
+from airflow_sky.jobs.budget import Budget
 from airflow_sky.jobs.cluster import ClusterSite
 from airflow_sky.jobs.managed import ManagedSite
 from airflow_sky.jobs.model import JobState
@@ -40,9 +41,11 @@ class _Commons:
 _commons: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Commons] = weakref.WeakKeyDictionary()
 
 
-def shared_ration(live_logs: int) -> Ration:
+def shared_ration(live_logs: int, backlog: Callable[[], int]) -> Ration:
+    """``backlog`` is `Budget`'s."""
     commons = _commons.setdefault(asyncio.get_running_loop(), _Commons())
-    commons.ration = commons.ration or Ration(asyncio.Semaphore(live_logs), asyncio.Semaphore(_FINAL_READS))
+    if commons.ration is None:
+        commons.ration = Ration(Budget(backlog), asyncio.Semaphore(live_logs), asyncio.Semaphore(_FINAL_READS))
     return commons.ration
 
 
@@ -57,6 +60,7 @@ async def shared(site: Site) -> AsyncIterator[Site]:
     source = site if isinstance(site, ManagedSite) else ManagedSite(site.client)
     key, own = source.sharing_key, site.client.twin()
     hub = hubs[key] = hubs.get(key) or _Hub(source)
+    hub.site.client.link.has_worked |= own.link.has_worked
     own.link = hub.site.client.link
     hub.users += 1
     try:

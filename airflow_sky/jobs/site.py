@@ -63,6 +63,9 @@ class Site(Protocol):
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
         """Send a cancel, and raise if it is refused. It takes effect later."""
 
+    async def is_being_cancelled(self, job: JobState) -> bool:
+        """Whether a cancel has been sent that the job's status does not show yet."""
+
     def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
         """The raw log of a stage's latest attempt, from its start."""
 
@@ -92,6 +95,9 @@ class NoRequests:
     async def wake(self, name: str) -> bool:
         return False
 
+    async def is_being_cancelled(self, job: JobState) -> bool:
+        return False
+
 
 class Sender(Protocol):
     """Launches one piece of work on a site."""
@@ -115,7 +121,7 @@ class Ticket:
     name: str
     launched_at: float
     workspace: str | None = None
-    adopted: bool = False  # launched by an earlier try, whose cancel may yet take effect
+    adopted: bool = False  # launched by an earlier try
     in_doubt: bool = False  # a send whose fate was never seen may yet turn into another job
     attached_at: float = 0.0
     send_id: str = ""

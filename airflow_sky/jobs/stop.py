@@ -25,4 +25,4 @@ async def stop(
     if ticket:
         await cancel_ticket(site, ticket, why, timeout, checked=checked)
     if launching:
-        await launching.abandon()
+        await launching.abandon(why)

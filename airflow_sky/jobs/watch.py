@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ import anyio
 from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log
 from airflow_sky.errors import (
     SkyError,
+    SkyNotFoundError,
     SkyProtocolError,
     SkyRequestError,
     SkyTimeoutError,
@@ -21,17 +23,20 @@ from airflow_sky.errors import (
 )
 from airflow_sky.jobs.attempts import Cursor
 from airflow_sky.jobs.cancel import cancel_ticket
+from airflow_sky.jobs.cluster import LostNode
 from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, JobState
 from airflow_sky.jobs.oddities import Oddities
 from airflow_sky.jobs.outcome import Outcome, judge
 from airflow_sky.jobs.output import Look, OutputReader, Ration
 from airflow_sky.jobs.pace import Pace, pace_of
+from airflow_sky.jobs.printer import DEFAULT_LIMIT
 from airflow_sky.jobs.site import Site, Ticket
 
 T = TypeVar("T")
 
 _CANCEL_WAIT = 120.0
 _LOG_WAIT = 60.0
+_PASSING = (SkyUnavailableError, SkyRequestError, SkyProtocolError)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Waiting:
     deadline: float | None = None  # when the execution timeout runs out
     rationed: bool = False  # whether a live log waits its turn in a triggerer
     retry_timeout: float = DEFAULT_RETRY_TIMEOUT  # for which an ended job's log is read again
+    log_limit: int = DEFAULT_LIMIT
+    owns_the_job: bool = True  # then to give up may cost the job, so every failure to see it is an outage
 
 
 async def watch(
@@ -76,9 +83,13 @@ async def patiently(
             began = anyio.current_time()
             try:
                 return await look()
-            except (SkyUnavailableError, SkyRequestError, SkyProtocolError) as error:
-                problem = str(error)
-                log.warning("The job's status is not available, and the job is left as it is. %s", error)
+            except (LostNode, SkyNotFoundError, SkyTimeoutError):
+                raise
+            except Exception as error:
+                if not (waiting.owns_the_job or isinstance(error, _PASSING)):
+                    raise
+                problem = describe_error(error)
+                log.warning("The job's status is not available, and the job is left as it is. %s", problem)
             give_up_at += max(0.0, anyio.current_time() - began - 2 * waiting.retry_timeout)
             await pace(False)
     raise SkyUnavailableError(
@@ -86,11 +97,22 @@ async def patiently(
     )
 
 
+def describe_error(error: BaseException) -> str:
+    """Say what went wrong. Only our own errors are known to quote no secret, so any other gives its kind and place."""
+    if isinstance(error, SkyError):
+        return str(error)
+    cause = error.__cause__ or error
+    places = [
+        f" in {frame.name} ({frame.filename}:{frame.lineno})" for frame in traceback.extract_tb(cause.__traceback__)
+    ]
+    return f"{type(cause).__name__}{''.join(places[-1:])}."
+
+
 async def see_through(
     site: Site, ticket: Ticket, waiting: Waiting, cursor: Cursor, ration: Ration | None = None
 ) -> Outcome:
     """Watch a try's jobs to their end, with their output, and cancel them if they run out of time."""
-    reader = OutputReader(site, None if waiting.logs == "off" else cursor, ration)
+    reader = OutputReader(site, None if waiting.logs == "off" else cursor, ration, waiting.log_limit)
     try:
         jobs, late = await _wait_for_end(site, ticket, waiting, reader), None
     except SkyTimeoutError as error:

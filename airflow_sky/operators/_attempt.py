@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from airflow_sky import _arguments as arguments
 from airflow_sky import _settings
-from airflow_sky._policy import CLEARED, reason_to_cancel
+from airflow_sky._outage import await_connection, patience_of, persist, reason
+from airflow_sky._policy import CLEARED, FOR_GOOD, reason_for_a_worker
 from airflow_sky._record import RECORD_KEY, keep_for_the_ui
+from airflow_sky._secrets import masker_for, secrets_in
 from airflow_sky.client.masking import Masker, Withholder
-from airflow_sky.compat import (
-    AirflowTaskTimeout,
-    TaskDeferred,
-    TaskKey,
-    xcom_get,
-    xcom_set,
-)
+from airflow_sky.compat import AirflowTaskTimeout, TaskDeferred, TaskKey, state
 from airflow_sky.errors import (
     SkyConfigError,
     SkyError,
@@ -28,20 +24,20 @@ from airflow_sky.errors import (
     SkyRequestError,
     SkyTimeoutError,
 )
+from airflow_sky.jobs.attempts import Cursor
 from airflow_sky.jobs.background import background
 from airflow_sky.jobs.cluster import LostNode, release
 from airflow_sky.jobs.launch import Launcher, LaunchState, StillLaunching, Superseded
-from airflow_sky.jobs.model import CANCELLED
 from airflow_sky.jobs.outcome import Outcome
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.result import Results
-from airflow_sky.jobs.site import Ticket
+from airflow_sky.jobs.site import Site, Ticket
 from airflow_sky.jobs.stop import stop
-from airflow_sky.jobs.watch import Waiting, execution_timeout, see_through
+from airflow_sky.jobs.watch import Waiting, see_through
 from airflow_sky.operators._conclusion import misses_result, summary
 from airflow_sky.operators._link import LINK_KEY
 from airflow_sky.operators._run import owner_of, waiting_of
-from airflow_sky.triggers._events import backstop, raise_any_error, restore, restore_outcome
+from airflow_sky.triggers._events import backstop, is_unwatched, raise_any_error, restore, restore_outcome
 from airflow_sky.triggers._job import CURSOR_KEY, JobTrigger
 from airflow_sky.triggers._launch import LaunchTrigger
 
@@ -55,7 +51,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _KILL_TIME = 50.0  # a killed task has 60 s on Airflow 2. It has 5 s on Airflow 3, so the cancel goes out first.
-_CANCEL_SHOWS_WITHIN = 300.0  # 15 s for the controller to notice, and then the cluster has to go
 
 
 class _Stopped(SkyError):
@@ -71,10 +66,18 @@ def _retry_on_any_error() -> Iterator[None]:
         raise SkyError(str(error)) from error
 
 
-def _was_doomed(ticket: Ticket, outcome: Outcome) -> bool:
-    """Whether a job that this try attached to had already been cancelled. A later cancel is someone's decision."""
-    soon = outcome.ended_at is None or outcome.ended_at < ticket.attached_at + _CANCEL_SHOWS_WITHIN
-    return ticket.adopted and outcome.status == CANCELLED and not outcome.timed_out and soon
+def _raise_if_given_up(launch: LaunchState, waiting: Waiting, event: Mapping[str, Any] | None) -> None:
+    """Raise why a launch's trigger has ended early, unless it has only failed."""
+    with _retry_on_any_error():
+        raise_any_error(event or {})
+    # The trigger's clock may be ahead of ours, so its word counts too.
+    limits = [it for it in (launch.deadline, waiting.deadline) if it is not None and (event or it <= time.time())]
+    if limits and min(limits) == launch.deadline:
+        raise launch.timeout()
+    if limits:
+        raise SkyTimeoutError(
+            f"Job {launch.name} was not launched within the task's execution_timeout ({waiting.execution_timeout:g} s)."
+        )
 
 
 class Attempt:
@@ -86,39 +89,48 @@ class Attempt:
         self._checked = False  # whether this process has seen that the ticket's ids are our jobs
         self._launcher: Launcher | None = None
         self._about: dict[str, Any] = {}  # what the record says of the work, which a resumed task does not read again
+        self._is_recorded = False  # whether Airflow has the record as it is now
+        self._may_defer = bool(operator.deferrable)
+        self._patience = patience_of(self._ti)
 
     def start(self) -> Any:
         with arguments.no_retry_on_bad_input():
+            if self._ti.try_number > 1:  # an earlier try may have left its job for this one
+                self._keep()
             waiting, work = self._prepare()
             return self._launch_and_wait(waiting, Masker(work.secrets), lambda: self._launch(waiting))
 
     def resume(self, event: Mapping[str, Any] | None, error: Any, traceback: list[str] | None) -> Any:
         # A trigger that crashes or times out hands over nothing, and XCom outlives a deferral.
-        stored = self._operator._record = xcom_get(self._task, RECORD_KEY)
+        self._patience = _settings.outage_timeout()
+        stored = self._operator._record = self._persist(lambda: state.xcom_get(self._task, RECORD_KEY), "read XCom")
         if not stored:
             raise SkyError(
                 f"The task's XCom {RECORD_KEY} was deleted while it was deferred. A retry finds the job again."
             )
-        if traceback:
-            self._log.error("The trigger failed:\n%s", "".join(traceback))
-        if "launch" in stored:
-            return self._resume_launch(stored, event, error)
-        return self._resume_job(stored, event, error)
+        self._about, self._is_recorded = {name: stored[name] for name in ("buckets", "secrets", "credentials")}, True
+        if event is None:
+            self._log.warning("The trigger has failed: %s.\n%s", error, "".join(traceback or ()))
+            self._may_defer = False
+        elif is_unwatched(event):
+            self._log.warning("%s", event["message"])
+            event = None
+            self._may_defer = await_connection(self._target, self._patience, self._log, self._check_not_stopped)
+        waiting = restore(Waiting, stored["waiting"])
+        with arguments.no_retry_on_bad_input():
+            if "launch" in stored:
+                return self._resume_launch(restore(LaunchState, stored["launch"]), waiting, event)
+            return self._resume_job(restore(Ticket, stored["ticket"]), waiting, event)
 
-    def _resume_launch(self, stored: Mapping[str, Any], event: Mapping[str, Any] | None, error: Any) -> Any:
-        state, waiting = restore(LaunchState, stored["launch"]), restore(Waiting, stored["waiting"])
-        self._about = {name: stored[name] for name in ("buckets", "secrets", "credentials")}
-
+    def _resume_launch(self, launch: LaunchState, waiting: Waiting, event: Mapping[str, Any] | None) -> Any:
         def go_on() -> Ticket:
-            launcher = self._launcher = self._new_launcher(state)
+            launcher = self._launcher = self._new_launcher(launch)
             if not (event and event.get("launched")):
-                self._launch_trigger_failed(state, waiting, event, error)
+                _raise_if_given_up(launch, waiting, event)
             ticket = self._run_launch(launcher.resume, waiting)
             return self._launched(ticket, waiting) if ticket else self._launch(waiting, launcher)
 
-        with arguments.no_retry_on_bad_input():
-            work = self._work_for_masking()
-            return self._launch_and_wait(waiting, Masker(work.secrets) if work else Withholder(), go_on)
+        return self._launch_and_wait(waiting, self._masker_again() or Withholder(), go_on)
 
     def _launch_and_wait(self, waiting: Waiting, mask: Masker, launch: Callable[[], Ticket]) -> Any:
         with self._guarded(mask):
@@ -126,53 +138,65 @@ class Attempt:
             if not self._operator.wait_for_completion:
                 self._cancel_surplus(ticket)
                 return self._summary(ticket, None)
-            outcome = self._wait(ticket, waiting)
+            outcome = self._wait(ticket, waiting, {})
         return self._conclude(outcome)
 
-    def _resume_job(self, stored: Mapping[str, Any], event: Mapping[str, Any] | None, error: Any) -> Any:
-        ticket, waiting = restore(Ticket, stored["ticket"]), restore(Waiting, stored["waiting"])
-        self._ticket = ticket
-        # The spec is read again only if it is needed, so that a file that has since gone cannot fail a finished job.
+    def _resume_job(self, ticket: Ticket, waiting: Waiting, event: Mapping[str, Any] | None) -> Any:
+        self._ticket, goes_on = ticket, event is None or "again" in event
         unread = bool(event and event.get("unread")) and waiting.logs != "off"
-        relaunch = bool(event and "outcome" in event and _was_doomed(ticket, restore_outcome(event["outcome"])))
-        with arguments.no_retry_on_bad_input():
-            work = self._work if relaunch else self._work_for_masking() if unread else None
-            with self._guarded(Masker(work.secrets if work else ())):
-                if event is None:
-                    self._trigger_failed(ticket, waiting, error)
+        mask = self._masker_again() if unread or (goes_on and not self._may_defer) else Masker()
+        with self._guarded(mask or Masker()):
+            self._site.mask = self._site.mask if mask else Withholder()
+            if event is None or goes_on:
+                outcome = self._wait(ticket, waiting, event["cursor"] if event else self._stored_cursor(waiting))
+            else:
                 with _retry_on_any_error():
                     raise_any_error(event)
                 outcome = self._outcome_of(event)
                 if unread:
-                    self._site.mask = self._site.mask if work else Withholder()
-                    told = replace(waiting, logs="final", deadline=None)
-                    read = self._run(lambda: see_through(self._site, ticket, told, {}))
+                    final, cursor = replace(waiting, logs="final", deadline=None), dict(event.get("cursor") or {})
+                    read = self._run(lambda: see_through(self._site, ticket, final, cursor))
                     outcome = outcome if outcome.timed_out else read
-                outcome = self._after_watching(ticket, waiting, outcome)
-            return self._conclude(outcome)
+                self._after_watching(ticket, outcome)
+        return self._conclude(outcome)
 
-    def _work_for_masking(self) -> Work | None:
+    def _masker_again(self) -> Masker | None:
+        """The spec is read again only if need be, so that a file that has since gone cannot fail a finished job."""
+        references, credentials = self._about["secrets"], self._about["credentials"]
+
+        def read() -> Masker:
+            return Masker(self._work.secrets) if references is None else masker_for(references, credentials)
+
         try:
-            return self._work
+            return persist(read, "read the job's secrets", _settings.retry_timeout(), self._log, self._check_input)
         except Exception as problem:
             self._log.warning("The job's log is not shown, as its secrets cannot be read to mask it: %s", problem)
             return None
+
+    def _stored_cursor(self, waiting: Waiting) -> Cursor:
+        with suppress(Exception):  # the worst that follows is that lines repeat
+            if waiting.logs == "live" and self._about["secrets"] is not None:
+                return dict(state.xcom_get(self._task, CURSOR_KEY))
+        return {}
 
     def _outcome_of(self, event: Mapping[str, Any]) -> Outcome:
         outcome = restore_outcome(event["outcome"])
         if "results_key" not in event:
             return outcome
-        texts = xcom_get(self._task, event["results_key"])
+        texts = self._persist(lambda: state.xcom_get(self._task, event["results_key"], in_backend=True), "read XCom")
         results = replace(outcome.results, texts=texts) if texts else Results(unread=True, lost=True)
         return replace(outcome, results=results)
 
     def _prepare(self) -> tuple[Waiting, Work]:
-        try:
+        def read() -> tuple[Waiting, Work]:
             return waiting_of(self._operator, self._task, lambda: self._work.ranks), self._work
+
+        try:
+            return persist(read, "read the task", self._patience, self._log, self._check_input)
         except Exception:
             if self._ti.try_number == 1:
                 raise
-            with self._guarded(Masker()):  # an earlier try may have left its job for this one
+            with self._guarded(Masker()):
                 self._launcher = self._new_launcher()
                 raise
 
@@ -184,6 +208,7 @@ class Attempt:
         if limit is not None and not self._target.cluster:  # a managed job's machines come after its launch
             limit = max(limit, waiting.retry_timeout)
         sender = work.sender(self._site, self._owner)
+        self._keep()
         return self._launched(self._run_launch(lambda: chosen.launch(sender, limit), waiting), waiting)
 
     def _run_launch(self, step: Callable[[], Awaitable[T]], waiting: Waiting) -> T:
@@ -191,82 +216,71 @@ class Attempt:
         try:
             return self._run(step)
         except StillLaunching as pending:
-            state = pending.state
-        self._keep(waiting, launch=asdict(state))
+            launch = pending.state
+        self._keep(waiting=asdict(waiting), launch=asdict(launch))
         self._log.info("SkyPilot is still working on the launch, so the task waits for it in the triggerer.")
         secrets, credentials = self._about["secrets"], self._about["credentials"]
         trigger = LaunchTrigger(
-            asdict(self._target), asdict(self._owner), asdict(state), asdict(waiting), secrets, credentials
+            asdict(self._target), asdict(self._owner), asdict(launch), asdict(waiting), secrets, credentials
         )
-        self._defer(trigger, min(filter(None, (waiting.deadline, state.deadline)), default=None))
+        self._defer(trigger, min(filter(None, (waiting.deadline, launch.deadline)), default=None))
 
     def _launched(self, ticket: Ticket, waiting: Waiting) -> Ticket:
         self._ticket, self._checked = ticket, True
         if url := self._site.url(ticket.job_ids[0]):
             self._log.info("The job in SkyPilot's dashboard: %s", url)
-            xcom_set(self._task, LINK_KEY, url)
-        self._keep(waiting, ticket=asdict(ticket))
-        self._operator._publish({"job_id": ticket.job_ids[0]}, self._context)
+            self._try_to_store(lambda: state.xcom_set(self._task, LINK_KEY, url))
+        self._keep(waiting=asdict(waiting), ticket=asdict(ticket), site=str(self._site))
+        self._try_to_store(lambda: self._operator._publish({"job_id": ticket.job_ids[0]}, self._context))
         return ticket
 
-    def _keep(self, waiting: Waiting, **progress: Any) -> None:
-        where = {"target": asdict(self._target), "waiting": asdict(waiting), "site": str(self._site)}
-        self._operator._record = where | self._about | progress
-        xcom_set(self._task, RECORD_KEY, self._operator._record)
+    def _keep(self, **progress: Any) -> None:
+        record = {"target": asdict(self._target), "owner": asdict(self._owner), **self._about, **progress}
+        self._operator._record = record
+        self._is_recorded = self._try_to_store(lambda: state.xcom_set(self._task, RECORD_KEY, record))
 
-    def _wait(self, ticket: Ticket, waiting: Waiting) -> Outcome:
+    def _try_to_store(self, store: Callable[[], None]) -> bool:
+        try:
+            store()
+        except Exception as error:
+            self._log.warning("The task goes on, although an XCom could not be stored. %s", reason(error))
+            return False
+        return True
+
+    def _wait(self, ticket: Ticket, waiting: Waiting, cursor: Cursor) -> Outcome:
+        if self._may_defer:
+            self._defer_to_job(ticket, waiting, cursor)
         if self._operator.deferrable:
-            self._defer_to_job(ticket, waiting)
+            self._log.info("The task waits for job %s on its worker.", ticket.job_ids[0])
         with _retry_on_any_error():
-            outcome = self._run(lambda: see_through(self._site, ticket, waiting, {}))
-        return self._after_watching(ticket, waiting, outcome)
+            outcome = self._run(lambda: see_through(self._site, ticket, waiting, cursor))
+        self._after_watching(ticket, outcome)
+        return outcome
 
-    def _defer_to_job(self, ticket: Ticket, waiting: Waiting) -> NoReturn:
+    def _defer_to_job(self, ticket: Ticket, waiting: Waiting, cursor: Cursor) -> NoReturn:
         secrets, credentials = self._about["secrets"], self._about["credentials"]
         if secrets is None and waiting.logs == "live":
             self._log.info(
                 "The job's log will come at its end: a trigger cannot mask a secret that is not a reference."
             )
-        elif waiting.logs == "live":
-            xcom_set(self._task, CURSOR_KEY, {})  # Airflow logs an error when the trigger asks for one that is missing
+        elif waiting.logs == "live":  # also if it is empty, as Airflow logs an error for an XCom that is missing
+            self._try_to_store(lambda: state.xcom_set(self._task, CURSOR_KEY, cursor))
         trigger = JobTrigger(asdict(self._target), asdict(ticket), asdict(waiting), secrets, credentials)
         self._defer(trigger, waiting.deadline)
 
     def _defer(self, trigger: BaseTrigger, deadline: float | None) -> NoReturn:
+        if not self._is_recorded:
+            self._patience = _settings.outage_timeout()
+            self._persist(lambda: state.xcom_set(self._task, RECORD_KEY, self._operator._record), "store an XCom")
         self._check_not_stopped()
         timeout = None if deadline is None else backstop(deadline)
         raise TaskDeferred(trigger=trigger, method_name="resume_execution", timeout=timeout)
 
-    def _after_watching(self, ticket: Ticket, waiting: Waiting, outcome: Outcome) -> Outcome:
-        if _was_doomed(ticket, outcome):
-            self._log.info("The job had been cancelled before this try attached to it, so a new one is launched.")
-            return self._wait(self._launch(waiting), waiting)
+    def _after_watching(self, ticket: Ticket, outcome: Outcome) -> None:
         self._cancel_surplus(ticket)
         unread = misses_result(outcome, self._operator._expects_result) and not outcome.results.gone
         if not (unread and self._may_retry):  # a cluster has the log that the retry will read
             self._run(lambda: release(self._site))
-        return outcome
-
-    def _trigger_failed(self, ticket: Ticket, waiting: Waiting, error: Any) -> NoReturn:
-        if waiting.deadline is not None and time.time() >= waiting.deadline:
-            raise execution_timeout(ticket, waiting.execution_timeout)
-        raise SkyError(f"The trigger that watched job {ticket.job_ids[0]} ({ticket.name}) failed: {error}.")
-
-    @staticmethod
-    def _launch_trigger_failed(
-        state: LaunchState, waiting: Waiting, event: Mapping[str, Any] | None, error: Any
-    ) -> NoReturn:
-        with _retry_on_any_error():
-            raise_any_error(event or {})
-        # The trigger's clock may be ahead of ours, so its word counts too.
-        limits = [it for it in (state.deadline, waiting.deadline) if it is not None and (event or it <= time.time())]
-        if not limits:
-            raise SkyError(f"The trigger that watched the launch of job {state.name} failed: {error}.")
-        if min(limits) == state.deadline:
-            raise state.timeout()
-        raise SkyTimeoutError(
-            f"Job {state.name} was not launched within the task's execution_timeout ({waiting.execution_timeout:g} s)."
-        )
 
     def _cancel_surplus(self, ticket: Ticket) -> None:
         if ticket.in_doubt:
@@ -290,7 +304,7 @@ class Attempt:
     @contextmanager
     def _guarded(self, mask: Masker) -> Iterator[None]:
         """Connect, and decide what becomes of the job if the block does not see it to its end."""
-        self._site = self._target.open(self._log, mask)
+        self._site = self._open(mask)
         with background(self._site.aclose) as self._loop:
             try:
                 yield
@@ -312,15 +326,39 @@ class Attempt:
             if not self._loop.run(lambda: release(self._site)):
                 self._log.warning("The cluster's other nodes are left up. A retry starts it again.")
             return
-        elif arguments.is_bad_input(error) or isinstance(error, KeyboardInterrupt) or not self._may_retry:
-            why = "the task has stopped, and will not be retried"
+        elif arguments.is_bad_input(error) or isinstance(error, KeyboardInterrupt):
+            why = FOR_GOOD
         else:
-            why = reason_to_cancel(self._task, self._log)
+            why = reason_for_a_worker(self._task, self._log, self._is_the_last_try)
         if why:
             launching = self._ticket is None and self._operator.deferrable and not self._target.down
             self._cancel(why, hurry=self._operator._killed or isinstance(error, KeyboardInterrupt) or launching)
         else:
             self._log.warning("The task has stopped. Its job is left running, for the next try to attach to.")
+            if getattr(self._operator, "retry_policy", None):  # which can still decide that there is no next try
+                self._operator.on_failure_callback = [self._cancel_after_all, *self._operator.on_failure_callback]
+
+    def _is_the_last_try(self) -> bool:
+        """A try that Airflow has given up on can be followed by one more, whose start deletes the record."""
+        if self._may_retry or not self._is_recorded:
+            return not self._may_retry
+        try:
+            record = state.xcom_get(self._task, RECORD_KEY)
+        except Exception:
+            return False
+        return bool(record) and record.get("owner", {}).get("try_number") in (None, self._ti.try_number)
+
+    def _cancel_after_all(self, context: Context) -> None:
+        self._site = self._target.open(self._log, self._site.mask, True)
+        self._launcher = self._launcher and self._new_launcher(self._launcher.state)
+        with background(self._site.aclose) as self._loop:
+            self._cancel(FOR_GOOD, hurry=True)
+
+    def _open(self, mask: Masker) -> Site:
+        return self._persist(lambda: self._target.open(self._log, mask, bool(self._patience)), "read the connection")
+
+    def _persist(self, call: Callable[[], T], what: str) -> T:
+        return persist(call, what, self._patience, self._log, self._check_not_stopped)
 
     def _cancel(self, why: str, hurry: bool) -> None:
         limit = _KILL_TIME if hurry else _settings.retry_timeout()
@@ -335,13 +373,21 @@ class Attempt:
         self._check_not_stopped()
         return self._loop.run(work, check=self._check_not_stopped)
 
-    def _check_not_stopped(self) -> None:
+    def _check_input(self, error: Exception) -> None:
+        if arguments.is_bad_input(error):
+            raise error
+        self._check_not_stopped()
+
+    def _check_not_stopped(self, error: Exception | None = None) -> None:
         if self._operator._killed:
             raise _Stopped("Airflow stopped the task.")
 
     @cached_property
     def _work(self) -> Work:
-        return self._operator._work(self._context)
+        work = self._operator._work(self._context)
+        if (more := secrets_in(self._operator._lookups, self._context)) is None or work.references is None:
+            return replace(work, references=None)
+        return replace(work, secrets=[*work.secrets, *more.values()], references=[*work.references, *more])
 
     @cached_property
     def _target(self) -> Target:
@@ -355,5 +401,5 @@ class Attempt:
     def _may_retry(self) -> bool:
         return bool(self._ti.try_number <= self._ti.max_tries)
 
-    def _new_launcher(self, state: LaunchState | None = None) -> Launcher:
-        return Launcher(self._site, self._owner, _settings.retry_timeout(), state, bool(self._operator.deferrable))
+    def _new_launcher(self, launch: LaunchState | None = None) -> Launcher:
+        return Launcher(self._site, self._owner, _settings.retry_timeout(), launch, self._may_defer)

@@ -93,6 +93,12 @@ class JobOperatorBase(TextOperator):
         kwargs = next_kwargs or {}
         return Attempt(self, context).resume(kwargs.get("event"), kwargs.get("error"), kwargs.get("traceback"))
 
+    def _render_lookup(self, render: Callable[[], Any], context: Any) -> Any:
+        """Airflow renders again when the task resumes, and would fail it before any code of ours has seen the job."""
+        from airflow_sky._outage import patience_of, persist
+
+        return persist(render, "render the task's templates", patience_of(context.get("ti")), self.log)
+
     def on_kill(self) -> None:
         # This runs in a signal handler, where a call to Airflow can deadlock. The waiting thread acts on the flag.
         self._killed = True

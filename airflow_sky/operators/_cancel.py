@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 
 class SkyCancelOperator(WhoOperator):
-    """Cancels jobs, waits until they have stopped, and returns their ids. Give exactly one of the first three.
+    """Cancels jobs, waits until they have stopped, and returns their ids. Give one of the first three.
 
     :param job_id: An id, a list of ids, or the dict that a job operator returned. An empty list cancels nothing.
     :param job_name: The exact name of live jobs. If several users have one, nothing is cancelled.
-    :param sky_pool: A pool, all of whose live jobs are cancelled.
+    :param sky_pool: A pool, all of whose live jobs are cancelled. It is ignored beside an id or a name.
     :param cluster: On a ``skypilot`` connection, means this cluster's jobs in place of managed jobs.
     :param managed: On a ``skylet`` connection, means managed jobs in place of its cluster's.
     :param workspace: Where a name or a pool is looked for. With none, every workspace that the user may see.
@@ -46,7 +46,7 @@ class SkyCancelOperator(WhoOperator):
         self.cluster = cluster
         self.managed = managed
         # An id from a task that pushed none arrives as None. It must not hand the choice to a pool in default_args.
-        self._given = sum(value is not None for value in (job_id, job_name, sky_pool))
+        self._named = sum(value is not None for value in (job_id, job_name))
 
     def execute(self, context: Context) -> list[int]:
         from airflow_sky import _settings
@@ -54,9 +54,9 @@ class SkyCancelOperator(WhoOperator):
         from airflow_sky.operators._which import selection_of, target_of
 
         with arguments.no_retry_on_bad_input():
-            if self._given != 1:
+            if self._named > 1 or not (self._named or self.sky_pool is not None):
                 raise SkyConfigError("Give exactly one of job_id, job_name and sky_pool.")
-            selection = selection_of(self.job_id, self.job_name, sky_pool=self.sky_pool)
+            selection = selection_of(self.job_id, self.job_name, sky_pool=None if self._named else self.sky_pool)
             timeout = _settings.retry_timeout()
 
             async def cancel(site: Site) -> list[int]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from airflow_sky.hooks._target import Target
     from airflow_sky.jobs.owner import Owner
     from airflow_sky.jobs.site import Sender, Site
+    from airflow_sky.spec.function import Script
 
 
 class SkyJobOperator(WhatOperator, JobOperatorBase):
@@ -63,6 +64,6 @@ class SkyJobOperator(WhatOperator, JobOperatorBase):
 
         return what.work(sender, ranks)
 
-    def _run_script(self, context: Context) -> str | None:
+    def _run_script(self, context: Context) -> Script | None:
         """What to run in place of the task's own ``run``."""
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_sky.compat import BaseOperatorLink, TaskKey, xcom_get
+from airflow_sky.compat import BaseOperatorLink, TaskKey
 
 LINK_KEY = "_sky_link"
 
@@ -21,4 +21,6 @@ class SkyJobLink(BaseOperatorLink):
         return LINK_KEY
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
+        from airflow_sky.compat.state import xcom_get
+
         return str(xcom_get(TaskKey.of(ti_key), LINK_KEY) or "")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_sky import _arguments as arguments
-from airflow_sky._secrets import check_secrets
+from airflow_sky._secrets import are_for_kubernetes, check_secrets, is_template, looks_something_up
 from airflow_sky.compat import BaseOperator
 
 if TYPE_CHECKING:
@@ -15,11 +16,25 @@ if TYPE_CHECKING:
 
 
 class TextOperator(BaseOperator):
-    def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
+    _lookups: tuple[tuple[str, str], ...] = ()  # the templates that read a Variable or a connection, and their text
+
+    def render_template(self, content: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
         """Text that holds no template stays as typed. Jinja would change its line ends, and choke on ``${#a}``."""
-        if isinstance(content, str) and "{{" not in content and "{%" not in content:
+        if isinstance(content, str) and not is_template(content, self.get_dag()):
             return content
-        return super().render_template(content, *args, **kwargs)
+        render = functools.partial(super().render_template, content, context, *args, **kwargs)
+        if isinstance(content, str) and looks_something_up(content):
+            self._note_lookups(content, rendered := self._render_lookup(render, context))
+            return rendered
+        return render()
+
+    def _render_lookup(self, render: Callable[[], Any], context: Any) -> Any:
+        """Render a template that reads a Variable or a connection."""
+        return render()
+
+    def _note_lookups(self, template: str, rendered: Any) -> None:
+        if looks_something_up(template):
+            self._lookups = (*self._lookups, (template, str(rendered)))
 
 
 class WhoOperator(TextOperator):
@@ -92,6 +107,7 @@ class WhatOperator(WhoOperator):
         if isinstance(kwargs.get("resources"), Mapping):
             raise arguments.airflows_resources()
         super().__init__(**kwargs)
+        secrets = None if are_for_kubernetes(secrets) else secrets
         check_secrets(secrets)
         self.yaml_file = yaml_file
         self.spec = spec

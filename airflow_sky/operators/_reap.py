@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky import _arguments as arguments
-from airflow_sky.compat import task_state
 from airflow_sky.operators._mixins import WhoOperator
 
 if TYPE_CHECKING:
@@ -15,7 +14,8 @@ if TYPE_CHECKING:
 class SkyReapOperator(WhoOperator):
     """Lists this deployment's live jobs whose task instance has ended or cannot be found, as one dict each.
 
-    Jobs launched with ``wait_for_completion=False`` are left out, and so are those whose task may run again.
+    Jobs launched with ``wait_for_completion=False`` are left out, and so are those whose task may run again. A pool
+    that its DAG meant to take down, and that no run needs, is listed too.
 
     :param cancel: Also cancel those whose task instance has ended. It needs ``[skypilot] deployment``.
     :param workspace: Where to look. With none, every workspace that the user may see.
@@ -29,7 +29,8 @@ class SkyReapOperator(WhoOperator):
         self.cancel = cancel
 
     def execute(self, context: Context) -> list[dict[str, Any]]:
+        from airflow_sky.compat.state import from_a_task
         from airflow_sky.operators._reaper import reap
 
         with arguments.no_retry_on_bad_input():
-            return reap(self._where(conn_type=None), arguments.flag("cancel", self.cancel), task_state, self.log)
+            return reap(self._where(conn_type=None), arguments.flag("cancel", self.cancel), from_a_task(), self.log)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from airflow_sky import _settings
+from airflow_sky._outage import reason
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import Row
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey
+from airflow_sky.compat.state import Database
 from airflow_sky.errors import SkyConfigError, SkyRequestError, SkyTimeoutError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.background import Background, background
@@ -19,11 +20,13 @@ from airflow_sky.jobs.cluster import ClusterSite, LostNode, goes_with_its_task
 from airflow_sky.jobs.managed import ManagedSite
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.pools import take_down
 from airflow_sky.jobs.reap import Orphan, last_launch, orphans
 from airflow_sky.jobs.site import Site
+from airflow_sky.operators._pool_users import APPLYING, LEFT, PoolUsers
 
 
-def reap(target: Target, cancel: bool, task_state: Callable[[TaskKey], str | None], log: Log) -> list[dict[str, Any]]:
+def reap(target: Target, cancel: bool, airflow: Database, log: Log) -> list[dict[str, Any]]:
     if cancel and not _settings.deployment():
         raise SkyConfigError(
             "The reaper cancels nothing while [skypilot] deployment is unset, as it could not tell this Airflow's jobs "
@@ -31,11 +34,13 @@ def reap(target: Target, cancel: bool, task_state: Callable[[TaskKey], str | Non
         )
     server = target.open(log, Masker())
     with background(server.aclose) as loop:
-        reaper = _Reaper(loop, cancel, task_state, log)
+        reaper = _Reaper(loop, cancel, airflow, log)
         found = reaper.sweep(server)
         if isinstance(server, ManagedSite):
             for record in loop.run(server.client.clusters_launched_by_us):
                 found += reaper.sweep_cluster(ClusterSite(server.client, record["name"]), record)
+            for pool in loop.run(lambda: server.client.pool_status(None)):
+                found += reaper.sweep_pool(server, pool) if pool["spec_hash"] else []
     if reaper.unconfirmed:
         raise reaper.unconfirmed
     return found
@@ -45,7 +50,7 @@ def reap(target: Target, cancel: bool, task_state: Callable[[TaskKey], str | Non
 class _Reaper:
     loop: Background
     cancel: bool
-    task_state: Callable[[TaskKey], str | None]
+    airflow: Database
     log: Log
     unconfirmed: SkyTimeoutError | None = None
 
@@ -74,6 +79,25 @@ class _Reaper:
             self.log.warning("%s", error)
         return self._sweep_machines(site, "INIT")
 
+    def sweep_pool(self, site: ManagedSite, pool: Row) -> list[dict[str, Any]]:
+        """Find a pool that was to be taken down by a run that has failed, timed out or been deleted."""
+        name, users = pool["name"], PoolUsers(self.airflow, str(site), pool["name"], self.log)
+        try:
+            uses = users.uses()
+            is_ours = any(use.spec_hash == pool["spec_hash"] or use.state == APPLYING for use in uses)
+            if not (is_ours and any(use.temporary for use in uses)):
+                return []
+            if any(self.airflow.run_is_live(*use.run) for use in uses if use.state != LEFT) or users.uses() != uses:
+                return []
+            self.log.warning("Pool %s is %s, and no run needs it any more.", name, pool["status"])
+            if down := self.cancel and not self.loop.run(lambda: take_down(site, name, False, lambda job: False)):
+                users.forget(uses)
+        except Exception as error:
+            self.log.warning("Pool %s is left as it is. %s", name, reason(error))
+            return []
+        last = uses[-1].task._asdict() | {"task_state": None, "cancelled": down, "cluster": None, "sky_pool": name}
+        return [{"job_id": None, "name": name, "status": pool["status"], **last}]
+
     def _sweep_machines(self, site: ClusterSite, status: str) -> list[dict[str, Any]]:
         now = self.loop.run(lambda: site.client.cluster(site.cluster))
         if not (now and now["status"] == status and (found := self._orphans(last_launch(now)))):
@@ -95,7 +119,7 @@ class _Reaper:
 
     def _state_of(self, owner: Owner) -> str | None:
         try:
-            return self.task_state(TaskKey(owner.dag_id, owner.run_id, owner.task_id, owner.map_index))
+            return self.airflow.task_state(TaskKey(owner.dag_id, owner.run_id, owner.task_id, owner.map_index))
         except Exception as error:
             self.log.warning("Airflow could not give the state of %s.%s: %r", owner.dag_id, owner.task_id, error)
             return None

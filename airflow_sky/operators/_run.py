@@ -53,6 +53,7 @@ def waiting_of(operator: Any, task: TaskKey, ranks: Callable[[], int]) -> Waitin
         execution_timeout=limit,
         deadline=None if limit is None else time.time() + limit,
         retry_timeout=_settings.retry_timeout(),
+        log_limit=_settings.log_limit(),
     )
 
 

@@ -12,7 +12,7 @@ import jinja2
 
 from airflow_sky import _arguments as arguments
 from airflow_sky._credentials import credential_masks, credentials_for
-from airflow_sky._secrets import is_reference, render_secrets, render_text
+from airflow_sky._secrets import is_reference, render_secrets, render_text, with_usual_delimiters
 from airflow_sky.client.masking import Masker
 from airflow_sky.compat import mask_secret
 from airflow_sky.errors import SkyConfigError, SkyError
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from airflow_sky.compat import Context
     from airflow_sky.jobs.owner import Owner
     from airflow_sky.jobs.site import Sender, Site
+    from airflow_sky.spec.function import Script
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,15 @@ def read_what(
     context: Context,
     *,
     resources: Mapping[str, Any] | None = None,
-    run: str | None = None,
+    run: Script | None = None,
     pool: bool = False,
     expects_result: bool = False,
 ) -> What:
     """With ``run``, a file or a spec is optional. A pool outlives the run that applies it, so is not told of it."""
     if task.resources is not None:  # a mapped task's are out of reach when the DAG is parsed
         raise arguments.airflows_resources()
-    templates, conn_ids = task.secrets or {}, dict(arguments.mapping("credentials", task.credentials))
+    templates = {name: with_usual_delimiters(value, task.dag) for name, value in (task.secrets or {}).items()}
+    conn_ids = dict(arguments.mapping("credentials", task.credentials))
     secrets = render_secrets(templates, lambda template: render_text(template, context))
     cloud = credentials_for(conn_ids)
     overrides = Overrides(
@@ -62,7 +64,7 @@ def read_what(
         resources={**arguments.mapping("sky_resources", task.sky_resources), **(resources or {})},
         num_nodes=None if task.num_nodes is None else arguments.whole_number("num_nodes", task.num_nodes),
         prelude=cloud.prelude,
-        run=run,
+        run=run.text if run else None,
         run_envs={} if pool else run_variables(context),
     )
     render = functools.partial(_render, task, context) if task.render_yaml else None
@@ -86,18 +88,19 @@ def read_what(
     masks = [*spec.secrets, *credential_masks(conn_ids)]
     for secret in Masker(masks).values:
         mask_secret(secret)
-    return What(
-        replace(spec, expects_result=expects_result), masks, None if literal else list(references.values()), conn_ids
-    )
+    spec = replace(spec, expects_result=expects_result, function=run.call if run else None)
+    return What(spec, masks, None if literal else list(references.values()), conn_ids)
 
 
 def _render(task: Any, context: Context, text: str, origin: str) -> str:
     environment = task.dag.get_template_env(force_sandboxed=True).overlay(keep_trailing_newline=True)
     try:
-        return str(environment.from_string(text).render(context))
+        rendered = str(environment.from_string(text).render(context))
     except jinja2.TemplateError as error:
         frames = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"]
         line = getattr(error, "lineno", None) or (frames[-1] if frames else 1)
         raise SkyConfigError(f"{origin}, line {line}: the template cannot be rendered: {error.message}.") from None
     except Exception as error:  # such as a Variable that cannot be read just now
         raise SkyError(f"{origin} could not be rendered: {type(error).__name__}: {error}") from None
+    task._note_lookups(text, rendered)
+    return rendered

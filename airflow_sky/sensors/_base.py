@@ -16,6 +16,7 @@ from airflow_sky.compat import (
     PokeReturnValue,
     TaskKey,
 )
+from airflow_sky.errors import SkyError, _MissingConnectionError
 from airflow_sky.operators._base import DEFAULT_DEFERRABLE
 from airflow_sky.operators._mixins import WhoOperator
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from airflow_sky.hooks._target import Target
     from airflow_sky.jobs.goals import Goal, Verdict
     from airflow_sky.jobs.selection import Selection
+    from airflow_sky.jobs.site import Site
+    from airflow_sky.triggers._sensor import SensorTrigger
 
 # How long one poke may try. One that will give up its worker does not ride out an outage there.
 _SHORTEST_POKE, _LONGEST_POKE = 10.0, 120.0
@@ -38,7 +41,7 @@ class SensorBase(WhoOperator, BaseSensorOperator):
         super().__init__(**kwargs)
         self.deferrable = deferrable
         self._deadline: float | None = None
-        self._kept = False
+        self._kept = self._has_poked = False
 
     def execute(self, context: Context) -> Any:
         self._deadline = time.time() + self.timeout
@@ -50,37 +53,80 @@ class SensorBase(WhoOperator, BaseSensorOperator):
             return super().resume_execution(next_method, next_kwargs, context)
 
     def poke(self, context: Context) -> bool | PokeReturnValue:
-        from dataclasses import asdict
-
         from airflow_sky.jobs.sense import sense
-        from airflow_sky.triggers._events import backstop
-        from airflow_sky.triggers._sensor import SensorTrigger
 
         target, selection, goal = self._question()
         if selection.job_ids == []:
             raise AirflowSkipException("job_id is an empty list, so there is nothing to wait for.")
         if selection.pool is None and not self._kept:
             self._keep(context, {})
-        deadline, interval = self._deadline or time.time() + self.timeout, max(self.poke_interval, 0.1)
+        deadline = self._deadline or time.time() + self.timeout
         patience = max(_SHORTEST_POKE, deadline - time.time())
         if self.deferrable or self.reschedule:
             patience = min(patience, _LONGEST_POKE)
-        verdict = target.run(lambda site: sense(site, selection, goal).wait(interval, patience, once=True), self.log)
+
+        async def look(site: Site) -> Verdict | None:
+            return await sense(site, selection, goal).wait(self._interval, patience, once=True)
+
+        try:
+            verdict = target.run(look, self.log, has_worked=self._has_poked)
+        except _MissingConnectionError as error:
+            if not self._has_poked:
+                raise
+            self.log.warning("The connection could not be read just now. %s", error)
+            return False
+        self._has_poked = True
         if verdict:
             return PokeReturnValue(True, self._conclude(verdict, context))
         if self.deferrable:
-            trigger = SensorTrigger(asdict(target), asdict(selection), asdict(goal), interval, deadline)
-            self.defer(trigger=trigger, method_name="_resume", timeout=backstop(deadline))
+            self._defer_until(deadline)
         return False
+
+    def _defer_until(self, deadline: float) -> None:
+        from airflow_sky.triggers._events import backstop
+
+        self.defer(trigger=self._trigger(deadline), method_name="_resume", timeout=backstop(deadline))
+
+    def _trigger(self, deadline: float) -> SensorTrigger:
+        from dataclasses import asdict
+
+        from airflow_sky.triggers._sensor import SensorTrigger
+
+        target, selection, goal = map(asdict, self._question())  # type: ignore[arg-type]
+        return SensorTrigger(target, selection, goal, self._interval, deadline, self.silent_fail)
 
     def _resume(self, context: Context, event: Mapping[str, Any]) -> Any:
         from airflow_sky.jobs.goals import Verdict
         from airflow_sky.triggers._events import raise_any_error, restore
 
-        raise_any_error(event)
-        if event["verdict"] is None:
+        try:
+            if event.get("unwatched"):
+                verdict = self._wait_here(event["message"], event["deadline"])
+            else:
+                raise_any_error(event)
+                verdict = event["verdict"] and restore(Verdict, event["verdict"])
+        except SkyError as error:
+            if self.never_fail:
+                raise AirflowSkipException(f"Skipping, as the sensor has never_fail. {error}") from error
+            raise
+        if verdict is None:
             raise AirflowSensorTimeout(f"The sensor has timed out after {self.timeout:g} s.")
-        return self._conclude(restore(Verdict, event["verdict"]), context)
+        return self._conclude(verdict, context)
+
+    def _wait_here(self, problem: str, deadline: float) -> Verdict | None:
+        """Go on without the triggerer, unless its trouble with the connection was everyone's."""
+        from airflow_sky._outage import await_connection
+
+        self.log.warning("%s", problem)
+        target = self._question()[0]
+        if await_connection(target, max(1.0, deadline - time.time()), self.log):
+            self._defer_until(deadline)
+        self.log.info("The sensor waits on its worker.")
+        return target.run(self._trigger(deadline).wait, self.log, has_worked=True)
+
+    @property
+    def _interval(self) -> float:
+        return max(self.poke_interval, 0.1)
 
     def _conclude(self, verdict: Verdict, context: Context) -> Any:
         from airflow_sky.jobs.goals import PASSED, SKIPPED

@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.call import START, compile_function
@@ -20,7 +20,12 @@ _MODULES = ("__init__.py", "call.py", "packages.py", "values.py")
 _ALWAYS_DEFINED = ("__name__", "__annotations__")
 
 
-def script(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], requirements: str) -> str:
+class Script(NamedTuple):
+    text: str
+    call: str  # what it runs, less where the function is written and less our own code
+
+
+def script(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], requirements: str) -> Script:
     """A script that needs only Python. It uses neither `trap` nor `exit`, which would undo what is put around it."""
     source, line = _source(function)
     _check_names(function, source, line)
@@ -30,7 +35,7 @@ def script(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], requir
         f"_airflow_sky/{name}": resources.files("airflow_sky.remote").joinpath(name).read_text() for name in _MODULES
     }
     files["call.json"] = json.dumps(call) + "\n"  # one line, so that nothing in it can end the here-document
-    return "\n".join(
+    text = "\n".join(
         [
             '_sky_call=$(mktemp -d); mkdir "$_sky_call/_airflow_sky"',
             *(f"cat > \"$_sky_call/{name}\" <<'END_OF_FILE'\n{text}END_OF_FILE" for name, text in files.items()),
@@ -38,6 +43,7 @@ def script(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], requir
             '_sky_code=$?; rm -rf "$_sky_call"; (exit $_sky_code)\n',
         ]
     )
+    return Script(text, json.dumps({key: value for key, value in call.items() if key not in ("file", "line")}))
 
 
 def _source(function: Any) -> tuple[str, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ Document = dict[str, Any]
 
 # Ray's driver waits only half a second for a job's last lines, and a result is often the very last.
 _LINGER = "\n\n{ _sky_code=$?; set +x; } 2>/dev/null; sleep 2; (exit $_sky_code)\n"
+_OF_FUNCTION = "fn-"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Spec:
     name: str | None = None  # the header's, which the job does not keep
     run_envs: frozenset[str] = frozenset()  # the envs that describe the Airflow run, some of which differ between tries
     expects_result: bool = False
+    function: str | None = None  # the call that `run` makes, which stands for it in the digest
 
     @property
     def secrets(self) -> list[str]:
@@ -42,7 +44,9 @@ class Spec:
         for task in self.tasks:
             envs = {name: value for name, value in task.get("envs", {}).items() if name not in self.run_envs}
             tasks.append(task | {"envs": envs, "secrets": sorted(secrets_of(task)), "file_mounts_mapping": None})
-        return hashlib.sha256(_dump([self.header, *tasks]).encode()).hexdigest()[:12]
+        tasks = [task | {"run": self.function} for task in tasks] if self.function else tasks
+        digest = hashlib.sha256(_dump([self.header, *tasks]).encode()).hexdigest()[:12]
+        return _OF_FUNCTION + digest if self.function else digest
 
     def completed(self, refs: Mapping[str, frozenset[str] | None], server_url: str | None = None) -> Spec:
         """Add what is sent and does not count in the digest. ``refs`` are by repository URL."""
@@ -59,12 +63,21 @@ class Spec:
             tasks.append(task | {"envs": envs} if envs else task)
         return replace(self, tasks=tasks)
 
-    def hidden(self) -> Spec:
-        def hide(task: Document) -> Document:
-            secrets = {name: None if value is None else "***" for name, value in secrets_of(task).items()}
-            return task | {"secrets": secrets} if secrets else task
+    def hidden(self, mask: Callable[[str], str]) -> Spec:
+        """Hide the secrets, and ``mask`` every other text before YAML quotes and folds it."""
 
-        return replace(self, tasks=[hide(task) for task in self.tasks])
+        def masked(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {masked(key): masked(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [masked(item) for item in value]
+            return value if mask(str(value)) == str(value) else mask(str(value))
+
+        def hide(task: Document) -> Any:
+            secrets = {name: None if value is None else "***" for name, value in secrets_of(task).items()}
+            return masked(task | {"secrets": secrets} if secrets else task)
+
+        return replace(self, header=masked(self.header), tasks=[hide(task) for task in self.tasks])
 
     def to_yaml(self, name: str, metadata: Mapping[str, str]) -> str:
         """The text of a launch. Only a header names a job, and any key that it does not expect makes it a task."""
@@ -91,6 +104,11 @@ class Spec:
     @staticmethod
     def to_pool_yaml(pool: Document, digest: str) -> str:
         return _dump([pool | {"_metadata": {**pool.get("_metadata", {}), "airflow_sky_pool": f"1-{digest}"}}])
+
+
+def same_digest(stored: str, ours: str) -> bool:
+    """Release 0.1.0 hashed a function's file and line too, so its digests cannot show that one has changed."""
+    return stored == ours or (ours.startswith(_OF_FUNCTION) and not stored.startswith(_OF_FUNCTION))
 
 
 def secrets_of(task: Document) -> Mapping[str, str | None]:

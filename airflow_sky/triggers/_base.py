@@ -13,16 +13,19 @@ from typing import Any
 import anyio
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_sky._policy import CLEARED, reason_to_cancel
+from airflow_sky import _settings
+from airflow_sky._policy import CLEARED, reason_for_a_trigger
 from airflow_sky._secrets import masker_for
 from airflow_sky.client.masking import Masker
-from airflow_sky.compat import TRIGGERS_HAVE_ON_KILL, TaskKey, ask_airflow, mask_secret
+from airflow_sky.compat import TRIGGERS_HAVE_ON_KILL, TaskKey, mask_secret
+from airflow_sky.compat.triggerer import ask_airflow, log_backlog
 from airflow_sky.errors import SkyError
 from airflow_sky.hooks._target import Target
-from airflow_sky.jobs.shared import shared
+from airflow_sky.jobs.output import Ration
+from airflow_sky.jobs.shared import shared, shared_ration
 from airflow_sky.jobs.site import Site
 from airflow_sky.jobs.watch import Waiting
-from airflow_sky.triggers._events import error_event, let_the_worker_go, restore
+from airflow_sky.triggers._events import connect, error_event, let_the_worker_go, restore
 
 _cancelling: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
@@ -49,15 +52,18 @@ class TryTrigger(BaseTrigger):
         BaseTrigger.__init__(self)
         self._target, self._waiting = restore(Target, target), restore(Waiting, waiting)
         self._secrets, self._credentials, self._fired = secrets, credentials or {}, False
-        self._mask = Masker()  # for what SkyPilot says while the job is stopped
+        self._mask = Masker()  # for what SkyPilot says while the job's secrets are not known
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         began = anyio.current_time()
         try:
-            event = await self._watch()
+            site, mask = await connect(self._connect, self.log)
+            async with shared(site) as site:
+                event = await self._watch(site, mask)
         except SkyError as error:
             event = error_event(error)
         await let_the_worker_go(self, began)
+        await self._ration.budget.drain()
         self._firing()
         yield TriggerEvent(event)
 
@@ -75,8 +81,8 @@ class TryTrigger(BaseTrigger):
         if not TRIGGERS_HAVE_ON_KILL and not self._fired:
             await self.on_kill()
 
-    async def _watch(self) -> dict[str, Any]:
-        """Wait, and return the event."""
+    async def _watch(self, site: Site, mask: Masker | None) -> dict[str, Any]:
+        """Wait, and return the event. With no ``mask``, the job's secrets are not known here."""
         raise NotImplementedError
 
     async def _stop(self, site: Site, why: str, keep_cluster: bool) -> None:
@@ -99,6 +105,10 @@ class TryTrigger(BaseTrigger):
         return self._waiting.deadline or math.inf
 
     @property
+    def _ration(self) -> Ration:
+        return shared_ration(_settings.live_logs(), log_backlog)
+
+    @property
     def _task(self) -> TaskKey | None:
         ti = getattr(self, "task_instance", None)  # `airflow dags test` gives none
         return TaskKey.of(ti) if ti else None
@@ -116,24 +126,20 @@ class TryTrigger(BaseTrigger):
             if time.time() >= self._deadline:
                 why: str | None = "it ran out of time"
             else:
-                why = self._task and await ask_airflow(reason_to_cancel, self._task, self.log)
+                why = self._task and await ask_airflow(reason_for_a_trigger, self._task, self.log)
             if why:
-                async with self._open(self._mask) as site:
+                async with shared(await ask_airflow(self._target.open, self.log, self._mask, True)) as site:
                     await self._stop(site, why, keep_cluster=why == CLEARED)  # the next try takes the cluster over
 
-    def _masker(self) -> Masker | None:
-        if self._secrets is None:
-            return None
+    def _connect(self) -> tuple[Site, Masker | None]:
+        mask, problem = None, None
         try:
-            mask = masker_for(self._secrets, self._credentials)
+            mask = None if self._secrets is None else masker_for(self._secrets, self._credentials)
         except Exception as error:
-            self.log.warning("The job's secrets cannot be read here (%s), so its log comes at the end.", type(error))
-            return None
-        for value in mask.values:
+            problem = type(error).__name__
+        site = self._target.open(self.log, mask or self._mask, True)
+        if problem:
+            self.log.warning("The job's secrets cannot be read here (%s), so its log comes at the end.", problem)
+        for value in mask.values if mask else ():
             mask_secret(value)
-        return mask
-
-    @contextlib.asynccontextmanager
-    async def _open(self, mask: Masker) -> AsyncIterator[Site]:
-        async with shared(await ask_airflow(self._target.open, self.log, mask)) as site:
-            yield site
+        return site, mask

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import anyio
 
 from airflow_sky import errors
+from airflow_sky._arguments import is_bad_input
+from airflow_sky._outage import FIRST_PAUSE, LONGEST_PAUSE, reason
+from airflow_sky.client.retry import Log
+from airflow_sky.compat.triggerer import ask_airflow
 from airflow_sky.jobs.cluster import LostNode
 from airflow_sky.jobs.model import JobState, Stage
 from airflow_sky.jobs.outcome import Outcome
@@ -19,6 +23,11 @@ from airflow_sky.jobs.result import Results
 T = TypeVar("T")
 
 _SOONEST_EVENT = 8.0
+_CONNECT_TIME = 90.0
+
+
+class Unwatched(errors.SkyUnavailableError):
+    """The triggerer cannot read the connection. A worker may: only it sees a team's own, for one."""
 
 
 def backstop(deadline: float) -> timedelta:
@@ -54,7 +63,29 @@ def restore_job(stored: Mapping[str, Any]) -> JobState:
 
 def error_event(error: errors.SkyError) -> dict[str, Any]:
     public = next(cls.__name__ for cls in type(error).__mro__ if cls.__name__ in errors.__all__)
-    return {"error": public, "message": str(error), **({"lost_node": True} if isinstance(error, LostNode) else {})}
+    marks = {
+        mark: True for mark, kind in (("lost_node", LostNode), ("unwatched", Unwatched)) if isinstance(error, kind)
+    }
+    return {"error": public, "message": str(error), **marks}
+
+
+async def connect(call: Callable[[], T], log: Log) -> T:
+    """Make a trigger's first call to Airflow, again and again for a while. Raises `Unwatched` if it does not work."""
+    give_up_at, pause = anyio.current_time() + _CONNECT_TIME, FIRST_PAUSE
+    while True:
+        try:
+            return await ask_airflow(call)
+        except Exception as error:
+            if is_bad_input(error) or anyio.current_time() >= give_up_at:
+                raise Unwatched(f"The triggerer cannot use the connection. {reason(error)}") from None
+            log.warning("Could not read the connection. The job is left as it is. %s", reason(error))
+        await anyio.sleep(pause)
+        pause = min(2 * pause, LONGEST_PAUSE)
+
+
+def is_unwatched(event: Mapping[str, Any]) -> bool:
+    """Whether a trigger has given up for want of a connection. Release 0.1.0 did that with these errors."""
+    return bool(event.get("unwatched")) or event.get("error") in ("SkyAuthError", "SkyConfigError")
 
 
 def raise_any_error(event: Mapping[str, Any]) -> None:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import time
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NoReturn
 
-from airflow_sky import _settings
+import anyio
+
 from airflow_sky.client.masking import Masker, Withholder
-from airflow_sky.compat import ask_airflow, xcom_get, xcom_set
-from airflow_sky.jobs.attempts import Cursor
+from airflow_sky.compat import TaskKey, state
+from airflow_sky.compat.triggerer import ask_airflow, log_outlives_the_triggerer
+from airflow_sky.jobs.attempts import Cursor, recoveries_in
 from airflow_sky.jobs.outcome import Outcome
-from airflow_sky.jobs.shared import shared_ration
+from airflow_sky.jobs.output import Ration
 from airflow_sky.jobs.site import Site, Ticket
 from airflow_sky.jobs.stop import stop
 from airflow_sky.jobs.watch import beside, see_through
@@ -56,45 +59,61 @@ class JobTrigger(TryTrigger):
     def _key(self) -> tuple[str, float]:
         return self._ticket.name, self._ticket.launched_at
 
-    async def _watch(self) -> dict[str, Any]:
-        mask = await ask_airflow(self._masker)
-        async with self._open(mask or Masker()) as site:
-            if mask is None:
-                site.mask, quiet = Withholder(), replace(self._waiting, logs="off")
-                return {"outcome": asdict(await see_through(site, self._ticket, quiet, {})), "unread": True}
-            live = self._waiting.logs == "live"
-            cursor = await self._load_cursor() if live else {}
-            ration = None if self._target.conn_type == "skylet" else shared_ration(_settings.live_logs())
-            async with beside(self._keep(cursor) if live else None, self.log):
-                return await self._event(await see_through(site, self._ticket, self._waiting, cursor, ration))
+    async def _watch(self, site: Site, mask: Masker | None) -> dict[str, Any]:
+        if mask is None:
+            site.mask, quiet = Withholder(), replace(self._waiting, logs="off")
+            return {"outcome": asdict(await see_through(site, self._ticket, quiet, {})), "unread": True}
+        cursor = await self._load_cursor() if self._waiting.logs == "live" else {}
+        ration = Ration(self._ration.budget) if self._target.conn_type == "skylet" else self._ration
+        with anyio.CancelScope() as watching:
+            async with beside(self._keep_the_log_safe(cursor, watching), self.log):
+                return await self._event(await see_through(site, self._ticket, self._waiting, cursor, ration), cursor)
+        return {"again": True, "cursor": cursor}
 
-    async def _event(self, outcome: Outcome) -> dict[str, Any]:
+    async def _event(self, outcome: Outcome, cursor: Cursor) -> dict[str, Any]:
         """Airflow writes an event into the task's log, so results go by XCom."""
-        if self._task and any(outcome.results.texts):
+        bare = replace(outcome, results=replace(outcome.results, texts=[]))
+        if outcome.log_is_left:
+            return {"outcome": asdict(bare), "unread": True, "cursor": cursor}
+        if (task := self._task) and any(outcome.results.texts):
             key = f"{RESULTS_KEY}_{self._ticket.send_id}"  # the trigger of a cleared try may still be running
             with contextlib.suppress(Exception):
-                await ask_airflow(xcom_set, self._task, key, outcome.results.texts)
-                bare = replace(outcome, results=replace(outcome.results, texts=[]))
+                await ask_airflow(lambda: state.xcom_set(task, key, outcome.results.texts, in_backend=True))
                 return {"outcome": asdict(bare), "results_key": key}
         return {"outcome": asdict(outcome)}
 
     async def _load_cursor(self) -> Cursor:
-        if self._key in _begun:
+        if self._key in _begun and log_outlives_the_triggerer():
             return {}
         _begun.add(self._key)
         try:
-            return dict((self._task and await ask_airflow(xcom_get, self._task, CURSOR_KEY)) or {})
+            return dict((self._task and await ask_airflow(state.xcom_get, self._task, CURSOR_KEY)) or {})
         except Exception as error:
             self.log.warning("Lines of the job's log may repeat, as our place in it could not be read: %r", error)
             return {}
 
-    async def _keep(self, cursor: Cursor) -> None:
-        """Save our place in the log for the trigger that takes over. It trails the log, so no line is lost."""
+    async def _keep_the_log_safe(self, cursor: Cursor, watching: anyio.CancelScope) -> None:
+        """See that a trigger which takes over from this one loses no line."""
+        if not (self._task and self._waiting.logs == "live"):
+            return
+        if log_outlives_the_triggerer():
+            await self._save(self._task, cursor)
+        # The next trigger reads the log again from where this one began. After a recovery, SkyPilot no longer has
+        # that log, so the trigger ends, and Airflow uploads what it has shown.
+        before = recoveries_in(cursor)
+        while recoveries_in(cursor) <= before or time.time() >= self._deadline:
+            await asyncio.sleep(_SAVE_INTERVAL)
+        self.log.info("The job has recovered. The task defers again, so that Airflow uploads the log so far.")
+        watching.cancel()
+
+    async def _save(self, task: TaskKey, cursor: Cursor) -> NoReturn:
+        """Save our place in the log. It trails what Airflow has written."""
         saved = copy.deepcopy(cursor)
-        while self._task:
+        while True:
             await asyncio.sleep(_SAVE_INTERVAL)
             if cursor != saved:
                 with contextlib.suppress(Exception):  # the worst that follows is that lines repeat
                     place = copy.deepcopy(cursor)
-                    await ask_airflow(xcom_set, self._task, CURSOR_KEY, place)
+                    await self._ration.budget.drain()
+                    await ask_airflow(state.xcom_set, task, CURSOR_KEY, place)
                     saved = place

@@ -11,9 +11,8 @@ from typing import Any
 import anyio
 
 from airflow_sky import _settings
-from airflow_sky.client.masking import Withholder
+from airflow_sky.client.masking import Masker, Withholder
 from airflow_sky.client.replies import RequestLost
-from airflow_sky.compat import ask_airflow
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyRequestError
 from airflow_sky.jobs.launch import Launcher, LaunchState
 from airflow_sky.jobs.owner import Owner
@@ -54,14 +53,12 @@ class LaunchTrigger(TryTrigger):
     def _deadline(self) -> float:
         return min(super()._deadline, self._launch.deadline or math.inf)
 
-    async def _watch(self) -> dict[str, Any]:
-        known = await ask_airflow(self._masker)
-        self._mask = known or Withholder()
-        async with self._open(self._mask) as site:
-            with anyio.move_on_after(self._deadline - time.time() + 0.1):
-                pace = Timer(self._waiting.poll_interval)
-                await patiently(lambda: self._await_launches(site), self._waiting, site.log, pace, may_be_slow=True)
-                return {"launched": True}
+    async def _watch(self, site: Site, mask: Masker | None) -> dict[str, Any]:
+        self._mask = mask or self._mask
+        with anyio.move_on_after(self._deadline - time.time() + 0.1):
+            pace = Timer(self._waiting.poll_interval)
+            await patiently(lambda: self._await_launches(site), self._waiting, site.log, pace, may_be_slow=True)
+            return {"launched": True}
         if not self._target.down:  # the task cannot stay until there is a job to cancel
             self._start_cancelling()
         return {"launched": False}

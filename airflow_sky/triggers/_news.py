@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import ControllerIdle
-from airflow_sky.compat import ask_airflow, asset_stores
+from airflow_sky.compat.triggerer import ask_airflow, asset_stores
 from airflow_sky.errors import SkyError
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.feed import Feed, Mark

@@ -11,27 +11,37 @@ import anyio
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_sky.client.masking import Masker
-from airflow_sky.compat import ask_airflow
 from airflow_sky.errors import SkyError
 from airflow_sky.hooks._target import Target
-from airflow_sky.jobs.goals import Goal
+from airflow_sky.jobs.goals import Goal, Verdict
 from airflow_sky.jobs.selection import Selection
 from airflow_sky.jobs.sense import sense
 from airflow_sky.jobs.shared import shared
-from airflow_sky.triggers._events import error_event, let_the_worker_go, restore
+from airflow_sky.jobs.site import Site
+from airflow_sky.triggers._events import connect, error_event, let_the_worker_go, restore
 
 _LAST_LOOK = 10.0  # a trigger that starts after its deadline still looks
 
 
 class SensorTrigger(BaseTrigger):
-    """Fires with a verdict, or with none once ``deadline``, in seconds since the epoch, has passed."""
+    """Fires with a verdict, or with none once ``deadline``, in seconds since the epoch, has passed.
+
+    If ``silent``, an error is logged, and the wait goes on.
+    """
 
     def __init__(
-        self, target: dict[str, Any], selection: dict[str, Any], goal: dict[str, Any], interval: float, deadline: float
+        self,
+        target: dict[str, Any],
+        selection: dict[str, Any],
+        goal: dict[str, Any],
+        interval: float,
+        deadline: float,
+        silent: bool = False,
     ) -> None:
         BaseTrigger.__init__(self)
         self._target, self._selection = restore(Target, target), restore(Selection, selection)
         self._goal, self._interval, self._deadline = restore(Goal, goal), interval, deadline
+        self._silent = silent
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return "airflow_sky.triggers._sensor.SensorTrigger", {
@@ -40,17 +50,31 @@ class SensorTrigger(BaseTrigger):
             "goal": asdict(self._goal),
             "interval": self._interval,
             "deadline": self._deadline,
+            "silent": self._silent,
         }
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         began = anyio.current_time()
         try:
-            async with shared(await ask_airflow(self._target.open, self.log, Masker())) as site:
-                left = self._deadline - time.time()
-                question = sense(site, self._selection, self._goal)
-                verdict = await question.wait(self._interval, left if left > 0 else _LAST_LOOK, once=left <= 0)
+            site = await connect(lambda: self._target.open(self.log, Masker(), True), self.log)
+            async with shared(site) as site:
+                verdict = await self.wait(site)
             event: dict[str, Any] = {"verdict": verdict and asdict(verdict)}
         except SkyError as error:
-            event = error_event(error)
+            event = error_event(error) | {"deadline": self._deadline}
         await let_the_worker_go(self, began)
         yield TriggerEvent(event)
+
+    async def wait(self, site: Site) -> Verdict | None:
+        while True:
+            left = self._deadline - time.time()
+            try:
+                question = sense(site, self._selection, self._goal)
+                return await question.wait(self._interval, left if left > 0 else _LAST_LOOK, once=left <= 0)
+            except SkyError as error:
+                if not self._silent:
+                    raise
+                site.log.warning("The sensor goes on, as it has silent_fail. %s", error)
+            if left <= 0:
+                return None
+            await anyio.sleep(min(left, self._interval))

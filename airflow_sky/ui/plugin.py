@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from airflow_sky.compat import HAS_UI_PLUGINS, AirflowPlugin, api_root_path
+from airflow_sky.compat import AIRFLOW_3, HAS_UI_PLUGINS, AirflowPlugin, api_root_path
 
 PREFIX = "/skypilot"
 
@@ -41,3 +41,4 @@ class SkyPlugin(AirflowPlugin):
     name = "skypilot"
     fastapi_apps = [{"name": "SkyPilot", "app": _Pages(), "url_prefix": PREFIX}] if HAS_UI_PLUGINS else []
     external_views = _views() if HAS_UI_PLUGINS else []
+    listeners = [importlib.import_module("airflow_sky._leftovers")] if AIRFLOW_3 else []

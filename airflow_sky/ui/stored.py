@@ -21,7 +21,7 @@ from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 from sqlalchemy import JSON, Text, cast, select, type_coerce
 
-from airflow_sky._record import RECORD_KEY
+from airflow_sky._record import RECORD_KEY, as_dict
 from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyError
 from airflow_sky.hooks import SkyHook
@@ -100,10 +100,14 @@ def sources(dag_id: str | None = None) -> list[Source]:
 def task(key: TaskKey) -> Task | None:
     columns = TaskInstance.custom_operator_name, TaskInstance.operator, TaskInstance.state, TaskInstance.try_number
     with create_session() as session:
-        found = session.execute(select(*columns).filter_by(**key._asdict())).first()
+        tries = select(*columns).filter_by(**key._asdict()).order_by(TaskInstance.try_number.desc())
+        found = session.execute(tries).first()
         rendered = session.scalar(select(Rendered.rendered_fields).filter_by(**key._asdict()))
-    record = _dict(xcom(key, RECORD_KEY))
-    return found and Task(key, found[0] or found[1] or "", found[2], found[3], _dict(rendered), record)
+    return found and Task(key, found[0] or found[1] or "", found[2], found[3], as_dict(rendered), record(key))
+
+
+def record(key: TaskKey) -> dict[str, Any]:
+    return as_dict(xcom(key, RECORD_KEY))
 
 
 def xcom(key: TaskKey, name: str) -> Any:
@@ -119,7 +123,8 @@ def task_states(runs: Collection[tuple[str, str]]) -> dict[TaskKey, tuple[str, d
         for start in range(0, len(wanted), _RUNS_AT_ONCE):
             dag_ids, run_ids = map(set, zip(*wanted[start : start + _RUNS_AT_ONCE], strict=True))
             query = select(ti.dag_id, ti.run_id, ti.task_id, ti.map_index, ti.state, ti.end_date)
-            for row in session.execute(query.where(ti.dag_id.in_(dag_ids), ti.run_id.in_(run_ids))):
+            query = query.where(ti.dag_id.in_(dag_ids), ti.run_id.in_(run_ids))
+            for row in session.execute(query.order_by(ti.try_number)):
                 found[TaskKey(*row[:4])] = row[4] or "none", row[5]
     return found
 
@@ -128,12 +133,3 @@ def audit_cancel(user: str, key: TaskKey, job_id: int, name: str) -> None:
     extra = json.dumps({"job_id": job_id, "name": name})
     with create_session() as session:
         session.add(Log("skypilot_cancel", owner=user, extra=extra, **key._asdict()))
-
-
-def _dict(value: Any) -> dict[str, Any]:
-    if isinstance(value, str) and value.startswith("{"):
-        try:
-            value = json.loads(value)
-        except ValueError:
-            return {}
-    return value if isinstance(value, dict) else {}

@@ -77,9 +77,12 @@ class PlaybackSite:
             else:
                 await asyncio.sleep(chunk)
 
+    def url(self, job_id):
+        return f"https://sky.example.com/dashboard/jobs/{job_id}"
+
     async def controller_log(self, job):
         return ["no quota in any region"]
 
     @property
     def shown(self):
-        return [line.partition(") ")[2] for line in self.log.lines if line.startswith("(")]
+        return [line.partition(") ")[2] for line in self.log.text.split("\n") if line.startswith("(")]

@@ -16,15 +16,14 @@ _xcoms = {}
 
 def keep_xcoms_here(patch):
     """`patch` sets an attribute, as `setattr` does."""
-    from airflow_sky import _record
-    from airflow_sky.operators import _attempt
+    from airflow_sky.compat import state
 
-    def keep(task, key, value):
+    def keep(task, key, value, in_backend=False):
         _xcoms.setdefault(task.run_id, {})[key] = json.dumps(value)
 
-    patch(_attempt, "xcom_set", keep)
-    patch(_record, "xcom_set", keep)
-    patch(_attempt, "xcom_get", lambda task, key: json.loads(_xcoms[task.run_id][key]))
+    patch(state, "xcom_set", keep)
+    patch(state, "xcom_get", lambda task, key, in_backend=False: json.loads(_xcoms[task.run_id].get(key, "null")))
+    patch(state.ExecutionApi, "task_state", lambda self, task: "running")
 
 
 def context(run_id=None, try_number=1, max_tries=0):

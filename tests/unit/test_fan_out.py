@@ -10,7 +10,7 @@ import pytest
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient
 from airflow_sky.client.server import Identity, Server
-from airflow_sky.compat import ask_airflow
+from airflow_sky.compat.triggerer import ask_airflow
 from airflow_sky.errors import SkyNotFoundError, SkyUnavailableError
 from airflow_sky.jobs.managed import ManagedSender, ManagedSite
 from airflow_sky.jobs.pace import Hinted
@@ -56,7 +56,7 @@ async def watch(site, job_id, start=0, logs="off"):
     await asyncio.sleep(start)
     async with shared(site) as site:
         waiting = Waiting(15, 3600, logs, rationed=True)
-        await see_through(site, Ticket([job_id], "train", 0), waiting, {}, shared_ration(4))
+        await see_through(site, Ticket([job_id], "train", 0), waiting, {}, shared_ration(4, lambda: 0))
         return now()
 
 

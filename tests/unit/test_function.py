@@ -25,7 +25,7 @@ TICKET = Ticket([7], "fit", 0)
 def shell(tmp_path):
     def shell(function, *args, requirements="", python=sys.executable, **kwargs):
         env = {"HOME": str(tmp_path), "PATH": os.environ["PATH"], "AIRFLOW_SKY_PYTHON": str(python)}
-        text = script(function, args, kwargs, requirements)
+        text = script(function, args, kwargs, requirements).text
         return subprocess.run(["bash", "-e"], input=text, env=env, cwd=tmp_path, capture_output=True, text=True)
 
     return shell

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -13,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from airflow_sky.errors import SkyJobFailedError
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.reap import ENDED_STATES
+from airflow_sky.jobs.watch import Waiting
 from tests.support import virtual_time
 from tests.support.model.airflow import Airflow
 from tests.support.model.server import Send, Server
@@ -21,6 +24,7 @@ PAUSES = st.sampled_from([0.3, 1, 2.5, 6, 20, 70])
 FAULTS = st.tuples(
     st.sampled_from(["reply lost", "never arrives", "delayed", "queued", "rerun"]), st.sampled_from([1, 5, 40])
 ) | st.just(("queued", 1500))
+OUTAGES = st.sampled_from([30, 400, 2500])  # all within outage_timeout
 OWNER = Owner("ours", "dag", "run", "task", -1, 0.0, 0, 1)
 
 
@@ -28,6 +32,7 @@ class World(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.loop, self.wrongs, self.sends = virtual_time.VirtualLoop(), [], []
+        self.outage_ends = -60.0
         self.server = Server(self.loop, self.judge_cancel)
         self.airflow = Airflow(self.server, self.judge_send, self.judge_end)
         staging, detached = dataclasses.replace(OWNER, deployment="staging"), dataclasses.replace(OWNER, task_id="t2")
@@ -46,9 +51,11 @@ class World(RuleBasedStateMachine):
         retries=st.integers(0, 3),
         faults=st.lists(FAULTS, max_size=4),
         hand_over_time=st.sampled_from([None, 3, 90]),
+        execution_timeout=st.sampled_from([None, None, timedelta(seconds=25), timedelta(seconds=200)]),
         pause=PAUSES,
     )
-    def start(self, deferrable, retries, faults, hand_over_time, pause):
+    def start(self, deferrable, retries, faults, hand_over_time, execution_timeout, pause):
+        self.airflow.execution_timeout = execution_timeout
         self.airflow.deferrable, self.airflow.retries, self.airflow.max_tries = deferrable, retries, retries
         self.server.faults, self.server.hand_over_time = faults, hand_over_time
         self.wait(pause)
@@ -67,6 +74,38 @@ class World(RuleBasedStateMachine):
     def a_process_dies(self, warned, pause):
         self.airflow.lose_triggerer(warned)
         (self.airflow.terminate_worker if warned else self.airflow.kill_worker)()
+        self.wait(pause)
+
+    @precondition(lambda self: self.airflow.trigger or (self.airflow.worker and self.airflow.state == "running"))
+    @rule(rerun_first=st.booleans(), pause=PAUSES)
+    def airflow_loses_track(self, rerun_first, pause):
+        self.airflow.crash_trigger() if self.airflow.trigger else self.airflow.lose_scheduler(rerun_first)
+        self.wait(pause)
+
+    @precondition(lambda self: self.loop.time() > self.outage_ends + 60)
+    @rule(of=st.sampled_from(["skypilot", "rights", "airflow"]), seconds=OUTAGES, pause=PAUSES | st.just(700))
+    def an_outage_begins(self, of, seconds, pause):
+        self.outage_ends = self.loop.time() + seconds
+        owner = self.airflow if of == "airflow" else self.server
+        setattr(owner, "denied_until" if of == "rights" else "down_until", self.outage_ends)
+        self.wait(pause)
+
+    @precondition(lambda self: self.running())
+    @rule(seconds=st.sampled_from([10, 300]), pause=PAUSES)
+    def a_job_is_preempted(self, seconds, pause):
+        self.server.preempt(self.running()[-1], seconds)
+        self.wait(pause)
+
+    @precondition(lambda self: self.running())
+    @rule(pause=PAUSES)
+    def a_person_cancels_in_skypilot(self, pause):
+        self.server.cancel(self.running()[-1], by_us=False)
+        self.wait(pause)
+
+    @precondition(lambda self: self.server.hand_over_time)
+    @rule(pause=PAUSES)
+    def the_next_launch_leaves_extra_rows(self, pause):
+        self.server.faults.insert(0, ("rerun", 1))
         self.wait(pause)
 
     @rule(pause=PAUSES)
@@ -125,6 +164,7 @@ class World(RuleBasedStateMachine):
 
     def judge_send(self, send):
         """No job of this task is live or on its way when another is sent, unless it could not have been seen."""
+        self.expect(send.owner.try_number not in self.airflow.attached, "a try that had its job launched another")
         if send.execution == self.airflow.execution and self.airflow.state == "running":
             visible = [it for it in self.server.requests if not it.late]
             visible += [
@@ -150,6 +190,7 @@ class World(RuleBasedStateMachine):
 
     def judge_the_rest(self):
         self.server.faults = []
+        self.wait(max(0, self.outage_ends - self.loop.time()))
         for _ in range(100):
             if self.airflow.state in ENDED_STATES:
                 break
@@ -165,7 +206,7 @@ class World(RuleBasedStateMachine):
 def explore(schedules):
     options = settings(
         max_examples=schedules,
-        stateful_step_count=12,
+        stateful_step_count=14,
         deadline=None,
         database=None,
         phases=[Phase.generate],
@@ -196,7 +237,10 @@ async def _always(*arguments):
         ("tests.support.model.server.ModelSite.is_stranded", _always, "a healthy job"),
         ("airflow_sky.jobs.sends.Send.jobs", property(lambda send: send.rows), "a healthy job|ran again"),
         ("airflow_sky.jobs.owner.Owner.generation", 0, "another execution's"),
-        ("airflow_sky.triggers._base.reason_to_cancel", lambda *_: "told to", "a healthy job"),
+        ("airflow_sky.triggers._base.reason_for_a_trigger", lambda *_: "told to", "a healthy job"),
+        ("airflow_sky._policy._RESET_STATES", (), "a healthy job"),
+        ("airflow_sky.operators._attempt.Attempt._is_the_last_try", lambda it: not it._may_retry, "a healthy job"),
+        ("airflow_sky.operators._run.Waiting", functools.partial(Waiting, owns_the_job=False), "a healthy job"),
         ("airflow_sky.operators._reaper.cancel_and_confirm", _nothing, "left live"),
     ],
 )

@@ -43,7 +43,8 @@ def test_lines_do_not_depend_on_where_chunks_end(cuts):
 
 
 def test_an_endless_line_is_cut():
-    assert list(map(len, lines(*["x" * 100_000] * 100, "\nnext\n"))) == [LONGEST_LINE, 4]
+    cut, following = lines(*["x" * 100_000] * 100, "\nnext\n")
+    assert (cut[LONGEST_LINE - 1 :], following) == ("x [line cut at 2,000,000 characters]", "next")
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)

@@ -22,11 +22,12 @@ from tests.support.waiting import wait_for
 
 def test_loading_the_plugin_imports_no_server_and_no_client():
     script = (
-        "import sys; from airflow.providers.common.compat.sdk import AirflowPlugin; before = set(sys.modules); "
+        "import sys; from airflow.sdk.plugins_manager import AirflowPlugin; before = set(sys.modules); "
         "import airflow_sky.ui.plugin; print(*sorted(set(sys.modules) - before))"
     )
     added = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout.split()
-    assert added == ["airflow_sky.compat", "airflow_sky.ui", "airflow_sky.ui.plugin"]
+    assert [name for name in added if not name.startswith("airflow_sky.") and "listeners" not in name] == []
+    assert [name for name in added if name.startswith(("airflow_sky.client", "airflow_sky.jobs"))] == []
 
 
 @pytest.mark.parametrize(

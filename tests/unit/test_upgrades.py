@@ -9,12 +9,13 @@ import pytest
 from airflow.sdk import DAG
 
 from airflow_sky import _record
+from airflow_sky.compat import state
 from airflow_sky.hooks._target import Target
 from airflow_sky.jobs.feed import Feed
 from airflow_sky.jobs.launch import Launcher
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.site import NoRequests
-from airflow_sky.operators import SkyJobOperator, _attempt
+from airflow_sky.operators import SkyJobOperator
 from airflow_sky.operators._what import read_what
 from airflow_sky.operators._which import selection_of
 from airflow_sky.sandbox import folder
@@ -55,17 +56,14 @@ class Site(PlaybackSite, NoRequests):
     async def aclose(self):
         pass
 
-    def url(self, job_id):
-        return f"https://sky.example.com/dashboard/jobs/{job_id}"
-
 
 @pytest.mark.parametrize("fired", ["before the upgrade", "after it"])
 @pytest.mark.parametrize(("name", "kind"), [("operator", SkyJobOperator), ("sensor", SkyJobExitCodeSensor)])
 def test_a_deferred_task_finishes(stored, monkeypatch, name, kind, fired):
     old = stored[name]
     monkeypatch.setattr(Target, "open", lambda *_: Site(old["rows"]))
-    monkeypatch.setattr(_attempt, "xcom_get", lambda task, key: old["xcoms"][key])
-    monkeypatch.setattr(_record, "xcom_set", lambda *_: None)
+    monkeypatch.setattr(state, "xcom_get", lambda task, key, in_backend=False: old["xcoms"][key])
+    monkeypatch.setattr(state, "xcom_set", lambda *_: None)
     event = old["event"] if fired == "before the upgrade" else run(tasks._first(revive(old["trigger"]).run())).payload
     task = kind(task_id="task", dag=DAG("dag"), **old["arguments"])
     returned = task.resume_execution(old["method"], {"event": event}, tasks.context("run"))

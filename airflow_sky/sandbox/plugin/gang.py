@@ -20,7 +20,26 @@ KILLED = 137
 _CYAN, _RESET = "\x1b[36m", "\x1b[0m"
 _CANCEL_GRACE_SECONDS = 5
 _LAST_OUTPUT_SECONDS = 2
-_output = threading.Lock()
+_RAY_READS_EVERY = 0.1
+
+
+class _Output:
+    """The job's log. As under Ray, a progress bar's redraws that are read together share one prefix."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._redrawing, self._until = "", 0.0
+
+    def write(self, prefix: str, text: str) -> None:
+        with self._lock:
+            shared = prefix == self._redrawing and time.monotonic() < self._until
+            self._until = self._until if shared else time.monotonic() + _RAY_READS_EVERY
+            self._redrawing = prefix if text.endswith("\r") else ""
+            # The next prefix must start a line, also after output that lacks its last newline.
+            sys.stdout.write(("" if shared else prefix) + text + ("" if text.endswith(("\n", "\r")) else "\n"))
+
+
+_output = _Output()
 
 
 @dataclasses.dataclass
@@ -100,9 +119,7 @@ def _follow(
             for line in io.TextIOWrapper(process.stdout, encoding="utf-8", errors="replace", newline=""):
                 text = line[:-2] + "\n" if line.endswith("\r\n") else line
                 copy.write(text)
-                with _output:
-                    # The next prefix must start a line, also after output that lacks its last newline.
-                    sys.stdout.write(prefix + text + ("" if text.endswith(("\n", "\r")) else "\n"))
+                _output.write(prefix, text)
         code = process.wait()
     finally:
         ended.put((index, code if code >= 0 else 128 - code))

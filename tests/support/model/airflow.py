@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import anyio
 import greenlet
-from airflow.sdk.exceptions import TaskDeferred
+from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.errors import SkyError
@@ -19,16 +19,24 @@ from airflow_sky.hooks._target import Target
 from airflow_sky.operators._attempt import Attempt
 from airflow_sky.operators._base import JobOperatorBase, Work
 from airflow_sky.operators._reaper import reap
-from tests.support.model.server import ModelSite, Quiet
+from tests.support.model.server import RETRY_TIMEOUT, ModelSite, Quiet
 
 _STARTED = datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc)
+_CLOCK_READERS = (
+    *("_outage", "jobs.launch", "jobs.oddities", "jobs.watch", "operators._attempt", "operators._run"),
+    *("triggers._base", "triggers._events", "triggers._job", "triggers._launch"),
+)
 _process = contextvars.ContextVar("process")
+
+
+class Outage(Exception):
+    """Airflow's API, or its secrets backend, does not answer."""
 
 
 class Process:
     def __init__(self, airflow, main):
-        self.site = ModelSite(airflow.server, airflow.execution, airflow.on_send)
-        self.signalled = asyncio.Event()
+        self.site = ModelSite(airflow.server, airflow.execution, airflow.on_send, airflow.give_up_if_last)
+        self.signalled, self.timed_out = asyncio.Event(), False
         self.task = airflow.loop.create_task(self._live(main))
         self.task.add_done_callback(lambda task: task.cancelled() or airflow.crashes.append(task.exception()))
 
@@ -59,6 +67,7 @@ class Process:
                 with anyio.fail_after(timeout):
                     await asyncio.wait([running, signal] if check else [running], return_when="FIRST_COMPLETED")
                 if not running.done():
+                    self._take_alarm()
                     check()
                 return running.result()
             finally:
@@ -68,6 +77,16 @@ class Process:
             raise greenlet.GreenletExit
         return greenlet.getcurrent().parent.switch(wait())
 
+    def sleep(self, seconds):
+        self.run(lambda: asyncio.sleep(seconds))
+        self._take_alarm()
+
+    def _take_alarm(self):
+        if self.timed_out:
+            self.timed_out = False
+            self.signalled.clear()
+            raise AirflowTaskTimeout
+
 
 class Airflow:
     def __init__(self, server, on_send, on_end):
@@ -76,28 +95,40 @@ class Airflow:
         self.state, self.try_number, self.execution = "none", 0, 1
         self.worker = self.trigger = self.deferral = None
         self.xcom, self.crashes, self.given_up = {}, [], set()
+        self.execution_timeout, self.down_until, self.attached = None, 0.0, set()
 
     def patches(self):
         def background(close):
             return contextlib.nullcontext(_process.get())
 
-        xcom = {"xcom_get": lambda _, key: self.xcom.get(key), "xcom_set": lambda _, k, v: self.xcom.update({k: v})}
+        clock = SimpleNamespace(time=self.loop.time, monotonic=self.loop.time, sleep=lambda s: _process.get().sleep(s))
+        settings = {"deployment": "ours", "retry_timeout": RETRY_TIMEOUT, "outage_timeout": 3600}
         return {
-            **{f"airflow_sky.operators._attempt.{name}": function for name, function in xcom.items()},
-            "airflow_sky._record.xcom_set": xcom["xcom_set"],
-            "airflow_sky.triggers._job.xcom_get": xcom["xcom_get"],
-            "airflow_sky.triggers._base.masker_for": lambda references, credentials: Masker(),
+            **{f"airflow_sky.{module}.time": clock for module in _CLOCK_READERS},
+            "airflow_sky.compat.state.xcom_get": lambda _, key, **options: self._ask(self.xcom.get(key)),
+            "airflow_sky.compat.state.xcom_set": self._xcom_set,
+            "airflow_sky.triggers._base.masker_for": lambda references, credentials: self._ask(Masker()),
+            "airflow_sky.triggers._base.log_backlog": lambda: 0,
+            "airflow_sky.operators._attempt.masker_for": lambda references, credentials: self._ask(Masker()),
             "airflow_sky.operators._attempt.background": background,
             "airflow_sky.operators._reaper.background": background,
-            "airflow_sky._policy.task_state": lambda _: self.state,
-            "airflow_sky._settings._get": {
-                "deployment": "ours",
-                "retry_timeout": 600,
-                "outage_timeout": 3600,
-                "live_logs": "8",
-            }.get,
-            "airflow_sky.hooks._target.Target.open": lambda *_: _process.get().site,
+            "airflow_sky._policy.from_a_task": lambda: self,
+            "airflow_sky._settings._get": (settings | {"live_logs": "8", "max_log_mb": "100"}).get,
+            "airflow_sky.hooks._target.Target.open": lambda *_: self._ask(_process.get().site),
         }
+
+    def task_state(self, task):
+        return self._ask(self.state)
+
+    def _xcom_set(self, task, key, value, **options):
+        self.xcom[key] = self._ask(value)
+        if "ticket" in value:
+            self.attached.add(value["owner"]["try_number"])
+
+    def _ask(self, answer):
+        if self.loop.time() < self.down_until:
+            raise Outage
+        return answer
 
     # What the scheduler does
 
@@ -105,6 +136,15 @@ class Airflow:
         if self.state in ("none", "up_for_retry"):
             self.try_number, self.xcom = self.try_number + 1, {}
             self._work(Attempt.start)
+            if self.execution_timeout:
+                self.loop.call_later(self.execution_timeout.total_seconds() - 0.01, self._time_out, self.try_number)
+
+    def _time_out(self, try_number):
+        if try_number == self.try_number and self.state in ("running", "deferred"):
+            self.given_up.add(self.execution)
+            if self.worker and not self.deferrable:
+                self.worker.timed_out = True
+                self.worker.signalled.set()
 
     def _work(self, step):
         ti = SimpleNamespace(dag_id="dag", run_id="run", task_id="task", map_index=-1, xcom_push=lambda **_: None)
@@ -114,7 +154,7 @@ class Airflow:
             attempt = Attempt(operator, {"ti": ti, "dag_run": SimpleNamespace(start_date=_STARTED)})
             try:
                 result = await process.block(lambda: step(attempt))
-            except (SkyError, TaskDeferred) as error:
+            except (SkyError, TaskDeferred, AirflowTaskTimeout, Outage) as error:
                 result = error
             self._worker_ended(process, result)
 
@@ -129,7 +169,8 @@ class Airflow:
 
         operator = SimpleNamespace(
             **{"log": Quiet(), "logs": "off", "poll_interval": 15, "deferrable": self.deferrable, "_killed": False},
-            **dict.fromkeys(("start_timeout", "execution_timeout", "skip_on_exit_code")),
+            **dict.fromkeys(("start_timeout", "skip_on_exit_code")),
+            **{"execution_timeout": self.execution_timeout, "_lookups": ()},
             **{"wait_for_completion": True, "do_xcom_push": True, "expect_result": False, "_expects_result": False},
             **{"_target": lambda task: Target("sky"), "_work": lambda context: Work(sender)},
             _publish=lambda values, context: None,
@@ -172,11 +213,28 @@ class Airflow:
 
     def terminate_worker(self, grace=30):
         if worker := self.worker:
-            if self.try_number > self.max_tries:
-                self.given_up.add(self.execution)
-            worker.operator._killed = True
-            worker.signalled.set()
-            self.loop.call_later(grace, self.kill_worker, worker)
+            self.give_up_if_last()
+            self._signal(worker, grace)
+
+    def give_up_if_last(self):
+        if self.try_number > self.max_tries:
+            self.given_up.add(self.execution)
+
+    def lose_scheduler(self, rerun_first):
+        """The next scheduler does not adopt the task, and runs it again even if it has no retry left."""
+        worker, self.worker, self.state = self.worker, None, "none"
+        self._signal(worker, 5)
+        if not rerun_first:
+            self.loop.run_until_complete(asyncio.sleep(1))
+
+    def crash_trigger(self):
+        self._stop_trigger(told=False)
+        self._work(lambda attempt: attempt.resume(None, "Trigger failure", None))
+
+    def _signal(self, worker, grace):
+        worker.operator._killed = True
+        worker.signalled.set()
+        self.loop.call_later(grace, self.kill_worker, worker)
 
     def lose_triggerer(self, told):
         """A triggerer that comes back to find its trigger gone calls `on_kill`, as if a person had acted."""
@@ -201,7 +259,8 @@ class Airflow:
 
     def reap(self):
         async def main(process):
-            await process.block(lambda: reap(Target("sky"), True, lambda _: self.state, Quiet()))
+            with contextlib.suppress(SkyError, Outage):
+                await process.block(lambda: reap(Target("sky"), True, self, Quiet()))
 
         Process(self, main)
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import RequestForgotten
 from airflow_sky.client.retry import Unclear
+from airflow_sky.errors import SkyAuthError, SkyUnavailableError
 from airflow_sky.jobs.model import JobState, Stage, is_final
 
 LATENCY = 0.25  # each way
+RETRY_TIMEOUT = 600
 
 
 @dataclass(eq=False)
@@ -32,6 +34,7 @@ class Job:
     coming: bool = False  # a separate controller is about to hand it over
     doomed: bool = False  # a cancel has been sent
     ended_at: float | None = None
+    recoveries: int = 0
 
     @property
     def live(self):
@@ -44,6 +47,8 @@ class Server:
         self.jobs, self.requests, self.queued_cancels = [], [], []
         self.faults = []  # what becomes of the next launches
         self.sends, self.hand_over_time = [], None  # only a separate controller takes any
+        self.cancels_on_record = set()
+        self.down_until = self.denied_until = 0.0
 
     def accept(self, send, queue_time=1):
         """Rows appear before they are handed to the scheduler. The request ends after both, or with a separate
@@ -81,13 +86,23 @@ class Server:
             send.done.set_result(None)
         for timer in self.queued_cancels:
             timer.cancel()
-        self.requests, self.queued_cancels = [], []
+        self.requests, self.queued_cancels, self.cancels_on_record = [], [], set()
 
-    def cancel(self, job):
+    def preempt(self, job, seconds):
+        def recover():
+            if job.status == "RECOVERING":
+                job.status, job.recoveries = "RUNNING", job.recoveries + 1
+
+        job.status = "RECOVERING"
+        self.loop.call_later(seconds, recover)
+
+    def cancel(self, job, by_us=True):
         def signal():  # the controller takes a while to notice, and until then the job looks well
             self.loop.call_later(0 if job.status == "PENDING" else 15, self.end, job, "CANCELLED")
 
-        self.on_cancel(job)
+        if by_us:
+            self.on_cancel(job)
+        self.cancels_on_record.add(job.job_id)
         job.doomed = True
         self.queued_cancels.append(self.loop.call_later(1, signal))
 
@@ -109,12 +124,15 @@ class ModelSite:
     managed, workspace, digest = True, None, "spec"
     log, mask = Quiet(), Masker()
 
-    def __init__(self, server, execution=None, on_send=None):
-        self.server, self.execution, self.on_send = server, execution, on_send
+    def __init__(self, server, execution=None, on_send=None, on_give_up=None):
+        self.server, self.execution, self.on_send, self.on_give_up = server, execution, on_send, on_give_up
         self.name = None
 
     async def states(self, job_ids):
-        return await self._read(lambda job: job.job_id in job_ids)
+        if self.server.loop.time() < self.server.denied_until:
+            await asyncio.sleep(2 * LATENCY)
+            raise SkyAuthError("HTTP 403")
+        return await self._read(lambda job: job.job_id in job_ids, watching=True)
 
     async def search(self, text, *, mine):
         return await self._read(lambda job: text in job.send.name and (job.send.owner or not mine))
@@ -138,12 +156,15 @@ class ModelSite:
     async def is_stranded(self, job):
         return await self._call(lambda: not self.server.jobs[job.job_id - 1].coming)
 
+    async def is_being_cancelled(self, job):
+        return await self._call(lambda: job.job_id in self.server.cancels_on_record, watching=True)
+
     async def cancel(self, job_ids, workspace):
         await self._call(lambda: [self.server.cancel(self.server.jobs[job_id - 1]) for job_id in job_ids])
 
     async def submit(self, owner):
         server = self.server
-        await asyncio.sleep(LATENCY)
+        await self._reach(watching=False)
         kind, seconds = server.faults.pop(0) if server.faults else ("queued", 1)
         send = Send(owner, self.name, self.execution, late=kind == "delayed", reruns=2 * (kind == "rerun"))
         server.sends.append(send)
@@ -170,16 +191,26 @@ class ModelSite:
     async def aclose(self):
         pass
 
-    async def _read(self, wanted):
-        return await self._call(lambda: [_state(job) for job in self.server.jobs if wanted(job)])
+    async def _read(self, wanted, watching=False):
+        return await self._call(lambda: [_state(job) for job in self.server.jobs if wanted(job)], watching)
 
-    async def _call(self, effect):
-        await asyncio.sleep(LATENCY)
+    async def _call(self, effect, watching=False):
+        await self._reach(watching)
         result = effect()
         await asyncio.sleep(LATENCY)
         return result
 
+    async def _reach(self, watching):
+        """The client rides out 503s, 401s and lost connections for its retry_timeout."""
+        left = self.server.down_until - self.server.loop.time()
+        await asyncio.sleep(min(max(left, 0), RETRY_TIMEOUT) + LATENCY)
+        if left > RETRY_TIMEOUT:
+            if not watching:
+                self.on_give_up()
+            raise SkyUnavailableError("HTTP 503")
+
 
 def _state(job):
-    stage = Stage(0, "", job.status, not job.live, exit_codes=(1,) if job.status == "FAILED" else None)
+    codes, started = (1,) if job.status == "FAILED" else None, job.created_at if job.handed_over else None
+    stage = Stage(0, "", job.status, not job.live, exit_codes=codes, recoveries=job.recoveries, started_at=started)
     return JobState(job.job_id, job.send.name, (stage,), job.send.owner, handed_over=job.handed_over)

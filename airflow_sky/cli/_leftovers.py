@@ -1,0 +1,65 @@
+"""The listener's process: it stops the jobs of those tasks on its input that have ended."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import sys
+from dataclasses import replace
+
+import anyio
+
+from airflow_sky.cli._console import Stderr, with_airflow
+
+_AT_ONCE = 8
+_TIME_FOR_EACH = 3 * 3600.0  # a launch's job can be cancelled only when it exists, after its machines have come
+
+
+async def _stop_leftovers(address: list[str | int], log: Stderr) -> None:
+    """Users can write XComs. So the record says only where to look, and a job must itself name the task as owner."""
+    from airflow_sky import _settings
+    from airflow_sky.client.masking import Withholder
+    from airflow_sky.compat import TaskKey
+    from airflow_sky.compat.state import Database
+    from airflow_sky.hooks._target import Target
+    from airflow_sky.jobs.cluster import ClusterSite, is_its_own
+    from airflow_sky.jobs.launch import Launcher
+    from airflow_sky.jobs.owner import Owner
+    from airflow_sky.jobs.reap import ENDED_STATES
+    from airflow_sky.jobs.stop import stop
+    from airflow_sky.triggers._events import restore
+    from airflow_sky.ui import stored
+
+    task = TaskKey._make(address)
+    record = stored.record(task)  # before the state: the other order could take the record of a try after a clear
+    if (state := Database().task_state(task)) not in ENDED_STATES or "owner" not in record:
+        return
+    owner = replace(restore(Owner, record["owner"]), deployment=_settings.deployment(), **task._asdict())
+    site, patience = restore(Target, record["target"]).open(log, Withholder(), True), _settings.retry_timeout()
+    log.info("Looking for SkyPilot jobs that %s.%s has left in run %s.", task.dag_id, task.task_id, task.run_id)
+    try:
+        down = isinstance(site, ClusterSite) and is_its_own(await site.client.cluster(site.cluster), owner)
+        await stop(site, None, Launcher(site, owner, patience), f"its task is {state}", patience, keep_cluster=not down)
+    finally:
+        await site.aclose()
+
+
+async def _stop_all(addresses: list[list[str | int]]) -> None:
+    from airflow_sky._outage import reason
+
+    room, log = asyncio.Semaphore(_AT_ONCE), Stderr()
+
+    async def stop_one(address: list[str | int]) -> None:
+        async with room:
+            try:
+                with anyio.fail_after(_TIME_FOR_EACH):
+                    await _stop_leftovers(address, log)
+            except Exception as error:
+                log.warning("The SkyPilot job of task %s is left to the reaper. %s", address, reason(error))
+
+    await asyncio.gather(*map(stop_one, addresses))
+
+
+if __name__ == "__main__":
+    with with_airflow():
+        asyncio.run(_stop_all(json.load(sys.stdin)))

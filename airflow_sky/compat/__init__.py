@@ -1,0 +1,142 @@
+"""Every difference between the Airflow versions that we support. Only cheap imports belong at the top of its modules.
+
+Airflow's common-compat provider is not used, because managed services pin releases of it that lack these names.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from airflow import __version__ as _version
+
+AIRFLOW_VERSION = tuple(int(part) for part in _version.split(".")[:2])
+AIRFLOW_3 = AIRFLOW_VERSION >= (3, 0)
+HAS_UI_PLUGINS = AIRFLOW_VERSION >= (3, 1)
+TRIGGERS_HAVE_ON_KILL = AIRFLOW_VERSION >= (3, 3)
+
+if TYPE_CHECKING:
+    from airflow.sdk import (
+        BaseHook,
+        BaseOperator,
+        BaseOperatorLink,
+        BaseSensorOperator,
+        Context,
+        PokeReturnValue,
+        XComArg,
+    )
+    from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
+    from airflow.sdk.configuration import conf
+    from airflow.sdk.exceptions import (
+        AirflowException,
+        AirflowFailException,
+        AirflowNotFoundException,
+        AirflowSensorTimeout,
+        AirflowSkipException,
+        AirflowTaskTimeout,
+        TaskDeferred,
+    )
+    from airflow.sdk.execution_time.context import context_to_airflow_vars
+    from airflow.sdk.plugins_manager import AirflowPlugin
+
+__all__ = [
+    "AirflowException",
+    "AirflowFailException",
+    "AirflowNotFoundException",
+    "AirflowPlugin",
+    "AirflowSensorTimeout",
+    "AirflowSkipException",
+    "AirflowTaskTimeout",
+    "BaseHook",
+    "BaseOperator",
+    "BaseOperatorLink",
+    "BaseSensorOperator",
+    "Context",
+    "DecoratedOperator",
+    "PokeReturnValue",
+    "TaskDeferred",
+    "XComArg",
+    "conf",
+    "context_to_airflow_vars",
+    "task_decorator_factory",
+]
+
+# For each name: the release from which the Task SDK has it, its module there, and its module before that.
+_HOMES = {
+    "AirflowPlugin": ((3, 2), "airflow.sdk.plugins_manager", "airflow.plugins_manager"),
+    "BaseHook": ((3, 1), "airflow.sdk", "airflow.hooks.base"),
+    "BaseOperator": ((3, 0), "airflow.sdk", "airflow.models.baseoperator"),
+    "BaseOperatorLink": ((3, 0), "airflow.sdk", "airflow.models.baseoperatorlink"),
+    "BaseSensorOperator": ((3, 0), "airflow.sdk", "airflow.sensors.base"),
+    "Context": ((3, 0), "airflow.sdk", "airflow.utils.context"),
+    "DecoratedOperator": ((3, 0), "airflow.sdk.bases.decorator", "airflow.decorators.base"),
+    "PokeReturnValue": ((3, 0), "airflow.sdk", "airflow.sensors.base"),
+    "XComArg": ((3, 0), "airflow.sdk", "airflow.models.xcom_arg"),
+    "conf": ((3, 2), "airflow.sdk.configuration", "airflow.configuration"),
+    "context_to_airflow_vars": ((3, 0), "airflow.sdk.execution_time.context", "airflow.utils.operator_helpers"),
+    "task_decorator_factory": ((3, 0), "airflow.sdk.bases.decorator", "airflow.decorators.base"),
+}
+_EXCEPTIONS = (3, 2), "airflow.sdk.exceptions", "airflow.exceptions"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(name)
+    return getattr(module_since(*_HOMES.get(name, _EXCEPTIONS)), name)
+
+
+def module_since(release: tuple[int, int], new: str, old: str) -> Any:
+    """Import the module ``new`` from that release of Airflow on, and ``old`` before it."""
+    return importlib.import_module(new if release <= AIRFLOW_VERSION else old)
+
+
+class TaskKey(NamedTuple):
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+
+    @classmethod
+    def of(cls, ti: Any) -> TaskKey:
+        return cls(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
+
+
+def is_resuming(ti: Any) -> bool:
+    """Whether this process goes on with a try that had been deferred."""
+    return bool(getattr(getattr(ti, "_ti_context_from_server", ti), "next_method", None))
+
+
+def mask_secret(value: str) -> None:
+    _masking().mask_secret(value)
+
+
+def redact(value: Any) -> Any:
+    """Less what Airflow would mask in this process's log."""
+    return _masking().redact(value)
+
+
+def _masking() -> Any:
+    old = "airflow.sdk.execution_time.secrets_masker" if AIRFLOW_3 else "airflow.utils.log.secrets_masker"
+    return module_since((3, 1), "airflow.sdk.log", old)
+
+
+def plain_xcom_arg() -> Any:
+    """The class of ``operator.output``."""
+    return module_since((3, 0), "airflow.sdk.definitions.xcom_arg", "airflow.models.xcom_arg").PlainXComArg
+
+
+def api_root_path() -> str:
+    """The path of Airflow's base URL, with no slash at its end."""
+    from urllib.parse import urlsplit
+
+    return urlsplit(__getattr__("conf").get("api", "base_url", fallback="") or "").path.rstrip("/")
+
+
+def secret_sources() -> dict[str, Any]:
+    """``var`` and ``conn`` as a template sees them, for use outside a task."""
+    module = module_since((3, 0), "airflow.sdk.execution_time.context", "airflow.utils.context")
+    variables = {
+        "value": module.VariableAccessor(deserialize_json=False),
+        "json": module.VariableAccessor(deserialize_json=True),
+    }
+    return {"var": variables, "conn": module.ConnectionAccessor()}

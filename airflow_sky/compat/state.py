@@ -1,0 +1,105 @@
+"""Reads and writes what Airflow keeps: XComs, Variables, and the states of tasks and runs. Each call blocks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow_sky.compat import AIRFLOW_3, TaskKey, module_since
+from airflow_sky.compat.triggerer import in_path
+
+_LIVE_RUN = ["queued", "running"]
+
+
+def xcom_get(task: TaskKey, key: str, *, in_backend: bool = False) -> Any:
+    """Read an XCom that `xcom_set` has written."""
+    if not in_backend:
+        value = _plain_xcom(task, key)
+        if not isinstance(value, str) or value.startswith("http"):  # other text is 0.1.0's reference into a backend
+            return value
+    return _xcom_backend().get_one(key=key, **_address(task))
+
+
+def xcom_set(task: TaskKey, key: str, value: Any, *, in_backend: bool = False) -> None:
+    """Write an XCom to Airflow's database, where its pages read it. A custom backend keeps each value for ever."""
+    plain = module_since((3, 0), "airflow.sdk.bases.xcom", "airflow.models.xcom").BaseXCom
+    (_xcom_backend() if in_backend else plain).set(key=key, value=value, **_address(task))
+
+
+def _plain_xcom(task: TaskKey, key: str) -> Any:
+    plain = module_since((3, 0), "airflow.sdk.bases.xcom", "airflow.models.xcom").BaseXCom
+    if AIRFLOW_3:
+        return plain.get_one(key=key, **_address(task))
+    from airflow.utils.session import create_session
+
+    with create_session() as session:
+        row = session.query(plain.value).filter_by(key=key, **task._asdict()).first()
+    return row and plain.deserialize_value(row)
+
+
+def _xcom_backend() -> Any:
+    return module_since((3, 0), "airflow.sdk.execution_time.xcom", "airflow.models.xcom").XCom
+
+
+def _address(task: TaskKey) -> dict[str, Any]:
+    return {name: in_path(value) if isinstance(value, str) else value for name, value in task._asdict().items()}
+
+
+class Database:
+    """Airflow's state from its database, which on Airflow 3 neither a task nor a trigger may use."""
+
+    def task_state(self, task: TaskKey) -> str | None:
+        """The task instance's state now: "none" if it has none, and None if Airflow has no such task instance."""
+        from airflow.models.taskinstance import TaskInstance
+        from airflow.utils.session import create_session
+
+        with create_session() as session:
+            rows = session.query(TaskInstance.state).filter_by(**task._asdict())
+            return _state([row.state for row in rows.order_by(TaskInstance.try_number.desc())])
+
+    def run_is_live(self, dag_id: str, run_id: str) -> bool:
+        from airflow.models.dagrun import DagRun
+        from airflow.utils.session import create_session
+
+        with create_session() as session:
+            states = [row.state for row in session.query(DagRun.state).filter_by(dag_id=dag_id, run_id=run_id)]
+        return _state(states) in _LIVE_RUN
+
+    @property
+    def variables(self) -> Any:
+        """The class that has ``get(key, default)``, ``set`` and ``delete``."""
+        from airflow.models.variable import Variable
+
+        return Variable
+
+
+class ExecutionApi(Database):
+    """The same as a task or a trigger gets it on Airflow 3."""
+
+    def task_state(self, task: TaskKey) -> str | None:
+        from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+        runs = RuntimeTaskInstance.get_task_states(
+            dag_id=task.dag_id, task_ids=[task.task_id], run_ids=[task.run_id], map_index=task.map_index
+        )
+        name = task.task_id if task.map_index < 0 else f"{task.task_id}_{task.map_index}"
+        return _state([state for key, state in runs.get(task.run_id, {}).items() if key == name])
+
+    def run_is_live(self, dag_id: str, run_id: str) -> bool:
+        from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+        return RuntimeTaskInstance.get_dr_count(dag_id=dag_id, run_ids=[run_id], states=_LIVE_RUN) > 0
+
+    @property
+    def variables(self) -> Any:
+        from airflow.sdk import Variable
+
+        return Variable
+
+
+def from_a_task() -> Database:
+    """Airflow's state, in the way that a task or a trigger may ask for it."""
+    return ExecutionApi() if AIRFLOW_3 else Database()
+
+
+def _state(found: list[Any]) -> str | None:
+    return str(getattr(found[0], "value", found[0]) or "none") if found else None
