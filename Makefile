@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test test-full test-stock stock-up stock-down test-versions lint unit bench stubs programs programs-full programs-stock clean
+.PHONY: demo test test-full test-stock stock-up stock-down test-versions soak lint unit bench stubs programs programs-full programs-stock clean
 
 demo: .venv/demo.stamp
 	$(BIN)/airflow-sky demo $(ARGS)
@@ -28,13 +28,17 @@ stock-down:
 	$(BIN)/python -m tests.stock.rig down
 
 # Each pair is a recipe of tests/support/environments.py and a SkyPilot release.
-VERSIONS ?= 3.3:0.14.1 3.1:0.13.0 2.11:0.12.3 floors:0.14.1
+VERSIONS ?= 3.3:0.14.1 3.2:0.14.1 3.1:0.13.0 3.0:0.13.0 2.11:0.12.3 floors:0.14.1
 NIGHTLY ?= yes
 test-versions: .venv/dev.stamp programs-full
 	set -e; for pair in $(VERSIONS); do \
 		AIRFLOW_SKY_TEST_AIRFLOW=$${pair%:*} AIRFLOW_SKY_SANDBOX_VERSION=$${pair#*:} $(BIN)/pytest @tests/versions.txt $(ARGS); \
 	done
 	$(if $(NIGHTLY),tests/run-nightly $(ARGS))
+
+# It takes SEED and MINUTES.
+soak: .venv/dev.stamp programs
+	$(BIN)/pytest -s tests/soak/test_soak.py $(ARGS)
 
 unit: .venv/dev.stamp
 	$(BIN)/pytest tests/unit $(ARGS)
@@ -45,7 +49,7 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev.stamp
+bench: .venv/dev.stamp programs
 	set -e; for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script; done
 
 # This protoc writes code that protobuf 4.25 and every later one can load. Each module gets a descriptor pool of its

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -36,7 +37,9 @@ class Airflow:
         self.programs = programs or Path(sys.executable).parent
         self.version = version_in(self.programs)
         self.home, self.database, self.dags = home, database, home / "dags"
-        self.dags.mkdir()
+        for folder in (self.dags, home / "config", home / "vault"):
+            folder.mkdir()
+        shutil.copy(Path(__file__).with_name("vault.py"), home / "config")
         self.processes = {}
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
@@ -59,11 +62,13 @@ class Airflow:
             "scheduler": {"use_job_schedule": False, "scheduler_health_check_threshold": 300},
             "workers": {"min_heartbeat_interval": 2, "max_failed_heartbeats": 5},
             "triggerer": {"job_heartbeat_sec": 2, "triggerer_health_check_threshold": 20},
+            "secrets": {"backend": "vault.Vault"},
             "skypilot": {"deployment": deployment},
         }
         self.env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("GRPC_")},
             "AIRFLOW_HOME": str(home),
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(home / "config")])),
             "PATH": f"{self.programs}:{os.environ['PATH']}",
             "AIRFLOW_CONN_SKYPILOT_DEFAULT": f'{{"conn_type": "skypilot", "host": "{sky_url}"}}',
             "AIRFLOW_CONN_SKYLET_DEFAULT": f"skylet://{skylet}",
@@ -92,6 +97,7 @@ class Airflow:
 
     def start(self, name, kind=None, *arguments, **env):
         command = [self.programs / "airflow", *_COMMANDS[kind or name], *arguments]
+        env["AIRFLOW_SKY_TEST_PART"] = kind or name
         with open(self.home / f"{name}.log", "ab") as log:
             self.processes[name] = psutil.Popen(
                 command, env=self.env | env, stdout=log, stderr=log, start_new_session=True

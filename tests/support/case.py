@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from airflow_sky.client.proto import jobs_pb2
+from airflow_sky.jobs.owner import Owner
 from tests.support.grpc_proxy import GrpcProxy
 from tests.support.proxy import Proxy
 from tests.support.raw import Raw
@@ -23,14 +24,15 @@ RUN_ID = "run"
 EXAMPLES = Path(__file__).parents[2] / "dags_examples"
 both_modes = pytest.mark.parametrize("deferrable", [False, True], ids=["blocking", "deferred"])
 VARIANTS = ("managed-blocking", "managed-deferred", "skylet-blocking", "skylet-deferred")
+_COMPAT = "airflow.providers.common.compat.sdk"
 _DAG = """\
 import datetime
-from airflow.providers.common.compat.sdk import DAG, Variable, task
+from {sdk} import DAG, Variable, task
 from airflow_sky.operators import *
 from airflow_sky.sensors import *
 
 defaults = {{"sky_conn_id": {name!r}, "poll_interval": 2, "retry_delay": datetime.timedelta(seconds=1)}}
-with DAG({name!r}, schedule=None, default_args=defaults, **{options!r}):
+with DAG({dag_id!r}, schedule=None, default_args=defaults, **{options!r}):
 {body}
 """
 
@@ -53,6 +55,8 @@ class Case:
         self.raw, self.proxy = Raw(self.sky_url), Proxy(self.sky_url)
         self.connect(name, conn_type="skypilot", host=self.proxy.url)
         self.skylet, self.run_id = None, RUN_ID
+        self.listened_to = False
+        self._sdk = "airflow.sdk" if airflow.version == (3, 0) else _COMPAT  # its own common-compat has no such module
 
     def __enter__(self):
         return self
@@ -68,7 +72,26 @@ class Case:
     def connect(self, conn_id, **fields):
         self.airflow.add_connection(conn_id, **fields)
 
+    def put_in_vault(self, name, value):
+        """Give the secrets backend a connection or a Variable, and return its file."""
+        (path := self.airflow.home / "vault" / name).write_text(value)
+        return path
+
+    def require_token(self, token):
+        """Have the proxy refuse any token that is not in the returned list, and give the connection this one."""
+        tokens = [token]
+        self.proxy.admits = lambda exchange: exchange.headers["Authorization"] in [f"Bearer {it}" for it in tokens]
+        self.set_token(token)
+        return tokens
+
+    def set_token(self, token):
+        fields = {"connection_id": self.name, "conn_type": "skypilot", "host": self.proxy.url, "password": token}
+        self.airflow.api("PATCH", f"/connections/{self.name}", fields)
+
     # The job
+
+    def job_name(self):
+        return Owner.of_any_try("tests", (self.name, self.run_id, "job", -1)).job_name()
 
     def script(self, before="", after="", hold=False):
         """A command that records each time it runs and, with `hold`, waits for `release`."""
@@ -117,10 +140,10 @@ class Case:
     def statuses(self):
         return [job["status"] for job in self.jobs()]
 
-    def wait_for_statuses(self, *expected):
+    def wait_for_statuses(self, *expected, timeout=120):
         seen = []
         with suppress(AssertionError):
-            wait_for(lambda: seen.append(self.statuses()) or seen[-1] == list(expected), "", timeout=120, interval=2)
+            wait_for(lambda: seen.append(self.statuses()) or seen[-1] == list(expected), "", timeout, interval=2)
         assert seen[-1] == list(expected)
 
     # The DAG
@@ -149,17 +172,19 @@ class Case:
         self.wait_for_state("deferred" if self.deferrable else "running")
         wait_for(lambda: "is RUNNING" in self.log(attempt=self.column("try_number")), "the task to see its job run")
 
-    def start_dag(self, body, **options):
-        source = _DAG.format(name=self.name, options=options, body=textwrap.indent(textwrap.dedent(body), "    "))
+    def start_dag(self, body, trigger=True, dag_id=None, **options):
+        dag_id, body = dag_id or self.name, textwrap.indent(textwrap.dedent(body), "    ")
+        source = _DAG.format(name=self.name, dag_id=dag_id, sdk=self._sdk, options=options, body=body)
         (self.folder / "dag").write_text(source)
-        (self.folder / "dag").rename(self.airflow.dags / f"{self.name}.py")
-        self.airflow.wait_for_dag(self.name, f"{self.name}.py")
-        self.trigger()
+        (self.folder / "dag").rename(self.airflow.dags / f"{dag_id}.py")
+        self.airflow.wait_for_dag(dag_id, f"{dag_id}.py")
+        if trigger:
+            self.trigger()
 
     def use_example(self, example):
         folder = self.airflow.dags / f"example_{example}"
         shutil.copytree(EXAMPLES, folder, ignore=shutil.ignore_patterns("__pycache__", "*.py"), dirs_exist_ok=True)
-        shutil.copy(EXAMPLES / f"{example}.py", folder)
+        (folder / f"{example}.py").write_text((EXAMPLES / f"{example}.py").read_text().replace(_COMPAT, self._sdk))
         self.name = f"sky_{example}"
         self.airflow.wait_for_dag(self.name, f"{folder.name}/{example}.py")
 
@@ -178,7 +203,15 @@ class Case:
         return wait_for(lambda: (s := self.state(task, index)) in states and s, f"{task} to be {states}", 400, 0.5)
 
     def wait_for_end(self, task="job", index=-1):
-        return self.wait_for_state(*ENDED, task=task, index=index)
+        state = self.wait_for_state(*ENDED, task=task, index=index)
+        self._hide_from_the_listener()
+        return state
+
+    def _hide_from_the_listener(self):
+        """It would cancel a job that the task, its trigger or the reaper has failed to."""
+        if self.airflow.version >= (3, 0) and not self.listened_to:
+            ours = "dag_id = %s AND key = '_sky_job' AND jsonb_typeof(value) = 'object'"
+            self.airflow.sql(f"UPDATE xcom SET value = value - 'owner' WHERE {ours}", self.name)
 
     def xcom(self, key="return_value", task="job", index=-1):
         statement = "SELECT value FROM xcom WHERE dag_id = %s AND task_id = %s AND key = %s AND map_index = %s"
@@ -190,6 +223,7 @@ class Case:
 
     def mark(self, state):
         self.airflow.mark(self.name, self.run_id, "job", state)
+        self._hide_from_the_listener()
 
     def wait_for_run(self, timeout=500):
         """A task that is cleared just as its run ends is never scheduled again."""
@@ -231,7 +265,8 @@ class Case:
     def output(self, task="job", attempt="*"):
         """The lines that the job printed, as the task's log has them."""
         events = (str(record.get("event")) for record in self.records(task, attempt))
-        return [event.partition(") ")[2] for event in events if event.startswith("(") and "pid=" in event]
+        lines = (line for event in events if event.startswith("(") for line in event.split("\n"))
+        return [line.partition(") ")[2] for line in lines if line.startswith("(") and "pid=" in line]
 
     def wait_for_log(self, text, task="job"):
         wait_for(lambda: text in self.log(task), f"{text!r} in the task's log", interval=1)

@@ -16,11 +16,14 @@ PROJECT = Path(__file__).parents[2]
 # Older Airflow breaks on today's releases of its own dependencies, so those are held to its time.
 _THEN = ("--exclude-newer", "2026-03-15")
 _DATABASE = ("psycopg2-binary>=2.9.9", "asyncpg>=0.29")
+_COMPAT_OF_3_0 = "apache-airflow-providers-common-compat==1.7.3"  # as in its constraints
 RECIPES = {
     "3.3": ("3.13", "apache-airflow==3.3.2", "apache-airflow-providers-celery", "apache-airflow-providers-redis"),
+    "3.2": ("3.12", "apache-airflow==3.2.2", "--exclude-newer", "2026-06-15"),
     "3.1": ("3.10", "apache-airflow==3.1.8", *_THEN),
+    "3.0": ("3.12", "apache-airflow==3.0.6", _COMPAT_OF_3_0, "--exclude-newer", "2025-09-01"),
     "2.11": ("3.10", "apache-airflow==2.11.2", *_THEN),
-    "floors": ("3.10", "--resolution", "lowest-direct", *_THEN),
+    "floors": ("3.10", "--resolution", "lowest-direct", "apache-airflow-providers-common-compat>=1.13", *_THEN),
 }
 
 

@@ -126,7 +126,7 @@ class Faults:
 class Proxy(Faults):
     def __init__(self, upstream=None, tls=None):
         super().__init__()
-        self.upstream = upstream
+        self.upstream, self.admits, self.refusals = upstream, lambda exchange: True, 0
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Exchange)
         self._server.proxy = self
         if tls:
@@ -140,7 +140,10 @@ class Proxy(Faults):
         self._server.server_close()
 
     def _serve(self, exchange):
-        if action := self._action(exchange):
+        if not self.admits(exchange):
+            self.refusals += 1
+            exchange.reply(401, {"detail": "Invalid or expired token"})
+        elif action := self._action(exchange):
             action(exchange)
         elif self.upstream:
             exchange.forward()

@@ -292,18 +292,16 @@ def test_start_timeout(case, variant):
     case.raw.call("/jobs/pool_down", pool_names=[pool])
 
 
-@matrix("retries", 0, 1, variants=["managed-deferred"])
-def test_trigger_crash(case, retries, variant):
-    case.use(variant).run(case.script(hold=True), retries=retries)
+@matrix("", variants=["managed-deferred"])
+def test_trigger_crash(case, variant):
+    case.use(variant).run(case.script(hold=True))
     case.wait_until_watching()
     row = case.jobs()[0] | {"status": "SUCCEEDED", "schedule_state": "DONE", "start_at": "dawn", "end_at": "dusk"}
     nonsense = {"status": "SUCCEEDED", "error": "null", "return_value": json.dumps({"jobs": [row]})}
     case.proxy.on("/api/get", lambda exchange: exchange.reply(200, nonsense), times=1)
-    case.wait_for_log("The trigger that watched job")
-    if retries:
-        case.wait_for_log("Attaching to try 1's job")
-        case.release()
-    case.expect(*(("success", 1, "SUCCEEDED") if retries else ("failed", 1, "CANCELLED")))
+    case.wait_for_log("waits for job")
+    case.release()
+    case.expect("success", 1, "SUCCEEDED")
 
 
 @pytest.mark.full

@@ -1,5 +1,6 @@
 """The promise in short, for every release of Airflow and SkyPilot. `make test-versions` runs it on each."""
 
+import datetime
 import json
 import signal
 
@@ -78,6 +79,49 @@ def test_a_result_that_is_unknown_fails_what_reads_it(case):
     case.wait_for_run()
     assert (case.state(), "result" in case.xcom(), case.xcom(task="status")) == ("success", False, "SUCCEEDED")
     assert (case.state("reader"), "The result of task job is unknown" in case.log("reader")) == ("failed", True)
+
+
+@side_by_side
+def test_names_that_are_not_ascii(case):
+    script = case.script("echo début", "echo ::sky-result::7", hold=True)
+    case.put_in_vault("réseau", json.dumps({"conn_type": "skypilot", "host": case.proxy.url}))
+    case.start_dag(f"""
+        SkyJobOperator(task_id="entraîner", spec={{"run": {script!r}}}, deferrable=True)
+        SkyJobOperator(task_id="job", spec={{"run": "true"}}, sky_conn_id="réseau", deferrable=True, logs="off")
+    """)
+    wait_for(lambda: "#" in (case.xcom("_sky_log_cursor", "entraîner") or {}), "the cursor to be saved", 400, 1)
+    case.release()
+    assert (case.wait_for_run(), case.xcom("result", "entraîner")) == ("success", 7)
+    assert case.output("entraîner") == ["début"]
+
+
+@side_by_side
+def test_the_listener_cancels_what_a_killed_task_has_left(case):
+    if case.airflow.version < (3, 0):
+        pytest.skip("the listener needs Airflow 3")
+    case.listened_to = True
+    case.use("managed-blocking").run(case.script(hold=True), retries=1, retry_delay=datetime.timedelta(hours=1))
+    case.wait_until_watching()
+    case.signal_worker("SIGKILL")
+    case.wait_for_state("up_for_retry")
+    case.mark("failed")
+    case.wait_for_statuses("CANCELLED", timeout=240)
+
+
+@side_by_side
+def test_a_pool_is_left_to_the_run_that_needs_it(case):
+    script = "[ $AIRFLOW_CTX_DAG_RUN_ID = run ] || exit 0\n" + case.script(hold=True)
+    case.start_dag(f"""
+        up = SkyPoolApplyOperator(task_id="up", sky_pool="needed", spec={{"setup": "true"}}, workers=0)
+        wait = SkyletJobOperator(task_id="wait", command={script!r}, sky_conn_id="skylet_default")
+        up >> wait >> SkyPoolDownOperator(task_id="down", sky_pool="needed")
+    """)
+    case.wait_for_runs()
+    case.airflow.trigger(case.name, "second", {})
+    downs = "SELECT run_id, state FROM task_instance WHERE dag_id = %s AND task_id = 'down' AND end_date IS NOT NULL"
+    assert wait_for(lambda: case.airflow.sql(downs, case.name), "a down", 400, 1) == [("second", "skipped")]
+    case.release()
+    assert (case.wait_for_run(), case.raw.call("/jobs/pool_status", pool_names=["needed"])) == ("success", [])
 
 
 def test_a_triggerer_restart_cancels_nothing(new_case, airflow):

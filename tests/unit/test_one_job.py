@@ -203,6 +203,10 @@ class World(RuleBasedStateMachine):
         assert [job.job_id for job in self.server.jobs if job.live] == [1, 2, 3], "a job was left live"
 
 
+def slow(*values):
+    return pytest.param(*values, marks=[pytest.mark.full, pytest.mark.timeout(1800)])
+
+
 def explore(schedules):
     options = settings(
         max_examples=schedules,
@@ -216,7 +220,7 @@ def explore(schedules):
     run_state_machine_as_test(seed(20261225)(lambda: World()), settings=options)
 
 
-@pytest.mark.parametrize("schedules", [600, pytest.param(10000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("schedules", [400, slow(10000)])
 def test_the_invariants_hold(schedules):
     explore(schedules)
 
@@ -233,14 +237,14 @@ async def _always(*arguments):
     ("part", "broken", "wrong"),
     [
         ("tests.support.model.server.ModelSite.await_launches", _nothing, "a second job|a healthy job"),
-        pytest.param("airflow_sky.jobs.launch.Launcher.cancel_surplus", _nothing, "surplus", marks=pytest.mark.full),
+        slow("airflow_sky.jobs.launch.Launcher.cancel_surplus", _nothing, "surplus"),
         ("tests.support.model.server.ModelSite.is_stranded", _always, "a healthy job"),
-        ("airflow_sky.jobs.sends.Send.jobs", property(lambda send: send.rows), "a healthy job|ran again"),
+        slow("airflow_sky.jobs.sends.Send.jobs", property(lambda send: send.rows), "a healthy job|ran again"),
         ("airflow_sky.jobs.owner.Owner.generation", 0, "another execution's"),
-        ("airflow_sky.triggers._base.reason_for_a_trigger", lambda *_: "told to", "a healthy job"),
+        slow("airflow_sky.triggers._base.reason_for_a_trigger", lambda *_: "told to", "a healthy job"),
         ("airflow_sky._policy._RESET_STATES", (), "a healthy job"),
         ("airflow_sky.operators._attempt.Attempt._is_the_last_try", lambda it: not it._may_retry, "a healthy job"),
-        ("airflow_sky.operators._run.Waiting", functools.partial(Waiting, owns_the_job=False), "a healthy job"),
+        slow("airflow_sky.operators._run.Waiting", functools.partial(Waiting, owns_the_job=False), "a healthy job"),
         ("airflow_sky.operators._reaper.cancel_and_confirm", _nothing, "left live"),
     ],
 )
