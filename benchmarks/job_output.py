@@ -1,4 +1,4 @@
-"""What a job's output costs a real triggerer and a real worker, beside a quiet job, and beside only fetching the log."""
+"""What a job's output costs a real triggerer and worker, beside a quiet job, and beside only fetching the log."""
 
 import sys
 import tempfile

@@ -44,8 +44,8 @@ def test_soak(case):
     ledger = Ledger(case.folder)
     chaos, runs = Chaos(case, ledger, SEED), itertools.count(1)
     tasks = [
-        f"SkyJobOperator(task_id={name!r}, spec={{'run': {ledger.script(code)!r}}}, deferrable={defers}, retries={most})"
-        for name, (code, defers, most) in TASKS.items()
+        f"SkyJobOperator(task_id={name!r}, spec={{'run': {ledger.script(code)!r}}}, deferrable={defers}, retries={n})"
+        for name, (code, defers, n) in TASKS.items()
     ]
     case.start_dag("\n".join(tasks), trigger=False)
     ends_at, strike_at = time.monotonic() + SECONDS, time.monotonic() + 20

@@ -1,0 +1,89 @@
+"""A secret stays hidden however it is quoted, and harmless text is not taken for one."""
+
+import json
+import shlex
+import subprocess
+from urllib.parse import quote, quote_plus
+
+import pytest
+import yaml
+
+from airflow_sky._credentials import _AWS_SHAPES
+from airflow_sky.cli import main
+from airflow_sky.client.masking import Masker
+from airflow_sky.jobs.printer import presentable
+
+SECRETS = ["pa55'w0rd-long", 'pa55"w0rd $`long`!', "pa55\\\\w0rd/+=&<long>", "pa55\tw0rd\x1b-lóng😀", "pa55\nw0rd\nlong"]
+
+
+def bash(command, locale="C"):
+    def run(secret):
+        env = {"KEY": secret, "LC_ALL": locale}
+        done = subprocess.run(["/bin/bash", "-c", f"exec 2>&1; {command}"], env=env, capture_output=True, text=True)
+        return done.stdout
+
+    return run
+
+
+FORMS = {
+    "set -x": bash('set -x; : "$KEY"; COPY=$KEY'),
+    "set -x in UTF-8": bash('set -x; : "Bearer $KEY"', "C.UTF-8"),
+    "printf %q": bash('printf %q "$KEY"'),
+    "declare": bash("declare -p KEY"),
+    "shlex": shlex.quote,
+    "JSON": json.dumps,
+    "JSON in JSON": lambda secret: json.dumps(json.dumps(secret)),
+    "JSON from PHP and Go": lambda secret: json.dumps(secret).replace("/", "\\/").replace("<", "\\u003c"),
+    "repr": repr,
+    "bytes": lambda secret: repr(secret.encode()),
+    "URL": lambda secret: f"postgresql://user:{quote(secret, safe='')}@host",
+    "form data": quote_plus,
+    "YAML": lambda secret: yaml.dump({"key": secret}),
+    "YAML in single quotes": lambda secret: yaml.dump({"key": secret}, default_style="'"),
+    "YAML block": lambda secret: yaml.dump({"key": secret}, default_style="|"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("secret", SECRETS)
+def test_no_form_of_a_secret_shows(secret, form):
+    text, mask = FORMS[form](secret), Masker([secret])
+    assert "w0rd" in text
+    shown = "\n".join(mask(f"(job, pid=1) {line}") for line in text.split("\n"))
+    assert ("pa55" in shown, "w0rd" in shown, "***" in shown) == (False, False, True), shown
+
+
+def test_a_short_line_of_a_secret_is_not_hidden_in_other_text():
+    assert Masker(["{\nthe-first-line\nab\n}"])("(job, pid=1) {ab} about a lab") == "(job, pid=1) {ab} about a lab"
+
+
+@pytest.mark.parametrize("before", [0, 90, 16_095, 50_000])
+def test_a_cut_leaves_no_half_of_a_secret(before):
+    secret = "s3cret-" * 100
+    assert "s3" not in presentable(secret * (before // 700) + "x" * (before % 700) + secret * 40, 100, Masker([secret]))
+
+
+@pytest.mark.parametrize(
+    ("secret", "text", "holds"),
+    [
+        ("test", "s3://data/test/latest", False),
+        ("test", "the test passed", False),
+        ("test", "test", True),
+        ("test", "postgresql://user:test@host", True),
+        ("1234", "step-1234", False),
+        ("hunter2", "hunter20", False),
+        ("hunter2", "the key is hunter2.", True),
+        ("a-long-enough-token", "xa-long-enough-tokenx", True),
+        ("unused", "s3://ml-models/Llama3/checkpoints/step1000/final", False),
+        ("unused", "https://bucket/?X-Amz-Credential=ASIAABCDEFGHIJKLMNOP", True),
+    ],
+)
+def test_only_a_sure_secret_is_held_against_a_result(secret, text, holds):
+    assert Masker([secret, *_AWS_SHAPES]).is_in(text) == holds
+
+
+def test_render_masks_before_yaml_folds_and_quotes(tmp_path, capfd):
+    secret = "it's: a\u2028long secret"
+    (tmp_path / "t.yaml").write_text(json.dumps({"secrets": {"KEY": secret}, "envs": {"COPY": f"# {secret}"}}))
+    assert main(["render", str(tmp_path / "t.yaml")]) == 0
+    assert list(yaml.safe_load_all(capfd.readouterr().out))[1]["envs"] == {"COPY": "# ***"}

@@ -1,0 +1,114 @@
+"""Progress bars, long lines and long logs, and what a triggerer may write of them."""
+
+import asyncio
+import itertools
+import time
+
+import pytest
+
+from airflow_sky.jobs.budget import BYTES_PER_SECOND, Budget
+from airflow_sky.jobs.output import Ration
+from airflow_sky.jobs.site import Ticket
+from airflow_sky.jobs.watch import Waiting, see_through
+from tests.support.jobs import FINISHED, START, PlaybackSite, job, printed
+from tests.support.virtual_time import now, run
+
+RUNNING, DONE = job("RUNNING"), job("SUCCEEDED")
+PREFIX = printed("")[:-1]
+
+
+def watching(site, cursor=None, ration=None, logs="live", **options):
+    waiting = Waiting(10, 60, logs, **options)
+    return see_through(site, Ticket([7], "train", time.time()), waiting, {} if cursor is None else cursor, ration)
+
+
+def saved(text, **options):
+    site = PlaybackSite([DONE], [[START, text, FINISHED]])
+    run(watching(site, logs="final", **options))
+    return site
+
+
+def tqdm(done, total=1000):
+    return f"{round(100 * done / total):3}%|██| {done}/{total} [00:29<00:00,  1.99it/s]"
+
+
+def test_a_live_bar_takes_a_line_every_few_seconds_and_its_last_state():
+    redraws = [f"{PREFIX}step {number}\r" for number in range(600)]
+    live = [START, *itertools.chain.from_iterable((redraw, 0.1) for redraw in redraws), printed("done"), 1000]
+    final = [START, "".join(redraws).replace("\r", "\n"), printed("done"), FINISHED]
+    run(watching(site := PlaybackSite([RUNNING] * 9 + [DONE], [live, final])))
+    assert (10 <= len(site.shown) <= 16, site.shown[0], site.shown[-2:]) == (True, "step 0", ["step 599", "done"])
+
+
+def test_redraws_that_ray_has_read_together_are_known_in_a_saved_log():
+    reads = (printed(first) + "".join(f"{n}\n" for n in range(first + 1, first + 50)) for first in range(0, 5000, 50))
+    assert saved("".join(reads) + printed("done")).shown == ["0", "4999", "done"]
+
+
+def test_each_bar_keeps_its_last_state_also_with_a_bare_prefix_before_each_redraw():
+    bar = "".join(f"{PREFIX}\n{tqdm(done)}\n" for done in range(1001))
+    assert saved(bar * 2).shown == [tqdm(0), tqdm(999), tqdm(1000), tqdm(999), tqdm(1000)]
+
+
+def test_one_nodes_bar_hides_no_line_of_another():
+    log = "".join(f"(a, pid=1) {n}\r(b, pid=2) line {n}\r\n" for n in range(50))
+    assert [line for line in saved(log).shown if "line" in line] == [f"line {n}" for n in range(50)]
+
+
+def test_lines_that_differ_only_in_their_numbers_are_no_bar():
+    lines = [f"step {number} loss 0.{number}" for number in range(500)]
+    assert saved(printed(*lines)).shown == lines
+
+
+def test_a_cut_line_says_so():
+    [cut, following] = saved(printed("x" * 3_000_000, "next")).shown
+    assert (len(cut) < 32_100, cut[-33:], following) == (True, "x [line cut at 32,000 characters]", "next")
+
+
+def test_lines_in_bulk_share_records():
+    site = saved(printed(*range(10_000)))
+    assert (site.shown, len(site.log.lines) < 100) == (list(map(str, range(10_000))), True)
+
+
+@pytest.mark.parametrize("logs", ["live", "final"])
+def test_past_the_limit_the_head_and_the_tail_are_kept(logs):
+    log = START + printed(*range(20_000), "::sky-result::7")
+    site = PlaybackSite([RUNNING] * 3 + [DONE], [[log, 1000], [log, FINISHED]][logs == "final" :])
+    assert run(watching(site, logs=logs, log_limit=100_000)).results.last == 7
+    kept = len(site.shown) - 1000
+    assert (4900 < kept < 5100, site.shown) == (True, [*map(str, range(kept)), *map(str, range(19_000, 20_000))])
+    assert f"{19_000 - kept:,} lines are left out here" in site.log.text
+    assert "The whole log: https://sky.example.com/dashboard/jobs/7" in site.log.text
+
+
+def test_a_triggerer_keeps_to_its_budget_and_the_worker_copies_the_rest():
+    log, cursors = START + printed(*range(100_000), "::sky-result::7"), [{}, {}]
+    sites = [PlaybackSite([RUNNING] * 3 + [DONE], [[log, 1000], [log, FINISHED], [log, FINISHED]]) for _ in cursors]
+
+    async def in_one_triggerer():
+        ration = Ration(Budget(lambda: 0))
+        return await asyncio.gather(*map(watching, sites, cursors, [ration] * 2)), now()
+
+    outcomes, seconds = run(in_one_triggerer())
+    written = sum(len(site.log.text) for site in sites)
+    assert 20 * BYTES_PER_SECOND < written < (seconds + 5) * BYTES_PER_SECOND
+    assert [(it.status, it.log_is_left, it.results.unread) for it in outcomes] == [("SUCCEEDED", True, True)] * 2
+    for site, cursor in zip(sites, cursors, strict=True):
+        assert "falling behind" in site.log.text
+        assert "The task copies the rest" in site.log.text
+        assert run(watching(site, cursor, logs="final")).results.last == 7
+        assert site.shown == list(map(str, range(100_000)))
+
+
+def test_nothing_is_written_while_airflow_is_behind():
+    async def spend():
+        await Budget(lambda: 100_000 if now() < 30 else 0).spend(1)
+        return now()
+
+    assert 30 <= run(spend()) < 31
+
+
+def test_a_drain_ends_when_its_own_bytes_are_read_although_others_go_on_logging():
+    backlogs = iter([9000, 5000, 8000, 4000, 7000, 3000, 6000, 6000])
+    run(Budget(lambda: next(backlogs)).drain())
+    assert list(backlogs) == [6000, 6000]

@@ -1,0 +1,99 @@
+"""Trouble of ours or of Airflow's, against a scripted server."""
+
+import dataclasses
+import importlib.util
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from airflow.sdk import DAG
+
+from airflow_sky.client.masking import Masker
+from airflow_sky.client.rest import RestClient
+from airflow_sky.client.server import Identity, Server
+from airflow_sky.client.transport import Link
+from airflow_sky.errors import SkyAuthError
+from airflow_sky.jobs.pools import _digest
+from airflow_sky.operators import SkyJobOperator
+from airflow_sky.spec.function import script
+from airflow_sky.spec.load import Overrides, load_spec
+from airflow_sky.spec.model import same_digest
+from tests.support.scripted import Scripted
+from tests.support.virtual_time import Recorder, now, run
+
+
+@pytest.fixture
+def guarded(monkeypatch):
+    """A client of a server that takes only the token `valid()`, whose connection holds `stored()`."""
+
+    def make(valid, stored):
+        server, reads = Scripted({"/jobs/events": ["an event"]}), []
+
+        def connect(to):
+            async def serve(request):
+                if request.url.path == "/api/health":
+                    return httpx.Response(200, json={"api_version": 62})
+                return await server._serve(request) if to.password == valid() else httpx.Response(401, json={})
+
+            return httpx.AsyncClient(base_url=to.url, transport=httpx.MockTransport(serve))
+
+        async def reread():
+            reads.append(now())
+            return Server("http://sky.invalid", password=stored())
+
+        monkeypatch.setattr(Link, "_connect", staticmethod(connect))
+        first = Server("http://sky.invalid", password="old")
+        return RestClient(first, Identity(), Recorder(), Masker(), reread=reread), reads
+
+    return make
+
+
+def test_a_token_that_is_revoked_before_its_successor_is_stored_is_an_outage(guarded):
+    def stored():
+        if now() < 100:
+            raise OSError("the vault says hunter2")
+        return "old" if now() < 200 else "new"
+
+    client, reads = guarded(lambda: "old" if now() < 0.25 else "new", stored)
+
+    async def two_calls():
+        return [await client.events(1), await client.events(1)], now()
+
+    answers, ended = run(two_calls())
+    assert (answers, 200 < ended < 250, len(reads) <= 21) == ([["an event"]] * 2, True, True)
+    assert ("could not be read again (OSError)" in client.log.text, "hunter2" in client.log.text) == (True, False)
+
+
+def test_a_token_that_has_never_worked_fails_at_once(guarded):
+    with pytest.raises(SkyAuthError, match="refused the connection's credentials"):
+        run(guarded(lambda: "another", lambda: "old")[0].events(1))
+
+
+def test_a_list_of_kubernetes_secrets_in_default_args_is_not_ours():
+    with DAG("dag", default_args={"secrets": [SimpleNamespace(deploy_type="env")]}):
+        assert SkyJobOperator(task_id="task", spec="run: ls").secrets is None
+
+
+def test_a_functions_digest_does_not_depend_on_where_it_is_written(tmp_path):
+    def digest(name, source, *arguments):
+        (path := tmp_path / f"{name}.py").write_text(source)
+        found = importlib.util.spec_from_file_location(name, path)
+        found.loader.exec_module(module := importlib.util.module_from_spec(found))
+        call = script(module.double, arguments, {}, "")
+        return dataclasses.replace(load_spec({"run": ""}, Overrides(run=call.text)), function=call.call).digest
+
+    source = "def double(x):\n    return 2 * x\n"
+    first = digest("a", source, 1)
+    assert same_digest(first, digest("b", f"# moved down\n{source}", 1))
+    assert not same_digest(first, digest("c", source, 2))
+    assert not same_digest(first, digest("d", source.replace("2", "3"), 1))
+    assert same_digest("0123456789ab", first)  # as release 0.1.0 stored it
+
+
+def test_a_roles_keys_are_no_reason_for_new_workers():
+    def digest(**secrets):
+        return _digest({"pool": {}, "secrets": secrets}, None)
+
+    assert digest(AWS_ACCESS_KEY_ID="a", AWS_SESSION_TOKEN="a") == digest(AWS_ACCESS_KEY_ID="b", AWS_SESSION_TOKEN="b")
+    assert digest(AWS_ACCESS_KEY_ID="a") != digest(AWS_ACCESS_KEY_ID="b")
+    assert digest(HF_TOKEN="a", AWS_SESSION_TOKEN="a") != digest(HF_TOKEN="b", AWS_SESSION_TOKEN="a")
