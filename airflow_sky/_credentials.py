@@ -16,6 +16,7 @@ from airflow_sky.errors import SkyConfigError, SkyError, _MissingConnectionError
 # A role's keys differ each time that it is assumed, so a trigger or a later try can know them only by their shape.
 _AWS_SHAPES = [
     Shape(r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"),
+    Shape(r"\b(?:IQoJb3JpZ2lu|F[Qw]o[DG]ZXIvYXdz|AQoDYXdz)[A-Za-z0-9/+]{100,}={0,2}"),  # how STS's tokens begin
     LooseShape(r"(?<![A-Za-z0-9/+])(?=[a-z0-9/+]*[A-Z])[A-Za-z0-9/+]{40}(?![A-Za-z0-9/+])"),
     LooseShape(r"(?<![A-Za-z0-9/+])[A-Za-z0-9/+]{200,}={0,2}"),
 ]

@@ -77,8 +77,8 @@ def _sweep() -> None:
     try:
         if tasks := [task for run in runs for task in _unconcluded(*run)]:
             command = [sys.executable, "-m", "airflow_sky.cli._leftovers"]
-            done = subprocess.run(command, input=json.dumps(tasks), text=True, timeout=_LONGEST_RUN, check=False)
-            done.check_returncode()
+            text = json.dumps(tasks)
+            subprocess.run(command, input=text, text=True, timeout=_LONGEST_RUN, check=True, start_new_session=True)
     except Exception as error:
         log.warning("SkyPilot jobs of tasks that have ended may be left to the reaper: %r", error)
 

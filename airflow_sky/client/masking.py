@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _SHORTEST_PART = 5  # a shorter line of a secret is hidden only where it stands as that line would
 _UNMISTAKABLE = 12  # characters; a shorter secret turns up in other text by chance
@@ -30,30 +30,36 @@ class Masker:
         self.secrets = frozenset(secret for secret in secrets if secret.strip())
         self._shapes = sorted(secret for secret in self.secrets if isinstance(secret, Shape))
         self.values = self.secrets.difference(self._shapes)
-        lines = {line for secret in self.values for line in _lines(secret) if len(line) >= _SHORTEST_PART}
-        self._parts = sorted(lines.union(map(str.strip, self.values)), key=lambda part: (-len(part), part))
 
     def __call__(self, text: str) -> str:
-        return self._anywhere.sub("***", text) if self.secrets else text
+        if not self.secrets:
+            return text
+        patterns = [spell(part) for part, clue, spell in self._wanted if clue in text and len(part) <= len(text)]
+        return _any_of(*patterns, *self._shapes).sub("***", text) if patterns or self._shapes else text
 
     def including(self, secrets: Iterable[str]) -> Masker:
         return Masker([*self.secrets, *secrets])
 
-    def is_in(self, text: str) -> bool:
-        """Whether the text surely holds a secret. This is for where a false alarm costs more than three stars."""
-        return bool(self.secrets and self._surely.search(text))
+    def is_in(self, *texts: str) -> bool:
+        """Whether any text surely holds a secret. This is for where a false alarm costs more than three stars."""
+        whole, together = set(map(str.strip, self.values)), "\n".join(texts)
+        parts = [
+            part for part in self._parts if (part in whole or len(part) >= _UNMISTAKABLE) and _clue(part) in together
+        ]
+        shapes = _any_of(*(shape for shape in self._shapes if not isinstance(shape, LooseShape)))
+        return bool(shapes.search(together) or (parts and any(map(_any_of(*map(_not_by_chance, parts)).search, texts))))
 
     @functools.cached_property
-    def _anywhere(self) -> re.Pattern[str]:
-        short = [pattern for secret in sorted(self.values) for pattern in _short_lines(secret)]
-        return re.compile("|".join([*map(_spellings, self._parts), *short, *self._shapes]))
+    def _parts(self) -> list[str]:
+        lines = {line for secret in self.values for line in _lines(secret) if len(line) >= _SHORTEST_PART}
+        return sorted(lines.union(map(str.strip, self.values)), key=lambda part: (-len(part), part))
 
     @functools.cached_property
-    def _surely(self) -> re.Pattern[str]:
-        whole = set(map(str.strip, self.values))
-        parts = [part for part in self._parts if part in whole or len(part) >= _UNMISTAKABLE]
-        shapes = [shape for shape in self._shapes if not isinstance(shape, LooseShape)]
-        return re.compile("|".join([*map(_not_by_chance, parts), *shapes]) or "(?!)")
+    def _wanted(self) -> list[tuple[str, str, Callable[[str], str]]]:
+        """Each text to hide, its clue, and what makes its pattern. Most lines have no clue, and need no pattern."""
+        wanted: list[tuple[str, Callable[[str], str]]] = [(part, _spellings) for part in self._parts]
+        wanted += [found for secret in sorted(self.values) for found in _short_lines(secret)]
+        return [(part, _clue(part), spell) for part, spell in wanted]
 
 
 class Withholder(Masker):
@@ -70,13 +76,27 @@ def _lines(secret: str) -> list[str]:
     return [line.strip() for line in secret.splitlines() if line.strip()]
 
 
-def _short_lines(secret: str) -> Iterable[str]:
+def _clue(text: str) -> str:
+    """The longest piece that every spelling of the text has."""
+    return max(re.findall(r"[A-Za-z0-9]+", text), key=len, default="")
+
+
+@functools.lru_cache(maxsize=256)
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns) or "(?!)")
+
+
+def _between(start: str, end: str, line: str) -> str:
+    return start + _spellings(line) + end
+
+
+def _short_lines(secret: str) -> Iterable[tuple[str, Callable[[str], str]]]:
     """A secret's first line ends a line of the log, its last starts one, and those between do both."""
     lines = _lines(secret)
     for index, line in enumerate(lines if len(lines) > 1 else ()):
         if len(line) < _SHORTEST_PART and any(map(str.isalnum, line)):  # a "{" gives nothing away
             start, end = _LINE_START if index else r"(?<!\w)", _LINE_END if index < len(lines) - 1 else r"(?!\w)"
-            yield start + _spellings(line) + end
+            yield line, functools.partial(_between, start, end)
 
 
 def _not_by_chance(secret: str) -> str:

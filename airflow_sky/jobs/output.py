@@ -19,7 +19,7 @@ from airflow_sky.errors import SkyError, SkyUnavailableError
 from airflow_sky.jobs import framing, redraws
 from airflow_sky.jobs.attempts import Cursor, attempt_of, stage_key
 from airflow_sky.jobs.budget import Budget
-from airflow_sky.jobs.lines import Redraw, lines_of
+from airflow_sky.jobs.lines import lines_of
 from airflow_sky.jobs.model import FAILED, RUNNING, SUCCEEDED, JobState, Stage
 from airflow_sky.jobs.printer import DEFAULT_LIMIT, Line, Printer, head, presentable
 from airflow_sky.jobs.result import Collector, Results, is_misplaced
@@ -276,7 +276,7 @@ class OutputReader:
         line, is_redraw, tail = raw.rstrip(), redraws.is_redraw(raw), self._tails[read.key]
         if isinstance(self._site.mask, Withholder) or (is_redraw and line == read.prefix):
             return
-        if read.other and (is_redraw or isinstance(raw, Redraw)):
+        if read.other and redraws.is_bar(raw):
             line = f"{read.prefix} {line}".lstrip()
         if is_redraw and tail and tail[-1][1]:
             tail.pop()

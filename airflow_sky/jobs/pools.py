@@ -141,6 +141,19 @@ async def take_down(site: ManagedSite, name: str, purge: bool, is_ours: Callable
     return []
 
 
+async def take_down_once(client: RestClient, name: str) -> bool:
+    """Send one down, and say whether the pool has gone. A second could hit a new pool of that name."""
+    await client.pool_down(name, False)
+    wait, sent_at = LongWait(_POLL, _LONGEST_POLL), anyio.current_time()
+    with anyio.move_on_after(client.retry_timeout):
+        while pool := await find_pool(client, name):
+            if pool["status"] != "SHUTTING_DOWN" and anyio.current_time() > sent_at + _RESEND_AFTER:
+                return False
+            await _tell_and_pause(wait, client.log, f"Taking pool {name} down: it is {pool['status']}.")
+        return True
+    return False
+
+
 async def await_own_jobs(site: ManagedSite, name: str, is_ours: Callable[[JobState], bool]) -> None:
     """Wait until no job of ours is live on a pool, however long that takes."""
     wait = LongWait(_POLL, _LONGEST_POLL)

@@ -10,16 +10,20 @@ from airflow_sky.errors import SkyError
 from airflow_sky.jobs.framing import OWN_LINE
 from airflow_sky.jobs.lines import Redraw
 
-_BAR = re.compile(r"%\||it \[\d\d:|\[=*>\.*\]")  # tqdm's with a total, tqdm's without one, and Keras's
+# tqdm's with a total and without one, and Keras's. What is printed while a bar is drawn lands at its end.
+_BAR = re.compile(r"(?:%\|[^|]*\| *\S+|it) \[\d\d?:[^\]]*\]\s*$|\[=*>\.*\](?: - \w+: [\d.:e+-]+s?)*\s*$")
 _FULL = re.compile(r"100%(?!\|[^|]*\| *(\S+)/(?!\1\b))")  # tqdm rounds 99.5% up, but then its count is short
 _NUMBERS = re.compile(r"[\d\s]+")
 _LOOKED_AT = 500  # characters; a bar fits a terminal
 
 
+def is_bar(line: str) -> bool:
+    return isinstance(line, Redraw) or ("]" in line and len(line) <= _LOOKED_AT and _BAR.search(line) is not None)
+
+
 def is_redraw(line: str) -> bool:
     """Whether the line may give way to a later one. A full bar may not, since the next is another bar."""
-    drawn_over = isinstance(line, Redraw) or _BAR.search(line, 0, _LOOKED_AT)
-    return bool(drawn_over) and not _FULL.search(line, 0, _LOOKED_AT)
+    return is_bar(line) and not _FULL.search(line, 0, _LOOKED_AT)
 
 
 async def restored(lines: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
@@ -40,8 +44,8 @@ async def restored(lines: AsyncGenerator[str, None]) -> AsyncGenerator[str, None
                     yield Redraw(held) if goes_on else held
                 if own:
                     held, before = line, line[own.end() :]
-                elif goes_on:
-                    held = before = Redraw(line)
+                elif goes_on:  # after a bare prefix, it can also be an ordinary line
+                    held = before = Redraw(line) if before and before.strip() else line
                 else:
                     held = before = None
                     yield line

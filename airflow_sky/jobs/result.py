@@ -14,6 +14,7 @@ from airflow_sky.jobs.model import SUCCEEDED, JobState, Stage
 from airflow_sky.remote.values import LARGEST, MARKER, flaw
 
 _MOST_PIECES = 8  # of one line
+_SHORTEST_PIN = 100_000  # a smaller number is no secret, whatever a secret may be
 _OTHER_NODE = re.compile(r"\brank=[1-9]|^\(setup .*\bip=")
 _PREFIX = r"(?:\([^()]*\bpid=\d+[^()]*\) ?)?"
 _RESULT = re.compile(_PREFIX + MARKER)
@@ -143,7 +144,7 @@ def _problem(text: str, mask: Masker) -> str | None:
         return f"it is not JSON ({error.msg} at character {error.pos + 1}): {mask(text)[:200]}"
     except (ValueError, RecursionError):
         return "it is nested too deep, or holds a number of thousands of digits"
-    if any(map(mask.is_in, [text, json.dumps(value), *_texts_in(value)])):
+    if mask.is_in(text, *_texts_in(value)):
         return "it holds a secret, which Airflow would store in clear"
     return flaw(value, "result")
 
@@ -153,6 +154,8 @@ def _texts_in(value: Any) -> set[str]:
     while left:
         if isinstance(item := left.pop(), str):
             found.add(item)
+        elif isinstance(item, int) and item >= _SHORTEST_PIN:
+            found.add(str(item))
         elif isinstance(item, list | dict):
             left += [*item, *item.values()] if isinstance(item, dict) else item
     return found

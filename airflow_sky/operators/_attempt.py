@@ -23,6 +23,7 @@ from airflow_sky.errors import (
     SkyNotFoundError,
     SkyRequestError,
     SkyTimeoutError,
+    SkyUnavailableError,
 )
 from airflow_sky.jobs.attempts import Cursor
 from airflow_sky.jobs.background import background
@@ -154,11 +155,21 @@ class Attempt:
                     raise_any_error(event)
                 outcome = self._outcome_of(event)
                 if unread:
-                    final, cursor = replace(waiting, logs="final", deadline=None), dict(event.get("cursor") or {})
-                    read = self._run(lambda: see_through(self._site, ticket, final, cursor))
-                    outcome = outcome if outcome.timed_out else read
+                    cursor = event["cursor"] if "cursor" in event else self._stored_cursor(waiting)
+                    outcome = self._read_the_rest(ticket, waiting, outcome, dict(cursor))
                 self._after_watching(ticket, outcome)
         return self._conclude(outcome)
+
+    def _read_the_rest(self, ticket: Ticket, waiting: Waiting, seen: Outcome, cursor: Cursor) -> Outcome:
+        """Read the log that a trigger has left. The end that it has seen stands, even if the job has since gone."""
+        final = replace(waiting, logs="final", deadline=None)
+        try:
+            read = self._run(lambda: see_through(self._site, ticket, final, cursor))
+        except (LostNode, SkyNotFoundError, SkyUnavailableError) as error:
+            self._log.warning("The rest of the job's log could not be read. %s", error)
+            gone = not isinstance(error, SkyUnavailableError)
+            return replace(seen, results=Results(unread=True, lost=seen.results.lost, gone=gone))
+        return seen if seen.timed_out else read
 
     def _masker_again(self) -> Masker | None:
         """The spec is read again only if need be, so that a file that has since gone cannot fail a finished job."""
@@ -176,7 +187,7 @@ class Attempt:
     def _stored_cursor(self, waiting: Waiting) -> Cursor:
         with suppress(Exception):  # the worst that follows is that lines repeat
             if waiting.logs == "live" and self._about["secrets"] is not None:
-                return dict(state.xcom_get(self._task, CURSOR_KEY))
+                return dict(state.xcom_get(self._task, CURSOR_KEY) or {})
         return {}
 
     def _outcome_of(self, event: Mapping[str, Any]) -> Outcome:

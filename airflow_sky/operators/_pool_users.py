@@ -15,10 +15,12 @@ from dataclasses import asdict, dataclass, replace
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import Database
+from airflow_sky.errors import SkyUnavailableError
 from airflow_sky.triggers._events import restore
 
 APPLYING, USING, LEAVING, LEFT = "applying", "using", "leaving", "left"
 _SETTLE = 2.0  # longer than it takes from reading the Variable to writing it
+_MOST_WRITES = 4  # that have no effect
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,13 @@ class PoolUsers:
         """End an apply's turn. What runs that have ended wanted of the pool no longer counts."""
         ended = {run for run in {use.run for use in self.uses()} - {own.run} if not self._airflow.run_is_live(*run)}
         now = replace(own, state=USING, spec_hash=spec_hash)
-        self._replace(now, lambda use: use.task == own.task or use.run in (ended if spec_hash else ()))
+
+        def is_old(use: Use) -> bool:
+            if use.run == own.run:
+                return use.task == own.task or use.state in (LEAVING, LEFT)
+            return use.run in ended and spec_hash is not None
+
+        self._replace(now, is_old)
 
     def leave(self, own: Use, pool_is_gone: bool) -> None:
         """End a down's turn, and with it its run's need. If the pool stays, note that it is to go."""
@@ -103,8 +111,11 @@ class PoolUsers:
 
     def _change(self, edit: Callable[[list[Use]], list[Use]]) -> list[Use]:
         """Write until ``edit`` finds nothing more to do."""
+        seen: list[list[Use]] = []
         while True:
-            stored = self._read()
+            seen.append(stored := self._read())
+            if seen.count(stored) > _MOST_WRITES:  # before 3.3, Airflow only logs that a write has failed
+                raise SkyUnavailableError(f"What is written to the Variable {self._key} does not stay.")
             uses = [use for use in stored if use.server == self._server]
             if (edited := edit(uses)) == uses:
                 return uses

@@ -20,7 +20,7 @@ from airflow_sky.jobs.cluster import ClusterSite, LostNode, goes_with_its_task
 from airflow_sky.jobs.managed import ManagedSite
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.pools import take_down
+from airflow_sky.jobs.pools import take_down_once
 from airflow_sky.jobs.reap import Orphan, last_launch, orphans
 from airflow_sky.jobs.site import Site
 from airflow_sky.operators._pool_users import APPLYING, LEFT, PoolUsers
@@ -87,10 +87,13 @@ class _Reaper:
             is_ours = any(use.spec_hash == pool["spec_hash"] or use.state == APPLYING for use in uses)
             if not (is_ours and any(use.temporary for use in uses)):
                 return []
-            if any(self.airflow.run_is_live(*use.run) for use in uses if use.state != LEFT) or users.uses() != uses:
+            if any(self.airflow.run_is_live(*use.run) for use in uses if use.state != LEFT):
+                return []
+            # The Variable is read last: an apply that it does not show yet comes seconds later, after our down.
+            if self.loop.run(lambda: site.live(name)) or users.uses() != uses:
                 return []
             self.log.warning("Pool %s is %s, and no run needs it any more.", name, pool["status"])
-            if down := self.cancel and not self.loop.run(lambda: take_down(site, name, False, lambda job: False)):
+            if down := self.cancel and self.loop.run(lambda: take_down_once(site.client, name)):
                 users.forget(uses)
         except Exception as error:
             self.log.warning("Pool %s is left as it is. %s", name, reason(error))

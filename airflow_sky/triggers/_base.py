@@ -14,6 +14,7 @@ import anyio
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_sky import _settings
+from airflow_sky._arguments import is_bad_input
 from airflow_sky._policy import CLEARED, reason_for_a_trigger
 from airflow_sky._secrets import masker_for
 from airflow_sky.client.masking import Masker
@@ -30,6 +31,7 @@ from airflow_sky.triggers._events import connect, error_event, let_the_worker_go
 _cancelling: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
 _KILL_TIME = 25.0  # Airflow gives `on_kill` 30 s
+_SECRETS_TIME = 65.0  # after that, the job is watched without its log
 
 
 class TryTrigger(BaseTrigger):
@@ -53,6 +55,7 @@ class TryTrigger(BaseTrigger):
         self._target, self._waiting = restore(Target, target), restore(Waiting, waiting)
         self._secrets, self._credentials, self._fired = secrets, credentials or {}, False
         self._mask = Masker()  # for what SkyPilot says while the job's secrets are not known
+        self._failing_since = 0.0
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         began = anyio.current_time()
@@ -136,6 +139,9 @@ class TryTrigger(BaseTrigger):
         try:
             mask = None if self._secrets is None else masker_for(self._secrets, self._credentials)
         except Exception as error:
+            self._failing_since = self._failing_since or time.time()
+            if time.time() < self._failing_since + _SECRETS_TIME and not is_bad_input(error):
+                raise
             problem = type(error).__name__
         site = self._target.open(self.log, mask or self._mask, True)
         if problem:

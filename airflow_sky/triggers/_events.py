@@ -78,7 +78,7 @@ async def connect(call: Callable[[], T], log: Log) -> T:
         except Exception as error:
             if is_bad_input(error) or anyio.current_time() >= give_up_at:
                 raise Unwatched(f"The triggerer cannot use the connection. {reason(error)}") from None
-            log.warning("Could not read the connection. The job is left as it is. %s", reason(error))
+            log.warning("Could not read the connection or a secret. The job is left as it is. %s", reason(error))
         await anyio.sleep(pause)
         pause = min(2 * pause, LONGEST_PAUSE)
 

@@ -13,7 +13,13 @@ from airflow_sky.cli import main
 from airflow_sky.client.masking import Masker
 from airflow_sky.jobs.printer import presentable
 
-SECRETS = ["pa55'w0rd-long", 'pa55"w0rd $`long`!', "pa55\\\\w0rd/+=&<long>", "pa55\tw0rd\x1b-lóng😀", "pa55\nw0rd\nlong"]
+SECRETS = [
+    "pa55'w0rd-long",
+    'pa55"w0rd $`long`!',
+    "pa55\\\\w0rd/+=&<long>",
+    "pa55\tw0rd\x1b-lóng😀",
+    "pa55\nw0rd\nlong",
+]
 
 
 def bash(command, locale="C"):
@@ -75,6 +81,8 @@ def test_a_cut_leaves_no_half_of_a_secret(before):
         ("hunter2", "the key is hunter2.", True),
         ("a-long-enough-token", "xa-long-enough-tokenx", True),
         ("unused", "s3://ml-models/Llama3/checkpoints/step1000/final", False),
+        ("unused", "IQoJb3JpZ2luX2VjE" + "a/B+9" * 60, True),
+        ("unused", "a/B+9" * 60, False),
         ("unused", "https://bucket/?X-Amz-Credential=ASIAABCDEFGHIJKLMNOP", True),
     ],
 )

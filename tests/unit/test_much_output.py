@@ -60,6 +60,13 @@ def test_lines_that_differ_only_in_their_numbers_are_no_bar():
     assert saved(printed(*lines)).shown == lines
 
 
+@pytest.mark.parametrize("start", [PREFIX, PREFIX + "\n"], ids=["on the bar's line", "after a bare prefix"])
+def test_what_is_printed_while_a_bar_is_drawn_is_kept(start):
+    log = "".join(f"{start}{tqdm(n)}WARNING: shard {n}\n{PREFIX}{tqdm(n)}\n" for n in range(8))
+    site = saved(log + printed(*["|resnet|90.1%|"] * 5))
+    assert (site.log.text.count("WARNING"), site.log.text.count("resnet")) == (8, 5)
+
+
 def test_a_cut_line_says_so():
     [cut, following] = saved(printed("x" * 3_000_000, "next")).shown
     assert (len(cut) < 32_100, cut[-33:], following) == (True, "x [line cut at 32,000 characters]", "next")

@@ -86,13 +86,14 @@ def test_any_value_arrives_as_printed(value, ascii_only, line_end):
         (f'"{"x" * (LARGEST - 1)}"', "over 1 MB"),
         (f'"{"x" * 3 * LARGEST}"', "over 1 MB"),
         ('{"key": "hünter/2"}', "holds a secret"),
+        ('{"pin": 48151623}', "holds a secret"),
         (r'["\u0068\u00fcnter\/2"]', "holds a secret"),
         ('{"key": hünter/2}', r"not JSON .*\*\*\*"),
     ],
     ids=lambda value: value[:20],
 )
 def test_a_result_that_cannot_be_used_fails_without_retries(line, cause):
-    site = saved(RESULT + "1", RESULT + line, secrets=["hünter/2"])
+    site = saved(RESULT + "1", RESULT + line, secrets=["hünter/2", "48151623"])
     with pytest.raises(AirflowFailException, match=rf"result of job 7 \(train\) cannot be used: .*{cause}") as raised:
         conclude(site)
     assert "nter" not in str(raised.value) + site.log.text

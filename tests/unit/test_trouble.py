@@ -1,5 +1,6 @@
 """Trouble of ours or of Airflow's, against a scripted server."""
 
+import asyncio
 import dataclasses
 import importlib.util
 from types import SimpleNamespace
@@ -12,12 +13,19 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient
 from airflow_sky.client.server import Identity, Server
 from airflow_sky.client.transport import Link
-from airflow_sky.errors import SkyAuthError
+from airflow_sky.compat import TaskKey, state
+from airflow_sky.errors import SkyAuthError, SkyUnavailableError
+from airflow_sky.hooks._target import Target
+from airflow_sky.jobs.outcome import Outcome
 from airflow_sky.jobs.pools import _digest
-from airflow_sky.operators import SkyJobOperator
+from airflow_sky.jobs.site import Ticket
+from airflow_sky.jobs.watch import Waiting
+from airflow_sky.operators import SkyJobOperator, _pool_users
 from airflow_sky.spec.function import script
 from airflow_sky.spec.load import Overrides, load_spec
 from airflow_sky.spec.model import same_digest
+from tests.support import tasks
+from tests.support.jobs import PlaybackSite
 from tests.support.scripted import Scripted
 from tests.support.virtual_time import Recorder, now, run
 
@@ -97,3 +105,48 @@ def test_a_roles_keys_are_no_reason_for_new_workers():
     assert digest(AWS_ACCESS_KEY_ID="a", AWS_SESSION_TOKEN="a") == digest(AWS_ACCESS_KEY_ID="b", AWS_SESSION_TOKEN="b")
     assert digest(AWS_ACCESS_KEY_ID="a") != digest(AWS_ACCESS_KEY_ID="b")
     assert digest(HF_TOKEN="a", AWS_SESSION_TOKEN="a") != digest(HF_TOKEN="b", AWS_SESSION_TOKEN="a")
+
+
+def test_a_job_that_has_gone_before_its_task_reads_the_log_has_still_succeeded(monkeypatch):
+    tasks.keep_xcoms_here(monkeypatch.setattr)
+    site, outcome = PlaybackSite([None]), Outcome("SUCCEEDED", [0], 0, 60.0, "Job 7 succeeded.", log_is_left=True)
+    site.aclose = lambda: asyncio.sleep(0)
+    monkeypatch.setattr(Target, "open", lambda *_: site)
+    context, ticket = tasks.context(), dataclasses.asdict(Ticket([7], "train", 0))
+    record = {"ticket": ticket, "waiting": dataclasses.asdict(Waiting(1, 60, "live")), "secrets": []}
+    state.xcom_set(context["ti"], "_sky_job", record | {"credentials": {}, "buckets": []})
+    event = {"outcome": dataclasses.asdict(outcome), "unread": True, "cursor": {}}
+    returned = SkyJobOperator(task_id="task", spec="run: ls").resume_execution("", {"event": event}, context)
+    assert (returned["status"], "result" in returned) == ("SUCCEEDED", False)
+
+
+class Airflow(dict):
+    """Its Variables. Every run is live, and no task is running."""
+
+    variables = property(lambda self: self)
+    task_state, run_is_live = lambda self, task: "failed", lambda self, *run: True
+
+    def set(self, key, value, description):
+        self[key] = value
+
+    def delete(self, key):
+        del self[key]
+
+
+@pytest.fixture
+def users(monkeypatch):
+    monkeypatch.setattr(_pool_users, "_SETTLE", 0)
+    return _pool_users.PoolUsers(Airflow(), "http://sky.invalid", "gpus", Recorder())
+
+
+def test_a_run_whose_down_has_failed_needs_the_pool_again_once_it_applies(users):
+    users.take_turn(TaskKey("dag", "a", "down", -1), _pool_users.LEAVING, True)
+    users.applied(users.take_turn(TaskKey("dag", "a", "up", -1), _pool_users.APPLYING, True), "hash")
+    users.take_turn(TaskKey("dag", "b", "down", -1), _pool_users.LEAVING, True)
+    assert [use.run_id for use in users.needing()] == ["a"]
+
+
+def test_a_variable_that_cannot_be_written_holds_no_task_for_ever(users, monkeypatch):
+    monkeypatch.setattr(Airflow, "set", lambda *_: None)
+    with pytest.raises(SkyUnavailableError, match="does not stay"):
+        users.take_turn(TaskKey("dag", "a", "up", -1), _pool_users.APPLYING, True)
