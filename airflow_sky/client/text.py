@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 
 # Colour and cursor sequences, window titles and hyperlinks, then any other control character that JSON cannot hold,
-# but tab and line ends.
-_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\x00-\x08\x0b\x0c\x0e-\x1f]")
+# but tab and line ends. A pattern that starts with one set of characters is searched for several times as fast.
+_ESCAPES = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f](?:(?<=\x1b)(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)))?"
+)
 
 
 def plain(text: str) -> str:

@@ -10,7 +10,7 @@ from airflow_sky.client.text import plain
 
 LONGEST_LINE = 2_000_000  # characters; the rest of a longer line is dropped, so that memory stays bounded
 
-_LINE_END = re.compile(r"(\r{0,2}\n|\r)")
+_LINE_END = re.compile(r"([\r\n])")
 _CONTROL_START, _CONTROL_END = "<sky-payload", "</sky-payload>"
 
 
@@ -35,7 +35,8 @@ async def lines_of(
         async for chunk in chunks:
             chunk = returns + chunk
             body = chunk.rstrip("\r")  # only the next chunk shows whether a line feed follows
-            parts, returns = _LINE_END.split(body), chunk[len(body) :][:2]
+            returns = chunk[len(body) :][:2]
+            parts = _LINE_END.split(body.replace("\r\n", "\n").replace("\r\n", "\n"))  # each terminal adds a return
             for piece, end in zip(parts[::2], parts[1::2], strict=False):
                 line, pending = pending + piece, ""
                 if line.endswith(_CONTROL_END) and (start := line.rfind(_CONTROL_START)) >= 0:

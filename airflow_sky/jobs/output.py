@@ -32,7 +32,7 @@ _TAIL_LINES, _TAIL_WIDTH = 20, 500
 _STALE_AFTER = 10.0  # how long a stream may stay silent once its attempt is over
 _LONGEST_PAUSE = 30.0
 _FINAL_READ_SILENCE = 120.0  # it doubles each time that it passes, since the server may only be slow
-_SLICE = 16_000  # characters that are read before the event loop gets a turn
+_SLICE = 4000  # characters that are read before the event loop gets a turn
 _SMALL_LOG, _SHORT_WAIT = 2_000_000, 3.0  # a triggerer reads an ended job's log up to this size, and this wait
 _LAG = 10.0
 
@@ -199,12 +199,13 @@ class OutputReader:
     async def _copy(self, job: JobState, stage: Stage, look: Look | None) -> bool:
         """Read one attempt's log, live if ``look`` is given, and say whether its end was seen."""
         read = _Read(job, stage, stage_key(job, stage), self._attempt(job, stage)[1])
+        clock = asyncio.get_running_loop().time
         with anyio.move_on_after(None if look else self._silence) as silence:
             chunks = self._in_slices(self._site.output(job, stage, follow=bool(look)), live=bool(look))
             lines = framing.mended(lines_of(chunks, unfinished=not look, strip=False))
             async with aclosing(lines if look else redraws.restored(lines)) as lines:
                 async for line in lines:
-                    if (now := anyio.current_time()) > self._heard_at + 1:
+                    if (now := clock()) > self._heard_at + 1:
                         self._heard_at, silence.deadline = now, silence.deadline if look else now + self._silence
                     if (verdict := await self._take(read, line, look)) is not None:
                         return verdict
@@ -256,7 +257,8 @@ class OutputReader:
         text = line[: end.start()].rstrip() if end else raw
         if read.started and text and (is_own or not framing.NOISE.match(text)):
             read.own, read.other = (read.own + 1, 0) if is_own else (read.own, read.other + 1)
-            await self._show(read, text)
+            if self._show(read, text):
+                await self._printer.write()
         if end and not is_own:
             return read.started or look is not None
         read.ended = bool(end) or (read.ended and not is_own)
@@ -268,28 +270,27 @@ class OutputReader:
         if self._collector:
             self._collector.begin(read.job, read.stage)
 
-    async def _show(self, read: _Read, raw: str) -> None:
+    def _show(self, read: _Read, raw: str) -> bool:
+        """Pass a line of the log on, and say whether it is time to write."""
         if read.other and (codes := framing.exit_codes_in(raw)):
             self._exit_codes[read.key] = codes
         if self._collector is None or self._collector.takes(read.job, read.stage, raw, read.prefix):
-            return
+            return False
         line, is_redraw, tail = raw.rstrip(), redraws.is_redraw(raw), self._tails[read.key]
         if isinstance(self._site.mask, Withholder) or (is_redraw and line == read.prefix):
-            return
+            return False
         if read.other and redraws.is_bar(raw):
             line = f"{read.prefix} {line}".lstrip()
         if is_redraw and tail and tail[-1][1]:
             tail.pop()
-        tail.append((head(line, _TAIL_WIDTH), is_redraw))
+        tail.append((line if len(line) <= _TAIL_WIDTH else head(line, _TAIL_WIDTH), is_redraw))
         position: list[float] = [read.attempt, read.own, read.other]
         if position > self._printer.taken(read.key):
             self._printer.take(Line(line, read.key, position), read.prefix if is_redraw else None)
             if MARKER in line and not self._warned and is_misplaced(line):
                 self._warned = True
-                await self._printer.write()
-                self._site.log.warning("That is not taken as the job's result: %s must start its line.", MARKER)
-            elif self._printer.is_full:
-                await self._printer.write()
+                self._site.log.warning("A line is not taken as the job's result: %s must start its line.", MARKER)
+        return self._printer.is_full
 
     def _attempt(self, job: JobState, stage: Stage) -> tuple[int, int]:
         return stage.index, attempt_of(job, stage, self._cursor)

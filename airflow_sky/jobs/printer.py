@@ -79,19 +79,20 @@ class Printer:
 
     def take(self, line: Line, redraws: str | None = None) -> None:
         """Take a line that is new. If it is a progress bar's, ``redraws`` is its node's prefix."""
-        if self.is_at_limit:
+        if self._copied >= self._limit:
             self._tail.append(head(line.text, _TAIL_WIDTH))
             self._past_limit += 1
             return
         self._taken[line.stage] = line.position
         self._news.set()
         if redraws is None:
-            self._release_redraws()
+            if self._redraws:
+                self._release_redraws()
             self._queue(line)
             return
         self._redraws.pop(redraws, None)
         self._redraws[redraws] = line
-        if anyio.current_time() >= self._redrawn_at + _REDRAW_INTERVAL:
+        if asyncio.get_running_loop().time() >= self._redrawn_at + _REDRAW_INTERVAL:
             self._release_redraws()
 
     async def keep_up(self) -> None:
@@ -112,7 +113,7 @@ class Printer:
             while self._batch:
                 lines = self._next_lines()
                 texts = [line.text for line in lines]
-                records = texts if len(texts) <= _FEW else ["\n".join(texts)]
+                records = list(map(self._site.mask, texts if len(texts) <= _FEW else ["\n".join(texts)]))
                 await self._afford(records)
                 for record in records:
                     self._site.log.info("%s", record)
@@ -143,10 +144,11 @@ class Printer:
             self._redraws.clear()
 
     def _queue(self, line: Line, width: int = WIDTH) -> None:
-        text = presentable(line.text, width, self._site.mask)
-        self._batch.append(Line(text, line.stage, line.position))
-        self._batch_size += len(text)
-        self._copied += len(text)
+        if len(line.text) > width:
+            line = line._replace(text=presentable(line.text, width, self._site.mask))
+        self._batch.append(line)
+        self._batch_size += len(line.text)
+        self._copied += len(line.text)
 
     def _next_lines(self) -> list[Line]:
         lines, size = list[Line](), 0
