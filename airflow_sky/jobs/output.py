@@ -32,7 +32,7 @@ _TAIL_LINES, _TAIL_WIDTH = 20, 500
 _STALE_AFTER = 10.0  # how long a stream may stay silent once its attempt is over
 _LONGEST_PAUSE = 30.0
 _FINAL_READ_SILENCE = 120.0  # it doubles each time that it passes, since the server may only be slow
-_SLICE = 4000  # characters that are read before the event loop gets a turn
+_SLICE, _TURN = 8000, 0.002  # the event loop gets a turn after that many characters, or seconds
 _SMALL_LOG, _SHORT_WAIT = 2_000_000, 3.0  # a triggerer reads an ended job's log up to this size, and this wait
 _LAG = 10.0
 
@@ -199,7 +199,7 @@ class OutputReader:
     async def _copy(self, job: JobState, stage: Stage, look: Look | None) -> bool:
         """Read one attempt's log, live if ``look`` is given, and say whether its end was seen."""
         read = _Read(job, stage, stage_key(job, stage), self._attempt(job, stage)[1])
-        clock = asyncio.get_running_loop().time
+        clock, turn_ends = asyncio.get_running_loop().time, 0.0
         with anyio.move_on_after(None if look else self._silence) as silence:
             chunks = self._in_slices(self._site.output(job, stage, follow=bool(look)), live=bool(look))
             lines = framing.mended(lines_of(chunks, unfinished=not look, strip=False))
@@ -207,6 +207,9 @@ class OutputReader:
                 async for line in lines:
                     if (now := clock()) > self._heard_at + 1:
                         self._heard_at, silence.deadline = now, silence.deadline if look else now + self._silence
+                    if now > turn_ends:
+                        await asyncio.sleep(0)
+                        turn_ends = clock() + _TURN
                     if (verdict := await self._take(read, line, look)) is not None:
                         return verdict
         if silence.cancelled_caught:
