@@ -22,7 +22,7 @@ def command(text, **options):
 
 
 def output(logged):
-    return [line.partition(") ")[2] for line in logged.lines if line.startswith("(dag-task-")]
+    return [line.partition(") ")[2] for line in logged.text.split("\n") if line.startswith("(dag-task-")]
 
 
 def is_running(pid):

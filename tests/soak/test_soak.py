@@ -93,7 +93,7 @@ def judge(case, ledger, chaos):
         unwanted = chaos.cleared[task] + (task in chaos.marked or died)
         wrongs["healthy jobs cancelled"] += [job_id for job_id in job_ids if job_id in cancelled][unwanted:]
         if task not in chaos.marked and not died:
-            judge_the_end(case, task, state, [it for it in attempts if it.job_id == job_ids[-1]], wrongs)
+            judge_the_end(case, task, state, [it for it in attempts if it.job_id in job_ids[-1:]], wrongs)
     return wrongs
 
 
@@ -102,7 +102,9 @@ def judge_the_end(case, task, state, attempts, wrongs):
     last, case.run_id = max(attempts, key=lambda attempt: attempt.touched_at, default=None), task[0]
     statement = "SELECT value FROM xcom WHERE run_id = %s AND task_id = %s AND key = 'result'"
     results = [value for (value,) in case.airflow.sql(statement, *task)]
-    if not last or last.code is None or (state, results) != ("failed" if last.code else "success", [last.name]):
+    if not last and state == "failed" and "refused the connection's credentials" in case.error(task[1]):
+        print(f"{task} had no retry, and was refused before its launch.")
+    elif not last or last.code is None or (state, results) != ("failed" if last.code else "success", [last.name]):
         wrongs["false results"].append((task, state, results, last))
     else:
         wrongs["lost lines"] += sorted(last.lines - set(case.output(task[1])))

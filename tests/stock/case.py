@@ -90,7 +90,8 @@ class Case:
 
     def output(self):
         """The lines that jobs printed, as the task's log has them."""
-        return [line.partition(") ")[2] for line in self.log.lines if line.startswith("(") and "pid=" in line]
+        lines = self.log.text.split("\n")
+        return [line.partition(") ")[2] for line in lines if line.startswith("(") and "pid=" in line]
 
     def sent(self, *routes):
         """The bodies of the requests to these routes of the API server."""

@@ -14,6 +14,7 @@ from airflow_sky.operators._reaper import reap
 from airflow_sky.sensors import SkyJobExitCodeSensor
 from tests.stock import scripts, uploads
 from tests.stock.case import Case
+from tests.support.tasks import where_every_task_is
 
 pytestmark = pytest.mark.side_by_side
 _turn = threading.Lock()  # A launch makes its cluster INIT for a while, so tests take turns on the warm one.
@@ -49,6 +50,23 @@ def test_the_result_from_two_nodes_is_rank_0s(case):
 def test_a_large_result_that_is_the_jobs_last_act_arrives_whole(case):
     result = on_warm(case, f"[ $SKYPILOT_NODE_RANK = 0 ] || exit 0\n{scripts.PRINT_LARGE}")["result"]
     assert (len(result), result == scripts.LARGE) == (len(scripts.LARGE), True)
+
+
+def test_a_bar_a_long_line_and_a_traced_secret_as_ray_forwards_them(case):
+    run = """
+        [ $SKYPILOT_NODE_RANK = 0 ] || exit 0
+        python3 -c 'print("A" * 100_000)'
+        python3 -c 'for i in range(20000): print(f"\\r{i}", end="")'
+        echo; set -x; : "$KEY"; set +x; sleep 3
+    """
+    options = {"cluster": "warm", "spec": {"run": run}, "num_nodes": 2, "secrets": {"KEY": "pa55'w0rd-long"}}
+    for logs in ("live", "final"):
+        case.log.lines.clear()
+        with _turn:
+            case.run(SkyClusterJobOperator, logs=logs, **options)
+        output = case.output()
+        assert output[0].endswith("A [line cut at 32,000 characters]")
+        assert (len(output) < 30, "19999" in output, "+ : '***'" in output) == (True, True, True), output[1:40]
 
 
 def test_the_failing_nodes_exit_code_comes_first(case):
@@ -123,7 +141,7 @@ def test_a_kept_cluster_that_has_lost_a_worker_is_listed_by_the_reaper_and_start
     with pytest.raises(SkyError, match=r"has lost a node|ended FAILED"):
         task.result()
     case.raw.call("/status", cluster_names=[case.name], all_users=True, refresh="FORCE")
-    listed = reap(Target(case.conn_id), False, lambda task: "failed", case.log)
+    listed = reap(Target(case.conn_id), False, where_every_task_is("failed"), case.log)
     assert [(it["status"], it["run_id"]) for it in listed if it["cluster"] == case.name] == [("INIT", case.name)]
 
     # Once the cluster is whole again, Ray may run the lost rank anew. Then the first job is the one to wait for.

@@ -26,6 +26,11 @@ def keep_xcoms_here(patch):
     patch(state.ExecutionApi, "task_state", lambda self, task: "running")
 
 
+def where_every_task_is(state):
+    """Stands in for Airflow's database, for the reaper."""
+    return SimpleNamespace(task_state=lambda task: state, variables={}, run_is_live=lambda *run: False)
+
+
 def context(run_id=None, try_number=1, max_tries=0):
     ti = SimpleNamespace(dag_id="dag", run_id=run_id or uuid.uuid4().hex, task_id="task", map_index=-1)
     ti.try_number, ti.max_tries, ti.xcom_push = try_number, max_tries, lambda key, value: None
