@@ -33,7 +33,6 @@ def cpu():
 
 def one_job(script):
     """A worker has loaded these, and read a connection, before it calls any operator."""
-    import airflow.providers.common.compat.sdk
     import airflow.sdk.execution_time.task_runner  # noqa: F401
 
     from tests.support.tasks import execute, keep_xcoms_here
@@ -96,20 +95,6 @@ async def watch(first, count, interval):
     ticker.cancel()
     latency = max(fired[int(job_id)] - at for job_id, at in ended.items())
     return {"kB": (rss() - before) / count / 1e3, "latency": latency, "stalls": {"start": at_start, "wait": longest()}}
-
-
-async def read_log(job_id):
-    from airflow_sky.client.masking import Masker
-    from airflow_sky.hooks._target import Target
-    from airflow_sky.jobs.output import OutputReader
-
-    log = Count()
-    site = Target("skypilot_default").open(log, Masker(["a-secret"]))
-    [job] = await site.states([job_id])
-    before, spent, started = psutil.Process().memory_info().rss / 1e6, cpu(), time.monotonic()
-    await OutputReader(site, {}).finish(job)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-    return {"lines": log.lines, "cpu": cpu() - spent, "wall": time.monotonic() - started, "MB": max(0, peak - before)}
 
 
 if __name__ == "__main__":

@@ -107,16 +107,6 @@ class Bench:
         print(f"  imports {ours['imports']:.2f} s, requests {Counter(it.route for it in self.proxy.seen[before:])}")
         print(f"one job: ours {ours['cpu']:.2f} s of CPU in {ours['wall']:.1f} s, the SDK {cpu:.2f} s in {wall:.1f} s")
 
-    def logs(self):
-        for job in [
-            self.raw.launch({"run": f"seq -f 'step %.0f: loss 0.123456' {lines}"}) for lines in (100000, 1000000)
-        ]:
-            self.raw.wait(job)
-            seen = json.loads(last_line(self.ours("read_log", job)))
-            print(
-                f"a log of {seen['lines']} lines: {seen['cpu']:.1f} s CPU in {seen['wall']:.1f} s, +{seen['MB']:.0f} MB"
-            )
-
 
 def start(command, env):
     return subprocess.Popen(list(map(str, command)), env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -140,7 +130,7 @@ if __name__ == "__main__":
         sandbox = Sandbox(Path(root, "sky"))
         try:
             bench = Bench(root, sandbox)
-            for part in sys.argv[1:] or ("one_job", "logs", "watching"):
+            for part in sys.argv[1:] or ("one_job", "watching"):
                 getattr(bench, part)()
         finally:
             sandbox.down()

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky import _arguments as arguments
-from airflow_sky.compat import conf
+from airflow_sky.compat import XCOMS_TAKE_NONE, conf
 from airflow_sky.operators._mixins import TextOperator
 
 if TYPE_CHECKING:
@@ -84,14 +84,15 @@ class JobOperatorBase(TextOperator):
     def execute(self, context: Context) -> Any:
         from airflow_sky.operators._attempt import Attempt
 
-        return Attempt(self, context).start()
+        return self._pushable(Attempt(self, context).start(), context)
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         """Also reached when the trigger crashed or timed out, where Airflow would skip our method and leak the job."""
         from airflow_sky.operators._attempt import Attempt
 
         kwargs = next_kwargs or {}
-        return Attempt(self, context).resume(kwargs.get("event"), kwargs.get("error"), kwargs.get("traceback"))
+        returned = Attempt(self, context).resume(kwargs.get("event"), kwargs.get("error"), kwargs.get("traceback"))
+        return self._pushable(returned, context)
 
     def _render_lookup(self, render: Callable[[], Any], context: Any) -> Any:
         """Airflow renders again when the task resumes, and would fail it before any code of ours has seen the job."""
@@ -126,7 +127,15 @@ class JobOperatorBase(TextOperator):
     def _publish(self, values: Mapping[str, Any], context: Context) -> None:
         if self.do_xcom_push:
             for key, value in values.items():
-                context["ti"].xcom_push(key=key, value=value)
+                if value is not None or XCOMS_TAKE_NONE:
+                    context["ti"].xcom_push(key=key, value=value)
+
+    def _pushable(self, returned: Any, context: Context) -> Any:
+        """Push the keys in Airflow's place where it would fail on one that is None. A missing key reads as None."""
+        if not XCOMS_TAKE_NONE and self.multiple_outputs and isinstance(returned, Mapping):
+            self._publish(returned, context)
+            self.multiple_outputs = False
+        return returned
 
     def _target(self, task: TaskKey) -> Target:
         raise NotImplementedError
