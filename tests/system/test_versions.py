@@ -16,6 +16,8 @@ side_by_side = pytest.mark.side_by_side
 
 @side_by_side
 def test_attach_after_a_killed_worker(case):
+    if case.airflow.version == (3, 0):
+        pytest.skip("Airflow 3.0 does not retry a task whose process is killed")
     case.use("managed-blocking").run(case.script(hold=True), retries=1)
     case.wait_until_watching()
     case.signal_worker("SIGKILL")
@@ -103,8 +105,8 @@ def test_the_listener_cancels_what_a_killed_task_has_left(case):
     case.use("managed-blocking").run(case.script(hold=True), retries=1, retry_delay=datetime.timedelta(hours=1))
     case.wait_until_watching()
     case.signal_worker("SIGKILL")
-    case.wait_for_state("up_for_retry")
-    case.mark("failed")
+    if case.wait_for_state("up_for_retry", "failed") != "failed":  # as it is at once on Airflow 3.0
+        case.mark("failed")
     case.wait_for_statuses("CANCELLED", timeout=240)
 
 
