@@ -19,7 +19,7 @@ def expect_untouched(case):
     assert (case.column("try_number"), case.proxy.count("/jobs/cancel")) == (1, 0)
 
 
-@matrix("", variants=MANAGED, core=["managed-deferred"])
+@matrix("", variants=MANAGED)
 def test_token_rotated(case, variant):
     """The old token is revoked before the connection has the new one."""
     tokens = case.use(variant).require_token("old-token")
