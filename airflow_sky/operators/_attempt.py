@@ -248,6 +248,8 @@ class Attempt:
     def _keep(self, **progress: Any) -> None:
         record = {"target": asdict(self._target), "owner": asdict(self._owner), **self._about, **progress}
         self._operator._record = record
+        if not self._may_retry and self._has_been_replaced():
+            return
         self._is_recorded = self._try_to_store(lambda: state.xcom_set(self._task, RECORD_KEY, record))
 
     def _try_to_store(self, store: Callable[[], None]) -> bool:
@@ -350,14 +352,17 @@ class Attempt:
                 self._operator.on_failure_callback = [self._cancel_after_all, *self._operator.on_failure_callback]
 
     def _is_the_last_try(self) -> bool:
-        """A try that Airflow has given up on can be followed by one more, whose start deletes the record."""
-        if self._may_retry or not self._is_recorded:
-            return not self._may_retry
+        return not self._may_retry and self._has_been_replaced() is False
+
+    def _has_been_replaced(self) -> bool | None:
+        """Whether a later try has started, which deletes the record. Airflow reruns a try that it has lost track of."""
+        if not self._is_recorded:
+            return False
         try:
             record = state.xcom_get(self._task, RECORD_KEY)
         except Exception:
-            return False
-        return bool(record) and record.get("owner", {}).get("try_number") in (None, self._ti.try_number)
+            return None
+        return not record or record.get("owner", {}).get("try_number") not in (None, self._ti.try_number)
 
     def _cancel_after_all(self, context: Context) -> None:
         self._site = self._target.open(self._log, self._site.mask, True)

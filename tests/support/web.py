@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import re
 import signal
 from contextlib import contextmanager, suppress
@@ -58,7 +59,7 @@ def web_server(airflow, **env):
     airflow.start(
         f"web{port}",
         "api",
-        PYTHONPATH=str(Path(__file__).parents[2]),
+        PYTHONPATH=os.pathsep.join([str(Path(__file__).parents[2]), airflow.env["PYTHONPATH"]]),
         AIRFLOW__API__PORT=str(port),
         AIRFLOW__API__BASE_URL=url,
         AIRFLOW__CORE__AUTH_MANAGER="tests.support.auth.ByDag",
