@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.side_by_side
+pytestmark = [pytest.mark.full, pytest.mark.side_by_side]
 
 
 def test_a_deferred_result_stays_out_of_the_log(case):

@@ -5,7 +5,7 @@ import pytest
 from tests.support.case import both_modes
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.side_by_side
+pytestmark = [pytest.mark.full, pytest.mark.side_by_side]
 
 
 def test_each_mode_waits_and_judges(case):
