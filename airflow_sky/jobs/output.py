@@ -282,7 +282,8 @@ class OutputReader:
         line, is_redraw, tail = raw.rstrip(), redraws.is_redraw(raw), self._tails[read.key]
         if isinstance(self._site.mask, Withholder) or (is_redraw and line == read.prefix):
             return False
-        if read.other and redraws.is_bar(raw):
+        drawn_over = tail[-1][0].removeprefix(read.prefix) if read.other and tail and tail[-1][1] else None
+        if read.other and (redraws.is_bar(raw) or (drawn_over and redraws.look_alike(drawn_over, line))):
             line = f"{read.prefix} {line}".lstrip()
         if is_redraw and tail and tail[-1][1]:
             tail.pop()

@@ -39,7 +39,7 @@ async def restored(lines: AsyncGenerator[str, None]) -> AsyncGenerator[str, None
         async with aclosing(lines):
             async for line in lines:
                 own = OWN_LINE.match(line)
-                goes_on = not own and before is not None and (not before.strip() or _shape(before) == _shape(line))
+                goes_on = not own and before is not None and (not before.strip() or look_alike(before, line))
                 if held is not None:
                     yield Redraw(held) if goes_on else held
                 if own:
@@ -57,5 +57,6 @@ async def restored(lines: AsyncGenerator[str, None]) -> AsyncGenerator[str, None
         raise broke
 
 
-def _shape(text: str) -> str:
-    return _NUMBERS.sub("", text[:_LOOKED_AT])
+def look_alike(one: str, other: str) -> bool:
+    """Whether two lines differ only in their numbers."""
+    return _NUMBERS.sub("", one[:_LOOKED_AT]) == _NUMBERS.sub("", other[:_LOOKED_AT])

@@ -45,6 +45,10 @@ def test_redraws_that_ray_has_read_together_are_known_in_a_saved_log():
     assert saved("".join(reads) + printed("done")).shown == ["0", "4999", "done"]
 
 
+def test_the_last_state_has_its_nodes_prefix_although_ray_gave_it_none():
+    assert saved(f"{PREFIX}\r0\r1\r{PREFIX}2\r3\r4\n").shown == ["0", "3", "4"]
+
+
 def test_each_bar_keeps_its_last_state_also_with_a_bare_prefix_before_each_redraw():
     bar = "".join(f"{PREFIX}\n{tqdm(done)}\n" for done in range(1001))
     assert saved(bar * 2).shown == [tqdm(0), tqdm(999), tqdm(1000), tqdm(999), tqdm(1000)]
