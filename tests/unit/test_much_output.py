@@ -46,7 +46,9 @@ def test_redraws_that_ray_has_read_together_are_known_in_a_saved_log():
 
 
 def test_the_last_state_has_its_nodes_prefix_although_ray_gave_it_none():
-    assert saved(f"{PREFIX}\r0\r1\r{PREFIX}2\r3\r4\n").shown == ["0", "3", "4"]
+    log = f"{START}{PREFIX}\r0\r1\r{PREFIX}2\r3\r4\n"
+    run(watching(site := PlaybackSite([RUNNING] * 3 + [DONE], [[log, 1000], [log, FINISHED]])))
+    assert site.shown == ["0", "3", "4"]
 
 
 def test_each_bar_keeps_its_last_state_also_with_a_bare_prefix_before_each_redraw():
