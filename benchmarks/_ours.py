@@ -52,8 +52,8 @@ async def watch(first, count, interval):
     from airflow_sky.triggers._job import JobTrigger
 
     async def trigger(job_id):
-        ticket = {"job_ids": [job_id], "name": "bench", "launched_at": time.time()}
-        it = JobTrigger({"conn_id": "skypilot_default"}, ticket, {"poll_interval": interval, "outage_timeout": 600}, [])
+        handle = {"job_ids": [job_id], "name": "bench", "launched_at": time.time()}
+        it = JobTrigger({"conn_id": "skypilot_default"}, handle, {"poll_interval": interval, "outage_timeout": 600}, [])
         it._log = log
         assert "outcome" in (await anext(it.run())).payload
         fired[job_id] = time.time()

@@ -15,7 +15,7 @@ def upload(url, folder):
 
     from airflow_sky.client.rest import RestClient
     from airflow_sky.client.server import Identity, Server
-    from airflow_sky.jobs.prepare import prepare
+    from airflow_sky.jobs.backends.upload import prepare
     from airflow_sky.spec.load import load_spec
 
     async def send():

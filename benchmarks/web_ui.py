@@ -23,8 +23,8 @@ def timed(call):
 def main(root, stack):
     from airflow_sky.hooks import SkyletHook
     from airflow_sky.jobs.owner import Owner
-    from airflow_sky.jobs.table import DETAILED
     from airflow_sky.sandbox import Sandbox
+    from airflow_sky.ui.table import DETAILED
     from tests.support.airflow import Airflow
     from tests.support.case import Case
     from tests.support.postgres import database

@@ -17,35 +17,37 @@ _TIME_FOR_EACH = 3 * 3600.0  # a launch's job can be cancelled only when it exis
 
 async def _stop_leftovers(address: list[str | int], log: Stderr) -> None:
     """Users can write XComs. So the record says only where to look, and a job must itself name the task as owner."""
-    from airflow_sky import _settings
-    from airflow_sky.client.masking import Withholder
+    from airflow_sky.client.masking import HideAll
     from airflow_sky.compat import TaskKey
     from airflow_sky.compat.state import Database
-    from airflow_sky.hooks._target import Target
-    from airflow_sky.jobs.cluster import ClusterSite, is_its_own
-    from airflow_sky.jobs.launch import Launcher
+    from airflow_sky.hooks._connector import BackendRef
+    from airflow_sky.jobs.backends.cluster import ClusterBackend, is_its_own
+    from airflow_sky.jobs.launch.launcher import Launcher
+    from airflow_sky.jobs.launch.stop import stop
+    from airflow_sky.jobs.orphans import ENDED_STATES
     from airflow_sky.jobs.owner import Owner
-    from airflow_sky.jobs.reap import ENDED_STATES
-    from airflow_sky.jobs.stop import stop
-    from airflow_sky.triggers._events import restore
-    from airflow_sky.ui import stored
+    from airflow_sky.runtime import settings
+    from airflow_sky.triggers._handover import restore
+    from airflow_sky.ui import database
 
     task = TaskKey._make(address)
-    record = stored.record(task)  # before the state: the other order could take the record of a try after a clear
+    record = database.record(task)  # before the state: the other order could take the record of a try after a clear
     if (state := Database().task_state(task)) not in ENDED_STATES or "owner" not in record:
         return
-    owner = replace(restore(Owner, record["owner"]), deployment=_settings.deployment(), **task._asdict())
-    site, patience = restore(Target, record["target"]).open(log, Withholder(), True), _settings.retry_timeout()
+    owner = replace(restore(Owner, record["owner"]), deployment=settings.deployment(), **task._asdict())
+    backend, patience = restore(BackendRef, record["target"]).open(log, HideAll(), True), settings.retry_timeout()
     log.info("Looking for SkyPilot jobs that %s.%s has left in run %s.", task.dag_id, task.task_id, task.run_id)
     try:
-        down = isinstance(site, ClusterSite) and is_its_own(await site.client.cluster(site.cluster), owner)
-        await stop(site, None, Launcher(site, owner, patience), f"its task is {state}", patience, keep_cluster=not down)
+        down = isinstance(backend, ClusterBackend) and is_its_own(await backend.client.cluster(backend.cluster), owner)
+        await stop(
+            backend, None, Launcher(backend, owner, patience), f"its task is {state}", patience, keep_cluster=not down
+        )
     finally:
-        await site.aclose()
+        await backend.aclose()
 
 
 async def _stop_all(addresses: list[list[str | int]]) -> None:
-    from airflow_sky._outage import reason
+    from airflow_sky.runtime.outage import reason
 
     room, log = asyncio.Semaphore(_AT_ONCE), Stderr()
 

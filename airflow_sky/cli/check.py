@@ -24,11 +24,11 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _check(conn_id: str, report: Callable[[str, str], None]) -> None:
-    from airflow_sky import _settings
+    from airflow_sky.cli._diagnose import diagnose
     from airflow_sky.errors import SkyError
     from airflow_sky.hooks import SkyHook, SkyletHook
     from airflow_sky.hooks._connection import extras, find_connection, text
-    from airflow_sky.jobs.diagnose import diagnose
+    from airflow_sky.runtime import settings
 
     try:
         connection = find_connection(SkyHook, conn_id, "skypilot")
@@ -40,7 +40,7 @@ def _check(conn_id: str, report: Callable[[str, str], None]) -> None:
             report("Skylet" if works else "Fix", message)
     except SkyError as error:
         report("Fix", str(error))
-    if deployment := _settings.deployment():
+    if deployment := settings.deployment():
         report("Deployment", deployment)
     else:
         report(

@@ -78,17 +78,17 @@ def _results(airflow: OwnAirflow, url: str) -> list[list[str]]:
 
     from airflow_sky.client.rest import RestClient
     from airflow_sky.client.server import Identity, Server
+    from airflow_sky.jobs.backends.managed import ManagedBackend
     from airflow_sky.jobs.background import background
-    from airflow_sky.jobs.managed import ManagedSite
 
     with closing(sqlite3.connect(airflow.database)) as database:
         stored = database.execute("SELECT task_id, key, value FROM xcom ORDER BY timestamp").fetchall()
     tasks: dict[str, dict[str, object]] = {}
     for task, key, value in stored:
         tasks.setdefault(task, {})[key] = json.loads(value) if isinstance(value, str | bytes) else value
-    site = ManagedSite(RestClient(Server(url), Identity(), logging.getLogger(__name__)))
-    with background(site.aclose) as loop:
-        jobs = loop.run(lambda: site.search("", mine=False))
+    backend = ManagedBackend(RestClient(Server(url), Identity(), logging.getLogger(__name__)))
+    with background(backend.aclose) as loop:
+        jobs = loop.run(lambda: backend.search("", mine=False))
     return [
         [task, str(job.job_id), str(job.user), job.pool or "-", str(xcom.get("status")), _codes(xcom.get("exit_codes"))]
         for task, xcom in tasks.items()

@@ -23,10 +23,10 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 def _run(args: argparse.Namespace) -> int:
     with with_airflow():
         from airflow_sky.compat.state import Database
-        from airflow_sky.hooks._target import Target
-        from airflow_sky.operators._reaper import reap
+        from airflow_sky.execution.reaper import reap
+        from airflow_sky.hooks._connector import BackendRef
 
-        found = reap(Target(args.conn_id, conn_type=None), args.cancel, Database(), Stderr())
+        found = reap(BackendRef(args.conn_id, conn_type=None), args.cancel, Database(), Stderr())
     if args.json:
         print(json.dumps(found))
     return 0

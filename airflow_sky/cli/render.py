@@ -21,7 +21,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 def _run(args: argparse.Namespace) -> int:
     from airflow_sky.client.masking import Masker
-    from airflow_sky.jobs.source import find_spec
+    from airflow_sky.jobs.launch.source import find_spec
     from airflow_sky.spec.bundle import Bundle
     from airflow_sky.spec.load import Overrides
 

@@ -72,11 +72,11 @@ def _set(args: argparse.Namespace) -> int:
     box = _open(args)
     box.set(provision_delay=args.provision_delay, out_of_stock=args.out_of_stock)
     now = conditions.load(Layout(box.directory))
-    print(json.dumps(_settings(now)) if args.json else _settings_in_words(now))
+    print(json.dumps(settings(now)) if args.json else _settings_in_words(now))
     return 0
 
 
-def _settings(now: Conditions | SandboxStatus) -> dict[str, object]:
+def settings(now: Conditions | SandboxStatus) -> dict[str, object]:
     return {"provision_delay": now.provision_delay, "out_of_stock": now.out_of_stock}
 
 
@@ -108,7 +108,7 @@ def _show(args: argparse.Namespace, box: Sandbox, status: SandboxStatus) -> int:
         connection = f"""{connection[:-1]}, "password": "'"$(cat {layout.token})"'"}}"""
     if args.json:
         where = {"url": status.url, "controller_skylet": status.controller_skylet, "clusters": status.clusters}
-        print(json.dumps(where | _settings(status)))
+        print(json.dumps(where | settings(status)))
         return 0
     clusters = ", ".join(f"{name} ({address})" for name, address in status.clusters.items())
     print(

@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.renewal import Renewal
-from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log, Refused, Unclear, retrying
+from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log, OutcomeUnknown, Refused, retrying
 from airflow_sky.client.text import one_line
 from airflow_sky.errors import SkyAuthError, SkyError, SkyProtocolError, SkyRequestError, SkyVersionError
 
@@ -88,7 +88,7 @@ class Channel:
             future.cancel()
 
     async def stream(self, request: Message, reply: type[M], what: str, deadline: float) -> AsyncGenerator[M, None]:
-        """Yield a streaming call's messages. Opening it is retried; a break raises `Unclear`."""
+        """Yield a streaming call's messages. Opening it is retried; a break raises `OutcomeUnknown`."""
         loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "skylet-stream")
         call: Any = None
         channel: Any = None
@@ -173,7 +173,7 @@ class Channel:
         if code == _Code.RESOURCE_EXHAUSTED and "larger than max" not in detail:
             return Refused(f"{code.name} from {self}: {detail}")
         if code in (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED):
-            return Unclear(f"{code.name} from {self}: {detail}")
+            return OutcomeUnknown(f"{code.name} from {self}: {detail}")
         return SkyRequestError(f"Could not {what}: {self} answered {code.name} ({detail}).", code.name)
 
 

@@ -7,7 +7,7 @@ import re
 import anyio
 import httpx
 
-from airflow_sky.client.retry import Log, Unclear, retrying
+from airflow_sky.client.retry import Log, OutcomeUnknown, retrying
 from airflow_sky.errors import SkyConfigError
 
 _PATIENCE = 60.0
@@ -36,14 +36,14 @@ async def download(url: str, limit: int, log: Log) -> bytes:
         except (httpx.HTTPError, TimeoutError) as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise SkyConfigError(f"The certificate of {label(url)} is not trusted. Set SSL_CERT_FILE.") from None
-            raise Unclear(str(error) or type(error).__name__) from None
+            raise OutcomeUnknown(str(error) or type(error).__name__) from None
 
     return await retrying(attempt, what=f"fetch {label(url)}", timeout=_PATIENCE, log=log)
 
 
 async def _body(response: httpx.Response, name: str, limit: int) -> bytes:
     if response.status_code in (408, 429) or response.status_code >= 500:
-        raise Unclear(f"HTTP {response.status_code}")
+        raise OutcomeUnknown(f"HTTP {response.status_code}")
     if response.status_code != 200:
         raise SkyConfigError(f"{name} cannot be fetched: HTTP {response.status_code}.")
     body = bytearray()

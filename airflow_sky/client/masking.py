@@ -62,7 +62,7 @@ class Masker:
         return [(part, _clue(part), spell) for part, spell in wanted]
 
 
-class Withholder(Masker):
+class HideAll(Masker):
     """For where a job's secrets are not known: none of its text gets through."""
 
     def __call__(self, text: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 
 from airflow_sky.client.masking import Masker
-from airflow_sky.client.retry import Refused, Unclear
+from airflow_sky.client.retry import OutcomeUnknown, Refused
 from airflow_sky.client.text import one_line, plain
 from airflow_sky.errors import (
     SkyAuthError,
@@ -28,7 +28,7 @@ REQUEST_ID = "X-Skypilot-Request-ID"
 TURNED_AWAY = (401, 502, 504)  # what stale credentials get, and what a proxy says of a server that has moved
 
 
-class RequestLost(Unclear):
+class RequestLost(OutcomeUnknown):
     """The server accepted a request, and will not finish it. Asking for its result again cannot help."""
 
 
@@ -77,7 +77,7 @@ def network_error(error: httpx.HTTPError, url: str, mask: Masker) -> SkyError:
     detail = one_line(mask(str(error))) or type(error).__name__
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout | httpx.ProxyError):
         return Refused(f"no connection to {url} ({detail})")
-    return Unclear(f"the connection to {url} broke ({detail})")
+    return OutcomeUnknown(f"the connection to {url} broke ({detail})")
 
 
 def http_error(response: httpx.Response, mask: Masker) -> SkyError:
@@ -98,7 +98,7 @@ def http_error(response: httpx.Response, mask: Masker) -> SkyError:
     if status == 503 and REQUEST_ID in response.headers:
         return Refused(f"HTTP 503: {reason}")  # SkyPilot's own, sent before it stores a request
     if status in (408, 429) or status >= 500:
-        return Unclear(f"HTTP {status}: {reason}")
+        return OutcomeUnknown(f"HTTP {status}: {reason}")
     if not isinstance(body, dict) or (status in (404, 405) and REQUEST_ID not in response.headers):
         return not_skypilot(response)
     if body.get("error") == "version_mismatch":

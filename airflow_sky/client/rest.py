@@ -14,7 +14,7 @@ import yaml
 
 from airflow_sky.client.label import Label
 from airflow_sky.client.replies import ClusterStopped, ControllerIdle, RequestLost
-from airflow_sky.client.retry import Refused, Unclear
+from airflow_sky.client.retry import OutcomeUnknown, Refused
 from airflow_sky.client.transport import QUEUED, Transport
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyProtocolError, SkyRequestError
 
@@ -51,7 +51,7 @@ class RestClient(Transport):
     """Each of the server's errors that can mean either "none" or "cannot tell" is told apart here."""
 
     async def submit_launch(self, task: str, label: Label, pool: str | None, blob_id: str | None, ranks: int) -> str:
-        """Send a launch and return its request id. Raises `Unclear` rather than risk a second job."""
+        """Send a launch and return its request id. Raises `OutcomeUnknown` rather than risk a second job."""
         body: Row = {
             "task": task,
             "name": None,
@@ -65,7 +65,7 @@ class RestClient(Transport):
     async def launched(self, request_id: str) -> list[int]:
         result = await self.result(request_id, "launch the job")
         if not isinstance(result, dict) or not result.get("job_id"):
-            raise Unclear("the launch ended without naming a job")
+            raise OutcomeUnknown("the launch ended without naming a job")
         return sorted(map(int, result["job_id"])) if isinstance(result["job_id"], list) else [int(result["job_id"])]
 
     async def in_flight(self, *kinds: str) -> list[Request]:

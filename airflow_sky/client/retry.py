@@ -28,7 +28,7 @@ class Refused(SkyUnavailableError):
     """The call failed for now, and certainly had no effect."""
 
 
-class Unclear(SkyUnavailableError):
+class OutcomeUnknown(SkyUnavailableError):
     """The call failed for now, and may or may not have taken effect."""
 
 
@@ -37,7 +37,7 @@ async def retrying(
 ) -> T:
     """Repeat ``call`` with jittered backoff for ``timeout`` seconds from its first failure.
 
-    Unless it is idempotent, `Unclear` goes to the caller, who has to look before sending it again.
+    Unless it is idempotent, `OutcomeUnknown` goes to the caller, who has to look before sending it again.
     """
     clock = asyncio.get_running_loop().time
     deadline: float | None = None
@@ -60,7 +60,7 @@ async def retrying(
         return await call()
 
     policy = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type((Refused, Unclear) if idempotent else Refused),
+        retry=tenacity.retry_if_exception_type((Refused, OutcomeUnknown) if idempotent else Refused),
         wait=lambda state: min(_BACKOFF(state), time_left()),
         stop=lambda state: not time_left(),
         sleep=asyncio.sleep,

@@ -30,7 +30,7 @@ _LISTS = {"accessible_workspaces": "workspaces", "job_ids": "ids", "user_hashes"
 
 class SkyletClient(Channel):
     async def add_job(self, name: str, user_id: str, resources: str, metadata: Mapping[str, Any]) -> tuple[int, str]:
-        """Raises `Unclear` rather than risk a second row."""
+        """Raises `OutcomeUnknown` rather than risk a second row."""
         request = jobs.AddJobRequest(
             job_name=_shell_safe("name", name, folder=False),
             username=user_id,
@@ -44,7 +44,7 @@ class SkyletClient(Channel):
     async def queue_job(
         self, job_id: int, program: str, log_dir: str, managed_job: Mapping[str, Any] | None = None, once: bool = False
     ) -> None:
-        """Raises `Unclear` rather than risk a second run. With ``once``, not even a refusal is retried."""
+        """Raises `OutcomeUnknown` rather than risk a second run. With ``once``, not even a refusal is retried."""
         check_program(program)
         request = _build(
             jobs.QueueJobRequest,

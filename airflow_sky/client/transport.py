@@ -22,7 +22,7 @@ from airflow_sky.client import replies
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.progress import LOG_TAIL, Progress
 from airflow_sky.client.renewal import Renewal
-from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log, Refused, Unclear, retrying
+from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log, OutcomeUnknown, Refused, retrying
 from airflow_sky.client.server import Identity, Server
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyError, SkyProtocolError, SkyVersionError
 
@@ -176,7 +176,7 @@ class Transport:
                 return _NOT_YET
             except replies.RequestLost:
                 raise
-            except Unclear as error:
+            except OutcomeUnknown as error:
                 raise Refused(str(error)) from None  # only our waiting failed
 
         while (value := await self.retry(look, what, idempotent=False)) is _NOT_YET:
@@ -184,7 +184,7 @@ class Transport:
         return value
 
     async def stream(self, path: str, body: Mapping[str, Any], what: str) -> AsyncGenerator[str, None]:
-        """Yield the text of a streaming route. Opening it is retried; a break raises `Unclear`."""
+        """Yield the text of a streaming route. Opening it is retried; a break raises `OutcomeUnknown`."""
         payload = await self._payload(body)
         response = await self.retry(
             lambda: self._expect_ok("POST", path, json=payload, timeout=_LONG_TIMEOUT, stream=True), what
@@ -296,7 +296,7 @@ class Transport:
         if self.identity.user_id and not self.identity.user_name:
             try:
                 users = replies.json_of(await self._expect_ok("GET", "/users"))
-            except (Refused, Unclear):
+            except (Refused, OutcomeUnknown):
                 raise
             except SkyError:
                 users = None

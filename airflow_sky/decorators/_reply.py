@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from airflow_sky.compat import AirflowFailException
-from airflow_sky.jobs.outcome import LAST_LINES, Outcome
-from airflow_sky.jobs.result import Results
-from airflow_sky.jobs.site import Ticket
-from airflow_sky.operators._conclusion import unread_result
+from airflow_sky.execution.conclusion import unread_result
+from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.logs.result import Results
+from airflow_sky.jobs.watch.outcome import LAST_LINES, Outcome
 from airflow_sky.remote.call import FORMAT, RAISED, REFUSED, RETURNED
 from airflow_sky.remote.values import checksum
 
@@ -22,13 +22,13 @@ def with_traceback(outcome: Outcome) -> Outcome:
     return replace(outcome, message=f"{outcome.message.partition(LAST_LINES)[0].rstrip()}\n{str(raised[0]).rstrip()}")
 
 
-def returned(ticket: Ticket, results: Results, ranks: bool, multiple_outputs: bool) -> Any:
+def returned(handle: JobHandle, results: Results, ranks: bool, multiple_outputs: bool) -> Any:
     """The job has succeeded, so a retry would find it and read the same. Only a log that was not read is worth one."""
     if results.unread or not results.texts:
-        raise unread_result(ticket, results)
+        raise unread_result(handle, results)
     values = []
-    for job_id, reply in zip(ticket.job_ids, results.values, strict=True):
-        job = f"The function of job {job_id} ({ticket.name})"
+    for job_id, reply in zip(handle.job_ids, results.values, strict=True):
+        job = f"The function of job {job_id} ({handle.name})"
         if not _is_reply(reply) or not reply.keys() & {RETURNED, REFUSED}:
             raise AirflowFailException(f"{job} ended its process without returning, so it has no return value.")
         if REFUSED in reply:

@@ -11,8 +11,8 @@ from airflow_sky.operators import SkyJobOperator
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
-    from airflow_sky.jobs.outcome import Outcome
-    from airflow_sky.jobs.site import Ticket
+    from airflow_sky.jobs.backends.base import JobHandle
+    from airflow_sky.jobs.watch.outcome import Outcome
     from airflow_sky.spec.function import Script
 
 
@@ -43,11 +43,11 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
             raise SkyConfigError('@task.sky reads its return value from the job\'s log, so logs cannot be "off".')
         return call_script(self, context)
 
-    def _conclude(self, ticket: Ticket, outcome: Outcome, summary: Mapping[str, Any], context: Context) -> Any:
+    def _conclude(self, handle: JobHandle, outcome: Outcome, summary: Mapping[str, Any], context: Context) -> Any:
         from airflow_sky.decorators._reply import returned, with_traceback
 
-        super()._conclude(ticket, with_traceback(outcome), {**summary, "result": None, "results": []}, context)
-        return returned(ticket, outcome.results, self.num_jobs is not None, self.multiple_outputs)
+        super()._conclude(handle, with_traceback(outcome), {**summary, "result": None, "results": []}, context)
+        return returned(handle, outcome.results, self.num_jobs is not None, self.multiple_outputs)
 
 
 def sky_task(

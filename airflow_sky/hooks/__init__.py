@@ -1,6 +1,6 @@
 """Hooks for SkyPilot."""
 
-from airflow_sky.hooks._rest import SkyHook
-from airflow_sky.hooks._skylet import SkyletHook
+from airflow_sky.hooks.api_server import SkyHook
+from airflow_sky.hooks.skylet import SkyletHook
 
 __all__ = ["SkyHook", "SkyletHook"]

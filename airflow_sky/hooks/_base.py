@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from airflow_sky.client.rest import RestClient
     from airflow_sky.client.retry import Log
     from airflow_sky.client.skylet import SkyletClient
-    from airflow_sky.jobs.background import Background
+    from airflow_sky.jobs.background import BackgroundLoop
 
 C = TypeVar("C", "RestClient", "SkyletClient")
 T = TypeVar("T")
@@ -80,7 +80,7 @@ class HookBase(BaseHook, Generic[C]):
         return await (waiting_thread.get() or ask_airflow)(lambda: parse(self._connection()))
 
     @contextmanager
-    def _session(self, secrets: Sequence[str] = ()) -> Iterator[tuple[Background, C]]:
+    def _session(self, secrets: Sequence[str] = ()) -> Iterator[tuple[BackgroundLoop, C]]:
         from airflow_sky.client.masking import Masker
         from airflow_sky.jobs.background import background
 
@@ -93,7 +93,7 @@ class HookBase(BaseHook, Generic[C]):
             return loop.run(lambda: call(client))
 
     def _lines(self, chunks: Callable[[C], AsyncGenerator[str, None]]) -> Iterator[str]:
-        from airflow_sky.jobs.lines import lines_of
+        from airflow_sky.client.lines import lines_of
 
         with self._session() as (loop, client):
             yield from map(client.mask, loop.iterate(lines_of(chunks(client))))

@@ -21,11 +21,11 @@ class Errands(Protocol):
         """Have a blocking call made elsewhere, and wait for it."""
 
 
-# For work that a `Background` runs: the thread that waits for it, which is the only one that may call Airflow.
+# For work that a `BackgroundLoop` runs: the thread that waits for it, which is the only one that may call Airflow.
 waiting_thread: ContextVar[Errands | None] = ContextVar("waiting_thread", default=None)
 
 
-class Background:
+class BackgroundLoop:
     """An event loop on a thread of its own.
 
     The caller's thread only waits, so an exception from a signal handler, such as Airflow's task timeout, reaches
@@ -83,10 +83,10 @@ def _run_errand(call: Callable[[], T], answer: concurrent.futures.Future[T]) -> 
 
 
 @contextmanager
-def background(close: Callable[[], Awaitable[None]] | None = None) -> Iterator[Background]:
+def background(close: Callable[[], Awaitable[None]] | None = None) -> Iterator[BackgroundLoop]:
     """``close`` is the last thing that the loop runs."""
     with start_blocking_portal() as portal:
-        loop = Background(portal)
+        loop = BackgroundLoop(portal)
         try:
             yield loop
         finally:

@@ -9,22 +9,22 @@ import anyio
 
 from airflow_sky.client.progress import LongWait
 from airflow_sky.errors import SkyRequestError, SkyTimeoutError
+from airflow_sky.jobs.backends.base import JobBackend, JobHandle
 from airflow_sky.jobs.model import CANCELLING, UNREADABLE, JobState
-from airflow_sky.jobs.site import Site, Ticket
 
 _CONFIRM_POLL = 2.0
 _RESEND_AFTER = 30.0  # a controller looks for cancels every 15 s, and a server that restarts forgets queued ones
 
 
-async def send_cancel(site: Site, jobs: Sequence[JobState], why: str) -> None:
+async def send_cancel(backend: JobBackend, jobs: Sequence[JobState], why: str) -> None:
     if jobs:
-        site.log.info("Cancelling job %s: %s.", ", ".join(map(str, jobs)), why)
+        backend.log.info("Cancelling job %s: %s.", ", ".join(map(str, jobs)), why)
     for workspace in {job.workspace for job in jobs}:  # a cancel reaches only the workspace that it names
-        await site.cancel([job.job_id for job in jobs if job.workspace == workspace], workspace)
+        await backend.cancel([job.job_id for job in jobs if job.workspace == workspace], workspace)
 
 
 async def cancel_and_confirm(
-    site: Site, jobs: Sequence[JobState], why: str, timeout: float, *, strict: bool = False
+    backend: JobBackend, jobs: Sequence[JobState], why: str, timeout: float, *, strict: bool = False
 ) -> None:
     """Cancel jobs, and wait until they have stopped. Unless ``strict``, time spent CANCELLING does not count."""
     names = {job.job_id: job.name for job in jobs}
@@ -36,17 +36,17 @@ async def cancel_and_confirm(
             if not (unaware or strict):
                 limit.deadline = anyio.current_time() + timeout
             if unaware and anyio.current_time() >= resend_at:
-                with _sent_again_if_it_fails(site):
-                    await send_cancel(site, unaware, why)
+                with _sent_again_if_it_fails(backend):
+                    await send_cancel(backend, unaware, why)
                 resend_at = anyio.current_time() + _RESEND_AFTER
             if not unaware and wait.is_news(len(live)):
-                site.log.info("Job %s is CANCELLING (%s so far).", ", ".join(map(str, live)), wait.age)
+                backend.log.info("Job %s is CANCELLING (%s so far).", ", ".join(map(str, live)), wait.age)
             await wait.pause()
-            found = await site.states([job.job_id for job in live])
+            found = await backend.states([job.job_id for job in live])
             now = [job for job in found if job.name == names[job.job_id] or job.status == UNREADABLE]
             for job in now:
                 if job.ended:
-                    site.log.info("Job %s has stopped: %s.", job, job.status)
+                    backend.log.info("Job %s has stopped: %s.", job, job.status)
             live = [job for job in now if not job.ended]
         return
     raise SkyTimeoutError(
@@ -54,21 +54,21 @@ async def cancel_and_confirm(
     )
 
 
-async def cancel_ticket(site: Site, ticket: Ticket, why: str, timeout: float, *, checked: bool) -> None:
+async def cancel_handle(backend: JobBackend, handle: JobHandle, why: str, timeout: float, *, checked: bool) -> None:
     """Cancel a try's jobs. If their names have been ``checked``, the cancel goes out before anything is read."""
     if checked:
-        site.log.info(
-            "Asking SkyPilot to cancel job %s (%s): %s.", ", ".join(map(str, ticket.job_ids)), ticket.name, why
+        backend.log.info(
+            "Asking SkyPilot to cancel job %s (%s): %s.", ", ".join(map(str, handle.job_ids)), handle.name, why
         )
-        with _sent_again_if_it_fails(site):
-            await site.cancel(ticket.job_ids, ticket.workspace)
-    await cancel_and_confirm(site, await ticket.look(site), why, timeout)
+        with _sent_again_if_it_fails(backend):
+            await backend.cancel(handle.job_ids, handle.workspace)
+    await cancel_and_confirm(backend, await handle.look(backend), why, timeout)
 
 
 @contextmanager
-def _sent_again_if_it_fails(site: Site) -> Iterator[None]:
+def _sent_again_if_it_fails(backend: JobBackend) -> Iterator[None]:
     """A cancel can fail on its way to the job. One that is refused, with `SkyAuthError`, is not worth another."""
     try:
         yield
     except SkyRequestError as error:
-        site.log.warning("The cancel will be sent again. %s", error)
+        backend.log.warning("The cancel will be sent again. %s", error)

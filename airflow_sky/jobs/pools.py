@@ -11,19 +11,19 @@ from dataclasses import dataclass
 
 import anyio
 
+from airflow_sky.client.lines import lines_of
 from airflow_sky.client.progress import LongWait
 from airflow_sky.client.rest import POOL_APPLY, RestClient, Row
-from airflow_sky.client.retry import Log, Unclear
+from airflow_sky.client.retry import Log, OutcomeUnknown
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError
+from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.cancel import send_cancel
-from airflow_sky.jobs.goals import MISSED, PASSED, Verdict
-from airflow_sky.jobs.lines import lines_of
-from airflow_sky.jobs.managed import ManagedSite
+from airflow_sky.jobs.logs.printer import head, presentable
 from airflow_sky.jobs.model import CANCELLING, JobState
-from airflow_sky.jobs.pace import Timer
-from airflow_sky.jobs.prepare import prepare
-from airflow_sky.jobs.printer import head, presentable
-from airflow_sky.jobs.watch import Waiting, patiently
+from airflow_sky.jobs.polling.schedule import FixedSchedule
+from airflow_sky.jobs.sensing.condition import MISSED, PASSED, SensorResult
+from airflow_sky.jobs.watch.loop import WatchOptions, retry_through_outage
 from airflow_sky.spec.model import Document, Spec, secrets_of
 
 UPDATE_MODES = ("rolling", "blue_green")
@@ -61,7 +61,7 @@ async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: 
         try:
             await _apply(client, name, wanted, mode)
             return digest
-        except (Unclear, SkyRequestError) as error:
+        except (OutcomeUnknown, SkyRequestError) as error:
             if isinstance(error, SkyRequestError) and "still initializing" not in str(error):
                 raise _explained(error, name) from None
             problem = str(error)
@@ -113,22 +113,24 @@ def _explained(error: SkyRequestError, name: str) -> SkyError:
     return error
 
 
-async def take_down(site: ManagedSite, name: str, purge: bool, is_ours: Callable[[JobState], bool]) -> list[JobState]:
+async def take_down(
+    backend: ManagedBackend, name: str, purge: bool, is_ours: Callable[[JobState], bool]
+) -> list[JobState]:
     """Return others' live jobs, for whose sake the pool was left up, or nothing once it has gone.
 
     Our own jobs and the shutdown may take any time. Only downs that have no effect are given up on.
     """
-    client, wait, sent = site.client, LongWait(_POLL, _LONGEST_POLL), list[float]()
+    client, wait, sent = backend.client, LongWait(_POLL, _LONGEST_POLL), list[float]()
     while pool := await find_pool(client, name, wake=True):
         if pool["status"] in _BROKEN and not purge:
             raise SkyError(f"Pool {name} is {pool['status']}. Check the cloud for its workers, then use purge=True.")
         going = pool["status"] == "SHUTTING_DOWN"
-        live = [] if going else await site.live(name)
+        live = [] if going else await backend.live(name)
         if others := [job for job in live if not is_ours(job) and job.status != CANCELLING]:
             return others
         if live:
             sent.clear()
-            await _cancel_stranded(site, live)
+            await _cancel_stranded(backend, live)
         elif not sent or (not going and anyio.current_time() - sent[-1] >= _RESEND_AFTER):
             # Not again while it is going: a purge would then forget its workers half way.
             if sent and sent[-1] - sent[0] > client.retry_timeout:
@@ -136,8 +138,8 @@ async def take_down(site: ManagedSite, name: str, purge: bool, is_ours: Callable
             await client.pool_down(name, purge)
             sent.append(anyio.current_time())
         state = f"job {live[0]} is still {live[0].status}" if live else f"it is {pool['status']}"
-        await _tell_and_pause(wait, site.log, f"Taking pool {name} down: {state}.")
-    site.log.info("Pool %s is gone.", name)
+        await _tell_and_pause(wait, backend.log, f"Taking pool {name} down: {state}.")
+    backend.log.info("Pool %s is gone.", name)
     return []
 
 
@@ -154,21 +156,21 @@ async def take_down_once(client: RestClient, name: str) -> bool:
     return False
 
 
-async def await_own_jobs(site: ManagedSite, name: str, is_ours: Callable[[JobState], bool]) -> None:
+async def await_own_jobs(backend: ManagedBackend, name: str, is_ours: Callable[[JobState], bool]) -> None:
     """Wait until no job of ours is live on a pool, however long that takes."""
     wait = LongWait(_POLL, _LONGEST_POLL)
-    while live := [job for job in await site.live(name) if is_ours(job)]:
-        await _cancel_stranded(site, live)
-        await _tell_and_pause(wait, site.log, f"Taking pool {name} down: job {live[0]} is still {live[0].status}.")
+    while live := [job for job in await backend.live(name) if is_ours(job)]:
+        await _cancel_stranded(backend, live)
+        await _tell_and_pause(wait, backend.log, f"Taking pool {name} down: job {live[0]} is still {live[0].status}.")
 
 
-async def _cancel_stranded(site: ManagedSite, jobs: list[JobState]) -> None:
+async def _cancel_stranded(backend: ManagedBackend, jobs: list[JobState]) -> None:
     """A row that will never be scheduled would keep the pool up for ever."""
     for job in jobs:
         if job.owner and not job.handed_over:
-            await site.await_launches(job.owner.key)
-            if await site.is_stranded(job):
-                await send_cancel(site, [job], "it will never start")
+            await backend.await_launches(job.owner.key)
+            if await backend.is_stranded(job):
+                await send_cancel(backend, [job], "it will never start")
 
 
 async def _tell_and_pause(wait: LongWait, log: Log, message: str) -> None:
@@ -177,25 +179,25 @@ async def _tell_and_pause(wait: LongWait, log: Log, message: str) -> None:
     await wait.pause()
 
 
-class PoolSense:
+class PoolCheck:
     """Waits until enough workers of a pool's latest version are READY."""
 
-    def __init__(self, site: ManagedSite, name: str, min_workers: int) -> None:
-        self._client, self._log, self._name, self._min = site.client, site.log, name, min_workers
+    def __init__(self, backend: ManagedBackend, name: str, min_workers: int) -> None:
+        self._client, self._log, self._name, self._min = backend.client, backend.log, name, min_workers
         self._said = ""
 
-    async def wait(self, interval: float, timeout: float, *, once: bool = False) -> Verdict | None:
-        waiting = Waiting(interval, outage_timeout=float("inf"), owns_the_job=False)
-        pace, verdict = Timer(interval), None
+    async def wait(self, interval: float, timeout: float, *, once: bool = False) -> SensorResult | None:
+        options = WatchOptions(interval, outage_timeout=float("inf"), owns_the_job=False)
+        schedule, verdict = FixedSchedule(interval), None
         with anyio.move_on_after(timeout):
             while verdict is None:
-                await pace(False)
-                verdict = await patiently(self._look, waiting, self._log, pace)
+                await schedule(False)
+                verdict = await retry_through_outage(self._look, options, self._log, schedule)
                 if once:
                     break
         return verdict
 
-    async def _look(self) -> Verdict | None:
+    async def _look(self) -> SensorResult | None:
         pool = await find_pool(self._client, self._name)
         workers = [it for it in pool["replica_info"] if it["version"] == pool["version"]] if pool else []
         statuses = [worker["status"] for worker in workers]
@@ -204,12 +206,12 @@ class PoolSense:
             self._log.info("%s", said)
             self._said = said
         if pool and pool["status"] in (*_BROKEN, "SHUTTING_DOWN"):
-            return Verdict(MISSED, said)
+            return SensorResult(MISSED, said)
         if (ready := statuses.count("READY")) >= self._min:
-            return Verdict(PASSED, f"Pool {self._name} has enough workers: {ready}.", ready)
+            return SensorResult(PASSED, f"Pool {self._name} has enough workers: {ready}.", ready)
         failed = [worker for worker in workers if worker["status"] in _SETUP_FAILED]
         if failed and sum(status in _HOPEFUL for status in statuses) < self._min:
-            return Verdict(MISSED, f"{said} It cannot reach {self._min}.\n{await self._setup_log(failed[-1])}")
+            return SensorResult(MISSED, f"{said} It cannot reach {self._min}.\n{await self._setup_log(failed[-1])}")
         return None
 
     async def _setup_log(self, worker: Row) -> str:

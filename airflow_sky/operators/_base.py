@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky import _arguments as arguments
 from airflow_sky.compat import XCOMS_TAKE_NONE, conf
 from airflow_sky.operators._mixins import TextOperator
+from airflow_sky.runtime import arguments
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from airflow_sky.compat import Context, TaskKey, XComArg
-    from airflow_sky.hooks._target import Target
-    from airflow_sky.jobs.outcome import Outcome
+    from airflow_sky.hooks._connector import BackendRef
+    from airflow_sky.jobs.backends.base import JobBackend, JobHandle, Sender
     from airflow_sky.jobs.owner import Owner
-    from airflow_sky.jobs.site import Sender, Site, Ticket
+    from airflow_sky.jobs.watch.outcome import Outcome
 
 DEFAULT_DEFERRABLE = conf.getboolean("operators", "default_deferrable", fallback=False)
 
@@ -27,7 +27,7 @@ DEFAULT_DEFERRABLE = conf.getboolean("operators", "default_deferrable", fallback
 class Work:
     """What an operator would launch."""
 
-    sender: Callable[[Site, Owner], Sender]
+    sender: Callable[[JobBackend, Owner], Sender]
     secrets: list[str] = field(default_factory=list, repr=False)
     references: list[str] | None = field(default_factory=list)  # templates for all the secrets, if each has one
     credentials: dict[str, str] = field(default_factory=dict)  # connection ids, by cloud
@@ -82,13 +82,13 @@ class JobOperatorBase(TextOperator):
         return JobOutput(self)
 
     def execute(self, context: Context) -> Any:
-        from airflow_sky.operators._attempt import Attempt
+        from airflow_sky.execution.attempt import Attempt
 
         return self._pushable(Attempt(self, context).start(), context)
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         """Also reached when the trigger crashed or timed out, where Airflow would skip our method and leak the job."""
-        from airflow_sky.operators._attempt import Attempt
+        from airflow_sky.execution.attempt import Attempt
 
         kwargs = next_kwargs or {}
         returned = Attempt(self, context).resume(kwargs.get("event"), kwargs.get("error"), kwargs.get("traceback"))
@@ -96,7 +96,7 @@ class JobOperatorBase(TextOperator):
 
     def _render_lookup(self, render: Callable[[], Any], context: Any) -> Any:
         """Airflow renders again when the task resumes, and would fail it before any code of ours has seen the job."""
-        from airflow_sky._outage import patience_of, persist
+        from airflow_sky.runtime.outage import patience_of, persist
 
         return persist(render, "render the task's templates", patience_of(context.get("ti")), self.log)
 
@@ -106,7 +106,7 @@ class JobOperatorBase(TextOperator):
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
         """OpenLineage also asks this of a task that has failed."""
-        from airflow_sky.operators._lineage import lineage
+        from airflow_sky.execution.lineage import lineage
 
         return lineage(self._record)
 
@@ -114,12 +114,12 @@ class JobOperatorBase(TextOperator):
     def _expects_result(self) -> bool:
         return self.expect_result
 
-    def _conclude(self, ticket: Ticket, outcome: Outcome, summary: Mapping[str, Any], context: Context) -> Any:
+    def _conclude(self, handle: JobHandle, outcome: Outcome, summary: Mapping[str, Any], context: Context) -> Any:
         """What the task returns, now that its jobs have ended."""
-        from airflow_sky.operators._conclusion import error_of
+        from airflow_sky.execution.conclusion import error_of
 
         skip_codes = arguments.exit_codes("skip_on_exit_code", self.skip_on_exit_code)
-        if error := error_of(ticket, outcome, skip_codes, self.expect_result):
+        if error := error_of(handle, outcome, skip_codes, self.expect_result):
             self._publish(summary, context)
             raise error
         return summary
@@ -137,7 +137,7 @@ class JobOperatorBase(TextOperator):
             self.multiple_outputs = False
         return returned
 
-    def _target(self, task: TaskKey) -> Target:
+    def _target(self, task: TaskKey) -> BackendRef:
         raise NotImplementedError
 
     def _work(self, context: Context) -> Work:

@@ -7,12 +7,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow_sky import _arguments as arguments
-from airflow_sky._secrets import are_for_kubernetes, check_secrets, is_template, looks_something_up
 from airflow_sky.compat import BaseOperator
+from airflow_sky.runtime import arguments
+from airflow_sky.runtime.secrets import are_for_kubernetes, check_secrets, is_template, looks_something_up
 
 if TYPE_CHECKING:
-    from airflow_sky.hooks._target import Target
+    from airflow_sky.hooks._connector import BackendRef
 
 
 class TextOperator(BaseOperator):
@@ -63,10 +63,10 @@ class WhoOperator(TextOperator):
         self.workspace = workspace
         self.sky_conn_id = sky_conn_id
 
-    def _where(self, **options: Any) -> Target:
-        from airflow_sky.hooks._target import Target
+    def _where(self, **options: Any) -> BackendRef:
+        from airflow_sky.hooks._connector import BackendRef
 
-        return Target(self.sky_conn_id, self.user_id, self.user_name, self.workspace, **options)
+        return BackendRef(self.sky_conn_id, self.user_id, self.user_name, self.workspace, **options)
 
 
 class WhatOperator(WhoOperator):

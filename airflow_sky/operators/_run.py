@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky import _arguments as arguments
-from airflow_sky import _settings
 from airflow_sky.compat import TaskKey, context_to_airflow_vars
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.execution.lineage import parent_run
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.watch import Waiting
-from airflow_sky.operators._lineage import parent_run
+from airflow_sky.jobs.watch.loop import WatchOptions
+from airflow_sky.runtime import arguments, settings
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
@@ -22,7 +21,7 @@ def owner_of(context: Context, waited: bool = True) -> Owner:
     ti: Any = context["ti"]
     started = context["dag_run"].start_date
     return Owner(
-        _settings.deployment(),
+        settings.deployment(),
         *TaskKey.of(ti),
         run_started=started.timestamp() if started else 0.0,
         max_tries=ti.max_tries,
@@ -31,7 +30,7 @@ def owner_of(context: Context, waited: bool = True) -> Owner:
     )
 
 
-def waiting_of(operator: Any, task: TaskKey, ranks: Callable[[], int]) -> Waiting:
+def waiting_of(operator: Any, task: TaskKey, ranks: Callable[[], int]) -> WatchOptions:
     """Check and read a job operator's arguments about waiting."""
     arguments.exit_codes("skip_on_exit_code", operator.skip_on_exit_code)
     logs = arguments.one_of("logs", operator.logs, ("auto", "live", "final", "off"))
@@ -44,16 +43,16 @@ def waiting_of(operator: Any, task: TaskKey, ranks: Callable[[], int]) -> Waitin
     start = operator.start_timeout
     # Airflow times a blocking task by itself, and on Airflow 3 it does not time a deferred one at all.
     limit = operator.execution_timeout.total_seconds() if operator.execution_timeout and operator.deferrable else None
-    return Waiting(
+    return WatchOptions(
         poll_interval=arguments.seconds("poll_interval", operator.poll_interval),
-        outage_timeout=_settings.outage_timeout(),
+        outage_timeout=settings.outage_timeout(),
         logs=logs,
         rationed=rationed,
         start_timeout=None if start is None else arguments.seconds("start_timeout", start),
         execution_timeout=limit,
         deadline=None if limit is None else time.time() + limit,
-        retry_timeout=_settings.retry_timeout(),
-        log_limit=_settings.log_limit(),
+        retry_timeout=settings.retry_timeout(),
+        log_limit=settings.log_limit(),
     )
 
 

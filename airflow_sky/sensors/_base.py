@@ -6,8 +6,6 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky import _arguments as arguments
-from airflow_sky._record import keep_for_the_ui
 from airflow_sky.compat import (
     AirflowFailException,
     AirflowSensorTimeout,
@@ -19,13 +17,15 @@ from airflow_sky.compat import (
 from airflow_sky.errors import SkyError, _MissingConnectionError
 from airflow_sky.operators._base import DEFAULT_DEFERRABLE
 from airflow_sky.operators._mixins import WhoOperator
+from airflow_sky.runtime import arguments
+from airflow_sky.runtime.record import keep_for_the_ui
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
-    from airflow_sky.hooks._target import Target
-    from airflow_sky.jobs.goals import Goal, Verdict
-    from airflow_sky.jobs.selection import Selection
-    from airflow_sky.jobs.site import Site
+    from airflow_sky.hooks._connector import BackendRef
+    from airflow_sky.jobs.backends.base import JobBackend
+    from airflow_sky.jobs.sensing.condition import SensorCondition, SensorResult
+    from airflow_sky.jobs.sensing.selection import JobSelection
     from airflow_sky.triggers._sensor import SensorTrigger
 
 # How long one poke may try. One that will give up its worker does not ride out an outage there.
@@ -53,9 +53,9 @@ class SensorBase(WhoOperator, BaseSensorOperator):
             return super().resume_execution(next_method, next_kwargs, context)
 
     def poke(self, context: Context) -> bool | PokeReturnValue:
-        from airflow_sky.jobs.sense import sense
+        from airflow_sky.jobs.sensing.check import sense
 
-        target, selection, goal = self._question()
+        target, selection, condition = self._question()
         if selection.job_ids == []:
             raise AirflowSkipException("job_id is an empty list, so there is nothing to wait for.")
         if selection.pool is None and not self._kept:
@@ -65,8 +65,8 @@ class SensorBase(WhoOperator, BaseSensorOperator):
         if self.deferrable or self.reschedule:
             patience = min(patience, _LONGEST_POKE)
 
-        async def look(site: Site) -> Verdict | None:
-            return await sense(site, selection, goal).wait(self._interval, patience, once=True)
+        async def look(backend: JobBackend) -> SensorResult | None:
+            return await sense(backend, selection, condition).wait(self._interval, patience, once=True)
 
         try:
             verdict = target.run(look, self.log, has_worked=self._has_poked)
@@ -83,7 +83,7 @@ class SensorBase(WhoOperator, BaseSensorOperator):
         return False
 
     def _defer_until(self, deadline: float) -> None:
-        from airflow_sky.triggers._events import backstop
+        from airflow_sky.triggers._handover import backstop
 
         self.defer(trigger=self._trigger(deadline), method_name="_resume", timeout=backstop(deadline))
 
@@ -92,19 +92,19 @@ class SensorBase(WhoOperator, BaseSensorOperator):
 
         from airflow_sky.triggers._sensor import SensorTrigger
 
-        target, selection, goal = map(asdict, self._question())  # type: ignore[arg-type]
-        return SensorTrigger(target, selection, goal, self._interval, deadline, self.silent_fail)
+        target, selection, condition = map(asdict, self._question())  # type: ignore[arg-type]
+        return SensorTrigger(target, selection, condition, self._interval, deadline, self.silent_fail)
 
     def _resume(self, context: Context, event: Mapping[str, Any]) -> Any:
-        from airflow_sky.jobs.goals import Verdict
-        from airflow_sky.triggers._events import raise_any_error, restore
+        from airflow_sky.jobs.sensing.condition import SensorResult
+        from airflow_sky.triggers._handover import raise_any_error, restore
 
         try:
             if event.get("unwatched"):
                 verdict = self._wait_here(event["message"], event["deadline"])
             else:
                 raise_any_error(event)
-                verdict = event["verdict"] and restore(Verdict, event["verdict"])
+                verdict = event["verdict"] and restore(SensorResult, event["verdict"])
         except SkyError as error:
             if self.never_fail:
                 raise AirflowSkipException(f"Skipping, as the sensor has never_fail. {error}") from error
@@ -113,9 +113,9 @@ class SensorBase(WhoOperator, BaseSensorOperator):
             raise AirflowSensorTimeout(f"The sensor has timed out after {self.timeout:g} s.")
         return self._conclude(verdict, context)
 
-    def _wait_here(self, problem: str, deadline: float) -> Verdict | None:
+    def _wait_here(self, problem: str, deadline: float) -> SensorResult | None:
         """Go on without the triggerer, unless its trouble with the connection was everyone's."""
-        from airflow_sky._outage import await_connection
+        from airflow_sky.runtime.outage import await_connection
 
         self.log.warning("%s", problem)
         target = self._question()[0]
@@ -128,8 +128,8 @@ class SensorBase(WhoOperator, BaseSensorOperator):
     def _interval(self) -> float:
         return max(self.poke_interval, 0.1)
 
-    def _conclude(self, verdict: Verdict, context: Context) -> Any:
-        from airflow_sky.jobs.goals import PASSED, SKIPPED
+    def _conclude(self, verdict: SensorResult, context: Context) -> Any:
+        from airflow_sky.jobs.sensing.condition import PASSED, SKIPPED
 
         if verdict.job:
             self._keep(context, {"ending": {"job": verdict.job, "message": verdict.message}})
@@ -148,5 +148,5 @@ class SensorBase(WhoOperator, BaseSensorOperator):
         keep_for_the_ui(TaskKey.of(context["ti"]), record, self.log)
         self._kept = True
 
-    def _question(self) -> tuple[Target, Selection, Goal]:
+    def _question(self) -> tuple[BackendRef, JobSelection, SensorCondition]:
         raise NotImplementedError

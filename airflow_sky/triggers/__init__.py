@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from airflow_sky.triggers._watcher import SkyJobEventTrigger
+    from airflow_sky.triggers.event import SkyJobEventTrigger
 
 __all__ = ["SkyJobEventTrigger"]
 
@@ -19,6 +19,6 @@ def __getattr__(name: str) -> Any:
         raise ImportError(
             "SkyJobEventTrigger needs Airflow 3. On Airflow 2, use SkyJobStatusSensor in a scheduled DAG."
         )
-    from airflow_sky.triggers._watcher import SkyJobEventTrigger
+    from airflow_sky.triggers.event import SkyJobEventTrigger
 
     return SkyJobEventTrigger

@@ -13,20 +13,20 @@ from typing import Any
 import anyio
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_sky import _settings
-from airflow_sky._arguments import is_bad_input
-from airflow_sky._policy import CLEARED, reason_for_a_trigger
-from airflow_sky._secrets import masker_for
 from airflow_sky.client.masking import Masker
 from airflow_sky.compat import TRIGGERS_HAVE_ON_KILL, TaskKey, mask_secret
 from airflow_sky.compat.triggerer import ask_airflow, log_backlog
 from airflow_sky.errors import SkyError
-from airflow_sky.hooks._target import Target
-from airflow_sky.jobs.output import Ration
-from airflow_sky.jobs.shared import shared, shared_ration
-from airflow_sky.jobs.site import Site
-from airflow_sky.jobs.watch import Waiting
-from airflow_sky.triggers._events import connect, error_event, let_the_worker_go, restore
+from airflow_sky.hooks._connector import BackendRef
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.logs.reader import LogLimits
+from airflow_sky.jobs.polling.shared import shared, shared_log_limits
+from airflow_sky.jobs.watch.loop import WatchOptions
+from airflow_sky.runtime import settings
+from airflow_sky.runtime.arguments import is_bad_input
+from airflow_sky.runtime.cancel_policy import CLEARED, reason_for_a_trigger
+from airflow_sky.runtime.secrets import masker_for
+from airflow_sky.triggers._handover import connect, error_event, let_the_worker_go, restore
 
 _cancelling: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
@@ -34,7 +34,7 @@ _KILL_TIME = 25.0  # Airflow gives `on_kill` 30 s
 _SECRETS_TIME = 65.0  # after that, the job is watched without its log
 
 
-class TryTrigger(BaseTrigger):
+class AttemptTrigger(BaseTrigger):
     """Waits on behalf of one try of a task.
 
     :param secrets: Templates that name the job's secrets. None if there is a secret that cannot be named: then
@@ -52,7 +52,7 @@ class TryTrigger(BaseTrigger):
         credentials: dict[str, str] | None,
     ) -> None:
         BaseTrigger.__init__(self)
-        self._target, self._waiting = restore(Target, target), restore(Waiting, waiting)
+        self._target, self._waiting = restore(BackendRef, target), restore(WatchOptions, waiting)
         self._secrets, self._credentials, self._fired = secrets, credentials or {}, False
         self._mask = Masker()  # for what SkyPilot says while the job's secrets are not known
         self._failing_since = 0.0
@@ -60,13 +60,13 @@ class TryTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         began = anyio.current_time()
         try:
-            site, mask = await connect(self._connect, self.log)
-            async with shared(site) as site:
-                event = await self._watch(site, mask)
+            backend, mask = await connect(self._connect, self.log)
+            async with shared(backend) as backend:
+                event = await self._watch(backend, mask)
         except SkyError as error:
             event = error_event(error)
         await let_the_worker_go(self, began)
-        await self._ration.budget.drain()
+        await self._limits.budget.drain()
         self._firing()
         yield TriggerEvent(event)
 
@@ -84,11 +84,11 @@ class TryTrigger(BaseTrigger):
         if not TRIGGERS_HAVE_ON_KILL and not self._fired:
             await self.on_kill()
 
-    async def _watch(self, site: Site, mask: Masker | None) -> dict[str, Any]:
+    async def _watch(self, backend: JobBackend, mask: Masker | None) -> dict[str, Any]:
         """Wait, and return the event. With no ``mask``, the job's secrets are not known here."""
         raise NotImplementedError
 
-    async def _stop(self, site: Site, why: str, keep_cluster: bool) -> None:
+    async def _stop(self, backend: JobBackend, why: str, keep_cluster: bool) -> None:
         """Stop what the try has started."""
         raise NotImplementedError
 
@@ -108,8 +108,8 @@ class TryTrigger(BaseTrigger):
         return self._waiting.deadline or math.inf
 
     @property
-    def _ration(self) -> Ration:
-        return shared_ration(_settings.live_logs(), log_backlog)
+    def _limits(self) -> LogLimits:
+        return shared_log_limits(settings.live_logs(), log_backlog)
 
     @property
     def _task(self) -> TaskKey | None:
@@ -131,10 +131,10 @@ class TryTrigger(BaseTrigger):
             else:
                 why = self._task and await ask_airflow(reason_for_a_trigger, self._task, self.log)
             if why:
-                async with shared(await ask_airflow(self._target.open, self.log, self._mask, True)) as site:
-                    await self._stop(site, why, keep_cluster=why == CLEARED)  # the next try takes the cluster over
+                async with shared(await ask_airflow(self._target.open, self.log, self._mask, True)) as backend:
+                    await self._stop(backend, why, keep_cluster=why == CLEARED)  # the next try takes the cluster over
 
-    def _connect(self) -> tuple[Site, Masker | None]:
+    def _connect(self) -> tuple[JobBackend, Masker | None]:
         mask, problem = None, None
         try:
             mask = None if self._secrets is None else masker_for(self._secrets, self._credentials)
@@ -143,9 +143,9 @@ class TryTrigger(BaseTrigger):
             if time.time() < self._failing_since + _SECRETS_TIME and not is_bad_input(error):
                 raise
             problem = type(error).__name__
-        site = self._target.open(self.log, mask or self._mask, True)
+        backend = self._target.open(self.log, mask or self._mask, True)
         if problem:
             self.log.warning("The job's secrets cannot be read here (%s), so its log comes at the end.", problem)
         for value in mask.values if mask else ():
             mask_secret(value)
-        return site, mask
+        return backend, mask

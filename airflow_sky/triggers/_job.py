@@ -11,17 +11,17 @@ from typing import Any, NoReturn
 
 import anyio
 
-from airflow_sky.client.masking import Masker, Withholder
+from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.compat import TaskKey, state
 from airflow_sky.compat.triggerer import ask_airflow, log_outlives_the_triggerer
-from airflow_sky.jobs.attempts import Cursor, recoveries_in
-from airflow_sky.jobs.outcome import Outcome
-from airflow_sky.jobs.output import Ration
-from airflow_sky.jobs.site import Site, Ticket
-from airflow_sky.jobs.stop import stop
-from airflow_sky.jobs.watch import beside, see_through
-from airflow_sky.triggers._base import TryTrigger
-from airflow_sky.triggers._events import restore
+from airflow_sky.jobs.backends.base import JobBackend, JobHandle
+from airflow_sky.jobs.launch.stop import stop
+from airflow_sky.jobs.logs.cursor import LogCursor, recoveries_in
+from airflow_sky.jobs.logs.reader import LogLimits
+from airflow_sky.jobs.watch.loop import background_task, watch_to_completion
+from airflow_sky.jobs.watch.outcome import Outcome
+from airflow_sky.triggers._base import AttemptTrigger
+from airflow_sky.triggers._handover import restore
 
 CURSOR_KEY, RESULTS_KEY = "_sky_log_cursor", "_sky_results"
 
@@ -31,58 +31,60 @@ _begun: set[tuple[str, float]] = set()
 _SAVE_INTERVAL = 1.0
 
 
-class JobTrigger(TryTrigger):
-    """Watches a try's jobs to their end. The other arguments are `TryTrigger`'s."""
+class JobTrigger(AttemptTrigger):
+    """Watches a try's jobs to their end. The other arguments are `AttemptTrigger`'s."""
 
     def __init__(
         self,
         target: dict[str, Any],
-        ticket: dict[str, Any],
+        handle: dict[str, Any],
         waiting: dict[str, Any],
         secrets: list[str] | None,
         credentials: dict[str, str] | None = None,
     ) -> None:
         super().__init__(target, waiting, secrets, credentials)
-        self._ticket = restore(Ticket, ticket)
+        self._handle = restore(JobHandle, handle)
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return "airflow_sky.triggers._job.JobTrigger", self._arguments() | {"ticket": asdict(self._ticket)}
+        return "airflow_sky.triggers._job.JobTrigger", self._arguments() | {"ticket": asdict(self._handle)}
 
     def _firing(self) -> None:
         super()._firing()
         _begun.discard(self._key)
 
-    async def _stop(self, site: Site, why: str, keep_cluster: bool) -> None:
-        await stop(site, self._ticket, None, why, self._cancel_time, keep_cluster=keep_cluster)
+    async def _stop(self, backend: JobBackend, why: str, keep_cluster: bool) -> None:
+        await stop(backend, self._handle, None, why, self._cancel_time, keep_cluster=keep_cluster)
 
     @property
     def _key(self) -> tuple[str, float]:
-        return self._ticket.name, self._ticket.launched_at
+        return self._handle.name, self._handle.launched_at
 
-    async def _watch(self, site: Site, mask: Masker | None) -> dict[str, Any]:
+    async def _watch(self, backend: JobBackend, mask: Masker | None) -> dict[str, Any]:
         if mask is None:
-            site.mask, quiet = Withholder(), replace(self._waiting, logs="off")
-            return {"outcome": asdict(await see_through(site, self._ticket, quiet, {})), "unread": True}
+            backend.mask, quiet = HideAll(), replace(self._waiting, logs="off")
+            return {"outcome": asdict(await watch_to_completion(backend, self._handle, quiet, {})), "unread": True}
         cursor = await self._load_cursor() if self._waiting.logs == "live" else {}
-        ration = Ration(self._ration.budget) if self._target.conn_type == "skylet" else self._ration
+        limits = LogLimits(self._limits.budget) if self._target.conn_type == "skylet" else self._limits
         with anyio.CancelScope() as watching:
-            async with beside(self._keep_the_log_safe(cursor, watching), self.log):
-                return await self._event(await see_through(site, self._ticket, self._waiting, cursor, ration), cursor)
+            async with background_task(self._keep_the_log_safe(cursor, watching), self.log):
+                return await self._event(
+                    await watch_to_completion(backend, self._handle, self._waiting, cursor, limits), cursor
+                )
         return {"again": True, "cursor": cursor}
 
-    async def _event(self, outcome: Outcome, cursor: Cursor) -> dict[str, Any]:
+    async def _event(self, outcome: Outcome, cursor: LogCursor) -> dict[str, Any]:
         """Airflow writes an event into the task's log, so results go by XCom."""
         bare = replace(outcome, results=replace(outcome.results, texts=[]))
         if outcome.log_is_left:
             return {"outcome": asdict(bare), "unread": True, "cursor": cursor}
         if (task := self._task) and any(outcome.results.texts):
-            key = f"{RESULTS_KEY}_{self._ticket.send_id}"  # the trigger of a cleared try may still be running
+            key = f"{RESULTS_KEY}_{self._handle.send_id}"  # the trigger of a cleared try may still be running
             with contextlib.suppress(Exception):
                 await ask_airflow(lambda: state.xcom_set(task, key, outcome.results.texts, in_backend=True))
                 return {"outcome": asdict(bare), "results_key": key}
         return {"outcome": asdict(outcome)}
 
-    async def _load_cursor(self) -> Cursor:
+    async def _load_cursor(self) -> LogCursor:
         if self._key in _begun and log_outlives_the_triggerer():
             return {}
         _begun.add(self._key)
@@ -92,7 +94,7 @@ class JobTrigger(TryTrigger):
             self.log.warning("Lines of the job's log may repeat, as our place in it could not be read: %r", error)
             return {}
 
-    async def _keep_the_log_safe(self, cursor: Cursor, watching: anyio.CancelScope) -> None:
+    async def _keep_the_log_safe(self, cursor: LogCursor, watching: anyio.CancelScope) -> None:
         """See that a trigger which takes over from this one loses no line."""
         if not (self._task and self._waiting.logs == "live"):
             return
@@ -106,7 +108,7 @@ class JobTrigger(TryTrigger):
         self.log.info("The job has recovered. The task defers again, so that Airflow uploads the log so far.")
         watching.cancel()
 
-    async def _save(self, task: TaskKey, cursor: Cursor) -> NoReturn:
+    async def _save(self, task: TaskKey, cursor: LogCursor) -> NoReturn:
         """Save our place in the log. It trails what Airflow has written."""
         saved = copy.deepcopy(cursor)
         while True:
@@ -114,6 +116,6 @@ class JobTrigger(TryTrigger):
             if cursor != saved:
                 with contextlib.suppress(Exception):  # the worst that follows is that lines repeat
                     place = copy.deepcopy(cursor)
-                    await self._ration.budget.drain()
+                    await self._limits.budget.drain()
                     await ask_airflow(state.xcom_set, task, CURSOR_KEY, place)
                     saved = place

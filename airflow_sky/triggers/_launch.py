@@ -10,24 +10,24 @@ from typing import Any
 
 import anyio
 
-from airflow_sky import _settings
-from airflow_sky.client.masking import Masker, Withholder
+from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.client.replies import RequestLost
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyRequestError
-from airflow_sky.jobs.launch import Launcher, LaunchState
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.launch.launcher import Launcher, LaunchState
+from airflow_sky.jobs.launch.stop import stop
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.pace import Timer
-from airflow_sky.jobs.site import Site
-from airflow_sky.jobs.stop import stop
-from airflow_sky.jobs.watch import patiently
-from airflow_sky.triggers._base import TryTrigger
-from airflow_sky.triggers._events import restore
+from airflow_sky.jobs.polling.schedule import FixedSchedule
+from airflow_sky.jobs.watch.loop import retry_through_outage
+from airflow_sky.runtime import settings
+from airflow_sky.triggers._base import AttemptTrigger
+from airflow_sky.triggers._handover import restore
 
 
-class LaunchTrigger(TryTrigger):
+class LaunchTrigger(AttemptTrigger):
     """Fires when no launch of the task is in flight, or its time is up. The resumed task reads how the launch ended.
 
-    The other arguments are `TryTrigger`'s.
+    The other arguments are `AttemptTrigger`'s.
     """
 
     _cancel_time = 3 * 3600.0  # a launch's job can be cancelled only when it exists, after its machines have come
@@ -43,7 +43,7 @@ class LaunchTrigger(TryTrigger):
     ) -> None:
         super().__init__(target, waiting, secrets, credentials)
         self._owner, self._launch = restore(Owner, owner), restore(LaunchState, launch)
-        self._mask = Withholder()  # a launch's log and its error can quote the task
+        self._mask = HideAll()  # a launch's log and its error can quote the task
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         own = {"owner": asdict(self._owner), "launch": asdict(self._launch)}
@@ -53,23 +53,25 @@ class LaunchTrigger(TryTrigger):
     def _deadline(self) -> float:
         return min(super()._deadline, self._launch.deadline or math.inf)
 
-    async def _watch(self, site: Site, mask: Masker | None) -> dict[str, Any]:
+    async def _watch(self, backend: JobBackend, mask: Masker | None) -> dict[str, Any]:
         self._mask = mask or self._mask
         with anyio.move_on_after(self._deadline - time.time() + 0.1):
-            pace = Timer(self._waiting.poll_interval)
-            await patiently(lambda: self._await_launches(site), self._waiting, site.log, pace, may_be_slow=True)
+            schedule = FixedSchedule(self._waiting.poll_interval)
+            await retry_through_outage(
+                lambda: self._await_launches(backend), self._waiting, backend.log, schedule, may_be_slow=True
+            )
             return {"launched": True}
         if not self._target.down:  # the task cannot stay until there is a job to cancel
             self._start_cancelling()
         return {"launched": False}
 
-    async def _await_launches(self, site: Site) -> None:
+    async def _await_launches(self, backend: JobBackend) -> None:
         if self._launch.request_id is not None:
             with contextlib.suppress(RequestLost, SkyAuthError, SkyConfigError, SkyRequestError):
-                await site.launched(self._launch.request_id)
-        await site.await_launches(self._owner.key)
+                await backend.launched(self._launch.request_id)
+        await backend.await_launches(self._owner.key)
 
-    async def _stop(self, site: Site, why: str, keep_cluster: bool) -> None:
-        patience = _settings.retry_timeout()
-        launcher = Launcher(site, self._owner, patience, self._launch)
-        await stop(site, None, launcher, why, patience, keep_cluster=keep_cluster)
+    async def _stop(self, backend: JobBackend, why: str, keep_cluster: bool) -> None:
+        patience = settings.retry_timeout()
+        launcher = Launcher(backend, self._owner, patience, self._launch)
+        await stop(backend, None, launcher, why, patience, keep_cluster=keep_cluster)

@@ -10,12 +10,12 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, Field
 
-from airflow_sky import _settings
 from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyError, SkyNotFoundError
-from airflow_sky.hooks._target import Target
+from airflow_sky.hooks._connector import BackendRef
 from airflow_sky.jobs.model import JobState
-from airflow_sky.ui import sky, stored
+from airflow_sky.runtime import settings
+from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer, from_our_page, logged_in
 from airflow_sky.ui.overview import overview
 from airflow_sky.ui.render import ASSETS, render
@@ -56,7 +56,7 @@ def task_tab(
     if not viewer.sees_tasks(dag_id):
         raise HTTPException(403, "Forbidden")
     index = int(map_index) if map_index.isdecimal() and len(map_index) < 10 else -1  # or Airflow's unfilled {MAP_INDEX}
-    task = stored.task(TaskKey(dag_id, run_id, task_id, index))
+    task = database.task(TaskKey(dag_id, run_id, task_id, index))
     view = tab_of(task, viewer, job) if task else Tab(note="Airflow has no such task instance.")
     return HTMLResponse(render("task.html", view=view), 200 if task else 404, _HEADERS)
 
@@ -71,7 +71,7 @@ def asset(name: str) -> Response:
 
 @app.post("/cancel", dependencies=[Depends(from_our_page)])
 async def cancel(viewer: Person, asked: Cancel) -> dict[str, str]:
-    target, deployment = await run_in_threadpool(_server_to_cancel_on, viewer, asked), _settings.deployment()
+    target, deployment = await run_in_threadpool(_server_to_cancel_on, viewer, asked), settings.deployment()
 
     def is_meant(job: JobState) -> bool:
         owner = job.owner
@@ -87,16 +87,16 @@ async def cancel(viewer: Person, asked: Cancel) -> dict[str, str]:
         raise HTTPException(404 if isinstance(error, SkyNotFoundError) else 502, str(error)) from None
     if job.ended:
         return {"detail": f"Job {job.job_id} had already ended: {job.status}."}
-    await run_in_threadpool(stored.audit_cancel, viewer.name, TaskKey.of(job.owner), job.job_id, job.name)
+    await run_in_threadpool(database.audit_cancel, viewer.name, TaskKey.of(job.owner), job.job_id, job.name)
     return {"detail": f"SkyPilot was asked to cancel job {job.job_id}. That can take 15 s to show."}
 
 
-def _server_to_cancel_on(viewer: Viewer, asked: Cancel) -> Target:
+def _server_to_cancel_on(viewer: Viewer, asked: Cancel) -> BackendRef:
     if not viewer.edits(asked.dag_id):
         raise HTTPException(403, "Only someone who may edit the DAG can cancel its jobs.")
-    if not _settings.deployment():
+    if not settings.deployment():
         raise HTTPException(409, "Nothing is cancelled while [skypilot] deployment is unset.")
-    for source in stored.sources(asked.dag_id):
-        if stored.label(source.target) == asked.server:
+    for source in database.sources(asked.dag_id):
+        if database.label(source.target) == asked.server:
             return source.target
     raise HTTPException(404, "This DAG does not use that server.")

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from airflow_sky import _settings
 from airflow_sky.client.rest import Row
 from airflow_sky.compat import TaskKey
-from airflow_sky.hooks._target import Target
+from airflow_sky.hooks._connector import BackendRef
 from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.orphans import orphans
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.reap import orphans
-from airflow_sky.ui import sky, stored
+from airflow_sky.runtime import settings
+from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
 
 FILTERS = ("status", "dag", "pool", "user")
@@ -28,7 +28,7 @@ _SOURCES_AGE = 15.0
 class Line(NamedTuple):
     job: JobState
     owner: Owner
-    target: Target
+    target: BackendRef
     url: str | None
     task_state: str | None  # set if the reaper would cancel the job
 
@@ -56,7 +56,7 @@ class Overview:
 
 
 def overview(viewer: Viewer, chosen: Mapping[str, str], page: int) -> Overview:
-    view = Overview(_settings.deployment(), {name: chosen[name] for name in FILTERS if chosen.get(name)})
+    view = Overview(settings.deployment(), {name: chosen[name] for name in FILTERS if chosen.get(name)})
     lines = _gather(view, viewer)
     view.live, view.orphaned = sum(not it.job.ended for it in lines), sum(bool(it.task_state) for it in lines)
     faceted = [(line, line.facets()) for line in lines]
@@ -72,10 +72,10 @@ def overview(viewer: Viewer, chosen: Mapping[str, str], page: int) -> Overview:
 
 
 def _gather(view: Overview, viewer: Viewer) -> list[Line]:
-    known = sky.cache.get("sources", lambda: asyncio.to_thread(stored.sources), _SOURCES_AGE)
+    known = sky.cache.get("sources", lambda: asyncio.to_thread(database.sources), _SOURCES_AGE)
     view.pending, view.loaded = known.pending, known.value is not None
     view.problems += [f"Airflow's database: {known.error}"] if known.error else []
-    uses: dict[Target, list[stored.Source]] = defaultdict(list)
+    uses: dict[BackendRef, list[database.Source]] = defaultdict(list)
     for source in known.value or ():
         if viewer.sees_tasks(source.dag_id):
             uses[source.target].append(source)
@@ -101,14 +101,14 @@ def _gather(view: Overview, viewer: Viewer) -> list[Line]:
     return list(lines.values())
 
 
-def _lines(listing: sky.Listing, read_at: float, target: Target, deployment: str, viewer: Viewer) -> list[Line]:
+def _lines(listing: sky.Listing, read_at: float, target: BackendRef, deployment: str, viewer: Viewer) -> list[Line]:
     owned = [
         (job, owner)
         for jobs in listing.by_task.values()
         for job in jobs
         if (owner := job.owner) and owner.deployment == deployment and viewer.sees_tasks(owner.dag_id)
     ]
-    states = stored.task_states({(owner.dag_id, owner.run_id) for job, owner in owned if not job.ended})
+    states = database.task_states({(owner.dag_id, owner.run_id) for job, owner in owned if not job.ended})
 
     def state_of(owner: Owner) -> str | None:
         """A task that ended after the table was read may have seen its job end."""

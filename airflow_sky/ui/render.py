@@ -14,10 +14,10 @@ import jinja2
 
 from airflow_sky.compat import api_root_path
 from airflow_sky.jobs.model import CANCELLED, FAILED, RUNNING, SUCCEEDED
-from airflow_sky.jobs.outcome import ADVICE
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.watch.outcome import ADVICE
+from airflow_sky.ui.database import label
 from airflow_sky.ui.plugin import root
-from airflow_sky.ui.stored import label
 
 _HERE = Path(__file__).parent
 _TONES = {SUCCEEDED: "good", RUNNING: "running", "WINDING_DOWN": "running", "READY": "good", "RECOVERING": "recovering"}

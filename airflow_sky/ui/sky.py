@@ -12,17 +12,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
-from airflow_sky._secrets import masker_for
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import Row
 from airflow_sky.errors import SkyNotFoundError
-from airflow_sky.hooks._target import Target
+from airflow_sky.hooks._connector import BackendRef
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cancel import send_cancel
-from airflow_sky.jobs.managed import ManagedSite
 from airflow_sky.jobs.model import JobState
-from airflow_sky.jobs.site import Site
-from airflow_sky.jobs.table import DETAILED, MOST_JOBS, Table
+from airflow_sky.runtime.secrets import masker_for
 from airflow_sky.ui.cache import Cache, Reading
+from airflow_sky.ui.table import DETAILED, MOST_JOBS, Table
 
 T = TypeVar("T")
 
@@ -58,35 +58,37 @@ class Listing:
         return self.table is not None and len(self.jobs) >= MOST_JOBS and job_id < min(self.jobs)
 
 
-_tables: weakref.WeakValueDictionary[Target, Table] = weakref.WeakValueDictionary()  # a cached listing holds its own
+_tables: weakref.WeakValueDictionary[BackendRef, Table] = (
+    weakref.WeakValueDictionary()
+)  # a cached listing holds its own
 
 
-def listing(target: Target) -> Reading[Listing]:
-    async def read(site: Site) -> Listing:
-        if isinstance(site, ManagedSite):
+def listing(target: BackendRef) -> Reading[Listing]:
+    async def read(backend: JobBackend) -> Listing:
+        if isinstance(backend, ManagedBackend):
             table = _tables.setdefault(target, Table())
-            found = Listing(str(site), await table.refresh(site), site.url, site.workspace, table)
+            found = Listing(str(backend), await table.refresh(backend), backend.url, backend.workspace, table)
         else:
-            jobs = {job.job_id: job for job in await site.search("", mine=False)}
-            found = Listing(str(site), jobs, site.url, site.workspace)
+            jobs = {job.job_id: job for job in await backend.search("", mine=False)}
+            found = Listing(str(backend), jobs, backend.url, backend.workspace)
         await asyncio.to_thread(lambda: found.by_task)
         return found
 
     return _ask(target, "jobs", read, _STATUS_AGE)
 
 
-def old_jobs(target: Target, job_ids: Sequence[int]) -> Reading[list[JobState]]:
-    return _ask(target, tuple(job_ids), lambda site: _managed(site).peek(DETAILED, job_ids=job_ids), _STATUS_AGE)
+def old_jobs(target: BackendRef, job_ids: Sequence[int]) -> Reading[list[JobState]]:
+    return _ask(target, tuple(job_ids), lambda backend: _managed(backend).peek(DETAILED, job_ids=job_ids), _STATUS_AGE)
 
 
-def pools(target: Target) -> Reading[list[Row]]:
-    return _ask(target, "pools", lambda site: _managed(site).client.pool_status(None), _POOLS_AGE)
+def pools(target: BackendRef) -> Reading[list[Row]]:
+    return _ask(target, "pools", lambda backend: _managed(backend).client.pool_status(None), _POOLS_AGE)
 
 
-def events(target: Target, job: JobState) -> Reading[list[Row]]:
+def events(target: BackendRef, job: JobState) -> Reading[list[Row]]:
     """They are read again only when the job has moved on."""
     key = "events", job.job_id, job.name, tuple((stage.status, stage.recoveries) for stage in job.stages)
-    return _ask(target, key, lambda site: _managed(site).client.events(job.job_id), _FOR_GOOD)
+    return _ask(target, key, lambda backend: _managed(backend).client.events(job.job_id), _FOR_GOOD)
 
 
 def masker(references: Sequence[str], credentials: dict[str, str], launch: str) -> Reading[Masker]:
@@ -95,40 +97,40 @@ def masker(references: Sequence[str], credentials: dict[str, str], launch: str) 
     return cache.get(key, lambda: asyncio.to_thread(masker_for, references, credentials), _MASK_AGE)
 
 
-async def cancel(target: Target, job_id: int, is_meant: Callable[[JobState], bool], why: str) -> JobState:
+async def cancel(target: BackendRef, job_id: int, is_meant: Callable[[JobState], bool], why: str) -> JobState:
     """The job is read afresh, since a job table that was rebuilt hands out its ids again."""
 
     async def work() -> JobState:
-        async with _open(target) as site:
-            jobs = [job for job in await _managed(site).peek(job_ids=[job_id]) if is_meant(job)]
+        async with _open(target) as backend:
+            jobs = [job for job in await _managed(backend).peek(job_ids=[job_id]) if is_meant(job)]
             if not jobs:
                 raise SkyNotFoundError(f"This DAG has no job {job_id} of that name.")
-            await send_cancel(site, [job for job in jobs if not job.ended], why)
+            await send_cancel(backend, [job for job in jobs if not job.ended], why)
         cache.expire((target, "jobs"))
         return jobs[0]
 
     return await asyncio.wrap_future(cache.start(work()))
 
 
-def _ask(target: Target, what: Hashable, read: Callable[[Site], Awaitable[T]], max_age: float) -> Reading[T]:
+def _ask(target: BackendRef, what: Hashable, read: Callable[[JobBackend], Awaitable[T]], max_age: float) -> Reading[T]:
     async def work() -> T:
-        async with _room[target.conn_id], _open(target) as site:
-            return await read(site)
+        async with _room[target.conn_id], _open(target) as backend:
+            return await read(backend)
 
     return cache.get((target, what), work, max_age)
 
 
 @contextlib.asynccontextmanager
-async def _open(target: Target) -> AsyncIterator[Site]:
-    site = await asyncio.to_thread(target.open, log, Masker())
-    site.client.retry_timeout = _RETRY_TIME
+async def _open(target: BackendRef) -> AsyncIterator[JobBackend]:
+    backend = await asyncio.to_thread(target.open, log, Masker())
+    backend.client.retry_timeout = _RETRY_TIME
     try:
-        yield site
+        yield backend
     finally:
-        await site.aclose()
+        await backend.aclose()
 
 
-def _managed(site: Site) -> ManagedSite:
-    if not isinstance(site, ManagedSite):
+def _managed(backend: JobBackend) -> ManagedBackend:
+    if not isinstance(backend, ManagedBackend):
         raise SkyNotFoundError("This needs a connection to an API server.")
-    return site
+    return backend

@@ -7,21 +7,21 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from airflow_sky import _settings
-from airflow_sky._secrets import is_reference
-from airflow_sky.client.masking import Withholder
+from airflow_sky.client.masking import HideAll
 from airflow_sky.client.rest import Row
 from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.hooks._connection import text
-from airflow_sky.hooks._target import Target
+from airflow_sky.hooks._connector import BackendRef
 from airflow_sky.jobs.model import CANCELLED, SUCCEEDED, JobState, Stage
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.selection import Selection
+from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.operators._link import LINK_KEY
-from airflow_sky.operators._which import selection_of
-from airflow_sky.triggers._events import restore_job
-from airflow_sky.ui import sky, stored
+from airflow_sky.runtime import settings
+from airflow_sky.runtime.job_selection import selection_of
+from airflow_sky.runtime.secrets import is_reference
+from airflow_sky.triggers._handover import restore_job
+from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.timeline import Timeline, timeline
@@ -54,7 +54,7 @@ class Tab:
     pools: list[Row] = field(default_factory=list)
 
 
-def tab_of(task: stored.Task, viewer: Viewer, chosen: int | None) -> Tab:
+def tab_of(task: database.Task, viewer: Viewer, chosen: int | None) -> Tab:
     """``chosen`` picks one among the task's own jobs."""
     if not task.record and "sky_conn_id" not in task.rendered:
         ours = task.operator.startswith(("Sky", "@task.sky")) and not task.try_number
@@ -63,11 +63,11 @@ def tab_of(task: stored.Task, viewer: Viewer, chosen: int | None) -> Tab:
 
 
 class _Builder:
-    def __init__(self, task: stored.Task, viewer: Viewer, chosen: int | None) -> None:
+    def __init__(self, task: database.Task, viewer: Viewer, chosen: int | None) -> None:
         self._task, self._viewer, self._chosen, self._tab = task, viewer, chosen, Tab()
-        self._ticket, self._ending = task.record.get("ticket") or {}, task.record.get("ending") or {}
+        self._handle, self._ending = task.record.get("ticket") or {}, task.record.get("ending") or {}
         self._recorded = restore_job(self._ending["job"]) if self._ending.get("job") else None
-        self._launches = bool(self._ticket) or any(name in task.rendered for name in _LAUNCHING)
+        self._launches = bool(self._handle) or any(name in task.rendered for name in _LAUNCHING)
 
     def build(self) -> Tab:
         task, tab, target = self._task, self._tab, self._target()
@@ -86,17 +86,17 @@ class _Builder:
         self._describe_recorded(reading, answered=listing is not None)
         return tab
 
-    def _target(self) -> Target | None:
+    def _target(self) -> BackendRef | None:
         rendered, recorded = self._task.rendered, self._task.record.get("target") or {}
         if "sky_conn_id" in rendered:
             # A generated cluster name is only in the record. There, a job counts only if it names this task as owner.
             cluster = rendered.get("cluster") or (recorded.get("cluster") if self._launches else None)
-            return stored.place(rendered["sky_conn_id"], rendered, cluster, self._task.record.get("managed"))
-        target = stored.place(recorded.get("conn_id"), recorded, recorded.get("cluster"))
-        used = {source.target for source in stored.sources(self._task.key.dag_id)}
+            return database.place(rendered["sky_conn_id"], rendered, cluster, self._task.record.get("managed"))
+        target = database.place(recorded.get("conn_id"), recorded, recorded.get("cluster"))
+        used = {source.target for source in database.sources(self._task.key.dag_id)}
         return target if self._launches and replace(target, cluster=None) in used else None
 
-    def _pool(self, target: Target | None) -> Tab:
+    def _pool(self, target: BackendRef | None) -> Tab:
         tab, name = self._tab, text(self._task.rendered.get("sky_pool"))
         if not (target and name) or "job_id" in self._task.rendered:
             return Tab(note=_SKIP)
@@ -106,17 +106,17 @@ class _Builder:
             tab.note = f"Pool {name} does not exist now." if reading.value is not None else _waiting(reading)
         return tab
 
-    def _launched(self, target: Target, listing: sky.Listing) -> tuple[list[JobState], list[JobState]]:
-        key = Owner.of_any_try(_settings.deployment(), self._task.key).key
-        jobs, ids = listing.by_task.get(key, []), self._ticket.get("job_ids") or []
+    def _launched(self, target: BackendRef, listing: sky.Listing) -> tuple[list[JobState], list[JobState]]:
+        key = Owner.of_any_try(settings.deployment(), self._task.key).key
+        jobs, ids = listing.by_task.get(key, []), self._handle.get("job_ids") or []
         if ids and listing.is_before(ids[0]):
             old = self._use(sky.old_jobs(target, ids)).value or []
             jobs = [*(job for job in old if job.owner and job.owner.key == key and job not in jobs), *jobs]
 
         def is_current(job: JobState) -> bool:
             assert job.owner is not None
-            if self._ticket:
-                return job.job_id in ids and self._ticket.get("send_id") in ("", None, job.owner.send_id)
+            if self._handle:
+                return job.job_id in ids and self._handle.get("send_id") in ("", None, job.owner.send_id)
             return job.owner.try_number == self._task.try_number
 
         return [job for job in jobs if is_current(job)], [job for job in reversed(jobs) if not is_current(job)]
@@ -126,8 +126,8 @@ class _Builder:
         try:
             selection = selection_of(*map(rendered.get, ("job_id", "job_name", "submitted_after")))
         except SkyConfigError:  # Airflow renders a long or lazy list as a remark. The record counts only for own jobs.
-            ours = _settings.deployment(), task.key.dag_id
-            jobs = Selection(task.record.get("job_ids") or []).among(listing.jobs)
+            ours = settings.deployment(), task.key.dag_id
+            jobs = JobSelection(task.record.get("job_ids") or []).among(listing.jobs)
             return [job for job in jobs if job.owner and (job.owner.deployment, job.owner.dag_id) == ours]
         jobs = selection.among(listing.jobs)
         if selection.job_ids is not None:
@@ -143,9 +143,9 @@ class _Builder:
         by_urgency = sorted(tab.current, key=lambda job: (job.status in (SUCCEEDED, CANCELLED), not job.ended))
         return next(iter([*chosen, *by_urgency]), None)
 
-    def _describe_live(self, job: JobState, target: Target, listing: sky.Listing) -> None:
+    def _describe_live(self, job: JobState, target: BackendRef, listing: sky.Listing) -> None:
         tab, logs = self._tab, self._viewer.sees_logs(self._task.key.dag_id)
-        tab.job = self._masked(job) if logs else job.masked(Withholder())
+        tab.job = self._masked(job) if logs else job.masked(HideAll())
         tab.exit_codes = list(job.exit_codes or ()) or None
         tab.url = listing.url(job.job_id)
         tab.withheld = logs and not tab.pending and bool(job.deciding.reason) and not tab.job.deciding.reason
@@ -161,25 +161,25 @@ class _Builder:
     def _masked(self, job: JobState) -> JobState:
         """Only the try that launched a job, or attached to it, says what its secrets are."""
         owner = job.owner
-        if owner is None or owner.deployment != _settings.deployment():  # the sensor's log has the same reason
+        if owner is None or owner.deployment != settings.deployment():  # the sensor's log has the same reason
             return replace(job, stages=tuple(replace(stage, links=()) for stage in job.stages))
-        task = self._task if TaskKey.of(owner) == self._task.key else stored.task(TaskKey.of(owner))
+        task = self._task if TaskKey.of(owner) == self._task.key else database.task(TaskKey.of(owner))
         record = task.record if task and self._viewer.sees_logs(owner.dag_id) else {}
         references = record.get("secrets")
         if not task or references is None or record.get("ticket", {}).get("send_id") != owner.send_id:
-            return job.masked(Withholder())
+            return job.masked(HideAll())
         # Airflow masks more than `secrets`, and the rendered fields show where it has.
         known = all(map(is_reference, references)) and "***" not in json.dumps(task.rendered)
         mask = (
             self._use(sky.masker(references, record.get("credentials") or {}, owner.send_id)).value if known else None
         )
-        return job.masked(mask or Withholder())
+        return job.masked(mask or HideAll())
 
     def _describe_recorded(self, reading: Reading[Any], answered: bool) -> None:
-        tab, ticket, job = self._tab, self._ticket, self._recorded
-        if not job and ticket:
-            stage = Stage(0, ticket["name"], "LAUNCHED", ended=False)
-            job = JobState(ticket["job_ids"][0], ticket["name"], (stage,), workspace=ticket.get("workspace"))
+        tab, handle, job = self._tab, self._handle, self._recorded
+        if not job and handle:
+            stage = Stage(0, handle["name"], "LAUNCHED", ended=False)
+            job = JobState(handle["job_ids"][0], handle["name"], (stage,), workspace=handle.get("workspace"))
         if not job:
             unstarted = "This try has not launched a job." if self._launches else "No job that it watches was found."
             tab.note = unstarted if answered else _waiting(reading)
@@ -187,13 +187,13 @@ class _Builder:
         if not answered:
             why = "SkyPilot cannot be reached" if reading.error else "SkyPilot has not answered yet"
         else:
-            newer = reading.at < ticket.get("attached_at", 0) + _SLOW and not self._recorded
+            newer = reading.at < handle.get("attached_at", 0) + _SLOW and not self._recorded
             why = "SkyPilot has not listed this job yet" if newer else "SkyPilot no longer has this job"
         tab.notice, tab.read_at = f"{why}, so this is what Airflow recorded.", None
-        tab.job = job if self._viewer.sees_logs(self._task.key.dag_id) else job.masked(Withholder())
-        tab.where, tab.url = self._task.record.get("site"), stored.xcom(self._task.key, LINK_KEY)
+        tab.job = job if self._viewer.sees_logs(self._task.key.dag_id) else job.masked(HideAll())
+        tab.where, tab.url = self._task.record.get("site"), database.xcom(self._task.key, LINK_KEY)
         tab.exit_codes, tab.report, tab.result = list(job.exit_codes or ()) or None, self._report(job), self._result()
-        tab.timeline = timeline(job, ticket.get("launched_at"), (), 0.0)
+        tab.timeline = timeline(job, handle.get("launched_at"), (), 0.0)
 
     def _report(self, job: JobState) -> str | None:
         shown = job.status != SUCCEEDED and self._viewer.sees_logs(self._task.key.dag_id)
@@ -202,8 +202,8 @@ class _Builder:
     def _result(self) -> str | None:
         if not self._viewer.sees_xcoms(self._task.key.dag_id):
             return None
-        name = "results" if len(self._ticket.get("job_ids") or ()) > 1 else "result"
-        value = stored.xcom(self._task.key, "return_value" if self._task.operator == "@task.sky" else name)
+        name = "results" if len(self._handle.get("job_ids") or ()) > 1 else "result"
+        value = database.xcom(self._task.key, "return_value" if self._task.operator == "@task.sky" else name)
         whole = json.dumps(value, indent=2, ensure_ascii=False)
         cut = whole[:_LONGEST_RESULT] + "\n... The XCom tab has the rest."
         return None if value is None else cut if len(whole) > _LONGEST_RESULT else whole

@@ -10,7 +10,7 @@ import pytest
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.hooks import SkyHook
-from airflow_sky.jobs.prepare import prepare
+from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.sensors import SkyJobExitCodeSensor
 from airflow_sky.spec.load import load_spec
 from tests.support.sshd import Sshd
@@ -28,7 +28,7 @@ def chunks(proxy):
 
 
 def test_files_go_up_in_chunks_and_a_failed_one_is_resent(proxy, raw, tmp_path, monkeypatch, logged):
-    monkeypatch.setattr("airflow_sky.jobs.prepare.CHUNK", 1_500_000)
+    monkeypatch.setattr("airflow_sky.jobs.backends.upload.CHUNK", 1_500_000)
     data = os.urandom(4_000_000)
     files = {"src/dätä.bin": data, "src/a.log": b"", "src/.skyignore": b"*.log", "conf/prod.txt": b"mounted\n"}
     for name, content in files.items():

@@ -7,7 +7,7 @@ from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 
 from airflow_sky.errors import SkyError, SkyTimeoutError
 from airflow_sky.hooks import SkyHook, SkyletHook
-from airflow_sky.jobs import oddities
+from airflow_sky.jobs.watch import anomalies
 from airflow_sky.operators import SkyJobOperator, SkyPoolApplyOperator, SkyPoolDownOperator
 from airflow_sky.sensors import SkyPoolSensor
 from tests.stock.rig.control import CONTROLLER
@@ -56,8 +56,8 @@ def test_a_retry_attaches_to_a_job_that_is_still_inactive(alone, rig):
 
 
 def test_a_job_that_the_controller_fails_to_hand_over_fails_its_task(alone, rig, monkeypatch):
-    monkeypatch.setattr(oddities, "_HAND_OVER_TIME", 0)
-    monkeypatch.setattr(oddities, "_ASK_AGAIN", 0)
+    monkeypatch.setattr(anomalies, "_HAND_OVER_TIME", 0)
+    monkeypatch.setattr(anomalies, "_ASK_AGAIN", 0)
     skylet = SkyletHook(alone.connect_to_skylet(CONTROLLER))
     with rig.command_held("-m sky.jobs.scheduler") as reached:
         task = alone.start(alone.task(SkyJobOperator, spec={"run": alone.script()}))

@@ -3,8 +3,8 @@
 import asyncio
 
 from airflow_sky.client.masking import Masker
+from airflow_sky.jobs.backends.rows import parse_managed_jobs
 from airflow_sky.jobs.model import is_final
-from airflow_sky.jobs.rows import managed_jobs
 from tests.support.virtual_time import Recorder
 
 START = "\x1b[2m├── \x1b[0m\x1b[2mWaiting for task resources on 1 node.\x1b[0m\n"
@@ -39,14 +39,14 @@ def row(status, task_id=0, **values):
 def job(*rows):
     """A job with a stage for each status or row."""
     rows = [row(each, index) if isinstance(each, str) else each for index, each in enumerate(rows)]
-    return managed_jobs(rows, Masker())[0]
+    return parse_managed_jobs(rows, Masker())[0]
 
 
 def printed(*lines):
     return "".join(f"\x1b[36m(train, pid=42)\x1b[0m {line}\n" for line in lines)
 
 
-class PlaybackSite:
+class PlaybackBackend:
     """Each look takes the next state, and each read the next stream. An exception among them is raised."""
 
     managed = True

@@ -7,26 +7,26 @@ import pytest
 
 from airflow_sky.client.label import Label
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyProtocolError, SkyRequestError, SkyUnavailableError
+from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.backends.cluster import ClusterBackend, LostNode
+from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cancel import cancel_and_confirm
-from airflow_sky.jobs.cluster import ClusterSite, LostNode
-from airflow_sky.jobs.goals import Goal
-from airflow_sky.jobs.managed import ManagedSite
+from airflow_sky.jobs.polling.shared import shared
 from airflow_sky.jobs.pools import apply_pool, take_down
-from airflow_sky.jobs.selection import Selection
-from airflow_sky.jobs.sense import Sense
-from airflow_sky.jobs.shared import shared
-from airflow_sky.jobs.site import Ticket
-from airflow_sky.jobs.watch import Waiting, see_through
+from airflow_sky.jobs.sensing.check import JobCheck
+from airflow_sky.jobs.sensing.condition import SensorCondition
+from airflow_sky.jobs.sensing.selection import JobSelection
+from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from tests.support.jobs import job, row
 from tests.support.scripted import IDLE, NO_CLUSTER, UNREACHABLE, Failed, Scripted, controller, table
 from tests.support.virtual_time import now, run
 
 QUESTIONS = {
-    "pool down": lambda site: take_down(site, "p", False, lambda job: True),
-    "resize": lambda site: apply_pool(site.client, "p", None, 2, "rolling"),
-    "cancel by pool": lambda site: Selection(pool="p").live(site),
-    "pool status": lambda site: site.client.pool_status(None),
-    "cancel": lambda site: site.cancel([7], None),
+    "pool down": lambda backend: take_down(backend, "p", False, lambda job: True),
+    "resize": lambda backend: apply_pool(backend.client, "p", None, 2, "rolling"),
+    "cancel by pool": lambda backend: JobSelection(pool="p").live(backend),
+    "pool status": lambda backend: backend.client.pool_status(None),
+    "cancel": lambda backend: backend.cancel([7], None),
 }
 
 
@@ -43,7 +43,7 @@ def controller_that_says(error, *records, refresh=None):
 def test_a_controller_that_does_not_answer_is_not_one_with_nothing_on_it(question, error, says):
     server = controller_that_says(error, controller("INIT"))
     with pytest.raises(SkyUnavailableError, match=says):
-        run(QUESTIONS[question](ManagedSite(server.client())))
+        run(QUESTIONS[question](ManagedBackend(server.client())))
     assert "is gone" not in server.log.text
     assert not any(body.get("refresh") for body in server.sent("/jobs/queue/v2"))
 
@@ -51,7 +51,7 @@ def test_a_controller_that_does_not_answer_is_not_one_with_nothing_on_it(questio
 @pytest.mark.parametrize("question", ["pool down", "cancel by pool", "pool status"])
 def test_a_controller_that_never_existed_has_nothing_on_it(question):
     server = controller_that_says(IDLE, refresh=NO_CLUSTER)
-    assert run(QUESTIONS[question](ManagedSite(server.client()))) == []
+    assert run(QUESTIONS[question](ManagedBackend(server.client()))) == []
 
 
 def stopped_controller():
@@ -73,27 +73,27 @@ async def whole(chunks):
 @pytest.mark.parametrize(
     ("question", "answer", "wakes"),
     [
-        (lambda site: site.states([7]), [job("SUCCEEDED")], True),
-        (lambda site: whole(site.client.logs(7, follow=False)), "the log\n", True),
+        (lambda backend: backend.states([7]), [job("SUCCEEDED")], True),
+        (lambda backend: whole(backend.client.logs(7, follow=False)), "the log\n", True),
         (QUESTIONS["pool down"], [], True),
-        (lambda site: site.live(), [], False),
+        (lambda backend: backend.live(), [], False),
         (QUESTIONS["pool status"], [], False),
     ],
 )
 def test_a_stopped_controller_is_restarted_only_for_what_is_on_its_disk(question, answer, wakes):
     server, woken = stopped_controller()
-    assert (run(question(ManagedSite(server.client()))), woken()) == (answer, wakes)
+    assert (run(question(ManagedBackend(server.client()))), woken()) == (answer, wakes)
 
 
 def test_a_viewer_is_told_that_it_cannot_restart_the_controller():
     server = controller_that_says(IDLE, controller("STOPPED"))
 
     def sense(selection):
-        return run(Sense(ManagedSite(server.client()), selection, Goal(["SUCCEEDED"])).wait(60, 300))
+        return run(JobCheck(ManagedBackend(server.client()), selection, SensorCondition(["SUCCEEDED"])).wait(60, 300))
 
     with pytest.raises(SkyAuthError, match="does not let a viewer restart it"):
-        sense(Selection([7]))
-    assert sense(Selection(name="tomorrows")) is None
+        sense(JobSelection([7]))
+    assert sense(JobSelection(name="tomorrows")) is None
     assert "does not let a viewer restart it" in server.log.text
 
 
@@ -106,7 +106,7 @@ def test_a_stream_that_has_failed_is_an_error_and_not_an_empty_log():
 def test_a_refused_cancel_is_read():
     server = Scripted({"/jobs/cancel": Failed("PermissionDeniedError", "no write access to workspace ml")})
     with pytest.raises(SkyAuthError, match="no write access"):
-        run(cancel_and_confirm(ManagedSite(server.client()), [job("RUNNING")], "as asked", 600))
+        run(cancel_and_confirm(ManagedBackend(server.client()), [job("RUNNING")], "as asked", 600))
     assert len(server.sent("/jobs/cancel")) == 1
 
 
@@ -115,7 +115,7 @@ def test_a_cancel_that_fails_on_its_way_is_logged_and_sent_again():
         return table(row("CANCELLED" if len(server.sent("/jobs/cancel")) > 1 else "RUNNING"))
 
     server = Scripted({"/jobs/cancel": Failed("CommandError", "ssh: timed out"), "/jobs/queue/v2": jobs})
-    run(cancel_and_confirm(ManagedSite(server.client()), [job("RUNNING")], "as asked", 600))
+    run(cancel_and_confirm(ManagedBackend(server.client()), [job("RUNNING")], "as asked", 600))
     assert (len(server.sent("/jobs/cancel")), "ssh: timed out" in server.log.text) == (2, True)
 
 
@@ -123,7 +123,9 @@ def test_a_server_whose_database_fails_has_not_refused_the_token():
     server = Scripted({"/jobs/queue/v2": table(row("SUCCEEDED"))})
     detail = {"detail": "Service account authentication failed: connection to server failed"}
     server.direct["/jobs/queue/v2"] = lambda request: now() < 2000 and httpx.Response(401, json=detail)
-    outcome = run(see_through(ManagedSite(server.client()), Ticket([7], "train", 0), Waiting(15, 3600), {}))
+    outcome = run(
+        watch_to_completion(ManagedBackend(server.client()), JobHandle([7], "train", 0), WatchOptions(15, 3600), {})
+    )
     assert outcome.status == "SUCCEEDED"
 
 
@@ -141,8 +143,10 @@ def test_a_row_that_cannot_be_parsed_is_an_outage_for_its_own_task_alone(bad):
         return {"jobs": [row("SUCCEEDED"), bad if now() < 100 else row("SUCCEEDED", job_id=8)]}
 
     async def watch(job_id):
-        async with shared(ManagedSite(server.client())) as site:
-            return (await see_through(site, Ticket([job_id], "train", 0), Waiting(15, 3600), {})).status, now() > 100
+        async with shared(ManagedBackend(server.client())) as backend:
+            return (
+                await watch_to_completion(backend, JobHandle([job_id], "train", 0), WatchOptions(15, 3600), {})
+            ).status, now() > 100
 
     async def both():
         return await asyncio.gather(watch(7), watch(8))
@@ -151,7 +155,7 @@ def test_a_row_that_cannot_be_parsed_is_an_outage_for_its_own_task_alone(bad):
     assert run(both()) == [("SUCCEEDED", False), ("SUCCEEDED", True)]
     server.routes["/jobs/queue/v2"] = {"jobs": [bad]}
     with pytest.raises(SkyProtocolError, match="cannot be read"):
-        run(Ticket([8], "train", 0).look(ManagedSite(server.client())))
+        run(JobHandle([8], "train", 0).look(ManagedBackend(server.client())))
 
 
 @pytest.mark.parametrize("asked", ["research", "ws-1a2b"])
@@ -159,9 +163,9 @@ def test_a_workspace_is_known_by_its_name_or_its_id(asked):
     where = {"workspace": "ws-1a2b", "workspace_name": "research"}
     cluster = {"name": "gpus", "status": "UP", "last_use": str(Label("job")), **where}
     server = Scripted({"/jobs/queue/v2": table(row("RUNNING", pool="p", **where)), "/status": [cluster]})
-    site = ManagedSite(server.client(workspace=asked))
-    assert [it.workspace for it in run(Selection(pool="p").live(site))] == [asked]
-    assert len(run(site.client.clusters_launched_by_us())) == 1
+    backend = ManagedBackend(server.client(workspace=asked))
+    assert [it.workspace for it in run(JobSelection(pool="p").live(backend))] == [asked]
+    assert len(run(backend.client.clusters_launched_by_us())) == 1
 
 
 def test_a_controller_is_not_one_of_our_clusters():
@@ -186,7 +190,7 @@ def init_cluster(event, ever_up=True):
     not_up = Failed("ClusterNotUpError", "Getting the job queue: skipped for cluster 'gpus' (status: INIT).")
     record = {"name": "gpus", "status": "INIT", "cluster_ever_up": ever_up, "last_event": event}
     server = Scripted({"/queue": not_up, "/status": [record], "/start": None})
-    return server, ClusterSite(server.client(), "gpus")
+    return server, ClusterBackend(server.client(), "gpus")
 
 
 @pytest.mark.parametrize(
@@ -199,13 +203,13 @@ def init_cluster(event, ever_up=True):
     ],
 )
 def test_only_the_clouds_word_makes_a_cluster_that_is_init_lost(event, error):
-    server, site = init_cluster(event)
-    for question in (lambda: site.states([1]), lambda: site.search("key", mine=True)):
+    server, backend = init_cluster(event)
+    for question in (lambda: backend.states([1]), lambda: backend.search("key", mine=True)):
         with pytest.raises(error):
             run(question())
-    assert (run(site.wake("job")), len(server.sent("/start"))) == (True, 1)
+    assert (run(backend.wake("job")), len(server.sent("/start"))) == (True, 1)
 
 
 def test_a_cluster_that_has_never_been_up_has_no_jobs():
-    _, site = init_cluster("Provisioning on AWS in us-east-1", ever_up=False)
-    assert (run(site.search("key", mine=True)), run(site.wake("job"))) == ([], False)
+    _, backend = init_cluster("Provisioning on AWS in us-east-1", ever_up=False)
+    assert (run(backend.search("key", mine=True)), run(backend.wake("job"))) == ([], False)

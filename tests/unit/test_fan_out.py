@@ -12,11 +12,11 @@ from airflow_sky.client.rest import RestClient
 from airflow_sky.client.server import Identity, Server
 from airflow_sky.compat.triggerer import ask_airflow
 from airflow_sky.errors import SkyNotFoundError, SkyUnavailableError
-from airflow_sky.jobs.managed import ManagedSender, ManagedSite
-from airflow_sky.jobs.pace import Hinted
-from airflow_sky.jobs.shared import shared, shared_ration
-from airflow_sky.jobs.site import Ticket
-from airflow_sky.jobs.watch import Waiting, see_through
+from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.backends.managed import ManagedBackend, ManagedSender
+from airflow_sky.jobs.polling.schedule import EventSchedule
+from airflow_sky.jobs.polling.shared import shared, shared_log_limits
+from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from tests.support.jobs import FINISHED, START, printed, row
 from tests.support.virtual_time import Recorder, now, run
 
@@ -28,10 +28,10 @@ class Table:
         self.ends, self.delay, self.polls, self.down_until = ends, delay, [], 0
         self.open, self.most_open = {True: 0, False: 0}, {True: 0, False: 0}
 
-    def site(self, user="a", secrets=()):
+    def backend(self, user="a", secrets=()):
         client = RestClient(Server(f"http://{id(self)}.invalid"), Identity(user), Recorder(), Masker(secrets))
         client.queue, client.logs = self.queue, self.logs
-        return ManagedSite(client)
+        return ManagedBackend(client)
 
     async def queue(self, job_ids, **options):
         self.polls.append((now(), len(job_ids)))
@@ -52,11 +52,13 @@ class Table:
             self.open[follow] -= 1
 
 
-async def watch(site, job_id, start=0, logs="off"):
+async def watch(backend, job_id, start=0, logs="off"):
     await asyncio.sleep(start)
-    async with shared(site) as site:
-        waiting = Waiting(15, 3600, logs, rationed=True)
-        await see_through(site, Ticket([job_id], "train", 0), waiting, {}, shared_ration(4, lambda: 0))
+    async with shared(backend) as backend:
+        waiting = WatchOptions(15, 3600, logs, rationed=True)
+        await watch_to_completion(
+            backend, JobHandle([job_id], "train", 0), waiting, {}, shared_log_limits(4, lambda: 0)
+        )
         return now()
 
 
@@ -69,21 +71,23 @@ def together(*watchers):
 
 def test_a_thousand_jobs_that_come_and_go_cost_one_call_per_interval():
     table = Table(lambda n: 100 + n / 10)
-    ended = together(*(watch(table.site(), n, start=n / 20) for n in range(1, 1001)))
+    ended = together(*(watch(table.backend(), n, start=n / 20) for n in range(1, 1001)))
     assert {round(b - a) for (a, _), (b, _) in itertools.pairwise(table.polls)} == {15}
     assert max(at - table.ends(n) for n, at in enumerate(ended, 1)) <= 15 + table.delay
 
 
 def test_many_ids_are_split_to_fit_the_servers_command_line():
     table = Table(lambda n: 0)
-    assert len(run(table.site().states(range(1_000_001, 1_010_001)))) == 10_000
+    assert len(run(table.backend().states(range(1_000_001, 1_010_001)))) == 10_000
     assert [size for _, size in table.polls] == [1333] * 7 + [669]
 
 
 def test_a_bad_id_a_cancel_and_a_slow_server_hold_up_nobody():
     table, slow = Table(lambda n: 40), Table(lambda n: 40, delay=500)
-    first_and_cancelled = asyncio.wait_for(watch(table.site(), 1), 1)
-    results = together(first_and_cancelled, watch(table.site(), -1), watch(slow.site(), 1), watch(table.site(), 2))
+    first_and_cancelled = asyncio.wait_for(watch(table.backend(), 1), 1)
+    results = together(
+        first_and_cancelled, watch(table.backend(), -1), watch(slow.backend(), 1), watch(table.backend(), 2)
+    )
     assert [type(result) for result in results[:2]] == [asyncio.TimeoutError, SkyNotFoundError]
     assert results[3] < 60 < results[2]
 
@@ -91,9 +95,9 @@ def test_a_bad_id_a_cancel_and_a_slow_server_hold_up_nobody():
 def test_each_watcher_keeps_its_own_log_secrets_and_identity():
     table = Table(lambda n: 100)
     table.down_until = 40
-    sites = [table.site(secrets=["hunter2"]), table.site(), table.site(user="b")]
-    logs = [site.log for site in sites]
-    together(*(watch(site, n) for n, site in enumerate(sites, 1)))
+    sites = [table.backend(secrets=["hunter2"]), table.backend(), table.backend(user="b")]
+    logs = [backend.log for backend in sites]
+    together(*(watch(backend, n) for n, backend in enumerate(sites, 1)))
     assert [("about ***" in log.text, "about hunter2" in log.text) for log in logs] == [
         (True, False),
         *[(False, True)] * 2,
@@ -104,9 +108,9 @@ def test_each_watcher_keeps_its_own_log_secrets_and_identity():
 
 def test_logs_are_rationed_and_none_is_lost():
     table = Table(lambda n: 100)
-    sites = [table.site() for _ in range(200)]
-    logs = [site.log for site in sites]
-    together(*(watch(site, n, logs="live") for n, site in enumerate(sites, 1)))
+    sites = [table.backend() for _ in range(200)]
+    logs = [backend.log for backend in sites]
+    together(*(watch(backend, n, logs="live") for n, backend in enumerate(sites, 1)))
     assert table.most_open == {True: 4, False: 3}
     assert all(log.text.count(f"from {n}") == 1 for n, log in enumerate(logs, 1))
 
@@ -117,9 +121,9 @@ def test_a_blocking_task_reads_the_queue_when_a_hint_changes_and_now_and_then(hi
         return hint()
 
     async def count():
-        pace = Hinted(15, ask)
+        schedule = EventSchedule(15, ask)
         for seen in itertools.count():
-            await pace(False)
+            await schedule(False)
             if now() > 600:
                 return seen
 
@@ -127,7 +131,7 @@ def test_a_blocking_task_reads_the_queue_when_a_hint_changes_and_now_and_then(hi
 
 
 def test_a_launch_waits_while_many_are_in_flight():
-    client = Table(None).site().client
+    client = Table(None).backend().client
 
     async def in_flight(kind):
         return ["airflow-sky x"] * (4 if now() < 30 else 3)

@@ -7,21 +7,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_sky.client.masking import Masker
-from airflow_sky.jobs.feed import Feed, Mark
-from airflow_sky.jobs.managed import ManagedSite
+from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.backends.rows import parse_managed_jobs
 from airflow_sky.jobs.model import is_final
-from airflow_sky.jobs.rows import managed_jobs
+from airflow_sky.jobs.sensing.events import EventCursor, JobEventReader
 from tests.support.jobs import row
 from tests.support.virtual_time import run
 
 
-class Table(ManagedSite):
+class Table(ManagedBackend):
     """The queue's filters, over rows in memory. The mark goes through JSON at each look, as at a restart."""
 
     workspace = None
 
     def __init__(self, *statuses, **options):
-        self.rows, self.mark, self.feed, self.clock, self.calls = {}, None, Feed(list(statuses), **options), 0, 0
+        self.rows, self.mark, self.feed, self.clock, self.calls = (
+            {},
+            None,
+            JobEventReader(list(statuses), **options),
+            0,
+            0,
+        )
 
     def set(self, job_id, status, **values):
         self.clock += 1
@@ -32,11 +38,11 @@ class Table(ManagedSite):
         self.calls += 1
         rows = [self.rows[key] for key in sorted(self.rows, reverse=True) if job_ids is None or key in job_ids]
         rows = [it for it in rows if not (skip_finished and is_final(it["status"]))]
-        return managed_jobs(rows[(page - 1) * limit : page * limit] if limit else rows, Masker())
+        return parse_managed_jobs(rows[(page - 1) * limit : page * limit] if limit else rows, Masker())
 
     def news(self):
         news, mark = run(self.feed.look(self, self.mark))
-        self.mark = Mark(**json.loads(json.dumps(asdict(mark))))
+        self.mark = EventCursor(**json.loads(json.dumps(asdict(mark))))
         return [(job.job_id, status) for job, status in news]
 
 

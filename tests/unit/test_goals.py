@@ -3,16 +3,16 @@
 import pytest
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.jobs.goals import MISSED, PASSED, SKIPPED, Goal
-from airflow_sky.jobs.selection import Selection
-from airflow_sky.jobs.sense import Sense
-from airflow_sky.operators._which import selection_of
+from airflow_sky.jobs.sensing.check import JobCheck
+from airflow_sky.jobs.sensing.condition import MISSED, PASSED, SKIPPED, SensorCondition
+from airflow_sky.jobs.sensing.selection import JobSelection
+from airflow_sky.runtime.job_selection import selection_of
 from tests.support import virtual_time
-from tests.support.jobs import FINISHED, START, PlaybackSite, job, printed, row
+from tests.support.jobs import FINISHED, START, PlaybackBackend, job, printed, row
 
 
-def result(goal, *jobs):
-    verdict = goal.verdict(jobs, [each for each in jobs if each.ended and not each.cleaning_up])
+def result(condition, *jobs):
+    verdict = condition.verdict(jobs, [each for each in jobs if each.ended and not each.cleaning_up])
     return verdict and verdict.result
 
 
@@ -39,7 +39,7 @@ def exited(codes, status="FAILED"):
     ],
 )
 def test_a_status_counts_if_the_record_proves_it(target, state, expected):
-    assert result(Goal(statuses=[target]), state) == expected
+    assert result(SensorCondition(statuses=[target]), state) == expected
 
 
 @pytest.mark.parametrize(
@@ -59,25 +59,28 @@ def test_a_status_counts_if_the_record_proves_it(target, state, expected):
     ],
 )
 def test_every_nodes_code_is_judged_and_an_unknown_one_never_passes(jobs, expected):
-    assert result(Goal(allowed_codes=[0, 3, 100, 103], skip_codes=[99]), *jobs) == expected
+    assert result(SensorCondition(allowed_codes=[0, 3, 100, 103], skip_codes=[99]), *jobs) == expected
 
 
 def test_a_job_cannot_print_its_own_exit_code():
     line = "ERROR: Job 7 failed with return code list: [%s]"
-    site = PlaybackSite([job("FAILED")], [[START, line % 4 + "\n", printed(line % 0), FINISHED]])
-    site.managed = True
-    verdict = virtual_time.run(Sense(site, Selection([7]), Goal(allowed_codes=[0])).wait(1, 10))
-    assert (verdict.result, verdict.value, site.shown) == (MISSED, [4], [])
+    backend = PlaybackBackend([job("FAILED")], [[START, line % 4 + "\n", printed(line % 0), FINISHED]])
+    backend.managed = True
+    verdict = virtual_time.run(JobCheck(backend, JobSelection([7]), SensorCondition(allowed_codes=[0])).wait(1, 10))
+    assert (verdict.result, verdict.value, backend.shown) == (MISSED, [4], [])
 
 
 @pytest.mark.parametrize(
     ("job_id", "expected"),
     [
-        (" 7 ", Selection([7])),
-        ("[8, 7, '7']", Selection([7, 8])),
-        ({"job_id": 7, "job_ids": [7, 8], "name": "a"}, Selection([7, 8], names={"7": "a", "8": "a"})),
-        (str({"job_id": 7, "name": "a", "status": None}), Selection([7], names={"7": "a"})),
-        (iter([{"job_id": 7, "name": "a"}, {"job_id": 8, "name": "b"}]), Selection([7, 8], names={"7": "a", "8": "b"})),
+        (" 7 ", JobSelection([7])),
+        ("[8, 7, '7']", JobSelection([7, 8])),
+        ({"job_id": 7, "job_ids": [7, 8], "name": "a"}, JobSelection([7, 8], names={"7": "a", "8": "a"})),
+        (str({"job_id": 7, "name": "a", "status": None}), JobSelection([7], names={"7": "a"})),
+        (
+            iter([{"job_id": 7, "name": "a"}, {"job_id": 8, "name": "b"}]),
+            JobSelection([7, 8], names={"7": "a", "8": "b"}),
+        ),
     ],
 )
 def test_job_id_is_read_as_tasks_and_templates_deliver_it(job_id, expected):

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from airflow_sky.operators._lineage import lineage
+from airflow_sky.execution.lineage import lineage
 from airflow_sky.spec.buckets import buckets
 from airflow_sky.spec.load import Overrides, load_spec
 
@@ -37,7 +37,7 @@ def test_without_the_provider_nothing_of_it_is_imported():
     script = """
 import sys, airflow
 sys.modules["airflow.providers.openlineage"] = None
-from airflow_sky.operators._lineage import parent_run
+from airflow_sky.execution.lineage import parent_run
 print(parent_run(None), [name for name in sys.modules if name.startswith("openlineage")])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("{} []\n")

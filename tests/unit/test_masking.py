@@ -8,10 +8,10 @@ from urllib.parse import quote, quote_plus
 import pytest
 import yaml
 
-from airflow_sky._credentials import _AWS_SHAPES
 from airflow_sky.cli import main
 from airflow_sky.client.masking import Masker
-from airflow_sky.jobs.printer import presentable
+from airflow_sky.jobs.logs.printer import presentable
+from airflow_sky.runtime.credentials import _AWS_SHAPES
 
 SECRETS = [
     "pa55'w0rd-long",

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from airflow_sky.errors import SkyJobFailedError
+from airflow_sky.jobs.orphans import ENDED_STATES
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.reap import ENDED_STATES
-from airflow_sky.jobs.watch import Waiting
+from airflow_sky.jobs.watch.loop import WatchOptions
 from tests.support import virtual_time
 from tests.support.model.airflow import Airflow
 from tests.support.model.server import Send, Server
@@ -237,15 +237,19 @@ async def _always(*arguments):
     ("part", "broken", "wrong"),
     [
         ("tests.support.model.server.ModelSite.await_launches", _nothing, "a second job|a healthy job"),
-        slow("airflow_sky.jobs.launch.Launcher.cancel_surplus", _nothing, "surplus"),
+        slow("airflow_sky.jobs.launch.launcher.Launcher.cancel_surplus", _nothing, "surplus"),
         ("tests.support.model.server.ModelSite.is_stranded", _always, "a healthy job"),
-        slow("airflow_sky.jobs.sends.Send.jobs", property(lambda send: send.rows), "a healthy job|ran again"),
+        slow(
+            "airflow_sky.jobs.launch.submissions.Send.jobs", property(lambda send: send.rows), "a healthy job|ran again"
+        ),
         ("airflow_sky.jobs.owner.Owner.generation", 0, "another execution's"),
         slow("airflow_sky.triggers._base.reason_for_a_trigger", lambda *_: "told to", "a healthy job"),
-        ("airflow_sky._policy._RESET_STATES", (), "a healthy job"),
-        ("airflow_sky.operators._attempt.Attempt._is_the_last_try", lambda it: not it._may_retry, "a healthy job"),
-        slow("airflow_sky.operators._run.Waiting", functools.partial(Waiting, owns_the_job=False), "a healthy job"),
-        ("airflow_sky.operators._reaper.cancel_and_confirm", _nothing, "left live"),
+        ("airflow_sky.runtime.cancel_policy._RESET_STATES", (), "a healthy job"),
+        ("airflow_sky.execution.attempt.Attempt._is_the_last_try", lambda it: not it._may_retry, "a healthy job"),
+        slow(
+            "airflow_sky.operators._run.Waiting", functools.partial(WatchOptions, owns_the_job=False), "a healthy job"
+        ),
+        ("airflow_sky.execution.reaper.cancel_and_confirm", _nothing, "left live"),
     ],
 )
 def test_broken_logic_is_caught(part, broken, wrong):

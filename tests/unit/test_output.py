@@ -6,21 +6,23 @@ import time
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from airflow_sky.client.lines import LONGEST_LINE, lines_of
 from airflow_sky.client.masking import Masker
-from airflow_sky.client.retry import Unclear
-from airflow_sky.jobs.attempts import attempt_of
-from airflow_sky.jobs.lines import LONGEST_LINE, lines_of
-from airflow_sky.jobs.site import Ticket
-from airflow_sky.jobs.watch import Waiting, see_through
-from tests.support.jobs import FINISHED, START, STARTED, PlaybackSite, job, printed, row
+from airflow_sky.client.retry import OutcomeUnknown
+from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.logs.cursor import attempt_of
+from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
+from tests.support.jobs import FINISHED, START, STARTED, PlaybackBackend, job, printed, row
 from tests.support.virtual_time import run
 
 HEARTBEAT = '<sky-payload>"<heartbeat></heartbeat>"</sky-payload>\n'
 RUNNING, DONE = job("RUNNING"), job("SUCCEEDED")
 
 
-def watch(site, cursor=None):
-    return run(see_through(site, Ticket([7], "train", time.time()), Waiting(10, 60, "live"), cursor or {}))
+def watch(backend, cursor=None):
+    return run(
+        watch_to_completion(backend, JobHandle([7], "train", time.time()), WatchOptions(10, 60, "live"), cursor or {})
+    )
 
 
 def lines(*chunks):
@@ -51,12 +53,12 @@ def test_an_endless_line_is_cut():
 @given(st.lists(st.integers(0, 3000), max_size=5))
 def test_dropped_streams_repeat_and_lose_nothing(cuts):
     log = START + STARTED + printed(*["same"] * 5, *range(80))
-    streams = [[log[:cut], Unclear("reset")] for cut in cuts] + [[log, 10_000]] * 2
-    site = PlaybackSite([RUNNING] * 40 + [DONE], streams)
-    site.streams[-1] = [log + printed("last")[:-1] + FINISHED]
-    watch(site)
-    assert site.shown == [*["same"] * 5, *map(str, range(80)), "last"]
-    assert not [line for line in site.log.lines if "Job started" in line or "\x1b" in line or "finished" in line]
+    streams = [[log[:cut], OutcomeUnknown("reset")] for cut in cuts] + [[log, 10_000]] * 2
+    backend = PlaybackBackend([RUNNING] * 40 + [DONE], streams)
+    backend.streams[-1] = [log + printed("last")[:-1] + FINISHED]
+    watch(backend)
+    assert backend.shown == [*["same"] * 5, *map(str, range(80)), "last"]
+    assert not [line for line in backend.log.lines if "Job started" in line or "\x1b" in line or "finished" in line]
 
 
 def test_a_recovery_starts_a_new_log():
@@ -64,10 +66,10 @@ def test_a_recovery_starts_a_new_log():
     first = [START, printed(1, 2, 3), 25, "The job cluster is preempted or failed.\n", 1000]
     second = [START, printed(1, "again"), 1000]
     states = [RUNNING] * 3 + [job("RECOVERING")] + [recovered] * 4 + [job(row("SUCCEEDED", recovery_count=1))]
-    site = PlaybackSite(states, [first, second, [*second[:2], FINISHED]])
-    assert watch(site).recoveries == 1
-    assert site.shown == ["1", "2", "3", "1", "again"]
-    assert "has recovered" in site.log.text
+    backend = PlaybackBackend(states, [first, second, [*second[:2], FINISHED]])
+    assert watch(backend).recoveries == 1
+    assert backend.shown == ["1", "2", "3", "1", "again"]
+    assert "has recovered" in backend.log.text
 
 
 def test_a_recovery_that_skypilot_does_not_count_starts_a_new_log_too():
@@ -76,9 +78,9 @@ def test_a_recovery_that_skypilot_does_not_count_starts_a_new_log_too():
 
     states = [attempt("RUNNING", 100.0)] * 3 + [attempt("RUNNING", 130.0)] * 4 + [attempt("SUCCEEDED", 130.0)]
     second = [START, printed("again")]
-    site = PlaybackSite(states, [[START, printed(1, 2, 3), 1000], [*second, 1000], [*second, FINISHED]])
-    watch(site)
-    assert site.shown == ["1", "2", "3", "again"]
+    backend = PlaybackBackend(states, [[START, printed(1, 2, 3), 1000], [*second, 1000], [*second, FINISHED]])
+    watch(backend)
+    assert backend.shown == ["1", "2", "3", "again"]
 
 
 def test_an_attempt_keeps_its_number_whichever_source_reports_it():
@@ -91,27 +93,31 @@ def test_an_attempt_keeps_its_number_whichever_source_reports_it():
 
 def test_a_stream_opened_as_a_pipeline_ends_is_not_taken_for_its_last_stage():
     saved = [START, printed("one"), FINISHED, START, printed("two"), FINISHED]
-    site = PlaybackSite([job("SUCCEEDED", "RUNNING"), job("SUCCEEDED", "SUCCEEDED")], [saved, saved[:3], saved[3:]])
-    watch(site)
-    assert site.shown == ["one", "two"]
+    backend = PlaybackBackend(
+        [job("SUCCEEDED", "RUNNING"), job("SUCCEEDED", "SUCCEEDED")], [saved, saved[:3], saved[3:]]
+    )
+    watch(backend)
+    assert backend.shown == ["one", "two"]
 
 
 def test_a_stored_cursor_skips_what_was_shown():
-    site = PlaybackSite([DONE], [[START, printed(1, 2, 3), FINISHED]])
-    watch(site, {"7/0": [0, 2, 0]})
-    assert site.shown == ["3"]
+    backend = PlaybackBackend([DONE], [[START, printed(1, 2, 3), FINISHED]])
+    watch(backend, {"7/0": [0, 2, 0]})
+    assert backend.shown == ["3"]
 
 
 def test_a_log_that_never_works_decides_nothing():
-    site = PlaybackSite([RUNNING] * 5 + [DONE], [[Unclear("reset")]] * 100)
-    assert watch(site).status == "SUCCEEDED"
-    assert "could not be read" in site.log.text
+    backend = PlaybackBackend([RUNNING] * 5 + [DONE], [[OutcomeUnknown("reset")]] * 100)
+    assert watch(backend).status == "SUCCEEDED"
+    assert "could not be read" in backend.log.text
 
 
 def test_a_secret_is_masked_in_the_log_and_in_the_error():
     key = "-----BEGIN-----\nkey-material\n-----END-----"
-    site = PlaybackSite([job("FAILED")], [[START, printed("t=hunter2", *key.splitlines()), FINISHED]], ["hunter2", key])
-    message = watch(site).message
-    assert site.shown == ["t=***", "***", "***", "***"]
+    backend = PlaybackBackend(
+        [job("FAILED")], [[START, printed("t=hunter2", *key.splitlines()), FINISHED]], ["hunter2", key]
+    )
+    message = watch(backend).message
+    assert backend.shown == ["t=***", "***", "***", "***"]
     assert "t=***" in message
     assert Masker(['a"b\\c'])('{"k": "a\\"b\\\\c"}') == '{"k": "***"}'

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Refused, Unclear, retrying
+from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, OutcomeUnknown, Refused, retrying
 from airflow_sky.errors import SkyAuthError, SkyUnavailableError
 from tests.support.virtual_time import Recorder, now, run
 
@@ -38,7 +38,12 @@ def test_a_503_is_retried_for_ten_minutes_with_growing_jittered_pauses():
 
 @pytest.mark.parametrize(
     ("error", "idempotent", "calls"),
-    [(Refused("x"), False, 2), (Unclear("x"), True, 2), (Unclear("x"), False, 1), (SkyAuthError("x"), True, 1)],
+    [
+        (Refused("x"), False, 2),
+        (OutcomeUnknown("x"), True, 2),
+        (OutcomeUnknown("x"), False, 1),
+        (SkyAuthError("x"), True, 1),
+    ],
 )
 def test_only_what_is_safe_and_passing_is_repeated(error, idempotent, calls):
     times, result, _ = attempts(error, "answer", idempotent=idempotent)

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from airflow_sky.client.label import Label
-from airflow_sky.jobs.cluster import ClusterSender, ClusterSite
-from airflow_sky.jobs.launch import Launcher
-from airflow_sky.jobs.managed import ManagedSender, ManagedSite
+from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.backends.cluster import ClusterBackend, ClusterSender
+from airflow_sky.jobs.backends.managed import ManagedBackend, ManagedSender
+from airflow_sky.jobs.launch.launcher import Launcher
+from airflow_sky.jobs.orphans import orphans
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.reap import orphans
-from airflow_sky.jobs.site import Ticket
-from airflow_sky.jobs.watch import Waiting, see_through
+from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.spec.model import Spec
 from tests.support.jobs import row
 from tests.support.scripted import Scripted, after, controller, table
@@ -51,7 +51,7 @@ def server_with(*rows, **routes):
 
 def launch(server, owner, ranks=1):
     client = server.client()
-    return run(Launcher(ManagedSite(client), owner, 600).launch(ManagedSender(client, SPEC, NAME, ranks=ranks)))
+    return run(Launcher(ManagedBackend(client), owner, 600).launch(ManagedSender(client, SPEC, NAME, ranks=ranks)))
 
 
 def cancelled(server):
@@ -105,8 +105,8 @@ def test_a_job_that_is_not_handed_over_is_given_up_only_on_skypilots_word(routes
     assert (launch(server, RETRY).job_ids, cancelled(server)) == (([99], [1]) if stranded else ([1], []))
 
     server = server_with(ours(1, "PENDING", **INACTIVE), **routes)
-    waiting = Waiting(15, 3600, execution_timeout=3000, deadline=time.time() + 3000)
-    outcome = run(see_through(ManagedSite(server.client()), Ticket([1], NAME, time.time()), waiting, {}))
+    waiting = WatchOptions(15, 3600, execution_timeout=3000, deadline=time.time() + 3000)
+    outcome = run(watch_to_completion(ManagedBackend(server.client()), JobHandle([1], NAME, time.time()), waiting, {}))
     assert ("will never start" if stranded else "execution_timeout") in outcome.message
     assert ("has not reached SkyPilot's scheduler" in server.log.text) != stranded
 
@@ -125,7 +125,7 @@ def test_a_job_whose_metadata_was_dropped_is_known_by_its_label():
     server = server_with(ours(1, "SUCCEEDED", metadata={}, entrypoint=str(Label(NAME, FIRST.to_metadata()))))
     assert launch(server, RETRY).job_ids == [1]
     server.rows[0]["status"] = "RUNNING"
-    assert len(orphans(run(ManagedSite(server.client()).live()), "ours", lambda owner: "failed")) == 1
+    assert len(orphans(run(ManagedBackend(server.client()).live()), "ours", lambda owner: "failed")) == 1
 
 
 def test_a_persons_job_of_the_same_name_is_not_ours():
@@ -145,11 +145,11 @@ def test_a_clusters_job_that_a_policy_has_changed_is_watched_with_a_warning(rena
         return {"job_id": len(rows)}
 
     server = Scripted({"/launch": policy, "/queue": rows})
-    site = ClusterSite(server.client(), "gpus")
-    first, retry = (run(Launcher(site, it, 600).launch(ClusterSender(site, SPEC, NAME))) for it in (FIRST, RETRY))
+    backend = ClusterBackend(server.client(), "gpus")
+    first, retry = (run(Launcher(backend, it, 600).launch(ClusterSender(backend, SPEC, NAME))) for it in (FIRST, RETRY))
     assert (first.job_ids, retry.job_ids) == ([1], [1 if attaches else 2])
     rows[0]["status"] = "SUCCEEDED"
-    assert run(see_through(site, first, Waiting(15, 3600), {})).status == "SUCCEEDED"
+    assert run(watch_to_completion(backend, first, WatchOptions(15, 3600), {})).status == "SUCCEEDED"
     assert "some guarantees are off" in server.log.text
 
 

@@ -7,15 +7,15 @@ import pytest
 
 from airflow_sky.client.label import Label
 from airflow_sky.errors import SkyTimeoutError, SkyUnavailableError
+from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.backends.cluster import ClusterBackend, ClusterSender, release
+from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cancel import cancel_and_confirm
-from airflow_sky.jobs.cluster import ClusterSender, ClusterSite, release
-from airflow_sky.jobs.launch import Launcher, StillLaunching
-from airflow_sky.jobs.managed import ManagedSite
+from airflow_sky.jobs.launch.launcher import Launcher, StillLaunching
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.polling.shared import shared
 from airflow_sky.jobs.pools import apply_pool, take_down
-from airflow_sky.jobs.shared import shared
-from airflow_sky.jobs.site import Ticket
-from airflow_sky.jobs.watch import Waiting, see_through
+from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.spec.model import Spec
 from tests.support.jobs import job, row
 from tests.support.scripted import NO_CLUSTER, Failed, Scripted, after, table
@@ -27,8 +27,8 @@ HALF_AN_HOUR = 1800
 
 
 def launch(server, owner=OWNER, limit=None, **options):
-    site = ClusterSite(server.client(secrets=["hunter2"]), "gpus")
-    return Launcher(site, owner, 600, **options).launch(ClusterSender(site, SPEC, owner.job_name()), limit)
+    backend = ClusterBackend(server.client(secrets=["hunter2"]), "gpus")
+    return Launcher(backend, owner, 600, **options).launch(ClusterSender(backend, SPEC, owner.job_name()), limit)
 
 
 def slow_cloud(**options):
@@ -68,17 +68,17 @@ def test_a_task_that_may_defer_stops_waiting_and_goes_on_where_it_was():
     async def in_two_processes():
         with pytest.raises(StillLaunching) as pending:
             await launch(server, may_defer=True)
-        left_at, site = now(), ClusterSite(server.client(), "gpus")
-        await site.await_launches(OWNER.key)
-        return left_at, await Launcher(site, OWNER, 600, pending.value.state, may_defer=True).resume()
+        left_at, backend = now(), ClusterBackend(server.client(), "gpus")
+        await backend.await_launches(OWNER.key)
+        return left_at, await Launcher(backend, OWNER, 600, pending.value.state, may_defer=True).resume()
 
-    left_at, ticket = run(in_two_processes())
-    assert (left_at < 30, ticket.job_ids, ticket.name, len(server.sent("/launch"))) == (True, [1], OWNER.job_name(), 1)
+    left_at, handle = run(in_two_processes())
+    assert (left_at < 30, handle.job_ids, handle.name, len(server.sent("/launch"))) == (True, [1], OWNER.job_name(), 1)
 
 
 def test_a_slow_status_call_is_sent_once_and_stays_out_of_the_queue_of_launches():
     server = Scripted({"/jobs/queue/v2": after(HALF_AN_HOUR, table(row("RUNNING")))})
-    assert [it.status for it in run(ManagedSite(server.client()).states([7]))] == ["RUNNING"]
+    assert [it.status for it in run(ManagedBackend(server.client()).states([7]))] == ["RUNNING"]
     assert [body.get("refresh") for body in server.sent("/jobs/queue/v2")] == [None]
 
 
@@ -87,9 +87,11 @@ def test_the_tasks_that_share_a_slow_status_call_hear_of_it_and_keep_their_own_l
     server = Scripted({"/jobs/queue/v2": after(takes, table(row("SUCCEEDED")))})
 
     async def watch():
-        async with shared(ManagedSite(server.client())) as site:
+        async with shared(ManagedBackend(server.client())) as backend:
             try:
-                return (await see_through(site, Ticket([7], "train", 0), Waiting(15, 3000), {})).status
+                return (
+                    await watch_to_completion(backend, JobHandle([7], "train", 0), WatchOptions(15, 3000), {})
+                ).status
             except SkyUnavailableError as error:
                 return str(error)
 
@@ -108,7 +110,7 @@ def test_an_unwanted_launch_is_withdrawn_if_queued_and_else_loses_its_job(status
     async def abandon():
         with pytest.raises(StillLaunching) as pending:
             await launch(server, may_defer=True)
-        await Launcher(ClusterSite(server.client(), "gpus"), OWNER, 600, pending.value.state).abandon()
+        await Launcher(ClusterBackend(server.client(), "gpus"), OWNER, 600, pending.value.state).abandon()
 
     server = Scripted({"/launch": queued, "/queue": [], "/api/cancel": [], "/cancel": None})
     server.status_of_requests = status
@@ -122,14 +124,14 @@ def test_slow_launches_that_are_all_lost_are_not_sent_for_ever():
     async def deferring():
         state = None
         while True:
-            site = ClusterSite(server.client(), "gpus")
-            launcher = Launcher(site, OWNER, 600, state, may_defer=True)
+            backend = ClusterBackend(server.client(), "gpus")
+            launcher = Launcher(backend, OWNER, 600, state, may_defer=True)
             try:
                 await (launcher.resume() if state else asyncio.sleep(0))
-                await launcher.launch(ClusterSender(site, SPEC, OWNER.job_name()))
+                await launcher.launch(ClusterSender(backend, SPEC, OWNER.job_name()))
             except StillLaunching as pending:
                 state = pending.state
-                await site.await_launches(OWNER.key)
+                await backend.await_launches(OWNER.key)
 
     with pytest.raises(SkyUnavailableError, match="has lost 3 launches"):
         run(deferring())
@@ -155,7 +157,7 @@ def test_a_launch_that_is_still_queued_goes_with_its_cluster():
     async def stop():
         for name in (OWNER.job_name(), "another-task"):
             server.store("/launch", {"entrypoint_command": str(Label(name))})
-        return await release(ClusterSite(server.client(), "gpus", owned=True), OWNER.key)
+        return await release(ClusterBackend(server.client(), "gpus", owned=True), OWNER.key)
 
     assert run(stop())
     assert ([body["request_ids"] for body in server.sent("/api/cancel")], len(server.sent("/down"))) == ([["0"]], 2)
@@ -190,14 +192,14 @@ def test_a_pool_goes_down_however_long_its_jobs_and_its_workers_take():
         return table(*[row("RUNNING", pool="p")] * (now() < 4 * 3600))
 
     server = Scripted({"/jobs/pool_status": status, "/jobs/queue/v2": jobs, "/jobs/pool_down": None})
-    assert run(take_down(ManagedSite(server.client()), "p", False, lambda job: True)) == []
+    assert run(take_down(ManagedBackend(server.client()), "p", False, lambda job: True)) == []
     assert [it.sent_at > 4 * 3600 for it in server.requests if it.path == "/jobs/pool_down"] == [True]
 
 
 def test_downs_that_have_no_effect_are_given_up_on():
     server = Scripted({"/jobs/pool_status": pool("READY"), "/jobs/queue/v2": table(), "/jobs/pool_down": None})
     with pytest.raises(SkyTimeoutError, match="Pool p is still READY"):
-        run(take_down(ManagedSite(server.client()), "p", False, lambda job: True))
+        run(take_down(ManagedBackend(server.client()), "p", False, lambda job: True))
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -206,7 +208,7 @@ def test_a_job_that_is_slow_to_stop_is_waited_for(strict):
         return table(row("CANCELLING" if now() < HALF_AN_HOUR else "CANCELLED"))
 
     server = Scripted({"/jobs/queue/v2": jobs, "/jobs/cancel": None})
-    cancel = cancel_and_confirm(ManagedSite(server.client()), [job("RUNNING")], "as asked", 600, strict=strict)
+    cancel = cancel_and_confirm(ManagedBackend(server.client()), [job("RUNNING")], "as asked", 600, strict=strict)
     if strict:
         with pytest.raises(SkyTimeoutError, match="has not stopped 600 s after"):
             run(cancel)

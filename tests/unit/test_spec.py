@@ -13,13 +13,13 @@ import pytest
 import yaml
 from airflow.sdk import DAG
 
-from airflow_sky._credentials import credential_masks
 from airflow_sky.cli import main
 from airflow_sky.client.masking import Masker
 from airflow_sky.errors import SkyConfigError, SkyError
-from airflow_sky.jobs.source import find_spec
+from airflow_sky.execution.planning import read_what
+from airflow_sky.jobs.launch.source import find_spec
 from airflow_sky.operators import SkyJobOperator
-from airflow_sky.operators._what import read_what
+from airflow_sky.runtime.credentials import credential_masks
 from airflow_sky.spec import bundle
 from airflow_sky.spec.load import Overrides, load_spec
 from tests.support import tasks
@@ -247,23 +247,23 @@ def test_what_cannot_be_uploaded_is_named(tmp_path):
 
 
 def test_a_file_at_a_url():
-    site = Proxy()
-    site.on("/moved", lambda exchange: exchange.reply(302, headers={"Location": "/t.yaml"}))
-    site.on("/t.yaml", lambda exchange: exchange.reply(503), times=1)
-    site.on("/t.yaml", lambda exchange: exchange.reply(200, "run: hello"))
-    site.on("/page", lambda exchange: exchange.reply(200, "<!DOCTYPE html><p>run: hello"))
-    site.on("/huge", lambda exchange: exchange.reply(200, "#" * 9_000_000))
+    backend = Proxy()
+    backend.on("/moved", lambda exchange: exchange.reply(302, headers={"Location": "/t.yaml"}))
+    backend.on("/t.yaml", lambda exchange: exchange.reply(503), times=1)
+    backend.on("/t.yaml", lambda exchange: exchange.reply(200, "run: hello"))
+    backend.on("/page", lambda exchange: exchange.reply(200, "<!DOCTYPE html><p>run: hello"))
+    backend.on("/huge", lambda exchange: exchange.reply(200, "#" * 9_000_000))
 
     def fetch(path):
-        return find_spec(f"{site.url}{path}?signature=hunter2", None, Overrides(), Recorder())
+        return find_spec(f"{backend.url}{path}?signature=hunter2", None, Overrides(), Recorder())
 
     try:
         assert fetch("/moved").tasks == [{"run": "hello"}]
         for path, cause in (("/gone", "cannot be fetched: HTTP 404"), ("/page", "is a web page"), ("/huge", "is over")):
-            with pytest.raises(SkyConfigError, match=f"^{site.url}{path} {cause}"):
+            with pytest.raises(SkyConfigError, match=f"^{backend.url}{path} {cause}"):
                 fetch(path)
     finally:
-        site.close()
+        backend.close()
 
 
 def test_render_prints_what_would_be_sent_less_its_secrets(tmp_path, capsys):

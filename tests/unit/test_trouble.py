@@ -15,17 +15,17 @@ from airflow_sky.client.server import Identity, Server
 from airflow_sky.client.transport import Link
 from airflow_sky.compat import TaskKey, state
 from airflow_sky.errors import SkyAuthError, SkyUnavailableError
-from airflow_sky.hooks._target import Target
-from airflow_sky.jobs.outcome import Outcome
+from airflow_sky.hooks._connector import BackendRef
+from airflow_sky.jobs.backends.base import JobHandle
 from airflow_sky.jobs.pools import _digest
-from airflow_sky.jobs.site import Ticket
-from airflow_sky.jobs.watch import Waiting
+from airflow_sky.jobs.watch.loop import WatchOptions
+from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.operators import SkyJobOperator, _pool_users
 from airflow_sky.spec.function import script
 from airflow_sky.spec.load import Overrides, load_spec
 from airflow_sky.spec.model import same_digest
 from tests.support import tasks
-from tests.support.jobs import PlaybackSite
+from tests.support.jobs import PlaybackBackend
 from tests.support.scripted import Scripted
 from tests.support.virtual_time import Recorder, now, run
 
@@ -109,11 +109,11 @@ def test_a_roles_keys_are_no_reason_for_new_workers():
 
 def test_a_job_that_has_gone_before_its_task_reads_the_log_has_still_succeeded(monkeypatch):
     tasks.keep_xcoms_here(monkeypatch.setattr)
-    site, outcome = PlaybackSite([None]), Outcome("SUCCEEDED", [0], 0, 60.0, "Job 7 succeeded.", log_is_left=True)
-    site.aclose = lambda: asyncio.sleep(0)
-    monkeypatch.setattr(Target, "open", lambda *_: site)
-    context, ticket = tasks.context(), dataclasses.asdict(Ticket([7], "train", 0))
-    record = {"ticket": ticket, "waiting": dataclasses.asdict(Waiting(1, 60, "live")), "secrets": []}
+    backend, outcome = PlaybackBackend([None]), Outcome("SUCCEEDED", [0], 0, 60.0, "Job 7 succeeded.", log_is_left=True)
+    backend.aclose = lambda: asyncio.sleep(0)
+    monkeypatch.setattr(BackendRef, "open", lambda *_: backend)
+    context, handle = tasks.context(), dataclasses.asdict(JobHandle([7], "train", 0))
+    record = {"ticket": handle, "waiting": dataclasses.asdict(WatchOptions(1, 60, "live")), "secrets": []}
     state.xcom_set(context["ti"], "_sky_job", record | {"credentials": {}, "buckets": []})
     event = {"outcome": dataclasses.asdict(outcome), "unread": True, "cursor": {}}
     returned = SkyJobOperator(task_id="task", spec="run: ls").resume_execution("", {"event": event}, context)

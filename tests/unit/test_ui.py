@@ -11,10 +11,10 @@ import pytest
 
 from airflow_sky.errors import SkyUnavailableError
 from airflow_sky.jobs.model import Stage
-from airflow_sky.jobs.table import Table
 from airflow_sky.ui.cache import Cache
 from airflow_sky.ui.overview import Line, _hours
 from airflow_sky.ui.render import span, web_url
+from airflow_sky.ui.table import Table
 from airflow_sky.ui.timeline import timeline
 from tests.support.jobs import job, row
 from tests.support.waiting import wait_for

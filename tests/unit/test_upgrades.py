@@ -10,21 +10,21 @@ from airflow.sdk import DAG
 
 from airflow_sky import _record
 from airflow_sky.compat import state
-from airflow_sky.hooks._target import Target
-from airflow_sky.jobs.feed import Feed
-from airflow_sky.jobs.launch import Launcher
+from airflow_sky.execution.planning import read_what
+from airflow_sky.hooks._connector import BackendRef
+from airflow_sky.jobs.backends.base import NoRequests
+from airflow_sky.jobs.launch.launcher import Launcher
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.site import NoRequests
+from airflow_sky.jobs.sensing.events import JobEventReader
 from airflow_sky.operators import SkyJobOperator
-from airflow_sky.operators._what import read_what
-from airflow_sky.operators._which import selection_of
+from airflow_sky.runtime.job_selection import selection_of
 from airflow_sky.sandbox import folder
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyJobExitCodeSensor
-from airflow_sky.triggers._events import restore_job
-from airflow_sky.triggers._news import _Store
+from airflow_sky.triggers._event_stream import _Store
+from airflow_sky.triggers._handover import restore_job
 from tests.support import tasks
-from tests.support.jobs import FINISHED, START, PlaybackSite, job, printed
+from tests.support.jobs import FINISHED, START, PlaybackBackend, job, printed
 from tests.support.virtual_time import Recorder, run
 
 RELEASES = sorted((Path(__file__).parents[1] / "fixtures/stored").glob("*.json"))
@@ -41,7 +41,7 @@ def revive(serialized):
     return Recorder()(getattr(importlib.import_module(module), name)(**serialized[1]))
 
 
-class Site(PlaybackSite, NoRequests):
+class JobBackend(PlaybackBackend, NoRequests):
     managed, workspace = True, None
 
     def __init__(self, rows):
@@ -61,7 +61,7 @@ class Site(PlaybackSite, NoRequests):
 @pytest.mark.parametrize(("name", "kind"), [("operator", SkyJobOperator), ("sensor", SkyJobExitCodeSensor)])
 def test_a_deferred_task_finishes(stored, monkeypatch, name, kind, fired):
     old = stored[name]
-    monkeypatch.setattr(Target, "open", lambda *_: Site(old["rows"]))
+    monkeypatch.setattr(BackendRef, "open", lambda *_: JobBackend(old["rows"]))
     monkeypatch.setattr(state, "xcom_get", lambda task, key, in_backend=False: old["xcoms"][key])
     monkeypatch.setattr(state, "xcom_set", lambda *_: None)
     event = old["event"] if fired == "before the upgrade" else run(tasks._first(revive(old["trigger"]).run())).payload
@@ -72,16 +72,16 @@ def test_a_deferred_task_finishes(stored, monkeypatch, name, kind, fired):
 
 def test_a_retry_knows_its_job_and_takes_its_result(stored):
     old = stored["operator"]
-    site = Site(old["rows"])
-    owner = site.timeline[0].owner
+    backend = JobBackend(old["rows"])
+    owner = backend.timeline[0].owner
     assert {"job": owner.job_name(), "cluster": owner.cluster_name(), "execution_id": owner.execution_id} == stored[
         "names"
     ]
     task = SkyJobOperator(task_id="task", dag=DAG("dag"), **old["arguments"])
     spec = read_what(task, tasks.context("run") | {"var": {"value": {"key": "rotated"}}}).spec
     retry = Owner("production", "dag", "run", "task", -1, tasks.STARTED.timestamp(), max_tries=0, try_number=2)
-    ticket = run(Launcher(site, retry, 60).launch(SimpleNamespace(name="job", digest=spec.digest)))
-    assert (ticket.job_ids, ticket.adopted) == (old["returned"]["job_ids"], True)
+    handle = run(Launcher(backend, retry, 60).launch(SimpleNamespace(name="job", digest=spec.digest)))
+    assert (handle.job_ids, handle.adopted) == (old["returned"]["job_ids"], True)
 
 
 def test_xcoms_are_read_by_sensors_and_by_the_tab(stored):
@@ -97,10 +97,13 @@ def test_a_watcher_finds_its_mark_and_repeats_nothing(stored):
     trigger = revive(old["trigger"])
     assert list(trigger.serialize()) == old["trigger"]  # Airflow would take any other for a new trigger
     trigger.asset_state_store = SimpleNamespace(_by_name={"asset": {old["key"]: old["mark"]}})
-    site, feed = Site(stored["operator"]["rows"]), Feed(trigger.target_statuses, trigger.name_pattern)
-    site.timeline.append(job(*stored["sensor"]["rows"]))
+    backend, feed = (
+        JobBackend(stored["operator"]["rows"]),
+        JobEventReader(trigger.target_statuses, trigger.name_pattern),
+    )
+    backend.timeline.append(job(*stored["sensor"]["rows"]))
     mark = _Store(trigger).load()
-    assert (mark.told, run(feed.look(site, mark))[0]) == (old["mark"]["told"], [])
+    assert (mark.told, run(feed.look(backend, mark))[0]) == (old["mark"]["told"], [])
 
 
 def test_a_sandbox_folder_opens(stored, tmp_path):

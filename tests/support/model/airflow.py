@@ -15,11 +15,11 @@ from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.errors import SkyError
-from airflow_sky.hooks._target import Target
-from airflow_sky.operators._attempt import Attempt
+from airflow_sky.execution.attempt import Attempt
+from airflow_sky.execution.reaper import reap
+from airflow_sky.hooks._connector import BackendRef
 from airflow_sky.operators._base import JobOperatorBase, Work
-from airflow_sky.operators._reaper import reap
-from tests.support.model.server import RETRY_TIMEOUT, ModelSite, Quiet
+from tests.support.model.server import RETRY_TIMEOUT, ModelBackend, Quiet
 
 _STARTED = datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc)
 _CLOCK_READERS = (
@@ -35,7 +35,7 @@ class Outage(Exception):
 
 class Process:
     def __init__(self, airflow, main):
-        self.site = ModelSite(airflow.server, airflow.execution, airflow.on_send, airflow.give_up_if_last)
+        self.backend = ModelBackend(airflow.server, airflow.execution, airflow.on_send, airflow.give_up_if_last)
         self.signalled, self.timed_out = asyncio.Event(), False
         self.task = airflow.loop.create_task(self._live(main))
         self.task.add_done_callback(lambda task: task.cancelled() or airflow.crashes.append(task.exception()))
@@ -59,7 +59,7 @@ class Process:
         return step
 
     def run(self, work, *, check=None, timeout=None):
-        """In place of `Background.run`."""
+        """In place of `BackgroundLoop.run`."""
 
         async def wait():
             running, signal = asyncio.ensure_future(work()), asyncio.ensure_future(self.signalled.wait())
@@ -109,12 +109,12 @@ class Airflow:
             "airflow_sky.compat.state.xcom_set": self._xcom_set,
             "airflow_sky.triggers._base.masker_for": lambda references, credentials: self._ask(Masker()),
             "airflow_sky.triggers._base.log_backlog": lambda: 0,
-            "airflow_sky.operators._attempt.masker_for": lambda references, credentials: self._ask(Masker()),
-            "airflow_sky.operators._attempt.background": background,
-            "airflow_sky.operators._reaper.background": background,
-            "airflow_sky._policy.from_a_task": lambda: self,
-            "airflow_sky._settings._get": (settings | {"live_logs": "8", "max_log_mb": "100"}).get,
-            "airflow_sky.hooks._target.Target.open": lambda *_: self._ask(_process.get().site),
+            "airflow_sky.execution.attempt.masker_for": lambda references, credentials: self._ask(Masker()),
+            "airflow_sky.execution.attempt.background": background,
+            "airflow_sky.execution.reaper.background": background,
+            "airflow_sky.runtime.cancel_policy.from_a_task": lambda: self,
+            "airflow_sky.runtime.settings._get": (settings | {"live_logs": "8", "max_log_mb": "100"}).get,
+            "airflow_sky.hooks._connector.Target.open": lambda *_: self._ask(_process.get().backend),
         }
 
     def task_state(self, task):
@@ -163,16 +163,16 @@ class Airflow:
         self.worker.ti = ti
 
     def _operator(self):
-        def sender(site, owner):
-            site.name = owner.job_name()
-            return site
+        def sender(backend, owner):
+            backend.name = owner.job_name()
+            return backend
 
         operator = SimpleNamespace(
             **{"log": Quiet(), "logs": "off", "poll_interval": 15, "deferrable": self.deferrable, "_killed": False},
             **dict.fromkeys(("start_timeout", "skip_on_exit_code")),
             **{"execution_timeout": self.execution_timeout, "_lookups": ()},
             **{"wait_for_completion": True, "do_xcom_push": True, "expect_result": False, "_expects_result": False},
-            **{"_target": lambda task: Target("sky"), "_work": lambda context: Work(sender)},
+            **{"_target": lambda task: BackendRef("sky"), "_work": lambda context: Work(sender)},
             _publish=lambda values, context: None,
             _conclude=lambda *given: JobOperatorBase._conclude(operator, *given),
         )
@@ -260,7 +260,7 @@ class Airflow:
     def reap(self):
         async def main(process):
             with contextlib.suppress(SkyError, Outage):
-                await process.block(lambda: reap(Target("sky"), True, self, Quiet()))
+                await process.block(lambda: reap(BackendRef("sky"), True, self, Quiet()))
 
         Process(self, main)
 

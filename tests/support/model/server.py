@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import RequestForgotten
-from airflow_sky.client.retry import Unclear
+from airflow_sky.client.retry import OutcomeUnknown
 from airflow_sky.errors import SkyAuthError, SkyUnavailableError
 from airflow_sky.jobs.model import JobState, Stage, is_final
 
@@ -118,8 +118,8 @@ class Quiet:
     warning = error = info
 
 
-class ModelSite:
-    """One process's view of the server, as both a `Site` and a `Sender`."""
+class ModelBackend:
+    """One process's view of the server, as both a `JobBackend` and a `Sender`."""
 
     managed, workspace, digest = True, None, "spec"
     log, mask = Quiet(), Masker()
@@ -175,7 +175,7 @@ class ModelSite:
             server.accept(send, seconds)
         await asyncio.sleep(LATENCY)
         if kind not in ("queued", "rerun"):
-            raise Unclear(kind)
+            raise OutcomeUnknown(kind)
         return str(server.sends.index(send))
 
     async def launched(self, request_id):

@@ -1,0 +1,71 @@
+"""From how a try's jobs ended to what its task returns or raises."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from airflow_sky.compat import AirflowFailException, AirflowSkipException
+from airflow_sky.errors import SkyJobFailedError, SkyTimeoutError, SkyUnavailableError
+from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.logs.result import Results
+from airflow_sky.jobs.model import SUCCEEDED
+from airflow_sky.jobs.watch.outcome import Outcome
+
+
+def summary(handle: JobHandle, url: str | None, outcome: Outcome | None) -> dict[str, Any]:
+    """A result that is unknown is left out, since null would say that the job printed none."""
+    results = outcome.results if outcome else Results()
+    return {
+        "job_id": handle.job_ids[0],
+        "job_ids": handle.job_ids,
+        "name": outcome.job["name"] if outcome and outcome.job else handle.name,
+        "status": outcome and outcome.status,
+        "exit_codes": outcome and outcome.exit_codes,
+        "recoveries": outcome.recoveries if outcome else 0,
+        "duration": outcome and outcome.duration,
+        "url": url,
+        **({} if results.unread else {"result": results.last, "results": results.values}),
+    }
+
+
+def error_of(
+    handle: JobHandle, outcome: Outcome, skip_codes: Collection[int], expect_result: bool = False
+) -> BaseException | None:
+    if outcome.timed_out:
+        return SkyTimeoutError(outcome.message)
+    if outcome.asks_to_skip(skip_codes):
+        return AirflowSkipException(f"Job {handle.job_ids[0]} exited with {outcome.exit_codes}: skip_on_exit_code.")
+    if outcome.status != SUCCEEDED:
+        return SkyJobFailedError(outcome.message)
+    results = outcome.results
+    if results.refused:  # a retry would find the same job, and read the same
+        return AirflowFailException(results.refused)
+    if misses_result(outcome, expect_result):
+        return unread_result(handle, results)
+    if expect_result and (silent := _without_result(handle, results)):
+        return AirflowFailException(
+            f"Job {silent[0]} ({handle.name}) succeeded without printing a result, and the task has expect_result=True."
+        )
+    return None
+
+
+def misses_result(outcome: Outcome, expect_result: bool) -> bool:
+    """Whether the task must fail although its job has succeeded, as a result cannot be read."""
+    results = outcome.results
+    return outcome.status == SUCCEEDED and (results.lost or (results.unread and expect_result))
+
+
+def unread_result(handle: JobHandle, results: Results) -> Exception:
+    problem = f"Job {handle.job_ids[0]} ({handle.name}) succeeded, but its result could not be read from its log"
+    if results.gone:
+        advice = "Clear the task to run the job again."
+        return AirflowFailException(f"{problem}, which SkyPilot never saved or has cleaned up. {advice}")
+    return SkyUnavailableError(f"{problem}. A retry reads it again.")
+
+
+def _without_result(handle: JobHandle, results: Results) -> list[int]:
+    """The jobs in which no stage printed one."""
+    stages = len(results.texts) // len(handle.job_ids)
+    printed = [results.texts[rank * stages : (rank + 1) * stages] for rank in range(len(handle.job_ids))]
+    return [job_id for job_id, texts in zip(handle.job_ids, printed, strict=True) if not any(texts)]

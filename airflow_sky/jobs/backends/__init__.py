@@ -1,0 +1,1 @@
+"""The places where jobs run. Each one is a `JobBackend`."""

@@ -1,0 +1,197 @@
+"""One cluster's jobs, through the API server."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from airflow_sky.client.label import Label
+from airflow_sky.client.rest import CLUSTER_DOWN, CLUSTER_LAUNCH, CLUSTER_START, NOT_UP, RestClient, Row
+from airflow_sky.client.text import one_line
+from airflow_sky.errors import SkyError, SkyRequestError
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.rows import parse_cluster_job
+from airflow_sky.jobs.backends.upload import prepare
+from airflow_sky.jobs.model import JobState, Stage
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.spec.model import Spec
+
+_GOES_WITH_TASK = "down"  # in a launch's label
+# Of SkyPilot's reasons for INIT, these are the cloud's own word. One such as "ray cluster is unhealthy" is also given
+# when the API server cannot reach a cluster that is well.
+_LOST_NODE = re.compile(r"Cluster is abnormal because.*(?:nodes terminated|all nodes are stopped|Evicted|OOMKilled)")
+# While Ray still counts a lost node, a start takes Ray for whole, and never joins the new node to it.
+_RAY_NOTICES_WITHIN = 90.0
+_AUTOSTOP_REFUSED = re.compile(r"(?i)support.{0,60}(?:auto-?)?(?:stop|down)|(?:auto-?(?:stop|down)).{0,60}support")
+
+
+class LostNode(SkyError):
+    """The cloud has taken one of a cluster's nodes. SkyPilot can no longer read or cancel the jobs there."""
+
+
+def goes_with_its_task(record: Row) -> bool:
+    """Whether the last launch on a cluster was by a task that was to take it down."""
+    label = Label.parse(record.get("last_use"))
+    return label is not None and _GOES_WITH_TASK in label.values
+
+
+def is_its_own(record: Row | None, owner: Owner) -> bool:
+    """Whether a cluster is to go with this try: its last launch was by it or by an earlier one."""
+    label = record and goes_with_its_task(record) and Label.parse(record.get("last_use"))
+    last = Owner.from_metadata(label.values) if label else None
+    return last is not None and last.key == owner.key and last.turn <= owner.turn
+
+
+def _lost_node(record: Row | None) -> str | None:
+    """SkyPilot's words, if a cluster's record says that it has lost a node."""
+    if not record or record["status"] != "INIT":
+        return None
+    reason = str(record.get("init_status_reason") or record.get("last_event"))
+    return one_line(reason).rstrip(".") if _LOST_NODE.search(reason) else None
+
+
+class ClusterBackend:
+    managed = False
+    workspace = None
+
+    def __init__(self, client: RestClient, cluster: str, owned: bool = False) -> None:
+        """An ``owned`` cluster goes when its task ends."""
+        self.client, self.cluster, self.owned = client, cluster, owned
+        self.log, self.mask = client.log, client.mask
+
+    async def states(self, job_ids: Sequence[int]) -> list[JobState]:
+        try:
+            return [job for job in await self._queue(all_users=True) if job.job_id in job_ids]
+        except SkyRequestError as error:
+            # One job of a user whom the server does not know, added through the skylet, fails the whole list.
+            own = await self._queue(all_users=False) if error.kind == "ValidationError" else []
+            if {job.job_id for job in own}.issuperset(job_ids):
+                return [job for job in own if job.job_id in job_ids]
+            raise
+
+    async def search(self, text: str, *, mine: bool) -> list[JobState]:
+        """An admin policy can rename a job, so our own are also found by their owner's key."""
+        jobs = await self._queue(all_users=not mine)
+        return [job for job in jobs if text in job.name or (mine and job.owner and job.owner.key == text)]
+
+    async def live(self, pool: str | None = None) -> list[JobState]:
+        return [job for job in await self._queue(all_users=True) if not job.ended and pool is None]
+
+    async def launched(self, request_id: str) -> list[int]:
+        try:
+            return await self.client.launched(request_id)
+        except SkyRequestError as error:
+            if not _AUTOSTOP_REFUSED.search(str(error)):
+                raise
+            advice = "If this cloud cannot stop a cluster, pass down=True. If it has no autodown, pass idle_minutes=-1."
+            raise SkyRequestError(f"{error}\n{advice}", error.kind) from None
+
+    async def withdraw(self, request_id: str) -> None:
+        await self.client.withdraw(request_id)
+
+    async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
+        """An admin policy may have left us nothing else to know the job by than the name that it has now."""
+        return await self.states(job_ids)
+
+    async def await_launches(self, key: str) -> None:
+        kinds = CLUSTER_LAUNCH, CLUSTER_START, CLUSTER_DOWN
+        await self.client.await_requests(kinds, lambda name: name.endswith(key), f"change cluster {self.cluster}")
+
+    async def wake(self, name: str) -> bool:
+        """A cluster that was up and is now INIT still has its jobs, which only a start makes readable."""
+        if not _hides_jobs(await self.client.cluster(self.cluster)):
+            return False
+        if not (record := await self.client.cluster(self.cluster, refresh=True)) or not _hides_jobs(record):
+            return False
+        self.log.info("Cluster %s is INIT. Starting it, to learn what has become of its jobs.", self.cluster)
+        if _lost_node(record):
+            await asyncio.sleep(_RAY_NOTICES_WITHIN)
+        last = Label.parse(record.get("last_use"))  # a start replaces it, and the reaper goes by it
+        await self.client.submit_cluster_start(self.cluster, Label(name, last.values if last else {}))
+        return True
+
+    async def is_stranded(self, job: JobState) -> bool:
+        return True
+
+    async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
+        await self.client.cluster_cancel(self.cluster, job_ids)
+
+    async def is_being_cancelled(self, job: JobState) -> bool:
+        return job.job_id in await self.client.being_cancelled_on(self.cluster)
+
+    def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
+        return self.client.cluster_logs(self.cluster, job.job_id, follow=follow)
+
+    async def controller_log(self, job: JobState) -> list[str]:
+        return []
+
+    async def take_down(self, purge: bool = False, key: str | None = None) -> None:
+        """Take the cluster down. That ends its launches too, but not one of owner ``key`` that is still queued."""
+        existed = await self.client.cluster_down(self.cluster, purge)
+        requests = await self.client.in_flight(CLUSTER_LAUNCH) if key and not existed else []
+        if queued := [request.request_id for request in requests if key and request.name.endswith(key)]:
+            await self.client.cancel_requests(queued)
+            existed = await self.client.cluster_down(self.cluster, purge)
+        self.log.info("Cluster %s %s.", self.cluster, "has been taken down" if existed else "does not exist")
+
+    def url(self, job_id: int) -> str | None:
+        return self.client.server.dashboard(f"clusters/{quote(self.cluster, safe='')}/{job_id}")
+
+    async def aclose(self) -> None:
+        await self.client.aclose()
+
+    def __str__(self) -> str:
+        return f"cluster {self.cluster} of {self.client.server.url}"
+
+    async def _queue(self, all_users: bool) -> list[JobState]:
+        try:
+            rows = await self.client.cluster_queue(self.cluster, all_users)
+        except SkyRequestError as error:
+            if error.kind != NOT_UP:
+                raise
+            record = await self.client.cluster(self.cluster, refresh=True)  # this also brings a healthy one back UP
+            if record and record["status"] == "INIT" and not _hides_jobs(record):
+                return []
+            if reason := _lost_node(record):
+                raise LostNode(f"Cluster {self.cluster} has lost a node. SkyPilot says: {reason}.") from None
+            rows = await self.client.cluster_queue(self.cluster, all_users)
+        return [parse_cluster_job(row) for row in sorted(rows, key=lambda row: row["job_id"])]
+
+
+def _hides_jobs(record: Row | None) -> bool:
+    """A cluster that has never been up has none to hide."""
+    return record is not None and record["status"] == "INIT" and bool(record.get("cluster_ever_up"))
+
+
+@dataclass
+class ClusterSender:
+    backend: ClusterBackend
+    spec: Spec
+    name: str
+    more_idle_minutes: int = 0  # on top of the spec's autostop. They depend on a setting, so are not in the digest.
+
+    @property
+    def digest(self) -> str:
+        return self.spec.digest
+
+    async def submit(self, owner: Owner) -> str:
+        spec, blob_id = await prepare(self.backend.client, self.spec)
+        self.backend.log.info("Launching on cluster %s. Machines can take minutes to start.", self.backend.cluster)
+        task = spec.to_cluster_yaml(self.name, owner.to_metadata(), self.more_idle_minutes)
+        label = Label(self.name, owner.to_metadata() | ({_GOES_WITH_TASK: "1"} if self.backend.owned else {}))
+        return await self.backend.client.submit_cluster_launch(task, label, self.backend.cluster, blob_id)
+
+
+async def release(backend: JobBackend, key: str | None = None) -> bool:
+    """Take down the task's own cluster, if it has one, and say whether that was done."""
+    if not (isinstance(backend, ClusterBackend) and backend.owned):
+        return False
+    try:
+        await backend.take_down(key=key)
+    except SkyError as error:
+        backend.log.warning("Cluster %s is left to its autodown, or to the reaper. %s", backend.cluster, error)
+        return False
+    return True

@@ -1,0 +1,132 @@
+"""Reads the rows of SkyPilot's job tables, which have the same shape over both protocols."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from airflow_sky.client.label import Label
+from airflow_sky.client.masking import Masker
+from airflow_sky.client.rest import Row
+from airflow_sky.client.text import one_line
+from airflow_sky.jobs.model import MANAGED_STATUSES, UNREADABLE, JobState, Stage, in_order, is_final
+from airflow_sky.jobs.owner import Owner
+
+# Asking for no fields, or for the infra, makes the server load every cluster's handle.
+FIELDS = (
+    *("job_id", "task_id", "job_name", "task_name", "status", "schedule_state", "failure_reason", "details"),
+    *("recovery_count", "submitted_at", "start_at", "end_at", "workspace", "user_hash", "pool", "metadata"),
+    *("is_primary_in_job_group", "last_recovered_at", "entrypoint"),
+)
+_EXIT_CODES = re.compile(r"Job exited with exit codes? (-?\d+|\[[-\d, ]+\])")
+
+
+def parse_managed_jobs(rows: Iterable[Row], mask: Masker, asked: Collection[int] = ()) -> list[JobState]:
+    """Group the queue's rows, one for each stage, into jobs by rising id.
+
+    A job whose rows cannot be parsed is `UNREADABLE`, and harms no other. If a row has no id, so is each of the
+    ``asked`` ids that has no row.
+    """
+    groups: dict[int, list[Row]] = {}
+    for row in rows:
+        if isinstance(row, dict) and isinstance(row.get("job_id"), int):
+            groups.setdefault(row["job_id"], []).append(row)
+        else:
+            groups |= {job_id: [] for job_id in asked if job_id not in groups}
+            asked = ()
+    return [_managed_job(job_id, groups[job_id], mask) for job_id in sorted(groups)]
+
+
+async def parse_managed_jobs_async(rows: list[Row], mask: Masker, asked: Collection[int] = ()) -> list[JobState]:
+    """Do the same, for a long table in a thread, so that a triggerer's loop stays free."""
+    if len(rows) > 100:
+        return await asyncio.to_thread(parse_managed_jobs, rows, mask, asked)
+    return parse_managed_jobs(rows, mask, asked)
+
+
+def parse_cluster_job(row: Row, exit_codes: Sequence[int] | None = None) -> JobState:
+    status = str(row["status"])
+    started, ended = (time if (time := row.get(key)) and time > 0 else None for key in ("start_at", "end_at"))
+    stage = Stage(
+        index=0,
+        name=row["job_name"],
+        status=status,
+        ended=is_final(status) or ended is not None,
+        exit_codes=in_order(exit_codes) if exit_codes else None,
+        submitted_at=row["submitted_at"],
+        started_at=started,
+        ended_at=ended,
+        resources=row.get("resources"),
+        links=_links(row, Masker()),
+    )
+    return JobState(
+        job_id=row["job_id"],
+        name=row["job_name"],
+        stages=(stage,),
+        owner=Owner.from_metadata(row.get("metadata")),
+        user=row.get("user_hash") or row.get("username"),
+        user_name=row.get("username"),
+        # A job that is never queued stays INIT for a minute, and then becomes FAILED_DRIVER.
+        handed_over=status != "INIT" and (status != "FAILED_DRIVER" or started is not None),
+    )
+
+
+def _managed_job(job_id: int, rows: list[Row], mask: Masker) -> JobState:
+    first = rows[0] if rows else {}
+    try:
+        stages = tuple(sorted((_stage(row, mask) for row in rows or [first]), key=lambda stage: stage.index))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        reason = f"its row in the job table cannot be read ({type(error).__name__})."
+        stages = (Stage(0, "", UNREADABLE, ended=False, reason=reason),)
+    return JobState(
+        job_id=job_id,
+        name=str(first.get("job_name") or ""),
+        stages=stages,
+        owner=Owner.from_metadata(first.get("metadata")) or _owner_in_label(first),
+        user=first.get("user_hash"),
+        workspace=first.get("workspace"),
+        pool=first.get("pool"),
+        handed_over=first.get("schedule_state") != "INACTIVE",
+        # A job that is cancelled before a controller takes it may stay INACTIVE or WAITING for ever.
+        cleaning_up=first.get("schedule_state") not in (None, "DONE", "INACTIVE", "WAITING"),
+        user_name=first.get("user_name"),
+    )
+
+
+def _owner_in_label(row: Row) -> Owner | None:
+    """An admin policy can drop a job's metadata."""
+    label = Label.parse(row.get("entrypoint"))
+    return Owner.from_metadata(label.values) if label else None
+
+
+def _stage(row: Row, mask: Masker) -> Stage:
+    status = row["status"].strip()
+    # A status that a newer server has added counts as live until the scheduler is done with the job.
+    ended = is_final(status) or (status not in MANAGED_STATUSES and row.get("schedule_state") == "DONE")
+    reason = (row.get("failure_reason") if ended else None) or row.get("details")
+    codes = _EXIT_CODES.match(row.get("failure_reason") or "") if status in ("FAILED", "FAILED_SETUP") else None
+    recovered_at = row.get("last_recovered_at") or 0  # -1 before the start, and the end's time after a failed recovery
+    return Stage(
+        index=row.get("task_id") or 0,
+        name=row.get("task_name") or "",
+        status=status,
+        ended=ended,
+        primary=bool(row.get("is_primary_in_job_group")),
+        reason=one_line(mask(reason), 2000) if reason else None,
+        exit_codes=in_order(map(int, re.findall(r"-?\d+", codes[1]))) if codes else None,
+        recoveries=row.get("recovery_count") or 0,
+        submitted_at=row.get("submitted_at"),
+        started_at=row.get("start_at"),
+        ended_at=row.get("end_at"),
+        recovered_at=recovered_at if row.get("start_at") and 0 < recovered_at != row.get("end_at") else None,
+        infra=None if row.get("infra") == "-" else row.get("infra"),
+        resources=row.get("resources"),
+        ran=row.get("job_duration"),
+        links=_links(row, mask),
+    )
+
+
+def _links(row: Row, mask: Masker) -> tuple[tuple[str, str], ...]:
+    links = row["links"].items() if isinstance(row.get("links"), dict) else ()
+    return tuple((str(label), url) for label, url in links if isinstance(url, str) and mask(url) == url)

@@ -1,0 +1,317 @@
+"""Launch once: however a try dies and whatever replies are lost, a task instance has one live job.
+
+Nothing here rests on what Airflow stored. The site's own job table says what earlier sends and tries have done.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import random
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import anyio
+
+from airflow_sky.client.replies import RequestForgotten
+from airflow_sky.client.retry import OutcomeUnknown
+from airflow_sky.client.transport import SLOW_REQUEST
+from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError, SkyUnavailableError
+from airflow_sky.jobs.backends.base import JobBackend, JobHandle, Sender
+from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
+from airflow_sky.jobs.launch.submissions import Submission, submissions_of
+from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.spec.model import same_digest
+
+T = TypeVar("T")
+
+_SHOWS_WITHIN = 1.0  # a send that was cut off
+_FIRST_PAUSE, _LONGEST_PAUSE = 3.0, 60.0  # after an unclear send: it can reach the server after its error reached us
+_OLD_SERVER_LIVES, _OLD_SERVER_POLL = 75.0, 5.0  # one that is being replaced goes on with its requests for a minute
+_CHECK_TIME = 120.0
+_QUICK_LAUNCH = 3.0
+_MOST_LOST = 3  # slow launches that may be lost before the try gives up
+
+
+class Superseded(SkyError):
+    """A later try of the task has launched. This process is a leftover, and must touch nothing."""
+
+
+@dataclass(frozen=True)
+class LaunchState:
+    """How far a try has got with its launch. It is stored in triggers and XCom, so fields are only ever added."""
+
+    name: str = ""
+    spec_hash: str = ""
+    in_doubt: bool = False  # there may be a job that we have not been told of
+    woken: bool = False
+    lost: int = 0  # launches that were lost while the task was deferred
+    cancelled: list[int] = field(default_factory=list)
+    request_id: str | None = None  # the send that SkyPilot has accepted, and that has not been seen to end
+    send_id: str = ""
+    time_limit: float | None = None
+    deadline: float | None = None  # when that runs out, in seconds since the epoch
+
+    def timeout(self) -> SkyTimeoutError:
+        return SkyTimeoutError(f"Job {self.name} was not launched within start_timeout ({self.time_limit:g} s).")
+
+
+class StillLaunching(Exception):
+    """SkyPilot is taking long. Wait until no launch of the task is in flight, then `Launcher.resume` from ``state``."""
+
+    def __init__(self, state: LaunchState) -> None:
+        super().__init__()
+        self.state = state
+
+
+class Launcher:
+    """One try's dealings with the launches of its task instance.
+
+    :param patience: Seconds for which sends may go on ending in doubt. A launch that is slow has no such limit.
+    :param may_defer: Raise `StillLaunching` in place of a long wait.
+    """
+
+    def __init__(
+        self,
+        backend: JobBackend,
+        owner: Owner,
+        patience: float,
+        state: LaunchState | None = None,
+        may_defer: bool = False,
+    ) -> None:
+        self._backend, self._owner, self._patience, self._may_defer = backend, owner, patience, may_defer
+        self._state = state or LaunchState(in_doubt=owner.try_number > 1)
+        self._sending = self._state.request_id is not None
+
+    @property
+    def key(self) -> str:
+        return self._owner.key
+
+    @property
+    def state(self) -> LaunchState:
+        return self._state
+
+    @property
+    def may_have_launched(self) -> bool:
+        return self._state.in_doubt or self._sending
+
+    async def launch(self, sender: Sender, time_limit: float | None = None) -> JobHandle:
+        """Return the jobs that this try answers for, launching them unless an earlier send already has."""
+        self._state = replace(self._state, name=sender.name, spec_hash=sender.digest, time_limit=time_limit)
+        give_up_at, pause = None, _FIRST_PAUSE
+        while True:
+            if self._state.in_doubt and (handle := await self._settle()):
+                return handle
+            try:
+                await self._submit(sender)
+                return await self._finish()
+            except OutcomeUnknown as error:
+                give_up_at = give_up_at or anyio.current_time() + self._patience
+                late = anyio.current_time() > give_up_at
+                await self._doubt(error, 0 if late else pause)
+                if late:
+                    raise SkyUnavailableError(f"No launch was confirmed in {self._patience:g} s: {error}.") from None
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+    async def resume(self) -> JobHandle | None:
+        """Go on after `StillLaunching`. None means that there is no job yet, and that `launch` is next."""
+        if self._state.deadline is not None:  # the time spent waiting for a worker is not SkyPilot's
+            self._state = replace(self._state, deadline=max(self._state.deadline, time.time() + SLOW_REQUEST))
+        if self._state.request_id is not None:
+            try:
+                return await self._finish()
+            except OutcomeUnknown as error:
+                self._state = replace(self._state, lost=self._state.lost + 1)
+                await self._doubt(error, _FIRST_PAUSE)
+        if (handle := await self._settle()) is None and self._state.lost >= _MOST_LOST:
+            raise SkyUnavailableError(f"SkyPilot has lost {self._state.lost} launches of job {self._state.name}.")
+        return handle
+
+    async def cancel_surplus(self, handle: JobHandle) -> None:
+        """Cancel the jobs of sends that arrived after we had given up on them."""
+        if handle.in_doubt:
+            await self._backend.await_launches(self.key)
+            await self._cancel(_live(await self._survey(), but=handle.job_ids), "surplus")
+
+    async def abandon(self, why: str = "no longer wanted") -> None:
+        """Cancel whatever this try and earlier ones have launched, quickest first: the process may have seconds."""
+        if self._state.request_id is not None:
+            try:
+                await self._backend.cancel(await self._launched_or_withdrawn(self._state.request_id), None)
+            except SkyError as error:
+                self._backend.log.warning("The launch did not finish, or its cancel failed: %s", error)
+        elif self._sending:
+            await asyncio.sleep(_SHOWS_WITHIN)
+        await self._backend.await_launches(self.key)
+        await self._cancel(_live(await self._survey()), why)
+
+    async def _launched_or_withdrawn(self, request_id: str) -> list[int]:
+        with anyio.move_on_after(_QUICK_LAUNCH):
+            return await self._backend.launched(request_id)
+        await self._backend.withdraw(request_id)
+        return await self._backend.launched(request_id)
+
+    async def _submit(self, sender: Sender) -> None:
+        send_id, self._sending = uuid.uuid4().hex[:12], True
+        owner = replace(self._owner, spec_hash=sender.digest, send_id=send_id, sent_at=round(time.time(), 3))
+        try:
+            self._state = replace(self._state, request_id=await sender.submit(owner), send_id=send_id, deadline=None)
+        except SkyError:
+            self._sending = False
+            raise
+
+    async def _finish(self) -> JobHandle:
+        """Wait for the send that has been accepted."""
+        request_id = self._state.request_id
+        assert request_id is not None
+        try:
+            job_ids = await self._wait(lambda: self._backend.launched(request_id))
+        except (SkyConfigError, SkyRequestError) as error:
+            self._state, self._sending = replace(self._state, request_id=None), False
+            if isinstance(error, SkyRequestError):  # one that fails half way leaves a row that stays PENDING
+                await self._tidy(self.abandon, "what the failed launch left behind")
+            raise
+        rows: list[JobState] = []
+
+        async def check() -> None:
+            rows.extend(await self._backend.rows_of_launch(job_ids, self.key))
+            ours = (job for job in rows if job.owner and job.owner.send_id == self._state.send_id)
+            extra = [job for job in ours if job.job_id not in job_ids and not job.ended]
+            await send_cancel(self._backend, extra, "SkyPilot ran the launch twice, and this row will never start")
+
+        if not await self._tidy(check, "that the launch made no extra rows"):
+            self._state = replace(self._state, in_doubt=True)
+        name = next((job.name for job in rows if job.job_id in job_ids), self._state.name)
+        return self._handle(replace(self._owner, send_id=self._state.send_id), job_ids, name, None)
+
+    async def _doubt(self, error: OutcomeUnknown, pause: float) -> None:
+        """Give a send whose fate is unknown the time to show."""
+        self._state = replace(self._state, request_id=None, in_doubt=True)
+        self._backend.log.warning(
+            "The launch may or may not have arrived: %s. Looking for it before sending again.", error
+        )
+        await asyncio.sleep(pause * random.uniform(1, 1.5))
+        if isinstance(error, RequestForgotten):
+            with anyio.move_on_after(_OLD_SERVER_LIVES):
+                while not await self._has_shown():
+                    await asyncio.sleep(_OLD_SERVER_POLL)
+
+    async def _has_shown(self) -> bool:
+        with contextlib.suppress(SkyRequestError):  # a cluster that is half made
+            ours = (
+                submission for submission in await self._survey() if submission.owner.send_id == self._state.send_id
+            )
+            return any(job.handed_over for submission in ours for job in submission.jobs)
+        return False
+
+    async def _settle(self) -> JobHandle | None:
+        """Choose the send to carry on with, if there is one, and stop every other."""
+        await self._wait(lambda: self._backend.await_launches(self.key))
+        if not self._state.woken and await self._backend.wake(self._state.name):
+            self._state = replace(self._state, woken=True)
+            await self._wait(lambda: self._backend.await_launches(self.key))
+        submissions = await self._survey()
+        # Only the latest try's launch counts. Of its sends the first to be whole does, unless it was cancelled.
+        ours = [it for it in submissions if it.owner.generation == self._owner.generation and await self._is_whole(it)]
+        newest = min(ours, key=lambda it: (-it.owner.try_number, it.cancelled, it.jobs[0].job_id), default=None)
+        if not (newest and self._is_usable(newest)) or await self._is_doomed(newest):
+            await self._wait(
+                lambda: self._cancel(_live(submissions), "left by an earlier launch of this task"), here=True
+            )
+            return None
+        job_ids, first = [job.job_id for job in newest.jobs], newest.jobs[0]
+        await self._tidy(
+            lambda: send_cancel(self._backend, _live(submissions, but=job_ids), "surplus"), "for a second job"
+        )
+        return self._handle(newest.owner, job_ids, first.name, first.workspace)
+
+    async def _is_whole(self, submission: Submission) -> bool:
+        """Whether the send has all its jobs, and nothing shows that they will never reach the scheduler."""
+        waiting = [job for job in submission.jobs if not job.handed_over]
+        if len(submission.jobs) < submission.owner.ranks or any(job.ended for job in waiting):
+            return False
+        return not (waiting and await self._backend.is_stranded(waiting[0]))
+
+    def _is_usable(self, submission: Submission) -> bool:
+        if submission.owner.try_number == self._owner.try_number:
+            # Our own send, whose result is ours whatever it is, unless we caught it half made and cancelled it.
+            return not any(job.job_id in self._state.cancelled for job in submission.jobs)
+        same_spec = same_digest(submission.owner.spec_hash, self._state.spec_hash)
+        if submission.healthy and submission.live and not same_spec:
+            self._backend.log.warning(
+                "The task's spec has changed since job %s was launched. The job runs the old one: "
+                "clear the task to run the new one.",
+                submission.jobs[0],
+            )
+        return submission.healthy and (same_spec or submission.live)
+
+    async def _is_doomed(self, submission: Submission) -> bool:
+        """Whether an earlier try's job was cancelled just before this one began. If we cannot tell, it was not."""
+        live = [
+            job for job in submission.jobs if not job.ended and submission.owner.try_number != self._owner.try_number
+        ]
+        doomed = False
+
+        async def check() -> None:
+            nonlocal doomed
+            doomed = await self._backend.is_being_cancelled(live[0])
+
+        if live:
+            await self._tidy(check, "that the earlier try's job has not been cancelled")
+        return doomed
+
+    async def _survey(self) -> list[Submission]:
+        """Read every send of this task instance. Await its launches first: the other order can miss both."""
+        owner = replace(self._owner, spec_hash=self._state.spec_hash)
+        submissions = submissions_of(owner, await self._backend.search(self.key, mine=True))
+        for submission in submissions:
+            if submission.owner.turn > self._owner.turn:
+                raise Superseded(
+                    f"Job {submission.rows[0]} was launched by a later try of this task, so this try stops here. If another "
+                    "Airflow shares the server, give each a name of its own in [skypilot] deployment."
+                )
+        return submissions
+
+    async def _wait(self, work: Callable[[], Awaitable[T]], here: bool = False) -> T:
+        """Wait for SkyPilot, never deferring if ``here``. The time limit starts now, and anew with each send."""
+        state = self._state
+        if state.time_limit is not None and state.deadline is None:
+            state = self._state = replace(state, deadline=time.time() + state.time_limit)
+        left = math.inf if state.deadline is None else state.deadline - time.time()
+        defer = self._may_defer and not here and left > SLOW_REQUEST
+        with anyio.move_on_after(SLOW_REQUEST if defer else left):
+            return await work()
+        raise StillLaunching(state) if defer else state.timeout()
+
+    async def _tidy(self, work: Callable[[], Awaitable[None]], what: str) -> bool:
+        """Do what must not cost the launch its result, and say whether it was done."""
+        problem = "the server did not answer in time"
+        with anyio.move_on_after(_CHECK_TIME):
+            try:
+                await work()
+                return True
+            except SkyError as error:
+                problem = str(error)
+        self._backend.log.warning("Could not check %s: %s", what, problem)
+        return False
+
+    async def _cancel(self, jobs: Sequence[JobState], why: str) -> None:
+        self._state = replace(self._state, cancelled=[*self._state.cancelled, *(job.job_id for job in jobs)])
+        await cancel_and_confirm(self._backend, jobs, why, self._patience)
+
+    def _handle(self, owner: Owner, job_ids: list[int], name: str, workspace: str | None) -> JobHandle:
+        adopted = owner.try_number != self._owner.try_number
+        verb = f"Attaching to try {owner.try_number}'s" if adopted else "Launched"
+        self._backend.log.info("%s job %s (%s).", verb, ", ".join(map(str, job_ids)), name)
+        now = time.time()  # a send's own time is from before its upload
+        launched_at = (adopted and owner.sent_at) or now
+        return JobHandle(job_ids, name, launched_at, workspace, adopted, self._state.in_doubt, now, owner.send_id)
+
+
+def _live(submissions: Sequence[Submission], but: Sequence[int] = ()) -> list[JobState]:
+    return [job for submission in submissions for job in submission.rows if not job.ended and job.job_id not in but]

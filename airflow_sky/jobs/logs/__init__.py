@@ -1,0 +1,1 @@
+"""Copies a job's log into the task's log, and takes the job's result out of it."""

@@ -1,0 +1,315 @@
+"""Reads a job's output for a log: each line once, and each stage's lines in order.
+
+SkyPilot has no cursor. Every read starts at the top of one attempt of one stage, so we count what we have shown.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing, nullcontext, suppress
+from dataclasses import dataclass
+
+import anyio
+
+from airflow_sky.client.lines import lines_of
+from airflow_sky.client.masking import HideAll
+from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT
+from airflow_sky.errors import SkyError, SkyUnavailableError
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.logs import framing, redraws
+from airflow_sky.jobs.logs.budget import LogBudget
+from airflow_sky.jobs.logs.cursor import LogCursor, attempt_of, stage_key
+from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT, Line, LogPrinter, head, presentable
+from airflow_sky.jobs.logs.result import ResultCollector, Results, is_misplaced
+from airflow_sky.jobs.model import FAILED, RUNNING, SUCCEEDED, JobState, Stage
+from airflow_sky.remote.values import MARKER
+
+Look = Callable[[], Awaitable[list[JobState]]]
+
+_TAIL_LINES, _TAIL_WIDTH = 20, 500
+_STALE_AFTER = 10.0  # how long a stream may stay silent once its attempt is over
+_LONGEST_PAUSE = 30.0
+_FINAL_READ_SILENCE = 120.0  # it doubles each time that it passes, since the server may only be slow
+_SLICE, _TURN = 8000, 0.002  # the event loop gets a turn after that many characters, or seconds
+_SMALL_LOG, _SHORT_WAIT = 2_000_000, 3.0  # a triggerer reads an ended job's log up to this size, and this wait
+_LAG = 10.0
+
+
+class _LogGone(SkyUnavailableError):
+    """SkyPilot says that it does not have the log."""
+
+
+class _TooMuch(Exception):
+    """This read is to go no further."""
+
+
+@dataclass(frozen=True)
+class LogLimits:
+    """What a triggerer may do at once: write to logs, follow them, and read them whole."""
+
+    budget: LogBudget
+    live: asyncio.Semaphore | None = None
+    final: asyncio.Semaphore | None = None
+
+
+@dataclass
+class _Read:
+    """How far one read of one attempt has got."""
+
+    job: JobState
+    stage: Stage
+    key: str
+    attempt: int
+    own: int = 0
+    other: int = 0
+    prefix: str = ""  # the last that a line had
+    started: bool = False
+    ended: bool = False
+
+
+class LogReader:
+    def __init__(
+        self, backend: JobBackend, cursor: LogCursor | None, limits: LogLimits | None = None, limit: int = DEFAULT_LIMIT
+    ) -> None:
+        """With no cursor, nothing is shown and there are no results."""
+        self._backend, self._cursor, self._limits = backend, {} if cursor is None else cursor, limits
+        self._collector = None if cursor is None else ResultCollector(backend.log)
+        self._printer = LogPrinter(backend, self._cursor, limit, limits.budget if limits else None)
+        self._tails: dict[str, deque[tuple[str, bool]]] = {}  # each line, and whether it is a redraw
+        self._exit_codes: dict[str, tuple[int, ...]] = {}
+        self._job: JobState | None = None
+        self._changed = asyncio.Event()
+        self._following: tuple[tuple[int, int], anyio.CancelScope] | None = None
+        self._heard_at, self._silence = 0.0, _FINAL_READ_SILENCE
+        self._failing_since: float | None = None  # of final reads, whichever job's
+        self._lags = self._warned = False
+        self.left_to_worker = False  # whether `finish` has found more than a triggerer may copy
+
+    def tail(self, job: JobState) -> list[str]:
+        lines = self._tails.get(stage_key(job, job.deciding), ())
+        return [presentable(line, _TAIL_WIDTH, self._backend.mask) for line, _ in lines]
+
+    def exit_codes(self, job: JobState) -> tuple[int, ...] | None:
+        """The codes that SkyPilot printed. Before 0.14 they are nowhere else."""
+        return self._exit_codes.get(stage_key(job, job.deciding))
+
+    def results(self, jobs: Sequence[JobState]) -> Results:
+        return self._collector.results(jobs, self._backend.mask) if self._collector else Results()
+
+    async def read_exit_codes(self, job: JobState) -> tuple[int, ...] | None:
+        """Read the log for them. None means that SkyPilot does not know them, and a read that fails raises."""
+        with suppress(_LogGone):
+            await self._read_whole(job, job.deciding)
+        return self.exit_codes(job)
+
+    def update(self, job: JobState) -> None:
+        """Tell `follow` the job's latest state."""
+        self._job = job
+        self._changed.set()
+        current = self._attempt(job, _current(job))
+        if self._following and anyio.current_time() - self._heard_at > _STALE_AFTER:
+            attempt, scope = self._following
+            if attempt != current:
+                scope.cancel()  # the server's link to a lost node can hang while its heartbeats go on
+
+    async def follow(self, look: Look, rationed: bool = False) -> None:
+        """Show output as it is written, until cancelled or at the limit."""
+        while not (self._job and _has_output(_current(self._job))):
+            self._changed.clear()
+            await self._changed.wait()
+        turn = self._limits.live if rationed and self._limits else None
+        if turn and turn.locked():
+            self._backend.log.info("The job's log comes when it ends, or when its turn does ([skypilot] live_logs).")
+        async with turn or nullcontext():
+            self._changed.set()
+            writing = asyncio.create_task(self._printer.keep_up())
+            try:
+                await self._follow(look)
+            except _TooMuch:
+                await self._printer.write()
+                self._backend.log.info("The log is at [skypilot] max_log_mb. Its last lines come when the job ends.")
+            finally:
+                writing.cancel()
+
+    async def _follow(self, look: Look) -> None:
+        """Each attempt of each stage gets a stream of its own."""
+        complete, pause = None, 1.0
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            assert self._job is not None
+            job, stage = self._job, _current(self._job)
+            if not _has_output(stage) or (attempt := self._attempt(job, stage)) == complete:
+                continue
+            shown = self._printer.taken(stage_key(job, stage))
+            with anyio.CancelScope() as scope:
+                self._following, self._heard_at = (attempt, scope), anyio.current_time()
+                try:
+                    if await self._copy(job, stage, look):
+                        complete = attempt
+                        continue
+                except SkyError as error:
+                    self._backend.log.warning("The job's log broke off, and will be picked up again: %s", error)
+            self._following = None
+            pause = 1.0 if self._printer.taken(stage_key(job, stage)) != shown else min(pause * 2, _LONGEST_PAUSE)
+            await asyncio.sleep(pause)
+
+    async def finish(self, job: JobState, patience: float = DEFAULT_RETRY_TIMEOUT) -> None:
+        """Show whatever of an ended job's output has not been shown. A log that cannot be read decides nothing."""
+        self._printer.waited = 0.0
+        try:
+            for stage in () if self.left_to_worker else job.stages:
+                if stage.started_at is not None or stage.status == "FAILED_SETUP":
+                    await self._finish(job, stage, patience)
+                    await self._printer.end(self._backend.url(job.job_id) or f"job {job.job_id} on {self._backend}")
+        except _TooMuch:
+            self.left_to_worker = True
+            self._backend.log.info("The job's log is more than a triggerer may copy. The task copies the rest, next.")
+
+    async def _finish(self, job: JobState, stage: Stage, patience: float) -> None:
+        """Read a stage's log until that works, SkyPilot says it has none, or reads have failed for ``patience``."""
+        pause = 1.0
+        while True:
+            try:
+                async with (self._limits and self._limits.final) or nullcontext():
+                    await self._read_whole(job, stage)
+                self._failing_since = None
+                return
+            except SkyError as error:
+                self._backend.log.warning("The log of job %s could not be read to its end: %s", job, error)
+                if isinstance(error, _LogGone) and not job.cleaning_up:  # the clean-up is what saves it
+                    if self._collector:
+                        self._collector.give_up(job, stage)
+                    return
+            if self._failing_since is None:
+                self._failing_since = anyio.current_time()
+            if (left := self._failing_since + patience - anyio.current_time()) <= 0:
+                return
+            await asyncio.sleep(min(left, pause := min(pause * 2, _LONGEST_PAUSE)))
+
+    async def _read_whole(self, job: JobState, stage: Stage) -> None:
+        if await self._copy(job, stage, None):
+            if self._collector:
+                self._collector.end(job, stage)
+        elif stage.status == SUCCEEDED or (stage.status == FAILED and stage_key(job, stage) not in self._exit_codes):
+            raise SkyUnavailableError("the server ended it early.")
+
+    async def _copy(self, job: JobState, stage: Stage, look: Look | None) -> bool:
+        """Read one attempt's log, live if ``look`` is given, and say whether its end was seen."""
+        read = _Read(job, stage, stage_key(job, stage), self._attempt(job, stage)[1])
+        clock, turn_ends = asyncio.get_running_loop().time, 0.0
+        with anyio.move_on_after(None if look else self._silence) as silence:
+            chunks = self._in_slices(self._backend.output(job, stage, follow=bool(look)), live=bool(look))
+            lines = framing.mended(lines_of(chunks, unfinished=not look, strip=False))
+            async with aclosing(lines if look else redraws.restored(lines)) as lines:
+                async for line in lines:
+                    if (now := clock()) > self._heard_at + 1:
+                        self._heard_at, silence.deadline = now, silence.deadline if look else now + self._silence
+                    if now > turn_ends:
+                        await asyncio.sleep(0)
+                        turn_ends = clock() + _TURN
+                    if (verdict := await self._take(read, line, look)) is not None:
+                        return verdict
+        if silence.cancelled_caught:
+            self._silence *= 2
+            raise SkyUnavailableError(f"the server sent nothing for {self._silence / 2:g} s")
+        return read.started and read.ended
+
+    async def _in_slices(self, chunks: AsyncGenerator[str, None], live: bool) -> AsyncGenerator[str, None]:
+        """Pass a stream on so that it never holds the event loop for long."""
+        size = 0
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                for start in range(0, len(chunk), _SLICE):
+                    piece = chunk[start : start + _SLICE]
+                    yield piece
+                    if (size := size + len(piece)) % _SLICE < len(piece):
+                        await asyncio.sleep(0)
+                    self._check_amount(size, live)
+
+    def _check_amount(self, size: int, live: bool) -> None:
+        printer = self._printer
+        if not live:
+            if self._limits and self._collector and (size > _SMALL_LOG or printer.waited > _SHORT_WAIT):
+                raise _TooMuch
+        elif printer.is_at_limit:
+            raise _TooMuch
+        elif printer.waited > _LAG and not self._lags:
+            self._lags = True
+            self._backend.log.info(
+                "This log is falling behind, to spare the triggerer. It catches up when the job ends."
+            )
+
+    async def _take(self, read: _Read, raw: str, look: Look | None) -> bool | None:
+        """Deal with one line. If the read is over, say whether the attempt's end was seen."""
+        line = raw.rstrip()
+        if is_own := framing.OWN_LINE.match(line):
+            read.prefix = is_own[0]
+        elif framing.START in line or line == framing.BROKEN:
+            # A stream does not say whose log it carries. It is this attempt's if the job was in this
+            # attempt both before the stream was opened and after it began.
+            if read.started or (look and not self._still_in((read.stage.index, read.attempt), (await look())[0])):
+                return False
+            read.started = line != framing.BROKEN
+            self._begin(read)
+            return None
+        elif not (read.started or look) and framing.GONE.match(line):
+            raise _LogGone("SkyPilot never saved it, or has cleaned it up.")
+        # In a saved log, a last line that has no end runs straight into SkyPilot's closing line.
+        end = None if is_own and look else framing.end_in(line)
+        text = line[: end.start()].rstrip() if end else raw
+        if read.started and text and (is_own or not framing.NOISE.match(text)):
+            read.own, read.other = (read.own + 1, 0) if is_own else (read.own, read.other + 1)
+            if self._show(read, text):
+                await self._printer.write()
+        if end and not is_own:
+            return read.started or look is not None
+        read.ended = bool(end) or (read.ended and not is_own)
+        return None
+
+    def _begin(self, read: _Read) -> None:
+        self._tails[read.key] = deque(maxlen=_TAIL_LINES)
+        self._printer.begin()
+        if self._collector:
+            self._collector.begin(read.job, read.stage)
+
+    def _show(self, read: _Read, raw: str) -> bool:
+        """Pass a line of the log on, and say whether it is time to write."""
+        if read.other and (codes := framing.exit_codes_in(raw)):
+            self._exit_codes[read.key] = codes
+        if self._collector is None or self._collector.takes(read.job, read.stage, raw, read.prefix):
+            return False
+        line, is_redraw, tail = raw.rstrip(), redraws.is_redraw(raw), self._tails[read.key]
+        if isinstance(self._backend.mask, HideAll) or (is_redraw and line == read.prefix):
+            return False
+        drawn_over = tail[-1][0].removeprefix(read.prefix) if read.other and tail and tail[-1][1] else None
+        if read.other and (redraws.is_bar(raw) or (drawn_over and redraws.look_alike(drawn_over, line))):
+            line = f"{read.prefix} {line}".lstrip()
+        if is_redraw and tail and tail[-1][1]:
+            tail.pop()
+        tail.append((line if len(line) <= _TAIL_WIDTH else head(line, _TAIL_WIDTH), is_redraw))
+        position: list[float] = [read.attempt, read.own, read.other]
+        if position > self._printer.taken(read.key):
+            self._printer.take(Line(line, read.key, position), read.prefix if is_redraw else None)
+            if MARKER in line and not self._warned and is_misplaced(line):
+                self._warned = True
+                self._backend.log.warning("A line is not taken as the job's result: %s must start its line.", MARKER)
+        return self._printer.is_full
+
+    def _attempt(self, job: JobState, stage: Stage) -> tuple[int, int]:
+        return stage.index, attempt_of(job, stage, self._cursor)
+
+    def _still_in(self, attempt: tuple[int, int], job: JobState) -> bool:
+        """Once a job has ended, its stream is the saved log of all its stages."""
+        return not job.ended and self._attempt(job, _current(job)) == attempt
+
+
+def _current(job: JobState) -> Stage:
+    """The stage that the server streams."""
+    return next((stage for stage in job.stages if not stage.ended), job.stages[-1])
+
+
+def _has_output(stage: Stage) -> bool:
+    return stage.status in (RUNNING, "SETTING_UP")

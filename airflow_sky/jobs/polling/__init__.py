@@ -1,0 +1,1 @@
+"""Decides when a job's status is read, and lets many tasks share one status request."""

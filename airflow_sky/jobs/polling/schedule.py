@@ -1,0 +1,73 @@
+"""When the watch loop looks next."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol, runtime_checkable
+
+import anyio
+
+from airflow_sky.errors import SkyError
+
+_HURRIED = 2.0
+_HINTS_PER_LOOK, _HINT_PATIENCE = 4, 10.0
+
+
+class PollSchedule(Protocol):
+    async def __call__(self, hurry: bool) -> None:
+        """Return when a look is due. ``hurry`` says that the jobs have ended, and only their clean-up is awaited."""
+
+
+@runtime_checkable
+class Paced(Protocol):
+    """A site that knows better than a timer."""
+
+    def schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule: ...
+
+
+def schedule_of(backend: object, job_ids: Sequence[int] | None, interval: float) -> PollSchedule:
+    return backend.schedule(job_ids, interval) if job_ids and isinstance(backend, Paced) else FixedSchedule(interval)
+
+
+class FixedSchedule:
+    def __init__(self, interval: float) -> None:
+        self._interval, self._first = interval, True
+
+    async def __call__(self, hurry: bool) -> None:
+        if not self._first:
+            await asyncio.sleep((min(self._interval, _HURRIED) if hurry else self._interval) * random.uniform(0.9, 1))
+        self._first = False
+
+
+class EventSchedule(FixedSchedule):
+    """Asks a cheap question, and has the dear one asked when the answer changes, or every few intervals regardless.
+
+    A young job is asked about more often, so that a short one is not waited for longer than it ran.
+    """
+
+    def __init__(self, interval: float, hint: Callable[[], Awaitable[object]]) -> None:
+        super().__init__(interval)
+        self._hint, self._began = hint, anyio.current_time()
+        self._last: object = None
+
+    async def __call__(self, hurry: bool) -> None:
+        if self._first or hurry or not self._last:
+            await super().__call__(hurry)
+            self._last = self._last if hurry or self._last == [] else await self._ask()  # empty: the server keeps none
+            return
+        due = anyio.current_time() + _HINTS_PER_LOOK * self._interval
+        before = self._last
+        while self._last == before and anyio.current_time() < due:
+            age = anyio.current_time() - self._began
+            await asyncio.sleep(min(self._interval, max(1.0, age / 20)) * random.uniform(0.9, 1))
+            self._last = await self._ask()
+
+    async def _ask(self) -> object:
+        with anyio.move_on_after(_HINT_PATIENCE):
+            try:
+                return await self._hint()
+            except SkyError:
+                pass
+        return None

@@ -1,0 +1,80 @@
+"""The watch loop, with a sensor's goal as its stopping condition. Nothing here changes a job."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from datetime import timedelta
+
+import anyio
+
+from airflow_sky.errors import SkyNotFoundError, SkyVersionError
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.logs.reader import LogReader
+from airflow_sky.jobs.model import FAILED, SUCCEEDED, JobState
+from airflow_sky.jobs.polling.schedule import FixedSchedule, schedule_of
+from airflow_sky.jobs.pools import PoolCheck
+from airflow_sky.jobs.sensing.condition import MISSED, SensorCondition, SensorResult
+from airflow_sky.jobs.sensing.selection import JobSelection
+from airflow_sky.jobs.watch.loop import WatchOptions, watch
+
+
+def sense(backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> JobCheck | PoolCheck:
+    if condition.min_workers is None:
+        return JobCheck(backend, selection, condition)
+    assert isinstance(backend, ManagedBackend)
+    return PoolCheck(backend, str(selection.pool), condition.min_workers)
+
+
+class JobCheck:
+    def __init__(self, backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> None:
+        condition.check(backend.managed)
+        self._backend, self._selection, self._condition = backend, selection, condition
+        self._matched: list[int] | None = None
+        self._read: dict[int, tuple[int, ...] | None] = {}
+        self._verdict: SensorResult | None = None
+
+    async def wait(self, interval: float, timeout: float, *, once: bool = False) -> SensorResult | None:
+        """None if there is no verdict in ``timeout`` seconds, or with ``once`` after the first look that succeeds."""
+        options = WatchOptions(poll_interval=interval, outage_timeout=float("inf"), owns_the_job=False)
+        schedule = FixedSchedule(interval) if once else schedule_of(self._backend, self._selection.job_ids, interval)
+        with anyio.move_on_after(timeout):
+            try:
+                await watch(
+                    self._look, lambda jobs: once or self._verdict is not None, options, self._backend.log, schedule
+                )
+            except SkyNotFoundError as error:
+                return SensorResult(MISSED, str(error))
+        return self._verdict
+
+    async def _look(self) -> list[JobState]:
+        jobs = await self._selection.current(self._backend)
+        if self._selection.job_ids is None and self._matched != [job.job_id for job in jobs]:
+            self._matched = [job.job_id for job in jobs]
+            self._announce(jobs)
+        settled = [await self._with_codes(job) for job in jobs if job.settled]
+        if jobs and (verdict := self._condition.verdict(jobs, settled)):
+            telling = min([*settled, *jobs], key=lambda job: job.status == SUCCEEDED)
+            self._verdict = replace(verdict, job=telling.to_record())
+        return jobs
+
+    def _announce(self, jobs: list[JobState]) -> None:
+        if not jobs:
+            recent = "" if self._selection.submitted_after is None else " since submitted_after"
+            self._backend.log.info("There is no job named %s on %s%s yet.", self._selection.name, self._backend, recent)
+            return
+        created = jobs[0].created_at
+        age = f"submitted {timedelta(seconds=max(0, round(time.time() - created)))} ago" if created else "not yet dated"
+        self._backend.log.info("The newest job of that name is %s, %s.", jobs[0], age)
+
+    async def _with_codes(self, job: JobState) -> JobState:
+        """Where the job table has no exit codes, SkyPilot's last line in the job's log has."""
+        if self._condition.statuses is not None or job.status != FAILED or job.exit_codes:
+            return job
+        if job.job_id not in self._read:
+            try:
+                self._read[job.job_id] = await LogReader(self._backend, None).read_exit_codes(job)
+            except SkyVersionError:  # a controller's skylet serves no logs
+                self._read[job.job_id] = None
+        return job.with_exit_codes(self._read[job.job_id])

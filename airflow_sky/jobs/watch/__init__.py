@@ -1,0 +1,1 @@
+"""Waits until a job has ended, and works out its outcome."""

@@ -1,0 +1,237 @@
+"""The one watch loop. Blocking tasks, triggers and sensors all run this."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import anyio
+
+from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log
+from airflow_sky.errors import (
+    SkyError,
+    SkyNotFoundError,
+    SkyProtocolError,
+    SkyRequestError,
+    SkyTimeoutError,
+    SkyUnavailableError,
+)
+from airflow_sky.jobs.backends.base import JobBackend, JobHandle
+from airflow_sky.jobs.backends.cluster import LostNode
+from airflow_sky.jobs.cancel import cancel_handle
+from airflow_sky.jobs.logs.cursor import LogCursor
+from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT
+from airflow_sky.jobs.logs.reader import LogLimits, LogReader, Look
+from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, JobState
+from airflow_sky.jobs.polling.schedule import PollSchedule, schedule_of
+from airflow_sky.jobs.watch.anomalies import AnomalyCheck
+from airflow_sky.jobs.watch.outcome import Outcome, judge
+
+T = TypeVar("T")
+
+_CANCEL_WAIT = 120.0
+_LOG_WAIT = 60.0
+_PASSING = (SkyUnavailableError, SkyRequestError, SkyProtocolError)
+
+
+@dataclass(frozen=True)
+class WatchOptions:
+    """How to wait. It is stored in triggers, so fields are only ever added. Times are seconds since the epoch."""
+
+    poll_interval: float
+    outage_timeout: float
+    logs: str = "off"  # or "live" or "final"
+    start_timeout: float | None = None
+    execution_timeout: float | None = None
+    deadline: float | None = None  # when the execution timeout runs out
+    rationed: bool = False  # whether a live log waits its turn in a triggerer
+    retry_timeout: float = DEFAULT_RETRY_TIMEOUT  # for which an ended job's log is read again
+    log_limit: int = DEFAULT_LIMIT
+    owns_the_job: bool = True  # then to give up may cost the job, so every failure to see it is an outage
+
+
+async def watch(
+    look: Look, until: Callable[[list[JobState]], bool], options: WatchOptions, log: Log, schedule: PollSchedule
+) -> list[JobState]:
+    """Look at jobs until they meet a condition, and tell the log how they get on."""
+    seen: dict[int, JobState] = {}
+    while True:
+        await schedule(bool(seen) and all(job.ended for job in seen.values()))
+        jobs = await retry_through_outage(look, options, log, schedule)
+        for job in jobs:
+            _report(seen.get(job.job_id), job, log)
+            seen[job.job_id] = job
+        if until(jobs):
+            return jobs
+
+
+async def retry_through_outage(
+    look: Callable[[], Awaitable[T]], options: WatchOptions, log: Log, schedule: PollSchedule, may_be_slow: bool = False
+) -> T:
+    """Make one look, repeated through an outage. The job goes on whether we can see it or not.
+
+    If the look ``may_be_slow``, only failures that follow each other closely count as an outage.
+    """
+    problem, give_up_at = "the server did not answer", anyio.current_time() + options.outage_timeout
+    with anyio.move_on_after(None if may_be_slow else options.outage_timeout):
+        while anyio.current_time() < give_up_at:
+            began = anyio.current_time()
+            try:
+                return await look()
+            except (LostNode, SkyNotFoundError, SkyTimeoutError):
+                raise
+            except Exception as error:
+                if not (options.owns_the_job or isinstance(error, _PASSING)):
+                    raise
+                problem = describe_error(error)
+                log.warning("The job's status is not available, and the job is left as it is. %s", problem)
+            give_up_at += max(0.0, anyio.current_time() - began - 2 * options.retry_timeout)
+            await schedule(False)
+    raise SkyUnavailableError(
+        f"The job's status has been unavailable for {options.outage_timeout:g} s ([skypilot] outage_timeout): {problem}"
+    )
+
+
+def describe_error(error: BaseException) -> str:
+    """Say what went wrong. Only our own errors are known to quote no secret, so any other gives its kind and place."""
+    if isinstance(error, SkyError):
+        return str(error)
+    cause = error.__cause__ or error
+    places = [
+        f" in {frame.name} ({frame.filename}:{frame.lineno})" for frame in traceback.extract_tb(cause.__traceback__)
+    ]
+    return f"{type(cause).__name__}{''.join(places[-1:])}."
+
+
+async def watch_to_completion(
+    backend: JobBackend, handle: JobHandle, options: WatchOptions, cursor: LogCursor, limits: LogLimits | None = None
+) -> Outcome:
+    """Watch a try's jobs to their end, with their output, and cancel them if they run out of time."""
+    reader = LogReader(backend, None if options.logs == "off" else cursor, limits, options.log_limit)
+    try:
+        jobs, late = await _wait_for_end(backend, handle, options, reader), None
+    except SkyTimeoutError as error:
+        jobs, late = await _stop(backend, handle, error)
+    explanation: list[str] = []
+    patience = _LOG_WAIT if late else options.retry_timeout
+    if options.logs != "off":
+        for job in jobs:
+            if job.ended:
+                await reader.finish(job, patience)
+        explanation = await _explanation(backend, jobs)
+    else:
+        await _read_exit_codes(jobs, reader, patience)
+    return judge(jobs, reader, explanation, late)
+
+
+async def _wait_for_end(
+    backend: JobBackend, handle: JobHandle, options: WatchOptions, reader: LogReader
+) -> list[JobState]:
+    ended_at: float | None = None
+    anomalies = AnomalyCheck(backend, handle)
+
+    async def look() -> list[JobState]:
+        jobs = await handle.look(backend)
+        reader.update(jobs[0])
+        return jobs
+
+    async def look_closely() -> list[JobState]:
+        jobs = await look()
+        await anomalies.check(jobs)
+        return jobs
+
+    def over(jobs: list[JobState]) -> bool:
+        nonlocal ended_at
+        if all(job.ended for job in jobs):
+            limit.deadline = float("inf")
+            ended_at = ended_at or anyio.current_time()
+            return not any(job.cleaning_up for job in jobs) or anyio.current_time() - ended_at > CLEAN_UP_WAIT
+        waited = time.time() - handle.launched_at
+        stuck = [job for job in jobs if not job.started and not job.ended]
+        if stuck and options.start_timeout is not None and waited > options.start_timeout:
+            stage = stuck[0].deciding
+            raise SkyTimeoutError(
+                f"Job {stuck[0]} did not start within start_timeout ({options.start_timeout:g} s). "
+                f"It was {stage.status}{f' ({stage.reason})' if stage.reason else ''}."
+            )
+        return False
+
+    async with background_task(reader.follow(look, options.rationed) if options.logs == "live" else None, backend.log):
+        with anyio.move_on_after(None if options.deadline is None else options.deadline - time.time()) as limit:
+            schedule = schedule_of(backend, handle.job_ids, options.poll_interval)
+            return await watch(look_closely, over, options, backend.log, schedule)
+    raise execution_timeout(handle, options.execution_timeout)
+
+
+def execution_timeout(handle: JobHandle, seconds: float | None) -> SkyTimeoutError:
+    return SkyTimeoutError(
+        f"Job {handle.job_ids[0]} ({handle.name}) did not end within the task's execution_timeout ({seconds:g} s)."
+    )
+
+
+async def _stop(backend: JobBackend, handle: JobHandle, timeout: SkyTimeoutError) -> tuple[list[JobState], str | None]:
+    """Cancel jobs that ran out of time. Ones that turn out to have ended first keep their own result."""
+    problem = "the server did not answer"
+    with anyio.move_on_after(2 * _CANCEL_WAIT):
+        try:
+            jobs = await handle.look(backend)
+            if all(job.ended for job in jobs):
+                return jobs, None
+            await cancel_handle(backend, handle, "the task has given up on it", _CANCEL_WAIT, checked=False)
+            return await handle.look(backend), f"{timeout} It has been cancelled."
+        except SkyError as error:
+            problem = str(error)
+    raise SkyTimeoutError(f"{timeout} Its cancel could not be confirmed: {problem}")
+
+
+async def _read_exit_codes(jobs: list[JobState], reader: LogReader, patience: float) -> None:
+    """Where the job table has no exit codes, only the log can tell a failure from a skip."""
+    for job in jobs:
+        if job.status == FAILED and not job.exit_codes:
+            await reader.finish(job, patience)
+
+
+async def _explanation(backend: JobBackend, jobs: list[JobState]) -> list[str]:
+    """For a job that failed outside its own code, the controller's log has what its output cannot."""
+    for job in jobs:
+        if job.status.startswith("FAILED_") and job.status != "FAILED_SETUP":
+            with anyio.move_on_after(_LOG_WAIT):
+                try:
+                    return await backend.controller_log(job)
+                except SkyError as error:
+                    backend.log.warning("The controller's log of job %s could not be read: %s", job, error)
+    return []
+
+
+def _report(before: JobState | None, job: JobState, log: Log) -> None:
+    stage = job.deciding
+    if before is None and (job.user or job.pool):
+        places = {"user": job.user, "workspace": job.workspace, "pool": job.pool}
+        log.info("Job %s has %s.", job, ", ".join(f"{key} {value}" for key, value in places.items() if value))
+    if job.recoveries > (before.recoveries if before else 0):
+        log.info("Job %s has recovered from a preemption or a restart (recovery %d).", job, job.recoveries)
+    was = before.deciding if before else None
+    if was is None or (was.index, was.status, was.reason) != (stage.index, stage.status, stage.reason):
+        where = f" in stage {stage.name}" if len(job.stages) > 1 and stage.status != "SUCCEEDED" else ""
+        log.info("Job %s is %s%s%s", job, stage.status, where, f": {stage.reason}" if stage.reason else ".")
+
+
+@contextlib.asynccontextmanager
+async def background_task(work: Coroutine[Any, Any, None] | None, log: Log) -> AsyncIterator[None]:
+    """Run ``work`` for as long as the block does. Its failure is logged, and is not the block's."""
+    if work is None:
+        yield
+        return
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task], timeout=5)
+        if task.done() and not task.cancelled() and task.exception():
+            log.warning("Work beside the watch stopped early: %r", task.exception())

@@ -1,0 +1,135 @@
+"""Everything that the pages read from Airflow's database.
+
+Which connections a DAG uses is read from its rendered fields. XCom would not do: Airflow's API lets users write it.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import astuple, dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from airflow.models.log import Log
+from airflow.models.renderedtifields import RenderedTaskInstanceFields as Rendered
+from airflow.models.taskinstance import TaskInstance
+from airflow.models.xcom import XComModel
+from airflow.utils.session import create_session
+from sqlalchemy import JSON, Text, cast, select, type_coerce
+
+from airflow_sky.compat import TaskKey
+from airflow_sky.errors import SkyError
+from airflow_sky.hooks import SkyHook
+from airflow_sky.hooks._connection import extras, find_connection, text
+from airflow_sky.hooks._connector import BackendRef
+from airflow_sky.runtime.record import RECORD_KEY, as_dict
+
+_WHERE = ("sky_conn_id", "user_id", "user_name", "workspace", "sky_pool")
+_RUNS_AT_ONCE = 500
+_CONNECTION_AGE = 60.0
+
+
+class Source(NamedTuple):
+    """An API server that a DAG uses, and a pool that it names there."""
+
+    dag_id: str
+    target: BackendRef
+    pool: str | None
+
+
+@dataclass(frozen=True)
+class Task:
+    key: TaskKey
+    operator: str
+    state: str | None
+    try_number: int
+    rendered: dict[str, Any]  # empty before its first try, and once Airflow has pruned it
+    record: dict[str, Any]
+
+
+def place(conn_id: Any, who: Mapping[str, Any], cluster: Any = None, managed: Any = False) -> BackendRef:
+    """One value for all the tasks that see the same job table, so that they share its status call.
+
+    The task's user matters only in a workspace, which may be private to them.
+    """
+    user_id, user_name, workspace = (text(who.get(name)) for name in ("user_id", "user_name", "workspace"))
+    if not ((user_id or user_name) and (workspace or _connection(str(conn_id)).workspace)):
+        user_id = user_name = workspace = None
+    return BackendRef(str(conn_id), user_id, user_name, workspace, None, text(cluster), managed is True)
+
+
+class _Connection(NamedTuple):
+    is_skylet: bool = False
+    workspace: str | None = None
+
+
+def _connection(conn_id: str) -> _Connection:
+    return _read_connection(conn_id, time.monotonic() // _CONNECTION_AGE)
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_connection(conn_id: str, period: float) -> _Connection:
+    try:
+        found = find_connection(SkyHook, conn_id, "skypilot")
+        return _Connection(found.conn_type == "skylet", text(extras(found).get("workspace")))
+    except SkyError:  # the read that follows says so
+        return _Connection()
+
+
+def label(target: BackendRef) -> str:
+    """How a page names a target. It is looked up among the DAG's own, and never decoded."""
+    return hashlib.sha256(json.dumps(astuple(target)).encode()).hexdigest()[:16]
+
+
+def sources(dag_id: str | None = None) -> list[Source]:
+    fields, as_text = type_coerce(Rendered.rendered_fields, JSON), cast(Rendered.rendered_fields, Text)
+    query = select(Rendered.dag_id, *(fields[name].as_string() for name in _WHERE)).distinct()
+    # PostgreSQL fails the whole query on a document that holds a NUL.
+    query = query.where(as_text.contains('"sky_conn_id"'), ~as_text.contains("\\u0000", autoescape=True))
+    with create_session() as session:
+        rows = session.execute(query if dag_id is None else query.where(Rendered.dag_id == dag_id)).all()
+    named = [(row[0], dict(zip(_WHERE, row[1:], strict=True))) for row in rows if row[1]]
+    named = [(dag, it) for dag, it in named if not _connection(it["sky_conn_id"]).is_skylet]
+    return list({Source(dag, place(it["sky_conn_id"], it), text(it["sky_pool"])) for dag, it in named})
+
+
+def task(key: TaskKey) -> Task | None:
+    columns = TaskInstance.custom_operator_name, TaskInstance.operator, TaskInstance.state, TaskInstance.try_number
+    with create_session() as session:
+        tries = select(*columns).filter_by(**key._asdict()).order_by(TaskInstance.try_number.desc())
+        found = session.execute(tries).first()
+        rendered = session.scalar(select(Rendered.rendered_fields).filter_by(**key._asdict()))
+    return found and Task(key, found[0] or found[1] or "", found[2], found[3], as_dict(rendered), record(key))
+
+
+def record(key: TaskKey) -> dict[str, Any]:
+    return as_dict(xcom(key, RECORD_KEY))
+
+
+def xcom(key: TaskKey, name: str) -> Any:
+    """The value as it is stored. Deserializing it would run code that a task has chosen."""
+    with create_session() as session:
+        return session.scalar(select(XComModel.value).filter_by(key=name, **key._asdict()))
+
+
+def task_states(runs: Collection[tuple[str, str]]) -> dict[TaskKey, tuple[str, datetime | None]]:
+    """The state and the end of each task instance in these runs, which are pairs of a DAG's and a run's id."""
+    ti, found, wanted = TaskInstance, {}, sorted(runs)
+    with create_session() as session:
+        for start in range(0, len(wanted), _RUNS_AT_ONCE):
+            dag_ids, run_ids = map(set, zip(*wanted[start : start + _RUNS_AT_ONCE], strict=True))
+            query = select(ti.dag_id, ti.run_id, ti.task_id, ti.map_index, ti.state, ti.end_date)
+            query = query.where(ti.dag_id.in_(dag_ids), ti.run_id.in_(run_ids))
+            for row in session.execute(query.order_by(ti.try_number)):
+                found[TaskKey(*row[:4])] = row[4] or "none", row[5]
+    return found
+
+
+def audit_cancel(user: str, key: TaskKey, job_id: int, name: str) -> None:
+    extra = json.dumps({"job_id": job_id, "name": name})
+    with create_session() as session:
+        session.add(Log("skypilot_cancel", owner=user, extra=extra, **key._asdict()))
