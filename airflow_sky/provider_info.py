@@ -17,6 +17,10 @@ def _option(
     return {"type": kind, "default": default, "description": description, "example": example, "version_added": since}
 
 
+def _modules(package: str, *names: str) -> list[dict[str, Any]]:
+    return [{"integration-name": "SkyPilot", "python-modules": [f"airflow_sky.{package}.{name}" for name in names]}]
+
+
 SKYPILOT_CONNECTION: dict[str, Any] = {
     "connection-type": "skypilot",
     "hook-class-name": "airflow_sky.hooks.SkyHook",
@@ -65,10 +69,12 @@ SETTINGS = {
         "production",
     ),
     "retry_timeout": _option("float", "600", "Seconds for which one call to SkyPilot is retried."),
-    "outage_timeout": _option("float", "3600", "Seconds for which a waiting task bears with not seeing its job."),
-    "live_logs": _option("integer", "8", "Logs that one triggerer follows at once. Each holds 140 MB on the server."),
-    "launches_in_flight": _option("integer", "4", "A launch waits while the server is working on this many of ours."),
-    "max_log_mb": _option("integer", "100", "Of a longer log, a try copies this much and the end.", since="0.2.0"),
+    "outage_timeout": _option("float", "3600", "Seconds for which a task waits while it cannot see its job."),
+    "live_logs": _option("integer", "8", "How many logs a triggerer follows. Each holds 140 MB on the server."),
+    "launches_in_flight": _option("integer", "4", "A launch waits while this many of this provider's are running."),
+    "max_log_mb": _option(
+        "integer", "100", "A try copies this many MB of a job's log, and its last lines.", since="0.2.0"
+    ),
     "cancel_leftovers": _option(
         "boolean",
         "True",
@@ -84,8 +90,13 @@ def get_provider_info() -> dict[str, Any]:
         "name": "SkyPilot",
         "description": "Run SkyPilot jobs from Apache Airflow.",
         "versions": [__version__],
+        "integrations": [{"integration-name": "SkyPilot", "external-doc-url": "https://docs.skypilot.co/"}],
+        "operators": _modules("operators", "cancel", "cluster", "job", "pool", "reap", "skylet"),
+        "sensors": _modules("sensors", "job", "pool"),
+        "hooks": _modules("hooks", "api_server", "skylet"),
+        "triggers": _modules("triggers", "event"),
         "connection-types": [SKYPILOT_CONNECTION, SKYLET_CONNECTION],
         "extra-links": ["airflow_sky.operators._link.SkyJobLink"],
-        "task-decorators": [{"name": "sky", "class-name": "airflow_sky.decorators._sky.sky_task"}],
+        "task-decorators": [{"name": "sky", "class-name": "airflow_sky.decorators._operator.sky_task"}],
         "config": {"skypilot": {"description": "Settings of the airflow-sky provider.", "options": SETTINGS}},
     }

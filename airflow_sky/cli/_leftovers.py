@@ -20,25 +20,23 @@ async def _stop_leftovers(address: list[str | int], log: Stderr) -> None:
     from airflow_sky.client.masking import HideAll
     from airflow_sky.compat import TaskKey
     from airflow_sky.compat.state import Database
-    from airflow_sky.hooks._connector import BackendRef
-    from airflow_sky.jobs.backends.cluster import ClusterBackend, is_its_own
+    from airflow_sky.hooks._connector import Connector
     from airflow_sky.jobs.launch.launcher import Launcher
     from airflow_sky.jobs.launch.stop import stop
     from airflow_sky.jobs.orphans import ENDED_STATES
-    from airflow_sky.jobs.owner import Owner
     from airflow_sky.runtime import settings
-    from airflow_sky.triggers._handover import restore
-    from airflow_sky.ui import database
+    from airflow_sky.runtime.record import read_record_in_database
 
     task = TaskKey._make(address)
-    record = database.record(task)  # before the state: the other order could take the record of a try after a clear
-    if (state := Database().task_state(task)) not in ENDED_STATES or "owner" not in record:
+    # The record is read before the state. The other order could take the record of a try after a clear.
+    record = read_record_in_database(task)
+    if (state := Database().task_state(task)) not in ENDED_STATES or not (record and record.owner and record.backend):
         return
-    owner = replace(restore(Owner, record["owner"]), deployment=settings.deployment(), **task._asdict())
-    backend, patience = restore(BackendRef, record["target"]).open(log, HideAll(), True), settings.retry_timeout()
+    owner = replace(record.owner, deployment=settings.deployment(), **task._asdict())
+    backend, patience = Connector(record.backend).open(log, HideAll(), True), settings.retry_timeout()
     log.info("Looking for SkyPilot jobs that %s.%s has left in run %s.", task.dag_id, task.task_id, task.run_id)
     try:
-        down = isinstance(backend, ClusterBackend) and is_its_own(await backend.client.cluster(backend.cluster), owner)
+        down = await backend.belongs_to(owner)
         await stop(
             backend, None, Launcher(backend, owner, patience), f"its task is {state}", patience, keep_cluster=not down
         )
@@ -47,7 +45,7 @@ async def _stop_leftovers(address: list[str | int], log: Stderr) -> None:
 
 
 async def _stop_all(addresses: list[list[str | int]]) -> None:
-    from airflow_sky.runtime.outage import reason
+    from airflow_sky.client.retry import describe_error
 
     room, log = asyncio.Semaphore(_AT_ONCE), Stderr()
 
@@ -57,7 +55,7 @@ async def _stop_all(addresses: list[list[str | int]]) -> None:
                 with anyio.fail_after(_TIME_FOR_EACH):
                     await _stop_leftovers(address, log)
             except Exception as error:
-                log.warning("The SkyPilot job of task %s is left to the reaper. %s", address, reason(error))
+                log.warning("The SkyPilot job of task %s is left to the reaper. %s", address, describe_error(error))
 
     await asyncio.gather(*map(stop_one, addresses))
 

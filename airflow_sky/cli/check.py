@@ -27,14 +27,15 @@ def _check(conn_id: str, report: Callable[[str, str], None]) -> None:
     from airflow_sky.cli._diagnose import diagnose
     from airflow_sky.errors import SkyError
     from airflow_sky.hooks import SkyHook, SkyletHook
-    from airflow_sky.hooks._connection import extras, find_connection, text
+    from airflow_sky.hooks._connection import extras, find_connection
     from airflow_sky.runtime import settings
+    from airflow_sky.runtime.arguments import text
 
     try:
         connection = find_connection(SkyHook, conn_id, "skypilot")
         skylet_id = conn_id if connection.conn_type == "skylet" else text(extras(connection).get("controller_conn_id"))
         if connection.conn_type != "skylet":
-            SkyHook(conn_id)._run(lambda client: diagnose(client, report))
+            SkyHook(conn_id).run_with_client(lambda client: diagnose(client, report))
         if skylet_id:
             works, message = SkyletHook(skylet_id).test_connection()
             report("Skylet" if works else "Fix", message)

@@ -24,9 +24,10 @@ def _run(args: argparse.Namespace) -> int:
     with with_airflow():
         from airflow_sky.compat.state import Database
         from airflow_sky.execution.reaper import reap
-        from airflow_sky.hooks._connector import BackendRef
+        from airflow_sky.hooks._connector import Connector
+        from airflow_sky.jobs.backends.base import BackendRef
 
-        found = reap(BackendRef(args.conn_id, conn_type=None), args.cancel, Database(), Stderr())
+        found = reap(Connector(BackendRef(args.conn_id, conn_type=None)), args.cancel, Database(), Stderr())
     if args.json:
         print(json.dumps(found))
     return 0

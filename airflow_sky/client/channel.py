@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from airflow_sky.client.tunnel import Tunnel
 
 M = TypeVar("M", bound=Message)
+S = TypeVar("S", bound="Channel")
 
 _DEADLINE = 60.0
 _Code = grpc.StatusCode
@@ -42,13 +43,17 @@ class Channel:
         reread: Callable[[], Awaitable[tuple[str, Tunnel | None]]] | None = None,
     ) -> None:
         self.address, self.log, self.mask, self.retry_timeout = address, log, mask or Masker(), retry_timeout
-        self._tunnel = tunnel
+        self._tunnel, self._reread = tunnel, reread
         self._channel: grpc.Channel | None = None
         self._renewal, self._has_failed, self._has_worked = Renewal((address, tunnel), reread), False, False
 
     def expect_access(self) -> None:
         """Take a refusal of the SSH credentials for an outage, as they have launched a job."""
         self._has_worked = True
+
+    def with_log(self: S, log: Log, mask: Masker) -> S:
+        """Return a new client for the same skylet, to use instead of this one, with another log."""
+        return type(self)(self.address, log, mask, self.retry_timeout, self._tunnel, self._reread)
 
     def __str__(self) -> str:
         return f"the skylet at {self.address}" + (f" (through {self._tunnel})" if self._tunnel else "")

@@ -40,12 +40,24 @@ class ControllerUnreachable(RequestLost):
     """The request has failed because the jobs controller, which may have live jobs and pools, did not answer."""
 
 
-class ClusterStopped(SkyRequestError):
+class NoSuchCluster(SkyRequestError):
+    """The server knows no cluster of that name."""
+
+
+class ClusterNotUp(SkyRequestError):
+    """A cluster, or the jobs controller, is not UP. That alone does not say whether anything runs there."""
+
+
+class ClusterStopped(ClusterNotUp):
     """The cluster is STOPPED, so nothing runs there."""
 
 
-class ControllerIdle(SkyRequestError):
+class ControllerIdle(ClusterNotUp):
     """The jobs controller is stopped, or has never been up. So no job is live, though ended ones may be on its disk."""
+
+
+_NOT_UP = "ClusterNotUpError"
+_FAILURES: dict[str, type[SkyRequestError]] = {_NOT_UP: ClusterNotUp, "ClusterDoesNotExist": NoSuchCluster}
 
 
 def json_of(response: httpx.Response) -> Any:
@@ -141,7 +153,7 @@ def request_result(response: httpx.Response, what: str, mask: Masker) -> Any:
 def _request_error(error: dict[str, Any], what: str, mask: Masker) -> SkyError:
     kind, said = str(error.get("type", "")), plain(str(error.get("message", "no reason given")))
     message = mask(said).strip()
-    if kind == "ClusterNotUpError" and said.startswith("Failed to connect to jobs controller"):
+    if kind == _NOT_UP and said.startswith("Failed to connect to jobs controller"):
         return ControllerUnreachable("the API server cannot reach the jobs controller")
     if kind in ("RequestInterruptedError", "ConcurrentWorkerExhaustedError"):
         return RequestLost(one_line(message))
@@ -149,7 +161,7 @@ def _request_error(error: dict[str, Any], what: str, mask: Masker) -> SkyError:
         return SkyConfigError(f"SkyPilot could not {what}: {message}")
     if kind == "PermissionDeniedError":
         return SkyAuthError(f"SkyPilot does not allow this user to {what}: {message}")
-    failure = ClusterStopped if kind == "ClusterNotUpError" and "STOPPED" in said else SkyRequestError
+    failure = ClusterStopped if kind == _NOT_UP and "STOPPED" in said else _FAILURES.get(kind, SkyRequestError)
     return failure(f"SkyPilot could not {what}: {message} ({kind})", kind)
 
 

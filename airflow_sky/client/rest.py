@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from airflow_sky.client.label import Label
-from airflow_sky.client.replies import ClusterStopped, ControllerIdle, RequestLost
+from airflow_sky.client.replies import ClusterNotUp, ClusterStopped, ControllerIdle, NoSuchCluster, RequestLost
 from airflow_sky.client.retry import OutcomeUnknown, Refused
 from airflow_sky.client.transport import QUEUED, Transport
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyProtocolError, SkyRequestError
@@ -26,7 +26,6 @@ CLUSTER_LAUNCH, CLUSTER_START, CLUSTER_DOWN = "sky.launch", "sky.start", "sky.do
 _JOB_CANCEL, _CLUSTER_CANCEL = "sky.jobs.cancel", "sky.cancel"
 _LATEST_REQUESTS = 1000
 
-NOT_UP, NO_CLUSTER = "ClusterNotUpError", "ClusterDoesNotExist"
 _JOBS_CONTROLLER, _SERVE_CONTROLLER = "sky-jobs-controller-", "sky-serve-controller-"
 _BLOCK = 1 << 20
 _IS_DOWN = object()
@@ -148,8 +147,8 @@ class RestClient(Transport):
                     async for chunk in chunks:
                         yield chunk
                 return
-            except SkyRequestError as error:
-                if error.kind != NOT_UP or woken:
+            except ClusterNotUp:
+                if woken:
                     raise
             await self._wake_controller()
 
@@ -213,10 +212,8 @@ class RestClient(Transport):
         body = {"cluster_name": cluster, "all_users": all_users}
         try:
             return list(await self.call("/queue", body, f"read the jobs of cluster {cluster}") or [])
-        except SkyRequestError as error:
-            if _has_no_jobs(error):
-                return []
-            raise
+        except (NoSuchCluster, ClusterStopped):
+            return []
 
     async def submit_cluster_launch(self, task: str, label: Label, cluster: str, blob_id: str | None) -> str:
         body = {"task": task, "cluster_name": cluster, "entrypoint_command": str(label), "file_mounts_blob_id": blob_id}
@@ -237,10 +234,8 @@ class RestClient(Transport):
 
         try:
             await self.retry(attempt, what)
-        except SkyRequestError as error:
-            if error.kind == NO_CLUSTER:
-                return False
-            raise
+        except NoSuchCluster:
+            return False
         return True
 
     async def cluster(self, name: str, refresh: bool = False) -> Row | None:
@@ -267,11 +262,8 @@ class RestClient(Transport):
     async def cluster_cancel(self, cluster: str, job_ids: Sequence[int]) -> None:
         if not job_ids:  # to the server, none means the latest job
             return
-        try:
+        with contextlib.suppress(NoSuchCluster, ClusterStopped):
             await self.call("/cancel", {"cluster_name": cluster, "job_ids": list(job_ids)}, "cancel the job")
-        except SkyRequestError as error:
-            if not _has_no_jobs(error):
-                raise
 
     def cluster_logs(self, cluster: str, job_id: int, *, follow: bool) -> AsyncGenerator[str, None]:
         body = {"cluster_name": cluster, "job_id": int(job_id), "follow": follow, "tail": 0}
@@ -298,7 +290,7 @@ class RestClient(Transport):
             record = await self.jobs_controller()
             if record and record["status"] != "STOPPED" and record.get("cluster_ever_up"):
                 raise Refused(f"the jobs controller is {record['status']}, and does not answer yet")
-            raise ControllerIdle("The jobs controller is not up. It stops when no job is live, until a launch.", NOT_UP)
+            raise ControllerIdle("The jobs controller is not up. It stops when no job is live, until a launch.")
 
         return await self.retry(attempt, what)
 
@@ -314,10 +306,8 @@ class RestClient(Transport):
     async def _call_if_up(self, path: str, body: Row, what: str) -> Any:
         try:
             return await self.call(path, body, what)
-        except SkyRequestError as error:
-            if error.kind == NOT_UP:
-                return _IS_DOWN
-            raise
+        except ClusterNotUp:
+            return _IS_DOWN
 
     async def _wake_controller(self) -> bool:
         """Restart a jobs controller that is not up, and say whether there is one.
@@ -327,15 +317,13 @@ class RestClient(Transport):
         body = {"refresh": True, "limit": 1, "fields": ["job_id", "status"]}
         try:
             await self.call("/jobs/queue/v2", body, "restart the jobs controller")
-        except SkyRequestError as error:
-            if error.kind == NO_CLUSTER:
-                return False
-            if error.kind == NOT_UP:  # the server drops a viewer's `refresh`
-                raise MayNotWake(
-                    "The jobs controller is not up, and SkyPilot does not let a viewer restart it. Give the "
-                    "connection's user the role `user`, or turn off the controller's autostop."
-                ) from None
-            raise
+        except NoSuchCluster:
+            return False
+        except ClusterNotUp:  # the server ignores a viewer's `refresh`
+            raise MayNotWake(
+                "The jobs controller is not up, and SkyPilot does not let a viewer restart it. Give the "
+                "connection's user the role `user`, or turn off the controller's autostop."
+            ) from None
         return True
 
 
@@ -343,10 +331,6 @@ def _body(request: Row) -> Row:
     """It is null for another user's request."""
     body = json.loads(request.get("request_body") or "null")
     return body if isinstance(body, dict) else {}
-
-
-def _has_no_jobs(error: SkyRequestError) -> bool:
-    return error.kind == NO_CLUSTER or isinstance(error, ClusterStopped)
 
 
 def _pool(record: Row) -> Row:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
 import tenacity
 
-from airflow_sky.errors import SkyUnavailableError
+from airflow_sky.errors import SkyError, SkyUnavailableError
 
 T = TypeVar("T")
 
@@ -30,6 +31,17 @@ class Refused(SkyUnavailableError):
 
 class OutcomeUnknown(SkyUnavailableError):
     """The call failed for now, and may or may not have taken effect."""
+
+
+def describe_error(error: BaseException) -> str:
+    """Describe an error for a log. One that is not ours may quote a secret, so only its class and place are given."""
+    if isinstance(error, SkyError):
+        return str(error)
+    cause = error.__cause__ or error
+    places = [
+        f" in {frame.name} ({frame.filename}:{frame.lineno})" for frame in traceback.extract_tb(cause.__traceback__)
+    ]
+    return f"{type(cause).__name__}{''.join(places[-1:])}."
 
 
 async def retrying(

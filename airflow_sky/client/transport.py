@@ -7,7 +7,6 @@ is active, which only the caller can limit. ``retry_timeout`` counts only the ti
 from __future__ import annotations
 
 import contextlib
-import copy
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -27,7 +26,7 @@ from airflow_sky.client.server import Identity, Server
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyError, SkyProtocolError, SkyVersionError
 
 T = TypeVar("T")
-S = TypeVar("S")
+S = TypeVar("S", bound="Transport")
 
 API_VERSION = 62  # SkyPilot 0.14.1
 OLDEST_API_VERSION, OLDEST_RELEASE = 50, "0.12.3"
@@ -102,7 +101,7 @@ class Transport:
 
     def __init__(
         self,
-        server: Server,
+        server: Server | Link,
         identity: Identity,
         log: Log,
         mask: Masker | None = None,
@@ -111,8 +110,8 @@ class Transport:
         conn_id: str = "",
     ) -> None:
         self.identity, self.log, self.retry_timeout, self.conn_id = identity, log, retry_timeout, conn_id
-        self.mask = (mask or Masker()).including(server.secrets)
-        self.link = Link(server, reread)
+        self.link = server if isinstance(server, Link) else Link(server, reread)
+        self.mask = (mask or Masker()).including(self.server.secrets)
 
     @property
     def server(self) -> Server:
@@ -122,8 +121,9 @@ class Transport:
         """Take a refusal of the credentials for an outage, as they have launched a job."""
         self.link.has_worked = True
 
-    def twin(self: S) -> S:
-        return copy.copy(self)
+    def on_link(self: S, link: Link, log: Log, mask: Masker | None, retry_timeout: float) -> S:
+        """Return a new client for the same user, which sends its calls over an existing link."""
+        return type(self)(link, self.identity, log, mask, retry_timeout, conn_id=self.conn_id)
 
     async def aclose(self) -> None:
         await self.link.aclose()

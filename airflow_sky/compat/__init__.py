@@ -15,6 +15,7 @@ AIRFLOW_3 = AIRFLOW_VERSION >= (3, 0)
 HAS_UI_PLUGINS = AIRFLOW_VERSION >= (3, 1)
 XCOMS_TAKE_NONE = AIRFLOW_VERSION != (3, 0)
 TRIGGERS_HAVE_ON_KILL = AIRFLOW_VERSION >= (3, 3)
+TRIGGER_FAILED = "__fail__"  # the `next_method` of a task whose trigger has crashed or timed out
 
 if TYPE_CHECKING:
     from airflow.sdk import (

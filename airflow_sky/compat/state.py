@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from airflow_sky.compat import AIRFLOW_3, TaskKey, module_since
@@ -23,6 +24,25 @@ def xcom_set(task: TaskKey, key: str, value: Any, *, in_backend: bool = False) -
     """Write an XCom to Airflow's database, where its pages read it. A custom backend keeps each value for ever."""
     plain = module_since((3, 0), "airflow.sdk.bases.xcom", "airflow.models.xcom").BaseXCom
     (_xcom_backend() if in_backend else plain).set(key=key, value=value, **_address(task))
+
+
+def raw_xcom(task: TaskKey, key: str) -> Any:
+    """Read an XCom from the database as it is stored. To deserialize it would run code that a task has chosen."""
+    from airflow.models.xcom import XComModel
+    from airflow.utils.session import create_session
+
+    with create_session() as session:
+        return session.query(XComModel.value).filter_by(key=key, **task._asdict()).limit(1).scalar()
+
+
+def as_dict(stored: Any) -> dict[str, Any]:
+    """Read a value of Airflow's database that should be a dict. Some releases store its JSON as text."""
+    if isinstance(stored, str) and stored.startswith("{"):
+        try:
+            stored = json.loads(stored)
+        except ValueError:
+            return {}
+    return stored if isinstance(stored, dict) else {}
 
 
 def _plain_xcom(task: TaskKey, key: str) -> Any:

@@ -99,4 +99,5 @@ def log_outlives_the_triggerer() -> bool:
 def asset_stores(trigger: Any) -> list[Any]:
     """The state store of each asset that a trigger is watched for. Before Airflow 3.3 there are none."""
     stores = getattr(trigger, "asset_state_store", None)
-    return [] if stores is None else list(stores._by_name.values())  # nothing public says which assets they are
+    # Nothing public says which assets they are.
+    return [] if stores is None else list(stores._by_name.values())  # noqa: SLF001

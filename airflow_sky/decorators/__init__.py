@@ -1,3 +1,9 @@
-"""``@task.sky``. Airflow finds it through the provider, so there is nothing to import from here."""
+"""``@task.sky``, which Airflow adds to its own ``task``.
 
-__all__: list[str] = []
+An editor cannot see what a provider adds there. So this module offers the same ``task`` object, with a declaration of
+``task.sky`` for editors and type checkers: ``from airflow_sky.decorators import task``.
+"""
+
+from airflow_sky.decorators._typed import task
+
+__all__ = ["task"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow_sky.compat import AirflowFailException
 from airflow_sky.execution.conclusion import unread_result
-from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.watch.outcome import LAST_LINES, Outcome
 from airflow_sky.remote.call import FORMAT, RAISED, REFUSED, RETURNED

@@ -1,181 +1,296 @@
-"""One process's share of a job operator's try: launch or resume, wait or defer, and what to do when stopped."""
+"""Takes one try of a job operator from its launch plan to its outcome, on the worker or through triggers."""
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from airflow.triggers.base import BaseTrigger
 
 from airflow_sky.client.masking import HideAll, Masker
-from airflow_sky.compat import AirflowTaskTimeout, TaskDeferred, TaskKey, state
-from airflow_sky.errors import (
-    SkyConfigError,
-    SkyError,
-    SkyNotFoundError,
-    SkyRequestError,
-    SkyTimeoutError,
-    SkyUnavailableError,
-)
-from airflow_sky.execution.conclusion import misses_result, summary
-from airflow_sky.jobs.backends.base import JobBackend, JobHandle
-from airflow_sky.jobs.backends.cluster import LostNode, release
-from airflow_sky.jobs.background import background
-from airflow_sky.jobs.launch.launcher import Launcher, LaunchState, StillLaunching, Superseded
-from airflow_sky.jobs.launch.stop import stop
+from airflow_sky.client.retry import Log
+from airflow_sky.compat import TaskDeferred, TaskKey, state
+from airflow_sky.errors import SkyConfigError, SkyError, SkyNotFoundError, SkyTimeoutError, SkyUnavailableError
+from airflow_sky.execution.conclusion import misses_result
+from airflow_sky.execution.record_keeper import RecordKeeper
+from airflow_sky.execution.session import Session, TaskKilled
+from airflow_sky.hooks._connector import Connector
+from airflow_sky.jobs.backends.base import LostNode
+from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.launch.launcher import Launcher, LaunchState, StillLaunching
 from airflow_sky.jobs.logs.cursor import LogCursor
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
-from airflow_sky.operators._link import LINK_KEY
-from airflow_sky.operators._run import owner_of, waiting_of
 from airflow_sky.runtime import arguments, settings
-from airflow_sky.runtime.cancel_policy import CLEARED, FOR_GOOD, reason_for_a_worker
-from airflow_sky.runtime.outage import await_connection, patience_of, persist, reason
-from airflow_sky.runtime.record import RECORD_KEY, keep_for_the_ui
-from airflow_sky.runtime.secrets import masker_for, secrets_in
-from airflow_sky.triggers._handover import backstop, is_unwatched, raise_any_error, restore, restore_outcome
-from airflow_sky.triggers._job import CURSOR_KEY, JobTrigger
+from airflow_sky.runtime.outage import await_connection, patience_at_start, persist
+from airflow_sky.runtime.record import JOB, Ending, TaskRecord, write_record_for_ui
+from airflow_sky.runtime.secrets import masker_for
+from airflow_sky.runtime.xcom_keys import CURSOR_KEY, LINK_KEY, RECORD_KEY
+from airflow_sky.spec.buckets import buckets
+from airflow_sky.triggers._handover import TriggerResult, trigger_timeout
+from airflow_sky.triggers._job import JobTrigger
 from airflow_sky.triggers._launch import LaunchTrigger
-
-if TYPE_CHECKING:
-    from airflow.triggers.base import BaseTrigger
-
-    from airflow_sky.compat import Context
-    from airflow_sky.hooks._connector import BackendRef
-    from airflow_sky.operators._base import JobOperatorBase, Work
 
 T = TypeVar("T")
 
-_KILL_TIME = 50.0  # a killed task has 60 s on Airflow 2. It has 5 s on Airflow 3, so the cancel goes out first.
+
+@dataclass(frozen=True)
+class JobTask:
+    """All that an operator tells its try. The plan is read late, because a resumed try seldom needs it."""
+
+    connector: Connector
+    owner: Owner
+    read_plan: Callable[[], LaunchPlan]
+    read_options: Callable[[LaunchPlan], WatchOptions]
+    deferrable: bool
+    expects_result: bool
+    on_launch: Callable[[JobHandle], None]
+    is_killed: Callable[[], bool]
+    log: Log
 
 
-class _Stopped(SkyError):
-    """Airflow has told the process to stop."""
+class AttemptResult(NamedTuple):
+    """What a try has launched, and how that ended. There is no outcome if the task did not wait."""
 
-
-@contextmanager
-def _retry_on_any_error() -> Iterator[None]:
-    """Once a job runs, its input was good. A connection that fails now is an outage, and must not cost the job."""
-    try:
-        yield
-    except SkyConfigError as error:
-        raise SkyError(str(error)) from error
-
-
-def _raise_if_given_up(launch: LaunchState, options: WatchOptions, event: Mapping[str, Any] | None) -> None:
-    """Raise why a launch's trigger has ended early, unless it has only failed."""
-    with _retry_on_any_error():
-        raise_any_error(event or {})
-    # The trigger's clock may be ahead of ours, so its word counts too.
-    limits = [it for it in (launch.deadline, options.deadline) if it is not None and (event or it <= time.time())]
-    if limits and min(limits) == launch.deadline:
-        raise launch.timeout()
-    if limits:
-        raise SkyTimeoutError(
-            f"Job {launch.name} was not launched within the task's execution_timeout ({options.execution_timeout:g} s)."
-        )
+    handle: JobHandle
+    url: str | None
+    outcome: Outcome | None
 
 
 class Attempt:
-    def __init__(self, operator: JobOperatorBase, context: Context) -> None:
-        self._operator, self._context, self._log = operator, context, operator.log
-        self._ti: Any = context["ti"]
-        self._task = TaskKey.of(self._ti)
-        self._handle: JobHandle | None = None
-        self._checked = False  # whether this process has seen that the ticket's ids are our jobs
-        self._launcher: Launcher | None = None
-        self._about: dict[str, Any] = {}  # what the record says of the work, which a resumed task does not read again
-        self._is_recorded = False  # whether Airflow has the record as it is now
-        self._may_defer = bool(operator.deferrable)
-        self._patience = patience_of(self._ti)
+    """One process's part of a try. Each of its entry points returns, raises, or defers the task."""
 
-    def start(self) -> Any:
-        with arguments.no_retry_on_bad_input():
-            if self._ti.try_number > 1:  # an earlier try may have left its job for this one
-                self._keep()
-            options, work = self._prepare()
-            return self._launch_and_wait(options, Masker(work.secrets), lambda: self._launch(options))
+    def __init__(self, task: JobTask) -> None:
+        self._task, self._key, self._log = task, TaskKey.of(task.owner), task.log
+        self._read_plan = functools.cache(task.read_plan)
+        self._may_defer = task.deferrable
+        self._about = TaskRecord(JOB, task.connector.ref, task.owner)  # the part of the record that lasts
+        self.records = RecordKeeper(task.owner, task.log)
+        self.session = Session(task.connector, task.owner, self.records, task.log, task.is_killed, task.deferrable)
 
-    def resume(self, event: Mapping[str, Any] | None, error: Any, traceback: list[str] | None) -> Any:
-        # A trigger that crashes or times out hands over nothing, and XCom outlives a deferral.
-        self._patience = settings.outage_timeout()
-        stored = self._operator._record = self._persist(lambda: state.xcom_get(self._task, RECORD_KEY), "read XCom")
-        if not stored:
+    def start(self) -> AttemptResult:
+        """Launch the job, or attach to the job of an earlier try, and wait for it."""
+        owner = self._task.owner
+        patience = patience_at_start(owner.try_number, owner.max_tries)
+        if owner.try_number > 1:  # an earlier try may have left its job for this one
+            self.records.keep(self._about)
+        plan, options = self._prepare(patience)
+        with self.session.connected(Masker(plan.secrets), patience):
+            result = self._wait(self._launch(options), options)
+        return self._record_ending(result)
+
+    def is_deferred(self) -> bool:
+        """Return whether the record shows that the task was deferred by us, and not by a subclass's own code."""
+        record = self._load_record()
+        return bool(record and (record.launch or (record.handle and self._task.owner.waited and not record.ending)))
+
+    def resume(self, payload: Mapping[str, Any] | None, failure: str = "") -> AttemptResult:
+        """Go on after a trigger. One that crashed or timed out has no payload, so the record in XCom is our state."""
+        record = self._load_record()
+        if not (record and record.options):
             raise SkyError(
                 f"The task's XCom {RECORD_KEY} was deleted while it was deferred. A retry finds the job again."
             )
-        self._about, self._is_recorded = {name: stored[name] for name in ("buckets", "secrets", "credentials")}, True
-        if event is None:
-            self._log.warning("The trigger has failed: %s.\n%s", error, "".join(traceback or ()))
-            self._may_defer = False
-        elif is_unwatched(event):
-            self._log.warning("%s", event["message"])
-            event = None
-            self._may_defer = await_connection(self._target, self._patience, self._log, self._check_not_stopped)
-        options = restore(WatchOptions, stored["waiting"])
-        with arguments.no_retry_on_bad_input():
-            if "launch" in stored:
-                return self._resume_launch(restore(LaunchState, stored["launch"]), options, event)
-            return self._resume_job(restore(JobHandle, stored["ticket"]), options, event)
+        self._note_secrets(record, record.buckets)
+        event = self._usable_event(payload, failure)
+        if record.launch:
+            return self._record_ending(self._resume_launch(record.launch, record.options, event))
+        assert record.handle is not None
+        self.session.handle = record.handle
+        if event is None or event.again:
+            return self._record_ending(self._watch_again(record.handle, record.options, event))
+        return self._record_ending(self._take_outcome(record.handle, record.options, event))
 
-    def _resume_launch(self, launch: LaunchState, options: WatchOptions, event: Mapping[str, Any] | None) -> Any:
-        def go_on() -> JobHandle:
-            launcher = self._launcher = self._new_launcher(launch)
-            if not (event and event.get("launched")):
+    # Launching
+
+    def _prepare(self, patience: float) -> tuple[LaunchPlan, WatchOptions]:
+        try:
+            plan = persist(self._read_plan, "read the task", patience, self._log, self._check_input)
+            return plan, self._task.read_options(plan)
+        except Exception:
+            if self._task.owner.try_number == 1:
+                raise
+            with self.session.connected(Masker(), patience):  # the session decides about an earlier try's job
+                self.session.new_launcher()
+                raise
+
+    def _launch(self, options: WatchOptions, launcher: Launcher | None = None) -> JobHandle:
+        chosen = launcher or self.session.new_launcher(may_defer=self._may_defer)
+        plan, limit = self._read_plan(), options.start_timeout
+        self._note_secrets(plan, [bucket._asdict() for bucket in buckets(plan.spec)])
+        if limit is not None and not self.session.backend.provisions_in_launch:
+            limit = max(limit, options.retry_timeout)
+        self.records.keep(self._about)
+        return self._launched(self._run_or_defer(lambda: chosen.launch(plan, limit), options), options)
+
+    def _run_or_defer(self, step: Callable[[], Awaitable[T]], options: WatchOptions) -> T:
+        """Run a step of the launch, and defer if SkyPilot takes long over it."""
+        try:
+            return self.session.run(step)
+        except StillLaunching as pending:
+            launch = pending.state
+        self.records.keep(replace(self._about, options=options, launch=launch))
+        self._log.info("SkyPilot is still working on the launch, so the task waits for it in the triggerer.")
+        trigger = LaunchTrigger(owner=self._task.owner.encode(), launch=launch.encode(), **self._for_trigger(options))
+        self._defer(trigger, min(filter(None, (options.deadline, launch.deadline)), default=None))
+
+    def _resume_launch(self, launch: LaunchState, options: WatchOptions, event: TriggerResult | None) -> AttemptResult:
+        with self.session.connected(self._masker_again() or HideAll(), settings.outage_timeout()):
+            launcher = self.session.new_launcher(launch, self._may_defer)
+            if not (event and event.launched):
                 _raise_if_given_up(launch, options, event)
-            handle = self._run_launch(launcher.resume, options)
-            return self._launched(handle, options) if handle else self._launch(options, launcher)
+            handle = self._run_or_defer(launcher.resume, options)
+            return self._wait(self._launched(handle, options) if handle else self._launch(options, launcher), options)
 
-        return self._launch_and_wait(options, self._masker_again() or HideAll(), go_on)
+    def _launched(self, handle: JobHandle, options: WatchOptions) -> JobHandle:
+        backend = self.session.backend
+        self.session.handle, self.session.handle_is_checked = handle, True
+        if url := backend.url(handle.job_ids[0]):
+            self._log.info("The job in SkyPilot's dashboard: %s", url)
+            self.records.try_to_store(lambda: state.xcom_set(self._key, LINK_KEY, url))
+        self.records.keep(replace(self._about, options=options, handle=handle, backend_name=str(backend)))
+        self.records.try_to_store(lambda: self._task.on_launch(handle))
+        return handle
 
-    def _launch_and_wait(self, options: WatchOptions, mask: Masker, launch: Callable[[], JobHandle]) -> Any:
-        with self._guarded(mask):
-            handle = launch()
-            if not self._operator.wait_for_completion:
-                self._cancel_surplus(handle)
-                return self._summary(handle, None)
-            outcome = self._wait(handle, options, {})
-        return self._conclude(outcome)
+    # Watching
 
-    def _resume_job(self, handle: JobHandle, options: WatchOptions, event: Mapping[str, Any] | None) -> Any:
-        self._handle, goes_on = handle, event is None or "again" in event
-        unread = bool(event and event.get("unread")) and options.logs != "off"
-        mask = self._masker_again() if unread or (goes_on and not self._may_defer) else Masker()
-        with self._guarded(mask or Masker()):
-            self._backend.mask = self._backend.mask if mask else HideAll()
-            if event is None or goes_on:
-                outcome = self._wait(handle, options, event["cursor"] if event else self._stored_cursor(options))
-            else:
-                with _retry_on_any_error():
-                    raise_any_error(event)
-                outcome = self._outcome_of(event)
-                if unread:
-                    cursor = event["cursor"] if "cursor" in event else self._stored_cursor(options)
-                    outcome = self._read_the_rest(handle, options, outcome, dict(cursor))
-                self._after_watching(handle, outcome)
-        return self._conclude(outcome)
+    def _wait(self, handle: JobHandle, options: WatchOptions) -> AttemptResult:
+        if self._task.owner.waited:
+            return self._watch(handle, options, {})
+        return self._clean_up(handle, None)
 
-    def _read_the_rest(self, handle: JobHandle, options: WatchOptions, seen: Outcome, cursor: LogCursor) -> Outcome:
+    def _watch(self, handle: JobHandle, options: WatchOptions, cursor: LogCursor) -> AttemptResult:
+        if self._may_defer:
+            self._defer_to_job(handle, options, cursor)
+        if self._task.deferrable:
+            self._log.info("The task waits for job %s on its worker.", handle.job_ids[0])
+        with _retry_on_any_error():
+            outcome = self.session.run(lambda: watch_to_completion(self.session.backend, handle, options, cursor))
+        return self._clean_up(handle, outcome)
+
+    def _watch_again(self, handle: JobHandle, options: WatchOptions, event: TriggerResult | None) -> AttemptResult:
+        """Go on watching a job that its trigger has not seen end."""
+        with self._reconnected(shows_log=not self._may_defer):
+            return self._watch(handle, options, self._cursor(options, event))
+
+    def _take_outcome(self, handle: JobHandle, options: WatchOptions, event: TriggerResult) -> AttemptResult:
+        """Take the outcome that a trigger has seen, and read whatever it has left of the job's log."""
+        has_log_left = event.unread and options.logs != "off"
+        with self._reconnected(shows_log=has_log_left):
+            with _retry_on_any_error():
+                event.raise_error()
+            outcome = self._outcome_of(event)
+            if has_log_left:
+                outcome = self._read_rest_of_log(handle, options, outcome, self._cursor(options, event))
+            return self._clean_up(handle, outcome)
+
+    def _outcome_of(self, event: TriggerResult) -> Outcome:
+        assert event.outcome is not None
+        if not (key := event.results_key):
+            return event.outcome
+        texts = self._persist(lambda: state.xcom_get(self._key, key, in_backend=True), "read XCom")
+        results = replace(event.outcome.results, texts=texts) if texts else Results(unread=True, lost=True)
+        return replace(event.outcome, results=results)
+
+    def _read_rest_of_log(self, handle: JobHandle, options: WatchOptions, seen: Outcome, cursor: LogCursor) -> Outcome:
         """Read the log that a trigger has left. The end that it has seen stands, even if the job has since gone."""
         final = replace(options, logs="final", deadline=None)
         try:
-            read = self._run(lambda: watch_to_completion(self._backend, handle, final, cursor))
+            read = self.session.run(lambda: watch_to_completion(self.session.backend, handle, final, cursor))
         except (LostNode, SkyNotFoundError, SkyUnavailableError) as error:
             self._log.warning("The rest of the job's log could not be read. %s", error)
             gone = not isinstance(error, SkyUnavailableError)
             return replace(seen, results=Results(unread=True, lost=seen.results.lost, gone=gone))
         return seen if seen.timed_out else read
 
+    def _clean_up(self, handle: JobHandle, outcome: Outcome | None) -> AttemptResult:
+        """Cancel any second job, and after the job's end take down the task's own cluster."""
+        session = self.session
+        if handle.in_doubt:
+            try:
+                launcher = session.launcher or session.new_launcher()
+                session.run(lambda: launcher.cancel_surplus(handle))
+            except TaskKilled:
+                raise
+            except SkyError as error:  # the job's result stands
+                self._log.warning("Could not check that no second job is running: %s", error)
+        if outcome:
+            unread = misses_result(outcome, self._task.expects_result) and not outcome.results.gone
+            if not (unread and self._task.owner.may_retry):  # the cluster has the log that the retry will read
+                session.run(session.backend.release)
+        return AttemptResult(handle, session.backend.url(handle.job_ids[0]), outcome)
+
+    def _record_ending(self, result: AttemptResult) -> AttemptResult:
+        if result.outcome:
+            ending = Ending(result.outcome.job, result.outcome.message)
+            write_record_for_ui(self._key, replace(self.records.record or self._about, ending=ending), self._log)
+        return result
+
+    # Deferring and resuming
+
+    def _defer_to_job(self, handle: JobHandle, options: WatchOptions, cursor: LogCursor) -> NoReturn:
+        if self._about.secret_references is None and options.logs == "live":
+            self._log.info(
+                "The job's log will come at its end: a trigger cannot mask a secret that is not a reference."
+            )
+        elif options.logs == "live":  # also if it is empty, as Airflow logs an error for an XCom that is missing
+            self.records.try_to_store(lambda: state.xcom_set(self._key, CURSOR_KEY, cursor))
+        self._defer(JobTrigger(ticket=handle.encode(), **self._for_trigger(options)), options.deadline)
+
+    def _defer(self, trigger: BaseTrigger, deadline: float | None) -> NoReturn:
+        if not self.records.is_stored:
+            self._persist(self.records.store, "store an XCom")
+        self.session.check_not_killed()
+        timeout = None if deadline is None else trigger_timeout(deadline)
+        raise TaskDeferred(trigger=trigger, method_name="resume_execution", timeout=timeout)
+
+    def _for_trigger(self, options: WatchOptions) -> dict[str, Any]:
+        secrets = {"secrets": self._about.secret_references, "credentials": self._about.credentials}
+        return {**self._task.connector.trigger_arguments(), "waiting": options.encode(), **secrets}
+
+    def _note_secrets(self, source: LaunchPlan | TaskRecord, mounted: list[dict[str, Any]]) -> None:
+        self._about = replace(
+            self._about, buckets=mounted, secret_references=source.secret_references, credentials=source.credentials
+        )
+
+    def _load_record(self) -> TaskRecord | None:
+        return self.records.record or self._persist(self.records.load, "read XCom")
+
+    def _usable_event(self, payload: Mapping[str, Any] | None, failure: str) -> TriggerResult | None:
+        """Decode a trigger's event. If the trigger could not do its work, decide whether another one may try."""
+        if payload is None:
+            self._log.warning("The trigger has failed: %s", failure)
+            self._may_defer = False
+            return None
+        if not (event := TriggerResult.decode(payload)).lacks_connection:
+            return event
+        self._log.warning("%s", event.message)
+        connect = functools.partial(self._task.connector.open, self._log, Masker())
+        # If the worker too has to wait for the connection, the trouble was not the triggerer's alone.
+        self._may_defer = await_connection(connect, settings.outage_timeout(), self._log, self.session.check_not_killed)
+        return None
+
+    @contextmanager
+    def _reconnected(self, shows_log: bool) -> Iterator[None]:
+        mask = self._masker_again() if shows_log else Masker()
+        with self.session.connected(mask or Masker(), settings.outage_timeout()):
+            if mask is None:
+                self.session.backend.mask = HideAll()
+            yield
+
     def _masker_again(self) -> Masker | None:
-        """The spec is read again only if need be, so that a file that has since gone cannot fail a finished job."""
-        references, credentials = self._about["secrets"], self._about["credentials"]
+        """Read the job's secrets again, from their references if they have any: the task file may since have gone."""
+        references, credentials = self._about.secret_references, self._about.credentials
 
         def read() -> Masker:
-            return Masker(self._work.secrets) if references is None else masker_for(references, credentials)
+            return Masker(self._read_plan().secrets) if references is None else masker_for(references, credentials)
 
         try:
             return persist(read, "read the job's secrets", settings.retry_timeout(), self._log, self._check_input)
@@ -183,240 +298,42 @@ class Attempt:
             self._log.warning("The job's log is not shown, as its secrets cannot be read to mask it: %s", problem)
             return None
 
-    def _stored_cursor(self, options: WatchOptions) -> LogCursor:
+    def _cursor(self, options: WatchOptions, event: TriggerResult | None) -> LogCursor:
+        if event and event.cursor is not None:
+            return event.cursor
         with suppress(Exception):  # the worst that follows is that lines repeat
-            if options.logs == "live" and self._about["secrets"] is not None:
-                return dict(state.xcom_get(self._task, CURSOR_KEY) or {})
+            if options.logs == "live" and self._about.secret_references is not None:
+                return dict(state.xcom_get(self._key, CURSOR_KEY) or {})
         return {}
 
-    def _outcome_of(self, event: Mapping[str, Any]) -> Outcome:
-        outcome = restore_outcome(event["outcome"])
-        if "results_key" not in event:
-            return outcome
-        texts = self._persist(lambda: state.xcom_get(self._task, event["results_key"], in_backend=True), "read XCom")
-        results = replace(outcome.results, texts=texts) if texts else Results(unread=True, lost=True)
-        return replace(outcome, results=results)
-
-    def _prepare(self) -> tuple[WatchOptions, Work]:
-        def read() -> tuple[WatchOptions, Work]:
-            return waiting_of(self._operator, self._task, lambda: self._work.ranks), self._work
-
-        try:
-            return persist(read, "read the task", self._patience, self._log, self._check_input)
-        except Exception:
-            if self._ti.try_number == 1:
-                raise
-            with self._guarded(Masker()):
-                self._launcher = self._new_launcher()
-                raise
-
-    def _launch(self, options: WatchOptions, launcher: Launcher | None = None) -> JobHandle:
-        self._handle = None
-        chosen = self._launcher = launcher or self._new_launcher()
-        work, limit = self._work, options.start_timeout
-        self._about = {"buckets": work.buckets, "secrets": work.references, "credentials": work.credentials}
-        if limit is not None and not self._target.cluster:  # a managed job's machines come after its launch
-            limit = max(limit, options.retry_timeout)
-        sender = work.sender(self._backend, self._owner)
-        self._keep()
-        return self._launched(self._run_launch(lambda: chosen.launch(sender, limit), options), options)
-
-    def _run_launch(self, step: Callable[[], Awaitable[T]], options: WatchOptions) -> T:
-        """Run a step of the launch, and defer if SkyPilot takes long over it."""
-        try:
-            return self._run(step)
-        except StillLaunching as pending:
-            launch = pending.state
-        self._keep(options=asdict(options), launch=asdict(launch))
-        self._log.info("SkyPilot is still working on the launch, so the task waits for it in the triggerer.")
-        secrets, credentials = self._about["secrets"], self._about["credentials"]
-        trigger = LaunchTrigger(
-            asdict(self._target), asdict(self._owner), asdict(launch), asdict(options), secrets, credentials
-        )
-        self._defer(trigger, min(filter(None, (options.deadline, launch.deadline)), default=None))
-
-    def _launched(self, handle: JobHandle, options: WatchOptions) -> JobHandle:
-        self._handle, self._checked = handle, True
-        if url := self._backend.url(handle.job_ids[0]):
-            self._log.info("The job in SkyPilot's dashboard: %s", url)
-            self._try_to_store(lambda: state.xcom_set(self._task, LINK_KEY, url))
-        self._keep(options=asdict(options), handle=asdict(handle), backend=str(self._backend))
-        self._try_to_store(lambda: self._operator._publish({"job_id": handle.job_ids[0]}, self._context))
-        return handle
-
-    def _keep(self, **progress: Any) -> None:
-        record = {"target": asdict(self._target), "owner": asdict(self._owner), **self._about, **progress}
-        self._operator._record = record
-        if not self._may_retry and self._has_been_replaced():
-            return
-        self._is_recorded = self._try_to_store(lambda: state.xcom_set(self._task, RECORD_KEY, record))
-
-    def _try_to_store(self, store: Callable[[], None]) -> bool:
-        try:
-            store()
-        except Exception as error:
-            self._log.warning("The task goes on, although an XCom could not be stored. %s", reason(error))
-            return False
-        return True
-
-    def _wait(self, handle: JobHandle, options: WatchOptions, cursor: LogCursor) -> Outcome:
-        if self._may_defer:
-            self._defer_to_job(handle, options, cursor)
-        if self._operator.deferrable:
-            self._log.info("The task waits for job %s on its worker.", handle.job_ids[0])
-        with _retry_on_any_error():
-            outcome = self._run(lambda: watch_to_completion(self._backend, handle, options, cursor))
-        self._after_watching(handle, outcome)
-        return outcome
-
-    def _defer_to_job(self, handle: JobHandle, options: WatchOptions, cursor: LogCursor) -> NoReturn:
-        secrets, credentials = self._about["secrets"], self._about["credentials"]
-        if secrets is None and options.logs == "live":
-            self._log.info(
-                "The job's log will come at its end: a trigger cannot mask a secret that is not a reference."
-            )
-        elif options.logs == "live":  # also if it is empty, as Airflow logs an error for an XCom that is missing
-            self._try_to_store(lambda: state.xcom_set(self._task, CURSOR_KEY, cursor))
-        trigger = JobTrigger(asdict(self._target), asdict(handle), asdict(options), secrets, credentials)
-        self._defer(trigger, options.deadline)
-
-    def _defer(self, trigger: BaseTrigger, deadline: float | None) -> NoReturn:
-        if not self._is_recorded:
-            self._patience = settings.outage_timeout()
-            self._persist(lambda: state.xcom_set(self._task, RECORD_KEY, self._operator._record), "store an XCom")
-        self._check_not_stopped()
-        timeout = None if deadline is None else backstop(deadline)
-        raise TaskDeferred(trigger=trigger, method_name="resume_execution", timeout=timeout)
-
-    def _after_watching(self, handle: JobHandle, outcome: Outcome) -> None:
-        self._cancel_surplus(handle)
-        unread = misses_result(outcome, self._operator._expects_result) and not outcome.results.gone
-        if not (unread and self._may_retry):  # a cluster has the log that the retry will read
-            self._run(lambda: release(self._backend))
-
-    def _cancel_surplus(self, handle: JobHandle) -> None:
-        if handle.in_doubt:
-            try:
-                launcher = self._launcher or self._new_launcher()
-                self._run(lambda: launcher.cancel_surplus(handle))
-            except _Stopped:
-                raise
-            except SkyError as error:  # the job's result stands
-                self._log.warning("Could not check that no second job is running: %s", error)
-
-    def _conclude(self, outcome: Outcome) -> Any:
-        assert self._handle is not None
-        ending = {"job": outcome.job, "message": outcome.message}
-        keep_for_the_ui(self._task, {**(self._operator._record or {}), "ending": ending}, self._log)
-        return self._operator._conclude(self._handle, outcome, self._summary(self._handle, outcome), self._context)
-
-    def _summary(self, handle: JobHandle, outcome: Outcome | None) -> dict[str, Any]:
-        return summary(handle, self._backend.url(handle.job_ids[0]), outcome)
-
-    @contextmanager
-    def _guarded(self, mask: Masker) -> Iterator[None]:
-        """Connect, and decide what becomes of the job if the block does not see it to its end."""
-        self._backend = self._open(mask)
-        with background(self._backend.aclose) as self._loop:
-            try:
-                yield
-                self._check_not_stopped()  # on Airflow 3, a killed task that returns has succeeded
-            except (TaskDeferred, Superseded, SkyNotFoundError):
-                raise
-            except BaseException as error:
-                self._leave_or_cancel(error)
-                raise
-
-    def _leave_or_cancel(self, error: BaseException) -> None:
-        if self._handle is None and not (self._launcher and self._launcher.may_have_launched):
-            if isinstance(error, SkyRequestError):  # a launch that failed can leave half a cluster
-                self._loop.run(lambda: release(self._backend))
-            return
-        if isinstance(error, AirflowTaskTimeout | SkyTimeoutError):
-            why: str | None = "it ran out of time"
-        elif isinstance(error, LostNode):
-            if not self._loop.run(lambda: release(self._backend)):
-                self._log.warning("The cluster's other nodes are left up. A retry starts it again.")
-            return
-        elif arguments.is_bad_input(error) or isinstance(error, KeyboardInterrupt):
-            why = FOR_GOOD
-        else:
-            why = reason_for_a_worker(self._task, self._log, self._is_the_last_try)
-        if why:
-            launching = self._handle is None and self._operator.deferrable and not self._target.down
-            self._cancel(why, hurry=self._operator._killed or isinstance(error, KeyboardInterrupt) or launching)
-        else:
-            self._log.warning("The task has stopped. Its job is left running, for the next try to attach to.")
-            if getattr(self._operator, "retry_policy", None):  # which can still decide that there is no next try
-                self._operator.on_failure_callback = [self._cancel_after_all, *self._operator.on_failure_callback]
-
-    def _is_the_last_try(self) -> bool:
-        return not self._may_retry and self._has_been_replaced() is False
-
-    def _has_been_replaced(self) -> bool | None:
-        """Whether a later try has started, which deletes the record. Airflow reruns a try that it has lost track of."""
-        if not self._is_recorded:
-            return False
-        try:
-            record = state.xcom_get(self._task, RECORD_KEY)
-        except Exception:
-            return None
-        return not record or record.get("owner", {}).get("try_number") not in (None, self._ti.try_number)
-
-    def _cancel_after_all(self, context: Context) -> None:
-        self._backend = self._target.open(self._log, self._backend.mask, True)
-        self._launcher = self._launcher and self._new_launcher(self._launcher.state)
-        with background(self._backend.aclose) as self._loop:
-            self._cancel(FOR_GOOD, hurry=True)
-
-    def _open(self, mask: Masker) -> JobBackend:
-        return self._persist(lambda: self._target.open(self._log, mask, bool(self._patience)), "read the connection")
-
     def _persist(self, call: Callable[[], T], what: str) -> T:
-        return persist(call, what, self._patience, self._log, self._check_not_stopped)
-
-    def _cancel(self, why: str, hurry: bool) -> None:
-        limit = _KILL_TIME if hurry else settings.retry_timeout()
-        options = {"keep_cluster": why == CLEARED, "checked": self._checked}
-        try:
-            self._loop.run(
-                lambda: stop(self._backend, self._handle, self._launcher, why, limit, **options), timeout=limit
-            )
-        except (SkyError, TimeoutError) as failure:
-            reason = str(failure) or f"SkyPilot is still working on it after {limit:g} s"
-            self._log.warning("The job may still be running, as its cancel was not confirmed: %s", reason)
-
-    def _run(self, work: Callable[[], Awaitable[T]]) -> T:
-        self._check_not_stopped()
-        return self._loop.run(work, check=self._check_not_stopped)
+        return self.session.persist(call, what, settings.outage_timeout())
 
     def _check_input(self, error: Exception) -> None:
         if arguments.is_bad_input(error):
             raise error
-        self._check_not_stopped()
+        self.session.check_not_killed()
 
-    def _check_not_stopped(self, error: Exception | None = None) -> None:
-        if self._operator._killed:
-            raise _Stopped("Airflow stopped the task.")
 
-    @cached_property
-    def _work(self) -> Work:
-        work = self._operator._work(self._context)
-        if (more := secrets_in(self._operator._lookups, self._context)) is None or work.references is None:
-            return replace(work, references=None)
-        return replace(work, secrets=[*work.secrets, *more.values()], references=[*work.references, *more])
+@contextmanager
+def _retry_on_any_error() -> Iterator[None]:
+    """Let Airflow retry even a configuration error. Once a job runs, its input was good, and this is an outage."""
+    try:
+        yield
+    except SkyConfigError as error:
+        raise SkyError(str(error)) from error
 
-    @cached_property
-    def _target(self) -> BackendRef:
-        return self._operator._target(self._task)
 
-    @cached_property
-    def _owner(self) -> Owner:
-        return owner_of(self._context, bool(self._operator.wait_for_completion))
-
-    @property
-    def _may_retry(self) -> bool:
-        return bool(self._ti.try_number <= self._ti.max_tries)
-
-    def _new_launcher(self, launch: LaunchState | None = None) -> Launcher:
-        return Launcher(self._backend, self._owner, settings.retry_timeout(), launch, self._may_defer)
+def _raise_if_given_up(launch: LaunchState, options: WatchOptions, event: TriggerResult | None) -> None:
+    """Raise the reason why a launch's trigger has ended early, unless the trigger has only crashed."""
+    if event:
+        with _retry_on_any_error():
+            event.raise_error()
+    # The trigger's clock may be ahead of ours, so an event also counts as proof that the time is up.
+    limits = [it for it in (launch.deadline, options.deadline) if it is not None and (event or it <= time.time())]
+    if limits and min(limits) == launch.deadline:
+        raise launch.timeout()
+    if limits:
+        raise SkyTimeoutError(
+            f"Job {launch.name} was not launched within the task's execution_timeout ({options.execution_timeout:g} s)."
+        )

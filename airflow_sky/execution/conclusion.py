@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow_sky.compat import AirflowFailException, AirflowSkipException
 from airflow_sky.errors import SkyJobFailedError, SkyTimeoutError, SkyUnavailableError
-from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.model import SUCCEEDED
 from airflow_sky.jobs.watch.outcome import Outcome
@@ -19,7 +19,7 @@ def summary(handle: JobHandle, url: str | None, outcome: Outcome | None) -> dict
     return {
         "job_id": handle.job_ids[0],
         "job_ids": handle.job_ids,
-        "name": outcome.job["name"] if outcome and outcome.job else handle.name,
+        "name": outcome.job.name if outcome and outcome.job else handle.name,
         "status": outcome and outcome.status,
         "exit_codes": outcome and outcome.exit_codes,
         "recoveries": outcome.recoveries if outcome else 0,

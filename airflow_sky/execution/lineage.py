@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib.util
 from typing import Any
 
+from airflow_sky.runtime.record import TaskRecord
+
 
 def parent_run(ti: Any) -> dict[str, str]:
     """The variables by which OpenLineage's tools inside a job file their runs under the task's."""
@@ -22,16 +24,18 @@ def parent_run(ti: Any) -> dict[str, str]:
     return found
 
 
-def lineage(record: dict[str, Any] | None) -> Any:
-    """``record`` is what `Attempt` keeps of its launch."""
+def lineage(record: TaskRecord | None) -> Any:
+    """Describe a task's job, and the buckets that it mounts, to OpenLineage."""
     from airflow.providers.openlineage.extractors import OperatorLineage
     from openlineage.client.event_v2 import Dataset
     from openlineage.client.facet_v2 import external_query_run
 
-    if not record or "ticket" not in record:
+    if not (record and record.handle):
         return OperatorLineage()
-    ids, buckets = record["ticket"]["job_ids"], record["buckets"]
-    job = external_query_run.ExternalQueryRunFacet(externalQueryId=",".join(map(str, ids)), source=record["site"])
+    ids, buckets = record.handle.job_ids, record.buckets
+    job = external_query_run.ExternalQueryRunFacet(
+        externalQueryId=",".join(map(str, ids)), source=str(record.backend_name)
+    )
     return OperatorLineage(
         inputs=[Dataset(bucket["namespace"], bucket["name"]) for bucket in buckets if bucket["read"]],
         outputs=[Dataset(bucket["namespace"], bucket["name"]) for bucket in buckets if bucket["written"]],

@@ -1,57 +1,83 @@
-"""Reads the arguments that say what to run."""
+"""Turns an operator's rendered arguments into a launch plan, an owner and the options for watching."""
 
 from __future__ import annotations
 
-import functools
+import time
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Protocol
 
 import jinja2
 
 from airflow_sky.client.masking import Masker
-from airflow_sky.compat import mask_secret
+from airflow_sky.compat import TaskKey, context_to_airflow_vars, mask_secret
 from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.execution.lineage import parent_run
 from airflow_sky.jobs.launch.source import find_spec
-from airflow_sky.operators._base import Work
-from airflow_sky.operators._run import run_variables
-from airflow_sky.runtime import arguments
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.watch.loop import WatchOptions
+from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.credentials import credential_masks, credentials_for
-from airflow_sky.runtime.secrets import is_reference, render_secrets, render_text, with_usual_delimiters
-from airflow_sky.spec.buckets import buckets
+from airflow_sky.runtime.secrets import is_reference, render_secrets, render_text, secrets_in, with_usual_delimiters
+from airflow_sky.spec.function import Script
 from airflow_sky.spec.load import Overrides
-from airflow_sky.spec.model import Spec
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
-    from airflow_sky.jobs.backends.base import JobBackend, Sender
-    from airflow_sky.jobs.owner import Owner
-    from airflow_sky.spec.function import Script
 
 
-@dataclass(frozen=True)
-class What:
-    spec: Spec
-    masks: list[str] = field(repr=False)
-    references: list[str] | None  # templates for all the secrets, if each has one
-    credentials: dict[str, str]
+class TaskArguments(Protocol):
+    """The attributes of an operator that define a SkyPilot task. Templates can have given them any type."""
 
-    def work(self, sender: Callable[[JobBackend, Owner], Sender], ranks: int = 1) -> Work:
-        mounted = [bucket._asdict() for bucket in buckets(self.spec)]
-        return Work(sender, self.masks, self.references, self.credentials, ranks, mounted)
+    yaml_file: Any
+    spec: Any
+    envs: Any
+    secrets: Any
+    credentials: Any
+    sky_resources: Any
+    num_nodes: Any
+    base_dir: Any
+    resources: Any
+
+    @property
+    def dag(self) -> Any: ...
+
+    @property
+    def log(self) -> Any: ...
 
 
-def read_what(
-    task: Any,
+class WatchArguments(Protocol):
+    """The attributes of an operator that say how it waits for its job."""
+
+    wait_for_completion: Any
+    deferrable: Any
+    poll_interval: Any
+    start_timeout: Any
+    execution_timeout: Any
+    skip_on_exit_code: Any
+    logs: Any
+    expect_result: Any
+
+
+def plan_task(
+    task: TaskArguments,
     context: Context,
     *,
+    render: Callable[[str, str], str] | None = None,
     resources: Mapping[str, Any] | None = None,
     run: Script | None = None,
     pool: bool = False,
     expects_result: bool = False,
-) -> What:
-    """With ``run``, a file or a spec is optional. A pool outlives the run that applies it, so is not told of it."""
+) -> LaunchPlan:
+    """Read the task's file or spec, apply its overrides, and find what must be masked.
+
+    :param render: Renders the file as a template. It takes the text and the file's name.
+    :param resources: Overrides that outrank the user's own.
+    :param run: Replaces the task's ``run``. With it, a file or a spec is optional.
+    :param pool: The task describes a pool, which outlives the DAG run and so gets none of its variables.
+    """
     if task.resources is not None:  # a mapped task's are out of reach when the DAG is parsed
         raise arguments.airflows_resources()
     templates = {name: with_usual_delimiters(value, task.dag) for name, value in (task.secrets or {}).items()}
@@ -67,7 +93,6 @@ def read_what(
         run=run.text if run else None,
         run_envs={} if pool else run_variables(context),
     )
-    render = functools.partial(_render, task, context) if task.render_yaml else None
     spec = find_spec(
         task.yaml_file,
         {"run": ""} if run and task.yaml_file is None and task.spec is None else task.spec,
@@ -88,19 +113,88 @@ def read_what(
     masks = [*spec.secrets, *credential_masks(conn_ids)]
     for secret in Masker(masks).values:
         mask_secret(secret)
-    spec = replace(spec, expects_result=expects_result, function=run.call if run else None)
-    return What(spec, masks, None if literal else list(references.values()), conn_ids)
+    return LaunchPlan(
+        replace(spec, expects_result=expects_result, function=run.call if run else None),
+        secrets=masks,
+        secret_references=None if literal else list(references.values()),
+        credentials=conn_ids,
+    )
 
 
-def _render(task: Any, context: Context, text: str, origin: str) -> str:
-    environment = task.dag.get_template_env(force_sandboxed=True).overlay(keep_trailing_newline=True)
+def plan_command(command: Any, envs: Any, context: Context) -> LaunchPlan:
+    """Check a shell command for a skylet, and its environment variables."""
+    from airflow_sky.jobs.backends.command import CommandSpec  # it loads gRPC
+
+    given = arguments.mapping("envs", envs)
+    if unset := [name for name, value in given.items() if value is None]:
+        raise SkyConfigError(f"Env {unset[0]} is None. Give it a value, or leave it out.")
+    texts = {str(name): str(value) for name, value in given.items()}
+    return LaunchPlan(CommandSpec.of(command, texts, run_variables(context)))
+
+
+def with_template_secrets(plan: LaunchPlan, lookups: Iterable[tuple[str, str]], context: Context) -> LaunchPlan:
+    """Add the secrets that other arguments' templates have looked up. ``lookups`` are templates with their text."""
+    if (more := secrets_in(lookups, context)) is None or plan.secret_references is None:
+        return replace(plan, secret_references=None)
+    return replace(plan, secrets=[*plan.secrets, *more.values()], secret_references=[*plan.secret_references, *more])
+
+
+def render_task_file(dag: Any, context: Context, text: str, origin: str) -> str:
+    """Render a task file as a Jinja template. An error names the file's line."""
+    environment = dag.get_template_env(force_sandboxed=True).overlay(keep_trailing_newline=True)
     try:
-        rendered = str(environment.from_string(text).render(context))
+        return str(environment.from_string(text).render(context))
     except jinja2.TemplateError as error:
         frames = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"]
         line = getattr(error, "lineno", None) or (frames[-1] if frames else 1)
         raise SkyConfigError(f"{origin}, line {line}: the template cannot be rendered: {error.message}.") from None
     except Exception as error:  # such as a Variable that cannot be read just now
         raise SkyError(f"{origin} could not be rendered: {type(error).__name__}: {error}") from None
-    task._note_lookups(text, rendered)
-    return rendered
+
+
+def owner_of(context: Context, waited: bool = True) -> Owner:
+    """Return the owner for the jobs of the try that is running."""
+    ti: Any = context["ti"]
+    started = context["dag_run"].start_date
+    return Owner(
+        settings.deployment(),
+        *TaskKey.of(ti),
+        run_started=started.timestamp() if started else 0.0,
+        max_tries=ti.max_tries,
+        try_number=ti.try_number,
+        waited=waited,
+    )
+
+
+def watch_options(task: WatchArguments, is_one_of_many: bool) -> WatchOptions:
+    """Check and read the arguments about waiting. A mapped task, or a job with ranks, ``is_one_of_many``."""
+    arguments.exit_codes("skip_on_exit_code", task.skip_on_exit_code)
+    logs = arguments.one_of("logs", task.logs, ("auto", "live", "final", "off"))
+    if arguments.flag("expect_result", task.expect_result) and (logs == "off" or not task.wait_for_completion):
+        raise SkyConfigError(
+            'expect_result needs the job\'s log, so it goes with neither logs="off" nor wait_for_completion=False.'
+        )
+    if is_auto := logs == "auto":  # each live log holds about 140 MB of the server's memory
+        logs = "final" if is_one_of_many else "live"
+    # Airflow times a blocking task by itself, and on Airflow 3 it does not time a deferred one at all.
+    limit = task.execution_timeout.total_seconds() if task.execution_timeout and task.deferrable else None
+    return WatchOptions(
+        poll_interval=arguments.seconds("poll_interval", task.poll_interval),
+        outage_timeout=settings.outage_timeout(),
+        logs=logs,
+        waits_for_log_slot=is_auto,
+        start_timeout=None if task.start_timeout is None else arguments.seconds("start_timeout", task.start_timeout),
+        execution_timeout=limit,
+        deadline=None if limit is None else time.time() + limit,
+        retry_timeout=settings.retry_timeout(),
+        log_limit=settings.log_limit(),
+    )
+
+
+def run_variables(context: Context) -> dict[str, str]:
+    """Return the environment variables that tell a job which Airflow run it belongs to."""
+    return {
+        **context_to_airflow_vars(context, in_env_var_format=True),
+        "AIRFLOW_SKY_EXECUTION_ID": owner_of(context).execution_id,
+        **parent_run(context["ti"]),
+    }

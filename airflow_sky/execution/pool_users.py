@@ -1,7 +1,7 @@
 """Which DAG runs need a pool, and whose turn it is to change it. SkyPilot keeps neither, so a Variable does.
 
 Airflow can only overwrite a Variable. So a change counts once it has been read back after a pause, and is made again
-if another writer has undone it. The Variable's value is a stored format, so keys are only ever added.
+if another writer has undone it.
 """
 
 from __future__ import annotations
@@ -10,13 +10,13 @@ import json
 import random
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import Database
 from airflow_sky.errors import SkyUnavailableError
-from airflow_sky.triggers._handover import restore
+from airflow_sky.jobs.stored import Stored
 
 APPLYING, USING, LEAVING, LEFT = "applying", "using", "leaving", "left"
 _SETTLE = 2.0  # longer than it takes from reading the Variable to writing it
@@ -24,7 +24,7 @@ _MOST_WRITES = 4  # that have no effect
 
 
 @dataclass(frozen=True)
-class Use:
+class Use(Stored):
     """One task's dealings with the pool on one server."""
 
     server: str
@@ -45,8 +45,13 @@ class Use:
         return self.dag_id, self.run_id
 
 
+@dataclass(frozen=True)
+class _Uses(Stored):
+    uses: list[Use]
+
+
 class PoolUsers:
-    """Its calls block, and raise if Airflow cannot be asked."""
+    """Reads and changes one pool's Variable. Its calls block, and raise if Airflow cannot be asked."""
 
     def __init__(self, airflow: Database, server: str, pool: str, log: Log) -> None:
         self._airflow, self._server, self._pool, self._log = airflow, server, pool, log
@@ -120,7 +125,7 @@ class PoolUsers:
             if (edited := edit(uses)) == uses:
                 return uses
             if everyone := [*(use for use in stored if use.server != self._server), *edited]:
-                text = json.dumps({"format": 1, "uses": [asdict(use) for use in everyone]})
+                text = json.dumps(_Uses(everyone).encode())
                 self._airflow.variables.set(self._key, text, f"The DAG runs that need SkyPilot pool {self._pool}.")
             else:
                 self._airflow.variables.delete(self._key)
@@ -131,4 +136,4 @@ class PoolUsers:
         if (text := self._airflow.variables.get(self._key, None)) is None:
             self._airflow.run_is_live("-", "-")  # a lookup that fails also gives None, and this raises
             text = self._airflow.variables.get(self._key, None)
-        return [restore(Use, use) for use in json.loads(text)["uses"]] if text else []
+        return _Uses.decode(json.loads(text)).uses if text else []

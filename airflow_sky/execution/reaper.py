@@ -7,14 +7,14 @@ from typing import Any
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import Row
-from airflow_sky.client.retry import Log
+from airflow_sky.client.retry import Log, describe_error
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import Database
 from airflow_sky.errors import SkyConfigError, SkyRequestError, SkyTimeoutError
 from airflow_sky.execution.pool_users import APPLYING, LEFT, PoolUsers
-from airflow_sky.hooks._connector import BackendRef
-from airflow_sky.jobs.backends.base import JobBackend
-from airflow_sky.jobs.backends.cluster import ClusterBackend, LostNode, goes_with_its_task
+from airflow_sky.hooks._connector import Connector
+from airflow_sky.jobs.backends.base import JobBackend, LostNode
+from airflow_sky.jobs.backends.cluster import ClusterBackend, goes_with_its_task
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.background import BackgroundLoop, background
 from airflow_sky.jobs.cancel import cancel_and_confirm
@@ -23,24 +23,24 @@ from airflow_sky.jobs.orphans import Orphan, last_launch, orphans
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.pools import take_down_once
 from airflow_sky.runtime import settings
-from airflow_sky.runtime.outage import reason
 
 
-def reap(target: BackendRef, cancel: bool, airflow: Database, log: Log) -> list[dict[str, Any]]:
+def reap(connector: Connector, cancel: bool, airflow: Database, log: Log) -> list[dict[str, Any]]:
+    """List the jobs, clusters and pools that have outlived their tasks, and with ``cancel`` also stop them."""
     if cancel and not settings.deployment():
         raise SkyConfigError(
             "The reaper cancels nothing while [skypilot] deployment is unset, as it could not tell this Airflow's jobs "
             "from another's. Set it, for example with AIRFLOW__SKYPILOT__DEPLOYMENT=production."
         )
-    server = target.open(log, Masker())
+    server = connector.open(log, Masker())
     with background(server.aclose) as loop:
         reaper = _Reaper(loop, cancel, airflow, log)
         found = reaper.sweep(server)
-        if isinstance(server, ManagedBackend):
-            for record in loop.run(server.client.clusters_launched_by_us):
-                found += reaper.sweep_cluster(ClusterBackend(server.client, record["name"]), record)
-            for pool in loop.run(lambda: server.client.pool_status(None)):
-                found += reaper.sweep_pool(server, pool) if pool["spec_hash"] else []
+        if client := server.api_client:
+            for record in loop.run(client.clusters_launched_by_us):
+                found += reaper.sweep_cluster(ClusterBackend(client, record["name"]), record)
+            for pool in loop.run(lambda: client.pool_status(None)):
+                found += reaper.sweep_pool(ManagedBackend(client), pool) if pool["spec_hash"] else []
     if reaper.unconfirmed:
         raise reaper.unconfirmed
     return found
@@ -54,7 +54,7 @@ class _Reaper:
     log: Log
     unconfirmed: SkyTimeoutError | None = None
 
-    def sweep(self, backend: JobBackend) -> list[dict[str, Any]]:
+    def sweep(self, backend: JobBackend, cluster: str | None = None) -> list[dict[str, Any]]:
         live = [job for job in self.loop.run(backend.live) if backend.workspace in (None, job.workspace)]
         found = self._orphans(live)
         doomed = [orphan.job for orphan in found if self._is_doomed(orphan)]
@@ -65,14 +65,13 @@ class _Reaper:
             self.unconfirmed = error
         counts = len(live), len(found), len(doomed)
         self.log.info("Live jobs on %s: %d. Without a task: %d. Cancelled: %d.", backend, *counts)
-        where = {"cluster": backend.cluster if isinstance(backend, ClusterBackend) else None}
-        return [orphan.summary(self._is_doomed(orphan)) | where for orphan in found]
+        return [orphan.summary(self._is_doomed(orphan)) | {"cluster": cluster} for orphan in found]
 
     def sweep_cluster(self, backend: ClusterBackend, record: Row) -> list[dict[str, Any]]:
         """Sweep a cluster's jobs, and then the cluster if they are out of reach or it has no autodown."""
         try:
             if record["status"] == "UP" or record.get("cluster_ever_up"):
-                found = self.sweep(backend)
+                found = self.sweep(backend, backend.cluster)
                 lingers = goes_with_its_task(record) and record.get("autostop") == -1
                 return found + (
                     self._sweep_machines(backend, "UP") if lingers and not self.loop.run(backend.live) else []
@@ -92,13 +91,13 @@ class _Reaper:
             if any(self.airflow.run_is_live(*use.run) for use in uses if use.state != LEFT):
                 return []
             # The Variable is read last: an apply that it does not show yet comes seconds later, after our down.
-            if self.loop.run(lambda: backend.live(name)) or users.uses() != uses:
+            if self.loop.run(lambda: backend.live_on_pool(name)) or users.uses() != uses:
                 return []
             self.log.warning("Pool %s is %s, and no run needs it any more.", name, pool["status"])
             if down := self.cancel and self.loop.run(lambda: take_down_once(backend.client, name)):
                 users.forget(uses)
         except Exception as error:
-            self.log.warning("Pool %s is left as it is. %s", name, reason(error))
+            self.log.warning("Pool %s is left as it is. %s", name, describe_error(error))
             return []
         last = uses[-1].task._asdict() | {"task_state": None, "cancelled": down, "cluster": None, "sky_pool": name}
         return [{"job_id": None, "name": name, "status": pool["status"], **last}]

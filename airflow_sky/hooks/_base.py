@@ -1,4 +1,4 @@
-"""What the two hooks have in common: plain methods over an async client."""
+"""What the two hooks have in common: blocking methods over an async client."""
 
 from __future__ import annotations
 
@@ -15,15 +15,19 @@ if TYPE_CHECKING:
     from airflow_sky.client.rest import RestClient
     from airflow_sky.client.retry import Log
     from airflow_sky.client.skylet import SkyletClient
+    from airflow_sky.jobs.backends.base import BackendRef, JobBackend
     from airflow_sky.jobs.background import BackgroundLoop
 
 C = TypeVar("C", "RestClient", "SkyletClient")
+H = TypeVar("H", bound="SkyBaseHook[Any]")
 T = TypeVar("T")
 
 _TEST_TIMEOUT = 20.0
 
 
-class HookBase(BaseHook, Generic[C]):
+class SkyBaseHook(BaseHook, Generic[C]):
+    """The base of the hooks. Methods that are marked ``:meta private:`` are for the provider's own use."""
+
     conn_name_attr = "sky_conn_id"
     conn_type: ClassVar[str]
     _description: ClassVar[dict[str, Any]]
@@ -33,6 +37,10 @@ class HookBase(BaseHook, Generic[C]):
         self.sky_conn_id = sky_conn_id
 
     def test_connection(self) -> tuple[bool, str]:
+        """Try the connection once. It does not raise for a connection that does not work.
+
+        :return: Whether the connection works, and a message that says what answered or what is wrong.
+        """
         try:
             with self._session() as (loop, client):
                 client.retry_timeout = 0
@@ -57,9 +65,36 @@ class HookBase(BaseHook, Generic[C]):
     async def _probe(self, client: C) -> str:
         raise NotImplementedError
 
-    def _client(self, log: Log, mask: Masker, connection: Any = None) -> C:
-        """Read the connection, which is a blocking call to Airflow, and make a client of it."""
+    def create_client(self, log: Log, mask: Masker, connection: Any = None) -> C:
+        """Make a client for the connection. Unless that is given, it is read with a blocking call to Airflow.
+
+        :meta private:
+        """
         raise NotImplementedError
+
+    def open_backend(self, ref: BackendRef, log: Log, mask: Masker) -> JobBackend:
+        """Read the connection, and return the job table that an address means there.
+
+        :meta private:
+        """
+        raise NotImplementedError
+
+    def backend_ref(self, **options: Any) -> BackendRef:
+        """Return the address from which `from_ref` builds this hook again. ``options`` are its other fields.
+
+        :meta private:
+        """
+        from airflow_sky.jobs.backends.base import BackendRef
+
+        return BackendRef(self.sky_conn_id, conn_type=self.conn_type, **options)
+
+    @classmethod
+    def from_ref(cls: type[H], ref: BackendRef) -> H:
+        """Build the hook for an address.
+
+        :meta private:
+        """
+        return cls(ref.conn_id)
 
     def _connection(self) -> Any:
         from airflow_sky.hooks._connection import find_connection
@@ -80,16 +115,22 @@ class HookBase(BaseHook, Generic[C]):
         return await (waiting_thread.get() or ask_airflow)(lambda: parse(self._connection()))
 
     @contextmanager
-    def _session(self, secrets: Sequence[str] = ()) -> Iterator[tuple[BackgroundLoop, C]]:
+    def _session(self, secrets: Sequence[str] = (), log: Log | None = None) -> Iterator[tuple[BackgroundLoop, C]]:
         from airflow_sky.client.masking import Masker
         from airflow_sky.jobs.background import background
 
-        client = self._client(self.log, Masker(secrets))
+        client = self.create_client(log or self.log, Masker(secrets))
         with background(client.aclose) as loop:
             yield loop, client
 
-    def _run(self, call: Callable[[C], Awaitable[T]], secrets: Sequence[str] = ()) -> T:
-        with self._session(secrets) as (loop, client):
+    def run_with_client(
+        self, call: Callable[[C], Awaitable[T]], secrets: Sequence[str] = (), log: Log | None = None
+    ) -> T:
+        """Open a client, wait for an async call with it, and close it.
+
+        :meta private:
+        """
+        with self._session(secrets, log) as (loop, client):
             return loop.run(lambda: call(client))
 
     def _lines(self, chunks: Callable[[C], AsyncGenerator[str, None]]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from airflow_sky.client.server import Identity, Server
 from airflow_sky.compat import AirflowNotFoundException, BaseHook, mask_secret
 from airflow_sky.compat.triggerer import check_lookup
 from airflow_sky.errors import SkyConfigError, _MissingConnectionError
+from airflow_sky.runtime.arguments import text
 
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _LOCAL_PORT = 46580
@@ -35,11 +36,6 @@ def extras(connection: Any) -> dict[str, Any]:
         return {key: value for key, value in stored.items() if value not in (None, "")}
     except (AttributeError, ValueError):
         raise SkyConfigError(f"The extra of connection {connection.conn_id!r} is not a JSON object.") from None
-
-
-def text(value: Any) -> str | None:
-    """A name as text. Native templates and connection URIs turn "123" into a number."""
-    return None if value is None else str(value).strip() or None
 
 
 def identity_of(extra: Mapping[str, Any]) -> Identity:

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 from airflow_sky.compat.triggerer import check_lookup
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.hooks._connection import extras, text
+from airflow_sky.hooks._connection import extras
+from airflow_sky.runtime.arguments import text
 
 if TYPE_CHECKING:
     from airflow_sky.client.tunnel import Tunnel

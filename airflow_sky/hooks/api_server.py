@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.hooks._base import HookBase
+from airflow_sky.hooks._base import SkyBaseHook
+from airflow_sky.hooks.skylet import SkyletHook
 from airflow_sky.provider_info import SKYPILOT_CONNECTION
 from airflow_sky.runtime import arguments, settings
 
@@ -16,11 +17,14 @@ if TYPE_CHECKING:
     from airflow_sky.client.masking import Masker
     from airflow_sky.client.rest import RestClient
     from airflow_sky.client.retry import Log
+    from airflow_sky.jobs.backends.base import BackendRef, JobBackend
+
+__all__ = ["SkyHook"]
 
 SpecSource = str | Mapping[str, Any] | list[Mapping[str, Any]]
 
 
-class SkyHook(HookBase["RestClient"]):
+class SkyHook(SkyBaseHook["RestClient"]):
     """Talks to a SkyPilot API server. Calls that are safe to repeat are retried for ``[skypilot] retry_timeout``.
 
     :param sky_conn_id: A connection of type ``skypilot``.
@@ -43,7 +47,9 @@ class SkyHook(HookBase["RestClient"]):
         workspace: str | None = None,
     ) -> None:
         super().__init__(sky_conn_id)
-        self._who = {"user_id": user_id, "user_name": user_name, "workspace": workspace}
+        self.user_id = user_id
+        self.user_name = user_name
+        self.workspace = workspace
 
     def launch(
         self,
@@ -63,10 +69,11 @@ class SkyHook(HookBase["RestClient"]):
         """
         import uuid
 
-        from airflow_sky.jobs.backends.managed import ManagedBackend, ManagedSender
+        from airflow_sky.jobs.backends.managed import ManagedBackend
         from airflow_sky.jobs.launch.launcher import Launcher
         from airflow_sky.jobs.launch.source import find_spec
         from airflow_sky.jobs.owner import Owner
+        from airflow_sky.jobs.plan import LaunchPlan
         from airflow_sky.spec.load import Overrides
 
         overrides = Overrides(envs or {}, secrets or {}, sky_resources or {})
@@ -74,13 +81,12 @@ class SkyHook(HookBase["RestClient"]):
         owner = Owner(settings.deployment(), "", uuid.uuid4().hex, "", -1, time.time(), 0, 1, waited=False)
 
         async def launch(client: RestClient) -> int:
-            sender = ManagedSender(client, job, owner.job_name(name), sky_pool)
             launcher = Launcher(ManagedBackend(client), owner, client.retry_timeout)
-            handle = await launcher.launch(sender)
+            handle = await launcher.launch(LaunchPlan(job, name_prefix=name, pool=sky_pool))
             await launcher.cancel_surplus(handle)
             return handle.job_ids[0]
 
-        return self._run(launch, job.secrets)
+        return self.run_with_client(launch, job.secrets)
 
     def queue(
         self,
@@ -112,7 +118,7 @@ class SkyHook(HookBase["RestClient"]):
             "page": page,
             "limit": limit,
         }
-        result = self._run(lambda client: client.queue(all_users=all_users, wake=True, **filters))
+        result = self.run_with_client(lambda client: client.queue(all_users=all_users, wake=True, **filters))
         rows = [{key: row.get(key) for key in wanted} for row in result["jobs"]]  # before 0.14, the rest is filler
         return {"jobs": rows, "total": result.get("total"), "status_counts": result.get("status_counts")}
 
@@ -130,7 +136,7 @@ class SkyHook(HookBase["RestClient"]):
 
     def events(self, job_id: int, *, limit: int | None = None) -> list[dict[str, Any]]:
         """A job's changes of status, newest first. Empty if the jobs controller is a separate cluster."""
-        return self._run(lambda client: client.events(job_id, limit))
+        return self.run_with_client(lambda client: client.events(job_id, limit))
 
     def cancel(self, job_ids: int | Sequence[int], *, timeout: float = 300) -> None:
         """Cancel managed jobs, in whichever workspace they are, and wait until they have stopped."""
@@ -144,7 +150,7 @@ class SkyHook(HookBase["RestClient"]):
             backend = ManagedBackend(client)
             await cancel_and_confirm(backend, await require_jobs(backend, ids), "as asked", timeout, strict=True)
 
-        self._run(cancel)
+        self.run_with_client(cancel)
 
     def pool_apply(
         self,
@@ -163,26 +169,59 @@ class SkyHook(HookBase["RestClient"]):
         arguments.one_of("update_mode", update_mode, UPDATE_MODES)
         resize = yaml_file is None and spec is None
         pool = None if resize else find_spec(yaml_file, spec, Overrides(), self.log, pool=True)
-        self._run(lambda client: apply_pool(client, sky_pool, pool, workers, update_mode), pool.secrets if pool else ())
+        self.run_with_client(
+            lambda client: apply_pool(client, sky_pool, pool, workers, update_mode), pool.secrets if pool else ()
+        )
 
     def pool_status(self, sky_pool: str | None = None) -> list[dict[str, Any]]:
         """One pool or all of them, each with its workers under ``replica_info``. An unknown pool gives []."""
-        return self._run(lambda client: client.pool_status(None if sky_pool is None else [sky_pool]))
+        return self.run_with_client(lambda client: client.pool_status(None if sky_pool is None else [sky_pool]))
 
     def pool_down(self, sky_pool: str, *, purge: bool = False) -> None:
         """Ask SkyPilot to take a pool down. It leaves a pool that has live jobs, so confirm with `pool_status`."""
-        self._run(lambda client: client.pool_down(sky_pool, purge))
+        self.run_with_client(lambda client: client.pool_down(sky_pool, purge))
+
+    @property
+    def _identity(self) -> dict[str, str | None]:
+        return {name: arguments.text(getattr(self, name)) for name in ("user_id", "user_name", "workspace")}
 
     async def _probe(self, client: RestClient) -> str:
         info = await client.info()
         await client.get("/api/status", "list requests", {"limit": 1})  # the health route lets anyone in
         return f"Connected to SkyPilot {info.version} as {info.user_name} ({info.user_id})."
 
-    def _client(self, log: Log, mask: Masker, connection: Any = None) -> RestClient:
+    def create_client(self, log: Log, mask: Masker, connection: Any = None) -> RestClient:
         from airflow_sky.client.rest import RestClient
         from airflow_sky.hooks._connection import extras, identity_of, server_of
 
         connection = connection or self._connection()
-        identity = identity_of(self._who).over(identity_of(extras(connection)))
+        identity = identity_of(self._identity).over(identity_of(extras(connection)))
         server, timeout = server_of(connection), settings.retry_timeout()
         return RestClient(server, identity, log, mask, timeout, lambda: self._reread(server_of), self.sky_conn_id)
+
+    def open_backend(self, ref: BackendRef, log: Log, mask: Masker) -> JobBackend:
+        from airflow_sky.hooks._connection import extras
+        from airflow_sky.jobs.backends.cluster import ClusterBackend
+        from airflow_sky.jobs.backends.managed import ManagedBackend
+
+        if ref.cluster and ref.managed:
+            raise SkyConfigError("`cluster` asks for a cluster's own job, so it cannot go with managed=True.")
+        connection = self._connection()
+        client = self.create_client(log, mask, connection)
+        if ref.cluster:
+            return ClusterBackend(client, ref.cluster, ref.down)
+        if controller := arguments.text(extras(connection).get("controller_conn_id")):
+            from airflow_sky.jobs.backends.controller import FastStatusBackend  # it loads gRPC
+
+            try:
+                return FastStatusBackend(client, SkyletHook(controller).create_client(log, mask))
+            except SkyConfigError as error:  # a job must stay within reach of its task
+                log.warning("Status comes from the API server, as controller_conn_id cannot be used. %s", error)
+        return ManagedBackend(client)
+
+    def backend_ref(self, **options: Any) -> BackendRef:
+        return super().backend_ref(**options | self._identity)
+
+    @classmethod
+    def from_ref(cls, ref: BackendRef) -> SkyHook:
+        return cls(ref.conn_id, user_id=ref.user_id, user_name=ref.user_name, workspace=ref.workspace)

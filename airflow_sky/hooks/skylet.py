@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from airflow_sky.errors import SkyConfigError, SkyNotFoundError, SkyRequestError
-from airflow_sky.hooks._base import HookBase
+from airflow_sky.hooks._base import SkyBaseHook
 from airflow_sky.provider_info import SKYLET_CONNECTION
 from airflow_sky.runtime import settings
 
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from airflow_sky.client.masking import Masker
     from airflow_sky.client.retry import Log
     from airflow_sky.client.skylet import SkyletClient
+    from airflow_sky.jobs.backends.base import BackendRef, JobBackend
+
+__all__ = ["SkyletHook"]
 
 
 class ManagedJobInfo(TypedDict, total=False):
@@ -29,7 +32,7 @@ class ManagedJobInfo(TypedDict, total=False):
     tasks: list[dict[str, Any]]
 
 
-class SkyletHook(HookBase["SkyletClient"]):
+class SkyletHook(SkyBaseHook["SkyletClient"]):
     """Talks to the skylet on a cluster's head node, or on a jobs controller. There is a method for each of its calls.
 
     Calls have deadlines, and are retried for ``[skypilot] retry_timeout``. Those that add or queue a job are retried
@@ -52,29 +55,29 @@ class SkyletHook(HookBase["SkyletClient"]):
         self, name: str, *, user_id: str = "airflow", resources: str = "", metadata: Mapping[str, Any] | None = None
     ) -> tuple[int, str]:
         """Insert an INIT job, and return its id and log folder. Queue it within a minute."""
-        return self._run(lambda client: client.add_job(name, user_id, resources, metadata or {}))
+        return self.run_with_client(lambda client: client.add_job(name, user_id, resources, metadata or {}))
 
     def queue_job(self, job_id: int, codegen: str, log_dir: str, *, managed_job: ManagedJobInfo | None = None) -> None:
         """Run Python source as the job. It must record its own status. Current skylets ignore ``managed_job``."""
-        self._run(lambda client: client.queue_job(job_id, codegen, log_dir, managed_job))
+        self.run_with_client(lambda client: client.queue_job(job_id, codegen, log_dir, managed_job))
 
     def update_status(self) -> None:
         """Mark FAILED_DRIVER the jobs whose program has died, or that were never queued."""
-        self._run(lambda client: client.update_status())
+        self.run_with_client(lambda client: client.update_status())
 
     def get_job_queue(self, *, user_id: str | None = None, all_jobs: bool = True) -> list[dict[str, Any]]:
         """The jobs, newest first. Without ``all_jobs``, only those that are pending or running."""
-        return self._run(lambda client: client.job_queue(user_id, all_jobs))
+        return self.run_with_client(lambda client: client.job_queue(user_id, all_jobs))
 
     def cancel_jobs(
         self, job_ids: Sequence[int] = (), *, cancel_all: bool = False, user_id: str | None = None
     ) -> list[int]:
         """Cancel these jobs, or with ``cancel_all`` those of one user or of all. Returns the ids that were live."""
-        return self._run(lambda client: client.cancel_jobs(job_ids, cancel_all, user_id))
+        return self.run_with_client(lambda client: client.cancel_jobs(job_ids, cancel_all, user_id))
 
     def fail_all_in_progress_jobs(self) -> None:
         """Mark every unfinished job of every user as failed. Their processes are not stopped."""
-        self._run(lambda client: client.fail_all())
+        self.run_with_client(lambda client: client.fail_all())
 
     def tail_logs(self, job_id: int, *, follow: bool = False, tail: int = 0) -> Iterator[str]:
         """Yield the log's lines, or its last ``tail``. Following holds one of the skylet's few threads."""
@@ -82,7 +85,7 @@ class SkyletHook(HookBase["SkyletClient"]):
 
     def get_job_status(self, job_ids: Sequence[int]) -> dict[int, str | None]:
         """Each job's status, or None for an unknown id."""
-        return self._run(lambda client: client.job_statuses(job_ids))
+        return self.run_with_client(lambda client: client.job_statuses(job_ids))
 
     def get_job_submitted_timestamp(self, job_id: int) -> float:
         """The protocol rounds this to 128 s. `get_job_queue` has exact times."""
@@ -93,11 +96,11 @@ class SkyletHook(HookBase["SkyletClient"]):
         return self._timestamp(job_id, lambda client: client.ended_timestamp(job_id))
 
     def get_log_dirs_for_jobs(self, job_ids: Sequence[int]) -> dict[int, str]:
-        return self._run(lambda client: client.log_dirs(job_ids))
+        return self.run_with_client(lambda client: client.log_dirs(job_ids))
 
     def get_job_exit_codes(self, job_id: int) -> list[int] | None:
         """Each node's code. A skylet keeps them for failed jobs only, so None does not mean success."""
-        return self._run(lambda client: client.exit_codes(job_id))
+        return self.run_with_client(lambda client: client.exit_codes(job_id))
 
     def set_job_info_without_job_id(
         self,
@@ -123,13 +126,13 @@ class SkyletHook(HookBase["SkyletClient"]):
             "metadata_jsons": [json.dumps(dict(metadata or {}))] * len(names),
             "is_primary_in_job_groups": [False] * num_jobs,
         }
-        return self._run(lambda client: client.insert_managed_jobs(**fields))
+        return self.run_with_client(lambda client: client.insert_managed_jobs(**fields))
 
     # managed_jobs.v1.ManagedJobsService: of use on a jobs controller
 
     def get_version(self) -> str:
         """The skylet's own version number, such as "42"."""
-        return self._run(lambda client: client.version())
+        return self.run_with_client(lambda client: client.version())
 
     def get_job_table(
         self,
@@ -155,11 +158,11 @@ class SkyletHook(HookBase["SkyletClient"]):
             **{"skip_finished": skip_finished, "page": page, "limit": limit},
             "fields": fields and list(dict.fromkeys(["job_id", "task_id", "status", *fields])),
         }
-        return self._run(lambda client: client.job_table(**filters))
+        return self.run_with_client(lambda client: client.job_table(**filters))
 
     def get_all_job_ids_by_name(self, name: str) -> list[int]:
         """The managed jobs with exactly this name, newest first."""
-        return self._run(lambda client: client.job_ids_by_name(name))
+        return self.run_with_client(lambda client: client.job_ids_by_name(name))
 
     def cancel_managed_jobs(
         self,
@@ -175,7 +178,7 @@ class SkyletHook(HookBase["SkyletClient"]):
         criteria |= {"job_ids": job_ids, "all_users": all_users or None}
         if sum(value is not None for value in criteria.values()) != 1:
             raise SkyConfigError("Give exactly one of job_ids, job_name, sky_pool and all_users.")
-        return self._run(lambda client: client.cancel_managed_jobs(workspace, **criteria))
+        return self.run_with_client(lambda client: client.cancel_managed_jobs(workspace, **criteria))
 
     def stream_logs(
         self, job_id: int, *, follow: bool = False, controller: bool = False, tail: int | None = None
@@ -185,7 +188,7 @@ class SkyletHook(HookBase["SkyletClient"]):
 
     def _timestamp(self, job_id: int, call: Callable[[SkyletClient], Any]) -> float:
         try:
-            return float(self._run(call))
+            return float(self.run_with_client(call))
         except SkyRequestError as error:
             if "no reason given" in str(error):  # how the skylet's NOT_FOUND arrives
                 raise SkyNotFoundError(f"The skylet has no such time for job {job_id}.") from None
@@ -195,9 +198,18 @@ class SkyletHook(HookBase["SkyletClient"]):
         version = await client.version()
         return f"Connected to {client} (version {version})."
 
-    def _client(self, log: Log, mask: Masker, connection: Any = None) -> SkyletClient:
+    def create_client(self, log: Log, mask: Masker, connection: Any = None) -> SkyletClient:
         from airflow_sky.client.skylet import SkyletClient
         from airflow_sky.hooks._skylet_connection import route_of
 
         address, tunnel = route_of(connection or self._connection())
         return SkyletClient(address, log, mask, settings.retry_timeout(), tunnel, lambda: self._reread(route_of))
+
+    def open_backend(self, ref: BackendRef, log: Log, mask: Masker) -> JobBackend:
+        from airflow_sky.jobs.backends.controller import ControllerBackend
+        from airflow_sky.jobs.backends.skylet import SkyletBackend
+
+        if ref.cluster:
+            raise SkyConfigError(f"Connection {ref.conn_id!r} leads to one cluster's skylet, so leave out `cluster`.")
+        client = self.create_client(log, mask)
+        return ControllerBackend(client, ref.workspace) if ref.managed else SkyletBackend(client)

@@ -9,7 +9,8 @@ import anyio
 
 from airflow_sky.client.progress import LongWait
 from airflow_sky.errors import SkyRequestError, SkyTimeoutError
-from airflow_sky.jobs.backends.base import JobBackend, JobHandle
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.model import CANCELLING, UNREADABLE, JobState
 
 _CONFIRM_POLL = 2.0
@@ -62,7 +63,7 @@ async def cancel_handle(backend: JobBackend, handle: JobHandle, why: str, timeou
         )
         with _sent_again_if_it_fails(backend):
             await backend.cancel(handle.job_ids, handle.workspace)
-    await cancel_and_confirm(backend, await handle.look(backend), why, timeout)
+    await cancel_and_confirm(backend, await handle.states(backend), why, timeout)
 
 
 @contextmanager

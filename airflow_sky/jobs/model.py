@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.stored import Stored
 
 SUCCEEDED, CANCELLED, FAILED, RUNNING = "SUCCEEDED", "CANCELLED", "FAILED", "RUNNING"
 CANCELLING = "CANCELLING"
@@ -37,7 +37,7 @@ def in_order(exit_codes: Iterable[int]) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Stage(Stored):
     """One task of a job. A pipeline or a job group has several."""
 
     index: int
@@ -66,7 +66,9 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class JobState:
+class JobState(Stored):
+    """A job as its backend reported it at one moment."""
+
     job_id: int
     name: str
     stages: tuple[Stage, ...]
@@ -157,17 +159,9 @@ class JobState:
             self, stages=tuple(replace(it, exit_codes=codes) if it is deciding else it for it in self.stages)
         )
 
-    def to_record(self) -> dict[str, Any]:
-        """As JSON. It is a stored format, so fields are only ever added, and those that are unset are left out."""
-
-        def is_set(value: Any) -> bool:
-            return value is not None and value != ()
-
-        def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {name: list(value) if isinstance(value, tuple) else value for name, value in fields if is_set(value)}
-
-        bare = replace(self, owner=None, stages=tuple(replace(stage, links=()) for stage in self.stages))
-        return asdict(bare, dict_factory=plain)
+    def for_record(self) -> JobState:
+        """Return the job without what Airflow should not store: its owner, and the links from its log."""
+        return replace(self, owner=None, stages=tuple(replace(stage, links=()) for stage in self.stages))
 
     def __str__(self) -> str:
         return f"{self.job_id} ({self.name})"

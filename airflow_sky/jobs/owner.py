@@ -9,16 +9,19 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
+from airflow_sky.jobs.stored import Stored, UnreadableValue
+
 METADATA_KEY = "airflow_sky"
-_FORMAT = 1
 _READABLE_LENGTH = 40
 
 
 @dataclass(frozen=True)
-class Owner:
+class Owner(Stored):
+    """The task instance and the try that launched a job."""
+
     deployment: str
     dag_id: str
     run_id: str
@@ -50,6 +53,11 @@ class Owner:
         return self.run_started, self.max_tries
 
     @property
+    def may_retry(self) -> bool:
+        """Whether Airflow has a retry left after this try."""
+        return self.try_number <= self.max_tries
+
+    @property
     def execution_id(self) -> str:
         """The same for every job of one generation."""
         return hashlib.sha256(json.dumps([self.key, *self.generation]).encode()).hexdigest()[:16]
@@ -74,18 +82,12 @@ class Owner:
 
     def to_metadata(self) -> dict[str, str]:
         """One string, because gRPC carries a job's metadata as a map of strings."""
-        return {METADATA_KEY: json.dumps({"format": _FORMAT, **asdict(self)}, separators=(",", ":"))}
+        return {METADATA_KEY: json.dumps(self.encode(), separators=(",", ":"))}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any] | None) -> Owner | None:
         """None for a job that is not ours, or whose owner cannot be read. Such a job is never touched."""
         try:
-            stored = json.loads((metadata or {})[METADATA_KEY])
-            values = {field.name: stored[field.name] for field in fields(cls)}
-            typed = all(isinstance(values[field.name], _TYPES[str(field.type)]) for field in fields(cls))
-            return cls(**values) if typed and stored["format"] == _FORMAT else None
-        except (KeyError, TypeError, ValueError):
+            return cls.decode(json.loads((metadata or {})[METADATA_KEY]))
+        except (KeyError, TypeError, ValueError, UnreadableValue):
             return None
-
-
-_TYPES: dict[str, type | tuple[type, ...]] = {"str": str, "int": int, "float": (int, float), "bool": bool}

@@ -5,13 +5,11 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import json
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import anyio
 
-from airflow_sky.client.lines import lines_of
 from airflow_sky.client.progress import LongWait
 from airflow_sky.client.rest import POOL_APPLY, RestClient, Row
 from airflow_sky.client.retry import Log, OutcomeUnknown
@@ -19,20 +17,13 @@ from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTim
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.cancel import send_cancel
-from airflow_sky.jobs.logs.printer import head, presentable
 from airflow_sky.jobs.model import CANCELLING, JobState
-from airflow_sky.jobs.polling.schedule import FixedSchedule
-from airflow_sky.jobs.sensing.condition import MISSED, PASSED, SensorResult
-from airflow_sky.jobs.watch.loop import WatchOptions, retry_through_outage
 from airflow_sky.spec.model import Document, Spec, secrets_of
 
 UPDATE_MODES = ("rolling", "blue_green")
 _POLL, _LONGEST_POLL, _RESEND_AFTER = 3.0, 30.0, 30.0
 _CHANGING = ("SHUTTING_DOWN", "CONTROLLER_INIT")
-_BROKEN = ("CONTROLLER_FAILED", "FAILED_CLEANUP")
-_HOPEFUL = ("PENDING", "PROVISIONING", "STARTING", "READY", "NOT_READY")
-_SETUP_FAILED = ("FAILED", "FAILED_INITIAL_DELAY")  # a worker that found no machine is tried again; these are not
-_LOG_LINES, _LOG_WIDTH, _LOG_WAIT = 40, 500, 60.0
+BROKEN_STATUSES = ("CONTROLLER_FAILED", "FAILED_CLEANUP")
 _ROLE_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _NEEDS_STORE = (
     "SkyPilot can update or resize such a pool only through an object store. Without one, take the pool down and "
@@ -97,7 +88,7 @@ async def _apply(client: RestClient, name: str, wanted: _Wanted, mode: str) -> N
         raise SkyConfigError(f"There is no pool {name} to resize. Give yaml_file or spec to create it.")
     if pool is None and wanted.blob_id:
         client.log.warning("Pool %s has local files. %s", name, _NEEDS_STORE)
-    if pool is None or pool["status"] in (*_BROKEN, "FAILED") or wanted.digest not in (None, pool["spec_hash"]):
+    if pool is None or pool["status"] in (*BROKEN_STATUSES, "FAILED") or wanted.digest not in (None, pool["spec_hash"]):
         await client.pool_apply(name, wanted.text, None if wanted.text else wanted.workers, mode, wanted.blob_id)
         client.log.info("Pool %s has been %s.", name, "updated" if pool else "created")
     elif wanted.workers in (None, pool["workers"]):
@@ -122,10 +113,10 @@ async def take_down(
     """
     client, wait, sent = backend.client, LongWait(_POLL, _LONGEST_POLL), list[float]()
     while pool := await find_pool(client, name, wake=True):
-        if pool["status"] in _BROKEN and not purge:
+        if pool["status"] in BROKEN_STATUSES and not purge:
             raise SkyError(f"Pool {name} is {pool['status']}. Check the cloud for its workers, then use purge=True.")
         going = pool["status"] == "SHUTTING_DOWN"
-        live = [] if going else await backend.live(name)
+        live = [] if going else await backend.live_on_pool(name)
         if others := [job for job in live if not is_ours(job) and job.status != CANCELLING]:
             return others
         if live:
@@ -159,7 +150,7 @@ async def take_down_once(client: RestClient, name: str) -> bool:
 async def await_own_jobs(backend: ManagedBackend, name: str, is_ours: Callable[[JobState], bool]) -> None:
     """Wait until no job of ours is live on a pool, however long that takes."""
     wait = LongWait(_POLL, _LONGEST_POLL)
-    while live := [job for job in await backend.live(name) if is_ours(job)]:
+    while live := [job for job in await backend.live_on_pool(name) if is_ours(job)]:
         await _cancel_stranded(backend, live)
         await _tell_and_pause(wait, backend.log, f"Taking pool {name} down: job {live[0]} is still {live[0].status}.")
 
@@ -177,52 +168,3 @@ async def _tell_and_pause(wait: LongWait, log: Log, message: str) -> None:
     if wait.is_news(message):
         log.info("%s", message)
     await wait.pause()
-
-
-class PoolCheck:
-    """Waits until enough workers of a pool's latest version are READY."""
-
-    def __init__(self, backend: ManagedBackend, name: str, min_workers: int) -> None:
-        self._client, self._log, self._name, self._min = backend.client, backend.log, name, min_workers
-        self._said = ""
-
-    async def wait(self, interval: float, timeout: float, *, once: bool = False) -> SensorResult | None:
-        options = WatchOptions(interval, outage_timeout=float("inf"), owns_the_job=False)
-        schedule, verdict = FixedSchedule(interval), None
-        with anyio.move_on_after(timeout):
-            while verdict is None:
-                await schedule(False)
-                verdict = await retry_through_outage(self._look, options, self._log, schedule)
-                if once:
-                    break
-        return verdict
-
-    async def _look(self) -> SensorResult | None:
-        pool = await find_pool(self._client, self._name)
-        workers = [it for it in pool["replica_info"] if it["version"] == pool["version"]] if pool else []
-        statuses = [worker["status"] for worker in workers]
-        said = f"Pool {self._name} " + (f"is {pool['status']}, with workers {statuses}." if pool else "does not exist.")
-        if said != self._said:
-            self._log.info("%s", said)
-            self._said = said
-        if pool and pool["status"] in (*_BROKEN, "SHUTTING_DOWN"):
-            return SensorResult(MISSED, said)
-        if (ready := statuses.count("READY")) >= self._min:
-            return SensorResult(PASSED, f"Pool {self._name} has enough workers: {ready}.", ready)
-        failed = [worker for worker in workers if worker["status"] in _SETUP_FAILED]
-        if failed and sum(status in _HOPEFUL for status in statuses) < self._min:
-            return SensorResult(MISSED, f"{said} It cannot reach {self._min}.\n{await self._setup_log(failed[-1])}")
-        return None
-
-    async def _setup_log(self, worker: Row) -> str:
-        with anyio.move_on_after(_LOG_WAIT):
-            try:
-                mask = self._client.mask.including(await self._client.pool_secrets(self._name))
-                own, other = deque[str](maxlen=_LOG_LINES), deque[str](maxlen=_LOG_LINES)
-                async for line in lines_of(self._client.pool_logs(self._name, worker["replica_id"])):
-                    (own if line.startswith(("(setup", "ERROR")) else other).append(head(line, _LOG_WIDTH))
-                last = (presentable(line, _LOG_WIDTH, mask) for line in own or other)
-                return "\n    ".join([f"The log of worker {worker['replica_id']}:", *last])
-            except SkyError as error:
-                return f"The worker's log could not be read: {error}"
-        return "The worker's log did not come in time."

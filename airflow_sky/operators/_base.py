@@ -1,144 +1,113 @@
-"""What every operator that runs a job has in common."""
+"""The base classes of the operators and sensors.
+
+They take no arguments of their own. Each public class names all of its arguments itself, so that editors show them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow_sky.compat import XCOMS_TAKE_NONE, conf
-from airflow_sky.operators._mixins import TextOperator
+from airflow_sky.compat import BaseOperator, conf
+from airflow_sky.errors import SkyConfigError
 from airflow_sky.runtime import arguments
+from airflow_sky.runtime.secrets import is_template, looks_something_up
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from airflow_sky.compat import Context, TaskKey, XComArg
-    from airflow_sky.hooks._connector import BackendRef
-    from airflow_sky.jobs.backends.base import JobBackend, JobHandle, Sender
-    from airflow_sky.jobs.owner import Owner
-    from airflow_sky.jobs.watch.outcome import Outcome
+    from airflow_sky.compat import Context
+    from airflow_sky.hooks import SkyHook, SkyletHook
+    from airflow_sky.hooks._connector import Connector
+    from airflow_sky.jobs.plan import LaunchPlan
 
 DEFAULT_DEFERRABLE = conf.getboolean("operators", "default_deferrable", fallback=False)
 
-
-@dataclass(frozen=True)
-class Work:
-    """What an operator would launch."""
-
-    sender: Callable[[JobBackend, Owner], Sender]
-    secrets: list[str] = field(default_factory=list, repr=False)
-    references: list[str] | None = field(default_factory=list)  # templates for all the secrets, if each has one
-    credentials: dict[str, str] = field(default_factory=dict)  # connection ids, by cloud
-    ranks: int = 1
-    buckets: list[dict[str, Any]] = field(default_factory=list)
+IDENTITY_FIELDS = ("user_id", "user_name", "workspace", "sky_conn_id")
+TASK_FIELDS = ("yaml_file", "spec", "envs", "credentials", "sky_resources", "num_nodes", "base_dir")
 
 
-class JobOperatorBase(TextOperator):
-    """A subclass says where its job runs and what it is. The rest is in `Attempt`.
+class SkyBaseOperator(BaseOperator):
+    """Reaches SkyPilot through ``hook``, and leaves text that holds no template as it was typed."""
 
-    :param wait_for_completion: If False, the task ends once the job is launched.
-    :param deferrable: Wait in the triggerer, and free the worker.
-    :param poll_interval: Seconds between looks at the job's status.
-    :param start_timeout: Cancel the job and fail if it has not started this long after its launch.
-    :param skip_on_exit_code: Exit codes of the job's command that skip the task.
-    :param logs: When the job's output is copied to the task's log: ``live``, ``final``, ``off``, or ``auto``,
-        which is ``final`` for mapped tasks and ranks, and otherwise ``live`` as far as the triggerer's ration goes.
-    :param expect_result: Fail if the job succeeds without a result, or its log cannot be read for one.
-    """
+    sky_conn_id: str
+    user_id: str | None = None
+    user_name: str | None = None
+    workspace: str | None = None
+    _lookups: tuple[tuple[str, str], ...] = ()  # the templates that read a Variable or a connection, and their text
 
-    ui_color = "#d6ecff"
+    @functools.cached_property
+    def hook(self) -> SkyHook | SkyletHook:
+        """The hook for the connection's type, through which the task reaches SkyPilot. A subclass may replace it."""
+        from airflow_sky.hooks._connector import hook_for
+        from airflow_sky.jobs.backends.base import BackendRef
 
-    def __init__(
-        self,
-        *,
-        wait_for_completion: bool = True,
-        deferrable: bool = DEFAULT_DEFERRABLE,
-        poll_interval: float | timedelta = 15,
-        start_timeout: float | timedelta | None = None,
-        skip_on_exit_code: int | Collection[int] | None = None,
-        logs: str = "auto",
-        expect_result: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        kwargs.setdefault("multiple_outputs", True)
-        super().__init__(**kwargs)
-        self.wait_for_completion = wait_for_completion
-        self.deferrable = deferrable
-        self.poll_interval = poll_interval
-        self.start_timeout = start_timeout
-        self.skip_on_exit_code = skip_on_exit_code
-        self.logs = logs
-        self.expect_result = expect_result
-        self._killed = False
-        self._record: dict[str, Any] | None = None
+        return hook_for(BackendRef(self.sky_conn_id, self.user_id, self.user_name, self.workspace, conn_type=None))
 
-    @property
-    def output(self) -> XComArg:
-        """The task's XCom. Reading ``result`` or ``results`` from it fails if they are unknown."""
-        from airflow_sky.operators._output import JobOutput
+    def render_template(self, content: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
+        """Render only text that holds a template. Jinja would change other text's line ends, and fail on ``${#a}``."""
+        if isinstance(content, str) and not is_template(content, self.get_dag()):
+            return content
+        render = functools.partial(super().render_template, content, context, *args, **kwargs)
+        if isinstance(content, str) and looks_something_up(content):
+            self._note_lookups(content, rendered := self._render_lookup(render, context))
+            return rendered
+        return render()
 
-        return JobOutput(self)
+    def _connector(self, cluster: Any = None, managed: Any = False) -> Connector:
+        """Return the way to the jobs that the arguments ``cluster`` and ``managed`` mean on the hook's connection."""
+        from airflow_sky.hooks._connector import Connector
 
-    def execute(self, context: Context) -> Any:
-        from airflow_sky.execution.attempt import Attempt
-
-        return self._pushable(Attempt(self, context).start(), context)
-
-    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
-        """Also reached when the trigger crashed or timed out, where Airflow would skip our method and leak the job."""
-        from airflow_sky.execution.attempt import Attempt
-
-        kwargs = next_kwargs or {}
-        returned = Attempt(self, context).resume(kwargs.get("event"), kwargs.get("error"), kwargs.get("traceback"))
-        return self._pushable(returned, context)
+        if cluster is not None and not arguments.text(cluster):
+            raise SkyConfigError("`cluster` is empty. Leave it out to mean a managed job.")
+        where = {"cluster": arguments.text(cluster), "workspace": arguments.text(self.workspace)}
+        return Connector.through(self.hook, managed=bool(managed), **where)
 
     def _render_lookup(self, render: Callable[[], Any], context: Any) -> Any:
-        """Airflow renders again when the task resumes, and would fail it before any code of ours has seen the job."""
-        from airflow_sky.runtime.outage import patience_of, persist
+        """Render a template that reads a Variable or a connection."""
+        return render()
 
-        return persist(render, "render the task's templates", patience_of(context.get("ti")), self.log)
+    def _note_lookups(self, template: str, rendered: Any) -> None:
+        if looks_something_up(template):
+            self._lookups = (*self._lookups, (template, str(rendered)))
 
-    def on_kill(self) -> None:
-        # This runs in a signal handler, where a call to Airflow can deadlock. The waiting thread acts on the flag.
-        self._killed = True
 
-    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
-        """OpenLineage also asks this of a task that has failed."""
-        from airflow_sky.execution.lineage import lineage
+class SkyServerOperator(SkyBaseOperator):
+    """An operator that needs an API server."""
 
-        return lineage(self._record)
+    @functools.cached_property
+    def hook(self) -> SkyHook:
+        """The `SkyHook` through which the task reaches SkyPilot. A subclass may replace it."""
+        from airflow_sky.hooks import SkyHook
 
-    @property
-    def _expects_result(self) -> bool:
-        return self.expect_result
+        return SkyHook(self.sky_conn_id, user_id=self.user_id, user_name=self.user_name, workspace=self.workspace)
 
-    def _conclude(self, handle: JobHandle, outcome: Outcome, summary: Mapping[str, Any], context: Context) -> Any:
-        """What the task returns, now that its jobs have ended."""
-        from airflow_sky.execution.conclusion import error_of
 
-        skip_codes = arguments.exit_codes("skip_on_exit_code", self.skip_on_exit_code)
-        if error := error_of(handle, outcome, skip_codes, self.expect_result):
-            self._publish(summary, context)
-            raise error
-        return summary
+class SkyTaskOperator(SkyServerOperator):
+    """An operator that sends a SkyPilot task, from a file or a spec."""
 
-    def _publish(self, values: Mapping[str, Any], context: Context) -> None:
-        if self.do_xcom_push:
-            for key, value in values.items():
-                if value is not None or XCOMS_TAKE_NONE:
-                    context["ti"].xcom_push(key=key, value=value)
+    template_fields_renderers: ClassVar[dict[str, str]] = {"spec": "yaml", "envs": "json", "sky_resources": "json"}
 
-    def _pushable(self, returned: Any, context: Context) -> Any:
-        """Push the keys in Airflow's place where it would fail on one that is None. A missing key reads as None."""
-        if not XCOMS_TAKE_NONE and self.multiple_outputs and isinstance(returned, Mapping):
-            self._publish(returned, context)
-            self.multiple_outputs = False
-        return returned
+    yaml_file: Any
+    spec: Any
+    envs: Any
+    secrets: Any
+    credentials: Any
+    sky_resources: Any
+    num_nodes: Any
+    base_dir: Any
+    render_yaml: bool
 
-    def _target(self, task: TaskKey) -> BackendRef:
-        raise NotImplementedError
+    def __init__(self, **kwargs: Any) -> None:
+        if isinstance(kwargs.get("resources"), Mapping):
+            raise arguments.airflows_resources()
+        super().__init__(**kwargs)
 
-    def _work(self, context: Context) -> Work:
-        raise NotImplementedError
+    def _plan_task(self, context: Context, **options: Any) -> LaunchPlan:
+        """Read the task's definition. ``options`` are those of `plan_task`."""
+        from airflow_sky.execution.planning import plan_task, render_task_file
+
+        def render(text: str, origin: str) -> str:
+            self._note_lookups(text, rendered := render_task_file(self.dag, context, text, origin))
+            return rendered
+
+        return plan_task(self, context, render=render if self.render_yaml else None, **options)

@@ -1,16 +1,15 @@
-"""The button that leads from a task to its job."""
+"""The button that leads from a task to its job. Serialized DAGs hold its class path."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from airflow_sky.compat import BaseOperatorLink, TaskKey
-
-LINK_KEY = "_sky_link"
+from airflow_sky.runtime.xcom_keys import LINK_KEY
 
 
 class SkyJobLink(BaseOperatorLink):
-    """The task stores the URL as it launches. Airflow 3 itself asks for it only when the task's process ends."""
+    """Links to SkyPilot's dashboard. The task stores the URL at its launch: Airflow 3 would ask only at its end."""
 
     @property
     def name(self) -> str:

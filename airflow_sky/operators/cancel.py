@@ -6,27 +6,43 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.operators._mixins import WhoOperator
-from airflow_sky.runtime import arguments
+from airflow_sky.operators._base import (
+    IDENTITY_FIELDS,
+    SkyBaseOperator,
+)
+from airflow_sky.runtime import arguments, settings
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
     from airflow_sky.jobs.backends.base import JobBackend
 
+__all__ = ["SkyCancelOperator"]
 
-class SkyCancelOperator(WhoOperator):
-    """Cancels jobs, waits until they have stopped, and returns their ids. Give one of the first three.
 
-    :param job_id: An id, a list of ids, or the dict that a job operator returned. An empty list cancels nothing.
-    :param job_name: The exact name of live jobs. If several users have one, nothing is cancelled.
-    :param sky_pool: A pool, all of whose live jobs are cancelled. It is ignored beside an id or a name.
-    :param cluster: On a ``skypilot`` connection, means this cluster's jobs in place of managed jobs.
-    :param managed: On a ``skylet`` connection, means managed jobs in place of its cluster's.
-    :param workspace: Where a name or a pool is looked for. With none, every workspace that the user may see.
-    :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``.
+class SkyCancelOperator(SkyBaseOperator):
+    """Cancels jobs, waits until they have stopped, and returns their ids.
+
+    Give exactly one of ``job_id``, ``job_name`` and ``sky_pool``.
+
+    .. code-block:: python
+
+        SkyCancelOperator(task_id="cancel", job_name="tensorboard")
+
+    :param job_id: An id, a list of ids, or the dict that a job operator has returned. An empty list cancels nothing.
+        (templated)
+    :param job_name: The exact name of live jobs. If several users have such a job, nothing is cancelled. (templated)
+    :param sky_pool: A pool, all of whose live jobs are cancelled. It is ignored if an id or a name is given.
+        (templated)
+    :param cluster: On a ``skypilot`` connection, mean this cluster's jobs instead of managed jobs. (templated)
+    :param managed: On a ``skylet`` connection, mean managed jobs instead of the cluster's own jobs.
+    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
+    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
+    :param workspace: The workspace in which a name or a pool is looked for. If neither this nor the connection names
+        one, every workspace that the user may see. (templated)
+    :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``. (templated)
     """
 
-    template_fields: Sequence[str] = (*WhoOperator.template_fields, "job_id", "job_name", "sky_pool", "cluster")
+    template_fields: Sequence[str] = (*IDENTITY_FIELDS, "job_id", "job_name", "sky_pool", "cluster")
     ui_color = "#ffe3dc"
 
     def __init__(
@@ -37,6 +53,10 @@ class SkyCancelOperator(WhoOperator):
         sky_pool: str | None = None,
         cluster: str | None = None,
         managed: bool = False,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+        sky_conn_id: str = "skypilot_default",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -45,13 +65,16 @@ class SkyCancelOperator(WhoOperator):
         self.sky_pool = sky_pool
         self.cluster = cluster
         self.managed = managed
+        self.user_id = user_id
+        self.user_name = user_name
+        self.workspace = workspace
+        self.sky_conn_id = sky_conn_id
         # An id from a task that pushed none arrives as None. It must not hand the choice to a pool in default_args.
         self._named = sum(value is not None for value in (job_id, job_name))
 
     def execute(self, context: Context) -> list[int]:
         from airflow_sky.jobs.cancel import cancel_and_confirm
-        from airflow_sky.runtime import settings
-        from airflow_sky.runtime.job_selection import selection_of, target_of
+        from airflow_sky.runtime.job_selection import selection_of
 
         with arguments.no_retry_on_bad_input():
             if self._named > 1 or not (self._named or self.sky_pool is not None):
@@ -66,4 +89,4 @@ class SkyCancelOperator(WhoOperator):
                 await cancel_and_confirm(backend, jobs, "as asked", timeout)
                 return [job.job_id for job in jobs]
 
-            return target_of(self).run(cancel, self.log)
+            return self._connector(self.cluster, self.managed).run(cancel, self.log)

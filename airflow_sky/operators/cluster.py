@@ -3,86 +3,155 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.operators._base import JobOperatorBase, Work
+from airflow_sky.operators._base import (
+    DEFAULT_DEFERRABLE,
+    IDENTITY_FIELDS,
+    TASK_FIELDS,
+    SkyServerOperator,
+    SkyTaskOperator,
+)
+from airflow_sky.operators._job_base import SkyJobBaseOperator
 from airflow_sky.operators._link import SkyJobLink
-from airflow_sky.operators._mixins import WhatOperator, WhoOperator
-from airflow_sky.runtime import arguments
+from airflow_sky.runtime import arguments, settings
+from airflow_sky.runtime.secrets import checked_secrets
 
 if TYPE_CHECKING:
-    from airflow_sky.compat import Context, TaskKey
-    from airflow_sky.hooks._connector import BackendRef
-    from airflow_sky.jobs.backends.base import JobBackend, Sender
-    from airflow_sky.jobs.owner import Owner
+    from airflow_sky.compat import Context
+    from airflow_sky.jobs.plan import LaunchPlan
+
+__all__ = ["SkyClusterDownOperator", "SkyClusterJobOperator"]
 
 _IDLE_MINUTES = 10
 
 
-class SkyClusterJobOperator(WhatOperator, JobOperatorBase):
-    """Launches a cluster, or reuses one, runs a task there, and ends as the job does. Nothing recovers a preemption.
+class SkyClusterJobOperator(SkyTaskOperator, SkyJobBaseOperator):
+    """Launches or reuses a cluster, and runs a task on it. The task succeeds or fails as the job does.
 
-    It returns what `SkyJobOperator` does. Its bases have the arguments for what to run, who, and waiting.
+    Unlike a managed job, the job is not recovered after a preemption. The task returns what `SkyJobOperator` returns.
 
-    :param cluster: The cluster's name. By default the task has one of its own.
-    :param down: Take the cluster down when the task ends. By default, only a cluster whose name was generated.
-    :param idle_minutes: After this long with no job, the cluster takes itself down if ``down``, and otherwise stops.
-        With ``down`` it is by default 10, and with retries long enough for one to come. Otherwise it is left alone.
-        -1 turns it off, for a cloud that has no autostop.
+    .. code-block:: python
+
+        SkyClusterJobOperator(task_id="evaluate", yaml_file="evaluate.yaml", cluster="warm", idle_minutes=30)
+
+    :param yaml_file: A SkyPilot task file, as a path or a URL. A relative path starts at the DAG file's folder.
+        (templated)
+    :param spec: Instead of a file: a task as a dict, or YAML text. (templated)
+    :param envs: Environment variables. They override those of the file. (templated)
+    :param secrets: Like ``envs``, but masked in logs and never stored by Airflow. Give each one as a reference, such as
+        ``"{{ var.value.hf_token }}"``.
+    :param credentials: Airflow connections whose cloud credentials are passed on as secrets, as ``{"aws": conn_id,
+        "gcp": conn_id}``. (templated)
+    :param sky_resources: Overrides for the ``resources`` of the task, such as ``{"accelerators": "H100:1"}``.
+        (templated)
+    :param num_nodes: Overrides the ``num_nodes`` of the task. (templated)
+    :param base_dir: The folder in which the task's relative paths start. The default is the folder of the task file, or
+        for a spec that of the DAG file. (templated)
+    :param render_yaml: Render ``yaml_file`` as a Jinja template.
+    :param cluster: The cluster's name. By default the task has a cluster of its own, with a generated name. (templated)
+    :param down: Take the cluster down when the task ends. By default that is done only if its name was generated.
+    :param idle_minutes: After this many minutes without a job, the cluster takes itself down if ``down`` is true, and
+        otherwise stops. With ``down`` the default is 10, plus the time for a retry to come. Without it, the task file's
+        own autostop applies. -1 turns autostop off, for a cloud that has none. (templated)
+    :param wait_for_completion: If False, the task ends as soon as the job is launched, and the job runs on.
+    :param deferrable: Wait in the triggerer, and free the worker.
+    :param poll_interval: Seconds between two checks of the job's status.
+    :param start_timeout: Cancel the job, and fail, if it has not started this many seconds after its launch.
+    :param skip_on_exit_code: Exit codes of the job's command that skip the task.
+    :param logs: When the job's output is copied to the task's log: ``live``, ``final`` (at the job's end), ``off``, or
+        ``auto``. That is ``final`` for mapped tasks and ranks, and otherwise ``live`` within ``[skypilot] live_logs``.
+    :param expect_result: Fail if the job succeeds without printing a result, or if its log cannot be read for one.
+    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
+    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
+    :param workspace: The SkyPilot workspace. The default is the connection's workspace. (templated)
+    :param sky_conn_id: A connection of type ``skypilot``. (templated)
     """
 
-    template_fields: Sequence[str] = (*WhatOperator.template_fields, "cluster", "idle_minutes")
+    template_fields: Sequence[str] = (*TASK_FIELDS, *IDENTITY_FIELDS, "cluster", "idle_minutes")
     operator_extra_links = (SkyJobLink(),)
 
     def __init__(
         self,
         *,
+        yaml_file: str | os.PathLike[str] | None = None,
+        spec: str | Mapping[str, Any] | list[Mapping[str, Any]] | None = None,
+        envs: Mapping[str, Any] | None = None,
+        secrets: Mapping[str, str] | None = None,
+        credentials: Mapping[str, str] | None = None,
+        sky_resources: Mapping[str, Any] | None = None,
+        num_nodes: int | str | None = None,
+        base_dir: str | os.PathLike[str] | None = None,
+        render_yaml: bool = False,
         cluster: str | None = None,
         down: bool | None = None,
         idle_minutes: int | str | None = None,
+        wait_for_completion: bool = True,
+        deferrable: bool = DEFAULT_DEFERRABLE,
+        poll_interval: float | timedelta = 15,
+        start_timeout: float | timedelta | None = None,
+        skip_on_exit_code: int | Collection[int] | None = None,
+        logs: str = "auto",
+        expect_result: bool = False,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+        sky_conn_id: str = "skypilot_default",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.yaml_file = yaml_file
+        self.spec = spec
+        self.envs = envs
+        self.secrets = checked_secrets(secrets)
+        self.credentials = credentials
+        self.sky_resources = sky_resources
+        self.num_nodes = num_nodes
+        self.base_dir = base_dir
+        self.render_yaml = render_yaml
         self.cluster = cluster
         self.down = down
         self.idle_minutes = idle_minutes
+        self.wait_for_completion = wait_for_completion
+        self.deferrable = deferrable
+        self.poll_interval = poll_interval
+        self.start_timeout = start_timeout
+        self.skip_on_exit_code = skip_on_exit_code
+        self.logs = logs
+        self.expect_result = expect_result
+        self.user_id = user_id
+        self.user_name = user_name
+        self.workspace = workspace
+        self.sky_conn_id = sky_conn_id
+
+    def _backend_options(self, task: TaskKey) -> dict[str, Any]:
+        from airflow_sky.jobs.owner import Owner
+
+        own = Owner.of_any_try(settings.deployment(), task).cluster_name()
+        cluster = own if self.cluster is None else arguments.name("cluster", self.cluster)
+        return {"cluster": cluster, "down": self._takes_down}
+
+    def _plan(self, context: Context) -> LaunchPlan:
+        plan = self._plan_task(context, resources=self._autostop(), expects_result=self._expects_result)
+        if len(plan.spec.tasks) > 1:
+            raise SkyConfigError("A cluster runs one task. A pipeline or a job group needs SkyJobOperator.")
+        if self.idle_minutes is None and self._takes_down and self.retries:
+            # An ended job's log is read again for a while, and the cluster must still be there for the next try.
+            return replace(plan, extra_idle_minutes=math.ceil(2 * settings.retry_timeout() / 60))
+        return plan
 
     @property
     def _takes_down(self) -> bool:
         return self.cluster is None if self.down is None else arguments.flag("down", self.down)
 
-    def _target(self, task: TaskKey) -> BackendRef:
-        from airflow_sky.jobs.owner import Owner
-        from airflow_sky.runtime import settings
-
-        own = Owner.of_any_try(settings.deployment(), task).cluster_name()
-        return self._where(
-            cluster=own if self.cluster is None else arguments.name("cluster", self.cluster), down=self._takes_down
-        )
-
-    def _work(self, context: Context) -> Work:
-        from airflow_sky.execution.planning import read_what
-        from airflow_sky.jobs.backends.cluster import ClusterBackend, ClusterSender
-        from airflow_sky.runtime import settings
-
-        what = read_what(self, context, resources=self._autostop(), expects_result=self._expects_result)
-        if len(what.spec.tasks) > 1:
-            raise SkyConfigError("A cluster runs one task. A pipeline or a job group needs SkyJobOperator.")
-
-        # An ended job's log is read again for a while, and the cluster must still be there for the retry after that.
-        waits_for_retry = self.idle_minutes is None and self._takes_down and self.retries
-        more_idle = math.ceil(2 * settings.retry_timeout() / 60) if waits_for_retry else 0
-
-        def sender(backend: JobBackend, owner: Owner) -> Sender:
-            assert isinstance(backend, ClusterBackend)
-            return ClusterSender(backend, what.spec, owner.job_name(), more_idle)
-
-        return what.work(sender)
-
     def _autostop(self) -> dict[str, Any]:
-        """The override of ``resources`` for ``idle_minutes``."""
+        """Return the override of ``resources`` that stands for ``idle_minutes``."""
         if str(self.idle_minutes).strip() == "-1":
             return {"autostop": False}
         idle = None if self.idle_minutes is None else arguments.whole_number("idle_minutes", self.idle_minutes, least=1)
@@ -91,25 +160,48 @@ class SkyClusterJobOperator(WhatOperator, JobOperatorBase):
         return {} if idle is None else {"autostop": {"idle_minutes": idle, "down": self._takes_down}}
 
 
-class SkyClusterDownOperator(WhoOperator):
-    """Takes a cluster down, with any jobs on it. One that is already gone is no error.
+class SkyClusterDownOperator(SkyServerOperator):
+    """Takes a cluster down, with any jobs on it.
 
-    :param cluster: The cluster's name.
-    :param purge: Have SkyPilot forget the cluster even if the cloud could not end it.
+    The task also succeeds if the cluster does not exist.
+
+    .. code-block:: python
+
+        SkyClusterDownOperator(task_id="down", cluster="warm").as_teardown()
+
+    :param cluster: The cluster's name. (templated)
+    :param purge: Make SkyPilot forget the cluster even if the cloud could not terminate it.
+    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
+    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
+    :param workspace: The SkyPilot workspace. The default is the connection's workspace. (templated)
+    :param sky_conn_id: A connection of type ``skypilot``. (templated)
     """
 
-    template_fields: Sequence[str] = (*WhoOperator.template_fields, "cluster")
+    template_fields: Sequence[str] = (*IDENTITY_FIELDS, "cluster")
     ui_color = "#ffe3dc"
 
-    def __init__(self, *, cluster: str, purge: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        cluster: str,
+        purge: bool = False,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+        sky_conn_id: str = "skypilot_default",
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.cluster = cluster
         self.purge = purge
+        self.user_id = user_id
+        self.user_name = user_name
+        self.workspace = workspace
+        self.sky_conn_id = sky_conn_id
 
     def execute(self, context: Context) -> None:
+        from airflow_sky.jobs.backends.cluster import ClusterBackend
 
         with arguments.no_retry_on_bad_input():
-            purge = arguments.flag("purge", self.purge)
-            self._where(cluster=arguments.name("cluster", self.cluster)).run(
-                lambda backend: backend.take_down(purge), self.log
-            )
+            purge, name = arguments.flag("purge", self.purge), arguments.name("cluster", self.cluster)
+            self.hook.run_with_client(lambda client: ClusterBackend(client, name).take_down(purge), log=self.log)

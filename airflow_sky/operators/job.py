@@ -2,68 +2,142 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.operators._base import JobOperatorBase, Work
+from airflow_sky.operators._base import (
+    DEFAULT_DEFERRABLE,
+    IDENTITY_FIELDS,
+    TASK_FIELDS,
+    SkyTaskOperator,
+)
+from airflow_sky.operators._job_base import SkyJobBaseOperator
 from airflow_sky.operators._link import SkyJobLink
-from airflow_sky.operators._mixins import WhatOperator
-from airflow_sky.runtime import arguments
+from airflow_sky.runtime import arguments, settings
+from airflow_sky.runtime.secrets import checked_secrets
 
 if TYPE_CHECKING:
-    from airflow_sky.compat import Context, TaskKey
-    from airflow_sky.hooks._connector import BackendRef
-    from airflow_sky.jobs.backends.base import JobBackend, Sender
-    from airflow_sky.jobs.owner import Owner
+    from airflow_sky.compat import Context
+    from airflow_sky.jobs.plan import LaunchPlan
     from airflow_sky.spec.function import Script
 
+__all__ = ["SkyJobOperator"]
 
-class SkyJobOperator(WhatOperator, JobOperatorBase):
-    """Runs a SkyPilot managed job, and ends as the job does.
 
-    Returns a dict of ``job_id``, ``job_ids``, ``name``, ``status``, ``exit_codes``, ``recoveries``, ``duration``,
-    ``url``, ``result`` and ``results``. Each is also an XCom key. Its bases have the other arguments.
+class SkyJobOperator(SkyTaskOperator, SkyJobBaseOperator):
+    """Runs a SkyPilot managed job. The task succeeds or fails as the job does.
 
-    :param sky_pool: The SkyPilot pool to run on.
-    :param num_jobs: Launch this many copies in one call, each with its own ``SKYPILOT_JOB_RANK``.
-    :param job_name_prefix: The readable part of the job's name. By default, the DAG's and the task's ids.
+    A retry attaches to the job that an earlier try has left running. Clearing or marking the task cancels the job.
+
+    The task returns a dict of ``job_id``, ``job_ids``, ``name``, ``status``, ``exit_codes``, ``recoveries``,
+    ``duration``, ``url``, ``result`` and ``results``. Each of them is also an XCom key.
+
+    .. code-block:: python
+
+        SkyJobOperator(task_id="train", yaml_file="train.yaml", envs={"EPOCHS": 3}, sky_pool="gpus", deferrable=True)
+
+    :param yaml_file: A SkyPilot task file, as a path or a URL. A relative path starts at the DAG file's folder.
+        (templated)
+    :param spec: Instead of a file: a task as a dict, a pipeline as a list of dicts, or YAML text. (templated)
+    :param envs: Environment variables. They override those of the file, in every stage. (templated)
+    :param secrets: Like ``envs``, but masked in logs and never stored by Airflow. Give each one as a reference, such as
+        ``"{{ var.value.hf_token }}"``.
+    :param credentials: Airflow connections whose cloud credentials are passed on as secrets, as ``{"aws": conn_id,
+        "gcp": conn_id}``. (templated)
+    :param sky_resources: Overrides for the ``resources`` of every stage, such as ``{"accelerators": "H100:1"}``.
+        (templated)
+    :param num_nodes: Overrides the ``num_nodes`` of every stage. (templated)
+    :param base_dir: The folder in which the task's relative paths start. The default is the folder of the task file, or
+        for a spec that of the DAG file. (templated)
+    :param render_yaml: Render ``yaml_file`` as a Jinja template.
+    :param sky_pool: The SkyPilot pool to run on. (templated)
+    :param num_jobs: Launch this many copies of the job in one request, each with its own ``SKYPILOT_JOB_RANK``.
+        (templated)
+    :param job_name_prefix: The readable part of the job's name. The default is made of the DAG's id and the task's id.
+        (templated)
+    :param wait_for_completion: If False, the task ends as soon as the job is launched, and the job runs on.
+    :param deferrable: Wait in the triggerer, and free the worker.
+    :param poll_interval: Seconds between two checks of the job's status.
+    :param start_timeout: Cancel the job, and fail, if it has not started this many seconds after its launch.
+    :param skip_on_exit_code: Exit codes of the job's command that skip the task.
+    :param logs: When the job's output is copied to the task's log: ``live``, ``final`` (at the job's end), ``off``, or
+        ``auto``. That is ``final`` for mapped tasks and ranks, and otherwise ``live`` within ``[skypilot] live_logs``.
+    :param expect_result: Fail if the job succeeds without printing a result, or if its log cannot be read for one.
+    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
+    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
+    :param workspace: The SkyPilot workspace. The default is the connection's workspace. (templated)
+    :param sky_conn_id: A connection of type ``skypilot``. (templated)
     """
 
-    template_fields: Sequence[str] = (*WhatOperator.template_fields, "sky_pool", "num_jobs", "job_name_prefix")
+    template_fields: Sequence[str] = (*TASK_FIELDS, *IDENTITY_FIELDS, "sky_pool", "num_jobs", "job_name_prefix")
     operator_extra_links = (SkyJobLink(),)
 
     def __init__(
         self,
         *,
+        yaml_file: str | os.PathLike[str] | None = None,
+        spec: str | Mapping[str, Any] | list[Mapping[str, Any]] | None = None,
+        envs: Mapping[str, Any] | None = None,
+        secrets: Mapping[str, str] | None = None,
+        credentials: Mapping[str, str] | None = None,
+        sky_resources: Mapping[str, Any] | None = None,
+        num_nodes: int | str | None = None,
+        base_dir: str | os.PathLike[str] | None = None,
+        render_yaml: bool = False,
         sky_pool: str | None = None,
         num_jobs: int | str | None = None,
         job_name_prefix: str | None = None,
+        wait_for_completion: bool = True,
+        deferrable: bool = DEFAULT_DEFERRABLE,
+        poll_interval: float | timedelta = 15,
+        start_timeout: float | timedelta | None = None,
+        skip_on_exit_code: int | Collection[int] | None = None,
+        logs: str = "auto",
+        expect_result: bool = False,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+        sky_conn_id: str = "skypilot_default",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.yaml_file = yaml_file
+        self.spec = spec
+        self.envs = envs
+        self.secrets = checked_secrets(secrets)
+        self.credentials = credentials
+        self.sky_resources = sky_resources
+        self.num_nodes = num_nodes
+        self.base_dir = base_dir
+        self.render_yaml = render_yaml
         self.sky_pool = sky_pool
         self.num_jobs = num_jobs
         self.job_name_prefix = job_name_prefix
+        self.wait_for_completion = wait_for_completion
+        self.deferrable = deferrable
+        self.poll_interval = poll_interval
+        self.start_timeout = start_timeout
+        self.skip_on_exit_code = skip_on_exit_code
+        self.logs = logs
+        self.expect_result = expect_result
+        self.user_id = user_id
+        self.user_name = user_name
+        self.workspace = workspace
+        self.sky_conn_id = sky_conn_id
 
-    def _target(self, task: TaskKey) -> BackendRef:
-        return self._where()
-
-    def _work(self, context: Context) -> Work:
-        from airflow_sky.execution.planning import read_what
-        from airflow_sky.jobs.backends.managed import ManagedBackend, ManagedSender
-        from airflow_sky.runtime import settings
-
+    def _plan(self, context: Context) -> LaunchPlan:
         ranks = 1 if self.num_jobs is None else arguments.whole_number("num_jobs", self.num_jobs, least=1)
-        what = read_what(self, context, run=self._run_script(context), expects_result=self._expects_result)
-        most = settings.launches_in_flight()
-
-        def sender(backend: JobBackend, owner: Owner) -> Sender:
-            assert isinstance(backend, ManagedBackend)
-            name = owner.job_name(self.job_name_prefix)
-            return ManagedSender(backend.client, what.spec, name, self.sky_pool or None, ranks, most)
-
-        return what.work(sender, ranks)
+        return replace(
+            self._plan_task(context, run=self._run_script(context), expects_result=self._expects_result),
+            name_prefix=self.job_name_prefix,
+            pool=self.sky_pool or None,
+            ranks=ranks,
+            launches_in_flight=settings.launches_in_flight(),
+        )
 
     def _run_script(self, context: Context) -> Script | None:
-        """What to run in place of the task's own ``run``."""
+        """Return what to run instead of the task's own ``run``, if anything."""
         return None

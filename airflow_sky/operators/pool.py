@@ -2,145 +2,176 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from airflow_sky.compat import AirflowSkipException, TaskKey
-from airflow_sky.operators._mixins import WhatOperator, WhoOperator
+from airflow_sky.operators._base import (
+    IDENTITY_FIELDS,
+    TASK_FIELDS,
+    SkyServerOperator,
+    SkyTaskOperator,
+)
 from airflow_sky.runtime import arguments
-from airflow_sky.runtime.secrets import is_template
+from airflow_sky.runtime.secrets import checked_secrets, is_template
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
-    from airflow_sky.execution.pool_users import PoolUsers
-    from airflow_sky.jobs.model import JobState
 
-T = TypeVar("T")
-
-_VARIABLE_PATIENCE = 60.0
+__all__ = ["SkyPoolApplyOperator", "SkyPoolDownOperator"]
 
 
-class SkyPoolApplyOperator(WhatOperator):
-    """Creates or updates a pool, and returns its name without waiting for workers. The same spec again changes nothing.
+class SkyPoolApplyOperator(SkyTaskOperator):
+    """Creates, updates or resizes a pool, and returns its name.
 
-    Its bases have the arguments for what the workers are, and who.
+    Applying the same spec again changes nothing. The task does not wait for the workers: `SkyPoolSensor` does that.
 
-    :param sky_pool: The pool's name.
-    :param workers: How many. Given with no ``yaml_file`` or ``spec``, it resizes the pool.
-    :param update_mode: How workers are replaced: ``rolling`` or ``blue_green``.
+    .. code-block:: python
+
+        SkyPoolApplyOperator(task_id="up", sky_pool="gpus", yaml_file="pool.yaml", workers=4).as_setup()
+
+    :param sky_pool: The pool's name. (templated)
+    :param workers: The number of workers. If it is given without ``yaml_file`` or ``spec``, the pool is resized.
+        (templated)
+    :param update_mode: How an update replaces the workers: ``rolling`` or ``blue_green``.
+    :param yaml_file: The pool's YAML file, as a path or a URL. A relative path starts at the DAG file's folder.
+        (templated)
+    :param spec: Instead of a file: the pool as a dict, or YAML text. (templated)
+    :param envs: Environment variables. They override those of the file. (templated)
+    :param secrets: Like ``envs``, but masked in logs and never stored by Airflow. Give each one as a reference, such as
+        ``"{{ var.value.hf_token }}"``.
+    :param credentials: Airflow connections whose cloud credentials are passed on as secrets, as ``{"aws": conn_id,
+        "gcp": conn_id}``. (templated)
+    :param sky_resources: Overrides for the ``resources`` of the pool, such as ``{"accelerators": "H100:1"}``.
+        (templated)
+    :param num_nodes: Overrides the ``num_nodes`` of the pool. (templated)
+    :param base_dir: The folder in which the task's relative paths start. The default is the folder of the task file, or
+        for a spec that of the DAG file. (templated)
+    :param render_yaml: Render ``yaml_file`` as a Jinja template.
+    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
+    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
+    :param workspace: The SkyPilot workspace. The default is the connection's workspace. (templated)
+    :param sky_conn_id: A connection of type ``skypilot``. (templated)
     """
 
-    template_fields: Sequence[str] = (*WhatOperator.template_fields, "sky_pool", "workers")
+    template_fields: Sequence[str] = (*TASK_FIELDS, *IDENTITY_FIELDS, "sky_pool", "workers")
     ui_color = "#d6ecff"
 
     def __init__(
-        self, *, sky_pool: str, workers: int | str | None = None, update_mode: str = "rolling", **kwargs: Any
+        self,
+        *,
+        sky_pool: str,
+        workers: int | str | None = None,
+        update_mode: str = "rolling",
+        yaml_file: str | os.PathLike[str] | None = None,
+        spec: str | Mapping[str, Any] | list[Mapping[str, Any]] | None = None,
+        envs: Mapping[str, Any] | None = None,
+        secrets: Mapping[str, str] | None = None,
+        credentials: Mapping[str, str] | None = None,
+        sky_resources: Mapping[str, Any] | None = None,
+        num_nodes: int | str | None = None,
+        base_dir: str | os.PathLike[str] | None = None,
+        render_yaml: bool = False,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+        sky_conn_id: str = "skypilot_default",
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.sky_pool = sky_pool
         self.workers = workers
         self.update_mode = update_mode
+        self.yaml_file = yaml_file
+        self.spec = spec
+        self.envs = envs
+        self.secrets = checked_secrets(secrets)
+        self.credentials = credentials
+        self.sky_resources = sky_resources
+        self.num_nodes = num_nodes
+        self.base_dir = base_dir
+        self.render_yaml = render_yaml
+        self.user_id = user_id
+        self.user_name = user_name
+        self.workspace = workspace
+        self.sky_conn_id = sky_conn_id
 
     def execute(self, context: Context) -> str:
-        from airflow_sky.execution.planning import read_what
-        from airflow_sky.execution.pool_users import APPLYING
-        from airflow_sky.jobs.pools import UPDATE_MODES, apply_pool
+        from airflow_sky.execution.shared_pools import SharedPool
+        from airflow_sky.jobs.pools import UPDATE_MODES
 
         with arguments.no_retry_on_bad_input():
             name = arguments.name("sky_pool", self.sky_pool)
             mode = arguments.one_of("update_mode", self.update_mode, UPDATE_MODES)
             workers = None if self.workers is None else arguments.whole_number("workers", self.workers)
-            what = None if self.yaml_file is None and self.spec is None else read_what(self, context, pool=True)
-            spec, masks = (what.spec, what.masks) if what else (None, [])
-            users = _users(self, name)
+            plan = None if self.yaml_file is None and self.spec is None else self._plan_task(context, pool=True)
             task = TaskKey.of(context["ti"]) if "ti" in context else None
-            turn = task and _or_alone(lambda: users.take_turn(task, APPLYING, self._is_temporary), self)
-            spec_hash = self._where().run(lambda it: apply_pool(it.client, name, spec, workers, mode), self.log, masks)
-        if turn:
-            _or_alone(lambda: users.applied(turn, spec_hash), self)
+            SharedPool(self.hook, name, self.log).apply(task, plan, workers, mode, self._is_temporary)
         return name
 
     @property
     def _is_temporary(self) -> bool:
-        """Whether a task after this one takes the pool down. Its templates have not been rendered."""
+        """Whether a later task takes the pool down. That task's templates have not been rendered."""
         later: Any = self.get_flat_relatives(upstream=False) if self.get_dag() else []
         downs = [task for task in later if isinstance(task, SkyPoolDownOperator)]
         paired = self.downstream_task_ids if self.is_setup else set()
         return any(
-            down.sky_pool == self.sky_pool or (down.is_teardown and down.task_id in paired and not _is_name(down))
+            down.sky_pool == self.sky_pool or (down.is_teardown and down.task_id in paired and not _names_a_pool(down))
             for down in downs
         )
 
 
-class SkyPoolDownOperator(WhoOperator):
-    """Takes a pool down, and waits until it has gone. One that is already gone is no error.
+class SkyPoolDownOperator(SkyServerOperator):
+    """Takes a pool down, and waits until it has gone.
 
-    It first waits for this run's own jobs there. If another run has applied the pool and still needs it, or it has
-    anyone else's live job, it is left up and the task is skipped.
+    The task first waits for this run's own jobs on the pool. If another run has applied the pool and still needs it, or
+    someone else's job is live on it, the pool is left up and the task is skipped. The task succeeds if the pool does
+    not exist.
 
-    :param sky_pool: The pool's name.
-    :param purge: Have SkyPilot forget a pool that has failed, even if its workers may still exist.
+    .. code-block:: python
+
+        SkyPoolDownOperator(task_id="down", sky_pool="gpus").as_teardown()
+
+    :param sky_pool: The pool's name. (templated)
+    :param purge: Make SkyPilot forget a pool that has failed, even if its workers may still exist.
+    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
+    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
+    :param workspace: The SkyPilot workspace. The default is the connection's workspace. (templated)
+    :param sky_conn_id: A connection of type ``skypilot``. (templated)
     """
 
-    template_fields: Sequence[str] = (*WhoOperator.template_fields, "sky_pool")
+    template_fields: Sequence[str] = (*IDENTITY_FIELDS, "sky_pool")
     ui_color = "#ffe3dc"
 
-    def __init__(self, *, sky_pool: str, purge: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        sky_pool: str,
+        purge: bool = False,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+        sky_conn_id: str = "skypilot_default",
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.sky_pool = sky_pool
         self.purge = purge
+        self.user_id = user_id
+        self.user_name = user_name
+        self.workspace = workspace
+        self.sky_conn_id = sky_conn_id
 
     def execute(self, context: Context) -> None:
-        from airflow_sky.execution.pool_users import LEAVING
-        from airflow_sky.jobs.pools import await_own_jobs, take_down
-        from airflow_sky.runtime import settings
-
-        task = TaskKey.of(context["ti"])
-        run = settings.deployment(), task.dag_id, task.run_id
-
-        def is_ours(job: JobState) -> bool:
-            return job.owner is not None and (job.owner.deployment, job.owner.dag_id, job.owner.run_id) == run
+        from airflow_sky.execution.shared_pools import SharedPool
 
         with arguments.no_retry_on_bad_input():
             name, purge = arguments.name("sky_pool", self.sky_pool), arguments.flag("purge", self.purge)
-            self._where().run(lambda backend: await_own_jobs(backend, name, is_ours), self.log)
-            users = _users(self, name)
-            turn = _or_alone(lambda: users.take_turn(task, LEAVING, temporary=True), self)
-            if needing := turn and users.needing():
-                reason = f"{len(needing)} other runs, such as {needing[0].run_id} of DAG {needing[0].dag_id}"
-            else:
-                others = self._where().run(lambda backend: take_down(backend, name, purge, is_ours), self.log)
-                reason = f"{len(others)} other jobs, such as {others[0]}" if others else ""
-        if turn:
-            _or_alone(lambda: users.leave(turn, pool_is_gone=not reason), self)
-        if reason:
-            raise AirflowSkipException(f"Pool {name} is left up for {reason}.")
+            needed_by = SharedPool(self.hook, name, self.log).take_down(TaskKey.of(context["ti"]), purge)
+        if needed_by:
+            raise AirflowSkipException(f"Pool {name} is left up for {needed_by}.")
 
 
-def _is_name(down: SkyPoolDownOperator) -> bool:
+def _names_a_pool(down: SkyPoolDownOperator) -> bool:
     return isinstance(down.sky_pool, str) and not is_template(down.sky_pool, down.get_dag())
-
-
-def _users(task: WhoOperator, pool: str) -> PoolUsers:
-    from airflow_sky.client.masking import Masker
-    from airflow_sky.compat.state import from_a_task
-    from airflow_sky.execution.pool_users import PoolUsers
-
-    return PoolUsers(from_a_task(), str(task._where().open(task.log, Masker())), pool, task.log)
-
-
-def _or_alone(step: Callable[[], T], task: WhoOperator) -> T | None:
-    """Take a step that involves other runs. A deployment may not let tasks write Variables."""
-    from airflow_sky.errors import SkyUnavailableError
-    from airflow_sky.runtime.outage import persist
-
-    def unless_outside_airflow(error: Exception) -> None:
-        if isinstance(error, ImportError):
-            raise SkyUnavailableError("No Airflow runs this task.")
-
-    what = "note in a Variable which runs need the pool"
-    try:
-        return persist(step, what, _VARIABLE_PATIENCE, task.log, unless_outside_airflow)
-    except SkyUnavailableError as error:
-        task.log.warning("Only live jobs keep this pool from being taken down by another run. %s", error)
-        return None

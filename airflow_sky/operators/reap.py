@@ -2,35 +2,64 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.operators._mixins import WhoOperator
+from airflow_sky.operators._base import (
+    IDENTITY_FIELDS,
+    SkyBaseOperator,
+)
 from airflow_sky.runtime import arguments
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
 
+__all__ = ["SkyReapOperator"]
 
-class SkyReapOperator(WhoOperator):
+
+class SkyReapOperator(SkyBaseOperator):
     """Lists this deployment's live jobs whose task instance has ended or cannot be found, as one dict each.
 
-    Jobs launched with ``wait_for_completion=False`` are left out, and so are those whose task may run again. A pool
-    that its DAG meant to take down, and that no run needs, is listed too.
+    It leaves out the jobs that were launched with ``wait_for_completion=False``, and those whose task may run again. It
+    also lists a pool that its DAG meant to take down, and that no run needs.
 
-    :param cancel: Also cancel those whose task instance has ended. It needs ``[skypilot] deployment``.
-    :param workspace: Where to look. With none, every workspace that the user may see.
-    :param sky_conn_id: A ``skypilot`` connection for managed and cluster jobs, or a ``skylet`` one for its cluster's.
+    .. code-block:: python
+
+        SkyReapOperator(task_id="reap", cancel=True)
+
+    :param cancel: Also cancel the jobs whose task instance has ended. This needs ``[skypilot] deployment``.
+    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
+    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
+    :param workspace: The workspace in which jobs are looked for. If neither this nor the connection names one, every
+        workspace that the user may see. (templated)
+    :param sky_conn_id: A ``skypilot`` connection, for managed jobs and all clusters' jobs, or a ``skylet`` connection,
+        for the jobs of its cluster. (templated)
     """
 
+    template_fields: Sequence[str] = IDENTITY_FIELDS
     ui_color = "#ffe3dc"
 
-    def __init__(self, *, cancel: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        cancel: bool = False,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+        sky_conn_id: str = "skypilot_default",
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.cancel = cancel
+        self.user_id = user_id
+        self.user_name = user_name
+        self.workspace = workspace
+        self.sky_conn_id = sky_conn_id
 
     def execute(self, context: Context) -> list[dict[str, Any]]:
         from airflow_sky.compat.state import from_a_task
         from airflow_sky.execution.reaper import reap
 
         with arguments.no_retry_on_bad_input():
-            return reap(self._where(conn_type=None), arguments.flag("cancel", self.cancel), from_a_task(), self.log)
+            cancel = arguments.flag("cancel", self.cancel)
+            return reap(self._connector(), cancel, from_a_task(), self.log)

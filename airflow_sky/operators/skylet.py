@@ -2,31 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow_sky.errors import SkyConfigError
-from airflow_sky.operators._base import JobOperatorBase, Work
-from airflow_sky.runtime import arguments
+from airflow_sky.operators._base import (
+    DEFAULT_DEFERRABLE,
+)
+from airflow_sky.operators._job_base import SkyJobBaseOperator
 
 if TYPE_CHECKING:
-    from airflow_sky.compat import Context, TaskKey
-    from airflow_sky.hooks._connector import BackendRef
-    from airflow_sky.jobs.backends.base import JobBackend, Sender
-    from airflow_sky.jobs.owner import Owner
+    from airflow_sky.compat import Context
+    from airflow_sky.hooks import SkyletHook
+    from airflow_sky.jobs.plan import LaunchPlan
+
+__all__ = ["SkyletJobOperator"]
 
 
-class SkyletJobOperator(JobOperatorBase):
-    """Runs a shell command on the head node of a running cluster, as a job of its skylet, and ends as the job does.
+class SkyletJobOperator(SkyJobBaseOperator):
+    """Runs a shell command on the head node of a running cluster, as a job of its skylet.
 
-    It reserves no GPUs and uses no other node. It returns what `SkyJobOperator` does, and takes the same arguments
-    about waiting: ``wait_for_completion``, ``deferrable``, ``start_timeout``, ``skip_on_exit_code`` and ``logs``.
+    The task succeeds or fails as the job does, and returns what `SkyJobOperator` returns. The job reserves no GPUs, and
+    uses no other node.
 
-    :param command: A bash script. It starts in the cluster's workdir.
-    :param envs: Its environment variables. They are kept on the node, in the job's program.
-    :param sky_conn_id: A connection of type ``skylet``.
-    :param poll_interval: Seconds between looks at the job's status.
+    .. code-block:: python
+
+        SkyletJobOperator(task_id="check", command="nvidia-smi", sky_conn_id="gpu_box")
+
+    :param command: A bash script. It starts in the cluster's workdir. (templated)
+    :param envs: The script's environment variables. They stay on the node, in the job's program. (templated)
+    :param wait_for_completion: If False, the task ends as soon as the job is launched, and the job runs on.
+    :param deferrable: Wait in the triggerer, and free the worker.
+    :param poll_interval: Seconds between two checks of the job's status.
+    :param start_timeout: Cancel the job, and fail, if it has not started this many seconds after its launch.
+    :param skip_on_exit_code: Exit codes of the job's command that skip the task.
+    :param logs: When the job's output is copied to the task's log: ``live``, ``final`` (at the job's end), ``off``, or
+        ``auto``. That is ``final`` for mapped tasks, and otherwise ``live``.
+    :param expect_result: Fail if the job succeeds without printing a result, or if its log cannot be read for one.
+    :param sky_conn_id: A connection of type ``skylet``. (templated)
     """
 
     template_fields: Sequence[str] = ("command", "envs", "sky_conn_id")
@@ -37,32 +51,36 @@ class SkyletJobOperator(JobOperatorBase):
         *,
         command: str,
         envs: Mapping[str, Any] | None = None,
-        sky_conn_id: str = "skylet_default",
+        wait_for_completion: bool = True,
+        deferrable: bool = DEFAULT_DEFERRABLE,
         poll_interval: float | timedelta = 1,
+        start_timeout: float | timedelta | None = None,
+        skip_on_exit_code: int | Collection[int] | None = None,
+        logs: str = "auto",
+        expect_result: bool = False,
+        sky_conn_id: str = "skylet_default",
         **kwargs: Any,
     ) -> None:
-        super().__init__(poll_interval=poll_interval, **kwargs)
+        super().__init__(**kwargs)
         self.command = command
         self.envs = envs
+        self.wait_for_completion = wait_for_completion
+        self.deferrable = deferrable
+        self.poll_interval = poll_interval
+        self.start_timeout = start_timeout
+        self.skip_on_exit_code = skip_on_exit_code
+        self.logs = logs
+        self.expect_result = expect_result
         self.sky_conn_id = sky_conn_id
 
-    def _target(self, task: TaskKey) -> BackendRef:
-        from airflow_sky.hooks._connector import BackendRef
+    @functools.cached_property
+    def hook(self) -> SkyletHook:
+        """The `SkyletHook` through which the task reaches SkyPilot. A subclass may replace it."""
+        from airflow_sky.hooks import SkyletHook
 
-        return BackendRef(self.sky_conn_id, conn_type="skylet")
+        return SkyletHook(self.sky_conn_id)
 
-    def _work(self, context: Context) -> Work:
-        from airflow_sky.jobs.backends.command import Command, CommandSender
-        from airflow_sky.jobs.backends.skylet import SkyletBackend
-        from airflow_sky.operators._run import run_variables
+    def _plan(self, context: Context) -> LaunchPlan:
+        from airflow_sky.execution.planning import plan_command
 
-        envs = arguments.mapping("envs", self.envs)
-        if unset := [name for name, value in envs.items() if value is None]:
-            raise SkyConfigError(f"Env {unset[0]} is None. Give it a value, or leave it out.")
-        command = Command(self.command, {str(name): str(value) for name, value in envs.items()}, run_variables(context))
-
-        def sender(backend: JobBackend, owner: Owner) -> Sender:
-            assert isinstance(backend, SkyletBackend)
-            return CommandSender(backend.client, command, owner.job_name())
-
-        return Work(sender)
+        return plan_command(self.command, self.envs, context)

@@ -6,11 +6,10 @@ import fcntl
 import hashlib
 import importlib.util
 import shutil
+import site
 import subprocess
 import sys
 from pathlib import Path
-
-import backend
 
 
 def environment(requirements: str) -> Path:
@@ -39,7 +38,7 @@ def _build(folder: Path, requirements: str) -> None:
     bare = ["--without-pip"] if uv or importlib.util.find_spec("pip") else []
     subprocess.run([sys.executable, "-m", "venv", *bare, str(folder)], check=True)
     # --system-site-packages would miss an image's packages if they are in a virtual environment themselves.
-    below = [path for path in (backend.getusersitepackages(), *backend.getsitepackages()) if path in sys.path]
+    below = [path for path in (site.getusersitepackages(), *site.getsitepackages()) if path in sys.path]
     packages = next(folder.glob("lib/*/site-packages"))
     (packages / "zz-below.pth").write_text("".join(f"import site; site.addsitedir({path!a})\n" for path in below))
     (folder / "requirements.txt").write_text(requirements, encoding="utf-8")

@@ -44,6 +44,11 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
     return int(value)
 
 
+def text(value: Any) -> str | None:
+    """Return a name as text, or None if it is empty. Native templates and connection URIs turn "123" into a number."""
+    return None if value is None else str(value).strip() or None
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):  # the text "False" would count as true
         raise SkyConfigError(f"{name} must be True or False, not {value!r}.")

@@ -13,7 +13,7 @@ from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import from_a_task
 from airflow_sky.jobs.orphans import ENDED_STATES
 
-CLEARED, FOR_GOOD = "the task was cleared", "the task has stopped, and will not be retried"
+CLEARED, NO_RETRY = "the task was cleared", "the task has stopped, and will not be retried"
 # A scheduler gives these to a running task that it has not adopted, and runs it again even with no retry left.
 _RESET_STATES = frozenset({"none", "scheduled", "queued"})
 
@@ -29,7 +29,7 @@ def reason_for_a_worker(task: TaskKey, log: Log, is_the_last_try: Callable[[], b
     state = _state(task, log)
     if state is None or state in _RESET_STATES:
         return None
-    return _decision(state) or (FOR_GOOD if is_the_last_try() else None)
+    return _decision(state) or (NO_RETRY if is_the_last_try() else None)
 
 
 def _decision(state: str | None) -> str | None:

@@ -8,20 +8,10 @@ from datetime import datetime, timezone
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.hooks._connection import text
-from airflow_sky.hooks._connector import BackendRef
 from airflow_sky.jobs.sensing.selection import JobSelection
-from airflow_sky.runtime.arguments import whole_number
+from airflow_sky.runtime.arguments import text, whole_number
 
 _LARGEST_ID = 2**31 - 1
-
-
-def target_of(task: Any) -> BackendRef:
-    cluster = text(task.cluster)
-    if task.cluster is not None and not cluster:
-        raise SkyConfigError("`cluster` is empty. Leave it out to mean a managed job.")
-    target: BackendRef = task._where(conn_type=None, cluster=cluster, managed=bool(task.managed))
-    return target
 
 
 def selection_of(job_id: Any, job_name: Any, submitted_after: Any = None, sky_pool: Any = None) -> JobSelection:

@@ -18,9 +18,9 @@ from typing import Any
 from airflow.listeners import hookimpl
 
 from airflow_sky.compat import TaskKey
-from airflow_sky.compat.state import Database
+from airflow_sky.compat.state import Database, as_dict
 from airflow_sky.runtime import settings
-from airflow_sky.runtime.record import RECORD_KEY, as_dict
+from airflow_sky.runtime.xcom_keys import RECORD_KEY
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,10 @@ def _sweep() -> None:
 
 
 def _unconcluded(dag_id: str, run_id: str) -> list[TaskKey]:
-    """List a run's tasks that are over, and have a record of a launch but none of its end."""
+    """List a run's tasks that are over, and have a record of a launch but none of its end.
+
+    The records are not decoded, because that would load the whole provider into the scheduler.
+    """
     from airflow.models.xcom import XComModel
     from airflow.utils.session import create_session
 

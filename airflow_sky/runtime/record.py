@@ -1,45 +1,90 @@
-"""What a task keeps in XCom about its job: for itself once it resumes, for the listener, lineage and the web UI.
-
-It is a stored format, so keys are only ever added.
-
-``target``, ``owner``                A job operator's dataclasses of those names, from before its launch.
-``ticket``, ``waiting``              The same, from after it.
-``launch``                           In place of ``ticket``, while the task is deferred to its launch.
-``managed``, ``job_ids``             What a sensor asks about, where its rendered fields may not say.
-``site``, ``buckets``                For lineage.
-``secrets``, ``credentials``         What names the job's secrets, as in `JobTrigger`.
-``ending``                           The ``job`` as it was last seen, and the ``message`` about it. Both are masked.
-"""
+"""What a task keeps in XCom about its job. The resumed task, the listener, lineage and the web UI read it."""
 
 from __future__ import annotations
 
-import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
+from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey, redact, state
+from airflow_sky.jobs.backends.base import BackendRef
+from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.launch.launcher import LaunchState
+from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.stored import Stored, UnreadableValue
+from airflow_sky.jobs.watch.loop import WatchOptions
+from airflow_sky.runtime.xcom_keys import RECORD_KEY
 
-if TYPE_CHECKING:
-    from airflow_sky.client.retry import Log
-
-RECORD_KEY = "_sky_job"
-
-
-def as_dict(stored: Any) -> dict[str, Any]:
-    """Read a value of Airflow's database that should be a dict. Some releases store its JSON as text."""
-    if isinstance(stored, str) and stored.startswith("{"):
-        try:
-            stored = json.loads(stored)
-        except ValueError:
-            return {}
-    return stored if isinstance(stored, dict) else {}
+JOB, JOB_SENSOR, POOL = "job", "job_sensor", "pool"  # the kinds of task
 
 
-def keep_for_the_ui(task: TaskKey, record: dict[str, Any], log: Log) -> None:
-    """The task's result does not depend on it."""
+@dataclass(frozen=True)
+class Ending(Stored):
+    """The job as it was last seen, and the task's message about it. Both are masked."""
+
+    job: JobState | None = None
+    message: str | None = None
+
+
+@dataclass(frozen=True)
+class TaskRecord(Stored):
+    """One try's record. Users can write XComs, so it may say where to look, but never what anyone may do."""
+
+    stored_names: ClassVar[Mapping[str, str]] = {
+        "backend": "target",
+        "backend_name": "site",
+        "handle": "ticket",
+        "options": "waiting",
+        "secret_references": "secrets",
+    }
+
+    kind: str | None = None
+    # A job operator writes these before its launch.
+    backend: BackendRef | None = None
+    owner: Owner | None = None
+    buckets: list[dict[str, Any]] = field(default_factory=list)  # for lineage
+    secret_references: list[str] | None = None  # as in `LaunchPlan`
+    credentials: dict[str, str] = field(default_factory=dict)
+    # It adds these after its launch, with `launch` instead of `handle` while it is deferred to the launch.
+    options: WatchOptions | None = None
+    launch: LaunchState | None = None
+    handle: JobHandle | None = None
+    backend_name: str | None = None
+    # A sensor writes these, because its rendered fields may not say them.
+    managed: bool | None = None
+    job_ids: list[int] | None = None
+    ending: Ending | None = None
+
+
+def read_record(task: TaskKey) -> TaskRecord | None:
+    """Read a task's record from within a task. Raises if Airflow cannot be asked."""
+    stored = state.xcom_get(task, RECORD_KEY)
+    return TaskRecord.decode(stored) if stored else None
+
+
+def read_record_in_database(task: TaskKey) -> TaskRecord | None:
+    """Read a task's record straight from Airflow's database. One that is damaged counts as none."""
     try:
-        if ending := record.get("ending"):  # Airflow knows of more secrets than ours, such as a password in `envs`
-            job = ending["job"] and {**ending["job"], "stages": [redact(stage) for stage in ending["job"]["stages"]]}
-            record = {**record, "ending": {"job": job, "message": redact(ending["message"])}}
-        state.xcom_set(task, RECORD_KEY, record)
+        return TaskRecord.decode(stored) if (stored := state.as_dict(state.raw_xcom(task, RECORD_KEY))) else None
+    except UnreadableValue:
+        return None
+
+
+def write_record(task: TaskKey, record: TaskRecord) -> None:
+    """Store a task's record. Raises if Airflow does not take it."""
+    stored = record.encode()
+    if ending := stored.get("ending"):  # Airflow knows of more secrets than we do, such as a password in `envs`
+        ending["message"] = redact(ending.get("message"))
+        if job := ending.get("job"):
+            job["stages"] = [redact(stage) for stage in job["stages"]]
+    state.xcom_set(task, RECORD_KEY, stored)
+
+
+def write_record_for_ui(task: TaskKey, record: TaskRecord, log: Log) -> None:
+    """Store a record on which the task's result does not depend. A failure is only logged."""
+    try:
+        write_record(task, record)
     except Exception as error:
         log.warning("The SkyPilot tab may be incomplete, as Airflow did not store its record: %r", error)

@@ -19,7 +19,7 @@ _LOOKUP = re.compile(rf"\b(?:var|conn)(?:\.get\({_QUOTED}\)|\.[A-Za-z]\w*|\[{_QU
 _REFERENCE = re.compile(rf"\{{\{{\s*{_LOOKUP.pattern}\s*\}}\}}")
 
 
-def are_for_kubernetes(secrets: Any) -> bool:
+def _are_for_kubernetes(secrets: Any) -> bool:
     """Whether ``secrets`` is the list that a DAG's ``default_args`` hold for its KubernetesPodOperators."""
     return isinstance(secrets, list | tuple) and all(hasattr(it, "deploy_type") for it in secrets)
 
@@ -64,10 +64,10 @@ def secrets_in(rendered: Iterable[tuple[str, str]], context: Mapping[str, Any]) 
     return found
 
 
-def check_secrets(secrets: Any) -> None:
-    """Refuse what would be stored in XCom, or is no mapping of names to text."""
-    if secrets is None:
-        return
+def checked_secrets(secrets: Any) -> Mapping[str, str] | None:
+    """Return an operator's ``secrets``. Refuse those that XCom would store, and anything but a mapping."""
+    if secrets is None or _are_for_kubernetes(secrets):
+        return None
     values = secrets.values() if isinstance(secrets, Mapping) else [secrets]
     if any(isinstance(value, XComArg) or (isinstance(value, str) and "xcom_pull" in value) for value in values):
         raise SkyConfigError(
@@ -76,6 +76,7 @@ def check_secrets(secrets: Any) -> None:
         )
     if not isinstance(secrets, Mapping):
         raise SkyConfigError("`secrets` must be a dict of names and values.")
+    return secrets
 
 
 def render_secrets(secrets: Mapping[str, Any], render: Callable[[str], str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What every sensor has in common: its three modes."""
+"""The base class of the sensors, with their three modes: poke, reschedule and deferred."""
 
 from __future__ import annotations
 
@@ -15,33 +15,30 @@ from airflow_sky.compat import (
     TaskKey,
 )
 from airflow_sky.errors import SkyError, _MissingConnectionError
-from airflow_sky.operators._base import DEFAULT_DEFERRABLE
-from airflow_sky.operators._mixins import WhoOperator
+from airflow_sky.operators._base import SkyBaseOperator
 from airflow_sky.runtime import arguments
-from airflow_sky.runtime.record import keep_for_the_ui
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
-    from airflow_sky.hooks._connector import BackendRef
     from airflow_sky.jobs.backends.base import JobBackend
     from airflow_sky.jobs.sensing.condition import SensorCondition, SensorResult
     from airflow_sky.jobs.sensing.selection import JobSelection
     from airflow_sky.triggers._sensor import SensorTrigger
 
-# How long one poke may try. One that will give up its worker does not ride out an outage there.
+# How long one poke may try. A sensor that can give up its worker does not wait out an outage there.
 _SHORTEST_POKE, _LONGEST_POKE = 10.0, 120.0
 
 
-class SensorBase(WhoOperator, BaseSensorOperator):
-    """:param deferrable: Wait in the triggerer, and free the worker."""
+class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
+    """Waits until what a subclass selects meets the subclass's condition."""
 
     ui_color = "#e8f4e5"
 
-    def __init__(self, *, deferrable: bool = DEFAULT_DEFERRABLE, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.deferrable = deferrable
-        self._deadline: float | None = None
-        self._kept = self._has_poked = False
+    deferrable: bool
+    cluster: str | None = None
+    managed: bool = False
+    _deadline: float | None = None
+    _has_poked = _has_record = False
 
     def execute(self, context: Context) -> Any:
         self._deadline = time.time() + self.timeout
@@ -53,100 +50,117 @@ class SensorBase(WhoOperator, BaseSensorOperator):
             return super().resume_execution(next_method, next_kwargs, context)
 
     def poke(self, context: Context) -> bool | PokeReturnValue:
-        from airflow_sky.jobs.sensing.check import sense
+        from airflow_sky.jobs.sensing.check import check_for
 
-        target, selection, condition = self._question()
+        selection, condition = self._selection(), self._condition()
         if selection.job_ids == []:
             raise AirflowSkipException("job_id is an empty list, so there is nothing to wait for.")
-        if selection.pool is None and not self._kept:
-            self._keep(context, {})
+        if not self._has_record:
+            self._write_record(context)
         deadline = self._deadline or time.time() + self.timeout
         patience = max(_SHORTEST_POKE, deadline - time.time())
         if self.deferrable or self.reschedule:
             patience = min(patience, _LONGEST_POKE)
 
-        async def look(backend: JobBackend) -> SensorResult | None:
-            return await sense(backend, selection, condition).wait(self._interval, patience, once=True)
+        async def check_once(backend: JobBackend) -> SensorResult | None:
+            return await check_for(backend, selection, condition).wait(self._interval, patience, once=True)
 
         try:
-            verdict = target.run(look, self.log, has_worked=self._has_poked)
+            result = self._connector(self.cluster, self.managed).run(check_once, self.log, has_worked=self._has_poked)
         except _MissingConnectionError as error:
             if not self._has_poked:
                 raise
             self.log.warning("The connection could not be read just now. %s", error)
             return False
         self._has_poked = True
-        if verdict:
-            return PokeReturnValue(True, self._conclude(verdict, context))
+        if result:
+            return PokeReturnValue(True, self._conclude(result, context))
         if self.deferrable:
             self._defer_until(deadline)
         return False
 
-    def _defer_until(self, deadline: float) -> None:
-        from airflow_sky.triggers._handover import backstop
+    def _selection(self) -> JobSelection:
+        """Read the arguments that say which jobs, or which pool, the sensor is about."""
+        raise NotImplementedError
 
-        self.defer(trigger=self._trigger(deadline), method_name="_resume", timeout=backstop(deadline))
+    def _condition(self) -> SensorCondition:
+        """Read the arguments that say what the sensor waits for."""
+        raise NotImplementedError
+
+    def _defer_until(self, deadline: float) -> None:
+        from airflow_sky.triggers._handover import trigger_timeout
+
+        self.defer(trigger=self._trigger(deadline), method_name="_resume", timeout=trigger_timeout(deadline))
 
     def _trigger(self, deadline: float) -> SensorTrigger:
-        from dataclasses import asdict
-
         from airflow_sky.triggers._sensor import SensorTrigger
 
-        target, selection, condition = map(asdict, self._question())  # type: ignore[arg-type]
-        return SensorTrigger(target, selection, condition, self._interval, deadline, self.silent_fail)
+        return SensorTrigger(
+            **self._connector(self.cluster, self.managed).trigger_arguments(),
+            selection=self._selection().encode(),
+            goal=self._condition().encode(),
+            interval=self._interval,
+            deadline=deadline,
+            silent=self.silent_fail,
+        )
 
     def _resume(self, context: Context, event: Mapping[str, Any]) -> Any:
-        from airflow_sky.jobs.sensing.condition import SensorResult
-        from airflow_sky.triggers._handover import raise_any_error, restore
+        """Go on after the trigger has fired. Deferred tasks have stored this method's name."""
+        from airflow_sky.triggers._handover import TriggerResult
 
+        reported = TriggerResult.decode(event)
         try:
-            if event.get("unwatched"):
-                verdict = self._wait_here(event["message"], event["deadline"])
+            if reported.connection_unreadable and reported.deadline is not None:
+                self.log.warning("%s", reported.message)
+                result = self._wait_on_worker(reported.deadline)
             else:
-                raise_any_error(event)
-                verdict = event["verdict"] and restore(SensorResult, event["verdict"])
+                reported.raise_error()
+                result = reported.sensor_result
         except SkyError as error:
             if self.never_fail:
                 raise AirflowSkipException(f"Skipping, as the sensor has never_fail. {error}") from error
             raise
-        if verdict is None:
+        if result is None:
             raise AirflowSensorTimeout(f"The sensor has timed out after {self.timeout:g} s.")
-        return self._conclude(verdict, context)
+        return self._conclude(result, context)
 
-    def _wait_here(self, problem: str, deadline: float) -> SensorResult | None:
-        """Go on without the triggerer, unless its trouble with the connection was everyone's."""
+    def _wait_on_worker(self, deadline: float) -> SensorResult | None:
+        """Go on without the triggerer, unless the worker has the same trouble with the connection."""
+        from airflow_sky.client.masking import Masker
         from airflow_sky.runtime.outage import await_connection
 
-        self.log.warning("%s", problem)
-        target = self._question()[0]
-        if await_connection(target, max(1.0, deadline - time.time()), self.log):
+        def connect() -> JobBackend:
+            return self._connector(self.cluster, self.managed).open(self.log, Masker())
+
+        if await_connection(connect, max(1.0, deadline - time.time()), self.log):
             self._defer_until(deadline)
         self.log.info("The sensor waits on its worker.")
-        return target.run(self._trigger(deadline).wait, self.log, has_worked=True)
+        return self._connector(self.cluster, self.managed).run(self._trigger(deadline).wait, self.log, has_worked=True)
 
     @property
     def _interval(self) -> float:
         return max(self.poke_interval, 0.1)
 
-    def _conclude(self, verdict: SensorResult, context: Context) -> Any:
+    def _conclude(self, result: SensorResult, context: Context) -> Any:
         from airflow_sky.jobs.sensing.condition import PASSED, SKIPPED
 
-        if verdict.job:
-            self._keep(context, {"ending": {"job": verdict.job, "message": verdict.message}})
-        if verdict.result == SKIPPED:
-            raise AirflowSkipException(verdict.message)
-        if verdict.result != PASSED:
+        if result.job:
+            self._write_record(context, result)
+        if result.result == SKIPPED:
+            raise AirflowSkipException(result.message)
+        if result.result != PASSED:
             if self.soft_fail:  # Airflow's own message about the skip does not say why
-                self.log.warning("%s", verdict.message)
-            raise AirflowFailException(verdict.message)
-        self.log.info("%s", verdict.message)
-        return verdict.value
+                self.log.warning("%s", result.message)
+            raise AirflowFailException(result.message)
+        self.log.info("%s", result.message)
+        return result.value
 
-    def _keep(self, context: Context, more: dict[str, Any]) -> None:
-        target, selection, _ = self._question()
-        record = {"managed": target.managed, "job_ids": selection.job_ids, **more}
-        keep_for_the_ui(TaskKey.of(context["ti"]), record, self.log)
-        self._kept = True
+    def _write_record(self, context: Context, result: SensorResult | None = None) -> None:
+        from airflow_sky.runtime.record import JOB_SENSOR, POOL, Ending, TaskRecord, write_record_for_ui
 
-    def _question(self) -> tuple[BackendRef, JobSelection, SensorCondition]:
-        raise NotImplementedError
+        selection, ending = self._selection(), Ending(result.job, result.message) if result else None
+        kind = POOL if selection.pool else JOB_SENSOR
+        record = TaskRecord(kind, managed=bool(self.managed), job_ids=selection.job_ids, ending=ending)
+        if "ti" in context:
+            write_record_for_ui(TaskKey.of(context["ti"]), record, self.log)
+        self._has_record = True

@@ -7,66 +7,96 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.operators._base import (
+    DEFAULT_DEFERRABLE,
+    IDENTITY_FIELDS,
+)
 from airflow_sky.runtime import arguments
-from airflow_sky.sensors._base import SensorBase
+from airflow_sky.sensors._base import SkyBaseSensor
 
 if TYPE_CHECKING:
-    from airflow_sky.hooks._connector import BackendRef
     from airflow_sky.jobs.sensing.condition import SensorCondition
     from airflow_sky.jobs.sensing.selection import JobSelection
 
+__all__ = ["SkyJobExitCodeSensor", "SkyJobStatusSensor"]
 
-class JobSensorBase(SensorBase):
-    template_fields: Sequence[str] = (*SensorBase.template_fields, "job_id", "job_name", "submitted_after", "cluster")
+
+class _JobSensor(SkyBaseSensor):
+    """A sensor that selects jobs by their ids or by a name."""
+
+    job_id: Any
+    job_name: str | None
+    submitted_after: datetime | str | None
+
+    def _selection(self) -> JobSelection:
+        from airflow_sky.runtime.job_selection import selection_of
+
+        return selection_of(self.job_id, self.job_name, self.submitted_after)
+
+
+class SkyJobStatusSensor(_JobSensor):
+    """Waits until a job is in a target status, or until its record shows that it was.
+
+    The sensor never cancels a job. It fails at once, without retries, when the job has ended and can no longer reach a
+    target. It returns a dict of ``job_id``, ``job_ids``, ``name`` and ``status``, which another sensor accepts as its
+    ``job_id``.
+
+    .. code-block:: python
+
+        SkyJobStatusSensor(task_id="started", job_name="train", target_statuses=["RUNNING"], deferrable=True)
+
+    :param target_statuses: The statuses that pass. If there are several jobs, each must reach one of them. (templated)
+    :param job_id: An id, a list of ids, or the dict that a job operator has returned. (templated)
+    :param job_name: Instead of ``job_id``: the newest job with exactly this name. It need not exist yet. (templated)
+    :param submitted_after: With ``job_name``, ignore the jobs from before this time. A time without a zone is in UTC.
+        (templated)
+    :param cluster: On a ``skypilot`` connection, mean this cluster's jobs instead of managed jobs. (templated)
+    :param managed: On a ``skylet`` connection, mean managed jobs instead of the cluster's own jobs.
+    :param deferrable: Wait in the triggerer, and free the worker.
+    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
+    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
+    :param workspace: The workspace in which a name is looked for. If neither this nor the connection names one, every
+        workspace that the user may see. (templated)
+    :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``. (templated)
+    """
+
+    template_fields: Sequence[str] = (
+        *IDENTITY_FIELDS,
+        "job_id",
+        "job_name",
+        "submitted_after",
+        "cluster",
+        "target_statuses",
+    )
 
     def __init__(
         self,
         *,
+        target_statuses: str | Collection[str] = "SUCCEEDED",
         job_id: Any = None,
         job_name: str | None = None,
         submitted_after: datetime | str | None = None,
         cluster: str | None = None,
         managed: bool = False,
+        deferrable: bool = DEFAULT_DEFERRABLE,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+        sky_conn_id: str = "skypilot_default",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.target_statuses = target_statuses
         self.job_id = job_id
         self.job_name = job_name
         self.submitted_after = submitted_after
         self.cluster = cluster
         self.managed = managed
-
-    def _question(self) -> tuple[BackendRef, JobSelection, SensorCondition]:
-        from airflow_sky.runtime.job_selection import selection_of, target_of
-
-        return target_of(self), selection_of(self.job_id, self.job_name, self.submitted_after), self._condition()
-
-    def _condition(self) -> SensorCondition:
-        raise NotImplementedError
-
-
-class SkyJobStatusSensor(JobSensorBase):
-    """Passes when a job is in a target status, or its record shows that it was. It never cancels a job.
-
-    It fails at once, without retries, when the job has ended so that it never can. It returns a dict of ``job_id``,
-    ``job_ids``, ``name`` and ``status``, which another sensor takes as its ``job_id``.
-
-    :param target_statuses: Any of these passes. With several jobs, each must reach one.
-    :param job_id: An id, a list of ids, or the dict that a job operator returned.
-    :param job_name: In place of ``job_id``: the newest job with exactly this name, which need not exist yet.
-    :param submitted_after: With ``job_name``, ignore jobs from before this time. Without a zone it is UTC.
-    :param cluster: On a ``skypilot`` connection, means this cluster's job in place of a managed job.
-    :param managed: On a ``skylet`` connection, means a managed job in place of its cluster's.
-    :param workspace: Where a name is looked for. With none, every workspace that the user may see.
-    :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``.
-    :param deferrable: Wait in the triggerer, and free the worker.
-    """
-
-    template_fields: Sequence[str] = (*JobSensorBase.template_fields, "target_statuses")
-
-    def __init__(self, *, target_statuses: str | Collection[str] = "SUCCEEDED", **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.target_statuses = target_statuses
+        self.deferrable = deferrable
+        self.user_id = user_id
+        self.user_name = user_name
+        self.workspace = workspace
+        self.sky_conn_id = sky_conn_id
 
     def _condition(self) -> SensorCondition:
         from airflow_sky.jobs.sensing.condition import SensorCondition
@@ -74,27 +104,65 @@ class SkyJobStatusSensor(JobSensorBase):
         return SensorCondition(statuses=arguments.statuses("target_statuses", self.target_statuses))
 
 
-class SkyJobExitCodeSensor(JobSensorBase):
-    """Waits for a job to end, judges every node's exit code, and returns the codes as a list. It never cancels a job.
+class SkyJobExitCodeSensor(_JobSensor):
+    """Waits until a job has ended, checks the exit code of every node, and returns the codes as a list.
 
-    It fails, without retries, on a code that is not allowed, and on a job whose command has none: one that was
-    cancelled, that failed in its setup, or whose code SkyPilot cannot tell. Its other arguments are those of
-    `SkyJobStatusSensor`.
+    The sensor never cancels a job. It fails without retries if a code is not allowed. It also does so if the job's
+    command has no exit code: because the job was cancelled, because its setup failed, or because SkyPilot cannot tell
+    the code.
+
+    .. code-block:: python
+
+        SkyJobExitCodeSensor(task_id="ended", job_id=42, allowed_exit_codes=[0, 3], skip_on_exit_code=99)
 
     :param allowed_exit_codes: The codes that pass.
-    :param skip_on_exit_code: The codes that skip the task. They outrank ``allowed_exit_codes``.
+    :param skip_on_exit_code: The codes that skip the task, even if they are also allowed.
+    :param job_id: An id, a list of ids, or the dict that a job operator has returned. (templated)
+    :param job_name: Instead of ``job_id``: the newest job with exactly this name. It need not exist yet. (templated)
+    :param submitted_after: With ``job_name``, ignore the jobs from before this time. A time without a zone is in UTC.
+        (templated)
+    :param cluster: On a ``skypilot`` connection, mean this cluster's jobs instead of managed jobs. (templated)
+    :param managed: On a ``skylet`` connection, mean managed jobs instead of the cluster's own jobs.
+    :param deferrable: Wait in the triggerer, and free the worker.
+    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
+    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
+    :param workspace: The workspace in which a name is looked for. If neither this nor the connection names one, every
+        workspace that the user may see. (templated)
+    :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``. (templated)
     """
+
+    template_fields: Sequence[str] = (*IDENTITY_FIELDS, "job_id", "job_name", "submitted_after", "cluster")
 
     def __init__(
         self,
         *,
         allowed_exit_codes: int | Collection[int] = (0,),
         skip_on_exit_code: int | Collection[int] | None = None,
+        job_id: Any = None,
+        job_name: str | None = None,
+        submitted_after: datetime | str | None = None,
+        cluster: str | None = None,
+        managed: bool = False,
+        deferrable: bool = DEFAULT_DEFERRABLE,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+        sky_conn_id: str = "skypilot_default",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.allowed_exit_codes = allowed_exit_codes
         self.skip_on_exit_code = skip_on_exit_code
+        self.job_id = job_id
+        self.job_name = job_name
+        self.submitted_after = submitted_after
+        self.cluster = cluster
+        self.managed = managed
+        self.deferrable = deferrable
+        self.user_id = user_id
+        self.user_name = user_name
+        self.workspace = workspace
+        self.sky_conn_id = sky_conn_id
 
     def _condition(self) -> SensorCondition:
         from airflow_sky.jobs.sensing.condition import SensorCondition

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable
 from pathlib import Path
+
+from wcmatch import glob
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.spec.parse import decode
@@ -17,29 +18,19 @@ Ignored = Callable[[tuple[str, ...], bool], bool]  # takes a path's parts, and w
 def ignore_rules(folder: Path, warn: Callable[[str], None]) -> Ignored:
     if (listing := folder / ".skyignore").exists():
         lines = [line.strip() for line in decode(listing.read_bytes(), str(listing)).splitlines()]
-        patterns = [(_parts(line), line.endswith("/")) for line in lines if line and not line.startswith("#")]
-        return lambda path, is_dir: any(_matches(it, path, is_dir) for it, dirs in patterns if is_dir or not dirs)
+        patterns = [_as_glob(line) for line in lines if line and not line.startswith("#")]
+        matcher = glob.compile(patterns, flags=glob.GLOBSTAR)
+        return lambda path, is_dir: bool(patterns) and matcher.match("/".join(path) + "/" * is_dir)
     ignored = _git_ignored(folder)
     if ignored is None and (folder / ".gitignore").exists():
         warn(f"The .gitignore in {folder} has no effect, as git cannot use it there. A .skyignore would.")
     return lambda path, is_dir: path in (ignored or ())
 
 
-def _parts(line: str) -> list[str]:
-    parts = [part for part in line.split("/") if part not in ("", ".")]
-    return parts if line.startswith("/") else ["**", *parts]
-
-
-def _matches(pattern: Sequence[str], path: Sequence[str], is_dir: bool) -> bool:
-    """As Python's recursive glob matches, which SkyPilot uses: a wildcard passes over names that start with a dot."""
-    if not pattern or not path:
-        return not path and (not pattern or (is_dir and set(pattern) == {"**"}))
-    hidden = path[0].startswith(".") and not pattern[0].startswith(".")
-    if pattern[0] == "**":
-        if not hidden and (len(pattern) == len(path) == 1 or _matches(pattern, path[1:], is_dir)):
-            return True
-        return _matches(pattern[1:], path, is_dir)
-    return not hidden and fnmatchcase(path[0], pattern[0]) and _matches(pattern[1:], path[1:], is_dir)
+def _as_glob(line: str) -> str:
+    """Translate a line as SkyPilot reads it, with Python's recursive glob. That has no escapes, and no ``[^a]``."""
+    parts = [part for part in line.replace("\\", "\\\\").replace("[^", "[\\^").split("/") if part not in ("", ".")]
+    return "/".join(parts if line.startswith("/") else ["**", *parts]) + "/" * line.endswith("/")
 
 
 def _git_ignored(folder: Path) -> set[tuple[str, ...]] | None:

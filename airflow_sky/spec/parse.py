@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import datetime
 import enum
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -18,11 +18,6 @@ from airflow_sky.errors import SkyConfigError
 LARGEST_FILE = 5_000_000  # bytes, and characters once aliases are expanded
 DEEPEST = 50
 MOST_VALUES = 100_000
-
-_BOMS = (
-    *((bom, "utf-32") for bom in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
-    *((bom, "utf-16") for bom in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
-)
 
 
 @dataclass
@@ -44,10 +39,8 @@ class Parsed:
 def decode(data: bytes, origin: str) -> str:
     if len(data) > LARGEST_FILE:
         raise SkyConfigError(f"{origin} is over {LARGEST_FILE:,} bytes, the limit for a task file.")
-    unmarked = "utf-16-le" if data[1:2] == b"\0" else "utf-16-be" if data[:1] == b"\0" else "utf-8-sig"
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), unmarked)
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SkyConfigError(f"{origin}, line {line}: this is not Unicode text. Save the file as UTF-8.") from None

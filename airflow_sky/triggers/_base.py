@@ -7,7 +7,6 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncIterator
-from dataclasses import asdict
 from typing import Any
 
 import anyio
@@ -17,16 +16,15 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.compat import TRIGGERS_HAVE_ON_KILL, TaskKey, mask_secret
 from airflow_sky.compat.triggerer import ask_airflow, log_backlog
 from airflow_sky.errors import SkyError
-from airflow_sky.hooks._connector import BackendRef
-from airflow_sky.jobs.backends.base import JobBackend
-from airflow_sky.jobs.logs.reader import LogLimits
-from airflow_sky.jobs.polling.shared import shared, shared_log_limits
+from airflow_sky.hooks._connector import Connector
+from airflow_sky.jobs.backends.base import BackendRef, JobBackend
+from airflow_sky.jobs.logs.budget import LogLimits, shared_log_limits
 from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.runtime import settings
 from airflow_sky.runtime.arguments import is_bad_input
 from airflow_sky.runtime.cancel_policy import CLEARED, reason_for_a_trigger
 from airflow_sky.runtime.secrets import masker_for
-from airflow_sky.triggers._handover import connect, error_event, let_the_worker_go, restore
+from airflow_sky.triggers._handover import TriggerResult, await_worker_exit, connect
 
 _cancelling: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
@@ -35,11 +33,14 @@ _SECRETS_TIME = 65.0  # after that, the job is watched without its log
 
 
 class AttemptTrigger(BaseTrigger):
-    """Waits on behalf of one try of a task.
+    """Waits on behalf of one try of a task. The names of its arguments are a stored format.
 
+    :param target: An encoded `BackendRef`.
+    :param waiting: Encoded `WatchOptions`.
     :param secrets: Templates that name the job's secrets. None if there is a secret that cannot be named: then
         nothing that the job wrote is shown or reported here, and the resumed task does that.
     :param credentials: The connections whose credentials the job was given, by cloud.
+    :param hook: The import path of the operator's hook class, if that is the user's own.
     """
 
     _cancel_time = 120.0
@@ -50,9 +51,11 @@ class AttemptTrigger(BaseTrigger):
         waiting: dict[str, Any],
         secrets: list[str] | None,
         credentials: dict[str, str] | None,
+        hook: str | None,
     ) -> None:
         BaseTrigger.__init__(self)
-        self._target, self._waiting = restore(BackendRef, target), restore(WatchOptions, waiting)
+        self._connector = Connector(BackendRef.decode(target), hook_path=hook)
+        self._options = WatchOptions.decode(waiting)
         self._secrets, self._credentials, self._fired = secrets, credentials or {}, False
         self._mask = Masker()  # for what SkyPilot says while the job's secrets are not known
         self._failing_since = 0.0
@@ -61,14 +64,14 @@ class AttemptTrigger(BaseTrigger):
         began = anyio.current_time()
         try:
             backend, mask = await connect(self._connect, self.log)
-            async with shared(backend) as backend:
+            async with backend.shared() as backend:
                 event = await self._watch(backend, mask)
         except SkyError as error:
-            event = error_event(error)
-        await let_the_worker_go(self, began)
+            event = TriggerResult.of_error(error)
+        await await_worker_exit(self, began)
         await self._limits.budget.drain()
         self._firing()
-        yield TriggerEvent(event)
+        yield TriggerEvent(event.encode())
 
     async def on_kill(self) -> None:
         # Airflow cancels this call again every second, sooner than a server answers. So the work is a task of its own.
@@ -84,7 +87,7 @@ class AttemptTrigger(BaseTrigger):
         if not TRIGGERS_HAVE_ON_KILL and not self._fired:
             await self.on_kill()
 
-    async def _watch(self, backend: JobBackend, mask: Masker | None) -> dict[str, Any]:
+    async def _watch(self, backend: JobBackend, mask: Masker | None) -> TriggerResult:
         """Wait, and return the event. With no ``mask``, the job's secrets are not known here."""
         raise NotImplementedError
 
@@ -97,15 +100,15 @@ class AttemptTrigger(BaseTrigger):
 
     def _arguments(self) -> dict[str, Any]:
         return {
-            "target": asdict(self._target),
-            "waiting": asdict(self._waiting),
+            **self._connector.trigger_arguments(),
+            "waiting": self._options.encode(),
             "secrets": self._secrets,
             "credentials": self._credentials,
         }
 
     @property
     def _deadline(self) -> float:
-        return self._waiting.deadline or math.inf
+        return self._options.deadline or math.inf
 
     @property
     def _limits(self) -> LogLimits:
@@ -131,7 +134,8 @@ class AttemptTrigger(BaseTrigger):
             else:
                 why = self._task and await ask_airflow(reason_for_a_trigger, self._task, self.log)
             if why:
-                async with shared(await ask_airflow(self._target.open, self.log, self._mask, True)) as backend:
+                opened = await ask_airflow(self._connector.open, self.log, self._mask, True)
+                async with opened.shared() as backend:
                     await self._stop(backend, why, keep_cluster=why == CLEARED)  # the next try takes the cluster over
 
     def _connect(self) -> tuple[JobBackend, Masker | None]:
@@ -143,7 +147,7 @@ class AttemptTrigger(BaseTrigger):
             if time.time() < self._failing_since + _SECRETS_TIME and not is_bad_input(error):
                 raise
             problem = type(error).__name__
-        backend = self._target.open(self.log, mask or self._mask, True)
+        backend = self._connector.open(self.log, mask or self._mask, True)
         if problem:
             self.log.warning("The job's secrets cannot be read here (%s), so its log comes at the end.", problem)
         for value in mask.values if mask else ():

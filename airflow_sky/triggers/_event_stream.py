@@ -1,4 +1,4 @@
-"""The endless loop of `SkyJobEventTrigger`, and where it keeps its mark."""
+"""The endless loop of `SkyJobEventTrigger`, and the place where it keeps its cursor."""
 
 from __future__ import annotations
 
@@ -6,53 +6,51 @@ import asyncio
 import contextlib
 import hashlib
 import json
-from collections.abc import AsyncIterator
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import ControllerIdle
-from airflow_sky.compat.triggerer import ask_airflow, asset_stores
+from airflow_sky.client.retry import Log
+from airflow_sky.compat.triggerer import ask_airflow
 from airflow_sky.errors import SkyError
-from airflow_sky.hooks._connector import BackendRef
+from airflow_sky.hooks.api_server import SkyHook
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.model import MANAGED_STATUSES, JobState, is_final
 from airflow_sky.jobs.sensing.events import EventCursor, JobEventReader
-from airflow_sky.triggers._handover import restore
-
-if TYPE_CHECKING:
-    from airflow_sky.triggers.event import SkyJobEventTrigger
 
 _HAND_OVER = 1.25  # a triggerer passes on its events once a second
 
 
-async def payloads(trigger: SkyJobEventTrigger) -> AsyncIterator[dict[str, Any]]:
-    """The mark is saved after the events have been passed on, so that a crash between the two loses none."""
-    feed = JobEventReader(
-        sorted(trigger.target_statuses, key=MANAGED_STATUSES.index), trigger.name_pattern, trigger.sky_pool
-    )
-    target, store = BackendRef(trigger.sky_conn_id, workspace=trigger.workspace), _Store(trigger)
-    mark = saved = await ask_airflow(store.load)
+async def payloads(arguments: Mapping[str, Any], stores: Sequence[Any], log: Log) -> AsyncIterator[dict[str, Any]]:
+    """Yield an event's payload whenever a job reaches a target status. ``arguments`` are the trigger's.
+
+    The cursor is saved after the events have been passed on, so that a crash between the two loses none.
+    """
+    statuses = sorted(arguments["target_statuses"], key=MANAGED_STATUSES.index)
+    reader = JobEventReader(statuses, arguments["name_pattern"], arguments["sky_pool"])
+    hook, store = SkyHook(arguments["sky_conn_id"], workspace=arguments["workspace"]), CursorStore(arguments, stores)
+    cursor = saved = await ask_airflow(store.load)
     while True:
-        news: list[tuple[JobState, str]] = []
+        events: list[tuple[JobState, str]] = []
         try:
-            backend = await ask_airflow(target.open, trigger.log, Masker())  # anew, as credentials are rotated
-            assert isinstance(backend, ManagedBackend)
+            # The connection is read each time, because credentials are rotated.
+            backend = ManagedBackend(await ask_airflow(hook.create_client, log, Masker()))
             async with contextlib.aclosing(backend):
-                news, mark = await feed.look(backend, mark)
+                events, cursor = await reader.read(backend, cursor)
         except ControllerIdle:
-            pass  # and it is to stay so
+            pass  # a watcher must not restart it
         except SkyError as error:
-            trigger.log.warning("SkyPilot's jobs could not be read, and will be looked at again. %s", error)
-        for job, status in news:
+            log.warning("SkyPilot's jobs could not be read, and will be looked at again. %s", error)
+        for job, status in events:
             yield _payload(job, status, backend.url(job.job_id))
-        if news:
-            await ask_airflow(store.load)  # its answer comes after that to a hand-over which is under way
+        if events:
+            await ask_airflow(store.load)  # Airflow answers this after it has taken the events that are on their way
             await asyncio.sleep(_HAND_OVER)
-        if mark and mark != saved:
-            await ask_airflow(store.save, mark)
-            saved = mark
-        await asyncio.sleep(trigger.poll_interval)
+        if cursor and cursor != saved:
+            await ask_airflow(store.save, cursor)
+            saved = cursor
+        await asyncio.sleep(arguments["poll_interval"])
 
 
 def _payload(job: JobState, status: str, url: str | None) -> dict[str, Any]:
@@ -70,18 +68,18 @@ def _payload(job: JobState, status: str, url: str | None) -> dict[str, Any]:
     }
 
 
-class _Store:
-    """One trigger can serve several assets, and one asset have several triggers."""
+class CursorStore:
+    """Keeps a trigger's cursor in its assets' state. A trigger can serve several assets, and an asset have several."""
 
-    def __init__(self, trigger: SkyJobEventTrigger) -> None:
-        question = {name: value for name, value in trigger.serialize()[1].items() if name != "poll_interval"}
+    def __init__(self, arguments: Mapping[str, Any], stores: Sequence[Any]) -> None:
+        question = {name: value for name, value in arguments.items() if name != "poll_interval"}
         self._key = f"airflow_sky_{hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()[:12]}"
-        self._stores = asset_stores(trigger)
+        self._stores = stores
 
     def load(self) -> EventCursor | None:
-        marks = [restore(EventCursor, stored) for store in self._stores if (stored := store.get(self._key))]
-        return max(marks, key=lambda mark: (mark.latest_time, mark.floor), default=None)
+        cursors = [EventCursor.decode(stored) for store in self._stores if (stored := store.get(self._key))]
+        return max(cursors, key=lambda cursor: (cursor.latest_time, cursor.floor), default=None)
 
-    def save(self, mark: EventCursor) -> None:
+    def save(self, cursor: EventCursor) -> None:
         for store in self._stores:
-            store.set(self._key, json.loads(json.dumps(asdict(mark))))
+            store.set(self._key, cursor.encode())

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import copy
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import anyio
@@ -14,16 +14,16 @@ import anyio
 from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.compat import TaskKey, state
 from airflow_sky.compat.triggerer import ask_airflow, log_outlives_the_triggerer
-from airflow_sky.jobs.backends.base import JobBackend, JobHandle
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.stop import stop
+from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor, recoveries_in
-from airflow_sky.jobs.logs.reader import LogLimits
 from airflow_sky.jobs.watch.loop import background_task, watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
+from airflow_sky.runtime.xcom_keys import CURSOR_KEY, RESULTS_KEY
 from airflow_sky.triggers._base import AttemptTrigger
-from airflow_sky.triggers._handover import restore
-
-CURSOR_KEY, RESULTS_KEY = "_sky_log_cursor", "_sky_results"
+from airflow_sky.triggers._handover import TriggerResult
 
 # The jobs whose log this process has begun to show. A triggerer that gets a trigger back overwrites its own log of it.
 _begun: set[tuple[str, float]] = set()
@@ -32,21 +32,25 @@ _SAVE_INTERVAL = 1.0
 
 
 class JobTrigger(AttemptTrigger):
-    """Watches a try's jobs to their end. The other arguments are `AttemptTrigger`'s."""
+    """Watches a try's jobs to their end.
+
+    ``ticket`` is an encoded `JobHandle`. The other arguments are those of `AttemptTrigger`.
+    """
 
     def __init__(
         self,
         target: dict[str, Any],
-        handle: dict[str, Any],
+        ticket: dict[str, Any],
         waiting: dict[str, Any],
         secrets: list[str] | None,
         credentials: dict[str, str] | None = None,
+        hook: str | None = None,
     ) -> None:
-        super().__init__(target, waiting, secrets, credentials)
-        self._handle = restore(JobHandle, handle)
+        super().__init__(target, waiting, secrets, credentials, hook)
+        self._handle = JobHandle.decode(ticket)
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return "airflow_sky.triggers._job.JobTrigger", self._arguments() | {"ticket": asdict(self._handle)}
+        return "airflow_sky.triggers._job.JobTrigger", self._arguments() | {"ticket": self._handle.encode()}
 
     def _firing(self) -> None:
         super()._firing()
@@ -59,30 +63,30 @@ class JobTrigger(AttemptTrigger):
     def _key(self) -> tuple[str, float]:
         return self._handle.name, self._handle.launched_at
 
-    async def _watch(self, backend: JobBackend, mask: Masker | None) -> dict[str, Any]:
+    async def _watch(self, backend: JobBackend, mask: Masker | None) -> TriggerResult:
         if mask is None:
-            backend.mask, quiet = HideAll(), replace(self._waiting, logs="off")
-            return {"outcome": asdict(await watch_to_completion(backend, self._handle, quiet, {})), "unread": True}
-        cursor = await self._load_cursor() if self._waiting.logs == "live" else {}
-        limits = LogLimits(self._limits.budget) if self._target.conn_type == "skylet" else self._limits
+            backend.mask, quiet = HideAll(), replace(self._options, logs="off")
+            return TriggerResult(await watch_to_completion(backend, self._handle, quiet, {}), unread=True)
+        cursor = await self._load_cursor() if self._options.logs == "live" else {}
+        limits = self._limits if backend.limits_log_streams else LogLimits(self._limits.budget)
         with anyio.CancelScope() as watching:
             async with background_task(self._keep_the_log_safe(cursor, watching), self.log):
                 return await self._event(
-                    await watch_to_completion(backend, self._handle, self._waiting, cursor, limits), cursor
+                    await watch_to_completion(backend, self._handle, self._options, cursor, limits), cursor
                 )
-        return {"again": True, "cursor": cursor}
+        return TriggerResult(again=True, cursor=cursor)
 
-    async def _event(self, outcome: Outcome, cursor: LogCursor) -> dict[str, Any]:
+    async def _event(self, outcome: Outcome, cursor: LogCursor) -> TriggerResult:
         """Airflow writes an event into the task's log, so results go by XCom."""
         bare = replace(outcome, results=replace(outcome.results, texts=[]))
         if outcome.log_is_left:
-            return {"outcome": asdict(bare), "unread": True, "cursor": cursor}
+            return TriggerResult(bare, unread=True, cursor=cursor)
         if (task := self._task) and any(outcome.results.texts):
             key = f"{RESULTS_KEY}_{self._handle.send_id}"  # the trigger of a cleared try may still be running
             with contextlib.suppress(Exception):
                 await ask_airflow(lambda: state.xcom_set(task, key, outcome.results.texts, in_backend=True))
-                return {"outcome": asdict(bare), "results_key": key}
-        return {"outcome": asdict(outcome)}
+                return TriggerResult(bare, results_key=key)
+        return TriggerResult(outcome)
 
     async def _load_cursor(self) -> LogCursor:
         if self._key in _begun and log_outlives_the_triggerer():
@@ -96,7 +100,7 @@ class JobTrigger(AttemptTrigger):
 
     async def _keep_the_log_safe(self, cursor: LogCursor, watching: anyio.CancelScope) -> None:
         """See that a trigger which takes over from this one loses no line."""
-        if not (self._task and self._waiting.logs == "live"):
+        if not (self._task and self._options.logs == "live"):
             return
         if log_outlives_the_triggerer():
             await self._save(self._task, cursor)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from dataclasses import asdict
 from typing import Any
 
 import anyio
@@ -21,7 +20,7 @@ from airflow_sky.jobs.polling.schedule import FixedSchedule
 from airflow_sky.jobs.watch.loop import retry_through_outage
 from airflow_sky.runtime import settings
 from airflow_sky.triggers._base import AttemptTrigger
-from airflow_sky.triggers._handover import restore
+from airflow_sky.triggers._handover import TriggerResult
 
 
 class LaunchTrigger(AttemptTrigger):
@@ -40,30 +39,31 @@ class LaunchTrigger(AttemptTrigger):
         waiting: dict[str, Any],
         secrets: list[str] | None,
         credentials: dict[str, str] | None = None,
+        hook: str | None = None,
     ) -> None:
-        super().__init__(target, waiting, secrets, credentials)
-        self._owner, self._launch = restore(Owner, owner), restore(LaunchState, launch)
+        super().__init__(target, waiting, secrets, credentials, hook)
+        self._owner, self._launch = Owner.decode(owner), LaunchState.decode(launch)
         self._mask = HideAll()  # a launch's log and its error can quote the task
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        own = {"owner": asdict(self._owner), "launch": asdict(self._launch)}
+        own = {"owner": self._owner.encode(), "launch": self._launch.encode()}
         return "airflow_sky.triggers._launch.LaunchTrigger", self._arguments() | own
 
     @property
     def _deadline(self) -> float:
         return min(super()._deadline, self._launch.deadline or math.inf)
 
-    async def _watch(self, backend: JobBackend, mask: Masker | None) -> dict[str, Any]:
+    async def _watch(self, backend: JobBackend, mask: Masker | None) -> TriggerResult:
         self._mask = mask or self._mask
         with anyio.move_on_after(self._deadline - time.time() + 0.1):
-            schedule = FixedSchedule(self._waiting.poll_interval)
+            schedule = FixedSchedule(self._options.poll_interval)
             await retry_through_outage(
-                lambda: self._await_launches(backend), self._waiting, backend.log, schedule, may_be_slow=True
+                lambda: self._await_launches(backend), self._options, backend.log, schedule, may_be_slow=True
             )
-            return {"launched": True}
-        if not self._target.down:  # the task cannot stay until there is a job to cancel
+            return TriggerResult(launched=True)
+        if not backend.owns_cluster:  # the task cannot stay until there is a job to cancel
             self._start_cancelling()
-        return {"launched": False}
+        return TriggerResult(launched=False)
 
     async def _await_launches(self, backend: JobBackend) -> None:
         if self._launch.request_id is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator
-from dataclasses import asdict
 from typing import Any
 
 import anyio
@@ -12,42 +11,48 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.errors import SkyError
-from airflow_sky.hooks._connector import BackendRef
-from airflow_sky.jobs.backends.base import JobBackend
-from airflow_sky.jobs.polling.shared import shared
-from airflow_sky.jobs.sensing.check import sense
+from airflow_sky.hooks._connector import Connector
+from airflow_sky.jobs.backends.base import BackendRef, JobBackend
+from airflow_sky.jobs.sensing.check import check_for
 from airflow_sky.jobs.sensing.condition import SensorCondition, SensorResult
 from airflow_sky.jobs.sensing.selection import JobSelection
-from airflow_sky.triggers._handover import connect, error_event, let_the_worker_go, restore
+from airflow_sky.triggers._handover import TriggerResult, await_worker_exit, connect
 
 _LAST_LOOK = 10.0  # a trigger that starts after its deadline still looks
 
 
 class SensorTrigger(BaseTrigger):
-    """Fires with a verdict, or with none once ``deadline``, in seconds since the epoch, has passed.
+    """Fires with the sensor's result, or with none once its deadline has passed.
 
-    If ``silent``, an error is logged, and the wait goes on.
+    :param target: An encoded `BackendRef`.
+    :param selection: An encoded `JobSelection`.
+    :param goal: An encoded `SensorCondition`.
+    :param interval: Seconds between two status checks.
+    :param deadline: In seconds since the epoch.
+    :param silent: Log an error and go on waiting, instead of failing.
+    :param hook: The import path of the sensor's hook class, if that is the user's own.
     """
 
     def __init__(
         self,
         target: dict[str, Any],
         selection: dict[str, Any],
-        condition: dict[str, Any],
+        goal: dict[str, Any],
         interval: float,
         deadline: float,
         silent: bool = False,
+        hook: str | None = None,
     ) -> None:
         BaseTrigger.__init__(self)
-        self._target, self._selection = restore(BackendRef, target), restore(JobSelection, selection)
-        self._condition, self._interval, self._deadline = restore(SensorCondition, condition), interval, deadline
-        self._silent = silent
+        self._connector = Connector(BackendRef.decode(target), hook_path=hook)
+        self._selection, self._condition = JobSelection.decode(selection), SensorCondition.decode(goal)
+        self._interval, self._deadline, self._silent = interval, deadline, silent
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return "airflow_sky.triggers._sensor.SensorTrigger", {
-            "target": asdict(self._target),
-            "selection": asdict(self._selection),
-            "goal": asdict(self._condition),
+            **self._connector.trigger_arguments(),
+            "selection": self._selection.encode(),
+            "goal": self._condition.encode(),
             "interval": self._interval,
             "deadline": self._deadline,
             "silent": self._silent,
@@ -56,21 +61,21 @@ class SensorTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         began = anyio.current_time()
         try:
-            backend = await connect(lambda: self._target.open(self.log, Masker(), True), self.log)
-            async with shared(backend) as backend:
-                verdict = await self.wait(backend)
-            event: dict[str, Any] = {"verdict": verdict and asdict(verdict)}
+            backend = await connect(lambda: self._connector.open(self.log, Masker(), True), self.log)
+            async with backend.shared() as backend:
+                event = TriggerResult(sensor_result=await self.wait(backend))
         except SkyError as error:
-            event = error_event(error) | {"deadline": self._deadline}
-        await let_the_worker_go(self, began)
-        yield TriggerEvent(event)
+            event = TriggerResult.of_error(error, self._deadline)
+        await await_worker_exit(self, began)
+        yield TriggerEvent(event.encode())
 
     async def wait(self, backend: JobBackend) -> SensorResult | None:
+        """Wait for the sensor's result, until the deadline."""
         while True:
             left = self._deadline - time.time()
             try:
-                question = sense(backend, self._selection, self._condition)
-                return await question.wait(self._interval, left if left > 0 else _LAST_LOOK, once=left <= 0)
+                check = check_for(backend, self._selection, self._condition)
+                return await check.wait(self._interval, left if left > 0 else _LAST_LOOK, once=left <= 0)
             except SkyError as error:
                 if not self._silent:
                     raise

@@ -1,4 +1,4 @@
-"""The trigger that starts DAGs on what jobs do. Its class path, its arguments and its mark are stored formats."""
+"""The trigger that starts DAGs when jobs reach a status. Its class path and its arguments are stored formats."""
 
 from __future__ import annotations
 
@@ -8,21 +8,29 @@ from typing import Any
 
 from airflow.triggers.base import BaseEventTrigger, TriggerEvent
 
+from airflow_sky.compat.triggerer import asset_stores
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.runtime import arguments
 
+__all__ = ["SkyJobEventTrigger"]
+
 
 class SkyJobEventTrigger(BaseEventTrigger):
-    """For an ``AssetWatcher``: fires once for each managed job, anyone's, and each target status that it reaches.
+    """Fires once for each managed job, whoever launched it, and each target status that the job reaches.
 
-    The payload has ``job_id``, ``name``, ``status``, ``exit_codes``, ``recoveries``, ``duration``, ``url``,
-    ``user_id``, ``workspace`` and ``sky_pool``.
+    It is made for an ``AssetWatcher``, and needs Airflow 3. An event's payload has ``job_id``, ``name``, ``status``,
+    ``exit_codes``, ``recoveries``, ``duration``, ``url``, ``user_id``, ``workspace`` and ``sky_pool``.
+
+    .. code-block:: python
+
+        SkyJobEventTrigger(name_pattern="train-*", target_statuses=["SUCCEEDED", "FAILED"])
 
     :param name_pattern: The job's whole name, in which ``*``, ``?`` and ``[abc]`` work as in a shell.
-    :param sky_pool: Only jobs on this pool.
-    :param workspace: Only jobs in this workspace. By default the connection's, and without one, all that it may see.
+    :param sky_pool: Fire only for jobs on this pool.
+    :param workspace: Fire only for jobs in this workspace. The default is the connection's workspace, or if it has
+        none, every workspace that its user may see.
     :param target_statuses: The statuses to fire on.
-    :param poll_interval: Seconds between looks at the queue.
+    :param poll_interval: Seconds between two reads of the job queue.
     :param sky_conn_id: A connection of type ``skypilot``.
     """
 
@@ -58,5 +66,5 @@ class SkyJobEventTrigger(BaseEventTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         from airflow_sky.triggers._event_stream import payloads
 
-        async for payload in payloads(self):
+        async for payload in payloads(self.serialize()[1], asset_stores(self), self.log):
             yield TriggerEvent(payload)

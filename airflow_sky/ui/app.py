@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyError, SkyNotFoundError
-from airflow_sky.hooks._connector import BackendRef
+from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.model import JobState
 from airflow_sky.runtime import settings
 from airflow_sky.ui import database, sky

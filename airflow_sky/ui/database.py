@@ -17,16 +17,17 @@ from typing import Any, NamedTuple
 from airflow.models.log import Log
 from airflow.models.renderedtifields import RenderedTaskInstanceFields as Rendered
 from airflow.models.taskinstance import TaskInstance
-from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 from sqlalchemy import JSON, Text, cast, select, type_coerce
 
 from airflow_sky.compat import TaskKey
+from airflow_sky.compat.state import as_dict
 from airflow_sky.errors import SkyError
 from airflow_sky.hooks import SkyHook
-from airflow_sky.hooks._connection import extras, find_connection, text
-from airflow_sky.hooks._connector import BackendRef
-from airflow_sky.runtime.record import RECORD_KEY, as_dict
+from airflow_sky.hooks._connection import extras, find_connection
+from airflow_sky.jobs.backends.base import BackendRef
+from airflow_sky.runtime.arguments import text
+from airflow_sky.runtime.record import TaskRecord, read_record_in_database
 
 _WHERE = ("sky_conn_id", "user_id", "user_name", "workspace", "sky_pool")
 _RUNS_AT_ONCE = 500
@@ -48,7 +49,7 @@ class Task:
     state: str | None
     try_number: int
     rendered: dict[str, Any]  # empty before its first try, and once Airflow has pruned it
-    record: dict[str, Any]
+    record: TaskRecord  # empty if it has none
 
 
 def place(conn_id: Any, who: Mapping[str, Any], cluster: Any = None, managed: Any = False) -> BackendRef:
@@ -103,17 +104,8 @@ def task(key: TaskKey) -> Task | None:
         tries = select(*columns).filter_by(**key._asdict()).order_by(TaskInstance.try_number.desc())
         found = session.execute(tries).first()
         rendered = session.scalar(select(Rendered.rendered_fields).filter_by(**key._asdict()))
-    return found and Task(key, found[0] or found[1] or "", found[2], found[3], as_dict(rendered), record(key))
-
-
-def record(key: TaskKey) -> dict[str, Any]:
-    return as_dict(xcom(key, RECORD_KEY))
-
-
-def xcom(key: TaskKey, name: str) -> Any:
-    """The value as it is stored. Deserializing it would run code that a task has chosen."""
-    with create_session() as session:
-        return session.scalar(select(XComModel.value).filter_by(key=name, **key._asdict()))
+    record = read_record_in_database(key) or TaskRecord()
+    return found and Task(key, found[0] or found[1] or "", found[2], found[3], as_dict(rendered), record)
 
 
 def task_states(runs: Collection[tuple[str, str]]) -> dict[TaskKey, tuple[str, datetime | None]]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from airflow_sky.client.rest import Row
 from airflow_sky.compat import TaskKey
-from airflow_sky.hooks._connector import BackendRef
+from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.orphans import orphans
 from airflow_sky.jobs.owner import Owner

@@ -13,11 +13,11 @@ from functools import cached_property
 from typing import TypeVar
 
 from airflow_sky.client.masking import Masker
-from airflow_sky.client.rest import Row
+from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.errors import SkyNotFoundError
-from airflow_sky.hooks._connector import BackendRef
-from airflow_sky.jobs.backends.base import JobBackend
-from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.hooks._connector import Connector
+from airflow_sky.jobs.backends.base import BackendRef, JobBackend
+from airflow_sky.jobs.backends.rows import FIELDS
 from airflow_sky.jobs.cancel import send_cancel
 from airflow_sky.jobs.model import JobState
 from airflow_sky.runtime.secrets import masker_for
@@ -65,7 +65,7 @@ _tables: weakref.WeakValueDictionary[BackendRef, Table] = (
 
 def listing(target: BackendRef) -> Reading[Listing]:
     async def read(backend: JobBackend) -> Listing:
-        if isinstance(backend, ManagedBackend):
+        if backend.pages_jobs:
             table = _tables.setdefault(target, Table())
             found = Listing(str(backend), await table.refresh(backend), backend.url, backend.workspace, table)
         else:
@@ -78,17 +78,17 @@ def listing(target: BackendRef) -> Reading[Listing]:
 
 
 def old_jobs(target: BackendRef, job_ids: Sequence[int]) -> Reading[list[JobState]]:
-    return _ask(target, tuple(job_ids), lambda backend: _managed(backend).peek(DETAILED, job_ids=job_ids), _STATUS_AGE)
+    return _ask(target, tuple(job_ids), lambda backend: backend.peek(DETAILED, job_ids=job_ids), _STATUS_AGE)
 
 
 def pools(target: BackendRef) -> Reading[list[Row]]:
-    return _ask(target, "pools", lambda backend: _managed(backend).client.pool_status(None), _POOLS_AGE)
+    return _ask(target, "pools", lambda backend: _api_client(backend).pool_status(None), _POOLS_AGE)
 
 
 def events(target: BackendRef, job: JobState) -> Reading[list[Row]]:
     """They are read again only when the job has moved on."""
     key = "events", job.job_id, job.name, tuple((stage.status, stage.recoveries) for stage in job.stages)
-    return _ask(target, key, lambda backend: _managed(backend).client.events(job.job_id), _FOR_GOOD)
+    return _ask(target, key, lambda backend: _api_client(backend).events(job.job_id), _FOR_GOOD)
 
 
 def masker(references: Sequence[str], credentials: dict[str, str], launch: str) -> Reading[Masker]:
@@ -102,7 +102,7 @@ async def cancel(target: BackendRef, job_id: int, is_meant: Callable[[JobState],
 
     async def work() -> JobState:
         async with _open(target) as backend:
-            jobs = [job for job in await _managed(backend).peek(job_ids=[job_id]) if is_meant(job)]
+            jobs = [job for job in await backend.peek(FIELDS, job_ids=[job_id]) if is_meant(job)]
             if not jobs:
                 raise SkyNotFoundError(f"This DAG has no job {job_id} of that name.")
             await send_cancel(backend, [job for job in jobs if not job.ended], why)
@@ -122,7 +122,7 @@ def _ask(target: BackendRef, what: Hashable, read: Callable[[JobBackend], Awaita
 
 @contextlib.asynccontextmanager
 async def _open(target: BackendRef) -> AsyncIterator[JobBackend]:
-    backend = await asyncio.to_thread(target.open, log, Masker())
+    backend = await asyncio.to_thread(Connector(target).open, log, Masker())
     backend.client.retry_timeout = _RETRY_TIME
     try:
         yield backend
@@ -130,7 +130,7 @@ async def _open(target: BackendRef) -> AsyncIterator[JobBackend]:
         await backend.aclose()
 
 
-def _managed(backend: JobBackend) -> ManagedBackend:
-    if not isinstance(backend, ManagedBackend):
+def _api_client(backend: JobBackend) -> RestClient:
+    if backend.api_client is None:
         raise SkyNotFoundError("This needs a connection to an API server.")
-    return backend
+    return backend.api_client

@@ -10,17 +10,18 @@ from typing import Any, TypeVar
 from airflow_sky.client.masking import HideAll
 from airflow_sky.client.rest import Row
 from airflow_sky.compat import TaskKey
+from airflow_sky.compat.state import raw_xcom
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.hooks._connection import text
-from airflow_sky.hooks._connector import BackendRef
+from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.model import CANCELLED, SUCCEEDED, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sensing.selection import JobSelection
-from airflow_sky.operators._link import LINK_KEY
 from airflow_sky.runtime import settings
+from airflow_sky.runtime.arguments import text
 from airflow_sky.runtime.job_selection import selection_of
+from airflow_sky.runtime.record import JOB, JOB_SENSOR, POOL, Ending, TaskRecord
 from airflow_sky.runtime.secrets import is_reference
-from airflow_sky.triggers._handover import restore_job
+from airflow_sky.runtime.xcom_keys import LINK_KEY
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
@@ -30,7 +31,12 @@ T = TypeVar("T")
 
 _LONGEST_RESULT = 20_000
 _SLOW = 60.0  # a copy of the table that is older than this is not passed off as live
-_LAUNCHING = ("job_name_prefix", "idle_minutes", "command")  # each is a field of one job operator, and of nothing else
+_KINDS = {
+    **dict.fromkeys(("SkyJobOperator", "SkyClusterJobOperator", "SkyletJobOperator", "@task.sky"), JOB),
+    **dict.fromkeys(("SkyJobStatusSensor", "SkyJobExitCodeSensor"), JOB_SENSOR),
+    **dict.fromkeys(("SkyPoolApplyOperator", "SkyPoolDownOperator", "SkyPoolSensor"), POOL),
+    **dict.fromkeys(("SkyCancelOperator", "SkyClusterDownOperator", "SkyReapOperator")),
+}
 _SKIP = "This task does not run or watch a SkyPilot job."
 
 
@@ -55,23 +61,34 @@ class Tab:
 
 
 def tab_of(task: database.Task, viewer: Viewer, chosen: int | None) -> Tab:
-    """``chosen`` picks one among the task's own jobs."""
-    if not task.record and "sky_conn_id" not in task.rendered:
+    """Build a task's tab. ``chosen`` picks one among the task's own jobs."""
+    kind = _kind_of(task)
+    if task.record == TaskRecord() and "sky_conn_id" not in task.rendered:
         ours = task.operator.startswith(("Sky", "@task.sky")) and not task.try_number
         return Tab(note="This task has not started yet." if ours else _SKIP)
-    return _Builder(task, viewer, chosen).build()
+    if kind is None:
+        return Tab(note=_SKIP if task.operator in _KINDS else "This try has not launched or watched a job.")
+    return _Builder(task, kind, viewer, chosen).build()
+
+
+def _kind_of(task: database.Task) -> str | None:
+    """Return what a task does. A user's subclass has a name of its own, so only its record can say."""
+    if task.operator in _KINDS:
+        return _KINDS[task.operator]
+    record = task.record
+    # Release 0.1.0 wrote no kind.
+    return record.kind or (JOB if record.handle else JOB_SENSOR if record.managed is not None else None)
 
 
 class _Builder:
-    def __init__(self, task: database.Task, viewer: Viewer, chosen: int | None) -> None:
-        self._task, self._viewer, self._chosen, self._tab = task, viewer, chosen, Tab()
-        self._handle, self._ending = task.record.get("ticket") or {}, task.record.get("ending") or {}
-        self._recorded = restore_job(self._ending["job"]) if self._ending.get("job") else None
-        self._launches = bool(self._handle) or any(name in task.rendered for name in _LAUNCHING)
+    def __init__(self, task: database.Task, kind: str, viewer: Viewer, chosen: int | None) -> None:
+        self._task, self._kind, self._viewer, self._chosen, self._tab = task, kind, viewer, chosen, Tab()
+        self._handle, self._ending = task.record.handle, task.record.ending or Ending()
+        self._recorded, self._launches = self._ending.job, kind == JOB
 
     def build(self) -> Tab:
-        task, tab, target = self._task, self._tab, self._target()
-        if not (self._launches or self._recorded or "submitted_after" in task.rendered):
+        tab, target = self._tab, self._target()
+        if self._kind == POOL:
             return self._pool(target)
         reading = self._use(sky.listing(target)) if target else Reading(error="Airflow no longer knows its server.")
         listing = None if reading.error or time.time() - reading.at > _SLOW else reading.value
@@ -87,18 +104,20 @@ class _Builder:
         return tab
 
     def _target(self) -> BackendRef | None:
-        rendered, recorded = self._task.rendered, self._task.record.get("target") or {}
+        rendered, recorded = self._task.rendered, self._task.record.backend
         if "sky_conn_id" in rendered:
             # A generated cluster name is only in the record. There, a job counts only if it names this task as owner.
-            cluster = rendered.get("cluster") or (recorded.get("cluster") if self._launches else None)
-            return database.place(rendered["sky_conn_id"], rendered, cluster, self._task.record.get("managed"))
-        target = database.place(recorded.get("conn_id"), recorded, recorded.get("cluster"))
+            cluster = rendered.get("cluster") or (recorded.cluster if recorded and self._launches else None)
+            return database.place(rendered["sky_conn_id"], rendered, cluster, self._task.record.managed)
+        if recorded is None:
+            return None
+        target = database.place(recorded.conn_id, recorded.encode(), recorded.cluster)
         used = {source.target for source in database.sources(self._task.key.dag_id)}
         return target if self._launches and replace(target, cluster=None) in used else None
 
     def _pool(self, target: BackendRef | None) -> Tab:
         tab, name = self._tab, text(self._task.rendered.get("sky_pool"))
-        if not (target and name) or "job_id" in self._task.rendered:
+        if not (target and name):
             return Tab(note=_SKIP)
         reading = self._use(sky.pools(target))
         tab.pools, tab.problem = [pool for pool in reading.value or () if pool["name"] == name], reading.error
@@ -108,7 +127,7 @@ class _Builder:
 
     def _launched(self, target: BackendRef, listing: sky.Listing) -> tuple[list[JobState], list[JobState]]:
         key = Owner.of_any_try(settings.deployment(), self._task.key).key
-        jobs, ids = listing.by_task.get(key, []), self._handle.get("job_ids") or []
+        jobs, ids = listing.by_task.get(key, []), self._handle.job_ids if self._handle else []
         if ids and listing.is_before(ids[0]):
             old = self._use(sky.old_jobs(target, ids)).value or []
             jobs = [*(job for job in old if job.owner and job.owner.key == key and job not in jobs), *jobs]
@@ -116,7 +135,7 @@ class _Builder:
         def is_current(job: JobState) -> bool:
             assert job.owner is not None
             if self._handle:
-                return job.job_id in ids and self._handle.get("send_id") in ("", None, job.owner.send_id)
+                return job.job_id in ids and self._handle.send_id in ("", job.owner.send_id)
             return job.owner.try_number == self._task.try_number
 
         return [job for job in jobs if is_current(job)], [job for job in reversed(jobs) if not is_current(job)]
@@ -127,7 +146,7 @@ class _Builder:
             selection = selection_of(*map(rendered.get, ("job_id", "job_name", "submitted_after")))
         except SkyConfigError:  # Airflow renders a long or lazy list as a remark. The record counts only for own jobs.
             ours = settings.deployment(), task.key.dag_id
-            jobs = JobSelection(task.record.get("job_ids") or []).among(listing.jobs)
+            jobs = JobSelection(task.record.job_ids or []).among(listing.jobs)
             return [job for job in jobs if job.owner and (job.owner.deployment, job.owner.dag_id) == ours]
         jobs = selection.among(listing.jobs)
         if selection.job_ids is not None:
@@ -164,22 +183,20 @@ class _Builder:
         if owner is None or owner.deployment != settings.deployment():  # the sensor's log has the same reason
             return replace(job, stages=tuple(replace(stage, links=()) for stage in job.stages))
         task = self._task if TaskKey.of(owner) == self._task.key else database.task(TaskKey.of(owner))
-        record = task.record if task and self._viewer.sees_logs(owner.dag_id) else {}
-        references = record.get("secrets")
-        if not task or references is None or record.get("ticket", {}).get("send_id") != owner.send_id:
+        record = task.record if task and self._viewer.sees_logs(owner.dag_id) else TaskRecord()
+        references = record.secret_references
+        if not task or references is None or not record.handle or record.handle.send_id != owner.send_id:
             return job.masked(HideAll())
         # Airflow masks more than `secrets`, and the rendered fields show where it has.
         known = all(map(is_reference, references)) and "***" not in json.dumps(task.rendered)
-        mask = (
-            self._use(sky.masker(references, record.get("credentials") or {}, owner.send_id)).value if known else None
-        )
+        mask = self._use(sky.masker(references, record.credentials, owner.send_id)).value if known else None
         return job.masked(mask or HideAll())
 
     def _describe_recorded(self, reading: Reading[Any], answered: bool) -> None:
         tab, handle, job = self._tab, self._handle, self._recorded
         if not job and handle:
-            stage = Stage(0, handle["name"], "LAUNCHED", ended=False)
-            job = JobState(handle["job_ids"][0], handle["name"], (stage,), workspace=handle.get("workspace"))
+            stage = Stage(0, handle.name, "LAUNCHED", ended=False)
+            job = JobState(handle.job_ids[0], handle.name, (stage,), workspace=handle.workspace)
         if not job:
             unstarted = "This try has not launched a job." if self._launches else "No job that it watches was found."
             tab.note = unstarted if answered else _waiting(reading)
@@ -187,23 +204,23 @@ class _Builder:
         if not answered:
             why = "SkyPilot cannot be reached" if reading.error else "SkyPilot has not answered yet"
         else:
-            newer = reading.at < handle.get("attached_at", 0) + _SLOW and not self._recorded
+            newer = handle and reading.at < handle.attached_at + _SLOW and not self._recorded
             why = "SkyPilot has not listed this job yet" if newer else "SkyPilot no longer has this job"
         tab.notice, tab.read_at = f"{why}, so this is what Airflow recorded.", None
         tab.job = job if self._viewer.sees_logs(self._task.key.dag_id) else job.masked(HideAll())
-        tab.where, tab.url = self._task.record.get("site"), database.xcom(self._task.key, LINK_KEY)
+        tab.where, tab.url = self._task.record.backend_name, raw_xcom(self._task.key, LINK_KEY)
         tab.exit_codes, tab.report, tab.result = list(job.exit_codes or ()) or None, self._report(job), self._result()
-        tab.timeline = timeline(job, handle.get("launched_at"), (), 0.0)
+        tab.timeline = timeline(job, handle.launched_at if handle else None, (), 0.0)
 
     def _report(self, job: JobState) -> str | None:
         shown = job.status != SUCCEEDED and self._viewer.sees_logs(self._task.key.dag_id)
-        return self._ending.get("message") if shown else None
+        return self._ending.message if shown else None
 
     def _result(self) -> str | None:
         if not self._viewer.sees_xcoms(self._task.key.dag_id):
             return None
-        name = "results" if len(self._handle.get("job_ids") or ()) > 1 else "result"
-        value = database.xcom(self._task.key, "return_value" if self._task.operator == "@task.sky" else name)
+        name = "results" if self._handle and len(self._handle.job_ids) > 1 else "result"
+        value = raw_xcom(self._task.key, "return_value" if self._task.operator == "@task.sky" else name)
         whole = json.dumps(value, indent=2, ensure_ascii=False)
         cut = whole[:_LONGEST_RESULT] + "\n... The XCom tab has the rest."
         return None if value is None else cut if len(whole) > _LONGEST_RESULT else whole

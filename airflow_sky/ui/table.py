@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS
 from airflow_sky.jobs.model import JobState
 
@@ -21,7 +21,7 @@ class Table:
         self._jobs: dict[int, JobState] = {}
         self._whole_at = -float("inf")
 
-    async def refresh(self, backend: ManagedBackend) -> dict[int, JobState]:
+    async def refresh(self, backend: JobBackend) -> dict[int, JobState]:
         """The newest `MOST_JOBS` jobs. The dict is a new one each time, and a stopped controller stays stopped."""
         jobs = await self._changed(backend) if time.monotonic() < self._whole_at + _WHOLE_AFTER else None
         if jobs is None:
@@ -30,7 +30,7 @@ class Table:
         self._jobs = jobs
         return jobs
 
-    async def _changed(self, backend: ManagedBackend) -> dict[int, JobState] | None:
+    async def _changed(self, backend: JobBackend) -> dict[int, JobState] | None:
         """None if only a whole read can tell."""
         newest = max(self._jobs, default=0)
         known = [job for job in self._jobs.values() if not job.settled or job.job_id == newest]

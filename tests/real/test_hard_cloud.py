@@ -10,7 +10,8 @@ from airflow.sdk.exceptions import AirflowFailException
 from airflow_sky.errors import SkyUnavailableError
 from airflow_sky.execution.reaper import reap
 from airflow_sky.hooks import SkyHook
-from airflow_sky.hooks._connector import BackendRef
+from airflow_sky.hooks._connector import Connector
+from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator, SkyPoolApplyOperator, SkyPoolDownOperator
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyPoolSensor
@@ -120,11 +121,14 @@ def test_a_cluster_whose_autodown_is_off_is_left_to_the_reaper(raw, proxy, monke
     proxy.on("/down", lambda exchange: exchange.reply(403, {"detail": "not today"}), times=1)
     options = {"cluster": "no-autodown", "down": True, "idle_minutes": -1, "poll_interval": 1}
     execute(task(SkyClusterJobOperator, spec="run: 'true'", **options))
-    assert (reap(BackendRef("skypilot_default"), True, where_every_task_is("running"), Recorder()), autostop()) == (
+    assert (
+        reap(Connector(BackendRef("skypilot_default")), True, where_every_task_is("running"), Recorder()),
+        autostop(),
+    ) == (
         [],
         [-1],
     )
-    [found] = reap(BackendRef("skypilot_default"), True, where_every_task_is("success"), Recorder())
+    [found] = reap(Connector(BackendRef("skypilot_default")), True, where_every_task_is("success"), Recorder())
     assert (found["cluster"], found["job_id"], found["cancelled"], autostop()) == ("no-autodown", None, True, [])
 
 

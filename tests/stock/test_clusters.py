@@ -9,7 +9,8 @@ from airflow.sdk.exceptions import AirflowSkipException, TaskDeferred
 
 from airflow_sky.errors import SkyError, SkyJobFailedError
 from airflow_sky.execution.reaper import reap
-from airflow_sky.hooks._connector import BackendRef
+from airflow_sky.hooks._connector import Connector
+from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.operators import SkyClusterJobOperator, SkyletJobOperator
 from airflow_sky.sensors import SkyJobExitCodeSensor
 from tests.stock import scripts, uploads
@@ -141,7 +142,7 @@ def test_a_kept_cluster_that_has_lost_a_worker_is_listed_by_the_reaper_and_start
     with pytest.raises(SkyError, match=r"has lost a node|ended FAILED"):
         task.result()
     case.raw.call("/status", cluster_names=[case.name], all_users=True, refresh="FORCE")
-    listed = reap(BackendRef(case.conn_id), False, where_every_task_is("failed"), case.log)
+    listed = reap(Connector(BackendRef(case.conn_id)), False, where_every_task_is("failed"), case.log)
     assert [(it["status"], it["run_id"]) for it in listed if it["cluster"] == case.name] == [("INIT", case.name)]
 
     # Once the cluster is whole again, Ray may run the lost rank anew. Then the first job is the one to wait for.

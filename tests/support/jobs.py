@@ -1,10 +1,11 @@
-"""Queue rows as SkyPilot 0.14.1 sends them, and a site that plays them back."""
+"""Queue rows as SkyPilot 0.14.1 sends them, and a backend that plays them back."""
 
 import asyncio
 
 from airflow_sky.client.masking import Masker
+from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import parse_managed_jobs
-from airflow_sky.jobs.model import is_final
+from airflow_sky.jobs.model import MANAGED_STATUSES, is_final
 from tests.support.virtual_time import Recorder
 
 START = "\x1b[2m├── \x1b[0m\x1b[2mWaiting for task resources on 1 node.\x1b[0m\n"
@@ -46,10 +47,10 @@ def printed(*lines):
     return "".join(f"\x1b[36m(train, pid=42)\x1b[0m {line}\n" for line in lines)
 
 
-class PlaybackBackend:
+class PlaybackBackend(JobBackend):
     """Each look takes the next state, and each read the next stream. An exception among them is raised."""
 
-    managed = True
+    job_kind, statuses, schedules_after_launch = "A managed job", MANAGED_STATUSES, True
 
     def __init__(self, states, streams=(), secrets=()):
         self.log, self.mask = Recorder(), Masker(secrets)
@@ -62,6 +63,15 @@ class PlaybackBackend:
         if isinstance(state, Exception):
             raise state
         return [state] if state else []
+
+    async def search(self, text, *, mine):
+        return [it for it in self.timeline if text in it.name]
+
+    async def live(self):
+        return [it for it in self.timeline if not it.ended]
+
+    async def aclose(self):
+        pass
 
     async def cancel(self, job_ids, workspace):
         self.cancelled += job_ids

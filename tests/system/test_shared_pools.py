@@ -64,9 +64,9 @@ def test_a_deleted_run_does_not_keep_its_pool(case):
     case.airflow.sql("DELETE FROM dag_run WHERE dag_id = %s", case.name)
     case.start_dag(
         f"""
-        from airflow_sky.operators import _reaper
+        from airflow_sky.execution import reaper
 
-        _reaper.orphans = lambda *_: []  # the other tests' jobs are not this one's to take
+        reaper.orphans = lambda *_: []  # the other tests' jobs are not this one's to take
         SkyReapOperator(task_id="reap", cancel=True, sky_conn_id={case.name!r})
         """,
         dag_id=f"{case.name}_reaper",

@@ -1,10 +1,13 @@
 import subprocess
 import sys
 
+import pytest
 from airflow.providers_manager import ProvidersManager
 from airflow.sdk import Connection
 
+from airflow_sky import hooks, operators, sensors, triggers
 from airflow_sky.hooks import SkyHook, SkyletHook
+from airflow_sky.provider_info import get_provider_info
 
 
 def test_airflow_finds_the_provider_its_connection_form_and_its_link():
@@ -16,13 +19,29 @@ def test_airflow_finds_the_provider_its_connection_form_and_its_link():
     assert "airflow_sky.operators._link.SkyJobLink" in manager.extra_links_class_names
 
 
-def test_importing_an_operator_loads_no_client():
-    script = """
-import sys
+def test_the_provider_lists_every_public_module():
+    info = get_provider_info()
+    for kind, package in (("operators", operators), ("sensors", sensors), ("hooks", hooks), ("triggers", triggers)):
+        assert set(info[kind][0]["python-modules"]) == {getattr(package, name).__module__ for name in package.__all__}
+
+
+@pytest.mark.parametrize(
+    ("module", "is_light"), [("hooks", True), ("operators", True), ("sensors", True), ("execution.attempt", False)]
+)
+def test_what_a_dag_imports_loads_no_client(module, is_light):
+    """Airflow has already loaded some of the heavy libraries, so this follows the import statements that run."""
+    script = f"""
+import builtins, sys
 from airflow.sdk import BaseOperator
-before = set(sys.modules)
-import airflow_sky.hooks, airflow_sky.operators, airflow_sky.sensors
-print(sorted({"anyio", "google", "grpc", "httpx", "sky"} & {name.split(".")[0] for name in set(sys.modules) - before}))
-print([name for name in sys.modules if name.startswith(("airflow_sky.client", "airflow_sky.jobs"))])
+real, seen = builtins.__import__, set()
+def spy(name, globals=None, *rest, **more):
+    if (globals or {{}}).get("__name__", "").startswith("airflow_sky"):
+        seen.add(name)
+    return real(name, globals, *rest, **more)
+builtins.__import__ = spy
+import airflow_sky.{module}
+print(*seen)
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split()[-2:] == ["[]", "[]"]
+    seen = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1].split()
+    heavy = ("anyio", "google", "grpc", "httpx", "pydantic", "yaml", "airflow_sky.client", "airflow_sky.jobs")
+    assert (not [name for name in seen if name.startswith(heavy)]) == is_light

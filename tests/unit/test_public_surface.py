@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from airflow_sky.cli import _parser
-from airflow_sky.decorators._sky import _SkyDecoratedOperator
+from airflow_sky.decorators._operator import _SkyDecoratedOperator
 from airflow_sky.provider_info import get_provider_info
 from airflow_sky.ui.plugin import SkyPlugin
 

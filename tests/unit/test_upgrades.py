@@ -3,26 +3,22 @@
 import importlib
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from airflow.sdk import DAG
 
-from airflow_sky import _record
 from airflow_sky.compat import state
-from airflow_sky.execution.planning import read_what
-from airflow_sky.hooks._connector import BackendRef
-from airflow_sky.jobs.backends.base import NoRequests
+from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.launch.launcher import Launcher
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sensing.events import JobEventReader
 from airflow_sky.operators import SkyJobOperator
 from airflow_sky.runtime.job_selection import selection_of
+from airflow_sky.runtime.record import TaskRecord
 from airflow_sky.sandbox import folder
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyJobExitCodeSensor
-from airflow_sky.triggers._event_stream import _Store
-from airflow_sky.triggers._handover import restore_job
+from airflow_sky.triggers._event_stream import CursorStore
 from tests.support import tasks
 from tests.support.jobs import FINISHED, START, PlaybackBackend, job, printed
 from tests.support.virtual_time import Recorder, run
@@ -41,27 +37,19 @@ def revive(serialized):
     return Recorder()(getattr(importlib.import_module(module), name)(**serialized[1]))
 
 
-class JobBackend(PlaybackBackend, NoRequests):
-    managed, workspace = True, None
-
+class OldJobs(PlaybackBackend):
     def __init__(self, rows):
         super().__init__([job(*rows)], [[START, printed("::sky-result::7"), FINISHED]] * 3)
 
-    async def search(self, text, mine):
-        return [it for it in self.timeline if text in it.name]
-
     async def newer_than(self, job_id):
         return self.timeline
-
-    async def aclose(self):
-        pass
 
 
 @pytest.mark.parametrize("fired", ["before the upgrade", "after it"])
 @pytest.mark.parametrize(("name", "kind"), [("operator", SkyJobOperator), ("sensor", SkyJobExitCodeSensor)])
 def test_a_deferred_task_finishes(stored, monkeypatch, name, kind, fired):
     old = stored[name]
-    monkeypatch.setattr(BackendRef, "open", lambda *_: JobBackend(old["rows"]))
+    monkeypatch.setattr(Connector, "open", lambda *_: OldJobs(old["rows"]))
     monkeypatch.setattr(state, "xcom_get", lambda task, key, in_backend=False: old["xcoms"][key])
     monkeypatch.setattr(state, "xcom_set", lambda *_: None)
     event = old["event"] if fired == "before the upgrade" else run(tasks._first(revive(old["trigger"]).run())).payload
@@ -72,15 +60,15 @@ def test_a_deferred_task_finishes(stored, monkeypatch, name, kind, fired):
 
 def test_a_retry_knows_its_job_and_takes_its_result(stored):
     old = stored["operator"]
-    backend = JobBackend(old["rows"])
+    backend = OldJobs(old["rows"])
     owner = backend.timeline[0].owner
     assert {"job": owner.job_name(), "cluster": owner.cluster_name(), "execution_id": owner.execution_id} == stored[
         "names"
     ]
     task = SkyJobOperator(task_id="task", dag=DAG("dag"), **old["arguments"])
-    spec = read_what(task, tasks.context("run") | {"var": {"value": {"key": "rotated"}}}).spec
+    plan = task._plan(tasks.context("run") | {"var": {"value": {"key": "rotated"}}})
     retry = Owner("production", "dag", "run", "task", -1, tasks.STARTED.timestamp(), max_tries=0, try_number=2)
-    handle = run(Launcher(backend, retry, 60).launch(SimpleNamespace(name="job", digest=spec.digest)))
+    handle = run(Launcher(backend, retry, 60).launch(plan))
     assert (handle.job_ids, handle.adopted) == (old["returned"]["job_ids"], True)
 
 
@@ -88,7 +76,7 @@ def test_xcoms_are_read_by_sensors_and_by_the_tab(stored):
     returned = stored["operator"]["returned"]
     assert selection_of(returned, None).names == {str(returned["job_id"]): returned["name"]}
     for name in ("operator", "sensor"):
-        recorded = restore_job(stored[name]["xcoms_at_the_end"][_record.RECORD_KEY]["ending"]["job"])
+        recorded = TaskRecord.decode(stored[name]["xcoms_at_the_end"]["_sky_job"]).ending.job
         assert (recorded.status, recorded.duration) == ("SUCCEEDED", job(*stored[name]["rows"]).duration)
 
 
@@ -96,14 +84,13 @@ def test_a_watcher_finds_its_mark_and_repeats_nothing(stored):
     old = stored["watcher"]
     trigger = revive(old["trigger"])
     assert list(trigger.serialize()) == old["trigger"]  # Airflow would take any other for a new trigger
-    trigger.asset_state_store = SimpleNamespace(_by_name={"asset": {old["key"]: old["mark"]}})
     backend, feed = (
-        JobBackend(stored["operator"]["rows"]),
+        OldJobs(stored["operator"]["rows"]),
         JobEventReader(trigger.target_statuses, trigger.name_pattern),
     )
     backend.timeline.append(job(*stored["sensor"]["rows"]))
-    mark = _Store(trigger).load()
-    assert (mark.told, run(feed.look(backend, mark))[0]) == (old["mark"]["told"], [])
+    mark = CursorStore(trigger.serialize()[1], [{old["key"]: old["mark"]}]).load()
+    assert (mark.told, run(feed.read(backend, mark))[0]) == (old["mark"]["told"], [])
 
 
 def test_a_sandbox_folder_opens(stored, tmp_path):

@@ -1,155 +1,169 @@
-"""What launching and watching need from a place where jobs run."""
+"""The interface of a place where jobs run, and the address by which another process finds that place."""
 
 from __future__ import annotations
 
+import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
-from airflow_sky.errors import SkyNotFoundError, SkyProtocolError
-from airflow_sky.jobs.model import UNREADABLE, JobState, Stage
+from airflow_sky.errors import SkyConfigError, SkyError, SkyNotFoundError
+from airflow_sky.jobs.model import CLUSTER_STATUSES, JobState, Stage
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.polling.schedule import FixedSchedule, PollSchedule
+from airflow_sky.jobs.stored import Stored
 
 if TYPE_CHECKING:
     from airflow_sky.client.rest import RestClient
     from airflow_sky.client.skylet import SkyletClient
 
 
-class JobBackend(Protocol):
-    """A job table: an API server's managed jobs, or one cluster's jobs."""
+class LostNode(SkyError):
+    """The cloud has taken one of a cluster's nodes. SkyPilot can no longer read or cancel the jobs there."""
 
+
+@dataclass(frozen=True)
+class BackendRef(Stored):
+    """The address of a backend. It names an Airflow connection, and holds no credentials."""
+
+    conn_id: str
+    user_id: str | None = None
+    user_name: str | None = None
+    workspace: str | None = None
+    conn_type: str | None = "skypilot"  # None: whichever type the connection has
+    cluster: str | None = None  # on an API server, this cluster's jobs instead of the managed jobs
+    managed: bool = False  # on a skylet, the managed jobs instead of its cluster's jobs
+    down: bool = False  # whether `cluster` is taken down when its task ends
+
+
+class JobBackend(ABC):
+    """A job table, with the means to launch, read and cancel its jobs.
+
+    Callers use only what is declared here, and never test which subclass they hold. The defaults suit a backend that
+    has no request queue, no pools and no machines of its own.
+    """
+
+    job_kind: ClassVar[str] = "A cluster's job"  # for messages
+    statuses: ClassVar[Sequence[str]] = CLUSTER_STATUSES
+    provisions_in_launch: ClassVar[bool] = False  # a launch lasts until the job's machines are up
+    schedules_after_launch: ClassVar[bool] = False  # a job can still fail to reach the scheduler after its launch
+    limits_log_streams: ClassVar[bool] = False  # each open log costs the server much memory
+    pages_jobs: ClassVar[bool] = False  # `peek` works
+
+    client: RestClient | SkyletClient
     log: Log
     mask: Masker
+    api_client: RestClient | None = None  # for pools, clusters and events, which only an API server has
+    workspace: str | None = None  # the one workspace in which names and pools are looked for, if any was asked for
+    owns_cluster: bool = False  # `release` takes a cluster down
 
-    @property
-    def client(self) -> RestClient | SkyletClient: ...
+    # Reading
 
-    @property
-    def managed(self) -> bool: ...
-
-    @property
-    def workspace(self) -> str | None:
-        """The one workspace that names and pools are looked for in, if one was asked for."""
-
+    @abstractmethod
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
-        """Those of the jobs that exist, by rising id."""
+        """Read those of the jobs that exist, by rising id."""
 
+    @abstractmethod
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
-        """The jobs with ``text`` in their name, by rising id; if ``mine``, only those that we launched."""
+        """List the jobs with ``text`` in their name, by rising id. With ``mine``, only those that we launched."""
 
-    async def live(self, pool: str | None = None) -> list[JobState]:
-        """Everyone's jobs that have not ended, by rising id; only those on ``pool`` if it is given."""
+    @abstractmethod
+    async def live(self) -> list[JobState]:
+        """List everyone's jobs that have not ended, by rising id."""
+
+    async def live_on_pool(self, pool: str) -> list[JobState]:
+        """List everyone's jobs on a pool that have not ended, by rising id."""
+        raise SkyConfigError("A pool runs managed jobs. Leave out `cluster`, or on a skylet set managed=True.")
+
+    async def peek(self, fields: Sequence[str], **filters: Any) -> list[JobState]:
+        """Read a page or a selection of everyone's jobs, without restarting a stopped jobs controller."""
+        raise SkyNotFoundError("This needs a connection to an API server.")
+
+    def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
+        """Return the cheapest way to wait between two status checks of these jobs."""
+        return FixedSchedule(interval)
+
+    @abstractmethod
+    def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
+        """Stream the raw log of a stage's latest attempt, from its start."""
+
+    async def controller_log(self, job: JobState) -> list[str]:
+        """Read the last lines that SkyPilot itself wrote about the job, if it keeps any."""
+        return []
+
+    def url(self, job_id: int) -> str | None:
+        """Return the job's page in SkyPilot's dashboard, if there is one."""
+        return None
+
+    # Launching
+
+    async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
+        """Send a launch request, and return its id. Raises `OutcomeUnknown` if it may or may not have arrived."""
+        raise SkyConfigError(f"No job can be launched through {self}.")
 
     async def launched(self, request_id: str) -> list[int]:
-        """Wait until a launch has made its jobs. Raises `OutcomeUnknown` when its effect is not known."""
+        """Wait until a launch request has made its jobs, and return their ids. It too can raise `OutcomeUnknown`."""
+        return [int(request_id)]  # with no request queue, `submit` returns the job's own id
 
     async def withdraw(self, request_id: str) -> None:
-        """Cancel a launch if it is still queued."""
+        """Cancel a launch request if it is still queued."""
+        return None
 
     async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
-        """Read back what a launch has just made, where that can be more or other than what it reported."""
+        """Read back the jobs that a launch has just made, where they can differ from what it reported."""
+        return []
 
     async def await_launches(self, key: str) -> None:
         """Wait until no request for this owner key is in flight that may still make a job."""
+        return None
 
     async def wake(self, name: str) -> bool:
-        """Send a request under this job name, if the job table cannot be read without one, and say so."""
+        """Start whatever must run before the job table can be read. Return whether a request was sent for that."""
+        return False
 
     async def is_stranded(self, job: JobState) -> bool:
-        """Whether a job whose launch has ended will certainly never be handed over. If we cannot tell, it is not."""
+        """Return whether a job whose launch has ended will certainly never reach the scheduler."""
+        return False
 
+    # Stopping
+
+    @abstractmethod
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
         """Send a cancel, and raise if it is refused. It takes effect later."""
 
     async def is_being_cancelled(self, job: JobState) -> bool:
-        """Whether a cancel has been sent that the job's status does not show yet."""
-
-    def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
-        """The raw log of a stage's latest attempt, from its start."""
-
-    async def controller_log(self, job: JobState) -> list[str]:
-        """The last lines that SkyPilot itself wrote about the job, if it keeps any."""
-
-    def url(self, job_id: int) -> str | None: ...
-
-    async def aclose(self) -> None: ...
-
-
-class NoRequests:
-    """The launching part of a `JobBackend` on a skylet, which stores no requests: a send returns its job's own id."""
-
-    async def launched(self, request_id: str) -> list[int]:
-        return [int(request_id)]
-
-    async def withdraw(self, request_id: str) -> None:
-        return None
-
-    async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
-        return []
-
-    async def await_launches(self, key: str) -> None:
-        return None
-
-    async def wake(self, name: str) -> bool:
+        """Return whether a cancel has been sent that the job's status does not show yet."""
         return False
 
-    async def is_being_cancelled(self, job: JobState) -> bool:
+    async def release(self, key: str | None = None) -> bool:
+        """Take down the task's own cluster, and any queued launch of owner ``key``. Return whether that was done."""
         return False
 
+    async def belongs_to(self, owner: Owner) -> bool:
+        """Return whether SkyPilot's own record shows a cluster that is to be taken down with this try."""
+        return False
 
-class Sender(Protocol):
-    """Launches one piece of work on a site."""
+    # The connection
 
-    @property
-    def name(self) -> str: ...
+    def shared(self) -> contextlib.AbstractAsyncContextManager[JobBackend]:
+        """Give the same jobs through the connections that this event loop already has open. Use it, not `aclose`."""
+        return contextlib.aclosing(self)
 
-    @property
-    def digest(self) -> str:
-        """The same for two launches that would run the same thing."""
-
-    async def submit(self, owner: Owner) -> str:
-        """Send the launch, and return the id for `JobBackend.launched`. Raises `OutcomeUnknown` when its effect is not known."""
-
-
-@dataclass(frozen=True)
-class JobHandle:
-    """The jobs that one try answers for. It is stored in triggers and XCom, so fields are only ever added."""
-
-    job_ids: list[int]
-    name: str
-    launched_at: float
-    workspace: str | None = None
-    adopted: bool = False  # launched by an earlier try
-    in_doubt: bool = False  # a send whose fate was never seen may yet turn into another job
-    attached_at: float = 0.0
-    send_id: str = ""
-
-    async def look(self, backend: JobBackend) -> list[JobState]:
-        """The jobs' states. An id is not trusted without its name: a rebuilt server hands out the same ids again."""
-        found = await backend.states(self.job_ids)
-        for job in found:
-            if job.status == UNREADABLE:
-                raise SkyProtocolError(f"Job {job.job_id} on {backend}: {job.deciding.reason}")
-        jobs = [job for job in found if self._names(job)]
-        if missing := sorted(set(self.job_ids) - {job.job_id for job in jobs}):
-            raise SkyNotFoundError(
-                f"SkyPilot no longer has job {missing[0]} ({self.name}). Its cluster may be gone or its job table "
-                "reset, the connection may point at another server, or its user may have lost access to the workspace."
-            )
-        return jobs
-
-    def _names(self, job: JobState) -> bool:
-        """The send's id decides. An admin policy can change a name, and on a new cluster another try has the same."""
-        return job.owner.send_id == self.send_id if job.owner and self.send_id else job.name == self.name
+    async def aclose(self) -> None:
+        """Close the connection."""
+        await self.client.aclose()
 
 
 async def require_jobs(backend: JobBackend, job_ids: Sequence[int]) -> list[JobState]:
-    """The states of jobs that a user named by id, all of which must exist."""
+    """Read the jobs that a user has named by id, and raise if one does not exist."""
     jobs = await backend.states(job_ids) if job_ids else []
     if missing := sorted(set(job_ids) - {job.job_id for job in jobs}):
         raise SkyNotFoundError(
-            f"There is no job {', '.join(map(str, missing))} on {backend}, or none in a workspace that this user may see."
+            f"There is no job {', '.join(map(str, missing))} on {backend}, "
+            "or none in a workspace that this user may see."
         )
     return jobs

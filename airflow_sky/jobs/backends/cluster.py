@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import re
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from urllib.parse import quote
 
 from airflow_sky.client.label import Label
-from airflow_sky.client.rest import CLUSTER_DOWN, CLUSTER_LAUNCH, CLUSTER_START, NOT_UP, RestClient, Row
+from airflow_sky.client.replies import ClusterNotUp
+from airflow_sky.client.rest import CLUSTER_DOWN, CLUSTER_LAUNCH, CLUSTER_START, RestClient, Row
 from airflow_sky.client.text import one_line
 from airflow_sky.errors import SkyError, SkyRequestError
-from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.base import JobBackend, LostNode
 from airflow_sky.jobs.backends.rows import parse_cluster_job
 from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.model import JobState, Stage
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.spec.model import Spec
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.polling.shared import shared_client
 
 _GOES_WITH_TASK = "down"  # in a launch's label
 # Of SkyPilot's reasons for INIT, these are the cloud's own word. One such as "ray cluster is unhealthy" is also given
@@ -28,21 +30,10 @@ _RAY_NOTICES_WITHIN = 90.0
 _AUTOSTOP_REFUSED = re.compile(r"(?i)support.{0,60}(?:auto-?)?(?:stop|down)|(?:auto-?(?:stop|down)).{0,60}support")
 
 
-class LostNode(SkyError):
-    """The cloud has taken one of a cluster's nodes. SkyPilot can no longer read or cancel the jobs there."""
-
-
 def goes_with_its_task(record: Row) -> bool:
     """Whether the last launch on a cluster was by a task that was to take it down."""
     label = Label.parse(record.get("last_use"))
     return label is not None and _GOES_WITH_TASK in label.values
-
-
-def is_its_own(record: Row | None, owner: Owner) -> bool:
-    """Whether a cluster is to go with this try: its last launch was by it or by an earlier one."""
-    label = record and goes_with_its_task(record) and Label.parse(record.get("last_use"))
-    last = Owner.from_metadata(label.values) if label else None
-    return last is not None and last.key == owner.key and last.turn <= owner.turn
 
 
 def _lost_node(record: Row | None) -> str | None:
@@ -53,14 +44,15 @@ def _lost_node(record: Row | None) -> str | None:
     return one_line(reason).rstrip(".") if _LOST_NODE.search(reason) else None
 
 
-class ClusterBackend:
-    managed = False
-    workspace = None
+class ClusterBackend(JobBackend):
+    """The jobs of one cluster, through the API server."""
 
-    def __init__(self, client: RestClient, cluster: str, owned: bool = False) -> None:
-        """An ``owned`` cluster goes when its task ends."""
-        self.client, self.cluster, self.owned = client, cluster, owned
-        self.log, self.mask = client.log, client.mask
+    provisions_in_launch = limits_log_streams = True
+    client: RestClient
+
+    def __init__(self, client: RestClient, cluster: str, owns_cluster: bool = False) -> None:
+        self.client = self.api_client = client
+        self.log, self.mask, self.cluster, self.owns_cluster = client.log, client.mask, cluster, owns_cluster
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         try:
@@ -77,8 +69,16 @@ class ClusterBackend:
         jobs = await self._queue(all_users=not mine)
         return [job for job in jobs if text in job.name or (mine and job.owner and job.owner.key == text)]
 
-    async def live(self, pool: str | None = None) -> list[JobState]:
-        return [job for job in await self._queue(all_users=True) if not job.ended and pool is None]
+    async def live(self) -> list[JobState]:
+        return [job for job in await self._queue(all_users=True) if not job.ended]
+
+    async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
+        spec, blob_id = await prepare(self.client, plan.spec)
+        self.log.info("Launching on cluster %s. Machines can take minutes to start.", self.cluster)
+        name = owner.job_name(plan.name_prefix)
+        task = spec.to_cluster_yaml(name, owner.to_metadata(), plan.extra_idle_minutes)
+        label = Label(name, owner.to_metadata() | ({_GOES_WITH_TASK: "1"} if self.owns_cluster else {}))
+        return await self.client.submit_cluster_launch(task, label, self.cluster, blob_id)
 
     async def launched(self, request_id: str) -> list[int]:
         try:
@@ -125,8 +125,21 @@ class ClusterBackend:
     def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
         return self.client.cluster_logs(self.cluster, job.job_id, follow=follow)
 
-    async def controller_log(self, job: JobState) -> list[str]:
-        return []
+    async def release(self, key: str | None = None) -> bool:
+        if not self.owns_cluster:
+            return False
+        try:
+            await self.take_down(key=key)
+        except SkyError as error:
+            self.log.warning("Cluster %s is left to its autodown, or to the reaper. %s", self.cluster, error)
+            return False
+        return True
+
+    async def belongs_to(self, owner: Owner) -> bool:
+        record = await self.client.cluster(self.cluster)
+        label = record and goes_with_its_task(record) and Label.parse(record.get("last_use"))
+        last = Owner.from_metadata(label.values) if label else None
+        return last is not None and last.key == owner.key and last.turn <= owner.turn
 
     async def take_down(self, purge: bool = False, key: str | None = None) -> None:
         """Take the cluster down. That ends its launches too, but not one of owner ``key`` that is still queued."""
@@ -140,8 +153,10 @@ class ClusterBackend:
     def url(self, job_id: int) -> str | None:
         return self.client.server.dashboard(f"clusters/{quote(self.cluster, safe='')}/{job_id}")
 
-    async def aclose(self) -> None:
-        await self.client.aclose()
+    @contextlib.asynccontextmanager
+    async def shared(self) -> AsyncIterator[JobBackend]:
+        async with shared_client(self.client) as client:
+            yield ClusterBackend(client, self.cluster, self.owns_cluster)
 
     def __str__(self) -> str:
         return f"cluster {self.cluster} of {self.client.server.url}"
@@ -149,9 +164,7 @@ class ClusterBackend:
     async def _queue(self, all_users: bool) -> list[JobState]:
         try:
             rows = await self.client.cluster_queue(self.cluster, all_users)
-        except SkyRequestError as error:
-            if error.kind != NOT_UP:
-                raise
+        except ClusterNotUp:
             record = await self.client.cluster(self.cluster, refresh=True)  # this also brings a healthy one back UP
             if record and record["status"] == "INIT" and not _hides_jobs(record):
                 return []
@@ -164,34 +177,3 @@ class ClusterBackend:
 def _hides_jobs(record: Row | None) -> bool:
     """A cluster that has never been up has none to hide."""
     return record is not None and record["status"] == "INIT" and bool(record.get("cluster_ever_up"))
-
-
-@dataclass
-class ClusterSender:
-    backend: ClusterBackend
-    spec: Spec
-    name: str
-    more_idle_minutes: int = 0  # on top of the spec's autostop. They depend on a setting, so are not in the digest.
-
-    @property
-    def digest(self) -> str:
-        return self.spec.digest
-
-    async def submit(self, owner: Owner) -> str:
-        spec, blob_id = await prepare(self.backend.client, self.spec)
-        self.backend.log.info("Launching on cluster %s. Machines can take minutes to start.", self.backend.cluster)
-        task = spec.to_cluster_yaml(self.name, owner.to_metadata(), self.more_idle_minutes)
-        label = Label(self.name, owner.to_metadata() | ({_GOES_WITH_TASK: "1"} if self.backend.owned else {}))
-        return await self.backend.client.submit_cluster_launch(task, label, self.backend.cluster, blob_id)
-
-
-async def release(backend: JobBackend, key: str | None = None) -> bool:
-    """Take down the task's own cluster, if it has one, and say whether that was done."""
-    if not (isinstance(backend, ClusterBackend) and backend.owned):
-        return False
-    try:
-        await backend.take_down(key=key)
-    except SkyError as error:
-        backend.log.warning("Cluster %s is left to its autodown, or to the reaper. %s", backend.cluster, error)
-        return False
-    return True

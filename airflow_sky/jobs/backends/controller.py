@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import anyio
 
 from airflow_sky.client.rest import RestClient
-from airflow_sky.client.retry import Log
 from airflow_sky.client.skylet import SkyletClient
 from airflow_sky.errors import SkyError
-from airflow_sky.jobs.backends.base import NoRequests
+from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.backends.rows import FIELDS, parse_managed_jobs_async
-from airflow_sky.jobs.model import JobState, Stage
+from airflow_sky.jobs.model import MANAGED_STATUSES, JobState, Stage
+from airflow_sky.jobs.polling.poller import Notes, StatusPoller
 from airflow_sky.jobs.polling.schedule import FixedSchedule, PollSchedule
 
 _PATIENCE = 10.0  # the API server is there to fall back on
@@ -23,8 +23,11 @@ _REST_FOR = 60.0
 _MOST_VOUCHED = 50_000  # a triggerer's site can live for months
 
 
-class ControllerBackend(NoRequests):
-    managed = True
+class ControllerBackend(JobBackend):
+    """The managed jobs of a jobs controller, through its skylet."""
+
+    job_kind, statuses = "A managed job", MANAGED_STATUSES
+    client: SkyletClient
 
     def __init__(self, client: SkyletClient, workspace: str | None = None) -> None:
         self.client, self.log, self.mask, self.workspace = client, client.log, client.mask, workspace
@@ -35,27 +38,18 @@ class ControllerBackend(NoRequests):
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
         return [job for job in await self._table(name_match=text) if text in job.name]
 
-    async def live(self, pool: str | None = None) -> list[JobState]:
-        jobs = await self._table(skip_finished=True, pool_match=pool)
-        return [job for job in jobs if not job.ended and pool in (None, job.pool)]
+    async def live(self) -> list[JobState]:
+        return [job for job in await self._table(skip_finished=True) if not job.ended]
 
-    async def is_stranded(self, job: JobState) -> bool:
-        return False
+    async def live_on_pool(self, pool: str) -> list[JobState]:
+        jobs = await self._table(skip_finished=True, pool_match=pool)
+        return [job for job in jobs if not job.ended and job.pool == pool]
 
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
         await self.client.cancel_managed_jobs(workspace or "default", job_ids)
 
     def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
         return self.client.managed_logs(job.job_id, follow=follow)
-
-    async def controller_log(self, job: JobState) -> list[str]:
-        return []
-
-    def url(self, job_id: int) -> str | None:
-        return None
-
-    async def aclose(self) -> None:
-        await self.client.aclose()
 
     def __str__(self) -> str:
         return f"the managed job table of {self.client}"
@@ -79,16 +73,7 @@ class FastStatusBackend(ManagedBackend):
         self._vouched: dict[int, tuple[object, str | None]] = {}  # each job's identity, and its workspace's name
         self._retry_at = 0.0
 
-    @property
-    def sharing_key(self) -> object:
-        return super().sharing_key, str(self._controller)
-
-    def detach(self, log: Log, retry_timeout: float) -> None:
-        super().detach(log, retry_timeout)
-        self._controller.mask = self._controller.client.mask = self.mask
-        self._controller.client.log = log
-
-    def schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
+    def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
         return FixedSchedule(interval)
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
@@ -104,6 +89,13 @@ class FastStatusBackend(ManagedBackend):
     async def aclose(self) -> None:
         await self._controller.aclose()
         await super().aclose()
+
+    def _poller_key(self) -> Hashable:
+        return super()._poller_key(), str(self._controller)
+
+    def _new_poller(self, client: RestClient, notes: Notes) -> StatusPoller:
+        skylet = self._controller.client.with_log(notes, client.mask)
+        return StatusPoller(FastStatusBackend(client, skylet).states, notes, skylet.aclose)
 
     async def _read(
         self, fast: Callable[[], Awaitable[list[JobState]]], slow: Callable[[], Awaitable[list[JobState]]], least: int

@@ -3,51 +3,49 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import random
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import anyio
 
 from airflow_sky.client.label import Label
 from airflow_sky.client.lines import lines_of
-from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import JOB_LAUNCH, RestClient, Row
-from airflow_sky.client.retry import Log
-from airflow_sky.errors import SkyAuthError, SkyRequestError
+from airflow_sky.errors import SkyAuthError, SkyError, SkyRequestError
+from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job, parse_managed_jobs_async
 from airflow_sky.jobs.backends.upload import prepare
-from airflow_sky.jobs.model import JobState, Stage
+from airflow_sky.jobs.model import MANAGED_STATUSES, JobState, Stage
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.polling.poller import Answer, Notes, StatusPoller
 from airflow_sky.jobs.polling.schedule import EventSchedule, FixedSchedule, PollSchedule
-from airflow_sky.spec.model import Spec
+from airflow_sky.jobs.polling.shared import share, shared_client, sharing_key
 
 _CONTROLLER_LINES = 30
 _PAGE = 200
 _ID_CHARACTERS = 12_000  # in one request: the server repeats the list in a shell command, which Linux caps at 128 kB
+_POLLER_RETRY_TIMEOUT = 20.0  # after that the poller's watchers are told, and each decides how long it goes on waiting
+_SOON = 3.0  # the interval for status checks that cannot wait, such as the one that confirms a cancel
 
 
-class ManagedBackend:
-    managed = True
+class ManagedBackend(JobBackend):
+    """The managed jobs of an API server."""
+
+    job_kind, statuses = "A managed job", MANAGED_STATUSES
+    schedules_after_launch = limits_log_streams = pages_jobs = True
+    client: RestClient
 
     def __init__(self, client: RestClient) -> None:
-        self.client, self.log, self.mask = client, client.log, client.mask
-        self.workspace = client.identity.workspace
+        self.client = self.api_client = client
+        self.log, self.mask, self.workspace = client.log, client.mask, client.identity.workspace
 
-    @property
-    def sharing_key(self) -> object:
-        return self.client.conn_id, self.client.server, self.client.identity
-
-    def detach(self, log: Log, retry_timeout: float) -> None:
-        """Stop being any one task's."""
-        self.log = self.client.log = log
-        self.mask = self.client.mask = Masker(self.client.server.secrets)
-        self.client.retry_timeout = retry_timeout
-
-    def schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
+    def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
         """A job's events cost the server a tenth of what the queue does."""
         return (
             EventSchedule(interval, lambda: self.client.events(job_ids[0], 1))
@@ -67,12 +65,11 @@ class ManagedBackend:
         jobs = [job for job in await parse_managed_jobs_async(rows, self.mask) if text in job.name]
         return [job for job in jobs if not mine or job.owner or job.job_id in labelled]
 
-    async def live(self, pool: str | None = None) -> list[JobState]:
-        try:
-            jobs = await self.peek(skip_finished=True, pool_match=pool)
-        except ControllerIdle:
-            return []
-        return [job for job in jobs if not job.ended and pool in (None, job.pool)]
+    async def live(self) -> list[JobState]:
+        return await self._live()
+
+    async def live_on_pool(self, pool: str) -> list[JobState]:
+        return [job for job in await self._live(pool_match=pool) if job.pool == pool]
 
     async def peek(self, fields: Sequence[str] = FIELDS, **filters: Any) -> list[JobState]:
         """Read everyone's jobs that pass the queue's filters. A stopped controller raises `ControllerIdle`."""
@@ -91,6 +88,15 @@ class ManagedBackend:
                 break
         return [found[key] for key in sorted(found)]
 
+    async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
+        name = owner.job_name(plan.name_prefix)
+        await self._warn_of_surprises(plan, name)
+        spec, blob_id = await prepare(self.client, plan.spec)
+        await self._wait_for_room(plan.launches_in_flight)
+        metadata = replace(owner, ranks=plan.ranks).to_metadata()
+        task, label = spec.to_yaml(name, metadata), Label(name, metadata)
+        return await self.client.submit_launch(task, label, plan.pool, blob_id, plan.ranks)
+
     async def launched(self, request_id: str) -> list[int]:
         return await self.client.launched(request_id)
 
@@ -103,9 +109,6 @@ class ManagedBackend:
 
     async def await_launches(self, key: str) -> None:
         await self.client.await_requests([JOB_LAUNCH], lambda name: name.endswith(key), "launch this task's job")
-
-    async def wake(self, name: str) -> bool:
-        return False  # a search restarts the controller by itself
 
     async def is_stranded(self, job: JobState) -> bool:
         """A launch hands its job over before it ends, but a separate controller does so later, in a job of its own."""
@@ -131,11 +134,28 @@ class ManagedBackend:
     def url(self, job_id: int) -> str | None:
         return self.client.server.dashboard(f"jobs/{job_id}")
 
-    async def aclose(self) -> None:
-        await self.client.aclose()
+    @contextlib.asynccontextmanager
+    async def shared(self) -> AsyncIterator[JobBackend]:
+        key, notes = self._poller_key(), Notes()
+        async with shared_client(self.client) as client:
+            for_all_tasks = client.on_link(client.link, notes, None, _POLLER_RETRY_TIMEOUT)
+            async with share(key, lambda: self._new_poller(for_all_tasks, notes)) as poller:
+                yield PolledBackend(client, poller)
 
     def __str__(self) -> str:
         return self.client.server.url
+
+    def _poller_key(self) -> Hashable:
+        return "poller", sharing_key(self.client)
+
+    def _new_poller(self, client: RestClient, notes: Notes) -> StatusPoller:
+        return StatusPoller(ManagedBackend(client).states, notes)
+
+    async def _live(self, **filters: Any) -> list[JobState]:
+        try:
+            return [job for job in await self.peek(skip_finished=True, **filters) if not job.ended]
+        except ControllerIdle:
+            return []
 
     async def _is_consolidated(self, job_id: int) -> bool:
         """Whether the jobs controller runs inside the API server, which only then has a job's events."""
@@ -159,56 +179,60 @@ class ManagedBackend:
         rows: list[Row] = (await self.client.queue(fields=fields, wake=wake, **filters))["jobs"]
         return rows
 
-
-@dataclass
-class ManagedSender:
-    client: RestClient
-    spec: Spec
-    name: str
-    pool: str | None = None
-    ranks: int = 1
-    most_in_flight: int | None = None
-
-    @property
-    def digest(self) -> str:
-        return self.spec.digest + (f"x{self.ranks}" if self.ranks > 1 else "")
-
-    async def submit(self, owner: Owner) -> str:
-        await self._warn()
-        spec, blob_id = await prepare(self.client, self.spec)
-        await self._wait_for_room()
-        metadata = replace(owner, ranks=self.ranks).to_metadata()
-        task, label = spec.to_yaml(self.name, metadata), Label(self.name, metadata)
-        return await self.client.submit_launch(task, label, self.pool, blob_id, self.ranks)
-
-    async def _wait_for_room(self) -> None:
-        """Launches share the server's workers with everyone's status calls and cancels."""
+    async def _wait_for_room(self, most_in_flight: int | None) -> None:
+        """Wait until few launches are in flight. They share the server's workers with all status calls and cancels."""
         give_up, pause = anyio.current_time() + self.client.retry_timeout, 1.0
-        while self.most_in_flight and anyio.current_time() < give_up:
-            if (count := len(await self.client.in_flight(JOB_LAUNCH))) < self.most_in_flight:
+        while most_in_flight and anyio.current_time() < give_up:
+            if (count := len(await self.client.in_flight(JOB_LAUNCH))) < most_in_flight:
                 return
             if pause == 1:
                 self.client.log.info("Waiting to launch: SkyPilot is still working on %d others of ours.", count)
             await asyncio.sleep(pause * random.uniform(0.5, 1.5))
             pause = min(pause * 1.5, 10)
 
-    async def _warn(self) -> None:
-        """Say where SkyPilot will, in silence, do something other than what was asked."""
+    async def _warn_of_surprises(self, plan: LaunchPlan, name: str) -> None:
+        """Warn where SkyPilot will silently do something other than what was asked."""
         info, asked, log = await self.client.info(), self.client.identity, self.client.log
         if info.authenticated and (asked.user_id or asked.user_name) and asked.id != info.user_id:
             log.warning(
                 "SkyPilot files this job under %s (%s), whom the connection's credentials name, and not under %s.",
                 *(info.user_name, info.user_id, asked.name),
             )
-        if self.spec.header.get("execution") == "parallel" and f"-0.{self.spec.name}" in str(self.spec.tasks):
+        if plan.spec.header.get("execution") == "parallel" and f"-0.{plan.spec.name}" in str(plan.spec.tasks):
             log.warning(
                 "The group is launched as %s, so its members' addresses do not end in .%s. "
                 "Write ${SKYPILOT_JOBGROUP_NAME} for that.",
-                *(self.name, self.spec.name),
+                *(name, plan.spec.name),
             )
-        ignored = [key for key in ("setup", "file_mounts") if any(task.get(key) for task in self.spec.tasks)]
-        if self.pool and ignored:
+        ignored = [key for key in ("setup", "file_mounts") if any(task.get(key) for task in plan.spec.tasks)]
+        if plan.pool and ignored:
             log.warning(
                 "SkyPilot ignores the `%s` of a job that runs on a pool. What the job needs belongs in pool %s itself.",
-                *("` and `".join(ignored), self.pool),
+                *("` and `".join(ignored), plan.pool),
             )
+
+
+class PolledBackend(ManagedBackend):
+    """Managed jobs whose states come from a poller that all the triggers of an event loop share."""
+
+    def __init__(self, client: RestClient, poller: StatusPoller) -> None:
+        super().__init__(client)
+        self._poller = poller
+        self._fresh: tuple[Sequence[int], Answer] | None = None
+
+    def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
+        async def next_poll(hurry: bool) -> None:  # among many jobs one is always ending, so nobody hurries
+            self._fresh = job_ids, await self._poller.ask(job_ids, interval)
+
+        return next_poll
+
+    async def states(self, job_ids: Sequence[int]) -> list[JobState]:
+        fresh, self._fresh = self._fresh, None
+        answer = fresh[1] if fresh and list(fresh[0]) == list(job_ids) else await self._poller.ask(job_ids, _SOON)
+        for note in answer.notes:
+            self.log.warning("%s", note)
+        if isinstance(answer.error, SkyError):  # a copy, since each watcher adds to its traceback
+            raise type(answer.error)(str(answer.error))
+        if answer.error:
+            raise RuntimeError("The jobs' status could not be read.") from answer.error
+        return [answer.jobs[job_id].masked(self.mask) for job_id in sorted(set(job_ids)) if job_id in answer.jobs]

@@ -50,7 +50,7 @@ def parse_cluster_job(row: Row, exit_codes: Sequence[int] | None = None) -> JobS
     started, ended = (time if (time := row.get(key)) and time > 0 else None for key in ("start_at", "end_at"))
     stage = Stage(
         index=0,
-        name=row["job_name"],
+        name=row["job_name"] or "",
         status=status,
         ended=is_final(status) or ended is not None,
         exit_codes=in_order(exit_codes) if exit_codes else None,
@@ -62,7 +62,7 @@ def parse_cluster_job(row: Row, exit_codes: Sequence[int] | None = None) -> JobS
     )
     return JobState(
         job_id=row["job_id"],
-        name=row["job_name"],
+        name=row["job_name"] or "",
         stages=(stage,),
         owner=Owner.from_metadata(row.get("metadata")),
         user=row.get("user_hash") or row.get("username"),

@@ -13,18 +13,22 @@ import anyio
 from airflow_sky.client.lines import lines_of
 from airflow_sky.client.skylet import Row, SkyletClient
 from airflow_sky.errors import SkyVersionError
-from airflow_sky.jobs.backends.base import NoRequests
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.command import submit_command
 from airflow_sky.jobs.backends.rows import parse_cluster_job
 from airflow_sky.jobs.model import FAILED, JobState, Stage
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.plan import LaunchPlan
 
 _SWEEP_INTERVAL = 20.0  # by itself, a skylet takes up to 5 minutes to notice that a job's program has died
 _LOG_POLL, _SHORTEST_TAIL = 1.0, 64
 _NUMBERED = re.compile(r"(\([^()]*pid=\d+), line=(\d+)\)")
 
 
-class SkyletBackend(NoRequests):
-    managed = False
-    workspace = None
+class SkyletBackend(JobBackend):
+    """The jobs of one cluster, through its skylet."""
+
+    client: SkyletClient
 
     def __init__(self, client: SkyletClient) -> None:
         self.client, self.log, self.mask = client, client.log, client.mask
@@ -43,9 +47,12 @@ class SkyletBackend(NoRequests):
         await self._sweep()
         return await self._jobs([row for row in await self._rows() if text in row["job_name"]])
 
-    async def live(self, pool: str | None = None) -> list[JobState]:
+    async def live(self) -> list[JobState]:
         await self._sweep()
-        return await self._jobs(await self._rows(all_jobs=False) if pool is None else [])
+        return await self._jobs(await self._rows(all_jobs=False))
+
+    async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
+        return str(await submit_command(self.client, plan, owner))
 
     async def await_launches(self, key: str) -> None:
         """An INIT job cannot be cancelled, and runs if its QueueJob arrives after all. So we wait until it cannot."""
@@ -72,12 +79,6 @@ class SkyletBackend(NoRequests):
     async def controller_log(self, job: JobState) -> list[str]:
         """For a job that never started, the log holds only what our program said of that."""
         return [] if job.started else [self.mask(line) async for line in self._read(job, 30, whole=True)]
-
-    def url(self, job_id: int) -> str | None:
-        return None
-
-    async def aclose(self) -> None:
-        await self.client.aclose()
 
     def __str__(self) -> str:
         return str(self.client)

@@ -21,11 +21,14 @@ from airflow_sky.client.replies import RequestForgotten
 from airflow_sky.client.retry import OutcomeUnknown
 from airflow_sky.client.transport import SLOW_REQUEST
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError, SkyUnavailableError
-from airflow_sky.jobs.backends.base import JobBackend, JobHandle, Sender
+from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.submissions import Submission, submissions_of
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.stored import Stored
 from airflow_sky.spec.model import same_digest
 
 T = TypeVar("T")
@@ -43,8 +46,8 @@ class Superseded(SkyError):
 
 
 @dataclass(frozen=True)
-class LaunchState:
-    """How far a try has got with its launch. It is stored in triggers and XCom, so fields are only ever added."""
+class LaunchState(Stored):
+    """How far a try has got with its launch."""
 
     name: str = ""
     spec_hash: str = ""
@@ -100,15 +103,16 @@ class Launcher:
     def may_have_launched(self) -> bool:
         return self._state.in_doubt or self._sending
 
-    async def launch(self, sender: Sender, time_limit: float | None = None) -> JobHandle:
+    async def launch(self, plan: LaunchPlan, time_limit: float | None = None) -> JobHandle:
         """Return the jobs that this try answers for, launching them unless an earlier send already has."""
-        self._state = replace(self._state, name=sender.name, spec_hash=sender.digest, time_limit=time_limit)
+        name = self._owner.job_name(plan.name_prefix)
+        self._state = replace(self._state, name=name, spec_hash=plan.digest, time_limit=time_limit)
         give_up_at, pause = None, _FIRST_PAUSE
         while True:
             if self._state.in_doubt and (handle := await self._settle()):
                 return handle
             try:
-                await self._submit(sender)
+                await self._submit(plan)
                 return await self._finish()
             except OutcomeUnknown as error:
                 give_up_at = give_up_at or anyio.current_time() + self._patience
@@ -156,11 +160,12 @@ class Launcher:
         await self._backend.withdraw(request_id)
         return await self._backend.launched(request_id)
 
-    async def _submit(self, sender: Sender) -> None:
+    async def _submit(self, plan: LaunchPlan) -> None:
         send_id, self._sending = uuid.uuid4().hex[:12], True
-        owner = replace(self._owner, spec_hash=sender.digest, send_id=send_id, sent_at=round(time.time(), 3))
+        owner = replace(self._owner, spec_hash=plan.digest, send_id=send_id, sent_at=round(time.time(), 3))
         try:
-            self._state = replace(self._state, request_id=await sender.submit(owner), send_id=send_id, deadline=None)
+            request_id = await self._backend.submit(plan, owner)
+            self._state = replace(self._state, request_id=request_id, send_id=send_id, deadline=None)
         except SkyError:
             self._sending = False
             raise

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import anyio
 
 BYTES_PER_SECOND = 64_000  # Airflow reads 4 kB of a triggerer's log in each turn of a loop that queries its database
 _BURST = 4.0  # seconds' worth
 _MOST_BACKLOG = 32_000  # the socket holds 208 kB, and one write can be 128 kB
+_FINAL_READS = 3
 _POLL, _LONGEST_DRAIN = 0.05, 60.0
 
 
@@ -36,3 +39,22 @@ class LogBudget:
                 await asyncio.sleep(_POLL)
                 now = self._backlog()
                 left, before = left - max(0, before - now), now
+
+
+@dataclass(frozen=True)
+class LogLimits:
+    """Limits how much a triggerer writes to logs, and how many logs it follows or reads whole at once."""
+
+    budget: LogBudget
+    live: asyncio.Semaphore | None = None
+    final: asyncio.Semaphore | None = None
+
+
+_limits: WeakKeyDictionary[asyncio.AbstractEventLoop, LogLimits] = WeakKeyDictionary()
+
+
+def shared_log_limits(live_logs: int, backlog: Callable[[], int]) -> LogLimits:
+    """Return the limits that all the triggers of this event loop share. ``backlog`` is as in `LogBudget`."""
+    if (loop := asyncio.get_running_loop()) not in _limits:
+        _limits[loop] = LogLimits(LogBudget(backlog), asyncio.Semaphore(live_logs), asyncio.Semaphore(_FINAL_READS))
+    return _limits[loop]

@@ -19,7 +19,7 @@ from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT
 from airflow_sky.errors import SkyError, SkyUnavailableError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.logs import framing, redraws
-from airflow_sky.jobs.logs.budget import LogBudget
+from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor, attempt_of, stage_key
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT, Line, LogPrinter, head, presentable
 from airflow_sky.jobs.logs.result import ResultCollector, Results, is_misplaced
@@ -43,15 +43,6 @@ class _LogGone(SkyUnavailableError):
 
 class _TooMuch(Exception):
     """This read is to go no further."""
-
-
-@dataclass(frozen=True)
-class LogLimits:
-    """What a triggerer may do at once: write to logs, follow them, and read them whole."""
-
-    budget: LogBudget
-    live: asyncio.Semaphore | None = None
-    final: asyncio.Semaphore | None = None
 
 
 @dataclass
@@ -114,12 +105,12 @@ class LogReader:
             if attempt != current:
                 scope.cancel()  # the server's link to a lost node can hang while its heartbeats go on
 
-    async def follow(self, look: Look, rationed: bool = False) -> None:
+    async def follow(self, look: Look, waits_for_slot: bool = False) -> None:
         """Show output as it is written, until cancelled or at the limit."""
         while not (self._job and _has_output(_current(self._job))):
             self._changed.clear()
             await self._changed.wait()
-        turn = self._limits.live if rationed and self._limits else None
+        turn = self._limits.live if waits_for_slot and self._limits else None
         if turn and turn.locked():
             self._backend.log.info("The job's log comes when it ends, or when its turn does ([skypilot] live_logs).")
         async with turn or nullcontext():

@@ -11,6 +11,7 @@ from typing import Any
 from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.client.retry import Log
 from airflow_sky.jobs.model import SUCCEEDED, JobState, Stage
+from airflow_sky.jobs.stored import Stored
 from airflow_sky.remote.values import LARGEST, MARKER, flaw
 
 _MOST_PIECES = 8  # of one line
@@ -22,8 +23,8 @@ _TRACE = re.compile(_PREFIX + r"\++ ")  # what `set -x` prints of the command th
 
 
 @dataclass(frozen=True)
-class Results:
-    """It is stored in trigger events, so fields are only ever added."""
+class Results(Stored):
+    """The results that a try's jobs have printed, or why they are unknown."""
 
     # One for each stage of each job. They stay text, since a database's JSON type reorders keys and rewrites numbers.
     texts: list[str | None] = field(default_factory=list)

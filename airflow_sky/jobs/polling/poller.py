@@ -45,8 +45,15 @@ Askers = dict[asyncio.Future[Answer], Sequence[int]]
 
 
 class StatusPoller:
-    def __init__(self, states: Callable[[Sequence[int]], Awaitable[list[JobState]]], notes: Notes) -> None:
-        self._states, self._notes = states, notes
+    """Reads the states of all its watchers' jobs in one request. ``close`` closes what ``states`` has opened."""
+
+    def __init__(
+        self,
+        states: Callable[[Sequence[int]], Awaitable[list[JobState]]],
+        notes: Notes,
+        close: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        self._states, self._notes, self._close = states, notes, close
         self._waiting: Askers = {}
         self._due, self._sooner = float("inf"), asyncio.Event()
         self._began = self._ended = -float("inf")  # the last poll
@@ -73,6 +80,8 @@ class StatusPoller:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task], timeout=5)
+        if self._close:
+            await self._close()
 
     async def _run(self) -> None:
         loop = asyncio.get_running_loop()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 import anyio
 
@@ -18,17 +18,6 @@ _HINTS_PER_LOOK, _HINT_PATIENCE = 4, 10.0
 class PollSchedule(Protocol):
     async def __call__(self, hurry: bool) -> None:
         """Return when a look is due. ``hurry`` says that the jobs have ended, and only their clean-up is awaited."""
-
-
-@runtime_checkable
-class Paced(Protocol):
-    """A site that knows better than a timer."""
-
-    def schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule: ...
-
-
-def schedule_of(backend: object, job_ids: Sequence[int] | None, interval: float) -> PollSchedule:
-    return backend.schedule(job_ids, interval) if job_ids and isinstance(backend, Paced) else FixedSchedule(interval)
 
 
 class FixedSchedule:

@@ -10,26 +10,26 @@ import anyio
 
 from airflow_sky.errors import SkyNotFoundError, SkyVersionError
 from airflow_sky.jobs.backends.base import JobBackend
-from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.logs.reader import LogReader
 from airflow_sky.jobs.model import FAILED, SUCCEEDED, JobState
-from airflow_sky.jobs.polling.schedule import FixedSchedule, schedule_of
-from airflow_sky.jobs.pools import PoolCheck
+from airflow_sky.jobs.polling.schedule import FixedSchedule
 from airflow_sky.jobs.sensing.condition import MISSED, SensorCondition, SensorResult
+from airflow_sky.jobs.sensing.pool_check import PoolCheck
 from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.jobs.watch.loop import WatchOptions, watch
 
 
-def sense(backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> JobCheck | PoolCheck:
+def check_for(backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> JobCheck | PoolCheck:
+    """Return the check that waits for a condition on the selected jobs, or on the selected pool."""
     if condition.min_workers is None:
         return JobCheck(backend, selection, condition)
-    assert isinstance(backend, ManagedBackend)
-    return PoolCheck(backend, str(selection.pool), condition.min_workers)
+    assert backend.api_client is not None
+    return PoolCheck(backend.api_client, str(selection.pool), condition.min_workers)
 
 
 class JobCheck:
     def __init__(self, backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> None:
-        condition.check(backend.managed)
+        condition.check(backend)
         self._backend, self._selection, self._condition = backend, selection, condition
         self._matched: list[int] | None = None
         self._read: dict[int, tuple[int, ...] | None] = {}
@@ -38,7 +38,8 @@ class JobCheck:
     async def wait(self, interval: float, timeout: float, *, once: bool = False) -> SensorResult | None:
         """None if there is no verdict in ``timeout`` seconds, or with ``once`` after the first look that succeeds."""
         options = WatchOptions(poll_interval=interval, outage_timeout=float("inf"), owns_the_job=False)
-        schedule = FixedSchedule(interval) if once else schedule_of(self._backend, self._selection.job_ids, interval)
+        job_ids = self._selection.job_ids
+        schedule = self._backend.poll_schedule(job_ids, interval) if job_ids and not once else FixedSchedule(interval)
         with anyio.move_on_after(timeout):
             try:
                 await watch(
@@ -56,7 +57,7 @@ class JobCheck:
         settled = [await self._with_codes(job) for job in jobs if job.settled]
         if jobs and (verdict := self._condition.verdict(jobs, settled)):
             telling = min([*settled, *jobs], key=lambda job: job.status == SUCCEEDED)
-            self._verdict = replace(verdict, job=telling.to_record())
+            self._verdict = replace(verdict, job=telling.for_record())
         return jobs
 
     def _announce(self, jobs: list[JobState]) -> None:

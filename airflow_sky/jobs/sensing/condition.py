@@ -1,4 +1,4 @@
-"""What a sensor waits for. Triggers store goals and verdicts, so fields are only ever added."""
+"""Defines what a sensor waits for, and decides whether jobs have reached it."""
 
 from __future__ import annotations
 
@@ -7,22 +7,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.jobs.model import CANCELLED, CLUSTER_STATUSES, FAILED, MANAGED_STATUSES, RUNNING, SUCCEEDED, JobState
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.model import CANCELLED, FAILED, RUNNING, SUCCEEDED, JobState
+from airflow_sky.jobs.stored import Stored
 from airflow_sky.jobs.watch.outcome import asks_to_skip, describe
 
 PASSED, SKIPPED, MISSED = "passed", "skipped", "missed"
 
 
 @dataclass(frozen=True)
-class SensorResult:
+class SensorResult(Stored):
+    """The decision of a sensor: it has passed, is skipped, or can never pass."""
+
     result: str
     message: str
     value: Any = None
-    job: dict[str, Any] | None = None  # as it was when the verdict fell
+    job: JobState | None = None  # as it was at the decision
 
 
 @dataclass(frozen=True)
-class SensorCondition:
+class SensorCondition(Stored):
     """Statuses to reach, exit codes to end with, or a number of workers."""
 
     statuses: list[str] | None = None
@@ -30,10 +34,11 @@ class SensorCondition:
     skip_codes: list[int] | None = None
     min_workers: int | None = None
 
-    def check(self, managed: bool) -> None:
-        known, kind = (MANAGED_STATUSES, "A managed job") if managed else (CLUSTER_STATUSES, "A cluster's job")
+    def check(self, backend: JobBackend) -> None:
+        """Refuse a status that the backend's jobs never have."""
+        known = backend.statuses
         if unknown := [status for status in self.statuses or () if status not in known]:
-            raise SkyConfigError(f"{kind} is never {unknown[0]}. Its statuses are {', '.join(known)}.")
+            raise SkyConfigError(f"{backend.job_kind} is never {unknown[0]}. Its statuses are {', '.join(known)}.")
 
     def verdict(self, jobs: Sequence[JobState], settled: Sequence[JobState]) -> SensorResult | None:
         """None while it is too early to say. ``settled`` are the jobs whose final status can no longer change."""

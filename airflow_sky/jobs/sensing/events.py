@@ -8,13 +8,14 @@ from fnmatch import fnmatchcase
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.sensing.condition import statuses_reached
+from airflow_sky.jobs.stored import Stored
 
 _MARGIN = 50  # launches run side by side, so a job can show after one with a higher id
 
 
 @dataclass(frozen=True)
-class EventCursor:
-    """What has been told. It is kept in Airflow's asset state, so fields are only ever added."""
+class EventCursor(Stored):
+    """Records which events have been reported. Airflow keeps it in the state of the watched asset."""
 
     floor: int = 0  # a job up to this id that is not in `told` has nothing more to tell
     told: dict[str, list[str]] = field(default_factory=dict)  # by job id
@@ -28,37 +29,43 @@ class JobEventReader:
     name_pattern: str = "*"
     pool: str | None = None
 
-    async def look(
-        self, backend: ManagedBackend, mark: EventCursor | None
+    async def read(
+        self, backend: ManagedBackend, cursor: EventCursor | None
     ) -> tuple[list[tuple[JobState, str]], EventCursor]:
-        """The news, oldest job first, and the mark to come back with. With no mark, what has happened so far is old."""
-        jobs = await self._read(backend, mark)
-        if mark and mark.newest and (mark.newest[0], mark.newest[1]) not in {(job.job_id, job.name) for job in jobs}:
+        """Return the new events, oldest job first, and the next cursor. With no cursor, nothing counts as new."""
+        jobs = await self._read(backend, cursor)
+        if (
+            cursor
+            and cursor.newest
+            and (cursor.newest[0], cursor.newest[1]) not in {(job.job_id, job.name) for job in jobs}
+        ):
             # The ids have started again, or we may no longer see that job. Either way, only time says what is new.
             if not (jobs := await backend.newer_than(0)):
-                return [], mark
-            old = [job for job in jobs if job.ended and _latest_time(job) <= mark.latest_time]
-            same = mark.told if old else {}
-            mark = EventCursor(0, {**same, **{str(job.job_id): self.statuses for job in old}}, None, mark.latest_time)
+                return [], cursor
+            old = [job for job in jobs if job.ended and _latest_time(job) <= cursor.latest_time]
+            same = cursor.told if old else {}
+            cursor = EventCursor(
+                0, {**same, **{str(job.job_id): self.statuses for job in old}}, None, cursor.latest_time
+            )
         newest = max(jobs, key=lambda job: job.job_id, default=None)
-        floor = max(mark.floor if mark else 0, newest.job_id - _MARGIN if newest else 0)
-        news, told = [], {}
+        floor = max(cursor.floor if cursor else 0, newest.job_id - _MARGIN if newest else 0)
+        events, told = [], {}
         for job in filter(lambda job: self._matches(job, backend.workspace), jobs):
-            over = job.settled or (mark is None and job.ended)
+            over = job.settled or (cursor is None and job.ended)
             reached = [status for status in self.statuses if status in statuses_reached(job, over)]
-            before = mark.told.get(str(job.job_id), []) if mark else reached
-            news += [(job, status) for status in reached if status not in before]
+            before = cursor.told.get(str(job.job_id), []) if cursor else reached
+            events += [(job, status) for status in reached if status not in before]
             if job.job_id > floor or not over:
                 told[str(job.job_id)] = sorted({*before, *reached})
-        latest = max([mark.latest_time if mark else 0.0, *map(_latest_time, jobs)])
-        return news, EventCursor(floor, told, (newest.job_id, newest.name) if newest else None, latest)
+        latest = max([cursor.latest_time if cursor else 0.0, *map(_latest_time, jobs)])
+        return events, EventCursor(floor, told, (newest.job_id, newest.name) if newest else None, latest)
 
-    async def _read(self, backend: ManagedBackend, mark: EventCursor | None) -> list[JobState]:
-        if mark is None:
+    async def _read(self, backend: ManagedBackend, cursor: EventCursor | None) -> list[JobState]:
+        if cursor is None:
             older, newer = await backend.live(), await backend.newest(_MARGIN)
         else:
-            newer = await backend.newer_than(mark.floor)
-            ids = [job_id for job_id in map(int, mark.told) if job_id <= mark.floor]
+            newer = await backend.newer_than(cursor.floor)
+            ids = [job_id for job_id in map(int, cursor.told) if job_id <= cursor.floor]
             older = await backend.states(ids) if ids else []
         return sorted({job.job_id: job for job in (*older, *newer)}.values(), key=lambda job: job.job_id)
 

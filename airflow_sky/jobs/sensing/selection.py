@@ -9,14 +9,12 @@ from airflow_sky.client.rest import MayNotWake
 from airflow_sky.errors import SkyConfigError, SkyNotFoundError, SkyUnavailableError
 from airflow_sky.jobs.backends.base import JobBackend, require_jobs
 from airflow_sky.jobs.model import UNREADABLE, JobState
+from airflow_sky.jobs.stored import Stored
 
 
 @dataclass(frozen=True)
-class JobSelection:
-    """Ids, a name or a pool.
-
-    It is stored in triggers, so fields are only ever added.
-    """
+class JobSelection(Stored):
+    """Selects jobs by their ids, by a name or by a pool."""
 
     job_ids: list[int] | None = None
     name: str | None = None
@@ -42,9 +40,7 @@ class JobSelection:
         if self.job_ids is not None:
             return [job for job in await self._by_id(backend, self.job_ids) if not job.ended]
         if self.pool:
-            if not backend.managed:
-                raise SkyConfigError("A pool runs managed jobs. Leave out `cluster`, or on a skylet set managed=True.")
-            return _in_workspace(await backend.live(self.pool), backend)
+            return _in_workspace(await backend.live_on_pool(self.pool), backend)
         jobs = [job for job in await self._named(backend) if not job.ended]
         if len(users := {str(job.user) for job in jobs}) > 1:
             raise SkyConfigError(

@@ -13,7 +13,8 @@ import anyio
 from airflow_sky.client.rest import RestClient
 from airflow_sky.client.transport import Link
 from airflow_sky.errors import SkyError, SkyTimeoutError
-from airflow_sky.jobs.backends.base import JobBackend, JobHandle
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.model import JobState
 
 _HAND_OVER_TIME = 120.0  # a separate controller takes a minute or two
@@ -38,7 +39,7 @@ class AnomalyCheck:
         if queued := [job for job in jobs if job.pool and not job.started and not job.ended]:
             await self._explain_wait(queued[0])
         waiting = [job for job in jobs if not job.handed_over and not job.ended]
-        if waiting and self._backend.managed and anyio.current_time() >= self._ask_at:
+        if waiting and self._backend.schedules_after_launch and anyio.current_time() >= self._ask_at:
             self._ask_at = anyio.current_time() + _ASK_AGAIN
             if await self._backend.is_stranded(waiting[0]):
                 raise SkyTimeoutError(
@@ -53,8 +54,8 @@ class AnomalyCheck:
 
     async def _explain_wait(self, job: JobState) -> None:
         """Of a job that waits for a pool's worker, SkyPilot says only that it is in backoff."""
-        client, now = self._backend.client, anyio.current_time()
-        if now < self._explain_at or not isinstance(client, RestClient):
+        client, now = self._backend.api_client, anyio.current_time()
+        if now < self._explain_at or client is None:
             return
         asked, name = _pools.setdefault(client.link, {}), str(job.pool)
         if name not in asked or now > asked[name][0] + _ASK_AGAIN:

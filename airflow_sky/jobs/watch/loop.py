@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import anyio
 
-from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log
+from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log, describe_error
 from airflow_sky.errors import (
     SkyError,
     SkyNotFoundError,
@@ -21,14 +20,16 @@ from airflow_sky.errors import (
     SkyTimeoutError,
     SkyUnavailableError,
 )
-from airflow_sky.jobs.backends.base import JobBackend, JobHandle
-from airflow_sky.jobs.backends.cluster import LostNode
+from airflow_sky.jobs.backends.base import JobBackend, LostNode
 from airflow_sky.jobs.cancel import cancel_handle
+from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT
-from airflow_sky.jobs.logs.reader import LogLimits, LogReader, Look
+from airflow_sky.jobs.logs.reader import LogReader, Look
 from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, JobState
-from airflow_sky.jobs.polling.schedule import PollSchedule, schedule_of
+from airflow_sky.jobs.polling.schedule import PollSchedule
+from airflow_sky.jobs.stored import Stored
 from airflow_sky.jobs.watch.anomalies import AnomalyCheck
 from airflow_sky.jobs.watch.outcome import Outcome, judge
 
@@ -40,8 +41,10 @@ _PASSING = (SkyUnavailableError, SkyRequestError, SkyProtocolError)
 
 
 @dataclass(frozen=True)
-class WatchOptions:
-    """How to wait. It is stored in triggers, so fields are only ever added. Times are seconds since the epoch."""
+class WatchOptions(Stored):
+    """How to wait for a job, and the limits on that wait. Points in time are seconds since the epoch."""
+
+    stored_names: ClassVar[Mapping[str, str]] = {"waits_for_log_slot": "rationed"}
 
     poll_interval: float
     outage_timeout: float
@@ -49,7 +52,7 @@ class WatchOptions:
     start_timeout: float | None = None
     execution_timeout: float | None = None
     deadline: float | None = None  # when the execution timeout runs out
-    rationed: bool = False  # whether a live log waits its turn in a triggerer
+    waits_for_log_slot: bool = False  # whether a live log counts against [skypilot] live_logs
     retry_timeout: float = DEFAULT_RETRY_TIMEOUT  # for which an ended job's log is read again
     log_limit: int = DEFAULT_LIMIT
     owns_the_job: bool = True  # then to give up may cost the job, so every failure to see it is an outage
@@ -97,17 +100,6 @@ async def retry_through_outage(
     )
 
 
-def describe_error(error: BaseException) -> str:
-    """Say what went wrong. Only our own errors are known to quote no secret, so any other gives its kind and place."""
-    if isinstance(error, SkyError):
-        return str(error)
-    cause = error.__cause__ or error
-    places = [
-        f" in {frame.name} ({frame.filename}:{frame.lineno})" for frame in traceback.extract_tb(cause.__traceback__)
-    ]
-    return f"{type(cause).__name__}{''.join(places[-1:])}."
-
-
 async def watch_to_completion(
     backend: JobBackend, handle: JobHandle, options: WatchOptions, cursor: LogCursor, limits: LogLimits | None = None
 ) -> Outcome:
@@ -136,7 +128,7 @@ async def _wait_for_end(
     anomalies = AnomalyCheck(backend, handle)
 
     async def look() -> list[JobState]:
-        jobs = await handle.look(backend)
+        jobs = await handle.states(backend)
         reader.update(jobs[0])
         return jobs
 
@@ -161,9 +153,11 @@ async def _wait_for_end(
             )
         return False
 
-    async with background_task(reader.follow(look, options.rationed) if options.logs == "live" else None, backend.log):
+    async with background_task(
+        reader.follow(look, options.waits_for_log_slot) if options.logs == "live" else None, backend.log
+    ):
         with anyio.move_on_after(None if options.deadline is None else options.deadline - time.time()) as limit:
-            schedule = schedule_of(backend, handle.job_ids, options.poll_interval)
+            schedule = backend.poll_schedule(handle.job_ids, options.poll_interval)
             return await watch(look_closely, over, options, backend.log, schedule)
     raise execution_timeout(handle, options.execution_timeout)
 
@@ -179,11 +173,11 @@ async def _stop(backend: JobBackend, handle: JobHandle, timeout: SkyTimeoutError
     problem = "the server did not answer"
     with anyio.move_on_after(2 * _CANCEL_WAIT):
         try:
-            jobs = await handle.look(backend)
+            jobs = await handle.states(backend)
             if all(job.ended for job in jobs):
                 return jobs, None
             await cancel_handle(backend, handle, "the task has given up on it", _CANCEL_WAIT, checked=False)
-            return await handle.look(backend), f"{timeout} It has been cancelled."
+            return await handle.states(backend), f"{timeout} It has been cancelled."
         except SkyError as error:
             problem = str(error)
     raise SkyTimeoutError(f"{timeout} Its cancel could not be confirmed: {problem}")

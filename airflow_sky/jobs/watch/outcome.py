@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from airflow_sky.jobs.logs.reader import LogReader
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.model import CANCELLED, FAILED, KILLED, SUCCEEDED, JobState
+from airflow_sky.jobs.stored import Stored
 
 LAST_LINES = "Last log lines:"
 
@@ -23,8 +23,8 @@ ADVICE = {
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """It is stored in trigger events, so fields are only ever added."""
+class Outcome(Stored):
+    """How a try's jobs ended."""
 
     status: str
     exit_codes: list[int] | None
@@ -32,10 +32,9 @@ class Outcome:
     duration: float | None
     message: str
     timed_out: bool = False
-    ended_at: float | None = None
     rank_codes: list[list[int]] = field(default_factory=list)  # of the ranks that failed, if there are several
     results: Results = field(default_factory=Results)
-    job: dict[str, Any] | None = None  # the one that decided it
+    job: JobState | None = None  # the one that decided it
     log_is_left: bool = False  # a trigger has left the log, and so the results, to the task
 
     def asks_to_skip(self, skip_codes: Collection[int]) -> bool:
@@ -68,10 +67,9 @@ def judge(jobs: Sequence[JobState], reader: LogReader, controller_log: list[str]
         duration=max((job.duration for job in jobs if job.duration is not None), default=None),
         message="\n".join(parts),
         timed_out=late is not None,
-        ended_at=job.deciding.ended_at,
         rank_codes=[list(codes_of(it)) for it in failed.values()],
         results=reader.results(jobs),
-        job=job.with_exit_codes(tuple(codes) or None).to_record(),
+        job=job.with_exit_codes(tuple(codes) or None).for_record(),
         log_is_left=reader.left_to_worker,
     )
 

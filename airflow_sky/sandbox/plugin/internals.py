@@ -29,7 +29,7 @@ from sky.skylet import constants
 from sky.utils import accelerator_registry, command_runner, common_utils, controller_utils
 
 from . import cloud, codegen, ports, provisioner, runner, shortcuts, tasks
-from .hooks import after
+from .after_import import after
 from .layout import HOST, IGNORED_VAR, NODE_VAR, QUEUE_PORT_VAR, Layout
 from .nodes import Node
 

@@ -1,4 +1,4 @@
-"""A model of Airflow 3.3 around one task instance. It runs our real `Attempt`, trigger and reaper.
+"""A model of Airflow 3.3 around one task instance. It runs our real operator, triggers and reaper.
 
 A worker is a greenlet on the virtual event loop, so that its blocking code can be stopped between any two steps.
 """
@@ -15,16 +15,17 @@ from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.errors import SkyError
-from airflow_sky.execution.attempt import Attempt
 from airflow_sky.execution.reaper import reap
-from airflow_sky.hooks._connector import BackendRef
-from airflow_sky.operators._base import JobOperatorBase, Work
+from airflow_sky.hooks import SkyHook
+from airflow_sky.hooks._connector import Connector
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.operators import SkyJobOperator
 from tests.support.model.server import RETRY_TIMEOUT, ModelBackend, Quiet
 
 _STARTED = datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc)
 _CLOCK_READERS = (
-    *("_outage", "jobs.launch", "jobs.oddities", "jobs.watch", "operators._attempt", "operators._run"),
-    *("triggers._base", "triggers._events", "triggers._job", "triggers._launch"),
+    *("runtime.outage", "jobs.launch.launcher", "jobs.watch.anomalies", "jobs.watch.loop", "execution.attempt"),
+    *("execution.planning", "triggers._base", "triggers._handover", "triggers._job", "triggers._launch"),
 )
 _process = contextvars.ContextVar("process")
 
@@ -33,8 +34,22 @@ class Outage(Exception):
     """Airflow's API, or its secrets backend, does not answer."""
 
 
+class ModelHook(SkyHook):
+    def open_backend(self, ref, log, mask):
+        process = _process.get()
+        return process.airflow.ask(process.backend)
+
+
+class ModelOperator(SkyJobOperator):
+    hook, log = ModelHook(), Quiet()
+
+    def _plan(self, context):
+        return LaunchPlan(SimpleNamespace(digest="spec", tasks=[]))
+
+
 class Process:
     def __init__(self, airflow, main):
+        self.airflow = airflow
         self.backend = ModelBackend(airflow.server, airflow.execution, airflow.on_send, airflow.give_up_if_last)
         self.signalled, self.timed_out = asyncio.Event(), False
         self.task = airflow.loop.create_task(self._live(main))
@@ -105,27 +120,26 @@ class Airflow:
         settings = {"deployment": "ours", "retry_timeout": RETRY_TIMEOUT, "outage_timeout": 3600}
         return {
             **{f"airflow_sky.{module}.time": clock for module in _CLOCK_READERS},
-            "airflow_sky.compat.state.xcom_get": lambda _, key, **options: self._ask(self.xcom.get(key)),
+            "airflow_sky.compat.state.xcom_get": lambda _, key, **options: self.ask(self.xcom.get(key)),
             "airflow_sky.compat.state.xcom_set": self._xcom_set,
-            "airflow_sky.triggers._base.masker_for": lambda references, credentials: self._ask(Masker()),
+            "airflow_sky.triggers._base.masker_for": lambda references, credentials: self.ask(Masker()),
             "airflow_sky.triggers._base.log_backlog": lambda: 0,
-            "airflow_sky.execution.attempt.masker_for": lambda references, credentials: self._ask(Masker()),
-            "airflow_sky.execution.attempt.background": background,
+            "airflow_sky.execution.attempt.masker_for": lambda references, credentials: self.ask(Masker()),
+            "airflow_sky.execution.session.background": background,
             "airflow_sky.execution.reaper.background": background,
             "airflow_sky.runtime.cancel_policy.from_a_task": lambda: self,
             "airflow_sky.runtime.settings._get": (settings | {"live_logs": "8", "max_log_mb": "100"}).get,
-            "airflow_sky.hooks._connector.Target.open": lambda *_: self._ask(_process.get().backend),
         }
 
     def task_state(self, task):
-        return self._ask(self.state)
+        return self.ask(self.state)
 
     def _xcom_set(self, task, key, value, **options):
-        self.xcom[key] = self._ask(value)
+        self.xcom[key] = self.ask(value)
         if "ticket" in value:
             self.attached.add(value["owner"]["try_number"])
 
-    def _ask(self, answer):
+    def ask(self, answer):
         if self.loop.time() < self.down_until:
             raise Outage
         return answer
@@ -135,7 +149,7 @@ class Airflow:
     def schedule(self):
         if self.state in ("none", "up_for_retry"):
             self.try_number, self.xcom = self.try_number + 1, {}
-            self._work(Attempt.start)
+            self._work(lambda operator, context: operator.execute(context))
             if self.execution_timeout:
                 self.loop.call_later(self.execution_timeout.total_seconds() - 0.01, self._time_out, self.try_number)
 
@@ -151,9 +165,9 @@ class Airflow:
         ti.try_number, ti.max_tries = self.try_number, self.max_tries
 
         async def main(process):
-            attempt = Attempt(operator, {"ti": ti, "dag_run": SimpleNamespace(start_date=_STARTED)})
+            context = {"ti": ti, "dag_run": SimpleNamespace(start_date=_STARTED)}
             try:
-                result = await process.block(lambda: step(attempt))
+                result = await process.block(lambda: step(operator, context))
             except (SkyError, TaskDeferred, AirflowTaskTimeout, Outage) as error:
                 result = error
             self._worker_ended(process, result)
@@ -162,21 +176,13 @@ class Airflow:
         operator = self.worker.operator = self._operator()
         self.worker.ti = ti
 
-    def _operator(self):
-        def sender(backend, owner):
-            backend.name = owner.job_name()
-            return backend
+    def _resume(self, method, arguments):
+        self._work(lambda operator, context: operator.resume_execution(method, arguments, context))
 
-        operator = SimpleNamespace(
-            **{"log": Quiet(), "logs": "off", "poll_interval": 15, "deferrable": self.deferrable, "_killed": False},
-            **dict.fromkeys(("start_timeout", "skip_on_exit_code")),
-            **{"execution_timeout": self.execution_timeout, "_lookups": ()},
-            **{"wait_for_completion": True, "do_xcom_push": True, "expect_result": False, "_expects_result": False},
-            **{"_target": lambda task: BackendRef("sky"), "_work": lambda context: Work(sender)},
-            _publish=lambda values, context: None,
-            _conclude=lambda *given: JobOperatorBase._conclude(operator, *given),
+    def _operator(self):
+        return ModelOperator(
+            task_id="task", logs="off", deferrable=self.deferrable, execution_timeout=self.execution_timeout
         )
-        return operator
 
     def _worker_ended(self, process, result):
         if process is not self.worker:
@@ -187,7 +193,7 @@ class Airflow:
         elif self.state != "running":
             return
         elif isinstance(result, TaskDeferred):
-            self.state, self.deferral = "deferred", (result.trigger, process.ti)
+            self.state, self.deferral = "deferred", (result.trigger, process.ti, result.method_name)
             self._watch()
         else:
             self.on_end(result)
@@ -198,7 +204,7 @@ class Airflow:
         async def main(process):
             event = await anext(process.watching.run())
             self.trigger = None
-            self._work(lambda attempt: attempt.resume(event.payload, None, None))
+            self._resume(self.deferral[2], {"event": event.payload})
 
         self.trigger = Process(self, main)
         watching = self.trigger.watching = type(self.deferral[0])(**self.deferral[0].serialize()[1])
@@ -229,10 +235,10 @@ class Airflow:
 
     def crash_trigger(self):
         self._stop_trigger(told=False)
-        self._work(lambda attempt: attempt.resume(None, "Trigger failure", None))
+        self._resume("__fail__", {"error": "Trigger failure"})
 
     def _signal(self, worker, grace):
-        worker.operator._killed = True
+        worker.operator.on_kill()
         worker.signalled.set()
         self.loop.call_later(grace, self.kill_worker, worker)
 
@@ -260,7 +266,7 @@ class Airflow:
     def reap(self):
         async def main(process):
             with contextlib.suppress(SkyError, Outage):
-                await process.block(lambda: reap(BackendRef("sky"), True, self, Quiet()))
+                await process.block(lambda: reap(Connector.through(ModelHook()), True, self, Quiet()))
 
         Process(self, main)
 

@@ -2,11 +2,13 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import RequestForgotten
 from airflow_sky.client.retry import OutcomeUnknown
 from airflow_sky.errors import SkyAuthError, SkyUnavailableError
+from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.model import JobState, Stage, is_final
 
 LATENCY = 0.25  # each way
@@ -118,15 +120,14 @@ class Quiet:
     warning = error = info
 
 
-class ModelBackend:
-    """One process's view of the server, as both a `JobBackend` and a `Sender`."""
+class ModelBackend(JobBackend):
+    """One process's view of the server."""
 
-    managed, workspace, digest = True, None, "spec"
-    log, mask = Quiet(), Masker()
+    schedules_after_launch = True
+    log, mask, client = Quiet(), Masker(), SimpleNamespace(expect_access=lambda: None)
 
     def __init__(self, server, execution=None, on_send=None, on_give_up=None):
         self.server, self.execution, self.on_send, self.on_give_up = server, execution, on_send, on_give_up
-        self.name = None
 
     async def states(self, job_ids):
         if self.server.loop.time() < self.server.denied_until:
@@ -137,7 +138,7 @@ class ModelBackend:
     async def search(self, text, *, mine):
         return await self._read(lambda job: text in job.send.name and (job.send.owner or not mine))
 
-    async def live(self, pool=None):
+    async def live(self):
         return await self._read(lambda job: job.live)
 
     async def await_launches(self, key):
@@ -146,9 +147,6 @@ class ModelBackend:
 
     async def withdraw(self, request_id):
         await self._call(lambda: None)
-
-    async def wake(self, name):
-        return False
 
     async def rows_of_launch(self, job_ids, key):
         return await self.search(key, mine=True) if self.server.hand_over_time else []
@@ -162,11 +160,11 @@ class ModelBackend:
     async def cancel(self, job_ids, workspace):
         await self._call(lambda: [self.server.cancel(self.server.jobs[job_id - 1]) for job_id in job_ids])
 
-    async def submit(self, owner):
+    async def submit(self, plan, owner):
         server = self.server
         await self._reach(watching=False)
         kind, seconds = server.faults.pop(0) if server.faults else ("queued", 1)
-        send = Send(owner, self.name, self.execution, late=kind == "delayed", reruns=2 * (kind == "rerun"))
+        send = Send(owner, owner.job_name(), self.execution, late=kind == "delayed", reruns=2 * (kind == "rerun"))
         server.sends.append(send)
         self.on_send(send)
         if kind == "delayed":
@@ -185,8 +183,8 @@ class ModelBackend:
             raise RequestForgotten("the server has forgotten the request")
         return job_ids
 
-    def url(self, job_id):
-        return None
+    def output(self, job, stage, *, follow):
+        raise AssertionError("the model's tasks have logs='off'")
 
     async def aclose(self):
         pass

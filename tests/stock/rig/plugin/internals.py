@@ -11,7 +11,7 @@ from sky.server import common as server_common
 from sky.setup_files import dependencies
 from sky.skylet import constants
 from sky.utils import controller_utils, lock_events, subprocess_utils, yaml_utils
-from sky_sandbox.hooks import after
+from sky_sandbox.after_import import after
 
 from . import cloud, layout, provisioner
 

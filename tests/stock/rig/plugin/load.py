@@ -1,9 +1,7 @@
 """Has `internals` imported just after `sky` is. A .pth file imports this in every interpreter of the rig."""
 
 import importlib
-import sys
 
-from sky_sandbox import hooks
+from sky_sandbox.after_import import after
 
-sys.meta_path.insert(0, hooks._Finder())
-hooks.after("sky")(lambda sky: importlib.import_module(".internals", __package__))
+after("sky")(lambda sky: importlib.import_module(".internals", __package__))

@@ -6,7 +6,7 @@ import pytest
 
 from airflow_sky.client.retry import Refused
 from airflow_sky.errors import SkyNotFoundError, SkyUnavailableError
-from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.sensing.check import JobCheck
 from airflow_sky.jobs.sensing.condition import SensorCondition
 from airflow_sky.jobs.sensing.selection import JobSelection

@@ -12,10 +12,10 @@ from airflow_sky.client.rest import RestClient
 from airflow_sky.client.server import Identity, Server
 from airflow_sky.compat.triggerer import ask_airflow
 from airflow_sky.errors import SkyNotFoundError, SkyUnavailableError
-from airflow_sky.jobs.backends.base import JobHandle
-from airflow_sky.jobs.backends.managed import ManagedBackend, ManagedSender
+from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.logs.budget import shared_log_limits
 from airflow_sky.jobs.polling.schedule import EventSchedule
-from airflow_sky.jobs.polling.shared import shared, shared_log_limits
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from tests.support.jobs import FINISHED, START, printed, row
 from tests.support.virtual_time import Recorder, now, run
@@ -29,9 +29,8 @@ class Table:
         self.open, self.most_open = {True: 0, False: 0}, {True: 0, False: 0}
 
     def backend(self, user="a", secrets=()):
-        client = RestClient(Server(f"http://{id(self)}.invalid"), Identity(user), Recorder(), Masker(secrets))
-        client.queue, client.logs = self.queue, self.logs
-        return ManagedBackend(client)
+        kind = type("Client", (RestClient,), {"queue": self.queue, "logs": self.logs})
+        return ManagedBackend(kind(Server(f"http://{id(self)}.invalid"), Identity(user), Recorder(), Masker(secrets)))
 
     async def queue(self, job_ids, **options):
         self.polls.append((now(), len(job_ids)))
@@ -54,8 +53,8 @@ class Table:
 
 async def watch(backend, job_id, start=0, logs="off"):
     await asyncio.sleep(start)
-    async with shared(backend) as backend:
-        waiting = WatchOptions(15, 3600, logs, rationed=True)
+    async with backend.shared() as backend:
+        waiting = WatchOptions(15, 3600, logs, waits_for_log_slot=True)
         await watch_to_completion(
             backend, JobHandle([job_id], "train", 0), waiting, {}, shared_log_limits(4, lambda: 0)
         )
@@ -137,7 +136,7 @@ def test_a_launch_waits_while_many_are_in_flight():
         return ["airflow-sky x"] * (4 if now() < 30 else 3)
 
     async def wait():
-        await ManagedSender(client, None, "job", most_in_flight=4)._wait_for_room()
+        await ManagedBackend(client)._wait_for_room(4)
         return now()
 
     client.in_flight = in_flight

@@ -7,11 +7,11 @@ import pytest
 
 from airflow_sky.client.label import Label
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyProtocolError, SkyRequestError, SkyUnavailableError
-from airflow_sky.jobs.backends.base import JobHandle
-from airflow_sky.jobs.backends.cluster import ClusterBackend, LostNode
+from airflow_sky.jobs.backends.base import LostNode
+from airflow_sky.jobs.backends.cluster import ClusterBackend
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cancel import cancel_and_confirm
-from airflow_sky.jobs.polling.shared import shared
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.pools import apply_pool, take_down
 from airflow_sky.jobs.sensing.check import JobCheck
 from airflow_sky.jobs.sensing.condition import SensorCondition
@@ -143,7 +143,7 @@ def test_a_row_that_cannot_be_parsed_is_an_outage_for_its_own_task_alone(bad):
         return {"jobs": [row("SUCCEEDED"), bad if now() < 100 else row("SUCCEEDED", job_id=8)]}
 
     async def watch(job_id):
-        async with shared(ManagedBackend(server.client())) as backend:
+        async with ManagedBackend(server.client()).shared() as backend:
             return (
                 await watch_to_completion(backend, JobHandle([job_id], "train", 0), WatchOptions(15, 3600), {})
             ).status, now() > 100

@@ -16,7 +16,6 @@ from airflow.sdk import DAG
 from airflow_sky.cli import main
 from airflow_sky.client.masking import Masker
 from airflow_sky.errors import SkyConfigError, SkyError
-from airflow_sky.execution.planning import read_what
 from airflow_sky.jobs.launch.source import find_spec
 from airflow_sky.operators import SkyJobOperator
 from airflow_sky.runtime.credentials import credential_masks
@@ -26,7 +25,7 @@ from tests.support import tasks
 from tests.support.proxy import Proxy
 from tests.support.virtual_time import Recorder
 
-VALUES = Path(__file__).parents[1] / "fixtures/tasks/values.yaml"
+VALUES = Path(__file__).parents[2] / "fixtures/tasks/values.yaml"
 
 
 def load(text, folder=None, **overrides):
@@ -41,7 +40,7 @@ def sent(spec):
 def spec_of(context=None, dag=None, **arguments):
     task = SkyJobOperator(task_id="t", dag=DAG("d", **(dag or {})), **arguments)
     task.render_template_fields(context or {})
-    return read_what(task, {**tasks.context(), **(context or {})}).spec
+    return task._plan_task({**tasks.context(), **(context or {})}).spec
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])

@@ -1,3 +1,4 @@
+import json
 import re
 from dataclasses import replace
 
@@ -27,6 +28,18 @@ def test_the_key_tells_task_instances_apart_and_tries_not():
     assert replace(OWNER, try_number=5, max_tries=7).key == OWNER.key
 
 
-@pytest.mark.parametrize("stored", ["", "[]", '{"format": 1}', '{"format": 99}', 3, None])
+def with_changes(**changes):
+    return json.dumps({**OWNER.encode(), **changes})
+
+
+@pytest.mark.parametrize(
+    "stored", ["", "[]", '{"format": 1}', with_changes(format=2), with_changes(try_number="x"), 3, None]
+)
 def test_metadata_that_cannot_be_read_names_no_owner(stored):
     assert Owner.from_metadata({"airflow_sky": stored}) is None
+
+
+def test_an_owner_survives_fields_that_another_release_has_added_or_lacks():
+    stored = json.loads(with_changes(cost=1.5))
+    del stored["ranks"]
+    assert Owner.from_metadata({"airflow_sky": json.dumps(stored)}) == OWNER

@@ -41,7 +41,7 @@ class Table(ManagedBackend):
         return parse_managed_jobs(rows[(page - 1) * limit : page * limit] if limit else rows, Masker())
 
     def news(self):
-        news, mark = run(self.feed.look(self, self.mark))
+        news, mark = run(self.feed.read(self, self.mark))
         self.mark = EventCursor(**json.loads(json.dumps(asdict(mark))))
         return [(job.job_id, status) for job, status in news]
 

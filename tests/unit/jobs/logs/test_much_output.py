@@ -6,9 +6,8 @@ import time
 
 import pytest
 
-from airflow_sky.jobs.backends.base import JobHandle
-from airflow_sky.jobs.logs.budget import BYTES_PER_SECOND, LogBudget
-from airflow_sky.jobs.logs.reader import LogLimits
+from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.logs.budget import BYTES_PER_SECOND, LogBudget, LogLimits
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from tests.support.jobs import FINISHED, START, PlaybackBackend, job, printed
 from tests.support.virtual_time import now, run

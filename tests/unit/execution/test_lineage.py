@@ -2,6 +2,8 @@ import subprocess
 import sys
 
 from airflow_sky.execution.lineage import lineage
+from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.runtime.record import TaskRecord
 from airflow_sky.spec.buckets import buckets
 from airflow_sky.spec.load import Overrides, load_spec
 
@@ -22,7 +24,7 @@ file_mounts:
 
 def test_bucket_mounts_become_datasets(tmp_path):
     mounted = [bucket._asdict() for bucket in buckets(load_spec(TASK, Overrides(), base_dir=tmp_path))]
-    found = lineage({"ticket": {"job_ids": [7]}, "site": "https://sky", "buckets": mounted})
+    found = lineage(TaskRecord(handle=JobHandle([7], "train", 0), backend_name="https://sky", buckets=mounted))
     written = [("gs://checkpoints", "/"), ("gs://outputs", "/")]
     read = [("s3://lake", name) for name in ("raw/monday", "models", "labels")]
     assert [(it.namespace, it.name) for it in found.outputs] == written

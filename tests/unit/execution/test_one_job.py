@@ -240,14 +240,18 @@ async def _always(*arguments):
         slow("airflow_sky.jobs.launch.launcher.Launcher.cancel_surplus", _nothing, "surplus"),
         ("tests.support.model.server.ModelSite.is_stranded", _always, "a healthy job"),
         slow(
-            "airflow_sky.jobs.launch.submissions.Send.jobs", property(lambda send: send.rows), "a healthy job|ran again"
+            "airflow_sky.jobs.launch.submissions.Submission.jobs",
+            property(lambda send: send.rows),
+            "a healthy job|ran again",
         ),
         ("airflow_sky.jobs.owner.Owner.generation", 0, "another execution's"),
         slow("airflow_sky.triggers._base.reason_for_a_trigger", lambda *_: "told to", "a healthy job"),
         ("airflow_sky.runtime.cancel_policy._RESET_STATES", (), "a healthy job"),
-        ("airflow_sky.execution.attempt.Attempt._is_the_last_try", lambda it: not it._may_retry, "a healthy job"),
+        ("airflow_sky.execution.session.Session._is_the_last_try", lambda it: not it._owner.may_retry, "a healthy job"),
         slow(
-            "airflow_sky.operators._run.Waiting", functools.partial(WatchOptions, owns_the_job=False), "a healthy job"
+            "airflow_sky.execution.planning.WatchOptions",
+            functools.partial(WatchOptions, owns_the_job=False),
+            "a healthy job",
         ),
         ("airflow_sky.execution.reaper.cancel_and_confirm", _nothing, "left live"),
     ],

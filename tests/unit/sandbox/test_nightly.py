@@ -48,7 +48,7 @@ def test_the_row_warns_and_exits_with_0(tmp_path, monkeypatch, failing, said):
     programs = tmp_path / ".venv/bin"
     programs.mkdir(parents=True)
     (tmp_path / "tests").mkdir()
-    script = shutil.copy(Path(__file__).parents[1] / "run-nightly", tmp_path / "tests")
+    script = shutil.copy(Path(__file__).parents[2] / "run-nightly", tmp_path / "tests")
     for name, body in {
         "unshare": 'shift; [ "$1" != -- ] || shift; exec "$@"',
         "python": "echo a build",

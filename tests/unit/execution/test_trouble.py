@@ -1,6 +1,5 @@
 """Trouble of ours or of Airflow's, against a scripted server."""
 
-import asyncio
 import dataclasses
 import importlib.util
 from types import SimpleNamespace
@@ -15,12 +14,13 @@ from airflow_sky.client.server import Identity, Server
 from airflow_sky.client.transport import Link
 from airflow_sky.compat import TaskKey, state
 from airflow_sky.errors import SkyAuthError, SkyUnavailableError
-from airflow_sky.hooks._connector import BackendRef
-from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.execution import pool_users
+from airflow_sky.hooks._connector import Connector
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.pools import _digest
 from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.jobs.watch.outcome import Outcome
-from airflow_sky.operators import SkyJobOperator, _pool_users
+from airflow_sky.operators import SkyJobOperator
 from airflow_sky.spec.function import script
 from airflow_sky.spec.load import Overrides, load_spec
 from airflow_sky.spec.model import same_digest
@@ -110,13 +110,14 @@ def test_a_roles_keys_are_no_reason_for_new_workers():
 def test_a_job_that_has_gone_before_its_task_reads_the_log_has_still_succeeded(monkeypatch):
     tasks.keep_xcoms_here(monkeypatch.setattr)
     backend, outcome = PlaybackBackend([None]), Outcome("SUCCEEDED", [0], 0, 60.0, "Job 7 succeeded.", log_is_left=True)
-    backend.aclose = lambda: asyncio.sleep(0)
-    monkeypatch.setattr(BackendRef, "open", lambda *_: backend)
+    monkeypatch.setattr(Connector, "open", lambda *_: backend)
     context, handle = tasks.context(), dataclasses.asdict(JobHandle([7], "train", 0))
     record = {"ticket": handle, "waiting": dataclasses.asdict(WatchOptions(1, 60, "live")), "secrets": []}
     state.xcom_set(context["ti"], "_sky_job", record | {"credentials": {}, "buckets": []})
     event = {"outcome": dataclasses.asdict(outcome), "unread": True, "cursor": {}}
-    returned = SkyJobOperator(task_id="task", spec="run: ls").resume_execution("", {"event": event}, context)
+    returned = SkyJobOperator(task_id="task", spec="run: ls").resume_execution(
+        "resume_execution", {"event": event}, context
+    )
     assert (returned["status"], "result" in returned) == ("SUCCEEDED", False)
 
 
@@ -135,18 +136,18 @@ class Airflow(dict):
 
 @pytest.fixture
 def users(monkeypatch):
-    monkeypatch.setattr(_pool_users, "_SETTLE", 0)
-    return _pool_users.PoolUsers(Airflow(), "http://sky.invalid", "gpus", Recorder())
+    monkeypatch.setattr(pool_users, "_SETTLE", 0)
+    return pool_users.PoolUsers(Airflow(), "http://sky.invalid", "gpus", Recorder())
 
 
 def test_a_run_whose_down_has_failed_needs_the_pool_again_once_it_applies(users):
-    users.take_turn(TaskKey("dag", "a", "down", -1), _pool_users.LEAVING, True)
-    users.applied(users.take_turn(TaskKey("dag", "a", "up", -1), _pool_users.APPLYING, True), "hash")
-    users.take_turn(TaskKey("dag", "b", "down", -1), _pool_users.LEAVING, True)
+    users.take_turn(TaskKey("dag", "a", "down", -1), pool_users.LEAVING, True)
+    users.applied(users.take_turn(TaskKey("dag", "a", "up", -1), pool_users.APPLYING, True), "hash")
+    users.take_turn(TaskKey("dag", "b", "down", -1), pool_users.LEAVING, True)
     assert [use.run_id for use in users.needing()] == ["a"]
 
 
 def test_a_variable_that_cannot_be_written_holds_no_task_for_ever(users, monkeypatch):
     monkeypatch.setattr(Airflow, "set", lambda *_: None)
     with pytest.raises(SkyUnavailableError, match="does not stay"):
-        users.take_turn(TaskKey("dag", "a", "up", -1), _pool_users.APPLYING, True)
+        users.take_turn(TaskKey("dag", "a", "up", -1), pool_users.APPLYING, True)

@@ -7,13 +7,13 @@ import pytest
 
 from airflow_sky.client.label import Label
 from airflow_sky.errors import SkyTimeoutError, SkyUnavailableError
-from airflow_sky.jobs.backends.base import JobHandle
-from airflow_sky.jobs.backends.cluster import ClusterBackend, ClusterSender, release
+from airflow_sky.jobs.backends.cluster import ClusterBackend
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cancel import cancel_and_confirm
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import Launcher, StillLaunching
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.polling.shared import shared
+from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.pools import apply_pool, take_down
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.spec.model import Spec
@@ -28,7 +28,7 @@ HALF_AN_HOUR = 1800
 
 def launch(server, owner=OWNER, limit=None, **options):
     backend = ClusterBackend(server.client(secrets=["hunter2"]), "gpus")
-    return Launcher(backend, owner, 600, **options).launch(ClusterSender(backend, SPEC, owner.job_name()), limit)
+    return Launcher(backend, owner, 600, **options).launch(LaunchPlan(SPEC), limit)
 
 
 def slow_cloud(**options):
@@ -87,7 +87,7 @@ def test_the_tasks_that_share_a_slow_status_call_hear_of_it_and_keep_their_own_l
     server = Scripted({"/jobs/queue/v2": after(takes, table(row("SUCCEEDED")))})
 
     async def watch():
-        async with shared(ManagedBackend(server.client())) as backend:
+        async with ManagedBackend(server.client()).shared() as backend:
             try:
                 return (
                     await watch_to_completion(backend, JobHandle([7], "train", 0), WatchOptions(15, 3000), {})
@@ -128,7 +128,7 @@ def test_slow_launches_that_are_all_lost_are_not_sent_for_ever():
             launcher = Launcher(backend, OWNER, 600, state, may_defer=True)
             try:
                 await (launcher.resume() if state else asyncio.sleep(0))
-                await launcher.launch(ClusterSender(backend, SPEC, OWNER.job_name()))
+                await launcher.launch(LaunchPlan(SPEC))
             except StillLaunching as pending:
                 state = pending.state
                 await backend.await_launches(OWNER.key)
@@ -157,7 +157,7 @@ def test_a_launch_that_is_still_queued_goes_with_its_cluster():
     async def stop():
         for name in (OWNER.job_name(), "another-task"):
             server.store("/launch", {"entrypoint_command": str(Label(name))})
-        return await release(ClusterBackend(server.client(), "gpus", owned=True), OWNER.key)
+        return await release(ClusterBackend(server.client(), "gpus", owns_cluster=True), OWNER.key)
 
     assert run(stop())
     assert ([body["request_ids"] for body in server.sent("/api/cancel")], len(server.sent("/down"))) == ([["0"]], 2)

@@ -14,7 +14,7 @@ from airflow_sky.client.masking import HideAll
 from airflow_sky.client.retry import OutcomeUnknown
 from airflow_sky.errors import SkyJobFailedError, SkyUnavailableError
 from airflow_sky.execution.conclusion import error_of, summary
-from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.operators import SkyJobOperator
 from airflow_sky.remote.values import LARGEST

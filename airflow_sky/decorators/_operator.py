@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_sky.compat import DecoratedOperator, task_decorator_factory
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.operators import SkyJobOperator
+from airflow_sky.operators.job import SkyJobOperator
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
-    from airflow_sky.jobs.backends.base import JobHandle
+    from airflow_sky.jobs.handle import JobHandle
     from airflow_sky.jobs.watch.outcome import Outcome
     from airflow_sky.spec.function import Script
 
 
 class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
-    """:param requirements: Lines of a requirements file, as a list or as text, or the path of a ``.txt`` file."""
+    """Runs a function as a managed job. `_typed.pyi` documents the arguments."""
 
     custom_operator_name = "@task.sky"
     template_fields: Sequence[str] = ("op_args", "op_kwargs", "requirements", *SkyJobOperator.template_fields)

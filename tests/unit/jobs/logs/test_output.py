@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from airflow_sky.client.lines import LONGEST_LINE, lines_of
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import OutcomeUnknown
-from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.logs.cursor import attempt_of
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from tests.support.jobs import FINISHED, START, STARTED, PlaybackBackend, job, printed, row

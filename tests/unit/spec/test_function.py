@@ -12,7 +12,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_sky.decorators._reply import returned
 from airflow_sky.errors import SkyConfigError, SkyUnavailableError
-from airflow_sky.jobs.backends.base import JobHandle
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.spec.function import script
 from tests.support.pythons import bare_python, wheel

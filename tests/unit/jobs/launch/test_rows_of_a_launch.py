@@ -6,12 +6,13 @@ from dataclasses import replace
 import pytest
 
 from airflow_sky.client.label import Label
-from airflow_sky.jobs.backends.base import JobHandle
-from airflow_sky.jobs.backends.cluster import ClusterBackend, ClusterSender
-from airflow_sky.jobs.backends.managed import ManagedBackend, ManagedSender
+from airflow_sky.jobs.backends.cluster import ClusterBackend
+from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import Launcher
 from airflow_sky.jobs.orphans import orphans
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.spec.model import Spec
 from tests.support.jobs import row
@@ -51,7 +52,7 @@ def server_with(*rows, **routes):
 
 def launch(server, owner, ranks=1):
     client = server.client()
-    return run(Launcher(ManagedBackend(client), owner, 600).launch(ManagedSender(client, SPEC, NAME, ranks=ranks)))
+    return run(Launcher(ManagedBackend(client), owner, 600).launch(LaunchPlan(SPEC, ranks=ranks)))
 
 
 def cancelled(server):
@@ -146,7 +147,7 @@ def test_a_clusters_job_that_a_policy_has_changed_is_watched_with_a_warning(rena
 
     server = Scripted({"/launch": policy, "/queue": rows})
     backend = ClusterBackend(server.client(), "gpus")
-    first, retry = (run(Launcher(backend, it, 600).launch(ClusterSender(backend, SPEC, NAME))) for it in (FIRST, RETRY))
+    first, retry = (run(Launcher(backend, it, 600).launch(LaunchPlan(SPEC))) for it in (FIRST, RETRY))
     assert (first.job_ids, retry.job_ids) == ([1], [1 if attaches else 2])
     rows[0]["status"] = "SUCCEEDED"
     assert run(watch_to_completion(backend, first, WatchOptions(15, 3600), {})).status == "SUCCEEDED"

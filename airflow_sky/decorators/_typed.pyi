@@ -1,0 +1,91 @@
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, overload
+
+from airflow.sdk.bases.decorator import FParams, FReturn, Task, TaskDecorator
+from airflow.sdk.definitions.decorators import TaskDecoratorCollection
+
+class _TaskWithSky(TaskDecoratorCollection):
+    @overload
+    def sky(
+        self,
+        *,
+        requirements: str | Sequence[str] | None = None,
+        multiple_outputs: bool | None = None,
+        yaml_file: str | os.PathLike[str] | None = None,
+        spec: str | Mapping[str, Any] | list[Mapping[str, Any]] | None = None,
+        envs: Mapping[str, Any] | None = None,
+        secrets: Mapping[str, str] | None = None,
+        credentials: Mapping[str, str] | None = None,
+        sky_resources: Mapping[str, Any] | None = None,
+        num_nodes: int | str | None = None,
+        base_dir: str | os.PathLike[str] | None = None,
+        render_yaml: bool = False,
+        sky_pool: str | None = None,
+        num_jobs: int | str | None = None,
+        job_name_prefix: str | None = None,
+        wait_for_completion: bool = True,
+        deferrable: bool = False,
+        poll_interval: float | timedelta = 15,
+        start_timeout: float | timedelta | None = None,
+        skip_on_exit_code: int | Collection[int] | None = None,
+        logs: str = "auto",
+        expect_result: bool = False,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+        sky_conn_id: str = "skypilot_default",
+        **kwargs: Any,
+    ) -> TaskDecorator:
+        """Run the function as a SkyPilot managed job. The task returns what the function returns.
+
+        .. code-block:: python
+
+            @task.sky(sky_resources={"accelerators": "L4:1"}, requirements=["numpy"])
+            def mean(values):
+                import numpy
+
+                return float(numpy.mean(values))
+
+        :param requirements: The packages that the function needs: the lines of a requirements file, as a list or as
+            text, or the path of a ``.txt`` file. (templated)
+        :param multiple_outputs: Push each key of the returned dict as an XCom of its own, as ``@task`` does.
+        :param yaml_file: A SkyPilot task file, as a path or a URL. It gives everything but ``run``, which is the
+            function. (templated)
+        :param spec: Instead of a file: a task as a dict, or YAML text. (templated)
+        :param envs: Environment variables. They override those of the file. (templated)
+        :param secrets: Like ``envs``, but masked in logs and never stored by Airflow. Give each one as a reference,
+            such as ``"{{ var.value.hf_token }}"``.
+        :param credentials: Airflow connections whose cloud credentials are passed on as secrets, as ``{"aws":
+            conn_id, "gcp": conn_id}``. (templated)
+        :param sky_resources: Overrides for the ``resources`` of the task, such as ``{"accelerators": "H100:1"}``.
+            (templated)
+        :param num_nodes: Overrides the ``num_nodes`` of the task. (templated)
+        :param base_dir: The folder in which the task's relative paths start. The default is the folder of the task
+            file, or for a spec that of the DAG file. (templated)
+        :param render_yaml: Render ``yaml_file`` as a Jinja template.
+        :param sky_pool: The SkyPilot pool to run on. (templated)
+        :param num_jobs: Launch this many copies of the job in one request, each with its own ``SKYPILOT_JOB_RANK``.
+            The task then returns a list. (templated)
+        :param job_name_prefix: The readable part of the job's name. The default is made of the DAG's id and the
+            task's id. (templated)
+        :param wait_for_completion: If False, the task ends as soon as the job is launched, and the job runs on.
+        :param deferrable: Wait in the triggerer, and free the worker.
+        :param poll_interval: Seconds between two checks of the job's status.
+        :param start_timeout: Cancel the job, and fail, if it has not started this many seconds after its launch.
+        :param skip_on_exit_code: Exit codes of the job's command that skip the task.
+        :param logs: When the job's output is copied to the task's log: ``live``, ``final`` (at the job's end), or
+            ``auto``. That is ``final`` for mapped tasks and ranks, and otherwise ``live`` within ``[skypilot]
+            live_logs``. It cannot be ``off``.
+        :param expect_result: This is not needed: a function's return value is always expected.
+        :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
+        :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
+        :param workspace: The SkyPilot workspace. The default is the connection's workspace. (templated)
+        :param sky_conn_id: A connection of type ``skypilot``. (templated)
+        """
+
+    @overload
+    def sky(self, python_callable: Callable[FParams, FReturn]) -> Task[FParams, FReturn]: ...
+
+task: _TaskWithSky

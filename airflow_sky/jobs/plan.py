@@ -1,0 +1,27 @@
+"""What a task is about to launch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from airflow_sky.spec.model import Spec
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    """Everything that a backend needs to launch a task's job. It holds secrets, so it is never stored."""
+
+    spec: Spec
+    name_prefix: str | None = None  # the readable part of the job's name
+    pool: str | None = None
+    ranks: int = 1
+    launches_in_flight: int | None = None  # wait while the server is working on this many launches of ours
+    extra_idle_minutes: int = 0  # added to the spec's autostop. They depend on a setting, so are not in the digest.
+    secrets: list[str] = field(default_factory=list, repr=False)  # the values to mask
+    secret_references: list[str] | None = field(default_factory=list)  # their templates. None if one has no template.
+    credentials: dict[str, str] = field(default_factory=dict)  # connection ids, by cloud
+
+    @property
+    def digest(self) -> str:
+        """A hash that is the same for two plans that would run the same thing."""
+        return self.spec.digest + (f"x{self.ranks}" if self.ranks > 1 else "")

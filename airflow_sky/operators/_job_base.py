@@ -1,0 +1,149 @@
+"""The base class of the operators that launch a job and wait for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from airflow_sky.compat import TRIGGER_FAILED, XCOMS_TAKE_NONE, TaskKey, is_resuming
+from airflow_sky.operators._base import SkyBaseOperator
+from airflow_sky.runtime import arguments, settings
+
+if TYPE_CHECKING:
+    from airflow_sky.compat import Context, XComArg
+    from airflow_sky.execution.attempt import Attempt, AttemptResult
+    from airflow_sky.jobs.handle import JobHandle
+    from airflow_sky.jobs.plan import LaunchPlan
+    from airflow_sky.jobs.watch.outcome import Outcome
+    from airflow_sky.runtime.record import TaskRecord
+
+
+class SkyJobBaseOperator(SkyBaseOperator):
+    """Hands a launch plan and a backend to `Attempt`, and turns the outcome into the task's result.
+
+    A subclass gives the plan in `_plan`, and may choose the backend in `_backend_options`.
+    """
+
+    ui_color = "#d6ecff"
+
+    wait_for_completion: bool
+    deferrable: bool
+    poll_interval: Any
+    start_timeout: Any
+    skip_on_exit_code: Any
+    logs: str
+    expect_result: bool
+
+    def __init__(self, **kwargs: Any) -> None:
+        kwargs.setdefault("multiple_outputs", True)
+        super().__init__(**kwargs)
+        self._killed = False
+        self._record: TaskRecord | None = None
+
+    @property
+    def output(self) -> XComArg:
+        """The task's XCom. Reading ``result`` or ``results`` from it fails if they are unknown."""
+        from airflow_sky.operators._output import JobOutput
+
+        return JobOutput(self)
+
+    def execute(self, context: Context) -> Any:
+        with arguments.no_retry_on_bad_input():
+            attempt = self._attempt(context)
+            return self._finish(attempt, attempt.start, context)
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        """Go on after a deferral. One that a subclass has made goes to the subclass's method, as usual in Airflow.
+
+        If our trigger has crashed or timed out, Airflow would fail the task and leave its job, so we go on here too.
+        """
+        kwargs = next_kwargs or {}
+        if next_method in ("resume_execution", TRIGGER_FAILED):
+            with arguments.no_retry_on_bad_input():
+                attempt = self._attempt(context)
+                if next_method != TRIGGER_FAILED or attempt.is_deferred():
+                    failure = f"{kwargs.get('error')}.\n{''.join(kwargs.get('traceback') or ())}"
+                    return self._finish(attempt, lambda: attempt.resume(kwargs.get("event"), failure), context)
+        return super().resume_execution(next_method, next_kwargs, context)
+
+    def on_kill(self) -> None:
+        # This runs in a signal handler, where a call to Airflow can deadlock. The waiting thread acts on the flag.
+        self._killed = True
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        """Describe the job to OpenLineage, which also asks this of a task that has failed."""
+        from airflow_sky.execution.lineage import lineage
+
+        return lineage(self._record)
+
+    def _plan(self, context: Context) -> LaunchPlan:
+        """Read the arguments that say what to launch."""
+        raise NotImplementedError
+
+    def _backend_options(self, task: TaskKey) -> dict[str, Any]:
+        """Return the fields of `BackendRef` that choose among the hook's backends."""
+        return {}
+
+    @property
+    def _expects_result(self) -> bool:
+        return self.expect_result
+
+    def _conclude(self, handle: JobHandle, outcome: Outcome, summary: Mapping[str, Any], context: Context) -> Any:
+        """Return the task's result, or raise its error, now that its jobs have ended."""
+        from airflow_sky.execution.conclusion import error_of
+
+        skip_codes = arguments.exit_codes("skip_on_exit_code", self.skip_on_exit_code)
+        if error := error_of(handle, outcome, skip_codes, self.expect_result):
+            self._publish(summary, context)
+            raise error
+        return summary
+
+    def _attempt(self, context: Context) -> Attempt:
+        from airflow_sky.execution.attempt import Attempt, JobTask
+        from airflow_sky.execution.planning import owner_of, watch_options, with_template_secrets
+        from airflow_sky.hooks._connector import Connector
+
+        key = TaskKey.of(context["ti"])
+        task = JobTask(
+            connector=Connector.through(self.hook, **self._backend_options(key)),
+            owner=owner_of(context, bool(self.wait_for_completion)),
+            read_plan=lambda: with_template_secrets(self._plan(context), self._lookups, context),
+            read_options=lambda plan: watch_options(self, key.map_index >= 0 or plan.ranks > 1),
+            deferrable=bool(self.deferrable),
+            expects_result=self._expects_result,
+            on_launch=lambda handle: self._publish({"job_id": handle.job_ids[0]}, context),
+            is_killed=lambda: self._killed,
+            log=self.log,
+        )
+        return Attempt(task)
+
+    def _finish(self, attempt: Attempt, step: Callable[[], AttemptResult], context: Context) -> Any:
+        from airflow_sky.execution.conclusion import summary
+
+        try:
+            handle, url, outcome = step()
+        finally:
+            self._record = attempt.records.record
+            if attempt.session.has_left_job and getattr(self, "retry_policy", None):  # it can still refuse a retry
+                self.on_failure_callback = [lambda _: attempt.session.cancel_left_job(), *self.on_failure_callback]
+        values = summary(handle, url, outcome)
+        returned = self._conclude(handle, outcome, values, context) if outcome else values
+        if not XCOMS_TAKE_NONE and self.multiple_outputs and isinstance(returned, Mapping):
+            self._publish(returned, context)  # Airflow would fail on a key that is None. A missing key reads as None.
+            self.multiple_outputs = False
+        return returned
+
+    def _publish(self, values: Mapping[str, Any], context: Context) -> None:
+        if self.do_xcom_push:
+            for key, value in values.items():
+                if value is not None or XCOMS_TAKE_NONE:
+                    context["ti"].xcom_push(key=key, value=value)
+
+    def _render_lookup(self, render: Callable[[], Any], context: Any) -> Any:
+        """Wait out an outage of the secrets backend. Airflow renders again at a resume, before any code of ours."""
+        from airflow_sky.runtime.outage import patience_at_start, persist
+
+        if (ti := context.get("ti")) is None:
+            return render()
+        patience = settings.outage_timeout() if is_resuming(ti) else patience_at_start(ti.try_number, ti.max_tries)
+        return persist(render, "render the task's templates", patience, self.log)

@@ -1,0 +1,6 @@
+"""The keys of the XComs that the provider keeps for itself. They are stored formats."""
+
+RECORD_KEY = "_sky_job"  # a `TaskRecord`
+LINK_KEY = "_sky_link"  # the job's page in SkyPilot's dashboard
+CURSOR_KEY = "_sky_log_cursor"  # how much of the job's log a trigger has copied
+RESULTS_KEY = "_sky_results"  # the results that a trigger has read. The id of the launch request is appended.
