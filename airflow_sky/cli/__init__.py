@@ -21,6 +21,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit code."""
     args = _parser().parse_args(argv)
     try:
         return int(args.run(args))

@@ -18,6 +18,6 @@ class Stderr:
 
 
 def with_airflow() -> AbstractContextManager[Any]:
-    """Import Airflow inside this. It then reads connections from its database, and logs to stderr, not stdout."""
+    """Return a context to import Airflow in. Airflow then reads connections from its database, and logs to stderr."""
     os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")  # as `airflow connections` does
     return redirect_stdout(sys.stderr)

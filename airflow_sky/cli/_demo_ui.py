@@ -24,6 +24,7 @@ _START_SECONDS = 180
 
 
 def serve(airflow: OwnAirflow, sandbox: Sandbox, sky_url: str) -> NoReturn:
+    """Start Airflow's components, print how to log in, and run until interrupted."""
     port, password = free_port(8080), secrets.token_urlsafe(12)
     url = f"http://127.0.0.1:{port}"
     _configure(airflow, port, url, password)
@@ -100,7 +101,7 @@ def _check(airflow: OwnAirflow, parts: dict[str, subprocess.Popen[str]]) -> None
 
 
 def _end(process: subprocess.Popen[str]) -> None:
-    """Nothing of this Airflow is kept, so nothing needs time to finish."""
+    """Kill a process and its children. Nothing of this Airflow is kept, so nothing needs time to finish."""
     with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(process.pid)
         parent.suspend()

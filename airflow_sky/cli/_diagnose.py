@@ -15,6 +15,7 @@ _PATIENCE = 90.0
 
 
 async def diagnose(client: RestClient, report: Callable[[str, str], None]) -> None:
+    """Report the server, the user and the workspace of a connection, and raise if it does not work."""
     client.retry_timeout = 0
     with anyio.move_on_after(_PATIENCE):
         info, asked = await client.info(), client.identity

@@ -16,7 +16,10 @@ _TIME_FOR_EACH = 3 * 3600.0  # a launch's job can be cancelled only when it exis
 
 
 async def _stop_leftovers(address: list[str | int], log: Stderr) -> None:
-    """Users can write XComs. So the record says only where to look, and a job must itself name the task as owner."""
+    """Stop the jobs of one task, if it has ended.
+
+    Users can write XComs. So the record says only where to look, and a job must itself name the task as owner.
+    """
     from airflow_sky.client.masking import HideAll
     from airflow_sky.compat import TaskKey
     from airflow_sky.compat.state import Database

@@ -22,7 +22,7 @@ def say(message: str) -> None:
 
 
 class OwnAirflow:
-    """Nothing of the user's own Airflow is read or changed."""
+    """The demo's Airflow. Nothing of the user's own Airflow is read or changed."""
 
     def __init__(self, home: Path) -> None:
         self.home, self.database = home, home / "airflow.db"
@@ -37,6 +37,7 @@ class OwnAirflow:
         }
 
     def start(self, *arguments: str, **options: Any) -> subprocess.Popen[str]:
+        """Start an ``airflow`` command in this Airflow."""
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": self.env, **options}
         return subprocess.Popen([sys.executable, "-m", "airflow", *arguments], text=True, **options)
 

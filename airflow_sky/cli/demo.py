@@ -21,6 +21,7 @@ _MARK = "\t|\t"  # between a logger's name and its message
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Add the ``demo`` subcommand."""
     parser = commands.add_parser("demo", help="run an example DAG on a real SkyPilot on this machine")
     parser.add_argument("--ui", action="store_true", help="keep a whole Airflow running, with every example")
     parser.set_defaults(run=_demo)
@@ -51,7 +52,7 @@ def _demo(args: argparse.Namespace) -> int:
 
 
 def _run_dag(airflow: OwnAirflow) -> bool:
-    """Show what the tasks log. The rest of Airflow's output is shown only if the run fails."""
+    """Run the DAG and show what its tasks log. The rest of Airflow's output is shown only if the run fails."""
     everything, current = [], None
     airflow.env["AIRFLOW__LOGGING__LOG_FORMAT"] = f"%(name)s{_MARK}%(message)s"
     with airflow.start("dags", "test", _DAG_ID) as run:
@@ -73,7 +74,7 @@ def _run_dag(airflow: OwnAirflow) -> bool:
 
 
 def _results(airflow: OwnAirflow, url: str) -> list[list[str]]:
-    """What each task told Airflow, beside whom and where SkyPilot says its job ran."""
+    """Return a row for each task: what it pushed to XCom, and the user and the pool that SkyPilot has for its job."""
     import logging
 
     from airflow_sky.client.rest import RestClient

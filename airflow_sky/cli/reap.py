@@ -9,6 +9,7 @@ from airflow_sky.cli._console import Stderr, with_airflow
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Add the ``reap`` subcommand."""
     parser = commands.add_parser(
         "reap",
         help="list live jobs whose Airflow task has ended",

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Add the ``sandbox`` subcommand and its verbs."""
     parser = commands.add_parser("sandbox", help="run a real SkyPilot on this machine, with no cloud")
     verbs = parser.add_subparsers(required=True, metavar="VERB")
     common = argparse.ArgumentParser(add_help=False)
@@ -77,6 +78,7 @@ def _set(args: argparse.Namespace) -> int:
 
 
 def settings(now: Conditions | SandboxStatus) -> dict[str, object]:
+    """Return the values that ``sandbox set`` controls, for JSON output."""
     return {"provision_delay": now.provision_delay, "out_of_stock": now.out_of_stock}
 
 

@@ -31,7 +31,7 @@ _Code = grpc.StatusCode
 
 
 class Channel:
-    """Belongs to one event loop. Close it with `aclose`."""
+    """A gRPC connection to one skylet. It belongs to one event loop. Close it with `aclose`."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Channel:
         self._renewal, self._has_failed, self._has_worked = Renewal((address, tunnel), reread), False, False
 
     def expect_access(self) -> None:
-        """Take a refusal of the SSH credentials for an outage, as they have launched a job."""
+        """Treat a refusal of the SSH credentials as an outage, since they have already launched a job."""
         self._has_worked = True
 
     def with_log(self: S, log: Log, mask: Masker) -> S:
@@ -66,6 +66,7 @@ class Channel:
     async def call(
         self, request: Message, reply: type[M], what: str, *, idempotent: bool = True, deadline: float = _DEADLINE
     ) -> M:
+        """Make a call with retries, and return its reply. ``what`` names it in messages."""
         return await retrying(
             lambda: self.call_once(request, reply, what, deadline),
             what=what,

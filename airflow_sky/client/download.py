@@ -18,12 +18,12 @@ def is_url(location: object) -> bool:
 
 
 def label(url: str) -> str:
-    """The URL without its login or its query, which may be a signature."""
+    """Return the URL without its login or its query, which may be a signature."""
     return re.sub(r"(?<=//)[^/]*@|[?#].*", "", url, flags=re.DOTALL)
 
 
 async def download(url: str, limit: int, log: Log) -> bytes:
-    """The body, or if it is longer than ``limit``, a little more than that."""
+    """Fetch a URL's body, with retries. Reading stops a little after ``limit`` bytes."""
 
     async def attempt() -> bytes:
         try:

@@ -11,7 +11,10 @@ _PATIENCE = 20
 
 
 def list_refs(url: str, token: str | None, ssh_key: str | None) -> frozenset[str] | None:
-    """None if it cannot be asked from here, which says nothing of whether the job's node can clone it."""
+    """Return a repository's branches and tags, or None if it cannot be read from here.
+
+    None says nothing of whether the job's node can clone it.
+    """
     env = {**os.environ, "GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "true"}
     if token:  # in the environment, where other users cannot read it
         signed = url.replace("https://", f"https://{token}@", 1)

@@ -16,6 +16,8 @@ _START = "airflow-sky "
 
 @dataclass(frozen=True)
 class Label:
+    """A name and some values, written as the command line of a request."""
+
     name: str
     values: Mapping[str, str] = field(default_factory=dict)
 

@@ -19,13 +19,14 @@ class Redraw(str):
 
 
 def cut_label(width: int) -> str:
+    """Return the note that ends a line which was cut."""
     return f" [line cut at {width:,} characters]"
 
 
 async def lines_of(
     chunks: AsyncGenerator[str, None], *, unfinished: bool = True, strip: bool = True
 ) -> AsyncGenerator[str, None]:
-    """Yield the lines that are not blank, less the white space at their ends if ``strip``.
+    """Yield the lines that are not blank, without the white space at their ends if ``strip``.
 
     The same log has other line ends on each way of reading it, and only this rule gives the same lines on all.
     A last line that has no end is yielded only if ``unfinished``: in a live stream, the rest of it is yet to come.

@@ -38,10 +38,11 @@ class Masker:
         return _any_of(*patterns, *self._shapes).sub("***", text) if patterns or self._shapes else text
 
     def including(self, secrets: Iterable[str]) -> Masker:
+        """Return a masker that also hides these secrets."""
         return Masker([*self.secrets, *secrets])
 
     def is_in(self, *texts: str) -> bool:
-        """Whether any text surely holds a secret. This is for where a false alarm costs more than three stars."""
+        """Return whether any text surely holds a secret. Use it where a false alarm costs more than a ``***``."""
         whole, together = set(map(str.strip, self.values)), "\n".join(texts)
         parts = [
             part for part in self._parts if (part in whole or len(part) >= _UNMISTAKABLE) and _clue(part) in together
@@ -63,7 +64,7 @@ class Masker:
 
 
 class HideAll(Masker):
-    """For where a job's secrets are not known: none of its text gets through."""
+    """A masker that lets no text through, for where a job's secrets are not known."""
 
     def __call__(self, text: str) -> str:
         return ""
@@ -77,7 +78,7 @@ def _lines(secret: str) -> list[str]:
 
 
 def _clue(text: str) -> str:
-    """The longest piece that every spelling of the text has."""
+    """Return the longest piece that every spelling of the text has."""
     return max(re.findall(r"[A-Za-z0-9]+", text), key=len, default="")
 
 
@@ -91,7 +92,10 @@ def _between(start: str, end: str, line: str) -> str:
 
 
 def _short_lines(secret: str) -> Iterable[tuple[str, Callable[[str], str]]]:
-    """A secret's first line ends a line of the log, its last starts one, and those between do both."""
+    """Yield the short lines of a multi-line secret, each with the function that makes its pattern.
+
+    A secret's first line ends a line of the log, its last starts one, and those between do both.
+    """
     lines = _lines(secret)
     for index, line in enumerate(lines if len(lines) > 1 else ()):
         if len(line) < _SHORTEST_PART and any(map(str.isalnum, line)):  # a "{" gives nothing away
@@ -110,7 +114,7 @@ def _not_by_chance(secret: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _spellings(text: str) -> str:
-    """A pattern for the text, in which each character that is no letter or digit may be escaped in any way."""
+    """Return a pattern for the text, in which each character that is no letter or digit may be escaped in any way."""
     pieces = []
     for character, run in itertools.groupby(text):
         count = len(list(run))

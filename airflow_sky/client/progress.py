@@ -1,4 +1,4 @@
-"""Tells the log what SkyPilot is doing while we wait long for it."""
+"""Logs what SkyPilot is doing during a long wait."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ import anyio
 from airflow_sky.client.retry import Log
 from airflow_sky.client.text import one_line
 
-LOG_TAIL = 50  # lines of the request's own log that are read at each look
+LOG_TAIL = 50  # lines of the request's own log that are read at each poll
 _REMIND_AFTER = 300.0
 _DOING = {"PENDING": "has queued", "WAITING": "has put off"}
 _NOISE = re.compile(r"<sky-payload|Waiting for .* request to be scheduled")
 
 
 class LongWait:
-    """Paces the looks of a wait, and says when its state is worth a line of the log."""
+    """Spaces the polls of a long wait, and says when its state is worth a line of the log."""
 
     def __init__(self, shortest_pause: float, longest_pause: float) -> None:
         self._shortest, self._longest = shortest_pause, longest_pause
@@ -31,18 +31,18 @@ class LongWait:
         return timedelta(seconds=round(anyio.current_time() - self._began))
 
     def is_news(self, state: object) -> bool:
-        """Whether the state has changed, or was last told some minutes ago."""
+        """Return whether to log the state: it has changed, or was last logged some minutes ago."""
         if news := state != self._said or anyio.current_time() - self._said_at > _REMIND_AFTER:
             self._said, self._said_at = state, anyio.current_time()
         return news
 
     async def pause(self) -> None:
-        """Sleep until the next look, for longer as the wait grows older."""
+        """Sleep until the next poll, for longer as the wait grows older."""
         await asyncio.sleep(min(self._longest, max(self._shortest, self.age.total_seconds() / 30)))
 
 
 class Progress(LongWait):
-    """The story of one request so far."""
+    """Logs the status and the new log lines of one request while we wait for it."""
 
     def __init__(self, what: str, log: Log, mask: Callable[[str], str]) -> None:
         super().__init__(1.0, 10.0)
@@ -65,6 +65,6 @@ class Progress(LongWait):
 
 
 def _past_overlap(old: list[str], new: list[str]) -> list[str]:
-    """What a later tail of a log adds to an earlier one."""
+    """Return what a later tail of a log adds to an earlier one."""
     size = next(size for size in range(min(len(old), len(new)), -1, -1) if old[len(old) - size :] == new[:size])
     return new[size:]

@@ -25,7 +25,7 @@ class Renewal(Generic[T]):
         self._read_at = -math.inf
 
     async def renew(self, log: Log) -> None:
-        """A read that fails changes nothing."""
+        """Read the connection again, unless that was just done. A read that fails changes nothing."""
         if self._read is None:
             return
         self._lock = self._lock or anyio.Lock()

@@ -61,6 +61,7 @@ _FAILURES: dict[str, type[SkyRequestError]] = {_NOT_UP: ClusterNotUp, "ClusterDo
 
 
 def json_of(response: httpx.Response) -> Any:
+    """Return a reply's JSON body, or None if it is not JSON."""
     try:
         return response.json()
     except ValueError:
@@ -68,6 +69,7 @@ def json_of(response: httpx.Response) -> Any:
 
 
 def not_skypilot(response: httpx.Response) -> SkyProtocolError:
+    """Return the error for a reply that did not come from a SkyPilot API server."""
     kind = response.headers.get("content-type", "no content type").split(";")[0]
     return SkyProtocolError(
         f"{_address(response.url)} answered with HTTP {response.status_code} ({kind}), which is not what a SkyPilot "
@@ -76,6 +78,7 @@ def not_skypilot(response: httpx.Response) -> SkyProtocolError:
 
 
 def network_error(error: httpx.HTTPError, url: str, mask: Masker) -> SkyError:
+    """Return our error for a failure of the network or of TLS."""
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, ssl.SSLError):
         cause = cause.__cause__ or cause.__context__
@@ -93,7 +96,7 @@ def network_error(error: httpx.HTTPError, url: str, mask: Masker) -> SkyError:
 
 
 def http_error(response: httpx.Response, mask: Masker) -> SkyError:
-    """The error that a reply other than 200 stands for."""
+    """Return the error that a reply other than 200 stands for."""
     status, body = response.status_code, json_of(response)
     if 300 <= status < 400:
         return _redirect_error(response)
@@ -130,7 +133,7 @@ def _auth_error(response: httpx.Response, reason: str) -> SkyError:
 
 
 def request_result(response: httpx.Response, what: str, mask: Masker) -> Any:
-    """The result of a request, from the reply of ``/api/get``."""
+    """Return a request's result from the reply of ``/api/get``, or raise its error."""
     body = json_of(response)
     if response.status_code == 404 and REQUEST_ID in response.headers:
         raise RequestForgotten("the server has forgotten the request, as it does when it restarts")

@@ -47,7 +47,7 @@ class Request(NamedTuple):
 
 
 class RestClient(Transport):
-    """Each of the server's errors that can mean either "none" or "cannot tell" is told apart here."""
+    """The API server's client. Where an error can mean either "none" or "cannot tell", it finds out which."""
 
     async def submit_launch(self, task: str, label: Label, pool: str | None, blob_id: str | None, ranks: int) -> str:
         """Send a launch and return its request id. Raises `OutcomeUnknown` rather than risk a second job."""
@@ -62,6 +62,7 @@ class RestClient(Transport):
         return await self.submit("/jobs/launch", body, "launch the job", idempotent=False)
 
     async def launched(self, request_id: str) -> list[int]:
+        """Wait for a launch request, and return the ids of its jobs."""
         result = await self.result(request_id, "launch the job")
         if not isinstance(result, dict) or not result.get("job_id"):
             raise OutcomeUnknown("the launch ended without naming a job")
@@ -153,23 +154,30 @@ class RestClient(Transport):
             await self._wake_controller()
 
     async def events(self, job_id: int, limit: int | None = None) -> list[Row]:
+        """Read a managed job's events."""
         return list(await self.call("/jobs/events", {"job_id": job_id, "limit": limit}, "read the job's events") or [])
 
     async def pool_apply(
         self, name: str, task: str | None, workers: int | None, mode: str, blob_id: str | None = None
     ) -> None:
-        """Each apply makes a new version of the pool, so like a launch it is not repeated when its fate is unclear."""
+        """Apply a pool, and wait for the request.
+
+        Each apply makes a new version of the pool, so like a launch it is not repeated when its outcome is unknown.
+        """
         body = {"pool_name": name, "task": task, "workers": workers, "mode": mode, "file_mounts_blob_id": blob_id}
         body["entrypoint_command"] = str(Label(name))
         what = f"apply pool {name}"
         await self.result(await self.submit("/jobs/pool_apply", body, what, idempotent=False), what)
 
     async def pool_status(self, names: Sequence[str] | None, wake: bool = False) -> list[Row]:
-        """A controller does not stop by itself while it has a pool. With ``wake``, it is restarted to make sure."""
+        """Read the records of these pools, or of all.
+
+        A controller does not stop by itself while it has a pool. With ``wake``, it is restarted to make sure.
+        """
         return [_pool(record) for record in await self._pools(names, wake)]
 
     async def pool_secrets(self, name: str) -> list[str]:
-        """To mask a worker's log with."""
+        """Read the values of a pool's secrets, to mask them in a worker's log."""
         found = (_pool_task(record).get("secrets") for record in await self._pools([name]))
         return [str(value) for secrets in found if isinstance(secrets, dict) for value in secrets.values() if value]
 
@@ -190,7 +198,7 @@ class RestClient(Transport):
         await self.call("/jobs/pool_down", {"pool_names": [name], "purge": purge}, f"take down pool {name}")
 
     async def has_blob(self, blob_id: str) -> bool:
-        """Asking also keeps the server from deleting it for another hour."""
+        """Return whether the server has an upload. Asking also keeps the server from deleting it for another hour."""
         params = {"user_hash": (await self.info()).user_id, "blob_id": blob_id}
         reply = await self.get("/upload_v2/blob", "look for an earlier upload", params)
         return isinstance(reply, dict) and reply.get("exists") is True
@@ -216,6 +224,7 @@ class RestClient(Transport):
             return []
 
     async def submit_cluster_launch(self, task: str, label: Label, cluster: str, blob_id: str | None) -> str:
+        """Send a launch on a cluster, and return its request id. Raises `OutcomeUnknown` as `submit_launch` does."""
         body = {"task": task, "cluster_name": cluster, "entrypoint_command": str(label), "file_mounts_blob_id": blob_id}
         return await self.submit("/launch", body, f"launch on cluster {cluster}", idempotent=False)
 
@@ -277,7 +286,7 @@ class RestClient(Transport):
         return records
 
     def _name_workspace(self, row: Any) -> None:
-        """After SkyPilot 0.14 a row's ``workspace`` is an id. We use the name, unless we were given that id."""
+        """Put the workspace's name in a row, unless we were given its id. After SkyPilot 0.14 a row has the id."""
         if isinstance(row, dict) and row.get("workspace_name") and row.get("workspace") != self.identity.workspace:
             row["workspace"] = row["workspace_name"]
 
@@ -295,7 +304,7 @@ class RestClient(Transport):
         return await self.retry(attempt, what)
 
     async def _queue_waking(self, path: str, body: Row, what: str) -> Any:
-        """A controller that has never been up has no rows, and is not waited for."""
+        """Read the queue, and restart a stopped controller. One that was never up has no rows, and is not awaited."""
         if (result := await self._call_if_up(path, body, what)) is not _IS_DOWN:
             return result
         record = await self.jobs_controller()
@@ -328,7 +337,7 @@ class RestClient(Transport):
 
 
 def _body(request: Row) -> Row:
-    """It is null for another user's request."""
+    """Return a request's body. It is empty for another user's request, where the server sends null."""
     body = json.loads(request.get("request_body") or "null")
     return body if isinstance(body, dict) else {}
 

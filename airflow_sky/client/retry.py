@@ -49,7 +49,7 @@ async def retrying(
 ) -> T:
     """Repeat ``call`` with jittered backoff for ``timeout`` seconds from its first failure.
 
-    Unless it is idempotent, `OutcomeUnknown` goes to the caller, who has to look before sending it again.
+    Unless it is idempotent, `OutcomeUnknown` goes to the caller, who must check for its effect before sending it again.
     """
     clock = asyncio.get_running_loop().time
     deadline: float | None = None

@@ -18,6 +18,8 @@ _ANY_TOKEN = Shape(r"sky_eyJ[\w-]+\.[\w-]+\.[\w-]+")
 
 @dataclass(frozen=True)
 class Server:
+    """The address of an API server, and the credentials for it."""
+
     url: str  # no credentials, no trailing slash
     login: str | None = None
     password: str | None = field(default=None, repr=False)
@@ -26,16 +28,19 @@ class Server:
 
     @property
     def authorization(self) -> str | None:
+        """The value of the ``Authorization`` header, if there are credentials."""
         if self.login:
             return "Basic " + base64.b64encode(f"{self.login}:{self.password or ''}".encode()).decode()
         return f"Bearer {self.password}" if self.password else None
 
     @property
     def secrets(self) -> list[str]:
+        """What to mask: the credentials, and any service account token."""
         own = [self.password, self.authorization.split(" ", 1)[1]] if self.password and self.authorization else []
         return [*own, _ANY_TOKEN]
 
     def dashboard(self, page: str) -> str:
+        """Return the URL of a page in SkyPilot's dashboard."""
         return f"{self.dashboard_url or self.url + '/dashboard'}/{page}"
 
 

@@ -29,8 +29,13 @@ _LISTS = {"accessible_workspaces": "workspaces", "job_ids": "ids", "user_hashes"
 
 
 class SkyletClient(Channel):
+    """The client of a skylet's services for cluster jobs and managed jobs."""
+
     async def add_job(self, name: str, user_id: str, resources: str, metadata: Mapping[str, Any]) -> tuple[int, str]:
-        """Raises `OutcomeUnknown` rather than risk a second row."""
+        """Add a row to the job table, and return its id and log folder.
+
+        Raises `OutcomeUnknown` rather than risk a second row.
+        """
         request = jobs.AddJobRequest(
             job_name=_shell_safe("name", name, folder=False),
             username=user_id,
@@ -44,7 +49,10 @@ class SkyletClient(Channel):
     async def queue_job(
         self, job_id: int, program: str, log_dir: str, managed_job: Mapping[str, Any] | None = None, once: bool = False
     ) -> None:
-        """Raises `OutcomeUnknown` rather than risk a second run. With ``once``, not even a refusal is retried."""
+        """Queue the program of a job that has been added.
+
+        Raises `OutcomeUnknown` rather than risk a second run. With ``once``, not even a refusal is retried.
+        """
         check_program(program)
         request = _build(
             jobs.QueueJobRequest,
@@ -60,6 +68,7 @@ class SkyletClient(Channel):
             await self.call(request, jobs.QueueJobResponse, "queue the job", idempotent=False, deadline=QUEUE_DEADLINE)
 
     async def update_status(self) -> None:
+        """Have the skylet check for jobs whose program has died."""
         await self.call(jobs.UpdateStatusRequest(), jobs.UpdateStatusResponse, "check for dead jobs")
 
     async def job_queue(self, user_id: str | None = None, all_jobs: bool = True) -> list[Row]:
@@ -74,6 +83,7 @@ class SkyletClient(Channel):
         return list((await self.call(request, jobs.CancelJobsResponse, "cancel the job")).cancelled_job_ids)
 
     async def fail_all(self) -> None:
+        """Mark every job that has not ended as failed."""
         await self.call(jobs.FailAllInProgressJobsRequest(), jobs.FailAllInProgressJobsResponse, "fail all jobs")
 
     def tail_logs(self, job_id: int, *, follow: bool, tail: int = 0) -> AsyncGenerator[str, None]:
@@ -113,7 +123,7 @@ class SkyletClient(Channel):
         return reply.controller_version
 
     async def job_table(self, deadline: float = 120, **filters: Any) -> dict[str, Any]:
-        """The same shape as the API server's queue."""
+        """Read the managed job table, in the same shape as the API server's queue."""
         wrapped = {
             name: {_LISTS.get(name, name): list(value)} if isinstance(value, list | tuple) else value
             for name, value in filters.items()
@@ -147,6 +157,7 @@ class SkyletClient(Channel):
 
 
 def check_program(program: str) -> None:
+    """Raise if a job's program is too large for a skylet to accept."""
     if (size := len(program.encode(errors="replace"))) > _LARGEST_PROGRAM:
         raise SkyConfigError(f"The job takes {size:,} bytes to send, and a skylet accepts {_LARGEST_PROGRAM:,}.")
 

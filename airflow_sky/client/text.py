@@ -12,9 +12,11 @@ _ESCAPES = re.compile(
 
 
 def plain(text: str) -> str:
+    """Return the text without terminal escape sequences and control characters, except tabs and line ends."""
     return _ESCAPES.sub("", text)
 
 
 def one_line(text: str, limit: int = 1000) -> str:
+    """Return the text as one plain line, cut at ``limit`` characters."""
     line = " ".join(plain(text).split())
     return line if len(line) <= limit else line[:limit] + "..."

@@ -43,6 +43,8 @@ _NOT_YET = object()
 
 @dataclass(frozen=True)
 class ServerInfo:
+    """The server's version, and who we are to it."""
+
     version: str
     api_version: int
     user_id: str
@@ -97,7 +99,7 @@ class Link:
 
 
 class Transport:
-    """Belongs to one event loop. Close it with `aclose`."""
+    """Makes requests to an API server as one user. It belongs to one event loop. Close it with `aclose`."""
 
     def __init__(
         self,
@@ -118,7 +120,7 @@ class Transport:
         return self.link.server
 
     def expect_access(self) -> None:
-        """Take a refusal of the credentials for an outage, as they have launched a job."""
+        """Treat a refusal of the credentials as an outage, since they have already launched a job."""
         self.link.has_worked = True
 
     def on_link(self: S, link: Link, log: Log, mask: Masker | None, retry_timeout: float) -> S:
@@ -129,6 +131,7 @@ class Transport:
         await self.link.aclose()
 
     async def retry(self, call: Callable[[], Awaitable[T]], what: str, idempotent: bool = True) -> T:
+        """Run `retrying` with this client's timeout and log."""
         return await retrying(call, what=what, timeout=self.retry_timeout, log=self.log, idempotent=idempotent)
 
     async def info(self) -> ServerInfo:
@@ -200,7 +203,7 @@ class Transport:
             await self.result(request_id, what)
 
     async def _is_active(self, request_id: str, progress: Progress) -> bool:
-        """Ask whether a request is still to end, and if so, tell the log how it is getting on."""
+        """Return whether a request is still active, and if so, log its progress."""
         if (record := await self._request_record(request_id)).get("status") not in (*QUEUED, "RUNNING"):
             return False
         params = {"request_id": request_id, "format": "plain", "follow": False, "tail": LOG_TAIL}
@@ -292,7 +295,7 @@ class Transport:
         return ServerInfo(version, api_version, self.identity.id, await self._user_name(), authenticated=False)
 
     async def _user_name(self) -> str:
-        """The name to send with our id. The server stores it, so a user known only by id keeps the name they have."""
+        """Return the name to send with our id. The server stores it, so a user known only by id keeps their name."""
         if self.identity.user_id and not self.identity.user_name:
             try:
                 users = replies.json_of(await self._expect_ok("GET", "/users"))

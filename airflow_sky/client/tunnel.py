@@ -24,7 +24,10 @@ _OPEN_TIMEOUT = 15.0
 
 
 class Tunnel:
-    """``connect`` logs in, and is called again whenever the link has dropped. ``host`` is as the SSH server sees it."""
+    """Forwards a local socket to a skylet through SSH.
+
+    ``connect`` logs in, and is called again whenever the link has dropped. ``host`` is as the SSH server sees it.
+    """
 
     def __init__(self, name: str, connect: Callable[[], paramiko.SSHClient], host: str, port: int) -> None:
         self._name, self._connect, self._destination = name, connect, (host, port)
@@ -53,11 +56,13 @@ class Tunnel:
         return f"unix:{self._folder}/s"
 
     def disconnect(self) -> None:
+        """Drop the SSH connection. The next `open` logs in again."""
         client, self._client = self._client, None
         if client:
             client.close()
 
     def close(self) -> None:
+        """Drop the SSH connection, and remove the local socket."""
         self._closed = True
         self.disconnect()
         if self._listener:
@@ -106,7 +111,7 @@ class Tunnel:
 
 
 def _is_refusal(error: BaseException) -> bool:
-    """paramiko also raises its authentication error when the link breaks during a login."""
+    """Return whether the login was refused. When the link breaks during a login, paramiko raises the same error."""
     text = str(error)
     if isinstance(error, paramiko.AuthenticationException):
         return "timeout" not in text and "shut down" not in text
@@ -122,7 +127,7 @@ def _copy(source: Any, sink: Any) -> None:
 
 
 def _shut(end: Any) -> None:
-    """Closing alone does not wake a thread that is reading."""
+    """Shut down and close a socket or an SSH channel. Closing alone does not wake a thread that is reading."""
     with contextlib.suppress(OSError, EOFError):
         end.shutdown(socket.SHUT_RDWR)
     with contextlib.suppress(OSError, EOFError):

@@ -93,6 +93,8 @@ def module_since(release: tuple[int, int], new: str, old: str) -> Any:
 
 
 class TaskKey(NamedTuple):
+    """Identifies a task instance, whatever its try."""
+
     dag_id: str
     run_id: str
     task_id: str
@@ -100,20 +102,22 @@ class TaskKey(NamedTuple):
 
     @classmethod
     def of(cls, ti: Any) -> TaskKey:
+        """Return the key of a task instance, or of anything else that has the same four fields."""
         return cls(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
 
 
 def is_resuming(ti: Any) -> bool:
-    """Whether this process goes on with a try that had been deferred."""
+    """Return whether this process continues a try that had been deferred."""
     return bool(getattr(getattr(ti, "_ti_context_from_server", ti), "next_method", None))
 
 
 def mask_secret(value: str) -> None:
+    """Have Airflow mask the value in this process's log."""
     _masking().mask_secret(value)
 
 
 def redact(value: Any) -> Any:
-    """Less what Airflow would mask in this process's log."""
+    """Return the value without the secrets that Airflow masks in this process's log."""
     return _masking().redact(value)
 
 
@@ -123,19 +127,19 @@ def _masking() -> Any:
 
 
 def plain_xcom_arg() -> Any:
-    """The class of ``operator.output``."""
+    """Return the class of ``operator.output``."""
     return module_since((3, 0), "airflow.sdk.definitions.xcom_arg", "airflow.models.xcom_arg").PlainXComArg
 
 
 def api_root_path() -> str:
-    """The path of Airflow's base URL, with no slash at its end."""
+    """Return the path of Airflow's base URL, with no slash at its end."""
     from urllib.parse import urlsplit
 
     return urlsplit(__getattr__("conf").get("api", "base_url", fallback="") or "").path.rstrip("/")
 
 
 def secret_sources() -> dict[str, Any]:
-    """``var`` and ``conn`` as a template sees them, for use outside a task."""
+    """Return ``var`` and ``conn`` as a template sees them, for use outside a task."""
     module = module_since((3, 0), "airflow.sdk.execution_time.context", "airflow.utils.context")
     variables = {
         "value": module.VariableAccessor(deserialize_json=False),

@@ -68,7 +68,7 @@ class Database:
     """Airflow's state from its database, which on Airflow 3 neither a task nor a trigger may use."""
 
     def task_state(self, task: TaskKey) -> str | None:
-        """The task instance's state now: "none" if it has none, and None if Airflow has no such task instance."""
+        """Read the task instance's state: "none" if it has none, and None if Airflow has no such task instance."""
         from airflow.models.taskinstance import TaskInstance
         from airflow.utils.session import create_session
 
@@ -77,6 +77,7 @@ class Database:
             return _state([row.state for row in rows.order_by(TaskInstance.try_number.desc())])
 
     def run_is_live(self, dag_id: str, run_id: str) -> bool:
+        """Return whether a DAG run is queued or running."""
         from airflow.models.dagrun import DagRun
         from airflow.utils.session import create_session
 
@@ -93,7 +94,7 @@ class Database:
 
 
 class ExecutionApi(Database):
-    """The same as a task or a trigger gets it on Airflow 3."""
+    """Airflow's state from its execution API, which is how a task or a trigger gets it on Airflow 3."""
 
     def task_state(self, task: TaskKey) -> str | None:
         from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
@@ -117,7 +118,7 @@ class ExecutionApi(Database):
 
 
 def from_a_task() -> Database:
-    """Airflow's state, in the way that a task or a trigger may ask for it."""
+    """Return the reader of Airflow's state that a task or a trigger may use."""
     return ExecutionApi() if AIRFLOW_3 else Database()
 
 

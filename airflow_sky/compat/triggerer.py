@@ -49,7 +49,10 @@ async def ask_airflow(call: Callable[..., T], *arguments: Any) -> T:
 
 
 def _channel_has_closed() -> bool:
-    """A call would never be answered, and the triggerer waits for it before it exits."""
+    """Return whether the triggerer's channel to Airflow has closed.
+
+    A call would never be answered, and the triggerer waits for it before it exits.
+    """
     channel = getattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS", None)
     reader = getattr(channel, "_reader_task", None)
     return reader is not None and bool(reader.done())
@@ -92,12 +95,12 @@ def log_backlog() -> int:
 
 
 def log_outlives_the_triggerer() -> bool:
-    """Whether what a trigger has logged stays if the triggerer stops. Remote logging uploads only at its end."""
+    """Return whether a trigger's log stays if the triggerer stops. Remote logging uploads only at the trigger's end."""
     return not compat.conf.getboolean("logging", "remote_logging", fallback=False)
 
 
 def asset_stores(trigger: Any) -> list[Any]:
-    """The state store of each asset that a trigger is watched for. Before Airflow 3.3 there are none."""
+    """Return the state store of each asset that a trigger is watched for. Before Airflow 3.3 there are none."""
     stores = getattr(trigger, "asset_state_store", None)
     # Nothing public says which assets they are.
     return [] if stores is None else list(stores._by_name.values())  # noqa: SLF001

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def call_script(task: Any, context: Context) -> Script:
+    """Return the script that calls a task's function with its arguments."""
     function, kwargs = task.python_callable, dict(task.op_kwargs)
     # As in any task, a parameter that is named after a part of the context gets that. `**kwargs` does not get it all.
     for parameter in list(inspect.signature(function).parameters.values())[len(task.op_args) :]:
@@ -26,7 +27,10 @@ def call_script(task: Any, context: Context) -> Script:
 
 
 def _loaded(value: Any, depth: int = 0) -> Any:
-    """Airflow hands over a mapped task's outputs, and ``params``, in lazy containers of its own."""
+    """Return the value in plain dicts and lists.
+
+    Airflow hands over a mapped task's outputs, and ``params``, in lazy containers of its own.
+    """
     own = type(value).__module__.startswith("airflow.")
     if depth > 100:
         return value

@@ -15,7 +15,10 @@ from airflow_sky.remote.values import checksum
 
 
 def with_traceback(outcome: Outcome) -> Outcome:
-    """The last lines of a deep traceback do not reach back to the function."""
+    """Return the outcome with the function's traceback in place of the log's last lines.
+
+    The last lines of a deep traceback do not reach back to the function.
+    """
     raised = [reply[RAISED] for reply in outcome.results.values if _is_reply(reply) and RAISED in reply]
     if not raised:
         return outcome
@@ -23,7 +26,10 @@ def with_traceback(outcome: Outcome) -> Outcome:
 
 
 def returned(handle: JobHandle, results: Results, ranks: bool, multiple_outputs: bool) -> Any:
-    """The job has succeeded, so a retry would find it and read the same. Only a log that was not read is worth one."""
+    """Return what the function returned, or with ``ranks`` a list of that for each rank.
+
+    The job has succeeded, so a retry would find it and read the same. So only a log that was not read leads to a retry.
+    """
     if results.unread or not results.texts:
         raise unread_result(handle, results)
     values = []

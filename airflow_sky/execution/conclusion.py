@@ -1,4 +1,4 @@
-"""From how a try's jobs ended to what its task returns or raises."""
+"""Turns the outcome of a try's jobs into what its task returns or raises."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from airflow_sky.jobs.watch.outcome import Outcome
 
 
 def summary(handle: JobHandle, url: str | None, outcome: Outcome | None) -> dict[str, Any]:
-    """A result that is unknown is left out, since null would say that the job printed none."""
+    """Return the task's return value.
+
+    A result that is unknown is left out, since null would say that the job printed none.
+    """
     results = outcome.results if outcome else Results()
     return {
         "job_id": handle.job_ids[0],
@@ -32,6 +35,7 @@ def summary(handle: JobHandle, url: str | None, outcome: Outcome | None) -> dict
 def error_of(
     handle: JobHandle, outcome: Outcome, skip_codes: Collection[int], expect_result: bool = False
 ) -> BaseException | None:
+    """Return the exception that the task raises for an outcome, or None if it succeeds."""
     if outcome.timed_out:
         return SkyTimeoutError(outcome.message)
     if outcome.asks_to_skip(skip_codes):
@@ -51,12 +55,13 @@ def error_of(
 
 
 def misses_result(outcome: Outcome, expect_result: bool) -> bool:
-    """Whether the task must fail although its job has succeeded, as a result cannot be read."""
+    """Return whether the task must fail although its job has succeeded, as a result cannot be read."""
     results = outcome.results
     return outcome.status == SUCCEEDED and (results.lost or (results.unread and expect_result))
 
 
 def unread_result(handle: JobHandle, results: Results) -> Exception:
+    """Return the error for a result that could not be read. It allows a retry unless the log is gone."""
     problem = f"Job {handle.job_ids[0]} ({handle.name}) succeeded, but its result could not be read from its log"
     if results.gone:
         advice = "Clear the task to run the job again."
@@ -65,7 +70,7 @@ def unread_result(handle: JobHandle, results: Results) -> Exception:
 
 
 def _without_result(handle: JobHandle, results: Results) -> list[int]:
-    """The jobs in which no stage printed one."""
+    """Return the ids of the jobs in which no stage printed a result."""
     stages = len(results.texts) // len(handle.job_ids)
     printed = [results.texts[rank * stages : (rank + 1) * stages] for rank in range(len(handle.job_ids))]
     return [job_id for job_id, texts in zip(handle.job_ids, printed, strict=True) if not any(texts)]

@@ -1,4 +1,4 @@
-"""What OpenLineage is told of a job, and a job of OpenLineage. Its provider is imported only if it is installed."""
+"""Describes a job to OpenLineage, and its task's run to the job. That provider is imported only if it is installed."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from airflow_sky.runtime.record import TaskRecord
 
 
 def parent_run(ti: Any) -> dict[str, str]:
-    """The variables by which OpenLineage's tools inside a job file their runs under the task's."""
+    """Return the variables by which OpenLineage's tools inside a job file their runs under the task's."""
     if importlib.util.find_spec("airflow.providers.openlineage") is None:
         return {}
     from airflow.providers.openlineage import conf

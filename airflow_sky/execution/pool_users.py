@@ -25,7 +25,7 @@ _MOST_WRITES = 4  # that have no effect
 
 @dataclass(frozen=True)
 class Use(Stored):
-    """One task's dealings with the pool on one server."""
+    """What one task is doing with the pool on one server."""
 
     server: str
     dag_id: str
@@ -58,6 +58,7 @@ class PoolUsers:
         self._key = f"airflow_sky_pool_{pool}"
 
     def uses(self) -> list[Use]:
+        """Read the uses of the pool on this server."""
         return [use for use in self._read() if use.server == self._server]
 
     def take_turn(self, task: TaskKey, state: str, temporary: bool) -> Use:
@@ -105,6 +106,7 @@ class PoolUsers:
         self._replace(replace(own, state=LEFT, spec_hash=spec_hash), lambda use: use.run == own.run)
 
     def forget(self, old: list[Use]) -> None:
+        """Remove these uses from the Variable."""
         self._change(lambda uses: [use for use in uses if use not in old])
 
     def _replace(self, new: Use, is_old: Callable[[Use], bool]) -> None:

@@ -55,6 +55,7 @@ class _Reaper:
     unconfirmed: SkyTimeoutError | None = None
 
     def sweep(self, backend: JobBackend, cluster: str | None = None) -> list[dict[str, Any]]:
+        """Find a backend's orphaned jobs, cancel them if asked to, and return their entries in the report."""
         live = [job for job in self.loop.run(backend.live) if backend.workspace in (None, job.workspace)]
         found = self._orphans(live)
         doomed = [orphan.job for orphan in found if self._is_doomed(orphan)]

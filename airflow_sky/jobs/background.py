@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class Errands(Protocol):
+    """Passes a blocking call to another thread."""
+
     async def __call__(self, call: Callable[[], T], /) -> T:
         """Have a blocking call made elsewhere, and wait for it."""
 
@@ -63,6 +65,7 @@ class BackgroundLoop:
         return future.result()
 
     def iterate(self, items: AsyncGenerator[T, None]) -> Iterator[T]:
+        """Yield the items of an async generator, which runs on the loop."""
         try:
             while True:
                 try:
@@ -84,7 +87,7 @@ def _run_errand(call: Callable[[], T], answer: concurrent.futures.Future[T]) -> 
 
 @contextmanager
 def background(close: Callable[[], Awaitable[None]] | None = None) -> Iterator[BackgroundLoop]:
-    """``close`` is the last thing that the loop runs."""
+    """Run a `BackgroundLoop` for as long as the block does. ``close`` is the last thing that the loop runs."""
     with start_blocking_portal() as portal:
         loop = BackgroundLoop(portal)
         try:

@@ -18,6 +18,7 @@ _RESEND_AFTER = 30.0  # a controller looks for cancels every 15 s, and a server 
 
 
 async def send_cancel(backend: JobBackend, jobs: Sequence[JobState], why: str) -> None:
+    """Send a cancel for the jobs, without waiting until they have stopped."""
     if jobs:
         backend.log.info("Cancelling job %s: %s.", ", ".join(map(str, jobs)), why)
     for workspace in {job.workspace for job in jobs}:  # a cancel reaches only the workspace that it names
@@ -68,7 +69,10 @@ async def cancel_handle(backend: JobBackend, handle: JobHandle, why: str, timeou
 
 @contextmanager
 def _sent_again_if_it_fails(backend: JobBackend) -> Iterator[None]:
-    """A cancel can fail on its way to the job. One that is refused, with `SkyAuthError`, is not worth another."""
+    """Log a cancel that fails on its way to the job, so that the caller can send it again.
+
+    One that is refused, with `SkyAuthError`, is not worth repeating, and raises.
+    """
     try:
         yield
     except SkyRequestError as error:

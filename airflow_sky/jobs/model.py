@@ -55,12 +55,12 @@ class Stage(Stored):
     # Only the web UI asks for these.
     infra: str | None = None
     resources: str | None = None
-    ran: float | None = None  # seconds, less recoveries
+    ran: float | None = None  # seconds, without recoveries
     links: tuple[tuple[str, str], ...] = ()  # labels and URLs that SkyPilot found in the log
 
     @property
     def accelerators(self) -> tuple[str, float] | None:
-        """Their kind, and how many on all nodes. Of several candidates, the first."""
+        """The kind of accelerator, and how many there are on all nodes. Of several candidates, the first."""
         found = _ACCELERATORS.match(self.resources or "")
         return (found[2], int(found[1]) * float(found[3])) if found else None
 
@@ -82,6 +82,7 @@ class JobState(Stored):
 
     @property
     def who(self) -> str | None:
+        """The user's name, or else the user's id."""
         return self.user_name or self.user
 
     @property
@@ -130,6 +131,7 @@ class JobState(Stored):
 
     @property
     def created_at(self) -> float | None:
+        """When we sent its launch request, or for a job with no owner, when it was submitted."""
         return self.owner.sent_at if self.owner else self.submitted_at
 
     @property
@@ -140,7 +142,7 @@ class JobState(Stored):
         return round(max(0.0, max(ends) - min(starts)), 3) if self.ended and ends else None
 
     def masked(self, mask: Callable[[str], str]) -> JobState:
-        """Less the secrets in what may come from the job's own output."""
+        """Return the job without the secrets in its reasons and links, which may come from its own output."""
         if not any(stage.reason or stage.links for stage in self.stages):
             return self
         stages = (
@@ -154,6 +156,7 @@ class JobState(Stored):
         return replace(self, stages=tuple(stages))
 
     def with_exit_codes(self, codes: tuple[int, ...] | None) -> JobState:
+        """Return the job with these exit codes in its deciding stage."""
         deciding = self.deciding
         return replace(
             self, stages=tuple(replace(it, exit_codes=codes) if it is deciding else it for it in self.stages)

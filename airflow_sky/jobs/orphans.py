@@ -16,11 +16,14 @@ ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "re
 
 @dataclass(frozen=True)
 class Orphan:
+    """A live job whose task has ended or cannot be found."""
+
     job: JobState
     owner: Owner
     task_state: str | None  # None if Airflow has no such task instance, which is no reason to cancel
 
     def summary(self, cancelled: bool) -> dict[str, Any]:
+        """Return the job's entry in the reaper's report."""
         return {
             **{"job_id": self.job.job_id or None, "name": self.job.name, "status": self.job.status},
             **{name: getattr(self.owner, name) for name in ("dag_id", "run_id", "task_id", "map_index")},
@@ -37,7 +40,10 @@ class Orphan:
 
 
 def orphans(jobs: Iterable[JobState], deployment: str, state_of: Callable[[Owner], str | None]) -> list[Orphan]:
-    """The jobs must have been listed before the states are read. The other order could take a new try's job."""
+    """Return this deployment's live jobs whose tasks have ended or cannot be found.
+
+    The jobs must have been listed before the states are read. The other order could take a new try's job.
+    """
     found = []
     for job in jobs:
         owner = job.owner
@@ -49,6 +55,6 @@ def orphans(jobs: Iterable[JobState], deployment: str, state_of: Callable[[Owner
 
 
 def last_launch(record: Row) -> list[JobState]:
-    """Stand in, as a job with id 0, for a cluster itself. The last launch's label says whose it is."""
+    """Return a job with id 0 that stands for a cluster itself. The last launch's label says whose it is."""
     label, stage = Label.parse(record.get("last_use")), Stage(0, "", record["status"], ended=False)
     return [JobState(0, label.name, (stage,), Owner.from_metadata(label.values))] if label else []

@@ -39,12 +39,12 @@ class Owner(Stored):
 
     @classmethod
     def of_any_try(cls, deployment: str, task: tuple[str, str, str, int]) -> Owner:
-        """Enough for the key and the names."""
+        """Build an owner that names only the task instance, which is enough for the key and the names."""
         return cls(deployment, *task, 0.0, 0, 0)
 
     @property
     def key(self) -> str:
-        """The same for every job of one task instance, and the end of each one's name."""
+        """A hash of the task instance. It is the same for all its jobs, and is the end of each one's name."""
         place = [self.deployment, self.dag_id, self.run_id, self.task_id, self.map_index]
         return hashlib.sha256(json.dumps(place).encode()).hexdigest()[:12]
 
@@ -59,16 +59,16 @@ class Owner(Stored):
 
     @property
     def execution_id(self) -> str:
-        """The same for every job of one generation."""
+        """An id that is the same for every job of one generation."""
         return hashlib.sha256(json.dumps([self.key, *self.generation]).encode()).hexdigest()[:16]
 
     @property
     def turn(self) -> tuple[float, int]:
-        """Orders the tries of one task instance. Try numbers go on rising through clears; ``max_tries`` may not."""
+        """A sort key for one task instance's tries. Try numbers keep rising through clears; ``max_tries`` may not."""
         return self.run_started, self.try_number
 
     def job_name(self, prefix: str | None = None) -> str:
-        """A name that SkyPilot accepts, and that is safe unquoted in the file names and scripts where it ends up."""
+        """Return a name that SkyPilot accepts, and that is safe unquoted in file names and scripts."""
         index = f"-{self.map_index}" if self.map_index >= 0 else ""
         words = re.findall(r"[a-zA-Z0-9]+", prefix or f"{self.dag_id}-{self.task_id}")
         readable = "-".join(words)[:_READABLE_LENGTH].rstrip("-")
@@ -77,16 +77,19 @@ class Owner(Stored):
         return f"{readable}{index}-{self.key}"
 
     def cluster_name(self) -> str:
-        """The same for every try, so that each finds what the one before has left."""
+        """Return a name for the task's cluster. It is the same for every try, so each finds what the last left."""
         return self.job_name(self.task_id[:20]).lower()
 
     def to_metadata(self) -> dict[str, str]:
-        """One string, because gRPC carries a job's metadata as a map of strings."""
+        """Return the owner as a job's metadata. It is one string, because gRPC carries metadata as a map of strings."""
         return {METADATA_KEY: json.dumps(self.encode(), separators=(",", ":"))}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any] | None) -> Owner | None:
-        """None for a job that is not ours, or whose owner cannot be read. Such a job is never touched."""
+        """Read the owner from a job's metadata.
+
+        Return None for a job that is not ours, or whose owner cannot be read. Such a job is never touched.
+        """
         try:
             return cls.decode(json.loads((metadata or {})[METADATA_KEY]))
         except (KeyError, TypeError, ValueError, UnreadableValue):

@@ -1,4 +1,7 @@
-"""Pools. SkyPilot reports success for much that it has not done, so each step is read back."""
+"""Applies pools and takes them down.
+
+SkyPilot reports success for much that it has not done, so each step is read back.
+"""
 
 from __future__ import annotations
 
@@ -32,12 +35,16 @@ _NEEDS_STORE = (
 
 
 async def find_pool(client: RestClient, name: str, wake: bool = False) -> Row | None:
-    """Read a pool's record. What acts on there being none must ``wake`` a stopped controller, to be sure."""
+    """Read a pool's record. A caller that acts when there is none must ``wake`` a stopped controller, to be sure."""
     return next((pool for pool in await client.pool_status([name], wake) if pool["name"] == name), None)
 
 
 async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: int | None, mode: str) -> str | None:
-    """Each apply is a new version, which can restart every worker. So a pool carries a hash of its source, returned."""
+    """Create, update or resize a pool, and return the hash of its spec if one is given.
+
+    Each apply is a new version, which can restart every worker. So a pool carries that hash, and a spec that has not
+    changed is not applied again.
+    """
     if spec is None and workers is None:
         raise SkyConfigError("Give yaml_file or spec, or to resize a pool, workers.")
     text = blob_id = digest = None
@@ -64,7 +71,10 @@ async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: 
 
 
 def _digest(task: Document, blob_id: str | None) -> str:
-    """Leave out what is no reason for new workers: their number, and a role's keys, which differ at each apply."""
+    """Hash a pool's task and its upload.
+
+    Leave out what is no reason for new workers: their number, and a role's keys, which differ at each apply.
+    """
     lasting = task | {"pool": {key: value for key, value in task["pool"].items() if key != "workers"}}
     if _ROLE_KEYS[-1] in (secrets := secrets_of(task)):
         lasting["secrets"] = {name: None if name in _ROLE_KEYS else value for name, value in secrets.items()}
@@ -107,7 +117,7 @@ def _explained(error: SkyRequestError, name: str) -> SkyError:
 async def take_down(
     backend: ManagedBackend, name: str, purge: bool, is_ours: Callable[[JobState], bool]
 ) -> list[JobState]:
-    """Return others' live jobs, for whose sake the pool was left up, or nothing once it has gone.
+    """Take a pool down, unless others have live jobs on it. Return those jobs, or nothing once it has gone.
 
     Our own jobs and the shutdown may take any time. Only downs that have no effect are given up on.
     """
@@ -156,7 +166,7 @@ async def await_own_jobs(backend: ManagedBackend, name: str, is_ours: Callable[[
 
 
 async def _cancel_stranded(backend: ManagedBackend, jobs: list[JobState]) -> None:
-    """A row that will never be scheduled would keep the pool up for ever."""
+    """Cancel the jobs that will never be scheduled, since they would keep the pool up for ever."""
     for job in jobs:
         if job.owner and not job.handed_over:
             await backend.await_launches(job.owner.key)

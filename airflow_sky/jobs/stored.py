@@ -18,7 +18,7 @@ S = TypeVar("S", bound="Stored")
 
 
 class UnreadableValue(SkyError):
-    """A stored value is damaged, or has a format that only a later release knows."""
+    """Raised when a stored value is damaged, or has a format that only a later release knows."""
 
 
 class Stored:

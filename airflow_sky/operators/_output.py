@@ -10,7 +10,10 @@ _PlainXComArg: Any = plain_xcom_arg()
 
 
 class JobOutput(_PlainXComArg):  # type: ignore[misc]
-    """Airflow gives None for any key that a task with ``multiple_outputs`` has left out."""
+    """An XComArg that raises if a job's result is unknown.
+
+    Airflow gives None for any key that a task with ``multiple_outputs`` has left out.
+    """
 
     def __getitem__(self, item: str) -> Any:
         return JobOutput(self.operator, item) if item in ("result", "results") else super().__getitem__(item)

@@ -27,7 +27,7 @@ _IN_ENVIRONMENT = "_AIRFLOW_SKY_REQUIREMENTS"
 
 
 def compile_function(source: str, file: str, line: int) -> types.CodeType:
-    """The code that defines the function at its own line of its own file. Its annotations are never evaluated."""
+    """Compile the function at its own line of its own file. Its annotations are never evaluated."""
     lead = "\n" * (line - 2) + "if True:\n" if source[0].isspace() else "\n" * (line - 1)
     flags: int = __future__.annotations.compiler_flag
     code: types.CodeType = compile(lead + source, file, "exec", flags, dont_inherit=True)
@@ -35,7 +35,7 @@ def compile_function(source: str, file: str, line: int) -> types.CodeType:
 
 
 def main() -> None:
-    """``sys.argv[1]`` is the folder that holds this package and the call."""
+    """Run the call. ``sys.argv[1]`` is the folder that holds this package and the call."""
     call = json.loads(Path(sys.argv[1], "call.json").read_text())
     if call["requirements"] and not os.environ.pop(_IN_ENVIRONMENT, None):
         from .packages import environment
@@ -76,7 +76,7 @@ def _outcome(call: dict[str, Any]) -> tuple[str, Any]:
 
 
 def _shortened(text: str) -> str:
-    """Cut between lines, since part of a secret would not be recognised as one."""
+    """Cut a long traceback between lines, since part of a secret would not be recognised as one."""
     if len(text) <= _LONGEST_TRACEBACK:
         return text
     half = _LONGEST_TRACEBACK // 2

@@ -13,7 +13,7 @@ from pathlib import Path
 
 
 def environment(requirements: str) -> Path:
-    """The folder of a virtual environment that has them. A pool's worker keeps it from one job to the next."""
+    """Return the folder of a virtual environment that has the requirements. A pool's worker keeps it between jobs."""
     key = hashlib.sha256(ascii((requirements, sys.executable, sys.version)).encode()).hexdigest()[:16]
     folder = Path.home() / ".cache" / "airflow-sky" / "requirements" / key
     folder.parent.mkdir(parents=True, exist_ok=True)

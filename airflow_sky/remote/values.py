@@ -16,7 +16,7 @@ _RESERVED = ("__classname__", "__id__", "__version__", "__var")  # XCom takes a 
 
 
 def flaw(value: Any, name: str, depth: int = 0) -> str | None:
-    """What keeps ``value`` from passing, and where in it that is."""
+    """Return what keeps ``value`` from passing, and where in it that is."""
     if depth > _DEEPEST:
         return f"{name[:60]}... is nested more than {_DEEPEST} deep"
     if isinstance(value, dict):
@@ -46,5 +46,5 @@ def _flaw_in_dict(value: dict[Any, Any], name: str, depth: int) -> str | None:
 
 
 def checksum(value: Any) -> int:
-    """Another process of the job can write into the middle of a long line, and leave it valid JSON."""
+    """Return a CRC of the value. Another process can write into the middle of a long line, and leave it valid JSON."""
     return zlib.crc32(json.dumps(value).encode())

@@ -13,11 +13,13 @@ from airflow_sky.errors import SkyConfigError, _MissingConnectionError
 
 
 def is_bad_input(error: BaseException) -> bool:
+    """Return whether an error comes from input that a retry cannot fix. A missing connection does not count."""
     return isinstance(error, SkyConfigError) and not isinstance(error, _MissingConnectionError)
 
 
 @contextmanager
 def no_retry_on_bad_input() -> Iterator[None]:
+    """Turn an error from bad input into `AirflowFailException`, so that Airflow does not retry the task."""
     try:
         yield
     except SkyConfigError as error:
@@ -27,10 +29,12 @@ def no_retry_on_bad_input() -> Iterator[None]:
 
 
 def airflows_resources() -> SkyConfigError:
+    """Return the error for a task that was given ``resources`` instead of ``sky_resources``."""
     return SkyConfigError("`resources` is Airflow's own argument, and never reaches SkyPilot. Pass sky_resources.")
 
 
 def seconds(name: str, value: Any) -> float:
+    """Read a timedelta or a number as seconds above 0."""
     number = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(number, bool) or not isinstance(number, int | float) or not 0 < number < float("inf"):
         raise SkyConfigError(f"{name} must be a timedelta or a number of seconds above 0, not {value!r}.")
@@ -38,7 +42,7 @@ def seconds(name: str, value: Any) -> float:
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
-    """A rendered template is text."""
+    """Read a whole number, also from the text that a rendered template gives."""
     if isinstance(value, bool) or not str(value).strip().isdecimal() or int(value) < least:
         raise SkyConfigError(f"{name} must be a whole number{f' from {least} up' if least else ''}, not {value!r}.")
     return int(value)
@@ -50,24 +54,27 @@ def text(value: Any) -> str | None:
 
 
 def flag(name: str, value: Any) -> bool:
+    """Read True or False, and refuse anything else."""
     if not isinstance(value, bool):  # the text "False" would count as true
         raise SkyConfigError(f"{name} must be True or False, not {value!r}.")
     return value
 
 
 def name(argument: str, value: Any) -> str:
-    """A pool's or a cluster's."""
+    """Read the name of a pool or a cluster."""
     if not isinstance(value, str) or not re.fullmatch(r"[a-zA-Z]([-_.a-zA-Z0-9]*[a-zA-Z0-9])?", value):
         raise SkyConfigError(f"{argument} must start with a letter, and hold letters, digits and -_. only: {value!r}.")
     return value
 
 
 def exit_codes(name: str, value: Any) -> frozenset[int]:
+    """Read one exit code, several, or None as a set."""
     many = isinstance(value, Collection) and not isinstance(value, str)
     return frozenset(whole_number(name, code) for code in (value if many else () if value is None else [value]))
 
 
 def statuses(name: str, value: Any) -> list[str]:
+    """Read one status or several as a sorted list in upper case."""
     given = [value] if isinstance(value, str) else value
     if not isinstance(given, Collection) or not given or not all(isinstance(status, str) for status in given):
         raise SkyConfigError(f"{name} must be a status or a list of them, such as ['RUNNING'], not {value!r}.")
@@ -75,12 +82,14 @@ def statuses(name: str, value: Any) -> list[str]:
 
 
 def mapping(name: str, value: Any) -> Mapping[str, Any]:
+    """Read a dict. None gives an empty one."""
     if value is not None and not isinstance(value, Mapping):
         raise SkyConfigError(f"{name} must be a dict, not {type(value).__name__}.")
     return value or {}
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    """Read a value that must be one of ``choices``."""
     if not isinstance(value, str) or value not in choices:
         raise SkyConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
     return value

@@ -1,6 +1,6 @@
-"""Whether a task that is being stopped takes its job with it.
+"""Decides whether a task that is being stopped also cancels its job.
 
-A person's decision cancels the job, and so does a task that has ended for good. A death of infrastructure leaves it
+A person's decision cancels the job, and so does a task that will not be retried. An infrastructure failure leaves it
 for the next try, and so does doubt. These are blocking calls to Airflow.
 """
 

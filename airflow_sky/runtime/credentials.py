@@ -29,12 +29,15 @@ _GCP_PRELUDE = (
 
 @dataclass
 class Credentials:
+    """The variables, secrets and shell lines that give a job its cloud credentials."""
+
     envs: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     prelude: str = ""
 
 
 def credentials_for(conn_ids: Mapping[str, Any]) -> Credentials:
+    """Read the credentials of these connections, which are given by cloud."""
     found = Credentials()
     for cloud, conn_id in conn_ids.items():
         if cloud not in ("aws", "gcp"):
@@ -44,7 +47,7 @@ def credentials_for(conn_ids: Mapping[str, Any]) -> Credentials:
 
 
 def credential_masks(conn_ids: Mapping[str, Any]) -> list[str]:
-    """What to hide in the job's log. Finding this out asks no cloud for anything."""
+    """Return what to hide in the job's log. Finding this out asks no cloud for anything."""
     masks: list[str] = []
     for cloud, conn_id in conn_ids.items():
         connection = _connection(conn_id)
@@ -64,7 +67,10 @@ _GCP_SECRETS = ("private_key", "private_key_id", "client_secret", "refresh_token
 
 
 def _connection(conn_id: Any) -> Any:
-    """Given no connection, the providers' hooks would fall back on the worker's own identity."""
+    """Look up a connection, and raise if there is none.
+
+    Given no connection, the providers' hooks would fall back on the worker's own identity.
+    """
     check_lookup(str(conn_id))
     try:
         return BaseHook.get_connection(str(conn_id))

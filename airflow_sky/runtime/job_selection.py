@@ -15,6 +15,7 @@ _LARGEST_ID = 2**31 - 1
 
 
 def selection_of(job_id: Any, job_name: Any, submitted_after: Any = None, sky_pool: Any = None) -> JobSelection:
+    """Build a `JobSelection` from a task's rendered arguments."""
     if job_id is not None:
         if job_name is not None or submitted_after is not None:
             raise SkyConfigError("job_id goes with neither job_name nor submitted_after.")
@@ -27,7 +28,7 @@ def selection_of(job_id: Any, job_name: Any, submitted_after: Any = None, sky_po
 
 
 def _jobs(value: Any) -> Iterable[tuple[int, str | None]]:
-    """Each id, with the job's name where that is known."""
+    """Yield each id, with the job's name where that is known."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):  # a list or a dict, rendered as text
         try:
             value = ast.literal_eval(value.strip())

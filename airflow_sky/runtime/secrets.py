@@ -20,20 +20,22 @@ _REFERENCE = re.compile(rf"\{{\{{\s*{_LOOKUP.pattern}\s*\}}\}}")
 
 
 def _are_for_kubernetes(secrets: Any) -> bool:
-    """Whether ``secrets`` is the list that a DAG's ``default_args`` hold for its KubernetesPodOperators."""
+    """Return whether ``secrets`` is the list that a DAG's ``default_args`` hold for its KubernetesPodOperators."""
     return isinstance(secrets, list | tuple) and all(hasattr(it, "deploy_type") for it in secrets)
 
 
 def is_reference(value: Any) -> bool:
+    """Return whether the value is a template that only names a Variable or a part of a connection."""
     return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
 
 
 def looks_something_up(template: str) -> bool:
+    """Return whether a template reads a Variable or a connection anywhere in it."""
     return _LOOKUP.search(template) is not None
 
 
 def is_template(text: str, dag: Any) -> bool:
-    """Whether the text has one of the DAG's own Jinja delimiters."""
+    """Return whether the text has one of the DAG's own Jinja delimiters."""
     options = getattr(dag, "jinja_environment_kwargs", None) or {}
     marks = options.get("variable_start_string", "{{"), options.get("block_start_string", "{%")
     return any(mark and mark in text for mark in (*marks, options.get("line_statement_prefix")))
@@ -80,6 +82,7 @@ def checked_secrets(secrets: Any) -> Mapping[str, str] | None:
 
 
 def render_secrets(secrets: Mapping[str, Any], render: Callable[[str], str]) -> dict[str, str]:
+    """Render the secrets that are templates, and return all as text. An error never quotes a secret."""
     rendered = {}
     for name, value in secrets.items():
         if value is None:
@@ -94,7 +97,10 @@ def render_secrets(secrets: Mapping[str, Any], render: Callable[[str], str]) -> 
 
 
 def masker_for(references: Sequence[str], credentials: Mapping[str, str]) -> Masker:
-    """For a job's secrets, outside its task. This asks Airflow, so on an event loop it belongs in a thread."""
+    """Build the masker for a job's secrets, outside its task.
+
+    This asks Airflow, so on an event loop it belongs in a thread.
+    """
     from airflow_sky.client.masking import Masker
     from airflow_sky.compat.triggerer import check_lookup
     from airflow_sky.runtime.credentials import credential_masks

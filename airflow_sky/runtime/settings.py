@@ -28,7 +28,7 @@ def launches_in_flight() -> int:
 
 
 def log_limit() -> int:
-    """In characters."""
+    """Return ``max_log_mb`` in characters."""
     return _count("max_log_mb", 1) * 1_000_000
 
 

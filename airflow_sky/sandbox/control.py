@@ -77,6 +77,7 @@ class Sandbox:
         return self.status()
 
     def status(self) -> SandboxStatus:
+        """Return where the sandbox listens, and what is set. Raises `SkySandboxError` if it is not up."""
         layout = self._layout
         state = folder.load(layout)
         controller = nodes.skylet_address(layout, layout.home)

@@ -95,7 +95,7 @@ def _install(progress: Callable[[str], None], version: str) -> None:
 
 
 def index_settings(environ: Mapping[str, str]) -> dict[str, str]:
-    """The package index and the certificates that pip would use, as uv's variables. uv's own settings win."""
+    """Return the package index and the certificates that pip would use, as uv's variables. uv's own settings win."""
     config = configparser.RawConfigParser(strict=False)
     user = Path(environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     files = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", user / "pip/pip.conf", Path(sys.prefix) / "pip.conf"]

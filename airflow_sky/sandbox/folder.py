@@ -29,7 +29,10 @@ class State:
 
 
 def shell_safe(path: Path, advice: str) -> Path:
-    """SkyPilot puts paths into shell commands without quoting them."""
+    """Return the path, or raise if it is not safe in a shell.
+
+    SkyPilot puts paths into commands without quoting them.
+    """
     if found := re.search(r"[^\w./+@-]", str(path)):
         raise SkySandboxError(f"SkyPilot cannot work in {path}, because the path contains {found[0]!r}. {advice}")
     return path
@@ -37,6 +40,7 @@ def shell_safe(path: Path, advice: str) -> Path:
 
 @contextlib.contextmanager
 def locked(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
+    """Hold a file lock. ``on_wait`` is called first if another process has it."""
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -60,6 +64,7 @@ def claim(layout: Layout) -> None:
 
 
 def load(layout: Layout) -> State:
+    """Read the sandbox's state file. With no file, the sandbox is not active."""
     try:
         stored = json.loads(layout.state.read_text())
         version = stored.pop("format")

@@ -29,7 +29,7 @@ def url(state: State) -> str:
 
 
 def free_port(wanted: int) -> int:
-    """``wanted`` if it is free, else any free port. Unlike ``ports.reserved``, it does not hold the port."""
+    """Return ``wanted`` if it is free, else any free port. Unlike ``ports.reserved``, it does not hold the port."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -60,7 +60,7 @@ def prepare(layout: Layout, state: State, python: Path) -> None:
 
 
 def tool_path() -> str:
-    """The caller's PATH without the virtual environment that holds Airflow."""
+    """Return the caller's PATH without the virtual environment that holds Airflow."""
     ours = {os.environ.get("VIRTUAL_ENV"), sys.prefix if sys.prefix != sys.base_prefix else None}
     hidden = {os.path.realpath(f"{prefix}/bin") for prefix in ours if prefix}
     entries = [*os.environ.get("PATH", "").split(os.pathsep), *os.defpath.split(os.pathsep)]
@@ -83,11 +83,12 @@ def spawn(layout: Layout, state: State, module: str, log: Path, queue_port: int 
 
 
 def server_processes(layout: Layout, state: State) -> list[psutil.Process]:
-    """The API server and its request workers. Controllers and nodes run in sessions of their own."""
+    """List the API server and its request workers. Controllers and nodes run in sessions of their own."""
     return [process for process in processes.find(layout) if processes.session(process) == state.server_pid]
 
 
 def is_healthy(layout: Layout, state: State) -> bool:
+    """Return whether the sandbox's own API server listens, and passes its health check."""
     # Whoever answers on the port must be our server, and not a program that took the port first.
     if not _listens(layout, state):
         return False
@@ -99,7 +100,7 @@ def is_healthy(layout: Layout, state: State) -> bool:
 
 def lost_its_port(layout: Layout, state: State) -> bool:
     """Tell whether another program listens where the API server is meant to."""
-    # The second look rules out that the listener was our server, which has just died.
+    # The second check rules out that the listener was our server, which has just died.
     return ports.has_listener(state.port) and not _listens(layout, state) and ports.has_listener(state.port)
 
 
@@ -114,6 +115,7 @@ def _listens(layout: Layout, state: State) -> bool:
 
 
 def wait_for(what: str, ready: Callable[[], object], layout: Layout, pid: int, log: Path) -> None:
+    """Wait until a process is ``ready``. If it exits or takes too long, raise with the end of its log."""
     deadline = time.monotonic() + _START_SECONDS
     while not ready():
         if not processes.is_running(pid) or time.monotonic() > deadline:
@@ -123,6 +125,7 @@ def wait_for(what: str, ready: Callable[[], object], layout: Layout, pid: int, l
 
 
 def create_token(layout: Layout, state: State) -> None:
+    """Create a service account token, and store it in the sandbox's folder."""
     try:
         reply = httpx.post(
             f"{url(state)}/users/service-account-tokens",

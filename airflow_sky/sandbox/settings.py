@@ -14,6 +14,7 @@ _LONGEST_DELAY = 7 * 24 * 3600
 
 
 def checked_delay(seconds: object) -> float:
+    """Return the provision delay, or raise if it is not a number of seconds in the allowed range."""
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds <= _LONGEST_DELAY:
         raise SkySandboxError(
             f"The provision delay must be a number of seconds from 0 to {_LONGEST_DELAY}, and not {seconds!r}."

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 from airflow_sky.spec.model import Document, Spec, secrets_of
 from airflow_sky.spec.mounts import expand
 
-_BUCKET = re.compile(r"([a-z][a-z0-9]*)://(?:[^/@]*@)?([^/?#]+)/*([^?#]*)")  # less any login or signature
+_BUCKET = re.compile(r"([a-z][a-z0-9]*)://(?:[^/@]*@)?([^/?#]+)/*([^?#]*)")  # without any login or signature
 _SCHEMES = {"gcs": "gs"}
 
 
 class Bucket(NamedTuple):
+    """A bucket's path as an OpenLineage dataset, and whether the job can read and write it."""
+
     namespace: str
     name: str
     read: bool
@@ -21,7 +23,7 @@ class Bucket(NamedTuple):
 
 
 def buckets(spec: Spec) -> list[Bucket]:
-    """An address that holds a secret is left out."""
+    """List the buckets that a spec mounts. An address that holds a secret is left out."""
     found: dict[tuple[str, str], Bucket] = {}
     for task in spec.tasks:
         secrets = {name: value for name, value in secrets_of(task).items() if value}
@@ -35,7 +37,10 @@ def buckets(spec: Spec) -> list[Bucket]:
 
 
 def _mounts(task: Document) -> Iterator[tuple[str, bool, bool]]:
-    """SkyPilot does not say what a job does with a mount, so one that can be written counts as read and written."""
+    """Yield each mount's address, and whether it is read and written.
+
+    SkyPilot does not say what a job does with a mount, so one that can be written counts as read and written.
+    """
     for mount in task.get("file_mounts", {}).values():
         if isinstance(mount, str):
             yield mount, True, False

@@ -23,6 +23,8 @@ _SKYIGNORE = ".skyignore"
 
 @dataclass(frozen=True)
 class Source:
+    """A local file or folder to upload."""
+
     path: Path
     name: str  # its place in the zip
     where: str  # the file and line that ask for it
@@ -37,6 +39,8 @@ class _Entry(NamedTuple):
 
 
 class Bundle:
+    """The files of a job's upload. Creating it lists them, and checks the limits on their size and number."""
+
     def __init__(self, sources: Sequence[Source], warn: Callable[[str], None]) -> None:
         self._entries: list[_Entry] = []
         self.size = self.files = 0
@@ -46,10 +50,14 @@ class Bundle:
                     self._add(entry, source)
 
     def digest(self) -> str:
+        """Return a hash of the files' names and content."""
         return self._read(None)
 
     def write(self, file: IO[bytes], digest: str) -> None:
-        """The server keeps an upload under its digest unchecked, so other content must never be sent with it."""
+        """Write the zip, and raise if its content does not match ``digest``.
+
+        The server keeps an upload under its digest unchecked, so other content must never be sent with it.
+        """
         with zipfile.ZipFile(file, "w") as archive:
             if self._read(archive) != digest:
                 raise SkyError("The job's local files changed while they were being packed. Nothing was launched.")
@@ -148,7 +156,10 @@ def _blocks(entry: _Entry) -> Iterator[bytes]:
 
 @contextmanager
 def _member(archive: zipfile.ZipFile | None, entry: _Entry) -> Iterator[Callable[[bytes], object]]:
-    """Uncompressed and undated: workers that upload at once have their chunks mixed, so their zips must be alike."""
+    """Open an entry of the zip, and give the function that writes to it.
+
+    It is uncompressed and undated: workers that upload at once have their chunks mixed, so their zips must be the same.
+    """
     if archive is None:
         yield len
         return

@@ -21,12 +21,17 @@ _ALWAYS_DEFINED = ("__name__", "__annotations__")
 
 
 class Script(NamedTuple):
+    """The shell script that calls a function in its job."""
+
     text: str
-    call: str  # what it runs, less where the function is written and less our own code
+    call: str  # what it runs, without the function's file and line, and without our own code
 
 
 def script(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], requirements: str) -> Script:
-    """A script that needs only Python. It uses neither `trap` nor `exit`, which would undo what is put around it."""
+    """Build a script that calls the function, and needs only Python.
+
+    It uses neither `trap` nor `exit`, which would undo what is put around it.
+    """
     source, line = _source(function)
     _check_names(function, source, line)
     call = {"name": function.__code__.co_name, "source": source, "file": function.__code__.co_filename, "line": line}
@@ -47,7 +52,7 @@ def script(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], requir
 
 
 def _source(function: Any) -> tuple[str, int]:
-    """The function's lines from its `def` on, and the number of the first."""
+    """Return the function's lines from its `def` on, and the number of the first."""
     name = getattr(function, "__name__", type(function).__name__)
     if not inspect.isfunction(function) or function.__code__.co_name == "<lambda>":
         raise SkyConfigError(f"@task.sky needs a function that is written with `def`, and {name} is not one.")
@@ -86,7 +91,7 @@ def _check_names(function: Any, source: str, line: int) -> None:
 
 
 def _global_names(code: CodeType) -> Iterator[tuple[str, int, bool]]:
-    """Each use of a module-level name, with its line and whether it is an assignment."""
+    """Yield each use of a module-level name, with its line and whether it is an assignment."""
     starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
     steps = list(dis.get_instructions(code))
     members = {step.argval for step in steps if step.opname == "STORE_NAME"}  # of a class, or the function itself

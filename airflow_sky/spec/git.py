@@ -13,6 +13,8 @@ REF_VARIABLES = ("GIT_BRANCH", "GIT_TAG", "GIT_COMMIT_HASH")
 
 @dataclass(frozen=True)
 class GitWorkdir:
+    """A git repository to clone as the workdir, and the credentials for it."""
+
     url: str
     ref: str | None
     token: str | None = field(repr=False)
@@ -20,7 +22,10 @@ class GitWorkdir:
 
     @classmethod
     def of(cls, url: str, ref: str | None, secrets: Mapping[str, str]) -> GitWorkdir | None:
-        """None if the URL is none that git knows. Without a key, an SSH address is cloned over HTTPS."""
+        """Build a workdir, or return None if git would not know the URL.
+
+        Without a key, an SSH address is cloned over HTTPS.
+        """
         bare, key = url.strip().rstrip("/").removesuffix(".git"), secrets.get("GIT_SSH_KEY")
         if full := _URL.fullmatch(bare):
             scheme, user, host, port, path = full.groups(default="")
@@ -33,7 +38,10 @@ class GitWorkdir:
         return cls(f"https://{host}{'' if scheme == 'ssh' else port}/{path}.git", ref, secrets.get("GIT_TOKEN"), None)
 
     def envs(self, refs: frozenset[str] | None) -> dict[str, str]:
-        """``refs`` are the repository's, if known. A tag that is taken for a branch still clones into a new folder."""
+        """Return the variables that tell SkyPilot what to clone.
+
+        ``refs`` are the repository's, if known. A tag that is taken for a branch still clones into a new folder.
+        """
         if not self.ref:
             return {"GIT_URL": self.url}
         if f"refs/heads/{self.ref}" in (refs or ()):

@@ -33,6 +33,7 @@ class Overrides:
 
 
 def read_file(path: Path) -> bytes:
+    """Read a file, up to one byte more than a task file may have."""
     try:
         with path.open("rb") as file:
             return file.read(parse.LARGEST_FILE + 1)
@@ -49,7 +50,10 @@ def load_spec(
     render: Callable[[str], str] | None = None,
     pool: bool = False,
 ) -> Spec:
-    """``source`` is a file's bytes, YAML text, a task or a list of them. With no ``base_dir``, no file is uploaded."""
+    """Parse and check a spec, and apply the overrides.
+
+    ``source`` is a file's bytes, YAML text, a task or a list of them. With no ``base_dir``, no file is uploaded.
+    """
     if isinstance(source, bytes):
         source = parse.decode(source, origin)
         source = render(source) if render else source

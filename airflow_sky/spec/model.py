@@ -24,7 +24,9 @@ _OF_FUNCTION = "fn-"
 
 @dataclass(frozen=True)
 class Spec:
-    header: Document  # what a pipeline or a group says of itself, less its name
+    """A job's definition: its tasks, and the local files and git repositories that they need."""
+
+    header: Document  # what a pipeline or a group says of itself, without its name
     tasks: list[Document] = field(repr=False)
     sources: list[Source] = field(default_factory=list)
     repositories: dict[int, GitWorkdir] = field(default_factory=dict)  # by task
@@ -35,11 +37,12 @@ class Spec:
 
     @property
     def secrets(self) -> list[str]:
+        """The values of all the tasks' secrets."""
         return [value for task in self.tasks for value in secrets_of(task).values() if value is not None]
 
     @property
     def digest(self) -> str:
-        """Tells whether two tries would run the same thing. A secret that was rotated between them does not count."""
+        """A hash that is the same if two tries would run the same thing. A rotated secret does not change it."""
         tasks = []
         for task in self.tasks:
             envs = {name: value for name, value in task.get("envs", {}).items() if name not in self.run_envs}
@@ -80,12 +83,18 @@ class Spec:
         return replace(self, header=masked(self.header), tasks=[hide(task) for task in self.tasks])
 
     def to_yaml(self, name: str, metadata: Mapping[str, str]) -> str:
-        """The text of a launch. Only a header names a job, and any key that it does not expect makes it a task."""
+        """Return the YAML of a managed job's launch.
+
+        Only a header names a job, and any key that SkyPilot does not expect there makes the header a task.
+        """
         marked = [task | {"_metadata": {**task.get("_metadata", {}), **metadata}} for task in self.tasks]
         return _dump([{"name": name, **self.header}, *(marked if metadata else self.tasks)])
 
     def to_cluster_yaml(self, name: str, metadata: Mapping[str, str], more_idle_minutes: int = 0) -> str:
-        """A task with nothing to run would make no job to watch."""
+        """Return the YAML of a launch on a cluster.
+
+        A task with no ``run`` gets one, or it would make no job to watch.
+        """
         [task] = copy.deepcopy(self.tasks)
         if more_idle_minutes:
             task["resources"]["autostop"]["idle_minutes"] += more_idle_minutes
@@ -93,7 +102,7 @@ class Spec:
         return _dump([task | marks])
 
     def as_pool(self, workers: int | None) -> Document:
-        """The server ignores a number of workers that is sent beside a pool's YAML, so it goes in."""
+        """Return the task as a pool, with ``workers`` in it. The server ignores a number sent beside the YAML."""
         if len(self.tasks) > 1:
             raise SkyConfigError("A pool is described by one YAML document, not by a pipeline.")
         task = self.tasks[0] if workers is None else self.tasks[0] | {"pool": {"workers": workers}}
@@ -103,15 +112,20 @@ class Spec:
 
     @staticmethod
     def to_pool_yaml(pool: Document, digest: str) -> str:
+        """Return a pool's YAML, with its digest in the metadata."""
         return _dump([pool | {"_metadata": {**pool.get("_metadata", {}), "airflow_sky_pool": f"1-{digest}"}}])
 
 
 def same_digest(stored: str, ours: str) -> bool:
-    """Release 0.1.0 hashed a function's file and line too, so its digests cannot show that one has changed."""
+    """Return whether a stored digest counts as equal to ours.
+
+    Release 0.1.0 hashed a function's file and line too, so its digests cannot show that one has changed.
+    """
     return stored == ours or (ours.startswith(_OF_FUNCTION) and not stored.startswith(_OF_FUNCTION))
 
 
 def secrets_of(task: Document) -> Mapping[str, str | None]:
+    """Return a task's secrets by name. A list of references gives none."""
     secrets = task.get("secrets")
     return secrets if isinstance(secrets, dict) else {}
 

@@ -16,6 +16,7 @@ _REMOTE = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://[^/?#]")
 
 
 def expand(value: Any, variables: Mapping[str, str]) -> Any:
+    """Replace ``$NAME`` and ``${NAME}`` throughout a value. Unknown names stay as they are."""
     if isinstance(value, dict):
         return {expand(key, variables): expand(inner, variables) for key, inner in value.items()}
     if isinstance(value, list):
@@ -24,14 +25,17 @@ def expand(value: Any, variables: Mapping[str, str]) -> Any:
 
 
 class Mounts:
-    """Collects the local sources of a job's tasks. A source that the server is not told of, it reads from its disk."""
+    """Collects the local sources of a job's tasks. The server reads any source that is not mapped from its own disk."""
 
     def __init__(self, base_dir: Path | None) -> None:
         self._base_dir = base_dir
         self.sources: dict[tuple[Path, bool], Source] = {}
 
     def resolve(self, task: Parsed, envs: Mapping[str, str], secrets: Mapping[str, str]) -> None:
-        """Secrets are left for the server to expand, so that they stay out of the copy of the task that it shows."""
+        """Expand the variables in a task's mounts, and collect its local sources.
+
+        Secrets are left for the server to expand, so that they stay out of the copy of the task that it shows.
+        """
         values, mapping = task.values, {}
         values.pop("file_mounts_mapping", None)
         for key in ("workdir", "file_mounts", "volumes"):
@@ -61,7 +65,7 @@ class Mounts:
 
 
 def _sources(task: Parsed) -> Iterator[tuple[Any, Any, tuple[str, ...]]]:
-    """Each source as a container and its key there, with the keys that lead to its line."""
+    """Yield each source as a container and its key there, with the keys that lead to its line."""
     if "workdir" in task.values and not isinstance(task.values["workdir"], dict):
         yield task.values, "workdir", ("workdir",)
     mounts = task.values.get("file_mounts", {})

@@ -29,14 +29,17 @@ class Parsed:
     lines: dict[tuple[str, ...], int] = field(default_factory=dict)
 
     def where(self, *path: str) -> str:
+        """Return the file and the line of a key, or of the nearest key above it whose line is known."""
         line = next((self.lines[path[:n]] for n in range(len(path), -1, -1) if path[:n] in self.lines), None)
         return self.origin if line is None else f"{self.origin}, line {line}"
 
     def error(self, problem: str, *path: str) -> SkyConfigError:
+        """Return an error that names the line of a key."""
         return SkyConfigError(f"{self.where(*path)}: {problem}")
 
 
 def decode(data: bytes, origin: str) -> str:
+    """Decode a task file's bytes, and refuse a file that is too large or is not Unicode."""
     if len(data) > LARGEST_FILE:
         raise SkyConfigError(f"{origin} is over {LARGEST_FILE:,} bytes, the limit for a task file.")
     try:
@@ -47,6 +50,7 @@ def decode(data: bytes, origin: str) -> str:
 
 
 def parse_text(text: str, origin: str) -> list[Parsed]:
+    """Parse YAML text into its documents."""
     if len(text) > LARGEST_FILE:
         raise SkyConfigError(f"{origin} is over {LARGEST_FILE:,} characters, the limit for a task file.")
     try:
@@ -62,12 +66,13 @@ def parse_text(text: str, origin: str) -> list[Parsed]:
 
 
 def parse_values(source: Any, origin: str) -> list[Parsed]:
+    """Turn a task written in Python, or a list of them, into documents."""
     many = isinstance(source, list | tuple)
     return _documents(((document, {}) for document in (source if many else [source])), origin)
 
 
 def plain(value: Any, origin: str) -> Any:
-    """A copy that YAML can carry, and in which nothing is shared."""
+    """Return a copy that YAML can carry, and in which nothing is shared."""
     budget = MOST_VALUES
 
     def copy(item: Any, path: tuple[str, ...]) -> Any:
@@ -107,7 +112,7 @@ def _documents(pairs: Any, origin: str) -> list[Parsed]:
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """The one that SkyPilot uses, so that each value means the same to both."""
+    """The YAML loader that SkyPilot uses, so that each value means the same to both."""
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         try:

@@ -14,6 +14,7 @@ _GROUPS = (("accelerators", "gpus"), ("priority", "priority_class"), _CHOICES)
 
 
 def override(resources: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    """Apply the overrides to ``resources`` in place, and remove the keys that they replace from every candidate."""
     values = dict(_typed(key, value) for key, value in overrides.items())
     if "infra" in values and values.keys() & set(_PLACE):
         raise SkyConfigError("sky_resources takes either infra, or cloud, region and zone.")
@@ -50,7 +51,7 @@ def _spell_out(level: dict[str, Any], inherited: Mapping[str, Any]) -> None:
 
 
 def _typed(key: str, value: Any) -> tuple[str, Any]:
-    """A rendered template is text, as a flag is."""
+    """Convert an override that is text to its type. A rendered template is text, as a flag is."""
     if not isinstance(value, str):
         return key, value
     word = value.strip().lower()

@@ -77,7 +77,7 @@ class JobTrigger(AttemptTrigger):
         return TriggerResult(again=True, cursor=cursor)
 
     async def _event(self, outcome: Outcome, cursor: LogCursor) -> TriggerResult:
-        """Airflow writes an event into the task's log, so results go by XCom."""
+        """Build the trigger's result. Airflow writes an event into the task's log, so job results go by XCom."""
         bare = replace(outcome, results=replace(outcome.results, texts=[]))
         if outcome.log_is_left:
             return TriggerResult(bare, unread=True, cursor=cursor)
@@ -99,7 +99,7 @@ class JobTrigger(AttemptTrigger):
             return {}
 
     async def _keep_the_log_safe(self, cursor: LogCursor, watching: anyio.CancelScope) -> None:
-        """See that a trigger which takes over from this one loses no line."""
+        """Make sure that a trigger which takes over from this one loses no line."""
         if not (self._task and self._options.logs == "live"):
             return
         if log_outlives_the_triggerer():

@@ -17,6 +17,8 @@ HEADER = "X-Airflow-Sky"
 
 
 class Viewer:
+    """A logged-in user, and what Airflow lets them see and do."""
+
     def __init__(self, user: Any) -> None:
         self._user = user
         self._answers: dict[tuple[str, str, DagAccessEntity | None], bool] = {}
@@ -42,7 +44,10 @@ class Viewer:
         return get_auth_manager().get_authorized_dag_ids(user=self._user)
 
     def _may(self, dag_id: str, method: Any, entity: DagAccessEntity | None) -> bool:
-        """Airflow's own check is asked, since what it needs besides a DAG's id differs between versions."""
+        """Return whether the user has a permission on a DAG.
+
+        Airflow's own check is asked, since what it needs besides a DAG's id differs between versions.
+        """
         question = dag_id, method, entity
         if question not in self._answers:
             request = Request({"type": "http", "path_params": {"dag_id": dag_id}, "query_string": b""})
@@ -55,7 +60,10 @@ class Viewer:
 
 
 async def logged_in(user: GetUserDep) -> Viewer:
-    """As a dependency of a route, it turns away anyone else. Airflow 3.1's FastAPI needs it to be a function."""
+    """Return the viewer.
+
+    As a dependency of a route, it refuses anyone who is not logged in. Airflow 3.1's FastAPI needs it to be a function.
+    """
     return Viewer(user)
 
 

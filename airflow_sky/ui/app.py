@@ -37,6 +37,8 @@ _CANCEL_TIME = 60.0
 
 
 class Cancel(BaseModel):
+    """The body of a request to cancel a job."""
+
     dag_id: str
     server: str
     job_id: int = Field(ge=1, lt=2**31)
@@ -63,6 +65,7 @@ def task_tab(
 
 @app.get("/static/{name}")
 def asset(name: str) -> Response:
+    """Serve a static file."""
     if name not in ASSETS:
         raise HTTPException(404)
     headers = _HEADERS | {"Cache-Control": "private, max-age=86400"}
@@ -71,6 +74,7 @@ def asset(name: str) -> Response:
 
 @app.post("/cancel", dependencies=[Depends(from_our_page)])
 async def cancel(viewer: Person, asked: Cancel) -> dict[str, str]:
+    """Cancel a job of a DAG that the viewer may edit, and note that in Airflow's audit log."""
     target, deployment = await run_in_threadpool(_server_to_cancel_on, viewer, asked), settings.deployment()
 
     def is_meant(job: JobState) -> bool:

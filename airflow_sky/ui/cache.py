@@ -27,6 +27,8 @@ _FORGET_AFTER = 3600.0
 
 @dataclass(frozen=True)
 class Reading(Generic[T]):
+    """What the cache knows for one key."""
+
     value: T | None = None  # from the last read that succeeded
     at: float = 0.0  # when that read began
     error: str | None = None  # why the last read failed
@@ -41,6 +43,8 @@ class _Entry:
 
 
 class Cache:
+    """Keeps the last value of each read, and refreshes it on an event loop in a thread of its own."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._lock = clock, threading.Lock()
         self._entries: dict[Hashable, _Entry] = {}
@@ -48,7 +52,7 @@ class Cache:
         threading.Thread(target=self._loop.run_forever, name="airflow-sky-ui", daemon=True).start()
 
     def get(self, key: Hashable, read: Callable[[], Awaitable[T]], max_age: float) -> Reading[T]:
-        """What is known now. If that is too old, one read starts, however many ask."""
+        """Return what is known now. If that is too old, one read starts, however many ask."""
         with self._lock:
             entry = self._entries.setdefault(key, _Entry())
             now = entry.used = self._clock()
@@ -59,11 +63,13 @@ class Cache:
             return entry.reading
 
     def expire(self, key: Hashable) -> None:
+        """Make the next `get` of the key start a read."""
         with self._lock:
             if entry := self._entries.get(key):
                 entry.due = 0.0
 
     def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        """Run a coroutine on the cache's loop."""
         return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
 
     async def _read(self, entry: _Entry, read: Callable[[], Awaitable[Any]], max_age: float) -> None:

@@ -44,6 +44,8 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
+    """A task instance as Airflow's database has it."""
+
     key: TaskKey
     operator: str
     state: str | None
@@ -53,7 +55,7 @@ class Task:
 
 
 def place(conn_id: Any, who: Mapping[str, Any], cluster: Any = None, managed: Any = False) -> BackendRef:
-    """One value for all the tasks that see the same job table, so that they share its status call.
+    """Return the backend address for a task. All tasks that see one job table get the same, and share its status call.
 
     The task's user matters only in a workspace, which may be private to them.
     """
@@ -82,11 +84,15 @@ def _read_connection(conn_id: str, period: float) -> _Connection:
 
 
 def label(target: BackendRef) -> str:
-    """How a page names a target. It is looked up among the DAG's own, and never decoded."""
+    """Return the name by which a page refers to a backend address.
+
+    It is looked up among the DAG's own, and never decoded.
+    """
     return hashlib.sha256(json.dumps(astuple(target)).encode()).hexdigest()[:16]
 
 
 def sources(dag_id: str | None = None) -> list[Source]:
+    """List the API servers and pools that one DAG uses, or that all do."""
     fields, as_text = type_coerce(Rendered.rendered_fields, JSON), cast(Rendered.rendered_fields, Text)
     query = select(Rendered.dag_id, *(fields[name].as_string() for name in _WHERE)).distinct()
     # PostgreSQL fails the whole query on a document that holds a NUL.
@@ -99,6 +105,7 @@ def sources(dag_id: str | None = None) -> list[Source]:
 
 
 def task(key: TaskKey) -> Task | None:
+    """Read a task instance's latest try, or return None if there is none."""
     columns = TaskInstance.custom_operator_name, TaskInstance.operator, TaskInstance.state, TaskInstance.try_number
     with create_session() as session:
         tries = select(*columns).filter_by(**key._asdict()).order_by(TaskInstance.try_number.desc())
@@ -109,7 +116,7 @@ def task(key: TaskKey) -> Task | None:
 
 
 def task_states(runs: Collection[tuple[str, str]]) -> dict[TaskKey, tuple[str, datetime | None]]:
-    """The state and the end of each task instance in these runs, which are pairs of a DAG's and a run's id."""
+    """Read the state and the end time of each task instance in these runs, given as (DAG id, run id)."""
     ti, found, wanted = TaskInstance, {}, sorted(runs)
     with create_session() as session:
         for start in range(0, len(wanted), _RUNS_AT_ONCE):
@@ -122,6 +129,7 @@ def task_states(runs: Collection[tuple[str, str]]) -> dict[TaskKey, tuple[str, d
 
 
 def audit_cancel(user: str, key: TaskKey, job_id: int, name: str) -> None:
+    """Add a cancel to Airflow's audit log."""
     extra = json.dumps({"job_id": job_id, "name": name})
     with create_session() as session:
         session.add(Log("skypilot_cancel", owner=user, extra=extra, **key._asdict()))

@@ -26,6 +26,8 @@ _SOURCES_AGE = 15.0
 
 
 class Line(NamedTuple):
+    """One job in the page's table."""
+
     job: JobState
     owner: Owner
     target: BackendRef
@@ -33,11 +35,14 @@ class Line(NamedTuple):
     task_state: str | None  # set if the reaper would cancel the job
 
     def facets(self) -> dict[str, str | None]:
+        """Return the job's value for each filter."""
         return {"status": self.job.status, "dag": self.owner.dag_id, "pool": self.job.pool, "user": self.job.who}
 
 
 @dataclass
 class Overview:
+    """The values that the page's template shows."""
+
     deployment: str
     chosen: dict[str, str]
     pending: bool = False
@@ -56,6 +61,7 @@ class Overview:
 
 
 def overview(viewer: Viewer, chosen: Mapping[str, str], page: int) -> Overview:
+    """Build one page of the jobs that the viewer may see, with the ``chosen`` filters."""
     view = Overview(settings.deployment(), {name: chosen[name] for name in FILTERS if chosen.get(name)})
     lines = _gather(view, viewer)
     view.live, view.orphaned = sum(not it.job.ended for it in lines), sum(bool(it.task_state) for it in lines)
@@ -111,7 +117,7 @@ def _lines(listing: sky.Listing, read_at: float, target: BackendRef, deployment:
     states = database.task_states({(owner.dag_id, owner.run_id) for job, owner in owned if not job.ended})
 
     def state_of(owner: Owner) -> str | None:
-        """A task that ended after the table was read may have seen its job end."""
+        """Return a task's state, or None if it ended after the table was read: it may have seen its job end."""
         state, ended = states.get(TaskKey.of(owner), (None, None))
         return None if ended and ended.timestamp() > read_at else state
 
@@ -125,7 +131,7 @@ def _matches(line: Line, facets: dict[str, str | None], chosen: dict[str, str]) 
 
 
 def _hours(lines: Iterable[Line]) -> dict[str, list[tuple[str, dict[str, float]]]]:
-    """By DAG and by user, the largest first, each split by kind of accelerator."""
+    """Sum accelerator hours by DAG and by user, the largest first, each split by kind of accelerator."""
     totals: dict[str, dict[str, dict[str, float]]] = {"DAG": {}, "user": {}}
     for line in lines:
         for stage in line.job.stages:

@@ -11,7 +11,7 @@ PREFIX = "/skypilot"
 
 
 def root() -> str:
-    """Where a browser finds the pages."""
+    """Return the path at which a browser finds the pages."""
     return api_root_path() + PREFIX
 
 
@@ -38,6 +38,8 @@ def _views() -> list[dict[str, str]]:
 
 
 class SkyPlugin(AirflowPlugin):
+    """Adds the SkyPilot pages and the listener, on the Airflow versions that support them."""
+
     name = "skypilot"
     fastapi_apps = [{"name": "SkyPilot", "app": _Pages(), "url_prefix": PREFIX}] if HAS_UI_PLUGINS else []
     external_views = _views() if HAS_UI_PLUGINS else []

@@ -38,7 +38,7 @@ def render(template: str, **values: Any) -> str:
 
 
 def web_url(url: object) -> str | None:
-    """The URL, if a browser would take it for a web page's, and it carries no password."""
+    """Return the URL, if a browser would take it for a web page's, and it carries no password."""
     try:
         parts = urlsplit(url) if isinstance(url, str) and url.isprintable() else None
     except ValueError:
@@ -49,6 +49,7 @@ def web_url(url: object) -> str | None:
 
 
 def span(seconds: float) -> str:
+    """Format a duration in at most two units, such as "2 h 5 min"."""
     whole = max(0, round(seconds))
     for size, name, part, part_name in ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
         if whole >= size:

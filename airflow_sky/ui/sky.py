@@ -46,7 +46,7 @@ class Listing:
 
     @cached_property
     def by_task(self) -> dict[str, list[JobState]]:
-        """By owner key, oldest first. Anyone can write metadata, so the name has to agree."""
+        """The jobs by owner key, oldest first. Anyone can write metadata, so the name has to agree."""
         found: dict[str, list[JobState]] = {}
         for _, job in sorted(self.jobs.items()):
             if job.owner and job.name.endswith(key := job.owner.key):
@@ -54,7 +54,7 @@ class Listing:
         return found
 
     def is_before(self, job_id: int) -> bool:
-        """Whether a job is too old to be in the copy."""
+        """Return whether a job is too old to be in the copy."""
         return self.table is not None and len(self.jobs) >= MOST_JOBS and job_id < min(self.jobs)
 
 
@@ -64,6 +64,8 @@ _tables: weakref.WeakValueDictionary[BackendRef, Table] = (
 
 
 def listing(target: BackendRef) -> Reading[Listing]:
+    """Return a backend's job table from the cache."""
+
     async def read(backend: JobBackend) -> Listing:
         if backend.pages_jobs:
             table = _tables.setdefault(target, Table())
@@ -78,27 +80,32 @@ def listing(target: BackendRef) -> Reading[Listing]:
 
 
 def old_jobs(target: BackendRef, job_ids: Sequence[int]) -> Reading[list[JobState]]:
+    """Return, from the cache, jobs that are too old to be in the listing."""
     return _ask(target, tuple(job_ids), lambda backend: backend.peek(DETAILED, job_ids=job_ids), _STATUS_AGE)
 
 
 def pools(target: BackendRef) -> Reading[list[Row]]:
+    """Return a server's pools from the cache."""
     return _ask(target, "pools", lambda backend: _api_client(backend).pool_status(None), _POOLS_AGE)
 
 
 def events(target: BackendRef, job: JobState) -> Reading[list[Row]]:
-    """They are read again only when the job has moved on."""
+    """Return a job's events from the cache. They are read again when a stage changes, or after an hour."""
     key = "events", job.job_id, job.name, tuple((stage.status, stage.recoveries) for stage in job.stages)
     return _ask(target, key, lambda backend: _api_client(backend).events(job.job_id), _FOR_GOOD)
 
 
 def masker(references: Sequence[str], credentials: dict[str, str], launch: str) -> Reading[Masker]:
-    """Each launch has its own, as it may have been given newer values."""
+    """Return the masker for a launch's secrets. Each launch has its own, as it may have been given newer values."""
     key = "masks", launch, tuple(references), tuple(credentials.items())
     return cache.get(key, lambda: asyncio.to_thread(masker_for, references, credentials), _MASK_AGE)
 
 
 async def cancel(target: BackendRef, job_id: int, is_meant: Callable[[JobState], bool], why: str) -> JobState:
-    """The job is read afresh, since a job table that was rebuilt hands out its ids again."""
+    """Cancel a job, and return its state before that.
+
+    It is read again first, since a job table that was rebuilt uses its ids again.
+    """
 
     async def work() -> JobState:
         async with _open(target) as backend:

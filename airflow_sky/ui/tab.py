@@ -42,6 +42,8 @@ _SKIP = "This task does not run or watch a SkyPilot job."
 
 @dataclass
 class Tab:
+    """The values that the tab's template shows."""
+
     note: str | None = None  # in place of a job
     notice: str | None = None  # why what is shown is Airflow's record
     problem: str | None = None
@@ -153,7 +155,7 @@ class _Builder:
             return jobs
         workspace = text(rendered.get("workspace")) or listing.workspace
         jobs = [job for job in jobs if None in (workspace, job.workspace) or workspace == job.workspace]
-        # Since the verdict, a newer job may have taken the name.
+        # Since the sensor's result, a newer job may have taken the name.
         return [job for job in jobs if not self._recorded or job.job_id == self._recorded.job_id][-1:]
 
     def _focus(self) -> JobState | None:
@@ -178,7 +180,10 @@ class _Builder:
             tab.result = self._result()
 
     def _masked(self, job: JobState) -> JobState:
-        """Only the try that launched a job, or attached to it, says what its secrets are."""
+        """Return the job with its secrets masked.
+
+        Only the try that launched a job, or attached to it, says what its secrets are.
+        """
         owner = job.owner
         if owner is None or owner.deployment != settings.deployment():  # the sensor's log has the same reason
             return replace(job, stages=tuple(replace(stage, links=()) for stage in job.stages))

@@ -17,12 +17,17 @@ _WHOLE_AFTER = 600.0  # links are added after a job's end, and workspaces that w
 
 
 class Table:
+    """A copy of the newest jobs in a server's managed job table."""
+
     def __init__(self) -> None:
         self._jobs: dict[int, JobState] = {}
         self._whole_at = -float("inf")
 
     async def refresh(self, backend: JobBackend) -> dict[int, JobState]:
-        """The newest `MOST_JOBS` jobs. The dict is a new one each time, and a stopped controller stays stopped."""
+        """Update the copy, and return the newest `MOST_JOBS` jobs.
+
+        The dict is a new one each time, and a stopped controller stays stopped.
+        """
         jobs = await self._changed(backend) if time.monotonic() < self._whole_at + _WHOLE_AFTER else None
         if jobs is None:
             jobs = {job.job_id: job for job in await backend.peek(DETAILED, limit=MOST_JOBS, page=1)}
@@ -31,7 +36,7 @@ class Table:
         return jobs
 
     async def _changed(self, backend: JobBackend) -> dict[int, JobState] | None:
-        """None if only a whole read can tell."""
+        """Return the table after reading only the jobs that may have changed, or None if it must be read whole."""
         newest = max(self._jobs, default=0)
         known = [job for job in self._jobs.values() if not job.settled or job.job_id == newest]
         if len(known) + _BEHIND + _AHEAD > _MOST_IDS:

@@ -15,6 +15,8 @@ PHASES = PENDING, STARTING, RUNS, RECOVERING = "pending", "starting", "running",
 
 @dataclass(frozen=True)
 class Span:
+    """A stretch of time that a stage spent in one phase."""
+
     phase: str
     start: float
     end: float
@@ -22,27 +24,34 @@ class Span:
 
 @dataclass(frozen=True)
 class Lane:
+    """One stage's row in the timeline."""
+
     stage: Stage
     spans: list[Span]
     lumped: bool  # the server kept no times for its recoveries, so they are drawn as one
 
     @property
     def totals(self) -> dict[str, float]:
+        """The seconds spent in each phase."""
         drawn = [phase for phase in PHASES if any(span.phase == phase for span in self.spans)]
         return {phase: sum(it.end - it.start for it in self.spans if it.phase == phase) for phase in drawn}
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """The lanes of a job's stages, on one time axis."""
+
     lanes: list[Lane]
     start: float
     end: float
 
     def percent(self, moment: float) -> float:
+        """Return where a moment lies on the time axis, from 0 to 100."""
         return 100 * (moment - self.start) / (self.end - self.start)
 
 
 def timeline(job: JobState, created: float | None, events: Sequence[Row], now: float) -> Timeline | None:
+    """Build a job's timeline, or return None if there is nothing to draw."""
     lanes = [_lane(stage, created, events, now) for stage in job.stages]
     spans = [span for lane in lanes for span in lane.spans]
     return Timeline(lanes, min(it.start for it in spans), max(it.end for it in spans)) if spans else None
@@ -61,7 +70,10 @@ def _lane(stage: Stage, created: float | None, events: Sequence[Row], now: float
 
 
 def _recoveries(stage: Stage, events: Sequence[Row]) -> list[tuple[float, str]]:
-    """An event's time may lack its zone, so the first RUNNING is laid on the stage's start and the rest follow."""
+    """Return when a stage began and ended each recovery.
+
+    An event's time may lack its zone, so the first RUNNING is laid on the stage's start and the rest follow.
+    """
     phases = {RUNNING: RUNS, "RECOVERING": RECOVERING}
     own = (it for it in events if it.get("task_id") in (None, stage.index) and it.get("new_status") in phases)
     timed = sorted((moment, phases[it["new_status"]]) for it in own if (moment := _seconds(it.get("timestamp"))))

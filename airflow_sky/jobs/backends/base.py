@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 
 class LostNode(SkyError):
-    """The cloud has taken one of a cluster's nodes. SkyPilot can no longer read or cancel the jobs there."""
+    """Raised when the cloud has taken one of a cluster's nodes.
+
+    SkyPilot can no longer read or cancel the jobs there.
+    """
 
 
 @dataclass(frozen=True)

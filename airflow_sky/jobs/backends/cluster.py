@@ -25,19 +25,19 @@ _GOES_WITH_TASK = "down"  # in a launch's label
 # Of SkyPilot's reasons for INIT, these are the cloud's own word. One such as "ray cluster is unhealthy" is also given
 # when the API server cannot reach a cluster that is well.
 _LOST_NODE = re.compile(r"Cluster is abnormal because.*(?:nodes terminated|all nodes are stopped|Evicted|OOMKilled)")
-# While Ray still counts a lost node, a start takes Ray for whole, and never joins the new node to it.
+# While Ray still counts a lost node, a start assumes that Ray is complete, and never joins the new node to it.
 _RAY_NOTICES_WITHIN = 90.0
 _AUTOSTOP_REFUSED = re.compile(r"(?i)support.{0,60}(?:auto-?)?(?:stop|down)|(?:auto-?(?:stop|down)).{0,60}support")
 
 
 def goes_with_its_task(record: Row) -> bool:
-    """Whether the last launch on a cluster was by a task that was to take it down."""
+    """Return whether the last launch on a cluster was by a task that was to take it down."""
     label = Label.parse(record.get("last_use"))
     return label is not None and _GOES_WITH_TASK in label.values
 
 
 def _lost_node(record: Row | None) -> str | None:
-    """SkyPilot's words, if a cluster's record says that it has lost a node."""
+    """Return SkyPilot's reason, if a cluster's record says that it has lost a node."""
     if not record or record["status"] != "INIT":
         return None
     reason = str(record.get("init_status_reason") or record.get("last_event"))
@@ -65,7 +65,7 @@ class ClusterBackend(JobBackend):
             raise
 
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
-        """An admin policy can rename a job, so our own are also found by their owner's key."""
+        # An admin policy can rename a job, so our own are also found by their owner's key.
         jobs = await self._queue(all_users=not mine)
         return [job for job in jobs if text in job.name or (mine and job.owner and job.owner.key == text)]
 
@@ -93,7 +93,7 @@ class ClusterBackend(JobBackend):
         await self.client.withdraw(request_id)
 
     async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
-        """An admin policy may have left us nothing else to know the job by than the name that it has now."""
+        # After an admin policy, the job's current name may be all that we can know it by.
         return await self.states(job_ids)
 
     async def await_launches(self, key: str) -> None:
@@ -101,7 +101,7 @@ class ClusterBackend(JobBackend):
         await self.client.await_requests(kinds, lambda name: name.endswith(key), f"change cluster {self.cluster}")
 
     async def wake(self, name: str) -> bool:
-        """A cluster that was up and is now INIT still has its jobs, which only a start makes readable."""
+        # A cluster that was up and is now INIT still has its jobs, which only a start makes readable.
         if not _hides_jobs(await self.client.cluster(self.cluster)):
             return False
         if not (record := await self.client.cluster(self.cluster, refresh=True)) or not _hides_jobs(record):
@@ -175,5 +175,5 @@ class ClusterBackend(JobBackend):
 
 
 def _hides_jobs(record: Row | None) -> bool:
-    """A cluster that has never been up has none to hide."""
+    """Return whether a cluster is INIT and may have jobs that cannot be read. One that was never up has none."""
     return record is not None and record["status"] == "INIT" and bool(record.get("cluster_ever_up"))

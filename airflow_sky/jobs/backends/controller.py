@@ -20,7 +20,7 @@ from airflow_sky.jobs.polling.schedule import FixedSchedule, PollSchedule
 
 _PATIENCE = 10.0  # the API server is there to fall back on
 _REST_FOR = 60.0
-_MOST_VOUCHED = 50_000  # a triggerer's site can live for months
+_MOST_VOUCHED = 50_000  # a triggerer's backend can live for months
 
 
 class ControllerBackend(JobBackend):
@@ -115,7 +115,7 @@ class FastStatusBackend(ManagedBackend):
         return job.job_id in self._vouched and self._vouched[job.job_id][0] == _identity(job)
 
     def _named(self, job: JobState) -> JobState:
-        """After SkyPilot 0.14, a controller knows a workspace only by its id."""
+        """Return the job with its workspace's name. After SkyPilot 0.14, a controller knows only the workspace's id."""
         workspace = self._vouched[job.job_id][1]
         return job if workspace == job.workspace else replace(job, workspace=workspace)
 
@@ -147,5 +147,8 @@ class FastStatusBackend(ManagedBackend):
 
 
 def _identity(job: JobState, dated: bool = True) -> object:
-    """An owner names one send. Any other job is told from its namesakes by when it was submitted."""
+    """Return what makes a job differ from others with its id.
+
+    An owner names one launch request. Any other job differs from those of the same name by when it was submitted.
+    """
     return job.name, job.user, job.owner or (job.submitted_at if dated else None)

@@ -30,7 +30,7 @@ from airflow_sky.jobs.polling.shared import share, shared_client, sharing_key
 _CONTROLLER_LINES = 30
 _PAGE = 200
 _ID_CHARACTERS = 12_000  # in one request: the server repeats the list in a shell command, which Linux caps at 128 kB
-_POLLER_RETRY_TIMEOUT = 20.0  # after that the poller's watchers are told, and each decides how long it goes on waiting
+_POLLER_RETRY_TIMEOUT = 20.0  # after that the poller's watchers get an error, and each decides how long to wait
 _SOON = 3.0  # the interval for status checks that cannot wait, such as the one that confirms a cancel
 
 
@@ -46,7 +46,7 @@ class ManagedBackend(JobBackend):
         self.log, self.mask, self.workspace = client.log, client.mask, client.identity.workspace
 
     def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
-        """A job's events cost the server a tenth of what the queue does."""
+        # A job's events cost the server a tenth of what the queue does.
         return (
             EventSchedule(interval, lambda: self.client.events(job_ids[0], 1))
             if len(job_ids) == 1
@@ -76,10 +76,11 @@ class ManagedBackend(JobBackend):
         return await self._queue(fields=fields, all_users=True, wake=False, **filters)
 
     async def newest(self, count: int, page: int = 1) -> list[JobState]:
+        """Read one page of everyone's jobs. The first page has the newest ``count`` jobs."""
         return await self.peek(limit=count, page=page)
 
     async def newer_than(self, job_id: int) -> list[JobState]:
-        """A job that arrives between two pages only makes them overlap."""
+        """Read everyone's jobs with a higher id. A job that arrives between two pages only makes them overlap."""
         found: dict[int, JobState] = {}
         for page in itertools.count(1):
             jobs = await self.newest(_PAGE, page)
@@ -104,14 +105,14 @@ class ManagedBackend(JobBackend):
         await self.client.withdraw(request_id)
 
     async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:
-        """Only a launch on a separate controller can meet a lock, and be run again."""
+        # Only a launch on a separate controller can meet a lock, and be run again.
         return [] if await self._is_consolidated(job_ids[0]) else await self.search(key, mine=True)
 
     async def await_launches(self, key: str) -> None:
         await self.client.await_requests([JOB_LAUNCH], lambda name: name.endswith(key), "launch this task's job")
 
     async def is_stranded(self, job: JobState) -> bool:
-        """A launch hands its job over before it ends, but a separate controller does so later, in a job of its own."""
+        # A launch hands its job over before it ends, but a separate controller does so later, in a job of its own.
         if not await self._is_consolidated(job.job_id) and await self._may_be_handed_over(job):
             return False
         return not all(now.handed_over for now in await self.states([job.job_id]))
@@ -158,7 +159,7 @@ class ManagedBackend(JobBackend):
             return []
 
     async def _is_consolidated(self, job_id: int) -> bool:
-        """Whether the jobs controller runs inside the API server, which only then has a job's events."""
+        """Return whether the jobs controller runs inside the API server, which only then has a job's events."""
         return bool(await self.client.events(job_id, 1))
 
     async def _may_be_handed_over(self, job: JobState) -> bool:

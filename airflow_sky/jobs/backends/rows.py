@@ -39,13 +39,14 @@ def parse_managed_jobs(rows: Iterable[Row], mask: Masker, asked: Collection[int]
 
 
 async def parse_managed_jobs_async(rows: list[Row], mask: Masker, asked: Collection[int] = ()) -> list[JobState]:
-    """Do the same, for a long table in a thread, so that a triggerer's loop stays free."""
+    """Run `parse_managed_jobs`, in a thread if the table is long, so that a triggerer's loop stays free."""
     if len(rows) > 100:
         return await asyncio.to_thread(parse_managed_jobs, rows, mask, asked)
     return parse_managed_jobs(rows, mask, asked)
 
 
 def parse_cluster_job(row: Row, exit_codes: Sequence[int] | None = None) -> JobState:
+    """Turn a row of a cluster's job table into a job with one stage."""
     status = str(row["status"])
     started, ended = (time if (time := row.get(key)) and time > 0 else None for key in ("start_at", "end_at"))
     stage = Stage(
@@ -95,7 +96,7 @@ def _managed_job(job_id: int, rows: list[Row], mask: Masker) -> JobState:
 
 
 def _owner_in_label(row: Row) -> Owner | None:
-    """An admin policy can drop a job's metadata."""
+    """Read a job's owner from its launch's label, since an admin policy can drop the job's metadata."""
     label = Label.parse(row.get("entrypoint"))
     return Owner.from_metadata(label.values) if label else None
 

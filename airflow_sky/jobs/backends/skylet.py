@@ -36,7 +36,7 @@ class SkyletBackend(JobBackend):
         self._sweep_at = 0.0
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
-        """Only the whole table can be listed, so that is done when a job's status or its name has changed."""
+        # Only the whole table can be listed, so that is done when a job's status or its name has changed.
         await self._sweep()
         sign = await self.client.job_statuses(job_ids), await self.client.log_dirs(job_ids)
         if sign != self._known[0]:
@@ -55,7 +55,7 @@ class SkyletBackend(JobBackend):
         return str(await submit_command(self.client, plan, owner))
 
     async def await_launches(self, key: str) -> None:
-        """An INIT job cannot be cancelled, and runs if its QueueJob arrives after all. So we wait until it cannot."""
+        # An INIT job cannot be cancelled, and runs if its QueueJob arrives after all. So we wait until it cannot.
         for look in itertools.count():
             await self.client.update_status()
             if not any(row["status"] == "INIT" and row["job_name"].endswith(key) for row in await self._rows()):
@@ -77,7 +77,7 @@ class SkyletBackend(JobBackend):
                 yield f"{numbered[1]}){line[numbered.end() :]}\n" if numbered else f"{line}\n"
 
     async def controller_log(self, job: JobState) -> list[str]:
-        """For a job that never started, the log holds only what our program said of that."""
+        # For a job that never started, the log holds only what our program said of that.
         return [] if job.started else [self.mask(line) async for line in self._read(job, 30, whole=True)]
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""What has to happen between reading a spec and sending it: its files go up, and its git refs are looked up."""
+"""Prepares a spec for its launch: uploads its local files, and looks up its git refs."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ROUNDS = 3
 
 
 async def prepare(client: RestClient, spec: Spec) -> tuple[Spec, str | None]:
-    """The spec to send, and the id of its upload if it has one."""
+    """Upload a spec's files and look up its git refs. Return the spec to send, and its upload's id if any."""
     refs = {it.url: await _refs(it, client.log) for it in set(spec.repositories.values()) if it.ref}
     local = urlsplit(client.server.url).hostname in ("localhost", "127.0.0.1", "::1")  # no job could reach it there
     try:
@@ -85,7 +85,10 @@ async def _send(client: RestClient, blob_id: str, file: IO[bytes]) -> None:
 
 @contextlib.asynccontextmanager
 async def _one_at_a_time(blob_id: str) -> AsyncIterator[None]:
-    """Mapped tasks start together. On each machine, one uploads while the others wait to find it done."""
+    """Hold this machine's lock for an upload.
+
+    Mapped tasks start together, so one uploads while the others wait to find it done.
+    """
     path = Path(tempfile.gettempdir(), f"airflow-sky-upload-{os.getuid()}-{blob_id[:2]}.lock")
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # without the lock, the worst is a second upload

@@ -1,6 +1,7 @@
-"""Launch once: however a try dies and whatever replies are lost, a task instance has one live job.
+"""Launches once: however a try dies and whatever replies are lost, a task instance has one live job.
 
-Nothing here rests on what Airflow stored. The site's own job table says what earlier sends and tries have done.
+Nothing here depends on what Airflow stored. The backend's own job table says what earlier launch requests and tries
+have done.
 """
 
 from __future__ import annotations
@@ -33,8 +34,8 @@ from airflow_sky.spec.model import same_digest
 
 T = TypeVar("T")
 
-_SHOWS_WITHIN = 1.0  # a send that was cut off
-_FIRST_PAUSE, _LONGEST_PAUSE = 3.0, 60.0  # after an unclear send: it can reach the server after its error reached us
+_SHOWS_WITHIN = 1.0  # a launch request that was cut off shows on the server within this time
+_FIRST_PAUSE, _LONGEST_PAUSE = 3.0, 60.0  # after an unclear launch request: it can reach the server after it failed
 _OLD_SERVER_LIVES, _OLD_SERVER_POLL = 75.0, 5.0  # one that is being replaced goes on with its requests for a minute
 _CHECK_TIME = 120.0
 _QUICK_LAUNCH = 3.0
@@ -42,7 +43,7 @@ _MOST_LOST = 3  # slow launches that may be lost before the try gives up
 
 
 class Superseded(SkyError):
-    """A later try of the task has launched. This process is a leftover, and must touch nothing."""
+    """Raised when a later try of the task has launched. This process is a leftover, and must touch nothing."""
 
 
 @dataclass(frozen=True)
@@ -51,21 +52,25 @@ class LaunchState(Stored):
 
     name: str = ""
     spec_hash: str = ""
-    in_doubt: bool = False  # there may be a job that we have not been told of
+    in_doubt: bool = False  # there may be a job that SkyPilot has not reported to us
     woken: bool = False
     lost: int = 0  # launches that were lost while the task was deferred
     cancelled: list[int] = field(default_factory=list)
-    request_id: str | None = None  # the send that SkyPilot has accepted, and that has not been seen to end
+    request_id: str | None = None  # the launch request that SkyPilot has accepted, and that we have not seen end
     send_id: str = ""
     time_limit: float | None = None
     deadline: float | None = None  # when that runs out, in seconds since the epoch
 
     def timeout(self) -> SkyTimeoutError:
+        """Return the error for a launch that has run out of time."""
         return SkyTimeoutError(f"Job {self.name} was not launched within start_timeout ({self.time_limit:g} s).")
 
 
 class StillLaunching(Exception):
-    """SkyPilot is taking long. Wait until no launch of the task is in flight, then `Launcher.resume` from ``state``."""
+    """Raised when a launch is slow and the task may defer.
+
+    Wait until no launch of the task is in flight, then call `Launcher.resume` on a launcher that has ``state``.
+    """
 
     def __init__(self, state: LaunchState) -> None:
         super().__init__()
@@ -73,9 +78,9 @@ class StillLaunching(Exception):
 
 
 class Launcher:
-    """One try's dealings with the launches of its task instance.
+    """Launches a try's jobs or attaches to earlier ones, and cancels the task instance's other jobs.
 
-    :param patience: Seconds for which sends may go on ending in doubt. A launch that is slow has no such limit.
+    :param patience: Seconds for which launch requests may keep ending in doubt. A slow launch has no such limit.
     :param may_defer: Raise `StillLaunching` in place of a long wait.
     """
 
@@ -104,7 +109,7 @@ class Launcher:
         return self._state.in_doubt or self._sending
 
     async def launch(self, plan: LaunchPlan, time_limit: float | None = None) -> JobHandle:
-        """Return the jobs that this try answers for, launching them unless an earlier send already has."""
+        """Return the jobs that this try is responsible for. Launch them unless an earlier request has."""
         name = self._owner.job_name(plan.name_prefix)
         self._state = replace(self._state, name=name, spec_hash=plan.digest, time_limit=time_limit)
         give_up_at, pause = None, _FIRST_PAUSE
@@ -137,7 +142,7 @@ class Launcher:
         return handle
 
     async def cancel_surplus(self, handle: JobHandle) -> None:
-        """Cancel the jobs of sends that arrived after we had given up on them."""
+        """Cancel the jobs of launch requests that arrived after we had given up on them."""
         if handle.in_doubt:
             await self._backend.await_launches(self.key)
             await self._cancel(_live(await self._survey(), but=handle.job_ids), "surplus")
@@ -171,7 +176,7 @@ class Launcher:
             raise
 
     async def _finish(self) -> JobHandle:
-        """Wait for the send that has been accepted."""
+        """Wait for the launch request that has been accepted, and return the handle of its jobs."""
         request_id = self._state.request_id
         assert request_id is not None
         try:
@@ -195,7 +200,7 @@ class Launcher:
         return self._handle(replace(self._owner, send_id=self._state.send_id), job_ids, name, None)
 
     async def _doubt(self, error: OutcomeUnknown, pause: float) -> None:
-        """Give a send whose fate is unknown the time to show."""
+        """Give a launch request whose outcome is unknown the time to show in the job table."""
         self._state = replace(self._state, request_id=None, in_doubt=True)
         self._backend.log.warning(
             "The launch may or may not have arrived: %s. Looking for it before sending again.", error
@@ -215,13 +220,13 @@ class Launcher:
         return False
 
     async def _settle(self) -> JobHandle | None:
-        """Choose the send to carry on with, if there is one, and stop every other."""
+        """Choose the launch request to continue with, if there is one, and stop every other."""
         await self._wait(lambda: self._backend.await_launches(self.key))
         if not self._state.woken and await self._backend.wake(self._state.name):
             self._state = replace(self._state, woken=True)
             await self._wait(lambda: self._backend.await_launches(self.key))
         submissions = await self._survey()
-        # Only the latest try's launch counts. Of its sends the first to be whole does, unless it was cancelled.
+        # Only the latest try's launch counts. Of its requests the first complete one does, unless it was cancelled.
         ours = [it for it in submissions if it.owner.generation == self._owner.generation and await self._is_whole(it)]
         newest = min(ours, key=lambda it: (-it.owner.try_number, it.cancelled, it.jobs[0].job_id), default=None)
         if not (newest and self._is_usable(newest)) or await self._is_doomed(newest):
@@ -236,7 +241,7 @@ class Launcher:
         return self._handle(newest.owner, job_ids, first.name, first.workspace)
 
     async def _is_whole(self, submission: Submission) -> bool:
-        """Whether the send has all its jobs, and nothing shows that they will never reach the scheduler."""
+        """Return whether a launch request has all its jobs, and nothing shows that they will never be scheduled."""
         waiting = [job for job in submission.jobs if not job.handed_over]
         if len(submission.jobs) < submission.owner.ranks or any(job.ended for job in waiting):
             return False
@@ -244,7 +249,7 @@ class Launcher:
 
     def _is_usable(self, submission: Submission) -> bool:
         if submission.owner.try_number == self._owner.try_number:
-            # Our own send, whose result is ours whatever it is, unless we caught it half made and cancelled it.
+            # Our own request, whose result is ours whatever it is, unless we caught it half made and cancelled it.
             return not any(job.job_id in self._state.cancelled for job in submission.jobs)
         same_spec = same_digest(submission.owner.spec_hash, self._state.spec_hash)
         if submission.healthy and submission.live and not same_spec:
@@ -256,7 +261,7 @@ class Launcher:
         return submission.healthy and (same_spec or submission.live)
 
     async def _is_doomed(self, submission: Submission) -> bool:
-        """Whether an earlier try's job was cancelled just before this one began. If we cannot tell, it was not."""
+        """Return whether an earlier try's job was cancelled just before this try began. If unknown, it was not."""
         live = [
             job for job in submission.jobs if not job.ended and submission.owner.try_number != self._owner.try_number
         ]
@@ -271,19 +276,22 @@ class Launcher:
         return doomed
 
     async def _survey(self) -> list[Submission]:
-        """Read every send of this task instance. Await its launches first: the other order can miss both."""
+        """Read every launch request of this task instance from the job table.
+
+        Await its launches first: the other order can miss both the request and its job.
+        """
         owner = replace(self._owner, spec_hash=self._state.spec_hash)
         submissions = submissions_of(owner, await self._backend.search(self.key, mine=True))
         for submission in submissions:
             if submission.owner.turn > self._owner.turn:
                 raise Superseded(
-                    f"Job {submission.rows[0]} was launched by a later try of this task, so this try stops here. If another "
-                    "Airflow shares the server, give each a name of its own in [skypilot] deployment."
+                    f"Job {submission.rows[0]} was launched by a later try of this task, so this try stops here. "
+                    "If another Airflow shares the server, give each a name of its own in [skypilot] deployment."
                 )
         return submissions
 
     async def _wait(self, work: Callable[[], Awaitable[T]], here: bool = False) -> T:
-        """Wait for SkyPilot, never deferring if ``here``. The time limit starts now, and anew with each send."""
+        """Wait for SkyPilot, never deferring if ``here``. The time limit starts now, and again with each request."""
         state = self._state
         if state.time_limit is not None and state.deadline is None:
             state = self._state = replace(state, deadline=time.time() + state.time_limit)
@@ -294,7 +302,7 @@ class Launcher:
         raise StillLaunching(state) if defer else state.timeout()
 
     async def _tidy(self, work: Callable[[], Awaitable[None]], what: str) -> bool:
-        """Do what must not cost the launch its result, and say whether it was done."""
+        """Run a check whose failure must not fail the launch, and return whether it was done."""
         problem = "the server did not answer in time"
         with anyio.move_on_after(_CHECK_TIME):
             try:
@@ -313,7 +321,7 @@ class Launcher:
         adopted = owner.try_number != self._owner.try_number
         verb = f"Attaching to try {owner.try_number}'s" if adopted else "Launched"
         self._backend.log.info("%s job %s (%s).", verb, ", ".join(map(str, job_ids)), name)
-        now = time.time()  # a send's own time is from before its upload
+        now = time.time()  # a launch request's own time is from before its upload
         launched_at = (adopted and owner.sent_at) or now
         return JobHandle(job_ids, name, launched_at, workspace, adopted, self._state.in_doubt, now, owner.send_id)
 

@@ -27,7 +27,10 @@ def find_spec(
     render: Callable[[str, str], str] | None = None,
     pool: bool = False,
 ) -> Spec:
-    """A relative ``yaml_file`` or ``base_dir`` starts at ``folder``. ``render`` takes a file's text and its name."""
+    """Load a job's spec from ``yaml_file``, which is a path or a URL, or from ``spec``.
+
+    A relative ``yaml_file`` or ``base_dir`` starts at ``folder``. ``render`` takes a file's text and its name.
+    """
     if (yaml_file is None) == (spec is None):
         raise SkyConfigError("Give either yaml_file or spec.")
     base = None if base_dir is None else _path("base_dir", base_dir, folder)

@@ -1,4 +1,4 @@
-"""Sorts the rows of a job table into the sends that made them. One launch is not always one row.
+"""Sorts the rows of a job table into the launch requests that made them. One launch is not always one row.
 
 SkyPilot runs a launch again from the top when it meets a lock. Each run adds rows, and only the last one's are ever
 handed to the scheduler.
@@ -33,6 +33,7 @@ class Submission:
 
     @property
     def healthy(self) -> bool:
+        """Whether none of its jobs has failed or been cancelled."""
         return not self.cancelled and all(job.status == SUCCEEDED for job in self.jobs if job.ended)
 
     @property
@@ -50,7 +51,7 @@ def submissions_of(owner: Owner, rows: Iterable[JobState]) -> list[Submission]:
 
 
 def _presumed_owner(owner: Owner, job: JobState) -> Owner | None:
-    """An admin policy has dropped the job's metadata, so only its name says that it is this task's.
+    """Guess the owner of a job whose metadata an admin policy has dropped. Only its name says that it is this task's.
 
     One that has ended may be from before a clear, so only a first try takes it.
     """

@@ -17,7 +17,10 @@ _POLL, _LONGEST_DRAIN = 0.05, 60.0
 
 
 class LogBudget:
-    """Shared by all the triggers of a process. ``backlog`` counts the bytes logged that Airflow has not read."""
+    """Limits how fast the triggers of a process write to their logs.
+
+    All of them share it. ``backlog`` counts the bytes logged that Airflow has not read.
+    """
 
     def __init__(self, backlog: Callable[[], int]) -> None:
         self._backlog, self._turn = backlog, asyncio.Lock()

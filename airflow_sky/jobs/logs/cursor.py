@@ -12,6 +12,7 @@ LogCursor = dict[str, list[float]]
 
 
 def stage_key(job: JobState, stage: Stage) -> str:
+    """Return the key of a job's stage in a `LogCursor`."""
     return f"{job.job_id}/{stage.index}"
 
 

@@ -34,12 +34,16 @@ def end_in(line: str) -> re.Match[str] | None:
 
 
 def exit_codes_in(line: str) -> tuple[int, ...] | None:
+    """Return the exit codes in SkyPilot's line about a failed job, or None for any other line."""
     found = _EXIT_CODES.match(line)
     return in_order(map(int, (found[1] or found[2]).split(","))) if found else None
 
 
 async def mended(lines: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
-    """When every node is killed, SkyPilot's driver crashes. Put the line that it meant to print in place of that."""
+    """Yield the lines, with the traceback of a crashed driver replaced by the line that it meant to print.
+
+    SkyPilot's driver crashes when every node is killed.
+    """
     held: list[str] = []
     nodes = 1
     async with aclosing(lines):

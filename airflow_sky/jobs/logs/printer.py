@@ -27,13 +27,15 @@ _GATHER, _REDRAW_INTERVAL = 0.1, 5.0
 
 
 class Line(NamedTuple):
+    """A line to write, and its position in its stage's log."""
+
     text: str
     stage: str  # its key in the cursor
     position: list[float]
 
 
 def head(text: str, width: int) -> str:
-    """As much of a line as `presentable` looks at."""
+    """Return as much of a line as `presentable` reads."""
     return text[: width + _LONGEST_SECRET + 1]
 
 
@@ -45,7 +47,10 @@ def presentable(text: str, width: int, mask: Masker) -> str:
 
 
 class LogPrinter:
-    """``cursor`` moves on when a line has been written, and not when it is taken."""
+    """Writes a job's lines to the task's log in batches.
+
+    ``cursor`` moves on when a line has been written, and not when it is taken.
+    """
 
     def __init__(self, backend: JobBackend, cursor: LogCursor, limit: int, budget: LogBudget | None) -> None:
         self._backend, self._cursor, self._limit, self._budget = backend, cursor, limit, budget
@@ -62,14 +67,16 @@ class LogPrinter:
 
     @property
     def is_at_limit(self) -> bool:
+        """Whether the try has copied as much of the log as it may."""
         return self._copied >= self._limit
 
     @property
     def is_full(self) -> bool:
+        """Whether the current batch is large enough to write."""
         return len(self._batch) >= _BATCH_LINES or self._batch_size >= _BATCH_SIZE
 
     def taken(self, stage: str) -> list[float]:
-        """The position of the stage's last line that has been taken, here or by an earlier process."""
+        """Return the position of the stage's last line that has been taken, here or by an earlier process."""
         return self._taken.get(stage) or self._cursor.get(stage, [])
 
     def begin(self) -> None:
@@ -108,7 +115,7 @@ class LogPrinter:
             await self.write()
 
     async def write(self) -> None:
-        """Write the lines that have been taken, but for redraws that are not due."""
+        """Write the lines that have been taken, except redraws that are not due."""
         async with self._writing:
             while self._batch:
                 lines = self._next_lines()

@@ -38,11 +38,11 @@ _LAG = 10.0
 
 
 class _LogGone(SkyUnavailableError):
-    """SkyPilot says that it does not have the log."""
+    """Raised when SkyPilot says that it does not have the log."""
 
 
 class _TooMuch(Exception):
-    """This read is to go no further."""
+    """Ends a read that has reached a limit."""
 
 
 @dataclass
@@ -61,10 +61,12 @@ class _Read:
 
 
 class LogReader:
+    """Copies jobs' output to the task's log, and collects their results, exit codes and last lines."""
+
     def __init__(
         self, backend: JobBackend, cursor: LogCursor | None, limits: LogLimits | None = None, limit: int = DEFAULT_LIMIT
     ) -> None:
-        """With no cursor, nothing is shown and there are no results."""
+        """Create a reader. With no cursor, nothing is shown and there are no results."""
         self._backend, self._cursor, self._limits = backend, {} if cursor is None else cursor, limits
         self._collector = None if cursor is None else ResultCollector(backend.log)
         self._printer = LogPrinter(backend, self._cursor, limit, limits.budget if limits else None)
@@ -79,18 +81,19 @@ class LogReader:
         self.left_to_worker = False  # whether `finish` has found more than a triggerer may copy
 
     def tail(self, job: JobState) -> list[str]:
+        """Return the last lines of the job's deciding stage, masked and cut."""
         lines = self._tails.get(stage_key(job, job.deciding), ())
         return [presentable(line, _TAIL_WIDTH, self._backend.mask) for line, _ in lines]
 
     def exit_codes(self, job: JobState) -> tuple[int, ...] | None:
-        """The codes that SkyPilot printed. Before 0.14 they are nowhere else."""
+        """Return the exit codes that SkyPilot printed in the log. Before 0.14 they are nowhere else."""
         return self._exit_codes.get(stage_key(job, job.deciding))
 
     def results(self, jobs: Sequence[JobState]) -> Results:
         return self._collector.results(jobs, self._backend.mask) if self._collector else Results()
 
     async def read_exit_codes(self, job: JobState) -> tuple[int, ...] | None:
-        """Read the log for them. None means that SkyPilot does not know them, and a read that fails raises."""
+        """Read the log to find the exit codes. None means that SkyPilot does not know them. A failed read raises."""
         with suppress(_LogGone):
             await self._read_whole(job, job.deciding)
         return self.exit_codes(job)
@@ -125,7 +128,7 @@ class LogReader:
                 writing.cancel()
 
     async def _follow(self, look: Look) -> None:
-        """Each attempt of each stage gets a stream of its own."""
+        """Copy the job's live log. Each attempt of each stage gets a stream of its own."""
         complete, pause = None, 1.0
         while True:
             await self._changed.wait()
@@ -293,12 +296,15 @@ class LogReader:
         return stage.index, attempt_of(job, stage, self._cursor)
 
     def _still_in(self, attempt: tuple[int, int], job: JobState) -> bool:
-        """Once a job has ended, its stream is the saved log of all its stages."""
+        """Return whether the job is live and still in this attempt.
+
+        Once a job has ended, its stream is the saved log of all its stages.
+        """
         return not job.ended and self._attempt(job, _current(job)) == attempt
 
 
 def _current(job: JobState) -> Stage:
-    """The stage that the server streams."""
+    """Return the stage that the server streams."""
     return next((stage for stage in job.stages if not stage.ended), job.stages[-1])
 
 

@@ -18,11 +18,12 @@ _LOOKED_AT = 500  # characters; a bar fits a terminal
 
 
 def is_bar(line: str) -> bool:
+    """Return whether the line is a progress bar."""
     return isinstance(line, Redraw) or ("]" in line and len(line) <= _LOOKED_AT and _BAR.search(line) is not None)
 
 
 def is_redraw(line: str) -> bool:
-    """Whether the line may give way to a later one. A full bar may not, since the next is another bar."""
+    """Return whether a later line may replace this one. A full bar is kept, since the next is another bar."""
     return is_bar(line) and not _FULL.search(line, 0, _LOOKED_AT)
 
 
@@ -33,7 +34,7 @@ async def restored(lines: AsyncGenerator[str, None]) -> AsyncGenerator[str, None
     the line before only in their numbers.
     """
     held: str | None = None
-    before: str | None = None  # the held line less its prefix, if it is the job's own
+    before: str | None = None  # the held line without its prefix, if it is the job's own
     broke: SkyError | None = None
     try:
         async with aclosing(lines):
@@ -58,5 +59,5 @@ async def restored(lines: AsyncGenerator[str, None]) -> AsyncGenerator[str, None
 
 
 def look_alike(one: str, other: str) -> bool:
-    """Whether two lines differ only in their numbers."""
+    """Return whether two lines differ only in their numbers."""
     return _NUMBERS.sub("", one[:_LOOKED_AT]) == _NUMBERS.sub("", other[:_LOOKED_AT])

@@ -35,10 +35,12 @@ class Results(Stored):
 
     @property
     def values(self) -> list[Any]:
+        """Each stage's result as a value, or None where there is none."""
         return [None if text is None else json.loads(text) for text in self.texts]
 
     @property
     def last(self) -> Any:
+        """The last result that any stage has, as a value."""
         return next((json.loads(text) for text in reversed(self.texts) if text is not None), None)
 
 
@@ -64,10 +66,14 @@ class ResultCollector:
         self._half: _Half | None = None
 
     def begin(self, job: JobState, stage: Stage) -> None:
+        """Note that the stage's log is read from its top again."""
         self._last[job.job_id, stage.index] = self._half = None
 
     def takes(self, job: JobState, stage: Stage, line: str, prefix: str) -> bool:
-        """Whether the line is to stay out of the task's log. Lines that Ray reads together share one ``prefix``."""
+        """Collect any result in the line, and return whether the line is to stay out of the task's log.
+
+        Lines that Ray reads together share one ``prefix``.
+        """
         if MARKER not in line:
             return self._half is not None and self._completes(self._half, line, prefix)
         key = job.job_id, stage.index
@@ -94,6 +100,7 @@ class ResultCollector:
         self._gone.add((job.job_id, stage.index))
 
     def results(self, jobs: Sequence[JobState], mask: Masker) -> Results:
+        """Return the results of the jobs' stages, and why any of them is unknown or cannot be used."""
         texts: list[str | None] = []
         unread: set[tuple[int, int]] = set()
         refused = None
@@ -122,7 +129,7 @@ class ResultCollector:
 
 
 def is_misplaced(line: str) -> bool:
-    """Whether a line ends in what was meant as a result, as when the output before it had no line end."""
+    """Return whether a line ends in what was meant as a result, as when the output before it had no line end."""
     return _is_json(line.rpartition(MARKER)[2])
 
 

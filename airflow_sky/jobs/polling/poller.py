@@ -1,4 +1,4 @@
-"""Asks one question for all the jobs that a process watches on a server. It costs the same for 1 job and for 1,000."""
+"""Makes one request for all the jobs that a process watches on a server. It costs the same for 1 job and 1,000."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 from airflow_sky.errors import SkyUnavailableError
 from airflow_sky.jobs.model import JobState
 
-_GATHER = 0.2  # how long a look that is due waits for company
+_GATHER = 0.2  # how long a poll that is due waits for more watchers to join it
 _SLICE = 50  # watchers woken at once, since the loop serves nobody else until they have all run
 _TELL_AFTER = 120.0  # while a poll is slow, its watchers hear of it this often, and each decides how long to wait
 _GIVE_UP_AFTER = 3600.0
@@ -20,6 +20,8 @@ _GIVE_UP_AFTER = 3600.0
 
 @dataclass
 class Answer:
+    """The jobs or the error from one poll, and the lines that it logged."""
+
     jobs: dict[int, JobState] = field(default_factory=dict)
     error: Exception | None = None
     notes: list[str] = field(default_factory=list)
@@ -37,6 +39,7 @@ class Notes:
     warning = info
 
     def take(self) -> list[str]:
+        """Return the lines so far, and forget them."""
         lines, self.lines = self.lines, []
         return lines
 
@@ -60,7 +63,7 @@ class StatusPoller:
         self._task: asyncio.Task[None] | None = None
 
     async def ask(self, job_ids: Sequence[int], interval: float) -> Answer:
-        """The next poll's answer. If the server keeps up, it starts at most ``interval`` after the last did."""
+        """Wait for the next poll's answer. If the server keeps up, polls start at most ``interval`` apart."""
         loop = asyncio.get_running_loop()
         due = max(self._began + interval, self._ended + interval / 10, loop.time() + _GATHER)
         if due < self._due:
@@ -102,7 +105,7 @@ class StatusPoller:
                 poll.cancel()
 
     async def _await_poll(self, poll: asyncio.Task[Answer], batch: Askers, job_ids: set[int]) -> None:
-        """Answer the batch. Those who are told that the poll is slow ask again, and get its answer when it comes."""
+        """Answer the batch. Watchers who hear that the poll is slow ask again, and get its answer when it comes."""
         loop, slow = asyncio.get_running_loop(), False
         while not (await asyncio.wait([poll], timeout=_TELL_AFTER))[0]:
             age, slow = loop.time() - self._began, True

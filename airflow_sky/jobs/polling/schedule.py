@@ -1,4 +1,4 @@
-"""When the watch loop looks next."""
+"""Decides when the watch loop makes its next status check."""
 
 from __future__ import annotations
 
@@ -16,11 +16,15 @@ _HINTS_PER_LOOK, _HINT_PATIENCE = 4, 10.0
 
 
 class PollSchedule(Protocol):
+    """Waits between two status checks."""
+
     async def __call__(self, hurry: bool) -> None:
-        """Return when a look is due. ``hurry`` says that the jobs have ended, and only their clean-up is awaited."""
+        """Return when a status check is due. ``hurry`` says that the jobs have ended, and are only cleaning up."""
 
 
 class FixedSchedule:
+    """Makes the first status check due at once, and the later ones about ``interval`` apart."""
+
     def __init__(self, interval: float) -> None:
         self._interval, self._first = interval, True
 
@@ -31,7 +35,7 @@ class FixedSchedule:
 
 
 class EventSchedule(FixedSchedule):
-    """Asks a cheap question, and has the dear one asked when the answer changes, or every few intervals regardless.
+    """Polls a cheap ``hint``, and makes the expensive status check due when that changes, or every few intervals.
 
     A young job is asked about more often, so that a short one is not waited for longer than it ran.
     """

@@ -1,4 +1,4 @@
-"""The watch loop, with a sensor's goal as its stopping condition. Nothing here changes a job."""
+"""Runs the watch loop until a sensor's condition is decided. Nothing here changes a job."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ def check_for(backend: JobBackend, selection: JobSelection, condition: SensorCon
 
 
 class JobCheck:
+    """Waits until the selected jobs meet a sensor's condition, or can no longer meet it."""
+
     def __init__(self, backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> None:
         condition.check(backend)
         self._backend, self._selection, self._condition = backend, selection, condition
@@ -36,7 +38,11 @@ class JobCheck:
         self._verdict: SensorResult | None = None
 
     async def wait(self, interval: float, timeout: float, *, once: bool = False) -> SensorResult | None:
-        """None if there is no verdict in ``timeout`` seconds, or with ``once`` after the first look that succeeds."""
+        """Wait for the sensor result.
+
+        Return None if there is none in ``timeout`` seconds, or with ``once`` after the first status check that
+        succeeds.
+        """
         options = WatchOptions(poll_interval=interval, outage_timeout=float("inf"), owns_the_job=False)
         job_ids = self._selection.job_ids
         schedule = self._backend.poll_schedule(job_ids, interval) if job_ids and not once else FixedSchedule(interval)
@@ -70,7 +76,7 @@ class JobCheck:
         self._backend.log.info("The newest job of that name is %s, %s.", jobs[0], age)
 
     async def _with_codes(self, job: JobState) -> JobState:
-        """Where the job table has no exit codes, SkyPilot's last line in the job's log has."""
+        """Return the job with its exit codes. If the job table has none, SkyPilot's last line in the log has them."""
         if self._condition.statuses is not None or job.status != FAILED or job.exit_codes:
             return job
         if job.job_id not in self._read:

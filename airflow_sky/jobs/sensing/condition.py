@@ -27,7 +27,7 @@ class SensorResult(Stored):
 
 @dataclass(frozen=True)
 class SensorCondition(Stored):
-    """Statuses to reach, exit codes to end with, or a number of workers."""
+    """What a sensor waits for: statuses to reach, exit codes to end with, or a number of workers."""
 
     statuses: list[str] | None = None
     allowed_codes: list[int] | None = None
@@ -41,7 +41,10 @@ class SensorCondition(Stored):
             raise SkyConfigError(f"{backend.job_kind} is never {unknown[0]}. Its statuses are {', '.join(known)}.")
 
     def verdict(self, jobs: Sequence[JobState], settled: Sequence[JobState]) -> SensorResult | None:
-        """None while it is too early to say. ``settled`` are the jobs whose final status can no longer change."""
+        """Return the sensor result, or None while it is too early to say.
+
+        ``settled`` are the jobs whose final status can no longer change.
+        """
         if self.statuses is not None:
             return _status_verdict(jobs, settled, self.statuses)
         verdicts = [self._code_verdict(job) for job in settled]
@@ -87,7 +90,7 @@ def _status_verdict(jobs: Sequence[JobState], settled: Sequence[JobState], targe
 
 
 def statuses_reached(job: JobState, settled: bool) -> set[str]:
-    """The job's status, and the earlier ones that its record proves. Polling can miss any of them."""
+    """Return the job's status, and the earlier ones that its record proves. Polling can miss any of them."""
     submitted = job.submitted_at is not None
     proofs = {
         "INIT": True,

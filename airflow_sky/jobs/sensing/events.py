@@ -1,4 +1,4 @@
-"""Tells which of a server's jobs have reached a status since the last look. No clock is compared with another."""
+"""Finds which of a server's jobs have reached a status since the last poll. No clock is compared with another."""
 
 from __future__ import annotations
 
@@ -17,14 +17,16 @@ _MARGIN = 50  # launches run side by side, so a job can show after one with a hi
 class EventCursor(Stored):
     """Records which events have been reported. Airflow keeps it in the state of the watched asset."""
 
-    floor: int = 0  # a job up to this id that is not in `told` has nothing more to tell
-    told: dict[str, list[str]] = field(default_factory=dict)  # by job id
+    floor: int = 0  # a job up to this id that is not in `told` has no more events
+    told: dict[str, list[str]] = field(default_factory=dict)  # the statuses already reported, by job id
     newest: tuple[int, str] | None = None  # an id and its name, by which a rebuilt job table is noticed
     latest_time: float = 0.0  # the latest that the server has given any job
 
 
 @dataclass(frozen=True)
 class JobEventReader:
+    """Reads the events of the jobs that match a name pattern and a pool. An event is reaching one of ``statuses``."""
+
     statuses: list[str]
     name_pattern: str = "*"
     pool: str | None = None

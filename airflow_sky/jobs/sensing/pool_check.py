@@ -28,6 +28,7 @@ class PoolCheck:
         self._said = ""
 
     async def wait(self, interval: float, timeout: float, *, once: bool = False) -> SensorResult | None:
+        """Wait for the sensor result, as `JobCheck.wait` does."""
         options = WatchOptions(interval, outage_timeout=float("inf"), owns_the_job=False)
         schedule, verdict = FixedSchedule(interval), None
         with anyio.move_on_after(timeout):

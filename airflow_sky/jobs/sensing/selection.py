@@ -23,20 +23,20 @@ class JobSelection(Stored):
     names: dict[str, str] = field(default_factory=dict)  # what the jobs must be called, by id, where that is known
 
     async def current(self, backend: JobBackend) -> list[JobState]:
-        """The jobs with these ids, or the newest of this name if there is one yet."""
+        """Read the jobs with these ids, or the newest of this name if there is one yet."""
         if self.job_ids is not None:
             return await self._by_id(backend, self.job_ids)
         return [job for job in await self._named(backend) if self._recent(job)][-1:]
 
     def among(self, jobs: Mapping[int, JobState]) -> list[JobState]:
-        """Those of a job table that match, by rising id."""
+        """Return the jobs of a job table that match, by rising id."""
         if self.job_ids is None:
             return [job for _, job in sorted(jobs.items()) if job.name == self.name and self._recent(job)]
         found = (jobs[job_id] for job_id in self.job_ids if job_id in jobs)
         return [job for job in found if self.names.get(str(job.job_id), job.name) == job.name]
 
     async def live(self, backend: JobBackend) -> list[JobState]:
-        """All that match and have not ended."""
+        """Read all the jobs that match and have not ended."""
         if self.job_ids is not None:
             return [job for job in await self._by_id(backend, self.job_ids) if not job.ended]
         if self.pool:

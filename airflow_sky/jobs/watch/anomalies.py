@@ -26,13 +26,15 @@ _pools: WeakKeyDictionary[Link, dict[str, tuple[float, asyncio.Task[str | None]]
 
 
 class AnomalyCheck:
+    """Checks a try's jobs for a changed name or metadata, a long wait for a pool, and a failed hand-over."""
+
     def __init__(self, backend: JobBackend, handle: JobHandle) -> None:
         self._backend, self._handle, self._looked = backend, handle, False
         self._ask_at = anyio.current_time() + _HAND_OVER_TIME - (time.time() - handle.launched_at)
         self._explain_at, self._explained = anyio.current_time() + _POOL_QUEUE_TIME, ""
 
     async def check(self, jobs: Sequence[JobState]) -> None:
-        """Warn of a job that has lost its marks, and raise for one that will never be scheduled."""
+        """Warn of a job that has lost its name or metadata, and raise for one that will never be scheduled."""
         if not self._looked:
             self._looked = True
             self._check_marks(jobs[0])
@@ -53,7 +55,7 @@ class AnomalyCheck:
             )
 
     async def _explain_wait(self, job: JobState) -> None:
-        """Of a job that waits for a pool's worker, SkyPilot says only that it is in backoff."""
+        """Log why a job waits for a pool's worker. SkyPilot says only that it is in backoff."""
         client, now = self._backend.api_client, anyio.current_time()
         if now < self._explain_at or client is None:
             return

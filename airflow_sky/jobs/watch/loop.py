@@ -61,7 +61,7 @@ class WatchOptions(Stored):
 async def watch(
     look: Look, until: Callable[[list[JobState]], bool], options: WatchOptions, log: Log, schedule: PollSchedule
 ) -> list[JobState]:
-    """Look at jobs until they meet a condition, and tell the log how they get on."""
+    """Poll jobs until they meet a condition, and log their progress."""
     seen: dict[int, JobState] = {}
     while True:
         await schedule(bool(seen) and all(job.ended for job in seen.values()))
@@ -76,9 +76,9 @@ async def watch(
 async def retry_through_outage(
     look: Callable[[], Awaitable[T]], options: WatchOptions, log: Log, schedule: PollSchedule, may_be_slow: bool = False
 ) -> T:
-    """Make one look, repeated through an outage. The job goes on whether we can see it or not.
+    """Make one status check, repeated through an outage. The job goes on whether we can see it or not.
 
-    If the look ``may_be_slow``, only failures that follow each other closely count as an outage.
+    If the check ``may_be_slow``, only failures that follow each other closely count as an outage.
     """
     problem, give_up_at = "the server did not answer", anyio.current_time() + options.outage_timeout
     with anyio.move_on_after(None if may_be_slow else options.outage_timeout):
@@ -163,6 +163,7 @@ async def _wait_for_end(
 
 
 def execution_timeout(handle: JobHandle, seconds: float | None) -> SkyTimeoutError:
+    """Return the error for a job that has not ended within the task's ``execution_timeout``."""
     return SkyTimeoutError(
         f"Job {handle.job_ids[0]} ({handle.name}) did not end within the task's execution_timeout ({seconds:g} s)."
     )
@@ -184,14 +185,14 @@ async def _stop(backend: JobBackend, handle: JobHandle, timeout: SkyTimeoutError
 
 
 async def _read_exit_codes(jobs: list[JobState], reader: LogReader, patience: float) -> None:
-    """Where the job table has no exit codes, only the log can tell a failure from a skip."""
+    """Read the logs of failed jobs that have no exit codes. Only the log can then tell a failure from a skip."""
     for job in jobs:
         if job.status == FAILED and not job.exit_codes:
             await reader.finish(job, patience)
 
 
 async def _explanation(backend: JobBackend, jobs: list[JobState]) -> list[str]:
-    """For a job that failed outside its own code, the controller's log has what its output cannot."""
+    """Read the controller's log of the first job that failed outside its own code. Its output cannot say why."""
     for job in jobs:
         if job.status.startswith("FAILED_") and job.status != "FAILED_SETUP":
             with anyio.move_on_after(_LOG_WAIT):

@@ -38,11 +38,12 @@ class Outcome(Stored):
     log_is_left: bool = False  # a trigger has left the log, and so the results, to the task
 
     def asks_to_skip(self, skip_codes: Collection[int]) -> bool:
+        """Return whether the job, and every rank that failed, exited with one of ``skip_codes``."""
         return all(asks_to_skip(self.status, codes, skip_codes) for codes in [self.exit_codes, *self.rank_codes])
 
 
 def judge(jobs: Sequence[JobState], reader: LogReader, controller_log: list[str], late: str | None) -> Outcome:
-    """The outcome comes from status alone. The log only adds to what is said about it."""
+    """Build the outcome of a try's jobs. It comes from status alone: the log only adds to what is said about it."""
 
     def codes_of(job: JobState) -> Sequence[int]:
         return job.exit_codes or (reader.exit_codes(job) if job.status in (FAILED, "FAILED_SETUP") else None) or ()
@@ -75,6 +76,7 @@ def judge(jobs: Sequence[JobState], reader: LogReader, controller_log: list[str]
 
 
 def describe(job: JobState, codes: Sequence[int] | None) -> str:
+    """Return a message that says how a job ended, with SkyPilot's reason and our advice."""
     stage = job.deciding
     if job.status == SUCCEEDED:
         return f"Job {job} succeeded."
@@ -88,7 +90,7 @@ def describe(job: JobState, codes: Sequence[int] | None) -> str:
 
 
 def asks_to_skip(status: str, codes: Sequence[int] | None, skip_codes: Collection[int]) -> bool:
-    """Whether the job's own command chose one of ``skip_codes``, and no node failed for another reason."""
+    """Return whether the job's own command chose one of ``skip_codes``, and no node failed for another reason."""
     if status not in (SUCCEEDED, FAILED) or not codes:
         return False
     chosen = {code for code in codes if code not in (0, KILLED)} or {max(codes)}

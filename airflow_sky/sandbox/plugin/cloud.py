@@ -16,6 +16,8 @@ _INSTANCE_TYPE = "process"
 
 
 class Sandbox(clouds.Cloud):  # type: ignore[misc]
+    """The SkyPilot cloud whose machines are local processes."""
+
     _REPR = "Sandbox"
     PROVISIONER_VERSION = clouds.ProvisionerVersion.SKYPILOT
     STATUS_VERSION = clouds.StatusVersion.SKYPILOT

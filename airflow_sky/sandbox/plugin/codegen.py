@@ -71,14 +71,14 @@ class DriverCodeGen:
         }
 
     def add_epilogue(self) -> None:
-        """The driver records the outcome itself."""
+        """Do nothing, since the driver records the outcome itself."""
 
     def build(self) -> str:
         return f"from {PACKAGE} import driver\ndriver.main(**{self._arguments!a})\n"
 
 
 def _part(node: Node, ip: str, label: str, log: str) -> dict[str, Any]:
-    """Describe a ``gang.Part``, but for its script. Ray shows the address of every node but the driver's own."""
+    """Describe a ``gang.Part``, without its script. Ray shows the address of every node except the driver's own."""
     env = {"HOME": str(node.home), "TMPDIR": str(node.tmp)}
     return {"env": env, "log": log, "before": label, "after": f", ip={ip}" if node.index else ""}
 

@@ -11,6 +11,8 @@ from .layout import Layout, write_private
 
 @dataclasses.dataclass(frozen=True)
 class Conditions:
+    """How long new machines take, and which accelerators are out of stock."""
+
     provision_delay: float = 0
     out_of_stock: tuple[str, ...] = ()
 

@@ -93,6 +93,6 @@ class _RecordHandler(socketserver.StreamRequestHandler):
 
 
 def record_server() -> socketserver.BaseServer:
-    """The skylet's end of ``_record``."""
+    """Return the server by which the skylet takes the calls of ``_record``."""
     Path(_SOCKET).unlink(missing_ok=True)
     return socketserver.UnixStreamServer(_SOCKET, _RecordHandler)

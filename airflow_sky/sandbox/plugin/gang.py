@@ -55,6 +55,8 @@ class Part:
 
 @dataclasses.dataclass
 class Outcome:
+    """How one part ended. ``by_itself`` is False if it was killed because another part failed."""
+
     pid: int
     code: int = KILLED
     by_itself: bool = False

@@ -155,7 +155,7 @@ after("sky.serve.serve_utils")(lambda utils: _set(utils, _task_fits=lambda _, fr
 
 
 async def _connected() -> None:
-    """There is no network to lose."""
+    """Do nothing, since there is no network to lose."""
 
 
 def _free_port(start_port: int) -> int:
@@ -171,7 +171,10 @@ def _resolve_loopback_only(original: Any, host: Any, *args: Any, **kwargs: Any) 
 
 @_wrap(skypilot_config, "get_nested")
 def _allow_only_our_cloud(original: Any, keys: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
-    """No other cloud's credentials are checked. The config file cannot say so: it is read before our cloud exists."""
+    """Allow only our cloud, so that no other cloud's credentials are checked.
+
+    The config file cannot say so: it is read before our cloud exists.
+    """
     return [repr(cloud.Sandbox())] if tuple(keys) == ("allowed_clouds",) else original(keys, *args, **kwargs)
 
 
@@ -195,7 +198,7 @@ def _port() -> int:
 
 
 def _await_server(*args: Any, **kwargs: Any) -> None:
-    """A controller that finds no API server would start one of its own."""
+    """Wait until the API server listens. A controller that finds no API server would start one of its own."""
     while True:
         try:
             socket.create_connection((HOST, _port())).close()
@@ -264,7 +267,7 @@ def _hurry(module: str, clock: str, **caps: float) -> None:
     after(module)(lambda loaded: _set(loaded, **{clock: _Hurried(getattr(loaded, clock), caps)}))
 
 
-_GRPC = os.environ.get("SKYPILOT_ENABLE_GRPC") == "1"  # Without it, each look at a node starts an interpreter.
+_GRPC = os.environ.get("SKYPILOT_ENABLE_GRPC") == "1"  # Without it, each status check of a node starts an interpreter.
 if _GRPC:
     _wrap(command_runner.LocalProcessCommandRunner, "run")(shortcuts.run)
     _set_in("sky.jobs.utils", get_job_timestamp=shortcuts.job_timestamp)

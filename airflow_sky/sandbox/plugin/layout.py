@@ -20,6 +20,8 @@ QUEUE_PORT_VAR = "AIRFLOW_SKY_SANDBOX_QUEUE_PORT"
 
 
 class Layout:
+    """The paths in a sandbox's folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.lock = root / "airflow-sky.lock"
@@ -38,11 +40,12 @@ class Layout:
 
     @classmethod
     def current(cls) -> Layout:
-        """The sandbox that this process belongs to."""
+        """Return the layout of the sandbox that this process belongs to."""
         return cls(Path(os.environ[ROOT_VAR]))
 
 
 def base_environment(layout: Layout, home: Path, tmp: Path, path: str) -> dict[str, str]:
+    """Return the environment variables that every process of the sandbox starts with."""
     return {
         ROOT_VAR: str(layout.root),
         "HOME": str(home),

@@ -1,7 +1,7 @@
 """A node: a folder that serves as a machine's home, and whatever runs in it.
 
 A cluster's head has the skylet. Its workers have their folders inside the head's, and their processes carry the
-head's mark, so whatever stops or destroys one node does so to all.
+head's `NODE_VAR`, so whatever stops or destroys one node does so to all.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _BOOT_SECONDS = 300
 
 
 def skylet_address(layout: Layout, home: Path) -> str | None:
-    """Where the skylet of this home listens, if it is running."""
+    """Return where the skylet of this home listens, if it is running."""
     try:
         pid, port = (int((home / ".sky" / name).read_text()) for name in ("skylet_pid", "skylet_port"))
     except (OSError, ValueError):
@@ -46,7 +46,10 @@ def _new_ips(layout: Layout, count: int) -> list[str]:
 
 
 class Node:
-    """``name`` is the cluster's name on the cloud, which SkyPilot makes from its name and its user. The head is 0."""
+    """One node of a cluster.
+
+    ``name`` is the cluster's name on the cloud, which SkyPilot makes from its name and its user. The head is 0.
+    """
 
     def __init__(self, layout: Layout, name: str, index: int = 0) -> None:
         self.layout = layout
@@ -60,6 +63,7 @@ class Node:
         self._stopped = self.folder / "stopped"
 
     def sibling(self, index: int) -> Node:
+        """Return the node with this index in the same cluster."""
         return Node(self.layout, self.name, index)
 
     @property
@@ -72,6 +76,7 @@ class Node:
 
     @property
     def cluster(self) -> str:
+        """The cluster's name as its user knows it."""
         try:
             return (self.folder / "cluster").read_text()
         except OSError:
@@ -87,6 +92,7 @@ class Node:
         return self._stopped.exists()
 
     def environment(self) -> dict[str, str]:
+        """Return the environment variables of a process on this node."""
         return base_environment(self.layout, self.home, self.tmp, os.environ["PATH"]) | {NODE_VAR: self.name}
 
     def boot(self, cluster: str, files: dict[str, str], count: int = 1) -> None:
@@ -123,11 +129,13 @@ class Node:
         self._stopped.unlink(missing_ok=True)
 
     def stop(self) -> None:
+        """End the cluster's processes, and keep its disks."""
         if self.folder.exists():
             self._stopped.touch()
         self._end_processes()
 
     def destroy(self) -> None:
+        """End the cluster's processes, and delete its disks."""
         self._end_processes()
         # Moved first, so that the name is free at once even if something in the folder cannot be removed.
         with contextlib.suppress(FileNotFoundError):

@@ -24,7 +24,7 @@ def detach(command: list[str], env: dict[str, str], cwd: Path, log: Path) -> int
 
 
 def find(layout: Layout, node: str | None = None) -> list[psutil.Process]:
-    """The sandbox's processes: all of them, those of one node, or with ``node=""`` those of no node."""
+    """List the sandbox's processes: all of them, those of one node, or with ``node=""`` those of no node."""
     marks: dict[int, str | None] = {}
     parents: dict[int, int] = {}
     everyone = []
@@ -80,7 +80,7 @@ def is_running(pid: int) -> bool:
 
 
 def is_ours(layout: Layout, pid: int) -> bool:
-    """Whether a stored process id still names a live process of this sandbox."""
+    """Return whether a stored process id still names a live process of this sandbox."""
     try:
         return pid > 0 and _mark(layout, psutil.Process(pid)) is not None
     except psutil.Error:
@@ -88,6 +88,7 @@ def is_ours(layout: Layout, pid: int) -> bool:
 
 
 def session(process: psutil.Process) -> int | None:
+    """Return a process's session id, or None if the process has gone."""
     try:
         return os.getsid(process.pid)
     except OSError:
@@ -95,7 +96,7 @@ def session(process: psutil.Process) -> int | None:
 
 
 def _mark(layout: Layout, process: psutil.Process) -> str | None:
-    """The node that a process says it is on: "" for none, and None if it is not marked as ours."""
+    """Return the node that a process says it is on: "" for none, and None if it is not marked as ours."""
     try:
         environ = process.environ()
     except (psutil.Error, OSError):

@@ -24,6 +24,7 @@ _log = sky_logging.init_logger(f"sky.provision.{NAME}")
 
 
 def template(*args: Any, **kwargs: Any) -> Any:
+    """Return the template of a cluster's configuration."""
     return provision.TemplateSpec(str(Path(__file__).with_name("cluster.yaml.j2")))
 
 
@@ -32,6 +33,7 @@ def bootstrap_instances(region: str, cluster_name_on_cloud: str, config: Any) ->
 
 
 def run_instances(region: str, cluster_name: str, cluster_name_on_cloud: str, config: Any) -> Any:
+    """Create or restart a cluster's nodes, unless they are running."""
     node = Node(Layout.current(), cluster_name_on_cloud)
     ids = _instance_ids(node.name, config.count)
     resumed = ids if node.is_stopped else []
@@ -68,15 +70,15 @@ def _instance_ids(name: str, count: int) -> list[str]:
 
 
 def wait_instances(*args: Any, **kwargs: Any) -> None:
-    """A node is ready when ``run_instances`` returns."""
+    """Do nothing, since a node is ready when ``run_instances`` returns."""
 
 
 def cleanup_ports(*args: Any, **kwargs: Any) -> None:
-    """There is no firewall."""
+    """Do nothing, since there is no firewall."""
 
 
 def cleanup_custom_multi_network(*args: Any, **kwargs: Any) -> None:
-    """There is no network."""
+    """Do nothing, since there is no network."""
 
 
 def query_instances(cluster_name: str, cluster_name_on_cloud: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -111,6 +113,9 @@ def terminate_instances(cluster_name_on_cloud: str, provider_config: Any = None,
 
 
 def _exit_if_on(name: str) -> None:
-    """With autostop, the caller is the node's own skylet, and the last process left on it."""
+    """Exit if this process runs on the node.
+
+    With autostop, the caller is the node's own skylet, and the last process left on it.
+    """
     if os.environ.get(NODE_VAR) == name:
         os._exit(0)

@@ -37,6 +37,7 @@ def copy(source: Path, target: Path) -> None:
 
 
 def copy_or_fail(source: str | Path, target: str | Path) -> None:
+    """Run `copy`, and raise the error that SkyPilot expects from a failed rsync."""
     try:
         copy(Path(source).expanduser().resolve(), Path(target).expanduser().resolve())
     except OSError as error:
@@ -45,6 +46,8 @@ def copy_or_fail(source: str | Path, target: str | Path) -> None:
 
 
 class NodeRunner(command_runner.LocalProcessCommandRunner):  # type: ignore[misc]
+    """SkyPilot's command runner for one node of the sandbox."""
+
     def __init__(self, name: str, index: int = 0) -> None:
         super().__init__()
         self._node = Node(Layout.current(), name, index)

@@ -29,7 +29,7 @@ _CONFIG_VAR = "SKYPILOT_CONFIG"
 
 
 def run(original: Callable[..., Any], runner: Any, command: str | list[str], **options: Any) -> Any:
-    """Stands in for the ``run`` method of the controller's command runner."""
+    """Replace the ``run`` method of the controller's command runner, and run the known scripts in this process."""
     if isinstance(command, str) and runner.node == "local":
         if options.get("require_outputs") and any(call in command for call in _QUICK_CALLS):
             return _evaluate(shlex.split(command)[-1])
@@ -42,7 +42,7 @@ def run(original: Callable[..., Any], runner: Any, command: str | list[str], **o
 
 
 def run_with_our_python(original: Callable[..., Any], runner: Any, command: str | list[str], **options: Any) -> Any:
-    """SkyPilot 0.12 calls its scheduler with the first ``python`` on the PATH."""
+    """Run a command with our Python for the scheduler. SkyPilot 0.12 uses the first ``python`` on the PATH."""
     if isinstance(command, str):
         command = command.replace(
             "\n" + _SCHEDULER_COMMAND.replace(sys.executable, "python"), f"\n{_SCHEDULER_COMMAND}"
@@ -51,7 +51,10 @@ def run_with_our_python(original: Callable[..., Any], runner: Any, command: str 
 
 
 def job_timestamp(backend: Any, cluster_name: str, job_id: int | None, get_end_time: bool) -> float:
-    """As exact as on SkyPilot's default path. Its gRPC calls for this carry 32-bit floats, which round to 128 s."""
+    """Return when a job was submitted or ended, as exactly as on SkyPilot's default path.
+
+    Its gRPC calls for this carry 32-bit floats, which round to 128 s.
+    """
     from sky import global_user_state
     from sky.backends import backend_utils, cloud_vm_ray_backend
     from sky.schemas.generated import jobsv1_pb2

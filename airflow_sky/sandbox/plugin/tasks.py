@@ -17,12 +17,12 @@ _SHOWN = frozenset({"accelerators", "gpus", "cpus", "memory", "use_spot", "disk_
 
 
 def ignored(task: Mapping[str, Any]) -> list[str]:
-    """The keys of the task's ``resources`` that have no effect here."""
+    """List the keys of the task's ``resources`` that have no effect here."""
     return sorted({key for choice in _choices(task.get("resources")) for key in choice if key in DROPPED | _SHOWN})
 
 
 def refusals(task: Mapping[str, Any]) -> list[str]:
-    """What the task needs that the sandbox cannot give. What is merely malformed is left for SkyPilot to report."""
+    """List what the task needs that the sandbox cannot give. What is only malformed is left for SkyPilot to report."""
     found = []
     if isinstance(nodes := task.get("num_nodes"), int) and nodes > MOST_NODES:
         found.append(f"more than {MOST_NODES} nodes (num_nodes: {nodes})")
