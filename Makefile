@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test test-full test-stock stock-up stock-down test-versions soak lint unit bench stubs programs programs-full programs-stock clean
+.PHONY: demo test test-full test-stock stock-up stock-down test-versions soak lint unit bench reference stubs programs programs-full programs-stock clean
 
 demo: .venv/demo.stamp
 	$(BIN)/airflow-sky demo $(ARGS)
@@ -51,6 +51,9 @@ lint: .venv/dev.stamp
 
 bench: .venv/dev.stamp programs
 	set -e; for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script; done
+
+reference: .venv/dev.stamp
+	$(BIN)/python -m tests.support.reference
 
 # This protoc writes code that protobuf 4.25 and every later one can load. Each module gets a descriptor pool of its
 # own, since the shared one refuses a second definition of SkyPilot's names.

@@ -1,7 +1,8 @@
 """Run SkyPilot jobs from Apache Airflow.
 
-The public modules are ``errors``, ``hooks``, ``operators``, ``sandbox``, ``sensors``, ``testing`` and ``triggers``.
-What they list in ``__all__`` is stable. Everything else is private, with or without an underscore.
+The public modules are ``decorators``, ``errors``, ``hooks``, ``operators``, ``sandbox``, ``sensors``, ``testing`` and
+``triggers``. What they and their submodules list in ``__all__`` is stable, except for the methods that are marked
+``:meta private:``. Everything else is private, with or without an underscore.
 
 Airflow imports this package whenever it looks for providers, so it imports nothing.
 """

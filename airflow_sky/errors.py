@@ -18,7 +18,7 @@ __all__ = [
 
 
 class SkyError(Exception):
-    """The root of every error of ours."""
+    """The base class of all the errors below."""
 
 
 class SkyConfigError(SkyError):
@@ -26,7 +26,7 @@ class SkyConfigError(SkyError):
 
 
 class _MissingConnectionError(SkyConfigError):
-    """Airflow also says so when its secrets backend is down, so here trying again can help."""
+    """Airflow has no such connection. It also says so when its secrets backend is down, so a retry can help."""
 
 
 class SkyAuthError(SkyError):
@@ -34,19 +34,19 @@ class SkyAuthError(SkyError):
 
 
 class SkyProtocolError(SkyError):
-    """What answered is not SkyPilot, or said something that cannot be read."""
+    """The server that answered is not SkyPilot, or its answer cannot be read."""
 
 
 class SkyVersionError(SkyError):
-    """The server is too old for this provider or for this call, or the other way round."""
+    """The server is too old for this provider or for this call, or the provider is too old for the server."""
 
 
 class SkyUnavailableError(SkyError):
-    """The server stayed unreachable or overloaded for longer than we wait."""
+    """The server stayed unreachable or overloaded, although the provider repeated its call."""
 
 
 class SkyRequestError(SkyError):
-    """SkyPilot took a request and reported that it failed. ``kind`` is the name of its exception class."""
+    """SkyPilot accepted a request and reported that it failed. ``kind`` is the name of its exception class."""
 
     def __init__(self, message: str, kind: str = "") -> None:
         super().__init__(message)

@@ -30,7 +30,7 @@ class LongWait:
     def age(self) -> timedelta:
         return timedelta(seconds=round(anyio.current_time() - self._began))
 
-    def is_news(self, state: object) -> bool:
+    def should_log(self, state: object) -> bool:
         """Return whether to log the state: it has changed, or was last logged some minutes ago."""
         if news := state != self._said or anyio.current_time() - self._said_at > _REMIND_AFTER:
             self._said, self._said_at = state, anyio.current_time()
@@ -52,7 +52,7 @@ class Progress(LongWait):
     def report(self, status: str, message: str, log_tail: str) -> None:
         """Log what is new, or every few minutes that nothing is."""
         doing, detail = _DOING.get(status, "is working on"), self._clean(message)
-        if self.is_news((doing, detail)):
+        if self.should_log((doing, detail)):
             end = f": {detail}" if detail else "."
             self._log.info("SkyPilot %s the request to %s (%s so far)%s", doing, self._what, self.age, end)
         lines = [line for raw in log_tail.splitlines() if not _NOISE.search(raw) and (line := self._clean(raw))]

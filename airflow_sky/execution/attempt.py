@@ -29,7 +29,7 @@ from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.runtime import arguments, settings
-from airflow_sky.runtime.outage import await_connection, patience_at_start, persist
+from airflow_sky.runtime.outage import await_connection, patience_at_start, retry_blocking
 from airflow_sky.runtime.record import JOB, Ending, TaskRecord, write_record_for_ui
 from airflow_sky.runtime.secrets import masker_for
 from airflow_sky.runtime.xcom_keys import CURSOR_KEY, LINK_KEY, RECORD_KEY
@@ -112,7 +112,7 @@ class Attempt:
 
     def _prepare(self, patience: float) -> tuple[LaunchPlan, WatchOptions]:
         try:
-            plan = persist(self._read_plan, "read the task", patience, self._log, self._check_input)
+            plan = retry_blocking(self._read_plan, "read the task", patience, self._log, self._check_input)
             return plan, self._task.read_options(plan)
         except Exception:
             if self._task.owner.try_number == 1:
@@ -195,7 +195,7 @@ class Attempt:
         assert event.outcome is not None
         if not (key := event.results_key):
             return event.outcome
-        texts = self._persist(lambda: state.xcom_get(self._key, key, in_backend=True), "read XCom")
+        texts = self._retry_blocking(lambda: state.xcom_get(self._key, key, in_backend=True), "read XCom")
         results = replace(event.outcome.results, texts=texts) if texts else Results(unread=True, lost=True)
         return replace(event.outcome, results=results)
 
@@ -246,7 +246,7 @@ class Attempt:
 
     def _defer(self, trigger: BaseTrigger, deadline: float | None) -> NoReturn:
         if not self.records.is_stored:
-            self._persist(self.records.store, "store an XCom")
+            self._retry_blocking(self.records.store, "store an XCom")
         self.session.check_not_killed()
         timeout = None if deadline is None else trigger_timeout(deadline)
         raise TaskDeferred(trigger=trigger, method_name="resume_execution", timeout=timeout)
@@ -261,7 +261,7 @@ class Attempt:
         )
 
     def _load_record(self) -> TaskRecord | None:
-        return self.records.record or self._persist(self.records.load, "read XCom")
+        return self.records.record or self._retry_blocking(self.records.load, "read XCom")
 
     def _usable_event(self, payload: Mapping[str, Any] | None, failure: str) -> TriggerResult | None:
         """Decode a trigger's event. If the trigger could not do its work, decide whether another one may try."""
@@ -293,7 +293,9 @@ class Attempt:
             return Masker(self._read_plan().secrets) if references is None else masker_for(references, credentials)
 
         try:
-            return persist(read, "read the job's secrets", settings.retry_timeout(), self._log, self._check_input)
+            return retry_blocking(
+                read, "read the job's secrets", settings.retry_timeout(), self._log, self._check_input
+            )
         except Exception as problem:
             self._log.warning("The job's log is not shown, as its secrets cannot be read to mask it: %s", problem)
             return None
@@ -306,8 +308,8 @@ class Attempt:
                 return dict(state.xcom_get(self._key, CURSOR_KEY) or {})
         return {}
 
-    def _persist(self, call: Callable[[], T], what: str) -> T:
-        return self.session.persist(call, what, settings.outage_timeout())
+    def _retry_blocking(self, call: Callable[[], T], what: str) -> T:
+        return self.session.retry_blocking(call, what, settings.outage_timeout())
 
     def _check_input(self, error: Exception) -> None:
         if arguments.is_bad_input(error):

@@ -79,7 +79,7 @@ def plan_task(
     :param pool: The task describes a pool, which outlives the DAG run and so gets none of its variables.
     """
     if task.resources is not None:  # a mapped task's are out of reach when the DAG is parsed
-        raise arguments.airflows_resources()
+        raise arguments.resources_argument_error()
     templates = {name: with_usual_delimiters(value, task.dag) for name, value in (task.secrets or {}).items()}
     conn_ids = dict(arguments.mapping("credentials", task.credentials))
     secrets = render_secrets(templates, lambda template: render_text(template, context))

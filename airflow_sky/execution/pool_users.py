@@ -65,7 +65,7 @@ class PoolUsers:
         """Join the queue of those who change the pool, and wait until no running task is ahead."""
         own, told = Use(self._server, *task, state, temporary), None
         while True:
-            uses = self._change(lambda uses: uses if own in uses else [*self._less(uses, task), own])
+            uses = self._change(lambda uses: uses if own in uses else [*self._without(uses, task), own])
             changing = (use for use in uses[: uses.index(own)] if use.state in (APPLYING, LEAVING))
             if not (ahead := next((it for it in changing if self._airflow.task_state(it.task) == "running"), None)):
                 return own
@@ -113,7 +113,7 @@ class PoolUsers:
         self._change(lambda uses: [*(use for use in uses if use == new or not is_old(use)), *({new} - set(uses))])
 
     @staticmethod
-    def _less(uses: list[Use], task: TaskKey) -> list[Use]:
+    def _without(uses: list[Use], task: TaskKey) -> list[Use]:
         return [use for use in uses if use.task != task]
 
     def _change(self, edit: Callable[[list[Use]], list[Use]]) -> list[Use]:

@@ -58,15 +58,15 @@ class _Reaper:
         """Find a backend's orphaned jobs, cancel them if asked to, and return their entries in the report."""
         live = [job for job in self.loop.run(backend.live) if backend.workspace in (None, job.workspace)]
         found = self._orphans(live)
-        doomed = [orphan.job for orphan in found if self._is_doomed(orphan)]
+        to_cancel = [orphan.job for orphan in found if self._should_cancel(orphan)]
         timeout = settings.retry_timeout()
         try:
-            self.loop.run(lambda: cancel_and_confirm(backend, doomed, "its task has ended", timeout, strict=True))
+            self.loop.run(lambda: cancel_and_confirm(backend, to_cancel, "its task has ended", timeout, strict=True))
         except SkyTimeoutError as error:  # one job that is slow to stop must not shield the others
             self.unconfirmed = error
-        counts = len(live), len(found), len(doomed)
+        counts = len(live), len(found), len(to_cancel)
         self.log.info("Live jobs on %s: %d. Without a task: %d. Cancelled: %d.", backend, *counts)
-        return [orphan.summary(self._is_doomed(orphan)) | {"cluster": cluster} for orphan in found]
+        return [orphan.summary(self._should_cancel(orphan)) | {"cluster": cluster} for orphan in found]
 
     def sweep_cluster(self, backend: ClusterBackend, record: Row) -> list[dict[str, Any]]:
         """Sweep a cluster's jobs, and then the cluster if they are out of reach or it has no autodown."""
@@ -107,7 +107,7 @@ class _Reaper:
         now = self.loop.run(lambda: backend.client.cluster(backend.cluster))
         if not (now and now["status"] == status and (found := self._orphans(last_launch(now)))):
             return []
-        if down := self._is_doomed(found[0]) and goes_with_its_task(now):
+        if down := self._should_cancel(found[0]) and goes_with_its_task(now):
             self.loop.run(backend.take_down)
         else:
             self.log.warning("Cluster %s is left as it is. It goes on billing.", backend.cluster)
@@ -119,7 +119,7 @@ class _Reaper:
             self.log.warning("%s", orphan)
         return found
 
-    def _is_doomed(self, orphan: Orphan) -> bool:
+    def _should_cancel(self, orphan: Orphan) -> bool:
         return self.cancel and orphan.task_state is not None
 
     def _state_of(self, owner: Owner) -> str | None:

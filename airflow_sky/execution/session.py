@@ -20,7 +20,7 @@ from airflow_sky.jobs.launch.stop import stop
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.cancel_policy import CLEARED, NO_RETRY, reason_for_a_worker
-from airflow_sky.runtime.outage import persist
+from airflow_sky.runtime.outage import retry_blocking
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Session:
         def open_backend() -> JobBackend:
             return self._connector.open(self._log, mask, has_worked=bool(patience))
 
-        self.backend = self.persist(open_backend, "read the connection", patience)
+        self.backend = self.retry_blocking(open_backend, "read the connection", patience)
         with background(self.backend.aclose) as self._loop:
             try:
                 yield
@@ -81,9 +81,9 @@ class Session:
         self.check_not_killed()
         return self._loop.run(work, check=self.check_not_killed)
 
-    def persist(self, call: Callable[[], T], what: str, patience: float) -> T:
+    def retry_blocking(self, call: Callable[[], T], what: str, patience: float) -> T:
         """Repeat a call to Airflow for ``patience`` seconds, unless the task is killed first."""
-        return persist(call, what, patience, self._log, self.check_not_killed)
+        return retry_blocking(call, what, patience, self._log, self.check_not_killed)
 
     def check_not_killed(self, error: Exception | None = None) -> None:
         """Raise if Airflow has told the task to stop."""

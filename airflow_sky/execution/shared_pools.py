@@ -17,7 +17,7 @@ from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.pools import apply_pool, await_own_jobs, take_down
 from airflow_sky.runtime import settings
-from airflow_sky.runtime.outage import persist
+from airflow_sky.runtime.outage import retry_blocking
 from airflow_sky.runtime.record import POOL, TaskRecord, write_record_for_ui
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class SharedPool:
 
         what = "note in a Variable which runs need the pool"
         try:
-            return persist(step, what, _VARIABLE_PATIENCE, self._log, unless_outside_airflow)
+            return retry_blocking(step, what, _VARIABLE_PATIENCE, self._log, unless_outside_airflow)
         except SkyUnavailableError as error:
             self._log.warning("Only live jobs keep this pool from being taken down by another run. %s", error)
             return None

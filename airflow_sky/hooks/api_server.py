@@ -25,12 +25,20 @@ SpecSource = str | Mapping[str, Any] | list[Mapping[str, Any]]
 
 
 class SkyHook(SkyBaseHook["RestClient"]):
-    """Talks to a SkyPilot API server. Calls that are safe to repeat are retried for ``[skypilot] retry_timeout``.
+    """Launches, reads and cancels managed jobs and pools through a SkyPilot API server.
+
+    A call that is safe to repeat is retried for ``[skypilot] retry_timeout``. Besides the errors that each method
+    names, any of them raises `SkyConfigError` for a wrong connection, `SkyAuthError` for refused credentials, and
+    `SkyRequestError` for a request that fails on the server.
+
+    .. code-block:: python
+
+        SkyHook("skypilot_default", workspace="research")
 
     :param sky_conn_id: A connection of type ``skypilot``.
-    :param user_id: Whom to act as. The user and the workspace default to the connection's.
-    :param user_name: That user's name. Given alone, it decides the id.
-    :param workspace: The SkyPilot workspace to act in.
+    :param user_id: The SkyPilot user to act as. The default is the connection's user.
+    :param user_name: That user's name. If it is given without ``user_id``, it decides the id.
+    :param workspace: The SkyPilot workspace. The default is the connection's workspace.
     """
 
     default_conn_name = "skypilot_default"
@@ -63,9 +71,22 @@ class SkyHook(SkyBaseHook["RestClient"]):
         sky_pool: str | None = None,
         base_dir: str | os.PathLike[str] | None = None,
     ) -> int:
-        """Launch one managed job, and return its id without waiting for it.
+        """Launch one managed job, without waiting for it.
 
-        The job's name is ``name`` and a random suffix, by which it is found if a reply is lost.
+        The job does not belong to the calling task: a retry launches another one, and nothing cancels it.
+
+        :param yaml_file: A SkyPilot task file, as a path or a URL. A relative path starts at the working directory.
+        :param spec: Instead of a file: a task as a dict, a pipeline as a list of dicts, or YAML text.
+        :param name: The start of the job's name. A random suffix is added, by which the job is found if a reply is
+            lost.
+        :param envs: Environment variables. They override those of the file.
+        :param secrets: Like ``envs``, but masked in what the hook logs and raises.
+        :param sky_resources: Overrides for the ``resources`` of every stage.
+        :param sky_pool: The SkyPilot pool to run on.
+        :param base_dir: The folder in which the task's relative paths start. The default is the task file's folder.
+        :return: The job's id.
+        :raises SkyConfigError: If the task or its files are wrong.
+        :raises SkyUnavailableError: If no launch could be confirmed in ``[skypilot] retry_timeout``.
         """
         import uuid
 
@@ -100,9 +121,19 @@ class SkyHook(SkyBaseHook["RestClient"]):
         page: int | None = None,
         limit: int | None = None,
     ) -> dict[str, Any]:
-        """Read the managed job queue: ``jobs`` (a row for each stage, newest job first), ``total``, ``status_counts``.
+        """Read the managed job queue. This restarts a stopped jobs controller.
 
-        ``name_match`` and ``pool_match`` match substrings. ``limit`` counts jobs, and ``page`` starts at 1.
+        :param job_ids: Only these jobs.
+        :param fields: The keys that each row has, besides ``job_id``, ``task_id`` and ``status``.
+        :param name_match: Only jobs whose name contains this text.
+        :param pool_match: Only jobs whose pool's name contains this text.
+        :param statuses: Only jobs in these statuses.
+        :param all_users: If False, only the jobs of the hook's own user.
+        :param page: Which page to return, from 1. It needs ``limit``.
+        :param limit: The number of jobs on a page.
+        :return: A dict of ``jobs`` (one row for each stage, newest job first), ``total`` and ``status_counts``.
+        :raises SkyConfigError: If ``page`` is given without ``limit``.
+        :raises SkyUnavailableError: If the server cannot be reached in ``[skypilot] retry_timeout``.
         """
         from airflow_sky.jobs.backends.rows import FIELDS
 
@@ -131,15 +162,36 @@ class SkyHook(SkyBaseHook["RestClient"]):
         controller: bool = False,
         tail: int | None = None,
     ) -> Iterator[str]:
-        """Yield the lines of a job's log, or of its controller's. The server holds the call until the job starts."""
+        """Read a managed job's log. The server does not answer until the job has started.
+
+        :param job_id: The job's id.
+        :param follow: Go on until the job ends.
+        :param stage: The index of one stage of a pipeline, from 0.
+        :param controller: Read the log of the job's controller instead.
+        :param tail: Only this many of the last lines.
+        :return: An iterator over the lines that are not blank, without colour codes.
+        :raises SkyUnavailableError: If the server cannot be reached, or the log breaks off.
+        """
         return self._lines(lambda it: it.logs(job_id, follow=follow, stage=stage, controller=controller, tail=tail))
 
     def events(self, job_id: int, *, limit: int | None = None) -> list[dict[str, Any]]:
-        """A job's changes of status, newest first. Empty if the jobs controller is a separate cluster."""
+        """List a managed job's changes of status.
+
+        :param job_id: The job's id.
+        :param limit: Only this many of the latest events.
+        :return: The events, newest first. The list is empty if the jobs controller is a separate cluster.
+        :raises SkyUnavailableError: If the server cannot be reached in ``[skypilot] retry_timeout``.
+        """
         return self.run_with_client(lambda client: client.events(job_id, limit))
 
     def cancel(self, job_ids: int | Sequence[int], *, timeout: float = 300) -> None:
-        """Cancel managed jobs, in whichever workspace they are, and wait until they have stopped."""
+        """Cancel managed jobs, in whichever workspace they are, and wait until they have stopped.
+
+        :param job_ids: One id or several. A job that has already ended is left as it is.
+        :param timeout: Seconds to wait for the jobs to stop.
+        :raises SkyNotFoundError: If one of the jobs does not exist. Then none is cancelled.
+        :raises SkyTimeoutError: If a job has not stopped in time.
+        """
         from airflow_sky.jobs.backends.base import require_jobs
         from airflow_sky.jobs.backends.managed import ManagedBackend
         from airflow_sky.jobs.cancel import cancel_and_confirm
@@ -161,7 +213,16 @@ class SkyHook(SkyBaseHook["RestClient"]):
         workers: int | None = None,
         update_mode: str = "rolling",
     ) -> None:
-        """Create or update a pool, or resize it with ``workers`` alone. It returns before the workers are ready."""
+        """Create, update or resize a pool, without waiting for its workers. The same spec again changes nothing.
+
+        :param sky_pool: The pool's name.
+        :param yaml_file: The pool's YAML file, as a path or a URL.
+        :param spec: Instead of a file: the pool as a dict, or YAML text.
+        :param workers: The number of workers. If it is given without ``yaml_file`` or ``spec``, the pool is resized.
+        :param update_mode: How an update replaces the workers: ``rolling`` or ``blue_green``.
+        :raises SkyConfigError: If the spec is wrong, or there is no pool to resize.
+        :raises SkyTimeoutError: If no apply could be confirmed in ``[skypilot] retry_timeout``.
+        """
         from airflow_sky.jobs.launch.source import find_spec
         from airflow_sky.jobs.pools import UPDATE_MODES, apply_pool
         from airflow_sky.spec.load import Overrides
@@ -174,11 +235,22 @@ class SkyHook(SkyBaseHook["RestClient"]):
         )
 
     def pool_status(self, sky_pool: str | None = None) -> list[dict[str, Any]]:
-        """One pool or all of them, each with its workers under ``replica_info``. An unknown pool gives []."""
+        """Read the status of one pool, or of all of them.
+
+        :param sky_pool: The pool's name, or None for every pool.
+        :return: One dict for each pool, with its workers under ``replica_info``. An unknown pool gives an empty list.
+        :raises SkyUnavailableError: If the server cannot be reached in ``[skypilot] retry_timeout``.
+        """
         return self.run_with_client(lambda client: client.pool_status(None if sky_pool is None else [sky_pool]))
 
     def pool_down(self, sky_pool: str, *, purge: bool = False) -> None:
-        """Ask SkyPilot to take a pool down. It leaves a pool that has live jobs, so confirm with `pool_status`."""
+        """Ask SkyPilot to take a pool down. It leaves a pool that has live jobs, so confirm with `pool_status`.
+
+        :param sky_pool: The pool's name.
+        :param purge: Make SkyPilot forget a pool that has failed, even if its workers may still exist.
+        :raises SkyConfigError: If the name is empty or has a wildcard.
+        :raises SkyUnavailableError: If the server cannot be reached in ``[skypilot] retry_timeout``.
+        """
         self.run_with_client(lambda client: client.pool_down(sky_pool, purge))
 
     @property

@@ -16,7 +16,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 T = TypeVar("T")
 
 
-class Errands(Protocol):
+class BlockingCaller(Protocol):
     """Passes a blocking call to another thread."""
 
     async def __call__(self, call: Callable[[], T], /) -> T:
@@ -24,7 +24,7 @@ class Errands(Protocol):
 
 
 # For work that a `BackgroundLoop` runs: the thread that waits for it, which is the only one that may call Airflow.
-waiting_thread: ContextVar[Errands | None] = ContextVar("waiting_thread", default=None)
+waiting_thread: ContextVar[BlockingCaller | None] = ContextVar("waiting_thread", default=None)
 
 
 class BackgroundLoop:

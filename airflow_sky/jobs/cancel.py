@@ -41,7 +41,7 @@ async def cancel_and_confirm(
                 with _sent_again_if_it_fails(backend):
                     await send_cancel(backend, unaware, why)
                 resend_at = anyio.current_time() + _RESEND_AFTER
-            if not unaware and wait.is_news(len(live)):
+            if not unaware and wait.should_log(len(live)):
                 backend.log.info("Job %s is CANCELLING (%s so far).", ", ".join(map(str, live)), wait.age)
             await wait.pause()
             found = await backend.states([job.job_id for job in live])

@@ -93,7 +93,7 @@ async def _apply(client: RestClient, name: str, wanted: _Wanted, mode: str) -> N
     await client.await_requests([POOL_APPLY], name.__eq__, f"apply pool {name}")
     wait = LongWait(_POLL, _LONGEST_POLL)
     while (pool := await find_pool(client, name, wake=True)) and pool["status"] in _CHANGING:
-        await _tell_and_pause(wait, client.log, f"Pool {name} is not applied yet: it is {pool['status']}.")
+        await _log_and_pause(wait, client.log, f"Pool {name} is not applied yet: it is {pool['status']}.")
     if pool is None and wanted.text is None:
         raise SkyConfigError(f"There is no pool {name} to resize. Give yaml_file or spec to create it.")
     if pool is None and wanted.blob_id:
@@ -139,7 +139,7 @@ async def take_down(
             await client.pool_down(name, purge)
             sent.append(anyio.current_time())
         state = f"job {live[0]} is still {live[0].status}" if live else f"it is {pool['status']}"
-        await _tell_and_pause(wait, backend.log, f"Taking pool {name} down: {state}.")
+        await _log_and_pause(wait, backend.log, f"Taking pool {name} down: {state}.")
     backend.log.info("Pool %s is gone.", name)
     return []
 
@@ -152,7 +152,7 @@ async def take_down_once(client: RestClient, name: str) -> bool:
         while pool := await find_pool(client, name):
             if pool["status"] != "SHUTTING_DOWN" and anyio.current_time() > sent_at + _RESEND_AFTER:
                 return False
-            await _tell_and_pause(wait, client.log, f"Taking pool {name} down: it is {pool['status']}.")
+            await _log_and_pause(wait, client.log, f"Taking pool {name} down: it is {pool['status']}.")
         return True
     return False
 
@@ -162,7 +162,7 @@ async def await_own_jobs(backend: ManagedBackend, name: str, is_ours: Callable[[
     wait = LongWait(_POLL, _LONGEST_POLL)
     while live := [job for job in await backend.live_on_pool(name) if is_ours(job)]:
         await _cancel_stranded(backend, live)
-        await _tell_and_pause(wait, backend.log, f"Taking pool {name} down: job {live[0]} is still {live[0].status}.")
+        await _log_and_pause(wait, backend.log, f"Taking pool {name} down: job {live[0]} is still {live[0].status}.")
 
 
 async def _cancel_stranded(backend: ManagedBackend, jobs: list[JobState]) -> None:
@@ -174,7 +174,7 @@ async def _cancel_stranded(backend: ManagedBackend, jobs: list[JobState]) -> Non
                 await send_cancel(backend, [job], "it will never start")
 
 
-async def _tell_and_pause(wait: LongWait, log: Log, message: str) -> None:
-    if wait.is_news(message):
+async def _log_and_pause(wait: LongWait, log: Log, message: str) -> None:
+    if wait.should_log(message):
         log.info("%s", message)
     await wait.pause()

@@ -33,15 +33,13 @@ class SkyBaseOperator(BaseOperator):
     user_id: str | None = None
     user_name: str | None = None
     workspace: str | None = None
+    _conn_types: ClassVar[tuple[str, ...]] = ("skypilot", "skylet")  # if there are several, the connection decides
     _lookups: tuple[tuple[str, str], ...] = ()  # the templates that read a Variable or a connection, and their text
 
     @functools.cached_property
     def hook(self) -> SkyHook | SkyletHook:
-        """The hook for the connection's type, through which the task reaches SkyPilot. A subclass may replace it."""
-        from airflow_sky.hooks._connector import hook_for
-        from airflow_sky.jobs.backends.base import BackendRef
-
-        return hook_for(BackendRef(self.sky_conn_id, self.user_id, self.user_name, self.workspace, conn_type=None))
+        """The hook through which the task reaches SkyPilot. A subclass may replace it."""
+        return self._default_hook()
 
     def render_template(self, content: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
         """Render only text that holds a template. Jinja would change other text's line ends, and fail on ``${#a}``."""
@@ -53,6 +51,20 @@ class SkyBaseOperator(BaseOperator):
             return rendered
         return render()
 
+    def _default_hook(self) -> SkyHook | SkyletHook:
+        from airflow_sky.hooks._connector import hook_for
+        from airflow_sky.jobs.backends.base import BackendRef
+
+        conn_type = self._conn_types[0] if len(self._conn_types) == 1 else None
+        return hook_for(BackendRef(self.sky_conn_id, self.user_id, self.user_name, self.workspace, conn_type))
+
+    def _usable_hook(self) -> Any:
+        """Return ``hook``, unless a subclass uses that name for something else, as release 0.1.0 allowed."""
+        if getattr(self.hook, "conn_type", None) in self._conn_types:
+            return self.hook
+        self.log.warning("The task's `hook` is not for a %s connection, so it is not used.", self._conn_types[0])
+        return self._default_hook()
+
     def _connector(self, cluster: Any = None, managed: Any = False) -> Connector:
         """Return the way to the jobs that the arguments ``cluster`` and ``managed`` mean on the hook's connection."""
         from airflow_sky.hooks._connector import Connector
@@ -60,7 +72,7 @@ class SkyBaseOperator(BaseOperator):
         if cluster is not None and not arguments.text(cluster):
             raise SkyConfigError("`cluster` is empty. Leave it out to mean a managed job.")
         where = {"cluster": arguments.text(cluster), "workspace": arguments.text(self.workspace)}
-        return Connector.through(self.hook, managed=bool(managed), **where)
+        return Connector.through(self._usable_hook(), managed=bool(managed), **where)
 
     def _render_lookup(self, render: Callable[[], Any], context: Any) -> Any:
         """Render a template that reads a Variable or a connection."""
@@ -71,21 +83,11 @@ class SkyBaseOperator(BaseOperator):
             self._lookups = (*self._lookups, (template, str(rendered)))
 
 
-class SkyServerOperator(SkyBaseOperator):
-    """An operator that needs an API server."""
-
-    @functools.cached_property
-    def hook(self) -> SkyHook:
-        """The `SkyHook` through which the task reaches SkyPilot. A subclass may replace it."""
-        from airflow_sky.hooks import SkyHook
-
-        return SkyHook(self.sky_conn_id, user_id=self.user_id, user_name=self.user_name, workspace=self.workspace)
-
-
-class SkyTaskOperator(SkyServerOperator):
+class SkyTaskOperator(SkyBaseOperator):
     """An operator that sends a SkyPilot task, from a file or a spec."""
 
     template_fields_renderers: ClassVar[dict[str, str]] = {"spec": "yaml", "envs": "json", "sky_resources": "json"}
+    _conn_types = ("skypilot",)
 
     yaml_file: Any
     spec: Any
@@ -99,7 +101,7 @@ class SkyTaskOperator(SkyServerOperator):
 
     def __init__(self, **kwargs: Any) -> None:
         if isinstance(kwargs.get("resources"), Mapping):
-            raise arguments.airflows_resources()
+            raise arguments.resources_argument_error()
         super().__init__(**kwargs)
 
     def _plan_task(self, context: Context, **options: Any) -> LaunchPlan:

@@ -105,7 +105,7 @@ class SkyJobBaseOperator(SkyBaseOperator):
 
         key = TaskKey.of(context["ti"])
         task = JobTask(
-            connector=Connector.through(self.hook, **self._backend_options(key)),
+            connector=Connector.through(self._usable_hook(), **self._backend_options(key)),
             owner=owner_of(context, bool(self.wait_for_completion)),
             read_plan=lambda: with_template_secrets(self._plan(context), self._lookups, context),
             read_options=lambda plan: watch_options(self, key.map_index >= 0 or plan.ranks > 1),
@@ -141,9 +141,9 @@ class SkyJobBaseOperator(SkyBaseOperator):
 
     def _render_lookup(self, render: Callable[[], Any], context: Any) -> Any:
         """Wait out an outage of the secrets backend. Airflow renders again at a resume, before any code of ours."""
-        from airflow_sky.runtime.outage import patience_at_start, persist
+        from airflow_sky.runtime.outage import patience_at_start, retry_blocking
 
         if (ti := context.get("ti")) is None:
             return render()
         patience = settings.outage_timeout() if is_resuming(ti) else patience_at_start(ti.try_number, ti.max_tries)
-        return persist(render, "render the task's templates", patience, self.log)
+        return retry_blocking(render, "render the task's templates", patience, self.log)

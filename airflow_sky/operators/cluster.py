@@ -15,7 +15,7 @@ from airflow_sky.operators._base import (
     DEFAULT_DEFERRABLE,
     IDENTITY_FIELDS,
     TASK_FIELDS,
-    SkyServerOperator,
+    SkyBaseOperator,
     SkyTaskOperator,
 )
 from airflow_sky.operators._job_base import SkyJobBaseOperator
@@ -160,7 +160,7 @@ class SkyClusterJobOperator(SkyTaskOperator, SkyJobBaseOperator):
         return {} if idle is None else {"autostop": {"idle_minutes": idle, "down": self._takes_down}}
 
 
-class SkyClusterDownOperator(SkyServerOperator):
+class SkyClusterDownOperator(SkyBaseOperator):
     """Takes a cluster down, with any jobs on it.
 
     The task also succeeds if the cluster does not exist.
@@ -179,6 +179,7 @@ class SkyClusterDownOperator(SkyServerOperator):
 
     template_fields: Sequence[str] = (*IDENTITY_FIELDS, "cluster")
     ui_color = "#ffe3dc"
+    _conn_types = ("skypilot",)
 
     def __init__(
         self,
@@ -204,4 +205,6 @@ class SkyClusterDownOperator(SkyServerOperator):
 
         with arguments.no_retry_on_bad_input():
             purge, name = arguments.flag("purge", self.purge), arguments.name("cluster", self.cluster)
-            self.hook.run_with_client(lambda client: ClusterBackend(client, name).take_down(purge), log=self.log)
+            self._usable_hook().run_with_client(
+                lambda client: ClusterBackend(client, name).take_down(purge), log=self.log
+            )

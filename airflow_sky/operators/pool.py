@@ -10,7 +10,7 @@ from airflow_sky.compat import AirflowSkipException, TaskKey
 from airflow_sky.operators._base import (
     IDENTITY_FIELDS,
     TASK_FIELDS,
-    SkyServerOperator,
+    SkyBaseOperator,
     SkyTaskOperator,
 )
 from airflow_sky.runtime import arguments
@@ -107,7 +107,7 @@ class SkyPoolApplyOperator(SkyTaskOperator):
             workers = None if self.workers is None else arguments.whole_number("workers", self.workers)
             plan = None if self.yaml_file is None and self.spec is None else self._plan_task(context, pool=True)
             task = TaskKey.of(context["ti"]) if "ti" in context else None
-            SharedPool(self.hook, name, self.log).apply(task, plan, workers, mode, self._is_temporary)
+            SharedPool(self._usable_hook(), name, self.log).apply(task, plan, workers, mode, self._is_temporary)
         return name
 
     @property
@@ -122,7 +122,7 @@ class SkyPoolApplyOperator(SkyTaskOperator):
         )
 
 
-class SkyPoolDownOperator(SkyServerOperator):
+class SkyPoolDownOperator(SkyBaseOperator):
     """Takes a pool down, and waits until it has gone.
 
     The task first waits for this run's own jobs on the pool. If another run has applied the pool and still needs it, or
@@ -143,6 +143,7 @@ class SkyPoolDownOperator(SkyServerOperator):
 
     template_fields: Sequence[str] = (*IDENTITY_FIELDS, "sky_pool")
     ui_color = "#ffe3dc"
+    _conn_types = ("skypilot",)
 
     def __init__(
         self,
@@ -168,7 +169,7 @@ class SkyPoolDownOperator(SkyServerOperator):
 
         with arguments.no_retry_on_bad_input():
             name, purge = arguments.name("sky_pool", self.sky_pool), arguments.flag("purge", self.purge)
-            needed_by = SharedPool(self.hook, name, self.log).take_down(TaskKey.of(context["ti"]), purge)
+            needed_by = SharedPool(self._usable_hook(), name, self.log).take_down(TaskKey.of(context["ti"]), purge)
         if needed_by:
             raise AirflowSkipException(f"Pool {name} is left up for {needed_by}.")
 

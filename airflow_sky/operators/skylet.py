@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,7 +13,6 @@ from airflow_sky.operators._job_base import SkyJobBaseOperator
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
-    from airflow_sky.hooks import SkyletHook
     from airflow_sky.jobs.plan import LaunchPlan
 
 __all__ = ["SkyletJobOperator"]
@@ -45,6 +43,7 @@ class SkyletJobOperator(SkyJobBaseOperator):
 
     template_fields: Sequence[str] = ("command", "envs", "sky_conn_id")
     template_fields_renderers: ClassVar[dict[str, str]] = {"command": "bash", "envs": "json"}
+    _conn_types = ("skylet",)
 
     def __init__(
         self,
@@ -72,13 +71,6 @@ class SkyletJobOperator(SkyJobBaseOperator):
         self.logs = logs
         self.expect_result = expect_result
         self.sky_conn_id = sky_conn_id
-
-    @functools.cached_property
-    def hook(self) -> SkyletHook:
-        """The `SkyletHook` through which the task reaches SkyPilot. A subclass may replace it."""
-        from airflow_sky.hooks import SkyletHook
-
-        return SkyletHook(self.sky_conn_id)
 
     def _plan(self, context: Context) -> LaunchPlan:
         from airflow_sky.execution.planning import plan_command

@@ -28,7 +28,7 @@ def no_retry_on_bad_input() -> Iterator[None]:
         raise
 
 
-def airflows_resources() -> SkyConfigError:
+def resources_argument_error() -> SkyConfigError:
     """Return the error for a task that was given ``resources`` instead of ``sky_resources``."""
     return SkyConfigError("`resources` is Airflow's own argument, and never reaches SkyPilot. Pass sky_resources.")
 

@@ -20,7 +20,7 @@ def patience_at_start(try_number: int, max_tries: int) -> float:
     return settings.retry_timeout() if try_number > max(1, max_tries) else 0.0
 
 
-def persist(
+def retry_blocking(
     call: Callable[[], T], what: str, patience: float, log: Log, between: Callable[[Exception], None] | None = None
 ) -> T:
     """Repeat a blocking call for ``patience`` seconds. ``between`` is called each second, and may raise."""
@@ -54,5 +54,5 @@ def await_connection(
         if between:
             between(error)
 
-    persist(connect, "read the connection", patience, log, note)
+    retry_blocking(connect, "read the connection", patience, log, note)
     return bool(failures)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from airflow_sky.operators._base import (
     DEFAULT_DEFERRABLE,
     IDENTITY_FIELDS,
-    SkyServerOperator,
 )
 from airflow_sky.runtime import arguments
 from airflow_sky.sensors._base import SkyBaseSensor
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["SkyPoolSensor"]
 
 
-class SkyPoolSensor(SkyServerOperator, SkyBaseSensor):
+class SkyPoolSensor(SkyBaseSensor):
     """Waits until enough workers of a pool's latest version are READY, and returns how many are.
 
     If that number can no longer be reached, the sensor fails at once, without retries, and shows the setup log of a
@@ -40,6 +39,7 @@ class SkyPoolSensor(SkyServerOperator, SkyBaseSensor):
     """
 
     template_fields: Sequence[str] = (*IDENTITY_FIELDS, "sky_pool", "min_workers")
+    _conn_types = ("skypilot",)
 
     def __init__(
         self,

@@ -54,7 +54,7 @@ def parse_text(text: str, origin: str) -> list[Parsed]:
     if len(text) > LARGEST_FILE:
         raise SkyConfigError(f"{origin} is over {LARGEST_FILE:,} characters, the limit for a task file.")
     try:
-        lines = _Survey(origin).run(text)
+        lines = _PreScan(origin).run(text)
         documents = list(yaml.load_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, origin) from None
@@ -154,7 +154,7 @@ class _Open:
     key: str = ""
 
 
-class _Survey:
+class _PreScan:
     """Goes through a file's events before anything is built, to find what building would hide or choke on."""
 
     def __init__(self, origin: str) -> None:

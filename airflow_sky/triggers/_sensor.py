@@ -18,7 +18,7 @@ from airflow_sky.jobs.sensing.condition import SensorCondition, SensorResult
 from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.triggers._handover import TriggerResult, await_worker_exit, connect
 
-_LAST_LOOK = 10.0  # a trigger that starts after its deadline still looks
+_LAST_CHECK = 10.0  # a trigger that starts after its deadline still looks
 
 
 class SensorTrigger(BaseTrigger):
@@ -75,7 +75,7 @@ class SensorTrigger(BaseTrigger):
             left = self._deadline - time.time()
             try:
                 check = check_for(backend, self._selection, self._condition)
-                return await check.wait(self._interval, left if left > 0 else _LAST_LOOK, once=left <= 0)
+                return await check.wait(self._interval, left if left > 0 else _LAST_CHECK, once=left <= 0)
             except SkyError as error:
                 if not self._silent:
                     raise

@@ -74,7 +74,7 @@ def from_our_page(request: Request) -> None:
     """
     origin = request.headers.get("Origin")
     ours = {request.headers.get("Host"), urlsplit(conf.get("api", "base_url", fallback="") or "").netloc} - {""}
-    backend = request.headers.get("Sec-Fetch-Site")  # a browser sends it only over HTTPS and to localhost
-    same = backend == "same-origin" if backend else origin is None or urlsplit(origin).netloc in ours
+    fetch_site = request.headers.get("Sec-Fetch-Site")  # a browser sends it only over HTTPS and to localhost
+    same = fetch_site == "same-origin" if fetch_site else origin is None or urlsplit(origin).netloc in ours
     if not same or HEADER not in request.headers:
         raise HTTPException(403, "A cancel has to come from Airflow's own page.")

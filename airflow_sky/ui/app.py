@@ -75,7 +75,7 @@ def asset(name: str) -> Response:
 @app.post("/cancel", dependencies=[Depends(from_our_page)])
 async def cancel(viewer: Person, asked: Cancel) -> dict[str, str]:
     """Cancel a job of a DAG that the viewer may edit, and note that in Airflow's audit log."""
-    target, deployment = await run_in_threadpool(_server_to_cancel_on, viewer, asked), settings.deployment()
+    ref, deployment = await run_in_threadpool(_server_to_cancel_on, viewer, asked), settings.deployment()
 
     def is_meant(job: JobState) -> bool:
         owner = job.owner
@@ -84,7 +84,7 @@ async def cancel(viewer: Person, asked: Cancel) -> dict[str, str]:
 
     try:
         with anyio.fail_after(_CANCEL_TIME):
-            job = await sky.cancel(target, asked.job_id, is_meant, f"{viewer.name} asked in the web UI")
+            job = await sky.cancel(ref, asked.job_id, is_meant, f"{viewer.name} asked in the web UI")
     except TimeoutError:
         raise HTTPException(504, "SkyPilot did not answer in time. The job may not have been cancelled.") from None
     except SkyError as error:
@@ -101,6 +101,6 @@ def _server_to_cancel_on(viewer: Viewer, asked: Cancel) -> BackendRef:
     if not settings.deployment():
         raise HTTPException(409, "Nothing is cancelled while [skypilot] deployment is unset.")
     for source in database.sources(asked.dag_id):
-        if database.label(source.target) == asked.server:
-            return source.target
+        if database.label(source.ref) == asked.server:
+            return source.ref
     raise HTTPException(404, "This DAG does not use that server.")

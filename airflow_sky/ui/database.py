@@ -38,7 +38,7 @@ class Source(NamedTuple):
     """An API server that a DAG uses, and a pool that it names there."""
 
     dag_id: str
-    target: BackendRef
+    ref: BackendRef
     pool: str | None
 
 
@@ -54,7 +54,7 @@ class Task:
     record: TaskRecord  # empty if it has none
 
 
-def place(conn_id: Any, who: Mapping[str, Any], cluster: Any = None, managed: Any = False) -> BackendRef:
+def backend_ref_for(conn_id: Any, who: Mapping[str, Any], cluster: Any = None, managed: Any = False) -> BackendRef:
     """Return the backend address for a task. All tasks that see one job table get the same, and share its status call.
 
     The task's user matters only in a workspace, which may be private to them.
@@ -83,12 +83,12 @@ def _read_connection(conn_id: str, period: float) -> _Connection:
         return _Connection()
 
 
-def label(target: BackendRef) -> str:
+def label(ref: BackendRef) -> str:
     """Return the name by which a page refers to a backend address.
 
     It is looked up among the DAG's own, and never decoded.
     """
-    return hashlib.sha256(json.dumps(astuple(target)).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(astuple(ref)).encode()).hexdigest()[:16]
 
 
 def sources(dag_id: str | None = None) -> list[Source]:
@@ -101,7 +101,7 @@ def sources(dag_id: str | None = None) -> list[Source]:
         rows = session.execute(query if dag_id is None else query.where(Rendered.dag_id == dag_id)).all()
     named = [(row[0], dict(zip(_WHERE, row[1:], strict=True))) for row in rows if row[1]]
     named = [(dag, it) for dag, it in named if not _connection(it["sky_conn_id"]).is_skylet]
-    return list({Source(dag, place(it["sky_conn_id"], it), text(it["sky_pool"])) for dag, it in named})
+    return list({Source(dag, backend_ref_for(it["sky_conn_id"], it), text(it["sky_pool"])) for dag, it in named})
 
 
 def task(key: TaskKey) -> Task | None:

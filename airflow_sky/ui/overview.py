@@ -30,7 +30,7 @@ class Line(NamedTuple):
 
     job: JobState
     owner: Owner
-    target: BackendRef
+    ref: BackendRef
     url: str | None
     task_state: str | None  # set if the reaper would cancel the job
 
@@ -84,30 +84,30 @@ def _gather(view: Overview, viewer: Viewer) -> list[Line]:
     uses: dict[BackendRef, list[database.Source]] = defaultdict(list)
     for source in known.value or ():
         if viewer.sees_tasks(source.dag_id):
-            uses[source.target].append(source)
+            uses[source.ref].append(source)
     lines: dict[tuple[str, int], Line] = {}  # two connections can lead to one server
     pools: dict[tuple[str, str], Row] = {}
-    for target in sorted(uses, key=repr):
-        reading = sky.listing(target)
+    for ref in sorted(uses, key=repr):
+        reading = sky.listing(ref)
         view.pending |= reading.pending
         view.loaded &= bool(reading.value or reading.error)
-        view.problems += [f"{target.conn_id}: {reading.error}"] if reading.error else []
+        view.problems += [f"{ref.conn_id}: {reading.error}"] if reading.error else []
         if (listing := reading.value) and listing.table:
             view.read_at = min(view.read_at or reading.at, reading.at)
-            dag_ids = {source.dag_id for source in uses[target]}
-            for line in _lines(listing, reading.at, target, view.deployment, viewer):
+            dag_ids = {source.dag_id for source in uses[ref]}
+            for line in _lines(listing, reading.at, ref, view.deployment, viewer):
                 if (key := (listing.where, line.job.job_id)) not in lines or line.owner.dag_id in dag_ids:
                     lines[key] = line  # a cancel goes through a connection of the job's own DAG
-            if names := {source.pool for source in uses[target] if source.pool}:
-                found = sky.pools(target)
+            if names := {source.pool for source in uses[ref] if source.pool}:
+                found = sky.pools(ref)
                 view.pending |= found.pending
-                view.problems += [f"The pools of {target.conn_id}: {found.error}"] if found.error else []
+                view.problems += [f"The pools of {ref.conn_id}: {found.error}"] if found.error else []
                 pools |= {(listing.where, it["name"]): it for it in found.value or () if it["name"] in names}
     view.pools = [pools[key] for key in sorted(pools)]
     return list(lines.values())
 
 
-def _lines(listing: sky.Listing, read_at: float, target: BackendRef, deployment: str, viewer: Viewer) -> list[Line]:
+def _lines(listing: sky.Listing, read_at: float, ref: BackendRef, deployment: str, viewer: Viewer) -> list[Line]:
     owned = [
         (job, owner)
         for jobs in listing.by_task.values()
@@ -122,7 +122,7 @@ def _lines(listing: sky.Listing, read_at: float, target: BackendRef, deployment:
         return None if ended and ended.timestamp() > read_at else state
 
     doomed = {it.job.job_id: it.task_state for it in orphans((job for job, _ in owned), deployment, state_of)}
-    return [Line(job, owner, target, listing.url(job.job_id), doomed.get(job.job_id)) for job, owner in owned]
+    return [Line(job, owner, ref, listing.url(job.job_id), doomed.get(job.job_id)) for job, owner in owned]
 
 
 def _matches(line: Line, facets: dict[str, str | None], chosen: dict[str, str]) -> bool:

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 cache = Cache()
 _room: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(4))  # each read is a process on the server
 
-_STATUS_AGE, _POOLS_AGE, _MASK_AGE, _FOR_GOOD = 10.0, 30.0, 300.0, 3600.0
+_STATUS_AGE, _POOLS_AGE, _MASK_AGE, _EVENTS_AGE = 10.0, 30.0, 300.0, 3600.0
 _RETRY_TIME = 3.0
 
 
@@ -63,12 +63,12 @@ _tables: weakref.WeakValueDictionary[BackendRef, Table] = (
 )  # a cached listing holds its own
 
 
-def listing(target: BackendRef) -> Reading[Listing]:
+def listing(ref: BackendRef) -> Reading[Listing]:
     """Return a backend's job table from the cache."""
 
     async def read(backend: JobBackend) -> Listing:
         if backend.pages_jobs:
-            table = _tables.setdefault(target, Table())
+            table = _tables.setdefault(ref, Table())
             found = Listing(str(backend), await table.refresh(backend), backend.url, backend.workspace, table)
         else:
             jobs = {job.job_id: job for job in await backend.search("", mine=False)}
@@ -76,23 +76,23 @@ def listing(target: BackendRef) -> Reading[Listing]:
         await asyncio.to_thread(lambda: found.by_task)
         return found
 
-    return _ask(target, "jobs", read, _STATUS_AGE)
+    return _ask(ref, "jobs", read, _STATUS_AGE)
 
 
-def old_jobs(target: BackendRef, job_ids: Sequence[int]) -> Reading[list[JobState]]:
+def old_jobs(ref: BackendRef, job_ids: Sequence[int]) -> Reading[list[JobState]]:
     """Return, from the cache, jobs that are too old to be in the listing."""
-    return _ask(target, tuple(job_ids), lambda backend: backend.peek(DETAILED, job_ids=job_ids), _STATUS_AGE)
+    return _ask(ref, tuple(job_ids), lambda backend: backend.peek(DETAILED, job_ids=job_ids), _STATUS_AGE)
 
 
-def pools(target: BackendRef) -> Reading[list[Row]]:
+def pools(ref: BackendRef) -> Reading[list[Row]]:
     """Return a server's pools from the cache."""
-    return _ask(target, "pools", lambda backend: _api_client(backend).pool_status(None), _POOLS_AGE)
+    return _ask(ref, "pools", lambda backend: _api_client(backend).pool_status(None), _POOLS_AGE)
 
 
-def events(target: BackendRef, job: JobState) -> Reading[list[Row]]:
+def events(ref: BackendRef, job: JobState) -> Reading[list[Row]]:
     """Return a job's events from the cache. They are read again when a stage changes, or after an hour."""
     key = "events", job.job_id, job.name, tuple((stage.status, stage.recoveries) for stage in job.stages)
-    return _ask(target, key, lambda backend: _api_client(backend).events(job.job_id), _FOR_GOOD)
+    return _ask(ref, key, lambda backend: _api_client(backend).events(job.job_id), _EVENTS_AGE)
 
 
 def masker(references: Sequence[str], credentials: dict[str, str], launch: str) -> Reading[Masker]:
@@ -101,35 +101,35 @@ def masker(references: Sequence[str], credentials: dict[str, str], launch: str) 
     return cache.get(key, lambda: asyncio.to_thread(masker_for, references, credentials), _MASK_AGE)
 
 
-async def cancel(target: BackendRef, job_id: int, is_meant: Callable[[JobState], bool], why: str) -> JobState:
+async def cancel(ref: BackendRef, job_id: int, is_meant: Callable[[JobState], bool], why: str) -> JobState:
     """Cancel a job, and return its state before that.
 
     It is read again first, since a job table that was rebuilt uses its ids again.
     """
 
     async def work() -> JobState:
-        async with _open(target) as backend:
+        async with _open(ref) as backend:
             jobs = [job for job in await backend.peek(FIELDS, job_ids=[job_id]) if is_meant(job)]
             if not jobs:
                 raise SkyNotFoundError(f"This DAG has no job {job_id} of that name.")
             await send_cancel(backend, [job for job in jobs if not job.ended], why)
-        cache.expire((target, "jobs"))
+        cache.expire((ref, "jobs"))
         return jobs[0]
 
     return await asyncio.wrap_future(cache.start(work()))
 
 
-def _ask(target: BackendRef, what: Hashable, read: Callable[[JobBackend], Awaitable[T]], max_age: float) -> Reading[T]:
+def _ask(ref: BackendRef, what: Hashable, read: Callable[[JobBackend], Awaitable[T]], max_age: float) -> Reading[T]:
     async def work() -> T:
-        async with _room[target.conn_id], _open(target) as backend:
+        async with _room[ref.conn_id], _open(ref) as backend:
             return await read(backend)
 
-    return cache.get((target, what), work, max_age)
+    return cache.get((ref, what), work, max_age)
 
 
 @contextlib.asynccontextmanager
-async def _open(target: BackendRef) -> AsyncIterator[JobBackend]:
-    backend = await asyncio.to_thread(Connector(target).open, log, Masker())
+async def _open(ref: BackendRef) -> AsyncIterator[JobBackend]:
+    backend = await asyncio.to_thread(Connector(ref).open, log, Masker())
     backend.client.retry_timeout = _RETRY_TIME
     try:
         yield backend

@@ -89,49 +89,49 @@ class _Builder:
         self._recorded, self._launches = self._ending.job, kind == JOB
 
     def build(self) -> Tab:
-        tab, target = self._tab, self._target()
+        tab, ref = self._tab, self._backend_ref()
         if self._kind == POOL:
-            return self._pool(target)
-        reading = self._use(sky.listing(target)) if target else Reading(error="Airflow no longer knows its server.")
+            return self._pool(ref)
+        reading = self._use(sky.listing(ref)) if ref else Reading(error="Airflow no longer knows its server.")
         listing = None if reading.error or time.time() - reading.at > _SLOW else reading.value
-        if target and listing:
+        if ref and listing:
             tab.read_at, tab.where = reading.at, listing.where
-            jobs = self._launched(target, listing) if self._launches else (self._watched(listing), [])
+            jobs = self._launched(ref, listing) if self._launches else (self._watched(listing), [])
             tab.current, tab.earlier = jobs
             if job := self._focus():
-                self._describe_live(job, target, listing)
+                self._describe_live(job, ref, listing)
                 return tab
         tab.problem = reading.error
         self._describe_recorded(reading, answered=listing is not None)
         return tab
 
-    def _target(self) -> BackendRef | None:
+    def _backend_ref(self) -> BackendRef | None:
         rendered, recorded = self._task.rendered, self._task.record.backend
         if "sky_conn_id" in rendered:
             # A generated cluster name is only in the record. There, a job counts only if it names this task as owner.
             cluster = rendered.get("cluster") or (recorded.cluster if recorded and self._launches else None)
-            return database.place(rendered["sky_conn_id"], rendered, cluster, self._task.record.managed)
+            return database.backend_ref_for(rendered["sky_conn_id"], rendered, cluster, self._task.record.managed)
         if recorded is None:
             return None
-        target = database.place(recorded.conn_id, recorded.encode(), recorded.cluster)
-        used = {source.target for source in database.sources(self._task.key.dag_id)}
-        return target if self._launches and replace(target, cluster=None) in used else None
+        ref = database.backend_ref_for(recorded.conn_id, recorded.encode(), recorded.cluster)
+        used = {source.ref for source in database.sources(self._task.key.dag_id)}
+        return ref if self._launches and replace(ref, cluster=None) in used else None
 
-    def _pool(self, target: BackendRef | None) -> Tab:
+    def _pool(self, ref: BackendRef | None) -> Tab:
         tab, name = self._tab, text(self._task.rendered.get("sky_pool"))
-        if not (target and name):
+        if not (ref and name):
             return Tab(note=_SKIP)
-        reading = self._use(sky.pools(target))
+        reading = self._use(sky.pools(ref))
         tab.pools, tab.problem = [pool for pool in reading.value or () if pool["name"] == name], reading.error
         if not tab.pools:
             tab.note = f"Pool {name} does not exist now." if reading.value is not None else _waiting(reading)
         return tab
 
-    def _launched(self, target: BackendRef, listing: sky.Listing) -> tuple[list[JobState], list[JobState]]:
+    def _launched(self, ref: BackendRef, listing: sky.Listing) -> tuple[list[JobState], list[JobState]]:
         key = Owner.of_any_try(settings.deployment(), self._task.key).key
         jobs, ids = listing.by_task.get(key, []), self._handle.job_ids if self._handle else []
         if ids and listing.is_before(ids[0]):
-            old = self._use(sky.old_jobs(target, ids)).value or []
+            old = self._use(sky.old_jobs(ref, ids)).value or []
             jobs = [*(job for job in old if job.owner and job.owner.key == key and job not in jobs), *jobs]
 
         def is_current(job: JobState) -> bool:
@@ -164,14 +164,14 @@ class _Builder:
         by_urgency = sorted(tab.current, key=lambda job: (job.status in (SUCCEEDED, CANCELLED), not job.ended))
         return next(iter([*chosen, *by_urgency]), None)
 
-    def _describe_live(self, job: JobState, target: BackendRef, listing: sky.Listing) -> None:
+    def _describe_live(self, job: JobState, ref: BackendRef, listing: sky.Listing) -> None:
         tab, logs = self._tab, self._viewer.sees_logs(self._task.key.dag_id)
         tab.job = self._masked(job) if logs else job.masked(HideAll())
         tab.exit_codes = list(job.exit_codes or ()) or None
         tab.url = listing.url(job.job_id)
         tab.withheld = logs and not tab.pending and bool(job.deciding.reason) and not tab.job.deciding.reason
         recovered = listing.table and (job.recoveries or job.status == "RECOVERING")
-        events = self._use(sky.events(target, job)).value if recovered else None
+        events = self._use(sky.events(ref, job)).value if recovered else None
         tab.timeline = timeline(job, job.created_at, events or (), time.time())
         if self._recorded and (self._recorded.job_id, self._recorded.name) == (job.job_id, job.name):
             tab.exit_codes = tab.exit_codes or list(self._recorded.exit_codes or ()) or None

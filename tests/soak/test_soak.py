@@ -71,7 +71,7 @@ def test_soak(case):
 
 
 def live(case):
-    return [job["job_id"] for job in case.jobs() if not job["end_at"]]
+    return [job for job in case.jobs() if not job["end_at"]]
 
 
 def states(case):
@@ -82,7 +82,7 @@ def states(case):
 
 def judge(case, ledger, chaos):
     wrongs = {kind: [] for kind in ("second jobs", "healthy jobs cancelled", "orphans", "false results", "lost lines")}
-    wrongs["orphans"] += {*live(case), *(attempt.job_id for attempt in ledger.running())}
+    wrongs["orphans"] += [*live(case), *ledger.running()]
     cancelled = {job["job_id"] for job in case.jobs() if job["status"] == "CANCELLED"}
     for task, state in states(case).items():
         attempts = [attempt for attempt in ledger.attempts() if attempt.task == task]

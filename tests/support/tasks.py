@@ -22,7 +22,9 @@ def keep_xcoms_here(patch):
         _xcoms.setdefault(task.run_id, {})[key] = json.dumps(value)
 
     patch(state, "xcom_set", keep)
-    patch(state, "xcom_get", lambda task, key, in_backend=False: json.loads(_xcoms[task.run_id].get(key, "null")))
+    patch(
+        state, "xcom_get", lambda task, key, in_backend=False: json.loads(_xcoms.get(task.run_id, {}).get(key, "null"))
+    )
     patch(state.ExecutionApi, "task_state", lambda self, task: "running")
 
 
@@ -45,13 +47,20 @@ def execute(task, **where):
         try:
             return step(context(**where))
         except TaskDeferred as deferral:
-            path, arguments = json.loads(json.dumps(deferral.trigger.serialize()))
+            path, arguments = _through_json(deferral.trigger.serialize())
             module, _, name = path.rpartition(".")
             trigger = getattr(importlib.import_module(module), name)(**arguments)
             trigger._log = task.log
             task.deferrals.append(name)
-            event = json.loads(json.dumps(asyncio.run(_first(trigger.run())).payload))
-            step = functools.partial(task.resume_execution, deferral.method_name, {"event": event})
+            event = _through_json(asyncio.run(_first(trigger.run())).payload)
+            step = functools.partial(
+                task.resume_execution, deferral.method_name, {**(deferral.kwargs or {}), "event": event}
+            )
+
+
+def _through_json(value):
+    """Only Airflow's own triggers hold more than JSON."""
+    return value if "DateTime" in repr(value) else json.loads(json.dumps(value))
 
 
 async def _first(events):

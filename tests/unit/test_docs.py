@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from airflow_sky import operators, sensors
+from tests.support import reference
 
 PROJECT = Path(__file__).parents[2]
-PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [PROJECT / "README.md", PROJECT / "CHANGELOG.md", *sorted(PROJECT.glob("docs/*.md"))]
 
 
 def calls(source):
@@ -32,6 +33,16 @@ def test_each_operator_and_sensor_is_shown_as_an_example_dag_has_it(name):
     blocks = [block for page in PAGES for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
     shown = {call for block in blocks for call in calls(textwrap.dedent(block)) if call.startswith(name)}
     assert shown & {call for path in PROJECT.glob("dags_examples/*.py") for call in calls(path.read_text())}
+
+
+def test_the_reference_is_as_the_code_has_it():
+    assert reference.PAGE.read_text() == reference.page(), "Run `make reference`."
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|\.html|/))`", (PROJECT / "docs/architecture.md").read_text())
+    assert len(named) > 30
+    assert [it for it in named if not any((PROJECT / top / it).exists() for top in ("", "airflow_sky"))] == []
 
 
 def test_the_messages_under_troubleshooting_exist():

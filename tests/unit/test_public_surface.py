@@ -1,6 +1,7 @@
 """What users may depend on, one fact to a line. Lines are added to the snapshot, and never changed or removed."""
 
 import argparse
+import functools
 import importlib
 import inspect
 import re
@@ -10,9 +11,10 @@ from airflow_sky.cli import _parser
 from airflow_sky.decorators._operator import _SkyDecoratedOperator
 from airflow_sky.provider_info import get_provider_info
 from airflow_sky.ui.plugin import SkyPlugin
+from tests.support.reference import is_public
 
 SNAPSHOT = Path(__file__).parents[1] / "fixtures/public_surface.txt"
-MODULES = ("errors", "hooks", "operators", "sandbox", "sensors", "testing", "triggers")
+MODULES = ("decorators", "errors", "hooks", "operators", "sandbox", "sensors", "testing", "triggers")
 # Airflow calls these, and decides their signatures.
 AIRFLOWS = (
     "execute",
@@ -46,9 +48,9 @@ def of_class(name, cls):
                 later = [it for it in ours[: ours.index(base)] if member in vars(it)]
                 hidden = {re.split("[=)]", line)[0] for it in later for line in parameters(name, it.__init__)}
                 yield from (line for key, line in own.items() if key not in hidden)
-        elif not member.startswith(("_", *AIRFLOWS)):
+        elif is_public(cls, member) and not member.startswith(AIRFLOWS):
             value = inspect.getattr_static(cls, member)
-            if inspect.isfunction(value) or isinstance(value, property):
+            if inspect.isfunction(value) or isinstance(value, property | functools.cached_property):
                 yield f"{name}.{member}"
             if inspect.isfunction(value):
                 yield from parameters(f"{name}.{member}", value)
@@ -71,6 +73,8 @@ def surface():
             yield f"{module}.{name}"
             if inspect.isclass(value := getattr(loaded, name)):
                 yield from of_class(name, value)
+                if module in ("hooks", "operators", "sensors", "triggers"):
+                    yield f"{value.__module__.removeprefix('airflow_sky.')}.{name}"
     yield from of_class("@task.sky", _SkyDecoratedOperator)
     yield from of_command("airflow-sky", _parser())
     info = get_provider_info()

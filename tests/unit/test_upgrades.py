@@ -49,7 +49,7 @@ class OldJobs(PlaybackBackend):
 @pytest.mark.parametrize(("name", "kind"), [("operator", SkyJobOperator), ("sensor", SkyJobExitCodeSensor)])
 def test_a_deferred_task_finishes(stored, monkeypatch, name, kind, fired):
     old = stored[name]
-    monkeypatch.setattr(Connector, "open", lambda *_: OldJobs(old["rows"]))
+    monkeypatch.setattr(Connector, "open", lambda *_, **__: OldJobs(old["rows"]))
     monkeypatch.setattr(state, "xcom_get", lambda task, key, in_backend=False: old["xcoms"][key])
     monkeypatch.setattr(state, "xcom_set", lambda *_: None)
     event = old["event"] if fired == "before the upgrade" else run(tasks._first(revive(old["trigger"]).run())).payload

@@ -19,8 +19,8 @@ from airflow_sky.jobs.polling.poller import Notes, StatusPoller
 from airflow_sky.jobs.polling.schedule import FixedSchedule, PollSchedule
 
 _PATIENCE = 10.0  # the API server is there to fall back on
-_REST_FOR = 60.0
-_MOST_VOUCHED = 50_000  # a triggerer's backend can live for months
+_RETRY_AFTER = 60.0
+_MOST_CONFIRMED = 50_000  # a triggerer's backend can live for months
 
 
 class ControllerBackend(JobBackend):
@@ -70,7 +70,7 @@ class FastStatusBackend(ManagedBackend):
         super().__init__(client)
         skylet.retry_timeout = 0
         self._controller = ControllerBackend(skylet)
-        self._vouched: dict[int, tuple[object, str | None]] = {}  # each job's identity, and its workspace's name
+        self._confirmed: dict[int, tuple[object, str | None]] = {}  # each job's identity, and its workspace's name
         self._retry_at = 0.0
 
     def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
@@ -100,23 +100,23 @@ class FastStatusBackend(ManagedBackend):
     async def _read(
         self, fast: Callable[[], Awaitable[list[JobState]]], slow: Callable[[], Awaitable[list[JobState]]], least: int
     ) -> list[JobState]:
-        jobs = await self._try(fast) if self._vouched else None
-        if jobs and len(jobs) >= least and all(map(self._is_vouched, jobs)):
+        jobs = await self._try(fast) if self._confirmed else None
+        if jobs and len(jobs) >= least and all(map(self._is_confirmed, jobs)):
             return [self._named(job) for job in jobs]
         jobs = await slow()
-        if len(self._vouched) > _MOST_VOUCHED:
-            self._vouched = {}
-        self._vouched |= {job.job_id: (_identity(job), job.workspace) for job in jobs}
+        if len(self._confirmed) > _MOST_CONFIRMED:
+            self._confirmed = {}
+        self._confirmed |= {job.job_id: (_identity(job), job.workspace) for job in jobs}
         if jobs and (theirs := await self._try(fast)) is not None:
             self._compare(jobs, {job.job_id: job for job in theirs})
         return jobs
 
-    def _is_vouched(self, job: JobState) -> bool:
-        return job.job_id in self._vouched and self._vouched[job.job_id][0] == _identity(job)
+    def _is_confirmed(self, job: JobState) -> bool:
+        return job.job_id in self._confirmed and self._confirmed[job.job_id][0] == _identity(job)
 
     def _named(self, job: JobState) -> JobState:
         """Return the job with its workspace's name. After SkyPilot 0.14, a controller knows only the workspace's id."""
-        workspace = self._vouched[job.job_id][1]
+        workspace = self._confirmed[job.job_id][1]
         return job if workspace == job.workspace else replace(job, workspace=workspace)
 
     async def _try(self, read: Callable[[], Awaitable[list[JobState]]]) -> list[JobState] | None:
@@ -128,7 +128,7 @@ class FastStatusBackend(ManagedBackend):
                 return await read()
             except SkyError as error:
                 problem = str(error)
-        self._retry_at = anyio.current_time() + _REST_FOR
+        self._retry_at = anyio.current_time() + _RETRY_AFTER
         self.log.warning("Status comes from the API server while the controller's skylet is unreachable. %s", problem)
         return None
 

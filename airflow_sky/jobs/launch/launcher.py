@@ -114,7 +114,7 @@ class Launcher:
         self._state = replace(self._state, name=name, spec_hash=plan.digest, time_limit=time_limit)
         give_up_at, pause = None, _FIRST_PAUSE
         while True:
-            if self._state.in_doubt and (handle := await self._settle()):
+            if self._state.in_doubt and (handle := await self._adopt_or_cancel()):
                 return handle
             try:
                 await self._submit(plan)
@@ -122,7 +122,7 @@ class Launcher:
             except OutcomeUnknown as error:
                 give_up_at = give_up_at or anyio.current_time() + self._patience
                 late = anyio.current_time() > give_up_at
-                await self._doubt(error, 0 if late else pause)
+                await self._await_unclear_request(error, 0 if late else pause)
                 if late:
                     raise SkyUnavailableError(f"No launch was confirmed in {self._patience:g} s: {error}.") from None
             pause = min(pause * 2, _LONGEST_PAUSE)
@@ -136,8 +136,8 @@ class Launcher:
                 return await self._finish()
             except OutcomeUnknown as error:
                 self._state = replace(self._state, lost=self._state.lost + 1)
-                await self._doubt(error, _FIRST_PAUSE)
-        if (handle := await self._settle()) is None and self._state.lost >= _MOST_LOST:
+                await self._await_unclear_request(error, _FIRST_PAUSE)
+        if (handle := await self._adopt_or_cancel()) is None and self._state.lost >= _MOST_LOST:
             raise SkyUnavailableError(f"SkyPilot has lost {self._state.lost} launches of job {self._state.name}.")
         return handle
 
@@ -145,7 +145,7 @@ class Launcher:
         """Cancel the jobs of launch requests that arrived after we had given up on them."""
         if handle.in_doubt:
             await self._backend.await_launches(self.key)
-            await self._cancel(_live(await self._survey(), but=handle.job_ids), "surplus")
+            await self._cancel(_live(await self._read_submissions(), but=handle.job_ids), "surplus")
 
     async def abandon(self, why: str = "no longer wanted") -> None:
         """Cancel whatever this try and earlier ones have launched, quickest first: the process may have seconds."""
@@ -157,7 +157,7 @@ class Launcher:
         elif self._sending:
             await asyncio.sleep(_SHOWS_WITHIN)
         await self._backend.await_launches(self.key)
-        await self._cancel(_live(await self._survey()), why)
+        await self._cancel(_live(await self._read_submissions()), why)
 
     async def _launched_or_withdrawn(self, request_id: str) -> list[int]:
         with anyio.move_on_after(_QUICK_LAUNCH):
@@ -184,7 +184,7 @@ class Launcher:
         except (SkyConfigError, SkyRequestError) as error:
             self._state, self._sending = replace(self._state, request_id=None), False
             if isinstance(error, SkyRequestError):  # one that fails half way leaves a row that stays PENDING
-                await self._tidy(self.abandon, "what the failed launch left behind")
+                await self._best_effort(self.abandon, "what the failed launch left behind")
             raise
         rows: list[JobState] = []
 
@@ -194,12 +194,12 @@ class Launcher:
             extra = [job for job in ours if job.job_id not in job_ids and not job.ended]
             await send_cancel(self._backend, extra, "SkyPilot ran the launch twice, and this row will never start")
 
-        if not await self._tidy(check, "that the launch made no extra rows"):
+        if not await self._best_effort(check, "that the launch made no extra rows"):
             self._state = replace(self._state, in_doubt=True)
         name = next((job.name for job in rows if job.job_id in job_ids), self._state.name)
         return self._handle(replace(self._owner, send_id=self._state.send_id), job_ids, name, None)
 
-    async def _doubt(self, error: OutcomeUnknown, pause: float) -> None:
+    async def _await_unclear_request(self, error: OutcomeUnknown, pause: float) -> None:
         """Give a launch request whose outcome is unknown the time to show in the job table."""
         self._state = replace(self._state, request_id=None, in_doubt=True)
         self._backend.log.warning(
@@ -214,33 +214,37 @@ class Launcher:
     async def _has_shown(self) -> bool:
         with contextlib.suppress(SkyRequestError):  # a cluster that is half made
             ours = (
-                submission for submission in await self._survey() if submission.owner.send_id == self._state.send_id
+                submission
+                for submission in await self._read_submissions()
+                if submission.owner.send_id == self._state.send_id
             )
             return any(job.handed_over for submission in ours for job in submission.jobs)
         return False
 
-    async def _settle(self) -> JobHandle | None:
+    async def _adopt_or_cancel(self) -> JobHandle | None:
         """Choose the launch request to continue with, if there is one, and stop every other."""
         await self._wait(lambda: self._backend.await_launches(self.key))
         if not self._state.woken and await self._backend.wake(self._state.name):
             self._state = replace(self._state, woken=True)
             await self._wait(lambda: self._backend.await_launches(self.key))
-        submissions = await self._survey()
+        submissions = await self._read_submissions()
         # Only the latest try's launch counts. Of its requests the first complete one does, unless it was cancelled.
-        ours = [it for it in submissions if it.owner.generation == self._owner.generation and await self._is_whole(it)]
+        ours = [
+            it for it in submissions if it.owner.generation == self._owner.generation and await self._is_complete(it)
+        ]
         newest = min(ours, key=lambda it: (-it.owner.try_number, it.cancelled, it.jobs[0].job_id), default=None)
-        if not (newest and self._is_usable(newest)) or await self._is_doomed(newest):
+        if not (newest and self._is_usable(newest)) or await self._is_being_cancelled(newest):
             await self._wait(
                 lambda: self._cancel(_live(submissions), "left by an earlier launch of this task"), here=True
             )
             return None
         job_ids, first = [job.job_id for job in newest.jobs], newest.jobs[0]
-        await self._tidy(
+        await self._best_effort(
             lambda: send_cancel(self._backend, _live(submissions, but=job_ids), "surplus"), "for a second job"
         )
         return self._handle(newest.owner, job_ids, first.name, first.workspace)
 
-    async def _is_whole(self, submission: Submission) -> bool:
+    async def _is_complete(self, submission: Submission) -> bool:
         """Return whether a launch request has all its jobs, and nothing shows that they will never be scheduled."""
         waiting = [job for job in submission.jobs if not job.handed_over]
         if len(submission.jobs) < submission.owner.ranks or any(job.ended for job in waiting):
@@ -260,22 +264,22 @@ class Launcher:
             )
         return submission.healthy and (same_spec or submission.live)
 
-    async def _is_doomed(self, submission: Submission) -> bool:
+    async def _is_being_cancelled(self, submission: Submission) -> bool:
         """Return whether an earlier try's job was cancelled just before this try began. If unknown, it was not."""
         live = [
             job for job in submission.jobs if not job.ended and submission.owner.try_number != self._owner.try_number
         ]
-        doomed = False
+        cancelled = False
 
         async def check() -> None:
-            nonlocal doomed
-            doomed = await self._backend.is_being_cancelled(live[0])
+            nonlocal cancelled
+            cancelled = await self._backend.is_being_cancelled(live[0])
 
         if live:
-            await self._tidy(check, "that the earlier try's job has not been cancelled")
-        return doomed
+            await self._best_effort(check, "that the earlier try's job has not been cancelled")
+        return cancelled
 
-    async def _survey(self) -> list[Submission]:
+    async def _read_submissions(self) -> list[Submission]:
         """Read every launch request of this task instance from the job table.
 
         Await its launches first: the other order can miss both the request and its job.
@@ -301,7 +305,7 @@ class Launcher:
             return await work()
         raise StillLaunching(state) if defer else state.timeout()
 
-    async def _tidy(self, work: Callable[[], Awaitable[None]], what: str) -> bool:
+    async def _best_effort(self, work: Callable[[], Awaitable[None]], what: str) -> bool:
         """Run a check whose failure must not fail the launch, and return whether it was done."""
         problem = "the server did not answer in time"
         with anyio.move_on_after(_CHECK_TIME):

@@ -39,7 +39,7 @@ def exit_codes_in(line: str) -> tuple[int, ...] | None:
     return in_order(map(int, (found[1] or found[2]).split(","))) if found else None
 
 
-async def mended(lines: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
+async def without_driver_crash(lines: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
     """Yield the lines, with the traceback of a crashed driver replaced by the line that it meant to print.
 
     SkyPilot's driver crashes when every node is killed.

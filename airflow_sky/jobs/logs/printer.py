@@ -35,11 +35,11 @@ class Line(NamedTuple):
 
 
 def head(text: str, width: int) -> str:
-    """Return as much of a line as `presentable` reads."""
+    """Return as much of a line as `mask_and_cut` reads."""
     return text[: width + _LONGEST_SECRET + 1]
 
 
-def presentable(text: str, width: int, mask: Masker) -> str:
+def mask_and_cut(text: str, width: int, mask: Masker) -> str:
     """Mask a line and then cut it, so that no half of a secret is left."""
     shown = mask(head(text, width))
     keep = width if len(text) <= width + _LONGEST_SECRET else max(0, min(width, len(shown) - _LONGEST_SECRET))
@@ -62,7 +62,7 @@ class LogPrinter:
         self._redrawn_at = -math.inf
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._past_limit = 0  # lines
-        self._news, self._writing = asyncio.Event(), asyncio.Lock()
+        self._has_lines, self._writing = asyncio.Event(), asyncio.Lock()
         self.waited = 0.0  # seconds, for the budget
 
     @property
@@ -91,7 +91,7 @@ class LogPrinter:
             self._past_limit += 1
             return
         self._taken[line.stage] = line.position
-        self._news.set()
+        self._has_lines.set()
         if redraws is None:
             if self._redraws:
                 self._release_redraws()
@@ -107,9 +107,9 @@ class LogPrinter:
         while True:
             due = self._redrawn_at + _REDRAW_INTERVAL - anyio.current_time() if self._redraws else None
             with anyio.move_on_after(due):
-                await self._news.wait()
+                await self._has_lines.wait()
             await asyncio.sleep(_GATHER)
-            self._news.clear()
+            self._has_lines.clear()
             if anyio.current_time() >= self._redrawn_at + _REDRAW_INTERVAL:
                 self._release_redraws()
             await self.write()
@@ -121,7 +121,7 @@ class LogPrinter:
                 lines = self._next_lines()
                 texts = [line.text for line in lines]
                 records = list(map(self._backend.mask, texts if len(texts) <= _FEW else ["\n".join(texts)]))
-                await self._afford(records)
+                await self._wait_for_budget(records)
                 for record in records:
                     self._backend.log.info("%s", record)
                 size = sum(len(self._batch.popleft().text) for _ in lines)
@@ -152,7 +152,7 @@ class LogPrinter:
 
     def _queue(self, line: Line, width: int = WIDTH) -> None:
         if len(line.text) > width:
-            line = line._replace(text=presentable(line.text, width, self._backend.mask))
+            line = line._replace(text=mask_and_cut(line.text, width, self._backend.mask))
         self._batch.append(line)
         self._batch_size += len(line.text)
         self._copied += len(line.text)
@@ -166,7 +166,7 @@ class LogPrinter:
             size += len(line.text)
         return lines
 
-    async def _afford(self, records: list[str]) -> None:
+    async def _wait_for_budget(self, records: list[str]) -> None:
         if self._budget:
             began = anyio.current_time()
             await self._budget.spend(sum(len(record.encode(errors="replace")) + _RECORD_SIZE for record in records))

@@ -21,12 +21,12 @@ from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.logs import framing, redraws
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor, attempt_of, stage_key
-from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT, Line, LogPrinter, head, presentable
+from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT, Line, LogPrinter, head, mask_and_cut
 from airflow_sky.jobs.logs.result import ResultCollector, Results, is_misplaced
 from airflow_sky.jobs.model import FAILED, RUNNING, SUCCEEDED, JobState, Stage
 from airflow_sky.remote.values import MARKER
 
-Look = Callable[[], Awaitable[list[JobState]]]
+ReadStates = Callable[[], Awaitable[list[JobState]]]
 
 _TAIL_LINES, _TAIL_WIDTH = 20, 500
 _STALE_AFTER = 10.0  # how long a stream may stay silent once its attempt is over
@@ -41,7 +41,7 @@ class _LogGone(SkyUnavailableError):
     """Raised when SkyPilot says that it does not have the log."""
 
 
-class _TooMuch(Exception):
+class _LimitReached(Exception):
     """Ends a read that has reached a limit."""
 
 
@@ -83,7 +83,7 @@ class LogReader:
     def tail(self, job: JobState) -> list[str]:
         """Return the last lines of the job's deciding stage, masked and cut."""
         lines = self._tails.get(stage_key(job, job.deciding), ())
-        return [presentable(line, _TAIL_WIDTH, self._backend.mask) for line, _ in lines]
+        return [mask_and_cut(line, _TAIL_WIDTH, self._backend.mask) for line, _ in lines]
 
     def exit_codes(self, job: JobState) -> tuple[int, ...] | None:
         """Return the exit codes that SkyPilot printed in the log. Before 0.14 they are nowhere else."""
@@ -108,7 +108,7 @@ class LogReader:
             if attempt != current:
                 scope.cancel()  # the server's link to a lost node can hang while its heartbeats go on
 
-    async def follow(self, look: Look, waits_for_slot: bool = False) -> None:
+    async def follow(self, read_states: ReadStates, waits_for_slot: bool = False) -> None:
         """Show output as it is written, until cancelled or at the limit."""
         while not (self._job and _has_output(_current(self._job))):
             self._changed.clear()
@@ -120,14 +120,14 @@ class LogReader:
             self._changed.set()
             writing = asyncio.create_task(self._printer.keep_up())
             try:
-                await self._follow(look)
-            except _TooMuch:
+                await self._follow(read_states)
+            except _LimitReached:
                 await self._printer.write()
                 self._backend.log.info("The log is at [skypilot] max_log_mb. Its last lines come when the job ends.")
             finally:
                 writing.cancel()
 
-    async def _follow(self, look: Look) -> None:
+    async def _follow(self, read_states: ReadStates) -> None:
         """Copy the job's live log. Each attempt of each stage gets a stream of its own."""
         complete, pause = None, 1.0
         while True:
@@ -141,7 +141,7 @@ class LogReader:
             with anyio.CancelScope() as scope:
                 self._following, self._heard_at = (attempt, scope), anyio.current_time()
                 try:
-                    if await self._copy(job, stage, look):
+                    if await self._copy(job, stage, read_states):
                         complete = attempt
                         continue
                 except SkyError as error:
@@ -158,7 +158,7 @@ class LogReader:
                 if stage.started_at is not None or stage.status == "FAILED_SETUP":
                     await self._finish(job, stage, patience)
                     await self._printer.end(self._backend.url(job.job_id) or f"job {job.job_id} on {self._backend}")
-        except _TooMuch:
+        except _LimitReached:
             self.left_to_worker = True
             self._backend.log.info("The job's log is more than a triggerer may copy. The task copies the rest, next.")
 
@@ -190,21 +190,21 @@ class LogReader:
         elif stage.status == SUCCEEDED or (stage.status == FAILED and stage_key(job, stage) not in self._exit_codes):
             raise SkyUnavailableError("the server ended it early.")
 
-    async def _copy(self, job: JobState, stage: Stage, look: Look | None) -> bool:
+    async def _copy(self, job: JobState, stage: Stage, read_states: ReadStates | None) -> bool:
         """Read one attempt's log, live if ``look`` is given, and say whether its end was seen."""
         read = _Read(job, stage, stage_key(job, stage), self._attempt(job, stage)[1])
         clock, turn_ends = asyncio.get_running_loop().time, 0.0
-        with anyio.move_on_after(None if look else self._silence) as silence:
-            chunks = self._in_slices(self._backend.output(job, stage, follow=bool(look)), live=bool(look))
-            lines = framing.mended(lines_of(chunks, unfinished=not look, strip=False))
-            async with aclosing(lines if look else redraws.restored(lines)) as lines:
+        with anyio.move_on_after(None if read_states else self._silence) as silence:
+            chunks = self._in_slices(self._backend.output(job, stage, follow=bool(read_states)), live=bool(read_states))
+            lines = framing.without_driver_crash(lines_of(chunks, unfinished=not read_states, strip=False))
+            async with aclosing(lines if read_states else redraws.restored(lines)) as lines:
                 async for line in lines:
                     if (now := clock()) > self._heard_at + 1:
-                        self._heard_at, silence.deadline = now, silence.deadline if look else now + self._silence
+                        self._heard_at, silence.deadline = now, silence.deadline if read_states else now + self._silence
                     if now > turn_ends:
                         await asyncio.sleep(0)
                         turn_ends = clock() + _TURN
-                    if (verdict := await self._take(read, line, look)) is not None:
+                    if (verdict := await self._take(read, line, read_states)) is not None:
                         return verdict
         if silence.cancelled_caught:
             self._silence *= 2
@@ -227,16 +227,16 @@ class LogReader:
         printer = self._printer
         if not live:
             if self._limits and self._collector and (size > _SMALL_LOG or printer.waited > _SHORT_WAIT):
-                raise _TooMuch
+                raise _LimitReached
         elif printer.is_at_limit:
-            raise _TooMuch
+            raise _LimitReached
         elif printer.waited > _LAG and not self._lags:
             self._lags = True
             self._backend.log.info(
                 "This log is falling behind, to spare the triggerer. It catches up when the job ends."
             )
 
-    async def _take(self, read: _Read, raw: str, look: Look | None) -> bool | None:
+    async def _take(self, read: _Read, raw: str, read_states: ReadStates | None) -> bool | None:
         """Deal with one line. If the read is over, say whether the attempt's end was seen."""
         line = raw.rstrip()
         if is_own := framing.OWN_LINE.match(line):
@@ -244,22 +244,24 @@ class LogReader:
         elif framing.START in line or line == framing.BROKEN:
             # A stream does not say whose log it carries. It is this attempt's if the job was in this
             # attempt both before the stream was opened and after it began.
-            if read.started or (look and not self._still_in((read.stage.index, read.attempt), (await look())[0])):
+            if read.started or (
+                read_states and not self._still_in((read.stage.index, read.attempt), (await read_states())[0])
+            ):
                 return False
             read.started = line != framing.BROKEN
             self._begin(read)
             return None
-        elif not (read.started or look) and framing.GONE.match(line):
+        elif not (read.started or read_states) and framing.GONE.match(line):
             raise _LogGone("SkyPilot never saved it, or has cleaned it up.")
         # In a saved log, a last line that has no end runs straight into SkyPilot's closing line.
-        end = None if is_own and look else framing.end_in(line)
+        end = None if is_own and read_states else framing.end_in(line)
         text = line[: end.start()].rstrip() if end else raw
         if read.started and text and (is_own or not framing.NOISE.match(text)):
             read.own, read.other = (read.own + 1, 0) if is_own else (read.own, read.other + 1)
             if self._show(read, text):
                 await self._printer.write()
         if end and not is_own:
-            return read.started or look is not None
+            return read.started or read_states is not None
         read.ended = bool(end) or (read.ended and not is_own)
         return None
 

@@ -45,7 +45,7 @@ class Results(Stored):
 
 
 @dataclass
-class _Half:
+class _PartialResult:
     """A result that is not JSON so far. Ray can forward a line that is still being written, and then the rest."""
 
     key: tuple[int, int]
@@ -63,7 +63,7 @@ class ResultCollector:
         self._elsewhere: set[tuple[int, int]] = set()  # a node other than rank 0 has printed one
         self._whole: set[tuple[int, int]] = set()
         self._gone: set[tuple[int, int]] = set()
-        self._half: _Half | None = None
+        self._half: _PartialResult | None = None
 
     def begin(self, job: JobState, stage: Stage) -> None:
         """Note that the stage's log is read from its top again."""
@@ -85,7 +85,7 @@ class ResultCollector:
         text = line[found.end() :]
         self._printed.add(key)
         self._last[key] = text.rstrip()
-        self._half = _Half(key, prefix, [text]) if text.strip() and not _is_json(text) else None
+        self._half = _PartialResult(key, prefix, [text]) if text.strip() and not _is_json(text) else None
         return True
 
     def end(self, job: JobState, stage: Stage) -> None:
@@ -117,7 +117,7 @@ class ResultCollector:
                 texts.append(text)
         return Results(texts, refused, bool(unread), bool(unread & self._printed), bool(unread & self._gone))
 
-    def _completes(self, half: _Half, line: str, prefix: str) -> bool:
+    def _completes(self, half: _PartialResult, line: str, prefix: str) -> bool:
         if prefix != half.prefix or not line.startswith(prefix):
             return False
         half.pieces.append(line[len(prefix) + 1 :])

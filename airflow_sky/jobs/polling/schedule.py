@@ -12,7 +12,7 @@ import anyio
 from airflow_sky.errors import SkyError
 
 _HURRIED = 2.0
-_HINTS_PER_LOOK, _HINT_PATIENCE = 4, 10.0
+_HINTS_PER_CHECK, _HINT_PATIENCE = 4, 10.0
 
 
 class PollSchedule(Protocol):
@@ -50,7 +50,7 @@ class EventSchedule(FixedSchedule):
             await super().__call__(hurry)
             self._last = self._last if hurry or self._last == [] else await self._ask()  # empty: the server keeps none
             return
-        due = anyio.current_time() + _HINTS_PER_LOOK * self._interval
+        due = anyio.current_time() + _HINTS_PER_CHECK * self._interval
         before = self._last
         while self._last == before and anyio.current_time() < due:
             age = anyio.current_time() - self._began

@@ -35,7 +35,7 @@ class JobCheck:
         self._backend, self._selection, self._condition = backend, selection, condition
         self._matched: list[int] | None = None
         self._read: dict[int, tuple[int, ...] | None] = {}
-        self._verdict: SensorResult | None = None
+        self._result: SensorResult | None = None
 
     async def wait(self, interval: float, timeout: float, *, once: bool = False) -> SensorResult | None:
         """Wait for the sensor result.
@@ -49,21 +49,21 @@ class JobCheck:
         with anyio.move_on_after(timeout):
             try:
                 await watch(
-                    self._look, lambda jobs: once or self._verdict is not None, options, self._backend.log, schedule
+                    self._check, lambda jobs: once or self._result is not None, options, self._backend.log, schedule
                 )
             except SkyNotFoundError as error:
                 return SensorResult(MISSED, str(error))
-        return self._verdict
+        return self._result
 
-    async def _look(self) -> list[JobState]:
+    async def _check(self) -> list[JobState]:
         jobs = await self._selection.current(self._backend)
         if self._selection.job_ids is None and self._matched != [job.job_id for job in jobs]:
             self._matched = [job.job_id for job in jobs]
             self._announce(jobs)
         settled = [await self._with_codes(job) for job in jobs if job.settled]
-        if jobs and (verdict := self._condition.verdict(jobs, settled)):
+        if jobs and (decision := self._condition.decide(jobs, settled)):
             telling = min([*settled, *jobs], key=lambda job: job.status == SUCCEEDED)
-            self._verdict = replace(verdict, job=telling.for_record())
+            self._result = replace(decision, job=telling.for_record())
         return jobs
 
     def _announce(self, jobs: list[JobState]) -> None:

@@ -40,22 +40,22 @@ class SensorCondition(Stored):
         if unknown := [status for status in self.statuses or () if status not in known]:
             raise SkyConfigError(f"{backend.job_kind} is never {unknown[0]}. Its statuses are {', '.join(known)}.")
 
-    def verdict(self, jobs: Sequence[JobState], settled: Sequence[JobState]) -> SensorResult | None:
+    def decide(self, jobs: Sequence[JobState], settled: Sequence[JobState]) -> SensorResult | None:
         """Return the sensor result, or None while it is too early to say.
 
         ``settled`` are the jobs whose final status can no longer change.
         """
         if self.statuses is not None:
-            return _status_verdict(jobs, settled, self.statuses)
-        verdicts = [self._code_verdict(job) for job in settled]
-        if missed := [verdict for verdict in verdicts if verdict.result == MISSED]:
+            return _result_by_status(jobs, settled, self.statuses)
+        results = [self._result_by_code(job) for job in settled]
+        if missed := [decision for decision in results if decision.result == MISSED]:
             return missed[0]
         if len(settled) < len(jobs):
             return None
-        result = SKIPPED if any(verdict.result == SKIPPED for verdict in verdicts) else PASSED
-        return SensorResult(result, " ".join(v.message for v in verdicts), [code for v in verdicts for code in v.value])
+        result = SKIPPED if any(decision.result == SKIPPED for decision in results) else PASSED
+        return SensorResult(result, " ".join(v.message for v in results), [code for v in results for code in v.value])
 
-    def _code_verdict(self, job: JobState) -> SensorResult:
+    def _result_by_code(self, job: JobState) -> SensorResult:
         codes, allowed = list(job.exit_codes or ()), self.allowed_codes or []
         if job.status not in (SUCCEEDED, FAILED):
             return SensorResult(MISSED, f"{describe(job, codes)}\nIts command has no exit code to judge.")
@@ -70,7 +70,7 @@ class SensorCondition(Stored):
         return SensorResult(MISSED, f"{said}, and allowed_exit_codes is {allowed}.{peers}", codes)
 
 
-def _status_verdict(jobs: Sequence[JobState], settled: Sequence[JobState], targets: list[str]) -> SensorResult | None:
+def _result_by_status(jobs: Sequence[JobState], settled: Sequence[JobState], targets: list[str]) -> SensorResult | None:
     final = {job.job_id for job in settled}
     reached = [(job, sorted(statuses_reached(job, job.job_id in final) & set(targets))) for job in jobs]
     for job, statuses in reached:

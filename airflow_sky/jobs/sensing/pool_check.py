@@ -9,7 +9,7 @@ import anyio
 from airflow_sky.client.lines import lines_of
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.errors import SkyError
-from airflow_sky.jobs.logs.printer import head, presentable
+from airflow_sky.jobs.logs.printer import head, mask_and_cut
 from airflow_sky.jobs.polling.schedule import FixedSchedule
 from airflow_sky.jobs.pools import BROKEN_STATUSES, find_pool
 from airflow_sky.jobs.sensing.condition import MISSED, PASSED, SensorResult
@@ -30,16 +30,16 @@ class PoolCheck:
     async def wait(self, interval: float, timeout: float, *, once: bool = False) -> SensorResult | None:
         """Wait for the sensor result, as `JobCheck.wait` does."""
         options = WatchOptions(interval, outage_timeout=float("inf"), owns_the_job=False)
-        schedule, verdict = FixedSchedule(interval), None
+        schedule, decision = FixedSchedule(interval), None
         with anyio.move_on_after(timeout):
-            while verdict is None:
+            while decision is None:
                 await schedule(False)
-                verdict = await retry_through_outage(self._look, options, self._log, schedule)
+                decision = await retry_through_outage(self._check, options, self._log, schedule)
                 if once:
                     break
-        return verdict
+        return decision
 
-    async def _look(self) -> SensorResult | None:
+    async def _check(self) -> SensorResult | None:
         pool = await find_pool(self._client, self._name)
         workers = [it for it in pool["replica_info"] if it["version"] == pool["version"]] if pool else []
         statuses = [worker["status"] for worker in workers]
@@ -63,7 +63,7 @@ class PoolCheck:
                 own, other = deque[str](maxlen=_LOG_LINES), deque[str](maxlen=_LOG_LINES)
                 async for line in lines_of(self._client.pool_logs(self._name, worker["replica_id"])):
                     (own if line.startswith(("(setup", "ERROR")) else other).append(head(line, _LOG_WIDTH))
-                last = (presentable(line, _LOG_WIDTH, mask) for line in own or other)
+                last = (mask_and_cut(line, _LOG_WIDTH, mask) for line in own or other)
                 return "\n    ".join([f"The log of worker {worker['replica_id']}:", *last])
             except SkyError as error:
                 return f"The worker's log could not be read: {error}"

@@ -37,7 +37,7 @@ class AnomalyCheck:
         """Warn of a job that has lost its name or metadata, and raise for one that will never be scheduled."""
         if not self._looked:
             self._looked = True
-            self._check_marks(jobs[0])
+            self._check_name_and_metadata(jobs[0])
         if queued := [job for job in jobs if job.pool and not job.started and not job.ended]:
             await self._explain_wait(queued[0])
         waiting = [job for job in jobs if not job.handed_over and not job.ended]
@@ -66,7 +66,7 @@ class AnomalyCheck:
             self._explained = state
             self._backend.log.info("Job %s is waiting for pool %s, which %s.", job, name, state)
 
-    def _check_marks(self, job: JobState) -> None:
+    def _check_name_and_metadata(self, job: JobState) -> None:
         if job.owner:
             lost = None if job.name.endswith(job.owner.key) else "its name"
         else:

@@ -26,7 +26,7 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT
-from airflow_sky.jobs.logs.reader import LogReader, Look
+from airflow_sky.jobs.logs.reader import LogReader, ReadStates
 from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, JobState
 from airflow_sky.jobs.polling.schedule import PollSchedule
 from airflow_sky.jobs.stored import Stored
@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 _CANCEL_WAIT = 120.0
 _LOG_WAIT = 60.0
-_PASSING = (SkyUnavailableError, SkyRequestError, SkyProtocolError)
+_TRANSIENT_ERRORS = (SkyUnavailableError, SkyRequestError, SkyProtocolError)
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,17 @@ class WatchOptions(Stored):
 
 
 async def watch(
-    look: Look, until: Callable[[list[JobState]], bool], options: WatchOptions, log: Log, schedule: PollSchedule
+    read_states: ReadStates,
+    until: Callable[[list[JobState]], bool],
+    options: WatchOptions,
+    log: Log,
+    schedule: PollSchedule,
 ) -> list[JobState]:
     """Poll jobs until they meet a condition, and log their progress."""
     seen: dict[int, JobState] = {}
     while True:
         await schedule(bool(seen) and all(job.ended for job in seen.values()))
-        jobs = await retry_through_outage(look, options, log, schedule)
+        jobs = await retry_through_outage(read_states, options, log, schedule)
         for job in jobs:
             _report(seen.get(job.job_id), job, log)
             seen[job.job_id] = job
@@ -74,7 +78,11 @@ async def watch(
 
 
 async def retry_through_outage(
-    look: Callable[[], Awaitable[T]], options: WatchOptions, log: Log, schedule: PollSchedule, may_be_slow: bool = False
+    read_states: Callable[[], Awaitable[T]],
+    options: WatchOptions,
+    log: Log,
+    schedule: PollSchedule,
+    may_be_slow: bool = False,
 ) -> T:
     """Make one status check, repeated through an outage. The job goes on whether we can see it or not.
 
@@ -85,11 +93,11 @@ async def retry_through_outage(
         while anyio.current_time() < give_up_at:
             began = anyio.current_time()
             try:
-                return await look()
+                return await read_states()
             except (LostNode, SkyNotFoundError, SkyTimeoutError):
                 raise
             except Exception as error:
-                if not (options.owns_the_job or isinstance(error, _PASSING)):
+                if not (options.owns_the_job or isinstance(error, _TRANSIENT_ERRORS)):
                     raise
                 problem = describe_error(error)
                 log.warning("The job's status is not available, and the job is left as it is. %s", problem)
@@ -127,13 +135,13 @@ async def _wait_for_end(
     ended_at: float | None = None
     anomalies = AnomalyCheck(backend, handle)
 
-    async def look() -> list[JobState]:
+    async def read_states() -> list[JobState]:
         jobs = await handle.states(backend)
         reader.update(jobs[0])
         return jobs
 
-    async def look_closely() -> list[JobState]:
-        jobs = await look()
+    async def read_and_check() -> list[JobState]:
+        jobs = await read_states()
         await anomalies.check(jobs)
         return jobs
 
@@ -154,11 +162,11 @@ async def _wait_for_end(
         return False
 
     async with background_task(
-        reader.follow(look, options.waits_for_log_slot) if options.logs == "live" else None, backend.log
+        reader.follow(read_states, options.waits_for_log_slot) if options.logs == "live" else None, backend.log
     ):
         with anyio.move_on_after(None if options.deadline is None else options.deadline - time.time()) as limit:
             schedule = backend.poll_schedule(handle.job_ids, options.poll_interval)
-            return await watch(look_closely, over, options, backend.log, schedule)
+            return await watch(read_and_check, over, options, backend.log, schedule)
     raise execution_timeout(handle, options.execution_timeout)
 
 

@@ -10,7 +10,7 @@ import yaml
 
 from airflow_sky.cli import main
 from airflow_sky.client.masking import Masker
-from airflow_sky.jobs.logs.printer import presentable
+from airflow_sky.jobs.logs.printer import mask_and_cut
 from airflow_sky.runtime.credentials import _AWS_SHAPES
 
 SECRETS = [
@@ -66,7 +66,9 @@ def test_a_short_line_of_a_secret_is_not_hidden_in_other_text():
 @pytest.mark.parametrize("before", [0, 90, 16_095, 50_000])
 def test_a_cut_leaves_no_half_of_a_secret(before):
     secret = "s3cret-" * 100
-    assert "s3" not in presentable(secret * (before // 700) + "x" * (before % 700) + secret * 40, 100, Masker([secret]))
+    assert "s3" not in mask_and_cut(
+        secret * (before // 700) + "x" * (before % 700) + secret * 40, 100, Masker([secret])
+    )
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_a_roles_keys_are_no_reason_for_new_workers():
 def test_a_job_that_has_gone_before_its_task_reads_the_log_has_still_succeeded(monkeypatch):
     tasks.keep_xcoms_here(monkeypatch.setattr)
     backend, outcome = PlaybackBackend([None]), Outcome("SUCCEEDED", [0], 0, 60.0, "Job 7 succeeded.", log_is_left=True)
-    monkeypatch.setattr(Connector, "open", lambda *_: backend)
+    monkeypatch.setattr(Connector, "open", lambda *_, **__: backend)
     context, handle = tasks.context(), dataclasses.asdict(JobHandle([7], "train", 0))
     record = {"ticket": handle, "waiting": dataclasses.asdict(WatchOptions(1, 60, "live")), "secrets": []}
     state.xcom_set(context["ti"], "_sky_job", record | {"credentials": {}, "buckets": []})

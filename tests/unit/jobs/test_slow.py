@@ -157,7 +157,7 @@ def test_a_launch_that_is_still_queued_goes_with_its_cluster():
     async def stop():
         for name in (OWNER.job_name(), "another-task"):
             server.store("/launch", {"entrypoint_command": str(Label(name))})
-        return await release(ClusterBackend(server.client(), "gpus", owns_cluster=True), OWNER.key)
+        return await ClusterBackend(server.client(), "gpus", owns_cluster=True).release(OWNER.key)
 
     assert run(stop())
     assert ([body["request_ids"] for body in server.sent("/api/cancel")], len(server.sent("/down"))) == ([["0"]], 2)

@@ -12,7 +12,7 @@ from tests.support.jobs import FINISHED, START, PlaybackBackend, job, printed, r
 
 
 def result(condition, *jobs):
-    verdict = condition.verdict(jobs, [each for each in jobs if each.ended and not each.cleaning_up])
+    verdict = condition.decide(jobs, [each for each in jobs if each.ended and not each.cleaning_up])
     return verdict and verdict.result
 
 

@@ -1,0 +1,178 @@
+"""Reads the public API out of the code, and writes docs/reference.md from it. `make reference` runs this."""
+
+import argparse
+import ast
+import inspect
+import re
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+from airflow_sky import decorators, errors, hooks, operators, sandbox, sensors, triggers
+from airflow_sky.cli import _parser
+from airflow_sky.provider_info import get_provider_info
+from airflow_sky.runtime.arguments import is_bad_input
+
+PAGE = Path(__file__).parents[2] / "docs/reference.md"
+STUB = Path(decorators.__file__).with_name("_typed.pyi")
+TEMPLATED = " (templated)"
+_FIELD = re.compile(r"^:(param|return|raises) ?(\w*): (.*(?:\n +.*)*)", re.MULTILINE)
+_EXAMPLE = re.compile(r"\.\. code-block:: python\n\n((?:(?: {4}.*)?\n)+)")
+
+
+class Docstring(NamedTuple):
+    text: str
+    example: str | None
+    params: dict[str, str]
+    returns: str | None
+    raises: dict[str, str]
+
+
+def parse(docstring):
+    docstring = inspect.cleandoc(docstring or "") + "\n"
+    fields = [(kind, name, " ".join(text.split())) for kind, name, text in _FIELD.findall(docstring)]
+    example = _EXAMPLE.search(docstring)
+    return Docstring(
+        _FIELD.sub("", _EXAMPLE.sub("", docstring)).strip(),
+        example and textwrap.dedent(example[1]).strip(),
+        {name: text for kind, name, text in fields if kind == "param"},
+        next((text for kind, _, text in fields if kind == "return"), None),
+        {name: text for kind, name, text in fields if kind == "raises"},
+    )
+
+
+def exported(*modules):
+    return [getattr(module, name) for module in modules for name in module.__all__]
+
+
+def is_public(cls, name):
+    """Whether a member is for users. An override is as private as what it overrides."""
+    members = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+    return not name.startswith("_") and not any(":meta private:" in (it.__doc__ or "") for it in members)
+
+
+def methods(cls):
+    """The public methods that the provider gives a class, in the order of the source."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("airflow_sky")]
+    names = dict.fromkeys(name for base in ours for name, value in vars(base).items() if inspect.isfunction(value))
+    return [getattr(cls, name) for name in names if is_public(cls, name)]
+
+
+def definition(function):
+    """The syntax tree of a function, which has the types and the defaults as they are written."""
+    return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+
+
+def decorator_definition():
+    return next(node for node in ast.walk(ast.parse(STUB.read_text())) if isinstance(node, ast.FunctionDef))
+
+
+def arguments(node):
+    """Each named argument, with its type and its default as text. One with no default has None."""
+    given = node.args
+    positional = zip(given.args, [None] * (len(given.args) - len(given.defaults)) + given.defaults, strict=True)
+    pairs = [*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True)]
+    return {it.arg: (ast.unparse(it.annotation), value and ast.unparse(value)) for it, value in pairs[1:]}
+
+
+def markdown(text):
+    return text.replace("``", "`")
+
+
+def table(head, rows):
+    lines = [head, ["---"] * len(head), *([markdown(cell).replace("|", r"\|") for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def describe(docstring, node, cls=None):
+    def default(value):
+        if value == "DEFAULT_DEFERRABLE":
+            return "`[operators] default_deferrable`"
+        return "required" if value is None else f"`{getattr(cls, value)!r}`" if hasattr(cls, value) else f"`{value}`"
+
+    doc, given = parse(docstring), arguments(node)
+    yield markdown(doc.text)
+    if doc.example:
+        yield f"```python\n{doc.example}\n```"
+    if doc.params:
+        rows = [(f"`{name}`", f"`{given[name][0]}`", default(given[name][1]), it) for name, it in doc.params.items()]
+        yield table(("Argument", "Type", "Default", "Meaning"), rows)
+    notes = [f"- Returns: {doc.returns}"] if doc.returns else []
+    if notes := [*notes, *(f"- Raises `{name}`: {text}" for name, text in doc.raises.items())]:
+        yield markdown("\n".join(notes))
+
+
+def classes(title, module, with_methods=False):
+    yield f"## {title}"
+    yield f"Import these from `{module.__name__}`."
+    for cls in exported(module):
+        yield f"### {cls.__name__}"
+        if not with_methods or inspect.getsourcefile(cls.__init__) != "<string>":
+            yield from describe(cls.__doc__, definition(cls.__init__), cls)
+        else:
+            yield markdown(inspect.cleandoc(cls.__doc__))
+            yield table(("Field", "Type"), [(f"`{name}`", f"`{kind}`") for name, kind in cls.__annotations__.items()])
+        for method in methods(cls) if with_methods and "__dataclass_fields__" not in vars(cls) else ():
+            yield f"#### {cls.__name__}.{method.__name__}"
+            yield from describe(method.__doc__, definition(method))
+
+
+def commands(words, parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for choice in action._choices_actions:
+                yield f"`{words} {choice.dest}`", "", choice.help
+                yield from commands(f"{words} {choice.dest}", action.choices[choice.dest])
+        elif action.dest != "help":
+            yield "", f"`{', '.join(action.option_strings) or action.metavar or action.dest}`", action.help or ""
+
+
+def retried(error):
+    if error is errors.SkySandboxError:
+        return "No task raises it"
+    return "No" if is_bad_input(error("")) else "Yes"
+
+
+def parts():
+    info, sky = get_provider_info(), decorator_definition()
+    yield "# Reference"
+    yield (
+        "This page is generated from the code by `make reference`. Operators and sensors also take the arguments of\n"
+        "Airflow's `BaseOperator` or `BaseSensorOperator`. An argument that is marked as templated can be a Jinja\n"
+        "template or another task's output. [Subclassing](subclassing.md) describes their `hook`."
+    )
+    yield from classes("Operators", operators)
+    yield "## The decorator\n\n### @task.sky"
+    yield from describe(ast.get_docstring(sky), sky)
+    yield from classes("Sensors", sensors)
+    yield from classes("Triggers", triggers)
+    yield from classes("Hooks", hooks, with_methods=True)
+    yield from classes("Sandbox", sandbox, with_methods=True)
+    yield "## Settings\n\nThese are in the section `[skypilot]` of Airflow's configuration."
+    options = info["config"]["skypilot"]["options"].items()
+    rows = [(f"`{name}`", it["type"], it["default"] or "empty", it["description"]) for name, it in options]
+    yield table(("Setting", "Type", "Default", "Meaning"), rows)
+    yield "## Connection extras"
+    fields = [(it["connection-type"], *field) for it in info["connection-types"] for field in it["conn-fields"].items()]
+    yield table(
+        ("Type", "Extra", "Meaning"), [(f"`{kind}`", f"`{name}`", it["description"]) for kind, name, it in fields]
+    )
+    yield "## Commands"
+    yield table(("Command", "Argument", "Meaning"), commands("airflow-sky", _parser()))
+    yield "## Errors"
+    yield (
+        "Import these from `airflow_sky.errors`. The table says whether Airflow retries a task, if it has `retries`,\n"
+        "when an operator or a sensor meets the error. A `SkyConfigError` is also retried in two cases: if the\n"
+        "connection is missing, and if the task's job is already running. When your own task calls a hook, Airflow\n"
+        "retries every error."
+    )
+    rows = [(f"`{it.__name__}`", inspect.cleandoc(it.__doc__), retried(it)) for it in exported(errors)]
+    yield table(("Error", "Meaning", "Retried"), rows)
+
+
+def page():
+    return "\n\n".join(parts()) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

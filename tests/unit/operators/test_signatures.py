@@ -1,0 +1,79 @@
+"""The signatures, the docstrings and the template fields of the public classes agree, and editors can read them."""
+
+import ast
+import inspect
+import re
+
+import airflow.sdk
+import jedi
+import pytest
+
+from airflow_sky import decorators, errors, hooks, operators, sensors, triggers
+from airflow_sky.decorators._operator import _SkyDecoratedOperator
+from tests.support import reference
+from tests.support.reference import TEMPLATED, arguments, definition, exported, parse
+
+TASKS = exported(operators, sensors)
+METHODS = [method for hook in exported(hooks) for method in reference.methods(hook)]
+
+
+def name(it):
+    return it.__qualname__
+
+
+def templated(params):
+    return {name for name, text in params.items() if text.endswith(TEMPLATED)}
+
+
+@pytest.mark.parametrize("cls", [*TASKS, *exported(hooks, triggers)], ids=name)
+def test_a_class_is_in_a_public_module_documents_each_argument_and_has_an_example_that_runs(cls):
+    doc = parse(cls.__doc__)
+    assert not re.search(r"\._", cls.__module__)
+    assert list(doc.params) == list(arguments(definition(cls.__init__)))
+    assert templated(doc.params) == set(getattr(cls, "template_fields", ()))
+    with airflow.sdk.DAG("example"):
+        assert isinstance(eval(doc.example, {cls.__name__: cls}), cls)
+
+
+@pytest.mark.parametrize("cls", TASKS, ids=name)
+@pytest.mark.parametrize("way", ["directly", "in default_args"])
+def test_each_argument_becomes_an_attribute_and_no_base_class_hides_another(cls, way):
+    given = {name: {"KEY": name} for name in arguments(definition(cls.__init__))}
+    task = cls(task_id="task", **(given if way == "directly" else {"default_args": given}))
+    assert {name: getattr(task, name) for name in given} == given
+    bases = [base for base in cls.__mro__[1:] if base.__module__.startswith("airflow_sky")]
+    assert [base for base in bases if "__init__" in vars(base) and arguments(definition(base.__init__))] == []
+
+
+@pytest.mark.parametrize("method", METHODS, ids=name)
+def test_a_hooks_method_says_what_it_takes_returns_and_raises(method):
+    doc = parse(method.__doc__)
+    assert list(doc.params) == list(arguments(definition(method)))
+    assert bool(doc.returns) == (inspect.signature(method).return_annotation != "None")
+    assert bool(doc.raises) == (method.__name__ != "test_connection")
+    assert set(doc.raises) <= set(errors.__all__)
+
+
+def test_the_decorator_is_declared_with_the_operators_arguments():
+    node = reference.decorator_definition()
+    declared, params = arguments(node), parse(ast.get_docstring(node)).params
+    real = arguments(definition(operators.SkyJobOperator.__init__)) | arguments(
+        definition(_SkyDecoratedOperator.__init__)
+    )
+    assert declared == real | {"deferrable": ("bool", "False"), "multiple_outputs": ("bool | None", "None")}
+    assert list(params) == list(declared)
+    assert templated(params) == set(_SkyDecoratedOperator.template_fields) - {"op_args", "op_kwargs"}
+    assert decorators.task is airflow.sdk.task
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "from airflow_sky.decorators import task\n@task.sky(sky_",
+        "from airflow_sky.operators import SkyJobOperator\nSkyJobOperator(sky_",
+    ],
+)
+def test_an_editor_completes_the_arguments(typed):
+    project = jedi.Project(reference.PAGE.parents[1])
+    offered = {it.name for it in jedi.Script(typed, project=project).complete()}
+    assert offered >= {"sky_resources=", "sky_pool=", "sky_conn_id="}
