@@ -37,8 +37,11 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
     deferrable: bool
     cluster: str | None = None
     managed: bool = False
-    _deadline: float | None = None
-    _has_poked = _has_record = False
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._deadline: float | None = None
+        self._has_poked = self._has_record = False
 
     def execute(self, context: Context) -> Any:
         self._deadline = time.time() + self.timeout

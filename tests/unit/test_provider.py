@@ -1,7 +1,6 @@
 import subprocess
 import sys
 
-import pytest
 from airflow.providers_manager import ProvidersManager
 from airflow.sdk import Connection
 
@@ -25,23 +24,23 @@ def test_the_provider_lists_every_public_module():
         assert set(info[kind][0]["python-modules"]) == {getattr(package, name).__module__ for name in package.__all__}
 
 
-@pytest.mark.parametrize(
-    ("module", "is_light"), [("hooks", True), ("operators", True), ("sensors", True), ("execution.attempt", False)]
-)
-def test_what_a_dag_imports_loads_no_client(module, is_light):
+def test_what_a_dag_imports_loads_no_client():
     """Airflow has already loaded some of the heavy libraries, so this follows the import statements that run."""
-    script = f"""
+    script = """
 import builtins, sys
 from airflow.sdk import BaseOperator
 real, seen = builtins.__import__, set()
 def spy(name, globals=None, *rest, **more):
-    if (globals or {{}}).get("__name__", "").startswith("airflow_sky"):
+    if (globals or {}).get("__name__", "").startswith("airflow_sky"):
         seen.add(name)
     return real(name, globals, *rest, **more)
 builtins.__import__ = spy
-import airflow_sky.{module}
+import airflow_sky.hooks, airflow_sky.operators, airflow_sky.sensors, airflow_sky.decorators
+print(*seen)
+import airflow_sky.execution.attempt
 print(*seen)
 """
-    seen = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1].split()
+    lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-2:]
     heavy = ("anyio", "google", "grpc", "httpx", "pydantic", "yaml", "airflow_sky.client", "airflow_sky.jobs")
-    assert (not [name for name in seen if name.startswith(heavy)]) == is_light
+    in_a_dag, in_a_task = ({name for name in line.split() if name.startswith(heavy)} for line in lines)
+    assert (in_a_dag, "httpx" in in_a_task) == (set(), True)

@@ -236,9 +236,9 @@ async def _always(*arguments):
 @pytest.mark.parametrize(
     ("part", "broken", "wrong"),
     [
-        ("tests.support.model.server.ModelSite.await_launches", _nothing, "a second job|a healthy job"),
+        ("tests.support.model.server.ModelBackend.await_launches", _nothing, "a second job|a healthy job"),
         slow("airflow_sky.jobs.launch.launcher.Launcher.cancel_surplus", _nothing, "surplus"),
-        ("tests.support.model.server.ModelSite.is_stranded", _always, "a healthy job"),
+        ("tests.support.model.server.ModelBackend.is_stranded", _always, "a healthy job"),
         slow(
             "airflow_sky.jobs.launch.submissions.Submission.jobs",
             property(lambda send: send.rows),

@@ -155,7 +155,7 @@ def test_a_row_that_cannot_be_parsed_is_an_outage_for_its_own_task_alone(bad):
     assert run(both()) == [("SUCCEEDED", False), ("SUCCEEDED", True)]
     server.routes["/jobs/queue/v2"] = {"jobs": [bad]}
     with pytest.raises(SkyProtocolError, match="cannot be read"):
-        run(JobHandle([8], "train", 0).look(ManagedBackend(server.client())))
+        run(JobHandle([8], "train", 0).states(ManagedBackend(server.client())))
 
 
 @pytest.mark.parametrize("asked", ["research", "ws-1a2b"])
