@@ -60,8 +60,10 @@ def test_no_line_is_lost_with_a_triggerer_and_no_object_is_left_for_a_cursor(cas
     wait_for_line("1.20")
     [cluster] = [name for name in case.sandbox.status().clusters if name.startswith("stored-")]
     case.sandbox.preempt(cluster)
-    wait_for_line("2.20")
-    wait_for(lambda: case.log().count("is RUNNING") > 2 and case.state() == "deferred", "the second trigger", 400, 1)
+    wait_for(lambda: "1.20" in uploaded(case), "the first trigger's log in the bucket", 400, 2)
+    wait_for(lambda: "2.20" in {*case.output(), *uploaded(case)}, "the recovered job's lines", 400, 2)
+    # Airflow empties a local log that it has uploaded, so what is there now is the second trigger's.
+    wait_for(lambda: "is RUNNING" in case.log() and case.state() == "deferred", "the second trigger", 400, 1)
     case.airflow.stop("triggerer", signal.SIGKILL)
     shutil.rmtree(case.airflow.home / "logs" / "dag_id=stored")  # its disk goes with it
     case.airflow.start("triggerer")
