@@ -49,7 +49,7 @@ class Cache:
         self._clock, self._lock = clock, threading.Lock()
         self._entries: dict[Hashable, _Entry] = {}
         self._loop = asyncio.new_event_loop()
-        threading.Thread(ref=self._loop.run_forever, name="airflow-sky-ui", daemon=True).start()
+        threading.Thread(target=self._loop.run_forever, name="airflow-sky-ui", daemon=True).start()
 
     def get(self, key: Hashable, read: Callable[[], Awaitable[T]], max_age: float) -> Reading[T]:
         """Return what is known now. If that is too old, one read starts, however many ask."""

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-Action = Callable[[Any], None]
+Action = Callable[[Any], object]
 _waiting: dict[str, list[Action]] = {}
 
 
