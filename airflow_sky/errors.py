@@ -18,7 +18,7 @@ __all__ = [
 
 
 class SkyError(Exception):
-    """The base class of all the errors below."""
+    """The base class of all the provider's errors."""
 
 
 class SkyConfigError(SkyError):

@@ -27,11 +27,12 @@ SKYPILOT_CONNECTION: dict[str, Any] = {
     "hook-name": "SkyPilot API server",
     "conn-fields": {
         "workspace": _field("Workspace", "The SkyPilot workspace for jobs, such as research. Empty: the default one."),
-        "user_id": _field("User id", "Whom jobs are filed under, such as team-a. Ignored with a login or token."),
+        "user_id": _field("User id", "The user who owns the jobs, such as team-a. A login or token overrides it."),
         "user_name": _field("User name", "That user's name, such as ml@example.com. Alone, it also decides the id."),
         "verify": _field("Verify TLS", "true, false, or the path of a CA certificate such as /etc/ssl/our-ca.pem."),
         "dashboard_url": _field(
-            "Dashboard URL", "Only if browsers find it elsewhere, such as https://sky.example.com/ui."
+            "Dashboard URL",
+            "Set it if browsers reach the dashboard at another URL, such as https://sky.example.com/ui.",
         ),
         "controller_conn_id": _field(
             "Controller connection", "A skylet connection to the jobs controller, such as sky_controller, for speed."

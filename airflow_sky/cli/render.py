@@ -15,7 +15,9 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser = commands.add_parser("render", help="print what would be sent for a task file, with secrets hidden")
     parser.add_argument("file", metavar="FILE", help="a path or a URL")
     for flag in ("--env", "--secret"):
-        parser.add_argument(flag, action="append", default=[], metavar="K=V", help="or K alone, for its value here")
+        parser.add_argument(
+            flag, action="append", default=[], metavar="K=V", help="set a variable; K alone takes its value from here"
+        )
     parser.add_argument("--base-dir", metavar="DIR", help="where relative paths start (default: the file's folder)")
     parser.set_defaults(run=_run)
 

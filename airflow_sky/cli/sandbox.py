@@ -45,7 +45,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     )
     harden.set_defaults(run=_set)
     preempt = verbs.add_parser("preempt", parents=[common], help="take a cluster away, as a cloud takes a spot VM")
-    preempt.add_argument("cluster", metavar="CLUSTER")
+    preempt.add_argument("cluster", metavar="CLUSTER", help="the name of a running cluster")
     preempt.set_defaults(run=_preempt)
     verbs.add_parser("down", parents=[common], help="end every process of the sandbox").set_defaults(run=_down)
 

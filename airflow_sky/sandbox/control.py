@@ -35,7 +35,11 @@ class SandboxStatus:
 
 
 class Sandbox:
-    """A SkyPilot that lives in one folder. It outlives this object and this process, until ``down``."""
+    """A SkyPilot that lives in one folder. It outlives this object and this process, until ``down``.
+
+    :param directory: The sandbox's folder. The default is ``sandbox`` in airflow-sky's cache.
+    :param progress: Is called with a line of text at each slow step, such as installing SkyPilot.
+    """
 
     def __init__(self, directory: Path | None = None, progress: Callable[[str], None] | None = None) -> None:
         self.directory = Path(directory or environment.cache_directory() / "sandbox").expanduser().resolve()
@@ -50,7 +54,14 @@ class Sandbox:
     def up(
         self, auth: bool = False, grpc: bool = True, port: int | None = None, sky_version: str | None = None
     ) -> SandboxStatus:
-        """Start whatever is not running. Until ``down``, the sandbox keeps its jobs and its first settings."""
+        """Start whatever is not running. Until ``down``, the sandbox keeps its jobs and its first settings.
+
+        :param auth: Refuse callers who have no token or password.
+        :param grpc: Reach the nodes over gRPC. If False, use shell commands, which is SkyPilot's slower default.
+        :param port: The API server's port, if it is free. 0 takes any port.
+        :param sky_version: The SkyPilot release to run. The default is the newest that is supported.
+        :return: The same as `status`.
+        """
         if sys.platform != "linux":
             raise SkySandboxError("The sandbox runs on Linux only, since SkyPilot's nodes need GNU tools.")
         if port is not None and not 0 <= port <= 65535:
@@ -105,14 +116,20 @@ class Sandbox:
             settings.store(self._layout, delay, names)
 
     def preempt(self, cluster: str) -> None:
-        """Take a cluster's machines away without warning, as a cloud takes a spot instance."""
+        """Take a cluster's machines away without warning, as a cloud takes a spot instance.
+
+        :param cluster: The name of a running cluster.
+        """
         running = {node.cluster: node for node in nodes.every(self._layout) if node.address}
         if cluster not in running:
             raise SkySandboxError(f"No cluster {cluster!r} is running. Running: {', '.join(running) or 'none'}.")
         running[cluster].destroy()
 
     def stop_server(self, kill: bool = False) -> None:
-        """End the API server and its request workers, and nothing else. ``up`` brings them back."""
+        """End the API server and its request workers, and nothing else. ``up`` brings them back.
+
+        :param kill: Kill the server at once, instead of letting it shut down.
+        """
         state = folder.load(self._layout)
         if not processes.is_ours(self._layout, state.server_pid):
             raise SkySandboxError(f"No API server is running in {self.directory}.")

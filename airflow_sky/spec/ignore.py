@@ -7,8 +7,6 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from wcmatch import glob
-
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.spec.parse import decode
 
@@ -17,6 +15,8 @@ Ignored = Callable[[tuple[str, ...], bool], bool]  # takes a path's parts, and w
 
 def ignore_rules(folder: Path, warn: Callable[[str], None]) -> Ignored:
     if (listing := folder / ".skyignore").exists():
+        from wcmatch import glob  # slow to load, and no trigger needs it
+
         lines = [line.strip() for line in decode(listing.read_bytes(), str(listing)).splitlines()]
         patterns = [_as_glob(line) for line in lines if line and not line.startswith("#")]
         matcher = glob.compile(patterns, flags=glob.GLOBSTAR)

@@ -2,6 +2,8 @@
 
 import argparse
 import ast
+import dataclasses
+import functools
 import inspect
 import re
 import textwrap
@@ -51,11 +53,15 @@ def is_public(cls, name):
     return not name.startswith("_") and not any(":meta private:" in (it.__doc__ or "") for it in members)
 
 
-def methods(cls):
-    """The public methods that the provider gives a class, in the order of the source."""
+def members(cls, is_wanted):
+    """The public members that the provider gives a class, in the order of the source."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("airflow_sky")]
-    names = dict.fromkeys(name for base in ours for name, value in vars(base).items() if inspect.isfunction(value))
-    return [getattr(cls, name) for name in names if is_public(cls, name)]
+    names = (name for base in ours for name, value in vars(base).items() if is_wanted(value))
+    return {name: getattr(cls, name) for name in names if is_public(cls, name)}
+
+
+def methods(cls):
+    return list(members(cls, inspect.isfunction).values())
 
 
 def definition(function):
@@ -107,12 +113,14 @@ def classes(title, module, with_methods=False):
     yield f"Import these from `{module.__name__}`."
     for cls in exported(module):
         yield f"### {cls.__name__}"
-        if not with_methods or inspect.getsourcefile(cls.__init__) != "<string>":
-            yield from describe(cls.__doc__, definition(cls.__init__), cls)
-        else:
+        if dataclasses.is_dataclass(cls):
             yield markdown(inspect.cleandoc(cls.__doc__))
             yield table(("Field", "Type"), [(f"`{name}`", f"`{kind}`") for name, kind in cls.__annotations__.items()])
-        for method in methods(cls) if with_methods and "__dataclass_fields__" not in vars(cls) else ():
+            continue
+        yield from describe(cls.__doc__, definition(cls.__init__), cls)
+        if found := members(cls, lambda it: isinstance(it, property | functools.cached_property)):
+            yield markdown("\n".join(f"- Attribute `{name}`: {it.__doc__}" for name, it in found.items()))
+        for method in methods(cls) if with_methods else ():
             yield f"#### {cls.__name__}.{method.__name__}"
             yield from describe(method.__doc__, definition(method))
 
@@ -123,7 +131,7 @@ def commands(words, parser):
             for choice in action._choices_actions:
                 yield f"`{words} {choice.dest}`", "", choice.help
                 yield from commands(f"{words} {choice.dest}", action.choices[choice.dest])
-        elif action.dest != "help":
+        elif action.dest not in ("help", "version"):
             yield "", f"`{', '.join(action.option_strings) or action.metavar or action.dest}`", action.help or ""
 
 
@@ -164,7 +172,8 @@ def parts():
         "Import these from `airflow_sky.errors`. The table says whether Airflow retries a task, if it has `retries`,\n"
         "when an operator or a sensor meets the error. A `SkyConfigError` is also retried in two cases: if the\n"
         "connection is missing, and if the task's job is already running. When your own task calls a hook, Airflow\n"
-        "retries every error."
+        "retries every error. A sensor that can never pass, or a result that cannot be used, raises Airflow's own\n"
+        "`AirflowFailException`, which is not retried."
     )
     rows = [(f"`{it.__name__}`", inspect.cleandoc(it.__doc__), retried(it)) for it in exported(errors)]
     yield table(("Error", "Meaning", "Retried"), rows)

@@ -10,6 +10,7 @@ import pytest
 
 from airflow_sky import decorators, errors, hooks, operators, sensors, triggers
 from airflow_sky.decorators._operator import _SkyDecoratedOperator
+from airflow_sky.sandbox import Sandbox
 from tests.support import reference
 from tests.support.reference import TEMPLATED, arguments, definition, exported, parse
 
@@ -52,6 +53,12 @@ def test_a_hooks_method_says_what_it_takes_returns_and_raises(method):
     assert bool(doc.returns) == (inspect.signature(method).return_annotation != "None")
     assert bool(doc.raises) == (method.__name__ != "test_connection")
     assert set(doc.raises) <= set(errors.__all__)
+
+
+def test_the_sandbox_documents_each_argument():
+    for method in reference.methods(Sandbox):
+        assert list(parse(method.__doc__).params) == list(arguments(definition(method)))
+    assert list(parse(Sandbox.__doc__).params) == list(arguments(definition(Sandbox.__init__)))
 
 
 def test_the_decorator_is_declared_with_the_operators_arguments():
