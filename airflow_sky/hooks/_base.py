@@ -88,6 +88,13 @@ class SkyBaseHook(BaseHook, Generic[C]):
 
         return BackendRef(self.sky_conn_id, conn_type=self.conn_type, **options)
 
+    def with_defaults(self: H, user_id: str | None, user_name: str | None, workspace: str | None) -> H:
+        """Return a hook that has this user and this workspace, unless it has its own or needs none.
+
+        :meta private:
+        """
+        return self
+
     @classmethod
     def from_ref(cls: type[H], ref: BackendRef) -> H:
         """Build the hook for an address.

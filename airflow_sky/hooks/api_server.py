@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -293,6 +294,13 @@ class SkyHook(SkyBaseHook["RestClient"]):
 
     def backend_ref(self, **options: Any) -> BackendRef:
         return super().backend_ref(**options | self._identity)
+
+    def with_defaults(self, user_id: str | None, user_name: str | None, workspace: str | None) -> SkyHook:
+        hook = copy.copy(self)
+        if not (self.user_id or self.user_name):
+            hook.user_id, hook.user_name = user_id, user_name
+        hook.workspace = self.workspace or workspace
+        return hook
 
     @classmethod
     def from_ref(cls, ref: BackendRef) -> SkyHook:

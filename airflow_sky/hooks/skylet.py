@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from airflow_sky.errors import SkyConfigError, SkyNotFoundError, SkyRequestError
 from airflow_sky.hooks._base import SkyBaseHook
 from airflow_sky.provider_info import SKYLET_CONNECTION
-from airflow_sky.runtime import settings
+from airflow_sky.runtime import arguments, settings
 
 if TYPE_CHECKING:
     from airflow_sky.client.masking import Masker
@@ -347,4 +347,4 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
         if ref.cluster:
             raise SkyConfigError(f"Connection {ref.conn_id!r} leads to one cluster's skylet, so leave out `cluster`.")
         client = self.create_client(log, mask)
-        return ControllerBackend(client, ref.workspace) if ref.managed else SkyletBackend(client)
+        return ControllerBackend(client, arguments.text(ref.workspace)) if ref.managed else SkyletBackend(client)

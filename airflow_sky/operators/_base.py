@@ -34,12 +34,23 @@ class SkyBaseOperator(BaseOperator):
     user_name: str | None = None
     workspace: str | None = None
     _conn_types: ClassVar[tuple[str, ...]] = ("skypilot", "skylet")  # if there are several, the connection decides
+    _assigned_hook: Any = None
+    _built_hook: tuple[object, SkyHook | SkyletHook] | None = None
     _lookups: tuple[tuple[str, str], ...] = ()  # the templates that read a Variable or a connection, and their text
 
-    @functools.cached_property
+    @property
     def hook(self) -> SkyHook | SkyletHook:
-        """The hook through which the task reaches SkyPilot. A subclass may replace it."""
-        return self._default_hook()
+        """The hook through which the task reaches SkyPilot. A subclass may override it, and a test may assign it."""
+        hook: SkyHook | SkyletHook = self._assigned_hook or self._default_hook()
+        return hook
+
+    @hook.setter
+    def hook(self, hook: SkyHook | SkyletHook) -> None:
+        self._assigned_hook = hook
+
+    @hook.deleter
+    def hook(self) -> None:
+        self._assigned_hook = None
 
     def render_template(self, content: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
         """Render only text that holds a template. Jinja would change other text's line ends, and fail on ``${#a}``."""
@@ -56,14 +67,18 @@ class SkyBaseOperator(BaseOperator):
         from airflow_sky.jobs.backends.base import BackendRef
 
         conn_type = self._conn_types[0] if len(self._conn_types) == 1 else None
-        return hook_for(BackendRef(self.sky_conn_id, self.user_id, self.user_name, self.workspace, conn_type))
+        ref = BackendRef(self.sky_conn_id, self.user_id, self.user_name, self.workspace, conn_type)
+        if self._built_hook is None or self._built_hook[0] != ref:  # building one can cost a lookup
+            self._built_hook = ref, hook_for(ref)
+        return self._built_hook[1]
 
     def _usable_hook(self) -> Any:
-        """Return ``hook``, unless a subclass uses that name for something else, as release 0.1.0 allowed."""
-        if getattr(self.hook, "conn_type", None) in self._conn_types:
-            return self.hook
-        self.log.warning("The task's `hook` is not for a %s connection, so it is not used.", self._conn_types[0])
-        return self._default_hook()
+        """Return ``hook``, with the task's user and workspace where it has none of its own."""
+        hook = self.hook
+        if getattr(hook, "conn_type", None) not in self._conn_types:  # release 0.1.0 left that name to subclasses
+            self.log.warning("The task's `hook` is not for a %s connection, so it is not used.", self._conn_types[0])
+            return self._default_hook()
+        return hook.with_defaults(self.user_id, self.user_name, self.workspace)
 
     def _connector(self, cluster: Any = None, managed: Any = False) -> Connector:
         """Return the way to the jobs that the arguments ``cluster`` and ``managed`` mean on the hook's connection."""

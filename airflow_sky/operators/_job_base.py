@@ -64,7 +64,7 @@ class SkyJobBaseOperator(SkyBaseOperator):
                 if next_method != TRIGGER_FAILED or attempt.is_deferred():
                     failure = f"{kwargs.get('error')}.\n{''.join(kwargs.get('traceback') or ())}"
                     return self._finish(attempt, lambda: attempt.resume(kwargs.get("event"), failure), context)
-        return super().resume_execution(next_method, next_kwargs, context)
+        return self._pushable(super().resume_execution(next_method, next_kwargs, context), context)
 
     def on_kill(self) -> None:
         # This runs in a signal handler, where a call to Airflow can deadlock. The waiting thread acts on the flag.
@@ -127,9 +127,12 @@ class SkyJobBaseOperator(SkyBaseOperator):
             if attempt.session.has_left_job and getattr(self, "retry_policy", None):  # it can still refuse a retry
                 self.on_failure_callback = [lambda _: attempt.session.cancel_left_job(), *self.on_failure_callback]
         values = summary(handle, url, outcome)
-        returned = self._conclude(handle, outcome, values, context) if outcome else values
+        return self._pushable(self._conclude(handle, outcome, values, context) if outcome else values, context)
+
+    def _pushable(self, returned: Any, context: Context) -> Any:
+        """Push a returned dict's keys where Airflow would fail on one that is None. A missing key reads as None."""
         if not XCOMS_TAKE_NONE and self.multiple_outputs and isinstance(returned, Mapping):
-            self._publish(returned, context)  # Airflow would fail on a key that is None. A missing key reads as None.
+            self._publish(returned, context)
             self.multiple_outputs = False
         return returned
 

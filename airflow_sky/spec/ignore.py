@@ -19,7 +19,7 @@ def ignore_rules(folder: Path, warn: Callable[[str], None]) -> Ignored:
 
         lines = [line.strip() for line in decode(listing.read_bytes(), str(listing)).splitlines()]
         patterns = [_as_glob(line) for line in lines if line and not line.startswith("#")]
-        matcher = glob.compile(patterns, flags=glob.GLOBSTAR)
+        matcher = glob.compile(patterns, flags=glob.GLOBSTAR, limit=0)
         return lambda path, is_dir: bool(patterns) and matcher.match("/".join(path) + "/" * is_dir)
     ignored = _git_ignored(folder)
     if ignored is None and (folder / ".gitignore").exists():

@@ -67,7 +67,7 @@ class SensorTrigger(BaseTrigger):
         except SkyError as error:
             event = TriggerResult.of_error(error, self._deadline)
         await await_worker_exit(self, began)
-        yield TriggerEvent(event.encode())
+        yield TriggerEvent({"verdict": None, **event.encode()})  # a worker of release 0.1.0 needs that key
 
     async def wait(self, backend: JobBackend) -> SensorResult | None:
         """Wait for the sensor's result, until the deadline."""

@@ -69,17 +69,22 @@ def tab_of(task: database.Task, viewer: Viewer, chosen: int | None) -> Tab:
         ours = task.operator.startswith(("Sky", "@task.sky")) and not task.try_number
         return Tab(note="This task has not started yet." if ours else _SKIP)
     if kind is None:
-        return Tab(note=_SKIP if task.operator in _KINDS else "This try has not launched or watched a job.")
+        return Tab(note=_SKIP)
     return _Builder(task, kind, viewer, chosen).build()
 
 
 def _kind_of(task: database.Task) -> str | None:
-    """Return what a task does. A user's subclass has a name of its own, so only its record can say."""
+    """Return what a task does. A user's subclass has a name of its own, so its record says that."""
     if task.operator in _KINDS:
         return _KINDS[task.operator]
-    record = task.record
-    # Release 0.1.0 wrote no kind.
-    return record.kind or (JOB if record.handle else JOB_SENSOR if record.managed is not None else None)
+    if task.record.kind:
+        return task.record.kind
+    # The subclass has failed before it wrote a record, or has run under release 0.1.0, which wrote no kind.
+    if task.record.handle or task.rendered.keys() & {"job_name_prefix", "idle_minutes", "command"}:
+        return JOB
+    if task.record.ending or "submitted_after" in task.rendered:
+        return JOB_SENSOR
+    return POOL if "sky_pool" in task.rendered and "job_id" not in task.rendered else None
 
 
 class _Builder:

@@ -14,7 +14,7 @@ from airflow_sky.sensors import SkyJobExitCodeSensor, SkyJobStatusSensor
 from tests.support.environments import sky_release
 from tests.support.grpc_proxy import Call
 from tests.support.raw import Raw
-from tests.support.tasks import execute
+from tests.support.tasks import context, execute
 from tests.support.waiting import wait_for
 
 ROUTES = {
@@ -192,3 +192,15 @@ def test_cancelling_a_clusters_job_over_rest(raw, skylet):
     assert cancel(job_id=job, cluster="warm") == [job]
     row = SkyletHook().get_job_queue()[0]
     assert (row["job_id"], row["status"], row["end_at"] > started) == (job, "CANCELLED", True)
+
+
+def test_a_connection_that_is_missing_for_one_poke_does_not_fail_the_sensor(waiting, monkeypatch):
+    sensor, where = status(job_id=waiting("blip"), sky_conn_id="controller", managed=True), context()
+    assert sensor.poke(where) is False
+    with monkeypatch.context() as patch:
+        patch.delenv("AIRFLOW_CONN_CONTROLLER")
+        assert sensor.poke(where) is False
+        with pytest.raises(SkyConfigError, match="no connection 'controller'"):  # unless it has never worked
+            status(job_id=1, sky_conn_id="controller").poke(where)
+    sensor.target_statuses = "PENDING"
+    assert sensor.poke(where)

@@ -1,6 +1,7 @@
 """Each of the skylet's calls, against a real one."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -137,3 +138,13 @@ def test_the_connection_test_names_what_is_wrong(skylet, sky_sandbox, connect):
         works, message = SkyletHook(conn_id).test_connection()
         assert not works
         assert cause in message
+
+
+def test_a_skylet_that_has_moved_is_found_at_the_connections_new_address(warm_cluster, connect, logged):
+    connect("moved", conn_type="skylet", host=f"127.0.0.1:{free_port()}")
+    hook = logged(SkyletHook("moved"))
+    with ThreadPoolExecutor() as pool:
+        version = pool.submit(hook.get_version)
+        wait_for(lambda: "no connection to the skylet" in hook.log.text, "the first failure")
+        connect("moved", conn_type="skylet", host=warm_cluster)
+        assert version.result(120).isdecimal()

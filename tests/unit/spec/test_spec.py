@@ -231,6 +231,13 @@ def test_a_job_that_prints_a_result_lingers_and_keeps_its_exit_code(tmp_path, co
     assert load("run: echo", tmp_path).completed({}).tasks[0]["run"] == "echo"
 
 
+def test_a_skyignore_may_list_thousands_of_files(tmp_path):
+    (tmp_path / ".skyignore").write_text("\n".join(f"part-{number}" for number in range(1200)))
+    for name in ("part-1199", "part-1200"):
+        (tmp_path / name).touch()
+    assert pack(tmp_path).files == 2  # with the .skyignore
+
+
 def test_what_cannot_be_uploaded_is_named(tmp_path):
     with pytest.raises(SkyConfigError, match=r"t\.yaml, line 1: .*absent does not exist"):
         pack(tmp_path / "absent")
