@@ -45,6 +45,7 @@ class Channel:
         self.address, self.log, self.mask, self.retry_timeout = address, log, mask or Masker(), retry_timeout
         self._tunnel, self._reread = tunnel, reread
         self._channel: grpc.Channel | None = None
+        self._opening = asyncio.Lock()
         self._renewal, self._has_failed, self._has_worked = Renewal((address, tunnel), reread), False, False
 
     def expect_access(self) -> None:
@@ -124,9 +125,10 @@ class Channel:
             thread.shutdown(wait=False)
 
     async def _open(self) -> grpc.Channel:
-        if self._has_failed:
-            await self._renew()
-        target = await self._open_tunnel(self._tunnel) if self._tunnel else self.address
+        async with self._opening:  # or a renewal could close the tunnel that another call is opening
+            if self._has_failed:
+                await self._renew()
+            target = await self._open_tunnel(self._tunnel) if self._tunnel else self.address
         if self._channel is None:
             options = [
                 ("grpc.max_receive_message_length", -1),  # a job table passes the default of 4 MB
