@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import psutil
@@ -117,14 +118,21 @@ class Chaos:
             return True
 
     def _restart(self, part, how):
-        """The scheduler takes its workers with it, and they do not outlast a dead API server for long."""
-        with self._locks[part]:
-            self._note_workers(part)
+        """The scheduler takes its workers with it. Without the API server, they do not last long, and none starts."""
+
+        def restart():
             self.airflow.stop(part, how)
             self.airflow.start(part)
             if part == "api":
                 self.airflow.wait_for_api()
+
+        with self._locks[part], ThreadPoolExecutor(1) as pool:
             self._note_workers(part)
+            restarting = pool.submit(restart)
+            while not wait([restarting], timeout=1).done:
+                self._note_workers(part)
+            self._note_workers(part)
+            restarting.result()
 
     def _note_workers(self, part):
         if part != "triggerer":
