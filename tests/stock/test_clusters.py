@@ -61,13 +61,14 @@ def test_a_bar_a_long_line_and_a_traced_secret_as_ray_forwards_them(case):
         echo; set -x; : "$KEY"; set +x; sleep 3
     """
     options = {"cluster": "warm", "spec": {"run": run}, "num_nodes": 2, "secrets": {"KEY": "pa55'w0rd-long"}}
-    for logs in ("live", "final"):
+    # In a saved log, a redraw that Ray has read alone looks like any line. How many there are depends on the load.
+    for logs, most in (("live", 30), ("final", 300)):
         case.log.lines.clear()
         with _turn:
             case.run(SkyClusterJobOperator, logs=logs, **options)
         output = case.output()
         assert output[0].endswith("A [line cut at 32,000 characters]")
-        assert (len(output) < 30, "19999" in output, "+ : '***'" in output) == (True, True, True), output[1:40]
+        assert (len(output) < most, "19999" in output, "+ : '***'" in output) == (True, True, True), output[1:40]
 
 
 def test_the_failing_nodes_exit_code_comes_first(case):
