@@ -1,5 +1,6 @@
 """What importing the operators adds to a DAG file, beside what Airflow's own BashOperator adds."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -19,6 +20,7 @@ def milliseconds(module):
 
 
 if __name__ == "__main__":
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     modules = ("airflow_sky.operators", "airflow.providers.standard.operators.bash")
     rounds = [[milliseconds(module) for module in modules] for _ in range(RUNS)]
     for module, times in zip(modules, zip(*rounds, strict=True), strict=True):
