@@ -68,7 +68,8 @@ def test_a_token_that_is_revoked_before_its_successor_is_stored_is_an_outage(gua
         return [await client.events(1), await client.events(1)], now()
 
     answers, ended = run(two_calls())
-    assert (answers, 200 < ended < 250, len(reads) <= 21) == ([["an event"]] * 2, True, True)
+    # At worst: 10 s until the connection may be read again, and two pauses of 30 s.
+    assert (answers, 200 < ended < 275, len(reads) <= 21) == ([["an event"]] * 2, True, True)
     assert ("could not be read again (OSError)" in client.log.text, "hunter2" in client.log.text) == (True, False)
 
 
