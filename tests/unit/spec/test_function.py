@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,9 +24,12 @@ TICKET = JobHandle([7], "fit", 0)
 
 @pytest.fixture
 def shell(tmp_path):
+    parsing = threading.Lock()  # Python 3.11's `ast.parse` can fail when two threads are in it
+
     def shell(function, *args, requirements="", python=sys.executable, **kwargs):
         env = {"HOME": str(tmp_path), "PATH": os.environ["PATH"], "AIRFLOW_SKY_PYTHON": str(python)}
-        text = script(function, args, kwargs, requirements).text
+        with parsing:
+            text = script(function, args, kwargs, requirements).text
         return subprocess.run(["bash", "-e"], input=text, env=env, cwd=tmp_path, capture_output=True, text=True)
 
     return shell
