@@ -12,6 +12,7 @@ __all__ = [
     "SkyRequestError",
     "SkySandboxError",
     "SkyTimeoutError",
+    "SkyTransferError",
     "SkyUnavailableError",
     "SkyVersionError",
 ]
@@ -59,6 +60,10 @@ class SkyNotFoundError(SkyError):
 
 class SkyJobFailedError(SkyError):
     """A job ended without the outcome that was asked for."""
+
+
+class SkyTransferError(SkyJobFailedError):
+    """A job failed because an input could not be fetched or an output could not be saved, and not in its program."""
 
 
 class SkyTimeoutError(SkyError):

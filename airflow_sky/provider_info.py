@@ -34,6 +34,9 @@ SKYPILOT_CONNECTION: dict[str, Any] = {
             "Dashboard URL",
             "Set it if browsers reach the dashboard at another URL, such as https://sky.example.com/ui.",
         ),
+        "store": _field(
+            "Store", "Where jobs keep outputs and results, such as s3://bucket/sky, gs://bucket/sky or file:///mnt/sky."
+        ),
         "controller_conn_id": _field(
             "Controller connection", "A skylet connection to the jobs controller, such as sky_controller, for speed."
         ),

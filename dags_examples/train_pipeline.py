@@ -1,4 +1,4 @@
-"""Every night: preprocess, train on spot GPUs, and evaluate on a pool of warm workers."""
+"""Every night: prepare data, train a scikit-learn model on spot GPUs, and score it on a pool of warm workers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ with DAG(
     pool_up = SkyPoolApplyOperator(
         task_id="pool_up",
         sky_pool=POOL,
-        spec={"resources": {"accelerators": "L4"}, "setup": "echo worker ready"},
+        spec={"resources": {"accelerators": "L4"}, "setup": "pip install --quiet --no-compile 'scikit-learn==1.7.*'"},
         workers=1,
     )
     pool_down = SkyPoolDownOperator(task_id="pool_down", sky_pool=POOL)
@@ -32,12 +32,16 @@ with DAG(
         task_id="preprocess",
         yaml_file="tasks/preprocess.yaml",
         envs={"RUN": "{{ run_id }}"},
+        outputs={"data": "~/data"},
         user_id="data-team",
     )
     train = SkyJobOperator(
         task_id="train",
-        yaml_file="tasks/train.yaml",
-        envs={"EPOCHS": 5},
+        yaml_file="tasks/fit.yaml",
+        envs={"TREES": 50},
+        inputs={"~/data": preprocess.output["outputs.data"]},
+        outputs={"model": "~/model.joblib"},
+        cache="v1",  # no job is launched on a night when the data is as it was
         sky_resources={"accelerators": "H100:8", "use_spot": True},
         user_id="ml-team",
         deferrable=True,  # no worker is held while the job runs
@@ -45,11 +49,10 @@ with DAG(
     )
     evaluate = SkyJobOperator(
         task_id="evaluate",
-        spec={"resources": {"accelerators": "L4"}, "run": 'echo "scoring the model of job $TRAIN_JOB"'},
-        envs={"TRAIN_JOB": train.output["job_id"]},
+        yaml_file="tasks/score.yaml",
+        inputs={"~/model.joblib": train.output["outputs.model"], "~/data": preprocess.output["outputs.data"]},
         sky_pool=POOL,
         user_id="ml-team",
     )
 
     pool_up >> evaluate >> pool_down.as_teardown(setups=pool_up)
-    preprocess >> train >> evaluate

@@ -45,9 +45,10 @@ class OwnAirflow:
         """Create the database while the sandbox starts, connect the two, and return the sandbox's URL."""
         say("Creating Airflow's database")
         with self.start("db", "migrate") as migration:
-            url = sandbox.up(port=0).url
+            status = sandbox.up(port=0)
             said, _ = migration.communicate()
         if migration.returncode:
             raise SkyError(f"Airflow could not create its database:\n{said[-3000:]}")
-        self.env["AIRFLOW_CONN_SKYPILOT_DEFAULT"] = json.dumps({"conn_type": "skypilot", "host": url})
-        return url
+        connection = {"conn_type": "skypilot", "host": status.url, "extra": {"store": status.store}}
+        self.env["AIRFLOW_CONN_SKYPILOT_DEFAULT"] = json.dumps(connection)
+        return status.url

@@ -41,7 +41,10 @@ def _check(conn_id: str, report: Callable[[str, str], None]) -> None:
             works, message = SkyletHook(skylet_id).test_connection()
             report("Skylet" if works else "Fix", message)
     except SkyError as error:
+        connection = None
         report("Fix", str(error))
+    if connection and connection.conn_type != "skylet":
+        _check_store(extras(connection).get("store"), conn_id, report)
     if deployment := settings.deployment():
         report("Deployment", deployment)
     else:
@@ -50,3 +53,22 @@ def _check(conn_id: str, report: Callable[[str, str], None]) -> None:
             "[skypilot] deployment is unset, so another Airflow on this server could take this one's jobs, and the "
             "reaper cancels nothing. Set it, for example with AIRFLOW__SKYPILOT__DEPLOYMENT=production.",
         )
+
+
+def _check_store(url: object, conn_id: str, report: Callable[[str, str], None]) -> None:
+    from airflow_sky.errors import SkyError
+    from airflow_sky.remote.transfer import TransferError
+    from airflow_sky.runtime.store import try_store
+    from airflow_sky.spec.files import read_store
+
+    if url is None:
+        report("Store", "none. Set the connection's extra `store` to use outputs and the cache.")
+        return
+    try:
+        try_store(store := read_store(url, f"The extra `store` of connection {conn_id!r}"))
+    except SkyError as error:
+        report("Fix", str(error))
+    except TransferError as error:
+        report("Fix", f"The store cannot be used from here: {error}. The cache and lost results need that.")
+    else:
+        report("Store", f"{store} can be written, listed and read from here. Nodes need access of their own.")

@@ -104,18 +104,19 @@ def _show(args: argparse.Namespace, box: Sandbox, status: SandboxStatus) -> int:
     from airflow_sky.sandbox.plugin.layout import Layout
 
     layout = Layout(box.directory)
-    connection = json.dumps({"conn_type": "skypilot", "host": status.url})
+    connection = json.dumps({"conn_type": "skypilot", "host": status.url, "extra": {"store": status.store}})
     if status.token:
         print(f"The token is in {layout.token}, and admin's password in {layout.admin_password}", file=sys.stderr)
         connection = f"""{connection[:-1]}, "password": "'"$(cat {layout.token})"'"}}"""
     if args.json:
         where = {"url": status.url, "controller_skylet": status.controller_skylet, "clusters": status.clusters}
-        print(json.dumps(where | settings(status)))
+        print(json.dumps(where | {"store": status.store} | settings(status)))
         return 0
     clusters = ", ".join(f"{name} ({address})" for name, address in status.clusters.items())
     print(
         f"API server         {status.url}\n"
         f"Controller skylet  {status.controller_skylet}\n"
+        f"Store              {status.store}\n"
         f"Clusters           {clusters or 'none'}\n"
         f"{_settings_in_words(status)}\n\n"
         "Jobs run on this machine, as you. Placement and hardware in `resources` are accepted and ignored.\n"

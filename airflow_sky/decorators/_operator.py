@@ -47,6 +47,8 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
         from airflow_sky.decorators._reply import returned, with_traceback
 
         super()._conclude(handle, with_traceback(outcome), {**summary, "result": None, "results": []}, context)
+        if summary["cached"]:
+            self._publish({"job_id": summary["job_id"], "cached": True}, context)
         return returned(handle, outcome.results, self.num_jobs is not None, self.multiple_outputs)
 
 

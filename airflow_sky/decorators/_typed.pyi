@@ -22,6 +22,9 @@ class _TaskWithSky(TaskDecoratorCollection):
         num_nodes: int | str | None = None,
         base_dir: str | os.PathLike[str] | None = None,
         render_yaml: bool = False,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, str] | None = None,
+        cache: str | None = None,
         sky_pool: str | None = None,
         num_jobs: int | str | None = None,
         job_name_prefix: str | None = None,
@@ -65,6 +68,14 @@ class _TaskWithSky(TaskDecoratorCollection):
         :param base_dir: The folder in which the task's relative paths start. The default is the folder of the task
             file, or for a spec that of the DAG file. (templated)
         :param render_yaml: Render ``yaml_file`` as a Jinja template.
+        :param inputs: What to fetch before ``run`` starts, as ``{path: url}``. A URL is another task's output, or any
+            ``s3://``, ``gs://`` or ``file://`` URL. A list of URLs goes to the names ``0``, ``1`` and so on
+            under the path. (templated)
+        :param outputs: The files or folders to save in the connection's store when ``run`` succeeds, as ``{name:
+            path}``. Each one's URL is in the XCom ``outputs.<name>``. (templated)
+        :param cache: A version text, such as ``"v1"``. The task then launches no job if an earlier success had the same
+            version, spec, envs, uploads, function, arguments and input content, and returns that one's result and
+            outputs. (templated)
         :param sky_pool: The SkyPilot pool to run on. (templated)
         :param num_jobs: Launch this many copies of the job in one request, each with its own ``SKYPILOT_JOB_RANK``.
             The task then returns a list. (templated)

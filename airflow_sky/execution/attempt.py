@@ -15,22 +15,26 @@ from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskDeferred, TaskKey, state
 from airflow_sky.errors import SkyConfigError, SkyError, SkyNotFoundError, SkyTimeoutError, SkyUnavailableError
+from airflow_sky.execution.cache import Entry
 from airflow_sky.execution.conclusion import misses_result
+from airflow_sky.execution.files import files_record, output_urls
 from airflow_sky.execution.record_keeper import RecordKeeper
 from airflow_sky.execution.session import Session, TaskKilled
+from airflow_sky.execution.task_store import TaskStore
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import LostNode
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import Launcher, LaunchState, StillLaunching
 from airflow_sky.jobs.logs.cursor import LogCursor
 from airflow_sky.jobs.logs.result import Results
+from airflow_sky.jobs.model import SUCCEEDED
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.outage import await_connection, patience_at_start, retry_blocking
-from airflow_sky.runtime.record import JOB, Ending, TaskRecord, write_record_for_ui
+from airflow_sky.runtime.record import JOB, Ending, FilesRecord, TaskRecord, write_record_for_ui
 from airflow_sky.runtime.secrets import masker_for
 from airflow_sky.runtime.xcom_keys import CURSOR_KEY, LINK_KEY, RECORD_KEY
 from airflow_sky.spec.buckets import buckets
@@ -48,9 +52,11 @@ class JobTask:
     connector: Connector
     owner: Owner
     read_plan: Callable[[], LaunchPlan]
+    add_files: Callable[[LaunchPlan], LaunchPlan]
     read_options: Callable[[LaunchPlan], WatchOptions]
     deferrable: bool
     expects_result: bool
+    was_cleared: bool
     on_launch: Callable[[JobHandle], None]
     is_killed: Callable[[], bool]
     log: Log
@@ -62,6 +68,8 @@ class AttemptResult(NamedTuple):
     handle: JobHandle
     url: str | None
     outcome: Outcome | None
+    outputs: Mapping[str, Any] = {}
+    cached: bool = False
 
 
 class Attempt:
@@ -74,6 +82,9 @@ class Attempt:
         self._about = TaskRecord(JOB, task.connector.ref, task.owner)  # the part of the record that lasts
         self.records = RecordKeeper(task.owner, task.log)
         self.session = Session(task.connector, task.owner, self.records, task.log, task.is_killed, task.deferrable)
+        self._store = TaskStore(task.owner, task.log, self.session.check_not_killed)
+        self._plan_with_files = functools.cache(lambda: task.add_files(self._read_plan()))
+        self._keyed_plan = functools.cache(lambda: self._store.with_cache_key(self._plan_with_files()))
 
     def start(self) -> AttemptResult:
         """Launch the job, or attach to the job of an earlier try, and wait for it."""
@@ -82,8 +93,18 @@ class Attempt:
         if owner.try_number > 1:  # an earlier try may have left its job for this one
             self.records.keep(self._about)
         plan, options = self._prepare(patience)
+        entry, problem = None, None
+        try:
+            entry = self._store.find(self._keyed_plan(), self._task.was_cleared)
+        except SkyError as error:
+            if owner.try_number == 1:
+                raise
+            problem = error
+        if entry:
+            return self._take_from_cache(entry, self._keyed_plan(), patience)
         with self.session.connected(Masker(plan.secrets), patience):
-            result = self._wait(self._launch(options), options)
+            handle = self._attach_or_raise(plan, options, problem) if problem else self._launch(options)
+            result = self._wait(handle, options)
         return self._record_ending(result)
 
     def is_deferred(self) -> bool:
@@ -98,7 +119,7 @@ class Attempt:
             raise SkyError(
                 f"The task's XCom {RECORD_KEY} was deleted while it was deferred. A retry finds the job again."
             )
-        self._note_secrets(record, record.buckets)
+        self._note(record, record.buckets, record.files)
         event = self._usable_event(payload, failure)
         if record.launch:
             return self._record_ending(self._resume_launch(record.launch, record.options, event))
@@ -108,12 +129,41 @@ class Attempt:
             return self._record_ending(self._watch_again(record.handle, record.options, event))
         return self._record_ending(self._take_outcome(record.handle, record.options, event))
 
+    def add_to_cache(self, result: AttemptResult) -> None:
+        """Record a success in the cache, if the task has one."""
+        if result.outcome and not result.cached:
+            self._store.add(self._about, result.handle, result.url, result.outcome, result.outputs)
+
+    # The cache
+
+    def _take_from_cache(self, entry: Entry, plan: LaunchPlan, patience: float) -> AttemptResult:
+        if self._task.owner.try_number > 1:
+            with self.session.connected(Masker(plan.secrets), patience):
+                launcher = self.session.new_launcher()
+                self.session.run(lambda: launcher.abandon("no longer needed, as the cache has its result"))
+                self.session.run(self.session.backend.release)
+        self.session.check_not_killed()
+        ending = Ending(None, f"The cache had the result of {entry.origin}.")
+        self.records.keep(replace(self._about, files=files_record(plan, entry.owner), ending=ending))
+        return AttemptResult(entry.handle, entry.url, entry.outcome, entry.outputs, cached=True)
+
+    def _attach_or_raise(self, plan: LaunchPlan, options: WatchOptions, problem: SkyError) -> JobHandle:
+        """Go on with an earlier try's job. Without the cache's answer, that is neither cancelled nor launched anew."""
+        launcher = self.session.new_launcher()
+        if not (handle := self.session.run(lambda: launcher.attach(plan))):
+            raise problem
+        self._log.warning("This try goes on without the cache. %s", problem)
+        self._note_plan(plan)
+        return self._launched(handle, options)
+
     # Launching
 
     def _prepare(self, patience: float) -> tuple[LaunchPlan, WatchOptions]:
         try:
             plan = retry_blocking(self._read_plan, "read the task", patience, self._log, self._check_input)
-            return plan, self._task.read_options(plan)
+            options = self._task.read_options(plan)
+            plan = retry_blocking(self._plan_with_files, "read the connection", patience, self._log, self._check_input)
+            return plan, options
         except Exception:
             if self._task.owner.try_number == 1:
                 raise
@@ -123,8 +173,8 @@ class Attempt:
 
     def _launch(self, options: WatchOptions, launcher: Launcher | None = None) -> JobHandle:
         chosen = launcher or self.session.new_launcher(may_defer=self._may_defer)
-        plan, limit = self._read_plan(), options.start_timeout
-        self._note_secrets(plan, [bucket._asdict() for bucket in buckets(plan.spec)])
+        plan, limit = self._keyed_plan(), options.start_timeout
+        self._note_plan(plan)
         if limit is not None and not self.session.backend.provisions_in_launch:
             limit = max(limit, options.retry_timeout)
         self.records.keep(self._about)
@@ -222,6 +272,7 @@ class Attempt:
             except SkyError as error:  # the job's result stands
                 self._log.warning("Could not check that no second job is running: %s", error)
         if outcome:
+            outcome = self._store.complete(self._about, handle, outcome, self._task.expects_result, self._masker_again)
             unread = misses_result(outcome, self._task.expects_result) and not outcome.results.gone
             if not (unread and self._task.owner.may_retry):  # the cluster has the log that the retry will read
                 session.run(session.backend.release)
@@ -231,7 +282,9 @@ class Attempt:
         if result.outcome:
             ending = Ending(result.outcome.job, result.outcome.message)
             write_record_for_ui(self._key, replace(self.records.record or self._about, ending=ending), self._log)
-        return result
+        if result.outcome and result.outcome.status != SUCCEEDED:
+            return result
+        return result._replace(outputs=output_urls(self._about.files, result.handle))
 
     # Deferring and resuming
 
@@ -255,10 +308,12 @@ class Attempt:
         secrets = {"secrets": self._about.secret_references, "credentials": self._about.credentials}
         return {**self._task.connector.trigger_arguments(), "waiting": options.encode(), **secrets}
 
-    def _note_secrets(self, source: LaunchPlan | TaskRecord, mounted: list[dict[str, Any]]) -> None:
-        self._about = replace(
-            self._about, buckets=mounted, secret_references=source.secret_references, credentials=source.credentials
-        )
+    def _note_plan(self, plan: LaunchPlan) -> None:
+        self._note(plan, [bucket._asdict() for bucket in buckets(plan.spec)], files_record(plan))
+
+    def _note(self, source: LaunchPlan | TaskRecord, mounted: list[dict[str, Any]], files: FilesRecord | None) -> None:
+        secrets: dict[str, Any] = {"secret_references": source.secret_references, "credentials": source.credentials}
+        self._about = replace(self._about, buckets=mounted, files=files, **secrets)
 
     def _load_record(self) -> TaskRecord | None:
         return self.records.record or self._retry_blocking(self.records.load, "read XCom")

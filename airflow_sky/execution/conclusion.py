@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from airflow_sky.compat import AirflowFailException, AirflowSkipException
-from airflow_sky.errors import SkyJobFailedError, SkyTimeoutError, SkyUnavailableError
+from airflow_sky.errors import SkyJobFailedError, SkyTimeoutError, SkyTransferError, SkyUnavailableError
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.model import SUCCEEDED
@@ -38,6 +38,8 @@ def error_of(
     """Return the exception that the task raises for an outcome, or None if it succeeds."""
     if outcome.timed_out:
         return SkyTimeoutError(outcome.message)
+    if outcome.transfer_failed:
+        return SkyTransferError(outcome.message)
     if outcome.asks_to_skip(skip_codes):
         return AirflowSkipException(f"Job {handle.job_ids[0]} exited with {outcome.exit_codes}: skip_on_exit_code.")
     if outcome.status != SUCCEEDED:

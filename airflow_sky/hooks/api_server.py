@@ -263,6 +263,15 @@ class SkyHook(SkyBaseHook["RestClient"]):
         await client.get("/api/status", "list requests", {"limit": 1})  # the health route lets anyone in
         return f"Connected to SkyPilot {info.version} as {info.user_name} ({info.user_id})."
 
+    def store_url(self) -> Any:
+        """Return the connection's extra ``store``, or None.
+
+        :meta private:
+        """
+        from airflow_sky.hooks._connection import extras
+
+        return extras(self._connection()).get("store")
+
     def create_client(self, log: Log, mask: Masker, connection: Any = None) -> RestClient:
         from airflow_sky.client.rest import RestClient
         from airflow_sky.hooks._connection import extras, identity_of, server_of

@@ -22,6 +22,8 @@ class JobHandle(Stored):
     in_doubt: bool = False  # a launch request whose outcome is unknown may still make another job
     attached_at: float = 0.0
     send_id: str = ""  # the launch request that made them
+    try_number: int = 0  # of the try that launched them
+    spec_hash: str = ""  # of what they run, which for an earlier try's jobs may not be what the task now says
 
     async def states(self, backend: JobBackend) -> list[JobState]:
         """Read the jobs' states. An id alone is not trusted, because a rebuilt server uses the same ids again."""

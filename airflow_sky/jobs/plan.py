@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from airflow_sky.spec.fingerprint import Parts, key_of
 from airflow_sky.spec.model import Spec
 
 
@@ -20,8 +21,18 @@ class LaunchPlan:
     secrets: list[str] = field(default_factory=list, repr=False)  # the values to mask
     secret_references: list[str] | None = field(default_factory=list)  # their templates. None if one has no template.
     credentials: dict[str, str] = field(default_factory=dict)  # connection ids, by cloud
+    lists_ranks: bool = False  # whether the task asks for ranks, even if only one
+    shared_machine: str | None = None  # the pool or the cluster, in words, if other jobs run there too
+    cache_version: str | None = None
+    cache_parts: Parts | None = None
 
     @property
     def digest(self) -> str:
         """A hash that is the same for two plans that would run the same thing."""
-        return self.spec.digest + (f"x{self.ranks}" if self.ranks > 1 else "")
+        ranks = f"x{self.ranks}" if self.ranks > 1 else ""
+        return self.spec.digest + ranks + (cache_tag(self.cache_parts) if self.cache_parts else "")
+
+
+def cache_tag(parts: Parts) -> str:
+    """Return the part of a launch's digest that shows which cache key its job has."""
+    return f".k{key_of(parts)[:12]}"

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from airflow_sky.compat import Context, XComArg
     from airflow_sky.execution.attempt import Attempt, AttemptResult
     from airflow_sky.jobs.handle import JobHandle
+    from airflow_sky.jobs.owner import Owner
     from airflow_sky.jobs.plan import LaunchPlan
     from airflow_sky.jobs.watch.outcome import Outcome
     from airflow_sky.runtime.record import TaskRecord
@@ -39,6 +40,7 @@ class SkyJobBaseOperator(SkyBaseOperator):
         super().__init__(**kwargs)
         self._killed = False
         self._record: TaskRecord | None = None
+        self._output_urls: Mapping[str, Any] = {}
 
     @property
     def output(self) -> XComArg:
@@ -74,11 +76,15 @@ class SkyJobBaseOperator(SkyBaseOperator):
         """Describe the job to OpenLineage, which also asks this of a task that has failed."""
         from airflow_sky.execution.lineage import lineage
 
-        return lineage(self._record)
+        return lineage(self._record, self._output_urls)
 
     def _plan(self, context: Context) -> LaunchPlan:
         """Read the arguments that say what to launch."""
         raise NotImplementedError
+
+    def _with_files(self, plan: LaunchPlan, owner: Owner) -> LaunchPlan:
+        """Add what the job takes from a store and leaves there."""
+        return plan
 
     def _backend_options(self, task: TaskKey) -> dict[str, Any]:
         """Return the fields of `BackendRef` that choose among the hook's backends."""
@@ -103,14 +109,17 @@ class SkyJobBaseOperator(SkyBaseOperator):
         from airflow_sky.execution.planning import owner_of, watch_options, with_template_secrets
         from airflow_sky.hooks._connector import Connector
 
-        key = TaskKey.of(context["ti"])
+        key, owner = TaskKey.of(context["ti"]), owner_of(context, bool(self.wait_for_completion))
         task = JobTask(
             connector=Connector.through(self._usable_hook(), **self._backend_options(key)),
-            owner=owner_of(context, bool(self.wait_for_completion)),
+            owner=owner,
             read_plan=lambda: with_template_secrets(self._plan(context), self._lookups, context),
+            add_files=lambda plan: self._with_files(plan, owner),
             read_options=lambda plan: watch_options(self, key.map_index >= 0 or plan.ranks > 1),
             deferrable=bool(self.deferrable),
             expects_result=self._expects_result,
+            # A clear adds the tries so far to the task's retries.
+            was_cleared=owner.try_number > 1 and owner.max_tries != (self.retries or 0),
             on_launch=lambda handle: self._publish({"job_id": handle.job_ids[0]}, context),
             is_killed=lambda: self._killed,
             log=self.log,
@@ -119,15 +128,22 @@ class SkyJobBaseOperator(SkyBaseOperator):
 
     def _finish(self, attempt: Attempt, step: Callable[[], AttemptResult], context: Context) -> Any:
         from airflow_sky.execution.conclusion import summary
+        from airflow_sky.execution.lineage import tell_assets
 
         try:
-            handle, url, outcome = step()
+            result = step()
         finally:
             self._record = attempt.records.record
             if attempt.session.has_left_job and getattr(self, "retry_policy", None):  # it can still refuse a retry
                 self.on_failure_callback = [lambda _: attempt.session.cancel_left_job(), *self.on_failure_callback]
-        values = summary(handle, url, outcome)
-        return self._pushable(self._conclude(handle, outcome, values, context) if outcome else values, context)
+        handle, url, outcome, outputs, cached = result
+        values = summary(handle, url, outcome) | {"outputs": dict(outputs), "cached": cached}
+        returned = self._conclude(handle, outcome, values, context) if outcome else values
+        attempt.add_to_cache(result)
+        self._output_urls = outputs
+        self._publish({f"outputs.{name}": urls for name, urls in outputs.items()}, context)
+        tell_assets(context, self.outlets, outputs)
+        return self._pushable(returned, context)
 
     def _pushable(self, returned: Any, context: Context) -> Any:
         """Push a returned dict's keys where Airflow would fail on one that is None. A missing key reads as None."""

@@ -14,12 +14,10 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.operators._base import (
     DEFAULT_DEFERRABLE,
     IDENTITY_FIELDS,
-    TASK_FIELDS,
     SkyBaseOperator,
-    SkyTaskOperator,
 )
-from airflow_sky.operators._job_base import SkyJobBaseOperator
 from airflow_sky.operators._link import SkyJobLink
+from airflow_sky.operators._task_job import JOB_FIELDS, SkyTaskJobOperator
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.secrets import checked_secrets
 
@@ -32,7 +30,7 @@ __all__ = ["SkyClusterDownOperator", "SkyClusterJobOperator"]
 _IDLE_MINUTES = 10
 
 
-class SkyClusterJobOperator(SkyTaskOperator, SkyJobBaseOperator):
+class SkyClusterJobOperator(SkyTaskJobOperator):
     """Launches or reuses a cluster, and runs a task on it. The task succeeds or fails as the job does.
 
     Unlike a managed job, the job is not recovered after a preemption. The task returns what `SkyJobOperator` returns.
@@ -55,6 +53,13 @@ class SkyClusterJobOperator(SkyTaskOperator, SkyJobBaseOperator):
     :param base_dir: The folder in which the task's relative paths start. The default is the folder of the task file, or
         for a spec that of the DAG file. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
+    :param inputs: What to fetch before ``run`` starts, as ``{path: url}``. A URL is another task's output, or any
+        ``s3://``, ``gs://`` or ``file://`` URL. A list of URLs goes to the names ``0``, ``1`` and so on under the
+        path. (templated)
+    :param outputs: The files or folders to save in the connection's store when ``run`` succeeds, as ``{name: path}``.
+        Each one's URL is in the XCom ``outputs.<name>``. (templated)
+    :param cache: A version text, such as ``"v1"``. The task then launches no job if an earlier success had the same
+        version, spec, envs, uploads and input content, and returns that one's result and outputs. (templated)
     :param cluster: The cluster's name. By default the task has a cluster of its own, with a generated name. (templated)
     :param down: Take the cluster down when the task ends. By default that is done only if its name was generated.
     :param idle_minutes: After this many minutes without a job, the cluster takes itself down if ``down`` is true, and
@@ -74,7 +79,7 @@ class SkyClusterJobOperator(SkyTaskOperator, SkyJobBaseOperator):
     :param sky_conn_id: A connection of type ``skypilot``. (templated)
     """
 
-    template_fields: Sequence[str] = (*TASK_FIELDS, *IDENTITY_FIELDS, "cluster", "idle_minutes")
+    template_fields: Sequence[str] = (*JOB_FIELDS, *IDENTITY_FIELDS, "cluster", "idle_minutes")
     operator_extra_links = (SkyJobLink(),)
 
     def __init__(
@@ -89,6 +94,9 @@ class SkyClusterJobOperator(SkyTaskOperator, SkyJobBaseOperator):
         num_nodes: int | str | None = None,
         base_dir: str | os.PathLike[str] | None = None,
         render_yaml: bool = False,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, str] | None = None,
+        cache: str | None = None,
         cluster: str | None = None,
         down: bool | None = None,
         idle_minutes: int | str | None = None,
@@ -115,6 +123,9 @@ class SkyClusterJobOperator(SkyTaskOperator, SkyJobBaseOperator):
         self.num_nodes = num_nodes
         self.base_dir = base_dir
         self.render_yaml = render_yaml
+        self.inputs = inputs
+        self.outputs = outputs
+        self.cache = cache
         self.cluster = cluster
         self.down = down
         self.idle_minutes = idle_minutes
@@ -141,6 +152,8 @@ class SkyClusterJobOperator(SkyTaskOperator, SkyJobBaseOperator):
         plan = self._plan_task(context, resources=self._autostop(), expects_result=self._expects_result)
         if len(plan.spec.tasks) > 1:
             raise SkyConfigError("A cluster runs one task. A pipeline or a job group needs SkyJobOperator.")
+        if self.cluster is not None or not self._takes_down:
+            plan = replace(plan, shared_machine=f"cluster {self.cluster}" if self.cluster else "the task's cluster")
         if self.idle_minutes is None and self._takes_down and self.retries:
             # An ended job's log is read again for a while, and the cluster must still be there for the next try.
             return replace(plan, extra_idle_minutes=math.ceil(2 * settings.retry_timeout() / 60))

@@ -11,11 +11,9 @@ from typing import TYPE_CHECKING, Any
 from airflow_sky.operators._base import (
     DEFAULT_DEFERRABLE,
     IDENTITY_FIELDS,
-    TASK_FIELDS,
-    SkyTaskOperator,
 )
-from airflow_sky.operators._job_base import SkyJobBaseOperator
 from airflow_sky.operators._link import SkyJobLink
+from airflow_sky.operators._task_job import JOB_FIELDS, SkyTaskJobOperator
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.secrets import checked_secrets
 
@@ -27,13 +25,13 @@ if TYPE_CHECKING:
 __all__ = ["SkyJobOperator"]
 
 
-class SkyJobOperator(SkyTaskOperator, SkyJobBaseOperator):
+class SkyJobOperator(SkyTaskJobOperator):
     """Runs a SkyPilot managed job. The task succeeds or fails as the job does.
 
     A retry attaches to the job that an earlier try has left running. Clearing or marking the task cancels the job.
 
     The task returns a dict of ``job_id``, ``job_ids``, ``name``, ``status``, ``exit_codes``, ``recoveries``,
-    ``duration``, ``url``, ``result`` and ``results``. Each of them is also an XCom key.
+    ``duration``, ``url``, ``result``, ``results``, ``outputs`` and ``cached``. Each of them is also an XCom key.
 
     .. code-block:: python
 
@@ -53,6 +51,13 @@ class SkyJobOperator(SkyTaskOperator, SkyJobBaseOperator):
     :param base_dir: The folder in which the task's relative paths start. The default is the folder of the task file, or
         for a spec that of the DAG file. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
+    :param inputs: What to fetch before ``run`` starts, as ``{path: url}``. A URL is another task's output, or any
+        ``s3://``, ``gs://`` or ``file://`` URL. A list of URLs goes to the names ``0``, ``1`` and so on under the
+        path. (templated)
+    :param outputs: The files or folders to save in the connection's store when ``run`` succeeds, as ``{name: path}``.
+        Each one's URL is in the XCom ``outputs.<name>``. (templated)
+    :param cache: A version text, such as ``"v1"``. The task then launches no job if an earlier success had the same
+        version, spec, envs, uploads and input content, and returns that one's result and outputs. (templated)
     :param sky_pool: The SkyPilot pool to run on. (templated)
     :param num_jobs: Launch this many copies of the job in one request, each with its own ``SKYPILOT_JOB_RANK``.
         (templated)
@@ -72,7 +77,7 @@ class SkyJobOperator(SkyTaskOperator, SkyJobBaseOperator):
     :param sky_conn_id: A connection of type ``skypilot``. (templated)
     """
 
-    template_fields: Sequence[str] = (*TASK_FIELDS, *IDENTITY_FIELDS, "sky_pool", "num_jobs", "job_name_prefix")
+    template_fields: Sequence[str] = (*JOB_FIELDS, *IDENTITY_FIELDS, "sky_pool", "num_jobs", "job_name_prefix")
     operator_extra_links = (SkyJobLink(),)
 
     def __init__(
@@ -87,6 +92,9 @@ class SkyJobOperator(SkyTaskOperator, SkyJobBaseOperator):
         num_nodes: int | str | None = None,
         base_dir: str | os.PathLike[str] | None = None,
         render_yaml: bool = False,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, str] | None = None,
+        cache: str | None = None,
         sky_pool: str | None = None,
         num_jobs: int | str | None = None,
         job_name_prefix: str | None = None,
@@ -113,6 +121,9 @@ class SkyJobOperator(SkyTaskOperator, SkyJobBaseOperator):
         self.num_nodes = num_nodes
         self.base_dir = base_dir
         self.render_yaml = render_yaml
+        self.inputs = inputs
+        self.outputs = outputs
+        self.cache = cache
         self.sky_pool = sky_pool
         self.num_jobs = num_jobs
         self.job_name_prefix = job_name_prefix
@@ -134,7 +145,9 @@ class SkyJobOperator(SkyTaskOperator, SkyJobBaseOperator):
             self._plan_task(context, run=self._run_script(context), expects_result=self._expects_result),
             name_prefix=self.job_name_prefix,
             pool=self.sky_pool or None,
+            shared_machine=f"pool {self.sky_pool}" if self.sky_pool else None,
             ranks=ranks,
+            lists_ranks=self.num_jobs is not None,
             launches_in_flight=settings.launches_in_flight(),
         )
 

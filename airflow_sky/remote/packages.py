@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
-import hashlib
 import importlib.util
 import shutil
 import site
@@ -11,28 +9,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+from .machine import built_once
+
 
 def environment(requirements: str) -> Path:
     """Return the folder of a virtual environment that has the requirements. A pool's worker keeps it between jobs."""
-    key = hashlib.sha256(ascii((requirements, sys.executable, sys.version)).encode()).hexdigest()[:16]
-    folder = Path.home() / ".cache" / "airflow-sky" / "requirements" / key
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{folder}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if (folder / "ready").exists():
-            print("The function's requirements are already installed on this machine.", flush=True)
-            return folder
-        print("Installing the function's requirements.", flush=True)
-        shutil.rmtree(folder, ignore_errors=True)  # what a killed job left half made
-        try:
-            _build(folder, requirements)
-        except subprocess.CalledProcessError as error:
-            sys.exit(f"The function's requirements could not be installed (exit code {error.returncode}). See above.")
-        (folder / "ready").touch()
+    try:
+        folder, is_new = built_once("requirements", requirements, lambda folder: _build(folder, requirements))
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"The function's requirements could not be installed (exit code {error.returncode}). See above.")
+    if not is_new:
+        print("The function's requirements are already installed on this machine.", flush=True)
     return folder
 
 
 def _build(folder: Path, requirements: str) -> None:
+    print("Installing the function's requirements.", flush=True)
     python = str(folder / "bin" / "python")
     uv = None if importlib.util.find_spec("pip") else shutil.which("uv")  # uv would not count the packages below
     bare = ["--without-pip"] if uv or importlib.util.find_spec("pip") else []

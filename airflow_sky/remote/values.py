@@ -9,8 +9,13 @@ import zlib
 from typing import Any
 
 MARKER = "::sky-result::"
+GCP_KEY = "AIRFLOW_SKY_GCP_KEY"  # the secret that holds the key of a Google connection
 LARGEST = 1 << 20  # bytes of JSON
+# The exit codes of a job whose files have failed it: before its program, or after that has succeeded.
+NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED = 240, 241, 242
+FILE_CODES = frozenset({NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED})
 _DEEPEST = 100
+_SHORTEST_PIN = 100_000  # a smaller number is no secret, whatever a secret may be
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")  # PostgreSQL refuses both
 _RESERVED = ("__classname__", "__id__", "__version__", "__var")  # XCom takes a dict with these for an object to build
 
@@ -48,3 +53,17 @@ def _flaw_in_dict(value: dict[Any, Any], name: str, depth: int) -> str | None:
 def checksum(value: Any) -> int:
     """Return a CRC of the value. Another process can write into the middle of a long line, and leave it valid JSON."""
     return zlib.crc32(json.dumps(value).encode())
+
+
+def texts_in(value: Any) -> set[str]:
+    """Return the keys, texts and long numbers in a value, among which a secret could be."""
+    found, left = set(), [value]
+    while left:
+        item = left.pop()
+        if isinstance(item, str):
+            found.add(item)
+        elif isinstance(item, int) and item >= _SHORTEST_PIN:
+            found.add(str(item))
+        elif isinstance(item, (list, dict)):
+            left += [*item, *item.values()] if isinstance(item, dict) else item
+    return found

@@ -12,6 +12,7 @@ from airflow_sky.client.masking import LooseShape, Shape
 from airflow_sky.compat import AirflowNotFoundException, BaseHook
 from airflow_sky.compat.triggerer import check_lookup
 from airflow_sky.errors import SkyConfigError, SkyError, _MissingConnectionError
+from airflow_sky.remote.values import GCP_KEY
 
 # A role's keys differ each time that it is assumed, so a trigger or a later try can know them only by their shape.
 _AWS_SHAPES = [
@@ -75,19 +76,44 @@ def _connection(conn_id: Any) -> Any:
     try:
         return BaseHook.get_connection(str(conn_id))
     except AirflowNotFoundException:
-        raise _MissingConnectionError(f"`credentials` names {conn_id!r}, which Airflow does not have.") from None
+        raise _MissingConnectionError(
+            f"`credentials` or a URL names {conn_id!r}, which Airflow does not have."
+        ) from None
 
 
 def _extra(connection: Any) -> dict[str, Any]:
     return {name.rpartition("__")[2]: value for name, value in connection.extra_dejson.items()}
 
 
-def _add_aws(found: Credentials, connection: Any) -> None:
+def aws_hook(conn_id: str, service: str) -> Any:
+    """Return Amazon's hook for a connection that exists."""
+    return _aws_hook(_connection(conn_id), service)
+
+
+def aws_endpoint(conn_id: str) -> tuple[str, str]:
+    """Return an AWS connection's endpoint for S3 and its region. Each is empty if the connection does not set it."""
+    extra = _extra(_connection(conn_id))
+    of_s3 = ((extra.get("service_config") or {}).get("s3") or {}).get("endpoint_url")
+    return str(of_s3 or extra.get("endpoint_url") or ""), str(extra.get("region_name") or "")
+
+
+def optional_gcp_key(conn_id: str) -> dict[str, Any] | None:
+    """Return a Google connection's key, or None if it stands for the machine's own identity."""
+    connection = _connection(conn_id)
+    is_plain = not any(_extra(connection).get(name) for name in ("keyfile_dict", "key_path", "impersonation_chain"))
+    return None if is_plain else _gcp_key(connection)
+
+
+def _aws_hook(connection: Any, service: str) -> Any:
     try:
         from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
     except ImportError:
         raise SkyConfigError("AWS credentials need the extra `aws`: airflow-sky[aws].") from None
-    hook = AwsBaseHook(aws_conn_id=connection.conn_id, client_type="sts")
+    return AwsBaseHook(aws_conn_id=connection.conn_id, client_type=service)
+
+
+def _add_aws(found: Credentials, connection: Any) -> None:
+    hook = _aws_hook(connection, "sts")
     try:
         keys = hook.get_credentials()
     except Exception as error:
@@ -100,7 +126,7 @@ def _add_aws(found: Credentials, connection: Any) -> None:
 
 def _add_gcp(found: Credentials, connection: Any) -> None:
     key = _gcp_key(connection)
-    found.secrets["AIRFLOW_SKY_GCP_KEY"] = json.dumps(key)
+    found.secrets[GCP_KEY] = json.dumps(key)
     found.prelude = _GCP_PRELUDE
     if project := _extra(connection).get("project") or key.get("project_id"):
         found.envs |= {"GOOGLE_CLOUD_PROJECT": project, "CLOUDSDK_CORE_PROJECT": project}

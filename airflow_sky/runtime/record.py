@@ -29,6 +29,21 @@ class Ending(Stored):
 
 
 @dataclass(frozen=True)
+class FilesRecord(Stored):
+    """Where a try's job has its inputs, outputs and results, and what its success is cached under."""
+
+    store: str | None
+    folder: str
+    stages: int
+    inputs: dict[str, str] = field(default_factory=dict)  # URLs, by path
+    outputs: list[str] = field(default_factory=list)
+    outputs_tag: str = ""
+    by_rank: bool = False
+    cache_parts: dict[str, str] | None = None
+    cached_from: Owner | None = None  # the try whose success has made a job needless
+
+
+@dataclass(frozen=True)
 class TaskRecord(Stored):
     """One try's record. Users can write XComs, so it may say where to look, but never what anyone may do."""
 
@@ -47,6 +62,7 @@ class TaskRecord(Stored):
     buckets: list[dict[str, Any]] = field(default_factory=list)  # for lineage
     secret_references: list[str] | None = None  # as in `LaunchPlan`
     credentials: dict[str, str] = field(default_factory=dict)
+    files: FilesRecord | None = None
     # It adds these after its launch, with `launch` instead of `handle` while it is deferred to the launch.
     options: WatchOptions | None = None
     launch: LaunchState | None = None

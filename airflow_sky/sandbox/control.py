@@ -24,7 +24,10 @@ _PORT_ATTEMPTS = 3
 
 @dataclasses.dataclass(frozen=True)
 class SandboxStatus:
-    """Where a running sandbox listens, and what is ``set``. ``clusters`` maps names to their skylets' ``host:port``."""
+    """Where a running sandbox listens, and what is ``set``.
+
+    ``clusters`` maps names to their skylets' ``host:port``. ``store`` is the URL for the connection's extra.
+    """
 
     url: str
     controller_skylet: str
@@ -32,6 +35,7 @@ class SandboxStatus:
     token: str | None = dataclasses.field(default=None, repr=False)
     provision_delay: float = 0
     out_of_stock: tuple[str, ...] = ()
+    store: str | None = None
 
 
 class Sandbox:
@@ -96,8 +100,10 @@ class Sandbox:
             raise self._not_up()
         clusters = {node.cluster: address for node in nodes.every(layout) if (address := node.address)}
         now = conditions.load(layout)
+        layout.store.mkdir(exist_ok=True)  # here, so that a sandbox that release 0.1.0 has started gets one too
+        token, store = _read(layout.token), f"file://{layout.store}"
         return SandboxStatus(
-            server.url(state), controller, clusters, _read(layout.token), now.provision_delay, now.out_of_stock
+            server.url(state), controller, clusters, token, now.provision_delay, now.out_of_stock, store
         )
 
     def set(self, *, provision_delay: float | None = None, out_of_stock: str | Iterable[str] | None = None) -> None:

@@ -16,7 +16,7 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.call import START, compile_function
 from airflow_sky.remote.values import LARGEST, flaw
 
-_MODULES = ("__init__.py", "call.py", "packages.py", "values.py")
+_MODULES = ("__init__.py", "call.py", "machine.py", "packages.py", "values.py")
 _ALWAYS_DEFINED = ("__name__", "__annotations__")
 
 

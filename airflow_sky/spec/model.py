@@ -13,6 +13,7 @@ import yaml
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.values import MARKER
 from airflow_sky.spec.bundle import Source
+from airflow_sky.spec.files import Files
 from airflow_sky.spec.git import REF_VARIABLES, GitWorkdir
 
 Document = dict[str, Any]
@@ -34,6 +35,7 @@ class Spec:
     run_envs: frozenset[str] = frozenset()  # the envs that describe the Airflow run, some of which differ between tries
     expects_result: bool = False
     function: str | None = None  # the call that `run` makes, which stands for it in the digest
+    files: Files | None = None
 
     @property
     def secrets(self) -> list[str]:
@@ -49,7 +51,7 @@ class Spec:
             tasks.append(task | {"envs": envs, "secrets": sorted(secrets_of(task)), "file_mounts_mapping": None})
         tasks = [task | {"run": self.function} for task in tasks] if self.function else tasks
         digest = hashlib.sha256(_dump([self.header, *tasks]).encode()).hexdigest()[:12]
-        return _OF_FUNCTION + digest if self.function else digest
+        return (_OF_FUNCTION if self.function else "") + digest + (self.files.tags if self.files else "")
 
     def completed(self, refs: Mapping[str, frozenset[str] | None], server_url: str | None = None) -> Spec:
         """Add what is sent and does not count in the digest. ``refs`` are by repository URL."""
@@ -61,26 +63,23 @@ class Spec:
                 envs |= repository.envs(refs.get(repository.url))
             if server_url and task.get("api_server_access", True):
                 envs.setdefault("SKYPILOT_API_SERVER_ENDPOINT", server_url)
-            if task.get("run") and (self.expects_result or MARKER in task["run"]):
-                task = task | {"run": task["run"] + _LINGER}
+            run = task.get("run") or ""
+            lingers = run and (self.expects_result or MARKER in run)
+            if self.files:
+                run = self.files.around(run, index, len(self.tasks))
+            if run:
+                task = task | {"run": run + _LINGER if lingers else run}
             tasks.append(task | {"envs": envs} if envs else task)
         return replace(self, tasks=tasks)
 
     def hidden(self, mask: Callable[[str], str]) -> Spec:
         """Hide the secrets, and ``mask`` every other text before YAML quotes and folds it."""
 
-        def masked(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {masked(key): masked(item) for key, item in value.items()}
-            if isinstance(value, list):
-                return [masked(item) for item in value]
-            return value if mask(str(value)) == str(value) else mask(str(value))
-
         def hide(task: Document) -> Any:
             secrets = {name: None if value is None else "***" for name, value in secrets_of(task).items()}
-            return masked(task | {"secrets": secrets} if secrets else task)
+            return masked(task | {"secrets": secrets} if secrets else task, mask)
 
-        return replace(self, header=masked(self.header), tasks=[hide(task) for task in self.tasks])
+        return replace(self, header=masked(self.header, mask), tasks=[hide(task) for task in self.tasks])
 
     def to_yaml(self, name: str, metadata: Mapping[str, str]) -> str:
         """Return the YAML of a managed job's launch.
@@ -114,6 +113,15 @@ class Spec:
     def to_pool_yaml(pool: Document, digest: str) -> str:
         """Return a pool's YAML, with its digest in the metadata."""
         return _dump([pool | {"_metadata": {**pool.get("_metadata", {}), "airflow_sky_pool": f"1-{digest}"}}])
+
+
+def masked(value: Any, mask: Callable[[str], str]) -> Any:
+    """Return a copy of a document's value in which each key and each item has been masked."""
+    if isinstance(value, dict):
+        return {masked(key, mask): masked(item, mask) for key, item in value.items()}
+    if isinstance(value, list):
+        return [masked(item, mask) for item in value]
+    return value if mask(str(value)) == str(value) else mask(str(value))
 
 
 def same_digest(stored: str, ours: str) -> bool:

@@ -70,6 +70,9 @@ def tab_of(task: database.Task, viewer: Viewer, chosen: int | None) -> Tab:
         return Tab(note="This task has not started yet." if ours else _SKIP)
     if kind is None:
         return Tab(note=_SKIP)
+    if origin := task.record.files and task.record.files.cached_from:
+        run = f"run {origin.run_id} of {origin.dag_id}" if viewer.sees_logs(origin.dag_id) else "an earlier run"
+        return Tab(note=f"This try launched no job: the cache had the result and the outputs of {run}.")
     return _Builder(task, kind, viewer, chosen).build()
 
 

@@ -67,7 +67,7 @@ def test_the_demo(built, tmp_path, source):
     assert "airflow-sky" in run(tmp_path / "env", "airflow", "providers", "list", "--output", "plain")
     said = run(tmp_path / "env", "airflow-sky", "demo")
     assert str(PROJECT) not in said
-    assert "epoch 5 of 5" in said
+    assert "trained 50 trees on 800 rows" in said
     assert [re.split(" +", line) for line in said.splitlines()[-3:]] == [
         ["preprocess", "1", "data-team", "-", "SUCCEEDED", "0"],
         ["train", "2", "ml-team", "-", "SUCCEEDED", "0"],

@@ -40,8 +40,8 @@ def test_a_job_written_for_gpus_runs_and_is_told_what_was_ignored(raw):
     ("task", "named"),
     [
         ({"num_nodes": 33}, "more than 32 nodes"),
-        ({"file_mounts": {"~/data": {"name": "checkpoints", "mode": "MOUNT"}}}, "a bucket mount .*~/data"),
-        ({"envs": {"FROM": "s3://corpus"}, "file_mounts": {"~/data": "$FROM"}}, "a bucket mount .*~/data"),
+        ({"file_mounts": {"/data": {"name": "checkpoints", "mode": "MOUNT"}}}, "a mount at an absolute path"),
+        ({"file_mounts": {"~/../data": "s3://corpus"}}, "a mount outside the home folder"),
         ({"file_mounts": {"/data": "."}}, "a mount at an absolute path .*/data"),
     ],
 )

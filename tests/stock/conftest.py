@@ -10,7 +10,10 @@ from tests.stock.rig import control
 from tests.support.tasks import keep_xcoms_here
 
 # Any order works. In this one the jobs controller is started once, and stopped once.
-ORDER = ("no_controller", "managed_jobs", "clusters", "airflow", "busy_controller", "stopped_controller", "slow_cloud")
+ORDER = (
+    *("no_controller", "managed_jobs", "store", "clusters", "airflow"),
+    *("busy_controller", "stopped_controller", "slow_cloud"),
+)
 
 
 def pytest_collection_modifyitems(items):

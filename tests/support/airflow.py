@@ -43,6 +43,8 @@ class Airflow:
         self.processes = {}
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
+        (home / "store").mkdir(parents=True, exist_ok=True)
+        store = {"store": f"file://{home}/store"}
         settings = {
             "core": {
                 "executor": "LocalExecutor",
@@ -70,7 +72,7 @@ class Airflow:
             "AIRFLOW_HOME": str(home),
             "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(home / "config")])),
             "PATH": f"{self.programs}:{os.environ['PATH']}",
-            "AIRFLOW_CONN_SKYPILOT_DEFAULT": f'{{"conn_type": "skypilot", "host": "{sky_url}"}}',
+            "AIRFLOW_CONN_SKYPILOT_DEFAULT": json.dumps({"conn_type": "skypilot", "host": sky_url, "extra": store}),
             "AIRFLOW_CONN_SKYLET_DEFAULT": f"skylet://{skylet}",
             **{
                 f"AIRFLOW__{section.upper()}__{key.upper()}": str(value)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.waiting import wait_for
+
 pytestmark = [pytest.mark.full, pytest.mark.side_by_side]
 
 
@@ -49,3 +51,37 @@ def test_functions(case):
     for name, cause in (("outsider", "uses LIMIT from outside"), ("unfit", "return value is of type set")):
         assert (case.state(name), case.column("try_number", name), cause in case.error(name)) == ("failed", 1, True)
     assert sorted(job["owner"]["task_id"] for job in case.jobs()) == ["job", "total", "unfit"]
+
+
+def test_files_go_from_mapped_tasks_to_a_function_an_ordinary_task_and_an_asset(case):
+    store = case.airflow.home / "store"
+    case.connect(f"{case.name}_store", conn_type="skypilot", host=case.proxy.url, extra={"store": f"file://{store}"})
+    case.start_dag(f"""
+        from airflow.providers.common.compat.sdk import Asset, ObjectStoragePath
+
+        shards = SkyClusterJobOperator.partial(
+            task_id="shard", cluster="warm", spec={{"run": "echo $N > ~/n"}}, outputs={{"n": "~/n"}},
+            sky_conn_id="{case.name}_store",
+        ).expand(envs=[{{"N": 2}}, {{"N": 3}}])
+
+        @task.sky(
+            inputs={{"parts": shards.output["outputs.n"]}}, outputs={{"sum": "sum.txt"}}, cache="v1", deferrable=True,
+            outlets=[Asset("{case.name}")], sky_conn_id="{case.name}_store",
+        )
+        def job():
+            from pathlib import Path
+            numbers = [int(path.read_text()) for path in sorted(Path("parts").iterdir())]
+            Path("sum.txt").write_text(str(sum(numbers)))
+            return numbers
+
+        task(lambda url: ObjectStoragePath(url).read_text(), task_id="read")(job()["outputs.sum"])
+    """)
+    assert case.wait_for_run() == "success"
+    assert (case.xcom(), case.xcom(task="read")) == ([2, 3], "5")
+    first = case.xcom("outputs.sum")
+    table = "asset_event" if case.airflow.version >= (3, 0) else "dataset_event"
+    [(extra,)] = case.airflow.sql(f"SELECT extra FROM {table} WHERE source_dag_id = %s", case.name)
+    assert extra == {"outputs": {"sum": first}}
+    case.clear()
+    wait_for(lambda: case.column("try_number") == 2 and case.state() == "success", "the second try", 400, 1)
+    assert ("the task was cleared" in case.log(), case.xcom("outputs.sum") != first) == (True, True)

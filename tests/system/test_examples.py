@@ -11,15 +11,14 @@ from tests.support.waiting import wait_for
 
 # What the job of each task prints last.
 EXPECTED = {
-    "train_pipeline": {"preprocess": "1000 rows, sum 500500", "train": "epoch 5 of 5: loss 0.180"},
     "warm_cluster": {"check_disk": "enough room", "report": "report for run"},
     "own_cluster": {"train": "epoch 2 of 2: loss 0.450", "use": "built"},
 }
 # The tasks that end otherwise than in success.
 SKIPPED = {"branch_on_exit_code": {"publish"}, "launch_and_sense": {"give_up"}, "promote_if_better": {"keep"}}
 RETURNED = {"python_functions": {"best": 0.1}}
-QUICK = {"promote_if_better", "reaper", "train_pipeline", "warm_cluster"}
-WITH_OWN_TEST = {"resume_from_checkpoint", "when_a_job_ends", "lineage"}
+QUICK = {"promote_if_better", "reaper", "warm_cluster"}
+WITH_OWN_TEST = {"resume_from_checkpoint", "when_a_job_ends", "lineage", "train_pipeline"}
 
 
 @pytest.mark.side_by_side
@@ -40,6 +39,22 @@ def test_example(case, example):
     others = case.airflow.sql("SELECT task_id FROM task_instance WHERE dag_id = %s AND state != 'success'", case.name)
     assert {task for (task,) in others} == SKIPPED.get(example, set())
     assert set(case.statuses()) <= {"SUCCEEDED", "FAILED", "CANCELLED"}
+
+
+@pytest.mark.full
+@pytest.mark.side_by_side
+def test_train_pipeline(case):
+    case.use_example("train_pipeline")
+    case.trigger()
+    assert case.wait_for_run() == "success"
+    assert "trained 50 trees on 800 rows" in case.output("train")
+    assert case.xcom("result", "evaluate")["accuracy"] > 0.9
+    case.run_id = "next_night"
+    case.trigger()
+    assert case.wait_for_run() == "success"
+    assert "are those of run run of sky_train_pipeline.train" in case.log("train")
+    launched = sorted(job["owner"]["task_id"] for job in case.jobs())
+    assert launched == ["evaluate", "evaluate", "preprocess", "preprocess", "train"]
 
 
 @pytest.mark.full

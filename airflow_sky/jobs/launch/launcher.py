@@ -127,6 +127,11 @@ class Launcher:
                     raise SkyUnavailableError(f"No launch was confirmed in {self._patience:g} s: {error}.") from None
             pause = min(pause * 2, _LONGEST_PAUSE)
 
+    async def attach(self, plan: LaunchPlan) -> JobHandle | None:
+        """Return an earlier try's jobs if this try can go on with them. Nothing is launched."""
+        self._state = replace(self._state, name=self._owner.job_name(plan.name_prefix), spec_hash=plan.digest)
+        return await self._adopt_or_cancel()
+
     async def resume(self) -> JobHandle | None:
         """Go on after `StillLaunching`. None means that there is no job yet, and that `launch` is next."""
         if self._state.deadline is not None:  # the time spent waiting for a worker is not SkyPilot's
@@ -197,7 +202,8 @@ class Launcher:
         if not await self._best_effort(check, "that the launch made no extra rows"):
             self._state = replace(self._state, in_doubt=True)
         name = next((job.name for job in rows if job.job_id in job_ids), self._state.name)
-        return self._handle(replace(self._owner, send_id=self._state.send_id), job_ids, name, None)
+        sender = replace(self._owner, send_id=self._state.send_id, spec_hash=self._state.spec_hash)
+        return self._handle(sender, job_ids, name, None)
 
     async def _await_unclear_request(self, error: OutcomeUnknown, pause: float) -> None:
         """Give a launch request whose outcome is unknown the time to show in the job table."""
@@ -327,7 +333,8 @@ class Launcher:
         self._backend.log.info("%s job %s (%s).", verb, ", ".join(map(str, job_ids)), name)
         now = time.time()  # a launch request's own time is from before its upload
         launched_at = (adopted and owner.sent_at) or now
-        return JobHandle(job_ids, name, launched_at, workspace, adopted, self._state.in_doubt, now, owner.send_id)
+        sender = owner.send_id, owner.try_number, owner.spec_hash
+        return JobHandle(job_ids, name, launched_at, workspace, adopted, self._state.in_doubt, now, *sender)
 
 
 def _live(submissions: Sequence[Submission], but: Sequence[int] = ()) -> list[JobState]:

@@ -12,10 +12,9 @@ from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.client.retry import Log
 from airflow_sky.jobs.model import SUCCEEDED, JobState, Stage
 from airflow_sky.jobs.stored import Stored
-from airflow_sky.remote.values import LARGEST, MARKER, flaw
+from airflow_sky.remote.values import LARGEST, MARKER, flaw, texts_in
 
 _MOST_PIECES = 8  # of one line
-_SHORTEST_PIN = 100_000  # a smaller number is no secret, whatever a secret may be
 _OTHER_NODE = re.compile(r"\brank=[1-9]|^\(setup .*\bip=")
 _PREFIX = r"(?:\([^()]*\bpid=\d+[^()]*\) ?)?"
 _RESULT = re.compile(_PREFIX + MARKER)
@@ -111,7 +110,7 @@ class ResultCollector:
                 if key not in self._whole or (text is not None and isinstance(mask, HideAll)):
                     text = None
                     unread |= {key} if stage.status == SUCCEEDED else set()
-                elif text is not None and (problem := _problem(text, mask)):
+                elif text is not None and (problem := problem_of(text, mask)):
                     where = f" in stage {stage.name}" if len(job.stages) > 1 else ""
                     text, refused = None, refused or f"The result of job {job}{where} cannot be used: {problem}."
                 texts.append(text)
@@ -141,7 +140,8 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _problem(text: str, mask: Masker) -> str | None:
+def problem_of(text: str, mask: Masker) -> str | None:
+    """Return why a result cannot be used, if it cannot."""
     if len(text.encode(errors="replace")) > LARGEST:
         return "it is over 1 MB. Write it to a bucket, and print its address"
     if "\ufffd" in text:
@@ -152,18 +152,6 @@ def _problem(text: str, mask: Masker) -> str | None:
         return f"it is not JSON ({error.msg} at character {error.pos + 1}): {mask(text)[:200]}"
     except (ValueError, RecursionError):
         return "it is nested too deep, or holds a number of thousands of digits"
-    if mask.is_in(text, *_texts_in(value)):
+    if mask.is_in(text, *texts_in(value)):
         return "it holds a secret, which Airflow would store in clear"
     return flaw(value, "result")
-
-
-def _texts_in(value: Any) -> set[str]:
-    found, left = set(), [value]
-    while left:
-        if isinstance(item := left.pop(), str):
-            found.add(item)
-        elif isinstance(item, int) and item >= _SHORTEST_PIN:
-            found.add(str(item))
-        elif isinstance(item, list | dict):
-            left += [*item, *item.values()] if isinstance(item, dict) else item
-    return found

@@ -32,6 +32,7 @@ from airflow_sky.jobs.polling.schedule import PollSchedule
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.jobs.watch.anomalies import AnomalyCheck
 from airflow_sky.jobs.watch.outcome import Outcome, judge
+from airflow_sky.remote.values import FILE_CODES
 
 T = TypeVar("T")
 
@@ -193,9 +194,9 @@ async def _stop(backend: JobBackend, handle: JobHandle, timeout: SkyTimeoutError
 
 
 async def _read_exit_codes(jobs: list[JobState], reader: LogReader, patience: float) -> None:
-    """Read the logs of failed jobs that have no exit codes. Only the log can then tell a failure from a skip."""
+    """Read the logs of failed jobs of which only the log can say if they ask for a skip, or which file is at fault."""
     for job in jobs:
-        if job.status == FAILED and not job.exit_codes:
+        if job.status == FAILED and (not job.exit_codes or not FILE_CODES.isdisjoint(job.exit_codes)):
             await reader.finish(job, patience)
 
 

@@ -36,6 +36,7 @@ class Outcome(Stored):
     results: Results = field(default_factory=Results)
     job: JobState | None = None  # the one that decided it
     log_is_left: bool = False  # a trigger has left the log, and so the results, to the task
+    transfer_failed: bool = False  # the job failed in moving its inputs or outputs
 
     def asks_to_skip(self, skip_codes: Collection[int]) -> bool:
         """Return whether the job, and every rank that failed, exited with one of ``skip_codes``."""

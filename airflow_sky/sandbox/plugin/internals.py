@@ -28,7 +28,7 @@ from sky.setup_files import dependencies
 from sky.skylet import constants
 from sky.utils import accelerator_registry, command_runner, common_utils, controller_utils
 
-from . import cloud, codegen, ports, provisioner, runner, shortcuts, tasks
+from . import buckets, cloud, codegen, ports, provisioner, runner, shortcuts, tasks
 from .after_import import after
 from .layout import HOST, IGNORED_VAR, NODE_VAR, QUEUE_PORT_VAR, Layout
 from .nodes import Node
@@ -111,7 +111,7 @@ def _refuse(config: dict[str, Any]) -> None:
 def _read_task(original: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     _refuse(config)
     ignored = tasks.ignored(config)
-    task = original(config, *args, **kwargs)
+    task = original(buckets.with_local_buckets(config), *args, **kwargs)
     _refuse({"file_mounts": task.file_mounts})  # Again, now that variables are expanded.
     if ignored and IGNORED_VAR not in task.envs and not task.managed_job_dag:
         task.update_envs({IGNORED_VAR: ", ".join(ignored)})

@@ -30,6 +30,8 @@ class Layout:
         self.home = self.run / "home"
         self.nodes = self.run / "nodes"
         self.tmp = self.run / "tmp"
+        self.store = self.run / "store"
+        self.buckets = self.run / "buckets"
         self.lib = self.run / "lib"
         self.log = self.run / "server.log"
         self.skylet_log = self.run / "controller-skylet.log"

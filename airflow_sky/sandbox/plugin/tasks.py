@@ -27,10 +27,8 @@ def refusals(task: Mapping[str, Any]) -> list[str]:
     if isinstance(nodes := task.get("num_nodes"), int) and nodes > MOST_NODES:
         found.append(f"more than {MOST_NODES} nodes (num_nodes: {nodes})")
     mounts = task.get("file_mounts")
-    for target, source in mounts.items() if isinstance(mounts, dict) else ():
-        if isinstance(source, dict) or "://" in str(source):
-            found.append(f"a bucket mount (file_mounts: {target})")
-        elif str(target).startswith("/"):
+    for target in mounts if isinstance(mounts, dict) else ():
+        if str(target).startswith("/"):
             found.append(f"a mount at an absolute path (file_mounts: {target}; use a path under ~)")
         elif _leaves_home(str(target)):
             found.append(f"a mount outside the home folder (file_mounts: {target}; use a path under ~)")

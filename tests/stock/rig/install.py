@@ -9,7 +9,7 @@ import sys
 import uv
 
 from airflow_sky.sandbox.environment import cache_directory, index_settings
-from tests.stock.rig.plugin.layout import LIB, PACKAGE, RIG_VAR
+from tests.stock.rig.plugin.layout import LIB, PACKAGE, RIG_VAR, WHEELS
 
 _REQUIREMENTS = (
     "skypilot==0.14.1",
@@ -18,6 +18,7 @@ _REQUIREMENTS = (
     # The bucket and its clients.
     *("moto[s3]", "flask", "flask-cors", "boto3", "awscli"),
 )
+_WHEELS = ("boto3",)  # The package index of the nodes, which have no network.
 # Nodes run as another user, so the interpreter must not be in anyone's home. Ray 2.9.3 has no wheel for a later one.
 _PYTHONS = ("python3.11", "python3.10")
 _LOADER = f"import os, sys; os.environ.get({RIG_VAR!r}) and (sys.path.append('{LIB}'), __import__('{PACKAGE}.load'))\n"
@@ -29,7 +30,7 @@ def install():
     if not base:
         sys.exit(f"The stock tier needs {' or '.join(_PYTHONS)} in /usr/bin or /usr/local/bin, for SkyPilot's Ray.")
     cache = cache_directory()
-    home = cache / f"stock-{hashlib.sha256(repr((_REQUIREMENTS, _LOADER, base)).encode()).hexdigest()[:8]}"
+    home = cache / f"stock-{hashlib.sha256(repr((_REQUIREMENTS, _WHEELS, _LOADER, base)).encode()).hexdigest()[:8]}"
     if (home / "complete").exists():
         return home
     print(f"Installing SkyPilot and Ray into {home}", flush=True)
@@ -48,6 +49,9 @@ def install():
     [packages] = home.glob("lib/python*/site-packages")
     run(python, packages / "sky/skylet/ray_patches/apply_patches.py", "--ray-version", "2.9.3")
     run(python, "-m", "compileall", "-qq", packages / "ray/_private", packages / "ray/autoscaler")
+    pip = (uv.find_uv_bin(), "run", "--quiet", "--no-project", "--python", base, "--with", "pip", "python", "-m", "pip")
+    run(*pip, "download", "--quiet", "--dest", home / WHEELS.name, *_WHEELS)
+    shutil.copy(uv.find_uv_bin(), home / WHEELS.name)
     (packages / "stock_rig.pth").write_text(_LOADER)
     (home / "complete").touch()
     return home

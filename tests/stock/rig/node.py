@@ -13,6 +13,10 @@ from tests.stock.rig.plugin import layout
 
 _USER_ID = 61000
 _BOOT = Path(__file__).with_name("boot.sh").resolve()
+# SkyPilot's own installs do nothing, since its runtime is there. A job's go to a folder of wheels.
+_UV = f"""#!/bin/sh
+case "$*" in *airflow-sky*) UV_OFFLINE=1 UV_FIND_LINKS={layout.WHEELS} exec {layout.WHEELS}/uv "$@";; esac
+"""
 _RAY_SETTINGS = {
     # On a busy machine, Ray would give up on parts that are only slow.
     "RAY_raylet_start_wait_time_s": 300,
@@ -112,13 +116,14 @@ class Node:
         """Leave what SkyPilot's installation of its runtime would."""
         home = self.folder / "home"
         programs = {
-            ".local/bin/uv": "#!/bin/sh\n",
+            ".local/bin/uv": _UV,
             ".local/bin/sudo": "#!/bin/sh\necho 'sudo: not on this node' >&2\nexit 1\n",
             ".sky/python": f'#!/bin/sh\nexec {layout.PYTHON} -IS {layout.LIB}/{layout.PACKAGE}/warm_client.py "$@"\n',
         }
         files = {
             ".bashrc": "",
             ".hushlogin": "",
+            ".config/pip/pip.conf": f"[global]\nno-index = true\nfind-links = {layout.WHEELS}\n",
             ".ssh/authorized_keys": public_key,
             ".sky/python_path": f"{layout.NODE_HOME}/.sky/python",
             ".sky/ray_path": str(layout.RAY),

@@ -35,6 +35,9 @@ class Outage(Exception):
 
 
 class ModelHook(SkyHook):
+    def store_url(self):
+        return None
+
     def open_backend(self, ref, log, mask):
         process = _process.get()
         return process.airflow.ask(process.backend)
@@ -44,7 +47,7 @@ class ModelOperator(SkyJobOperator):
     hook, log = ModelHook(), Quiet()
 
     def _plan(self, context):
-        return LaunchPlan(SimpleNamespace(digest="spec", tasks=[]))
+        return LaunchPlan(SimpleNamespace(digest="spec", tasks=[], files=None))
 
 
 class Process:

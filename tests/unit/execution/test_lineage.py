@@ -3,7 +3,7 @@ import sys
 
 from airflow_sky.execution.lineage import lineage
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.runtime.record import TaskRecord
+from airflow_sky.runtime.record import FilesRecord, TaskRecord
 from airflow_sky.spec.buckets import buckets
 from airflow_sky.spec.load import Overrides, load_spec
 
@@ -24,7 +24,7 @@ file_mounts:
 
 def test_bucket_mounts_become_datasets(tmp_path):
     mounted = [bucket._asdict() for bucket in buckets(load_spec(TASK, Overrides(), base_dir=tmp_path))]
-    found = lineage(TaskRecord(handle=JobHandle([7], "train", 0), backend_name="https://sky", buckets=mounted))
+    found = lineage(TaskRecord(handle=JobHandle([7], "train", 0), backend_name="https://sky", buckets=mounted), {})
     written = [("gs://checkpoints", "/"), ("gs://outputs", "/")]
     read = [("s3://lake", name) for name in ("raw/monday", "models", "labels")]
     assert [(it.namespace, it.name) for it in found.outputs] == written
@@ -33,6 +33,13 @@ def test_bucket_mounts_become_datasets(tmp_path):
         *written,
         ("https://account.blob.core.windows.net", "data"),
     }
+
+
+def test_inputs_and_outputs_become_datasets():
+    files = FilesRecord("s3://a", "s3://a/b", 1, inputs={"~/x": "s3://minio@lake/raw", "~/y": "file:///mnt/y"})
+    found = lineage(TaskRecord(handle=JobHandle([7], "train", 0), files=files), {"a": ["gs://b/0/a", "gs://b/1/a"]})
+    assert [(it.namespace, it.name) for it in found.inputs] == [("s3://lake", "raw"), ("file", "/mnt/y")]
+    assert [(it.namespace, it.name) for it in found.outputs] == [("gs://b", "0/a"), ("gs://b", "1/a")]
 
 
 def test_without_the_provider_nothing_of_it_is_imported():

@@ -9,6 +9,7 @@ ROOT = Path("/run/stock")
 VENV = ROOT / "venv"
 PYTHON = VENV / "bin/python"
 RAY = VENV / "bin/ray"
+WHEELS = VENV / "wheels"  # Also holds uv.
 LIB = ROOT / "lib"
 LOGS = ROOT / "logs"
 NODES = ROOT / "nodes"

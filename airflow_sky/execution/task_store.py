@@ -1,0 +1,89 @@
+"""What one try asks of its store: a cache key and an entry before the launch, and results after the job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from airflow_sky.client.masking import Masker
+from airflow_sky.client.retry import Log
+from airflow_sky.errors import SkyError
+from airflow_sky.execution.cache import Cache, Entry
+from airflow_sky.execution.files import lacks_result, place_of, stored_results, with_blame
+from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.watch.outcome import Outcome
+from airflow_sky.remote.transfer import TransferError
+from airflow_sky.runtime import settings
+from airflow_sky.runtime.record import TaskRecord
+from airflow_sky.runtime.store import StoreAccess
+
+
+class TaskStore:
+    """The store, for a try's worker. Each method does nothing for a task that has no use for it.
+
+    :param check_not_killed: Is called between the tries of a call that fails, and raises to end them.
+    """
+
+    def __init__(self, owner: Owner, log: Log, check_not_killed: Callable[[], None]) -> None:
+        self._owner, self._log, self._check_not_killed = owner, log, check_not_killed
+        self._access: StoreAccess | None = None
+
+    def with_cache_key(self, plan: LaunchPlan) -> LaunchPlan:
+        """Return the plan with the parts of its cache key."""
+        cache = self._cache_of(plan)
+        return replace(plan, cache_parts=cache.parts_of(plan)) if cache else plan
+
+    def find(self, plan: LaunchPlan, was_cleared: bool) -> Entry | None:
+        """Return the earlier success that makes the plan's job needless, if there is one."""
+        if not ((cache := self._cache_of(plan)) and plan.cache_parts):
+            return None
+        if was_cleared:
+            self._log.info("Cache miss: the task was cleared, so it runs again.")
+            return None
+        return cache.find(plan.cache_parts)
+
+    def add(
+        self, record: TaskRecord, handle: JobHandle, url: str | None, outcome: Outcome, outputs: Mapping[str, Any]
+    ) -> None:
+        """Record a success in the cache. The task succeeds even if that fails."""
+        if record.files and record.files.cache_parts:
+            try:
+                self._cache(record.files.store, record.credentials).add(record.files, handle, url, outcome, outputs)
+            except (SkyError, TransferError) as error:
+                self._check_not_killed()
+                self._log.warning("This success could not be cached: %s", error)
+
+    def complete(
+        self,
+        record: TaskRecord,
+        handle: JobHandle,
+        outcome: Outcome,
+        expects_result: bool,
+        masker: Callable[[], Masker | None],
+    ) -> Outcome:
+        """Return the outcome with any results that the log has lost, or with the files' part in a failure."""
+        if not (files := record.files):
+            return outcome
+        if files.store and lacks_result(outcome, expects_result):
+            access = self._access_to(files.store, record.credentials)
+            if results := stored_results(files, handle, access, masker, self._log):
+                return replace(outcome, results=results)
+        return with_blame(outcome, files)
+
+    def _cache_of(self, plan: LaunchPlan) -> Cache | None:
+        files = plan.spec.files
+        return self._cache(str(files.store), plan.credentials) if plan.cache_version and files else None
+
+    def _cache(self, store: str | None, credentials: Mapping[str, str]) -> Cache:
+        return Cache(place_of(store), self._access_to(store, credentials), self._owner, self._log)
+
+    def _access_to(self, store: str | None, credentials: Mapping[str, str]) -> StoreAccess:
+        self._access = self._access or StoreAccess(place_of(store), credentials, self._warn, settings.retry_timeout())
+        return self._access
+
+    def _warn(self, message: str) -> None:
+        self._check_not_killed()
+        self._log.warning("%s", message)

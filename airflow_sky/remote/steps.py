@@ -1,0 +1,171 @@
+"""What a job with a store does before and after its own ``run``. The shell script in `spec/files.py` calls this."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any, Iterator
+
+from .access import open_store
+from .folders import remove
+from .home import mirror, remove_after
+from .machine import cache_folder
+from .places import Place, result_file
+from .transfer import Transfer, TransferError
+from .values import FILE_CODES, NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED, texts_in
+
+_RESULT_FORMAT = 1
+_RESULT_PATIENCE = 15.0  # the log has it too
+_LOG_DELAY = 2.0  # Ray's driver waits only half a second for a job's last lines
+_SHORTEST_PART = 8  # of a secret
+
+
+class Job:
+    """One stage on one node. ``scratch`` holds what the script has written, and what the steps leave for each other."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._plan: dict[str, Any] = json.loads((scratch / "plan.json").read_text())
+        self._folder = Place(*self._plan["folder"])
+        self._rank = os.environ.get("SKYPILOT_JOB_RANK") or "0"
+        self._is_head = os.environ.get("SKYPILOT_NODE_RANK", "0") == "0"
+        self._has_own_home = self._plan["shared"] and self._has_files
+        self._home = cache_folder() / "homes" / scratch.name if self._has_own_home else Path.home()
+
+    @property
+    def _has_files(self) -> bool:
+        return bool(self._plan["inputs"] or self._plan["outputs"])
+
+    def before(self, shell: int) -> None:
+        """Fetch the inputs, and make sure that the outputs can be saved before any time is spent on them."""
+        if self._has_own_home:
+            with _failing(NOT_READY, "the job's own home could not be made"):
+                self._make_home(shell)
+        if self._plan["outputs"] and self._is_head:
+            with _failing(NOT_READY, "the store cannot be written"):
+                self._to_store(self._plan["patience"]).write(self._folder / self._rank / "started.json", b"{}")
+                for written in self._plan["outputs"].values():
+                    self._path(written).parent.mkdir(parents=True, exist_ok=True)
+        for written, fields in self._plan["inputs"].items():
+            with _failing(NOT_READY, f"input {written} could not be fetched"):
+                if fields is None:  # an empty list
+                    self._path(written).mkdir(parents=True, exist_ok=True)
+                    continue
+                place = Place(*fields)
+                manifest = Transfer(open_store(place), self._plan["patience"], _say).fetch(place, self._path(written))
+                _say(f"fetched input {written} ({manifest.amount}) from {place}")
+
+    def after(self, code: int) -> int:
+        """Save the outputs and the result of a run that has succeeded, and return the job's exit code."""
+        if code in FILE_CODES and self._has_files:
+            _say(f"the program exited with {code}, which is kept for inputs and outputs, so the job exits with 1.")
+            return 1
+        if code == 0 and self._is_head:
+            self._save_outputs()
+            self._save_result()
+        return code
+
+    def clean_up(self) -> None:
+        if self._has_own_home:
+            with contextlib.suppress(OSError):  # it is tried again when the job has ended
+                remove(self._home)
+
+    def _make_home(self, shell: int) -> None:
+        self._home.mkdir(parents=True)
+        remove_after(shell, [self._home, self._scratch])
+        paths = [self._path(written) for written in (*self._plan["inputs"], *self._plan["outputs"].values())]
+        mirror(Path.home(), self._home, [path.relative_to(self._home).parts for path in paths])
+        home, workdir = shlex.quote(str(self._home)), shlex.quote(str(self._path(".")))
+        (self._scratch / "enter").write_text(f"export HOME={home}; cd {workdir}\n")
+
+    def _path(self, written: str) -> Path:
+        if written.startswith("~/"):
+            return self._home / written[2:]
+        if self._has_own_home:
+            return self._home / Path.cwd().relative_to(Path.home().resolve()) / written
+        return Path.cwd() / written
+
+    def _to_store(self, patience: float) -> Transfer:
+        store = Place(*self._plan["store"])
+        if store.scheme == "file" and not os.path.isdir(store.key):  # or the files would go with the node's own disk
+            raise TransferError(f"this node has no folder {store.key}. Mount the store's volume there")
+        return Transfer(open_store(store), patience, _say)
+
+    def _save_outputs(self) -> None:
+        """Save the outputs that this stage has made. The last stage checks that some stage has made each."""
+        missing = []
+        for name, written in self._plan["outputs"].items():
+            place, try_number = self._folder / self._rank / name, self._plan["try_number"]
+            with _failing(OUTPUT_NOT_SAVED, f"output {name} could not be saved"):
+                transfer = self._to_store(self._plan["patience"])
+                if self._path(written).exists():
+                    manifest = transfer.save(self._path(written), place, try_number)
+                    _say(f"saved output {name} ({manifest.amount}) to {place}")
+                elif self._plan["is_last"] and getattr(transfer.manifest(place), "try_number", None) != try_number:
+                    missing.append(f"output {name} is missing: there is nothing at {written}")
+        if missing:
+            _fail(OUTPUT_MISSING, "; ".join(missing))
+
+    def _save_result(self) -> None:
+        kept = self._scratch / "result"
+        text = kept.read_text("utf-8", "replace") if kept.exists() else None
+        if not self._plan["keeps_result"] or (text is None and not self._plan["keeps_no_result"]):
+            return
+        if text is not None and _holds_a_secret(text, [os.environ.get(name, "") for name in self._plan["secrets"]]):
+            _say("the result is not kept in the store, as it may hold a secret.")
+            return
+        place = result_file(self._folder, self._rank, self._plan["try_number"], self._plan["stage"])
+        try:
+            self._to_store(_RESULT_PATIENCE).write(place, json.dumps({"format": _RESULT_FORMAT, "text": text}).encode())
+        except Exception as error:
+            _say(f"the result is only in the log, as the store cannot be written: {error}.")
+
+
+def _holds_a_secret(text: str, secrets: list[str]) -> bool:
+    """Return whether a result has one of the secrets in it, or a line or a field of one."""
+    parts = {part for secret in secrets for whole in _texts(secret) for part in whole.splitlines()}
+    wanted = {secret for secret in secrets if secret} | {part for part in parts if len(part) >= _SHORTEST_PART}
+    return any(secret in found for found in _texts(text) for secret in wanted)
+
+
+def _texts(text: str) -> set[str]:
+    try:
+        return {text, *texts_in(json.loads(text))}
+    except (ValueError, RecursionError):
+        return {text}
+
+
+@contextlib.contextmanager
+def _failing(code: int, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _fail(code, f"{what}: {str(error).rstrip('.') or type(error).__name__}")
+
+
+def _fail(code: int, message: str) -> None:
+    _say(f"{message}.")
+    time.sleep(_LOG_DELAY)
+    sys.exit(code)
+
+
+def _say(message: str) -> None:
+    sys.stdout.buffer.write(f"airflow-sky: {message}\n".encode(errors="backslashreplace"))
+    sys.stdout.buffer.flush()
+
+
+def run(step: str, scratch: Path, number: int) -> None:
+    """Run the step ``before``, with the shell's process id, or ``after``, with the exit code of the job's ``run``."""
+    job = Job(scratch)
+    if step == "before":
+        job.before(number)
+        return
+    try:
+        sys.exit(job.after(number))
+    finally:
+        job.clean_up()

@@ -1,0 +1,216 @@
+"""The same few calls for a disk, for S3 through boto3, and for Google's storage through Google's library."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .folders import remove, walk
+
+FILES_AT_ONCE = 8
+_PARTS_AT_ONCE = 8
+_PART = 16 << 20
+_BLOCK = 1 << 20
+
+
+class Item(NamedTuple):
+    """A file in a listing."""
+
+    size: int
+    version: str  # it changes whenever the content does
+
+
+class Store:
+    """One bucket, or the disk. A call raises its library's own errors."""
+
+    def list(self, key: str) -> dict[str, Item]:
+        """List a folder's files by their names in it, or a file under the name ""."""
+        raise NotImplementedError
+
+    def read(self, key: str) -> bytes | None:
+        """Return a small file's content, or None if there is no such file."""
+        raise NotImplementedError
+
+    def write(self, key: str, content: bytes) -> None:
+        """Write a small file. A reader sees it whole or not at all."""
+        raise NotImplementedError
+
+    def upload(self, path: Path, key: str) -> None:
+        raise NotImplementedError
+
+    def download(self, key: str, path: Path, size: int) -> None:
+        raise NotImplementedError
+
+    def remove(self, key: str) -> None:
+        """Remove a file or a folder, if it is there."""
+        raise NotImplementedError
+
+    def may_pass(self, error: Exception) -> bool:
+        """Return whether a call that has raised this may work later."""
+        raise NotImplementedError
+
+
+class Disk(Store):
+    """A volume or a shared disk."""
+
+    def list(self, key: str) -> dict[str, Item]:
+        if not os.path.exists(key):
+            return {}
+        stats = {name: path.stat() for name, path, is_file in walk(Path(key)) if is_file}
+        return {name: Item(it.st_size, f"{it.st_mtime_ns} {it.st_ctime_ns}") for name, it in stats.items()}
+
+    def read(self, key: str) -> bytes | None:
+        try:
+            return Path(key).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def write(self, key: str, content: bytes) -> None:
+        draft = Path(f"{key}.{uuid.uuid4().hex}.draft")
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        draft.replace(key)
+
+    def upload(self, path: Path, key: str) -> None:
+        os.makedirs(os.path.dirname(key), exist_ok=True)
+        shutil.copyfile(path, key)
+
+    def download(self, key: str, path: Path, size: int) -> None:
+        shutil.copyfile(key, path)
+
+    def remove(self, key: str) -> None:
+        remove(Path(key))
+
+    def may_pass(self, error: Exception) -> bool:
+        return False
+
+
+class S3(Store):
+    """A bucket of S3, or of any service that is compatible with it."""
+
+    def __init__(self, client: Any, bucket: str) -> None:
+        from boto3.s3.transfer import TransferConfig
+
+        self._client, self._bucket = client, bucket
+        self._in_parts = TransferConfig(_PART, _PARTS_AT_ONCE, _PART, max_io_queue=16)
+
+    @staticmethod
+    def settings() -> Any:
+        """Return the settings for a client."""
+        from botocore.config import Config
+
+        connections = FILES_AT_ONCE * _PARTS_AT_ONCE
+        return Config(max_pool_connections=connections, connect_timeout=10, retries={"mode": "standard"})
+
+    def list(self, key: str) -> dict[str, Item]:
+        prefix = f"{key}/" if key else ""
+        pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
+        found = (it for page in pages for it in page.get("Contents", ()) if not it["Key"].endswith("/"))
+        files = {it["Key"][len(prefix) :]: Item(it["Size"], it["ETag"]) for it in found}
+        head = None if files or not key else self._if_there(self._client.head_object, key)
+        return {"": Item(head["ContentLength"], head["ETag"])} if head else files
+
+    def read(self, key: str) -> bytes | None:
+        reply = self._if_there(self._client.get_object, key)
+        return bytes(reply["Body"].read()) if reply else None
+
+    def write(self, key: str, content: bytes) -> None:
+        self._client.put_object(Bucket=self._bucket, Key=key, Body=content)
+
+    def upload(self, path: Path, key: str) -> None:
+        if path.stat().st_size > _PART:
+            self._client.upload_file(str(path), self._bucket, key, Config=self._in_parts)
+            return
+        with path.open("rb") as file:  # the other call starts threads of its own, which costs more than a small file
+            self._client.put_object(Bucket=self._bucket, Key=key, Body=file)
+
+    def download(self, key: str, path: Path, size: int) -> None:
+        if size > _PART:
+            self._client.download_file(self._bucket, key, str(path), Config=self._in_parts)
+            return
+        with path.open("wb") as file:
+            shutil.copyfileobj(self._client.get_object(Bucket=self._bucket, Key=key)["Body"], file, _BLOCK)
+
+    def remove(self, key: str) -> None:
+        for name in self.list(key):
+            self._client.delete_object(Bucket=self._bucket, Key=f"{key}/{name}" if name else key)
+
+    def may_pass(self, error: Exception) -> bool:
+        from boto3.exceptions import S3UploadFailedError
+        from botocore import exceptions
+
+        cause = error.__context__ if isinstance(error, S3UploadFailedError) else error
+        if isinstance(cause, exceptions.ClientError):
+            status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+            return status >= 500 or status in (408, 429) or _code(cause) == "RequestTimeout"
+        lasting = (exceptions.NoCredentialsError, exceptions.ParamValidationError, exceptions.SSLError, UnicodeError)
+        return not isinstance(cause, lasting) and not _is_about_a_local_file(error)
+
+    def _if_there(self, call: Any, key: str) -> Any:
+        try:
+            return call(Bucket=self._bucket, Key=key)
+        except self._client.exceptions.ClientError as error:
+            if _code(error) not in ("NoSuchKey", "404"):
+                raise
+            return None
+
+
+class GCS(Store):
+    """A bucket of Google Cloud Storage. Without a ``key``, the machine's own identity is used."""
+
+    def __init__(self, key: dict[str, Any] | None, bucket: str) -> None:
+        import google.auth
+        from google.api_core.exceptions import NotFound
+        from google.cloud import storage
+
+        credentials = google.auth.load_credentials_from_dict(key)[0] if key else None
+        self._bucket, self._not_found = storage.Client(None, credentials).bucket(bucket), NotFound
+
+    def list(self, key: str) -> dict[str, Item]:
+        prefix = f"{key}/" if key else ""
+        blobs = {it.name[len(prefix) :]: it for it in self._bucket.list_blobs(prefix=prefix) if it.name[-1] != "/"}
+        single = None if blobs or not key else self._bucket.get_blob(key)
+        return {
+            name: Item(blob.size, blob.md5_hash or str(blob.generation))
+            for name, blob in ({"": single} if single else blobs).items()
+        }
+
+    def read(self, key: str) -> bytes | None:
+        with contextlib.suppress(self._not_found):
+            return bytes(self._bucket.blob(key).download_as_bytes())
+        return None
+
+    def write(self, key: str, content: bytes) -> None:
+        self._bucket.blob(key).upload_from_string(content, "application/octet-stream")
+
+    def upload(self, path: Path, key: str) -> None:
+        self._bucket.blob(key, chunk_size=_PART // 2).upload_from_filename(str(path))
+
+    def download(self, key: str, path: Path, size: int) -> None:
+        self._bucket.blob(key).download_to_filename(str(path), raw_download=True)
+
+    def remove(self, key: str) -> None:
+        for name in self.list(key):
+            self._bucket.delete_blob(f"{key}/{name}" if name else key)
+
+    def may_pass(self, error: Exception) -> bool:
+        from google.api_core.exceptions import ClientError
+        from google.auth.exceptions import RefreshError
+
+        if isinstance(error, ClientError):
+            return error.code in (408, 429)
+        if isinstance(error, RefreshError):
+            return bool(error.retryable)
+        return not isinstance(error, UnicodeError) and not _is_about_a_local_file(error)
+
+
+def _code(error: Any) -> str:
+    return str(error.response.get("Error", {}).get("Code"))
+
+
+def _is_about_a_local_file(error: Exception) -> bool:
+    return isinstance(error, OSError) and bool(error.errno) and not isinstance(error, (ConnectionError, TimeoutError))

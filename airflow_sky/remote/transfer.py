@@ -1,0 +1,204 @@
+"""Saves outputs and fetches inputs. An output counts only once it has a manifest, which is written last."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Callable, Iterable, NamedTuple, TypeVar
+
+from .folders import walk
+from .places import Place, enclosing_output, manifest_file
+from .stores import FILES_AT_ONCE, Store
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_MANIFEST_FORMAT = 1
+_BLOCK = 1 << 20
+_LONGEST_PAUSE = 30.0
+
+
+class TransferError(Exception):
+    """A file could not be moved, or is not as it should be. ``may_pass`` says whether trying later can help."""
+
+    def __init__(self, message: str, may_pass: bool = False) -> None:
+        super().__init__(message)
+        self.may_pass = may_pass
+
+
+class File(NamedTuple):
+    """A file in a manifest."""
+
+    size: int
+    checksum: str  # an output's SHA-256, or the version that the store gives any other file
+    executable: bool = False
+
+
+class Manifest(NamedTuple):
+    """What a file or a folder holds. Its own name is ""."""
+
+    files: dict[str, File]
+    folders: list[str]  # the empty ones
+    try_number: int = 0  # of the launch that has saved it. It is 0 for what is no output.
+
+    @property
+    def digest(self) -> str:
+        """A hash of the names and the content."""
+        return hashlib.sha256(json.dumps([sorted(self.files.items()), sorted(self.folders)]).encode()).hexdigest()
+
+    @property
+    def amount(self) -> str:
+        count = len(self.files)
+        return f"{count:,} file{'' if count == 1 else 's'}, {sum(it.size for it in self.files.values()) / 1e6:,.1f} MB"
+
+    def within(self, name: str) -> Manifest:
+        """Return the part that is this file, or is in this folder."""
+        prefix = f"{name}/" if name else ""
+        files = {it[len(prefix) :]: file for it, file in self.files.items() if f"{it}/".startswith(prefix)}
+        folders = [it[len(prefix) :] for it in self.folders if f"{it}/".startswith(prefix)]
+        return Manifest(files, folders, self.try_number)
+
+
+class Transfer:
+    """Moves files to and from one store. A call that fails is repeated for ``patience`` seconds, if that can help."""
+
+    def __init__(self, store: Store, patience: float, warn: Callable[[str], None]) -> None:
+        self._store, self._patience, self._warn = store, patience, warn
+
+    def read(self, place: Place) -> bytes | None:
+        """Return a small file's content, or None if there is no such file."""
+        return self._call(place, lambda: self._store.read(place.key))
+
+    def write(self, place: Place, content: bytes) -> None:
+        self._call(place, lambda: self._store.write(place.key, content))
+
+    def remove(self, place: Place) -> None:
+        self._call(place, lambda: self._store.remove(place.key))
+
+    def save(self, path: Path, output: Place, try_number: int) -> Manifest:
+        """Save a file or a folder as an output, in place of whatever an interrupted job has left there."""
+        found = list(walk(path))
+        paths = {name: file for name, file, is_file in found if is_file}
+        before = {name: file.stat() for name, file in paths.items()}
+        self.remove(manifest_file(output))
+        self.remove(output)
+
+        def upload(name: str) -> None:
+            self._call(output / name, lambda: self._store.upload(paths[name], (output / name).key))
+
+        with ThreadPoolExecutor(1) as beside:
+            checksums = beside.submit(lambda: {name: _sha256(file) for name, file in paths.items()})
+            _each(upload, paths)
+        files = {}
+        for name, checksum in checksums.result().items():
+            was, now = before[name], paths[name].stat()
+            if (was.st_size, was.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
+                raise TransferError(f"{paths[name]} changed while it was being saved")
+            files[name] = File(now.st_size, checksum, bool(now.st_mode & 0o100))
+        manifest = Manifest(files, [name for name, _, is_file in found if not is_file], try_number)
+        self.write(manifest_file(output), json.dumps({"format": _MANIFEST_FORMAT, **manifest._asdict()}).encode())
+        return manifest
+
+    def manifest(self, output: Place) -> Manifest | None:
+        """Return an output's manifest, or None if it has none."""
+        content = self.read(manifest_file(output))
+        if content is None:
+            return None
+        try:
+            stored = json.loads(content)
+            if stored["format"] != _MANIFEST_FORMAT:
+                raise TransferError(f"{output} was saved by a later release. Upgrade airflow-sky")
+            files = {name: File(*fields[:3]) for name, fields in stored["files"].items()}
+            return Manifest(files, list(map(str, stored["folders"])), max(1, stored["try_number"]))
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise TransferError(f"{manifest_file(output)} is damaged") from None
+
+    def describe(self, place: Place) -> Manifest:
+        """Return what an input holds: by its manifest if it is an output, and otherwise by the store's listing."""
+        output, name = enclosing_output(place) or (None, "")
+        if output is None:
+            manifest = Manifest({name: File(*item) for name, item in self._list(place).items()}, [])
+        else:
+            whole = self.manifest(output)
+            if whole is None:
+                raise TransferError(f"{output} is incomplete or has expired: it has no manifest")
+            manifest = whole.within(name)
+        if not manifest.files and not manifest.folders:
+            raise TransferError(f"there is nothing at {place}")
+        return manifest
+
+    def is_intact(self, output: Place, digest: str) -> bool:
+        """Return whether an output still has this content's manifest, and each of its files at its size."""
+        manifest = self.manifest(output)
+        if manifest is None or manifest.digest != digest:
+            return False
+        sizes = {name: item.size for name, item in self._list(output).items()}
+        return all(sizes.get(name) == file.size for name, file in manifest.files.items())
+
+    def fetch(self, place: Place, path: Path) -> Manifest:
+        """Put an input at a path, and check each of its files."""
+        manifest = self.describe(place)
+        for name in (*manifest.files, *manifest.folders):
+            if name and (name.startswith("/") or ".." in name.split("/")):
+                raise TransferError(f"{place} holds the name {name!r}, which leads out of its folder")
+        for folder in {*(path / name for name in manifest.folders), *((path / name).parent for name in manifest.files)}:
+            folder.mkdir(parents=True, exist_ok=True)
+
+        def download(name: str) -> None:
+            source, target, file = place / name, path / name, manifest.files[name]
+            self._call(source, lambda: self._store.download(source.key, target, file.size))
+            if target.stat().st_size != file.size or (manifest.try_number and _sha256(target) != file.checksum):
+                raise TransferError(f"{source} is damaged: its content is not what was saved")
+            if file.executable:
+                target.chmod(0o755)
+
+        _each(download, manifest.files)
+        return manifest
+
+    def _list(self, place: Place) -> dict[str, Any]:
+        return self._call(place, lambda: self._store.list(place.key))
+
+    def _call(self, place: Place, call: Callable[[], T]) -> T:
+        give_up_at, pause = None, 1.0
+        while True:
+            try:
+                return call()
+            except Exception as error:
+                problem, may_pass = f"{place}: {error}".rstrip("."), self._store.may_pass(error)
+            give_up_at = give_up_at or time.monotonic() + self._patience  # a slow call that fails still gets its turn
+            if not may_pass or time.monotonic() + pause > give_up_at:
+                raise TransferError(problem, may_pass)
+            self._warn(f"{problem}. Trying again in {pause:g} s.")
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _each(work: Callable[[U], None], items: Iterable[U]) -> None:
+    """Do the work for several items at once, and start no more after one has failed."""
+    left = list(items)
+
+    def drain() -> None:
+        try:
+            while True:
+                try:
+                    item = left.pop()
+                except IndexError:
+                    return
+                work(item)
+        finally:
+            left.clear()
+
+    with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+        for running in [threads.submit(drain) for _ in range(min(FILES_AT_ONCE, len(left)))]:
+            running.result()
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        for block in iter(lambda: file.read(_BLOCK), b""):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,280 @@
+"""The steps around a job's `run`, in a real shell, against a disk, S3 and Google's storage."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import boto3
+import pytest
+from botocore.awsrequest import AWSResponse
+from botocore.config import Config
+
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.remote import transfer
+from airflow_sky.remote.places import Place, execution_folder
+from airflow_sky.remote.stores import S3, Disk, Item
+from airflow_sky.remote.transfer import Transfer, TransferError
+from airflow_sky.spec.files import Files, read_inputs, read_outputs, read_store
+from tests.support.pythons import find_python
+from tests.support.stores import DiskStore, gcs_server, s3_server
+from tests.support.waiting import wait_for
+
+every_store = pytest.mark.parametrize("kind", ["disk", "s3", pytest.param("gcs", marks=pytest.mark.full)])
+MAKE = """mkdir -p ~/out/{deep/er,empty} && cd ~/out
+echo a > 'deep/er/é $(x) 100%.txt'; printf '#!/bin/sh\\necho ran' > tool; chmod +x tool; : > .nothing; ln -s tool link
+head -c 17000000 /dev/urandom > large; cksum large > sum; echo one > ~/single"""
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with s3_server() as store:
+        yield store
+
+
+@pytest.fixture(scope="module")
+def gcs():
+    with gcs_server() as store:
+        yield store
+
+
+@pytest.fixture
+def disk(tmp_path):
+    (tmp_path / "store").mkdir()
+    return DiskStore(tmp_path / "store")
+
+
+@pytest.fixture
+def kind():
+    return "disk"
+
+
+@pytest.fixture
+def node(request, kind, tmp_path):
+    return Node(request.getfixturevalue(kind), tmp_path)
+
+
+class Node:
+    """Runs the jobs of one execution. Each gets a new home, unless it is given one."""
+
+    def __init__(self, store, folder):
+        self.store, self.folder, self.endpoint = store, folder, store.endpoint
+        self.execution = execution_folder(self.place(store.url), "dag", "task", uuid.uuid4().hex[:16])
+        self.python = Path(sys.executable)
+
+    def place(self, url):
+        return Place.parse(url)._replace(endpoint=self.endpoint)
+
+    def url(self, name, rank=0):
+        return str(self.execution / rank / name)
+
+    def start(self, run, inputs=None, outputs=None, home=None, env=None, stage=(0, 1), **options):
+        self.home = home or self.folder / uuid.uuid4().hex
+        for name in ("sky_workdir", "tmp"):
+            (self.home / name).mkdir(parents=True, exist_ok=True)
+        places = read_inputs(inputs or {}, False, lambda place: self.place(str(place)))
+        options = {"try_number": 1, "patience": 0, "inputs": places, "outputs": outputs or {}} | options
+        script = Files(self.place(self.store.url), self.execution, **options).around(run, *stage)
+        (path := self.folder / uuid.uuid4().hex).write_text(script)
+        own = {"HOME": str(self.home), "TMPDIR": str(self.home / "tmp"), "PATH": f"{self.python.parent}:/usr/bin:/bin"}
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+        env = own | self.store.env | (env or {})
+        return subprocess.Popen(["bash", path], env=env, cwd=self.home / "sky_workdir", **streams)
+
+    def run(self, *arguments, code=0, **options):
+        job = self.start(*arguments, **options)
+        said, _ = job.communicate(timeout=120)
+        assert job.returncode == code, said
+        assert list((self.home / "tmp").iterdir()) == []
+        return said
+
+    def result(self):
+        return json.loads(self.store.get(self.url("result.1.0.json")))["text"]
+
+
+@every_store
+def test_outputs_reach_the_next_job_as_they_were(node):
+    node.run(MAKE, outputs={"model": "~/out", "single": "~/single"})
+    made, model, single = node.home, node.url("model"), node.url("single")
+    assert node.store.names(model) == [".nothing", "deep/er/é $(x) 100%.txt", "large", "link", "sum", "tool"]
+    node.store.put(f"{node.store.url}/raw/a/b.csv", b"foreign\n")
+    node.store.put(f"{node.store.url}/raw2/other.csv", b"not asked for\n")
+    inputs = {"~/model": model, "parts": [single, [f"{model}/deep"], []], "~/raw": f"{node.store.url}/raw/"}
+    inputs["~/b.csv"] = f"{node.store.url}/raw/a/b.csv"
+    run = f"diff -r {made}/out ~/model && ~/model/tool && cat parts/0 parts/1/0/er/* ~/b.csv; ls parts/2; ls -R ~/raw"
+    lines = [line for line in node.run(run, inputs).splitlines() if not line.startswith("airflow-sky: fetched")]
+    assert lines == ["ran", "one", "a", "foreign", f"{node.home}/raw:", "a", "", f"{node.home}/raw/a:", "b.csv"]
+
+
+@every_store
+def test_an_output_that_is_damaged_or_incomplete_stops_the_job_before_its_program(node):
+    node.run("mkdir ~/out; echo right > ~/out/a; echo stale > ~/out/b", outputs={"model": "~/out"})
+    model = node.url("model")
+    node.store.put(f"{model}/a", b"wrong\n")
+    said = node.run("echo started", {"~/model": model}, code=240)
+    assert ("started" in said, f"input ~/model could not be fetched: {model}/a is damaged" in said) == (False, True)
+    node.store.delete(f"{model}.manifest.json")
+    assert "is incomplete or has expired" in node.run("true", {"~/b": f"{model}/b"}, code=240)
+    node.run("mkdir ~/out; echo again > ~/out/a", outputs={"model": "~/out"})
+    assert node.store.names(model) == ["a"]
+
+
+def test_a_failed_program_keeps_its_exit_code_and_saves_nothing(node):
+    assert node.run("echo ::sky-result::1; touch ~/out; exit 7", outputs={"model": "~/out"}, code=7).endswith("::1\n")
+    assert "exited with 241" in node.run("exec sh -c 'exit 241'", outputs={"model": "~/out"}, code=1)
+    assert node.store.names(str(node.execution)) == ["0/started.json"]
+    node.run("exit 241", code=241)
+
+
+def test_the_last_stage_names_an_output_that_no_stage_of_this_launch_has_made(node):
+    outputs = {"model": "~/model", "report": "~/report"}
+    node.run("touch ~/model", outputs=outputs, stage=(0, 2))
+    node.run("touch ~/report", outputs=outputs, stage=(1, 2))
+    said = node.run("touch ~/report", outputs=outputs, stage=(1, 2), try_number=2, code=241)
+    assert "output model is missing: there is nothing at ~/model." in said
+
+
+def test_only_node_0_saves_and_each_rank_has_its_own_folder(node):
+    node.run("touch ~/out", outputs={"model": "~/out"}, env={"SKYPILOT_NODE_RANK": "1"})
+    assert node.store.names(str(node.execution)) == []
+    node.run("echo third > ~/out", outputs={"model": "~/out"}, env={"SKYPILOT_JOB_RANK": "2"})
+    assert node.store.get(node.url("model", 2)) == b"third\n"
+
+
+def test_a_store_that_is_not_mounted_stops_the_job_before_its_program(node):
+    os.rmdir(node.folder / "store")
+    assert "this node has no folder" in node.run("touch ~/ran", outputs={"model": "~/ran"}, code=240)
+    assert not (node.home / "ran").exists()
+    assert "the result is only in the log" in node.run("echo ::sky-result::1")
+
+
+def test_a_link_cannot_bring_in_a_file_from_outside_an_output(node):
+    said = node.run("mkdir ~/out; touch ~/key; ln -s ~/key ~/out/a", outputs={"model": "~/out"}, code=242)
+    assert "output model could not be saved: the symlink" in said
+    assert node.store.names(str(node.execution)) == ["0/started.json"]
+
+
+@pytest.mark.parametrize("name", ["../escaped", "a/../../escaped", "/escaped"])
+def test_a_name_cannot_leave_an_inputs_folder(name, tmp_path):
+    class Hostile(Disk):
+        def list(self, key):
+            return {name: Item(0, "")}
+
+    with pytest.raises(TransferError, match="leads out of its folder"):
+        Transfer(Hostile(), 0, print).fetch(Place.parse("file:///input"), tmp_path / "input")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("status", "pauses"), [(503, [1, 2]), (403, [])])
+def test_an_outage_of_the_store_is_waited_out_and_a_refusal_is_not(s3, status, pauses, tmp_path, monkeypatch):
+    def refuse(request, **_):
+        if len(slept) < 2:
+            return AWSResponse(request.url, status, {}, SimpleNamespace(stream=lambda: [b""]))
+
+    client = boto3.Session().client("s3", **s3.connection["extra"], config=Config(retries={"max_attempts": 0}))
+    client.meta.events.register("before-send.s3.PutObject", refuse)
+    slept, output = [], Place.parse(f"{s3.url}/{status}/model")
+    monkeypatch.setattr(transfer, "time", SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept)))
+    (tmp_path / "out").write_text("kept")
+    with contextlib.nullcontext() if pauses else pytest.raises(TransferError, match="403"):
+        Transfer(S3(client, "store"), 60, print).save(tmp_path / "out", output, 1)
+    assert (slept, s3.names(f"{s3.url}/{status}")) == (pauses, ["model", "model.manifest.json"] if pauses else [])
+
+
+def test_jobs_on_one_machine_see_only_their_own_files_and_leave_none(node):
+    home, gate = node.folder / "worker", node.folder / "gate"
+    for name in ("data/shared", "out/old", "sky_workdir/code.py"):
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text("the worker's\n")
+    before, jobs = sorted(home.rglob("*")), []
+    run = f"""cat ~/data/mine ~/data/shared code.py > report; mkdir ~/out; mv report ~/out; touch report
+    chmod 500 ~/out; echo ready; until [ -e {gate} ]; do sleep 0.05; done; ls ~/out"""
+    for rank in range(3):
+        node.store.put(f"{node.store.url}/{rank}", f"job {rank}\n".encode())
+        files = {"~/data/mine": f"{node.store.url}/{rank}"}, {"out": "~/out", "empty": "report"}
+        jobs.append(node.start(run, *files, home, {"SKYPILOT_JOB_RANK": str(rank)}, shared=True))
+        assert next(line for line in jobs[-1].stdout if "fetched" not in line) == "ready\n"
+    os.killpg(jobs[2].pid, signal.SIGKILL)
+    gate.touch()
+    assert [job.communicate(timeout=60)[0].partition("\n")[0] for job in jobs] == ["report", "report", ""]
+    for rank in range(2):
+        assert node.store.get(node.url("out/report", rank)).decode() == f"job {rank}\nthe worker's\nthe worker's\n"
+    ours = {home / it for it in (".cache", ".cache/airflow-sky", ".cache/airflow-sky/homes", "tmp")}
+    wait_for(lambda: sorted(set(home.rglob("*")) - ours) == before, "the killed job's files to go", 30)
+
+
+@pytest.mark.parametrize(
+    ("run", "kept"),
+    [
+        ("echo ::sky-result::1; echo ::sky-result::[2] >&2; echo no ::sky-result::3", "[2]"),
+        (r"printf '50%%\r::sky-re'; sleep 0.1; printf 'sult::\042a'; sleep 0.1; printf 'b\042'", '"ab"'),
+        (r"printf '\033[0m::sky-result::1\r\n'", "1"),
+        ("printf '%0300d' 0; sleep 0.1; echo ::sky-result::1", None),
+        ("printf '::sky-result::\"%0900000d\"\\n' 0", f'"{"0" * 900_000}"'),
+    ],
+    ids=["last", "in pieces", "coloured", "in mid-line", "large"],
+)
+def test_the_result_is_kept_and_the_output_passes_unchanged(node, run, kept):
+    plain = subprocess.run(["bash", "-c", run], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    assert (node.run(run).rstrip("\n"), node.result()) == (plain.rstrip("\n"), kept)
+
+
+@pytest.mark.parametrize(
+    ("secret", "result"),
+    [
+        ("hunter2", '{"a": "my hunter2"}'),
+        ('é"x', r'["\u00e9\"x"]'),
+        ('{"key": "top line\\nits middle"}', '"its middle"'),
+    ],
+)
+def test_a_result_with_a_secret_stays_out_of_the_store(node, secret, result):
+    node.run('echo "::sky-result::$RESULT"', env={"KEY": secret, "RESULT": result}, secret_names=["KEY"])
+    assert node.store.names(str(node.execution)) == []
+
+
+def test_a_script_keeps_its_habits_on_the_oldest_python(node):
+    node.python = find_python("3.8")
+    run = (
+        "cat <<'END_OF_FILE'\n$x {a}\nEND_OF_FILE\nset -eu; trap 'touch ~/out' EXIT; cd /; exit 0\necho unreachable \\"
+    )
+    (node.folder / "home/sky_workdir").mkdir(parents=True)
+    (node.folder / "home/sky_workdir/json.py").write_text("raise SystemExit('a module of the job was imported')")
+    said = node.run(run, outputs={"model": "~/out"}, home=node.folder / "home", shared=True)
+    assert said == f"$x {{a}}\nairflow-sky: saved output model (1 file, 0.0 MB) to {node.url('model')}\n"
+
+
+def test_a_cancelled_program_can_still_say_goodbye(node):
+    job = node.start("trap 'sleep 0.2; echo saved a checkpoint; exit' TERM; echo ready; sleep 60 & wait")
+    assert job.stdout.readline() == "ready\n"
+    os.killpg(job.pid, signal.SIGTERM)
+    assert job.communicate(timeout=30)[0].endswith("saved a checkpoint\n")
+
+
+@pytest.mark.parametrize(
+    ("read", "cause"),
+    [
+        (lambda: read_outputs({"~/out": "model"}, False), "maps names to paths"),
+        (lambda: read_outputs({"../x": "~/out"}, False), "maps names to paths"),
+        (lambda: read_outputs({"model": "~/../other"}, False), "without `..`"),
+        (lambda: read_outputs({"model": "~/"}, False), "must name a file or a folder"),
+        (lambda: read_outputs({"model": "$HOME/out"}, False), "not expanded"),
+        (lambda: read_outputs({"model": "/tmp/out"}, True), "other jobs on the same machine"),
+        (lambda: read_inputs({"s3://a/b": "~/data"}, False, str), "must name a file or a folder"),
+        (lambda: read_inputs({"~/a": None}, False, str), "has no URL"),
+        (lambda: read_inputs({"~/a": "data.csv"}, False, str), "use file_mounts"),
+        (lambda: read_inputs({"~/a": "s3://id:hunter2@a/b"}, False, str), "no key in it"),
+        (lambda: read_inputs({"~/a": "s3://a", "~/a/b/": "s3://b"}, False, str), "overwrite each other"),
+        (lambda: read_inputs({"~/a": ["s3://a"] * 10_001}, False, str), "over 10,000"),
+        (lambda: read_store("s3://a/b?secret=hunter2", "store"), "no key or options"),
+        (lambda: read_store("/mnt/store", "store"), "file:///mnt/folder"),
+    ],
+)
+def test_bad_arguments_are_refused_with_their_cause(read, cause):
+    with pytest.raises(SkyConfigError, match=cause) as raised:
+        read()
+    assert "hunter2" not in str(raised.value)
