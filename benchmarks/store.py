@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -109,13 +110,15 @@ def transfers(store, home, count, megabytes, runs):
             size = megabytes * 10**6 // count
             file.writelines(os.urandom(min(size, 10**6)) for _ in range(0, size, 10**6))
     place, found = Place.parse(store.url)._replace(endpoint=store.endpoint), {"save": [], "fetch": []}
-    for _ in range(runs):
+    for run in range(runs):
         folder, bare = execution_folder(place, "dag", "task", uuid.uuid4().hex[:16]), [sys.executable, "-c", BARE]
         prefix, output = uuid.uuid4().hex, folder / 0 / "out"
-        saved = ours(folder, outputs={"out": "~/out"})
-        found["save"].append(saved + measure(*bare, "save", store.endpoint, prefix, home / "out"))
-        fetched = ours(folder, inputs={"~/in": output})
-        found["fetch"].append(fetched + measure(*bare, "fetch", store.endpoint, prefix, home / "in"))
+        ways = ("save", {"outputs": {"out": "~/out"}}, "out"), ("fetch", {"inputs": {"~/in": output}}, "in")
+        for way, files, local in ways:
+            sides = [partial(ours, folder, **files), partial(measure, *bare, way, store.endpoint, prefix, home / local)]
+            order = -1 if run % 2 else 1  # whichever goes first finds colder caches
+            mine, theirs = [side() for side in sides[::order]][::order]
+            found[way].append(mine + theirs)
     shutil.rmtree(home)
     for way, rows in found.items():
         seconds, memory, bare_seconds, bare_memory = zip(*rows, strict=True)
@@ -162,7 +165,7 @@ def cache_hits(store, root, source, count, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1000)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=4)
     args = parser.parse_args()
     if not shutil.which("weed"):
         sys.exit("This needs SeaweedFS's `weed` on the PATH. conda-forge has it, as seaweedfs.")

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import threading
 import uuid
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .folders import remove, walk
 
 FILES_AT_ONCE = 8
 _PARTS_AT_ONCE = 8
-_PART = 16 << 20
+_PART = 8 << 20
 _BLOCK = 1 << 20
 
 
@@ -22,6 +23,12 @@ class Item(NamedTuple):
 
     size: int
     version: str  # it changes whenever the content does
+
+
+class Sink(Protocol):
+    """Takes a file's content, in order."""
+
+    def write(self, block: bytes, /) -> object: ...
 
 
 class Store:
@@ -42,7 +49,7 @@ class Store:
     def upload(self, path: Path, key: str) -> None:
         raise NotImplementedError
 
-    def download(self, key: str, path: Path, size: int) -> None:
+    def download(self, key: str, sink: Sink, size: int) -> None:
         raise NotImplementedError
 
     def remove(self, key: str) -> None:
@@ -79,8 +86,9 @@ class Disk(Store):
         os.makedirs(os.path.dirname(key), exist_ok=True)
         shutil.copyfile(path, key)
 
-    def download(self, key: str, path: Path, size: int) -> None:
-        shutil.copyfile(key, path)
+    def download(self, key: str, sink: Sink, size: int) -> None:
+        with open(key, "rb") as file:
+            shutil.copyfileobj(file, sink, _BLOCK)
 
     def remove(self, key: str) -> None:
         remove(Path(key))
@@ -97,6 +105,7 @@ class S3(Store):
 
         self._client, self._bucket = client, bucket
         self._in_parts = TransferConfig(_PART, _PARTS_AT_ONCE, _PART, max_io_queue=16)
+        self._one_large_file = threading.Lock()  # its parts wait in memory until they are in order
 
     @staticmethod
     def settings() -> Any:
@@ -128,12 +137,12 @@ class S3(Store):
         with path.open("rb") as file:  # the other call starts threads of its own, which costs more than a small file
             self._client.put_object(Bucket=self._bucket, Key=key, Body=file)
 
-    def download(self, key: str, path: Path, size: int) -> None:
+    def download(self, key: str, sink: Sink, size: int) -> None:
         if size > _PART:
-            self._client.download_file(self._bucket, key, str(path), Config=self._in_parts)
-            return
-        with path.open("wb") as file:
-            shutil.copyfileobj(self._client.get_object(Bucket=self._bucket, Key=key)["Body"], file, _BLOCK)
+            with self._one_large_file:
+                self._client.download_fileobj(self._bucket, key, sink, Config=self._in_parts)
+        else:
+            shutil.copyfileobj(self._client.get_object(Bucket=self._bucket, Key=key)["Body"], sink, _BLOCK)
 
     def remove(self, key: str) -> None:
         for name in self.list(key):
@@ -188,10 +197,10 @@ class GCS(Store):
         self._bucket.blob(key).upload_from_string(content, "application/octet-stream")
 
     def upload(self, path: Path, key: str) -> None:
-        self._bucket.blob(key, chunk_size=_PART // 2).upload_from_filename(str(path))
+        self._bucket.blob(key, chunk_size=_PART).upload_from_filename(str(path))
 
-    def download(self, key: str, path: Path, size: int) -> None:
-        self._bucket.blob(key).download_to_filename(str(path), raw_download=True)
+    def download(self, key: str, sink: Sink, size: int) -> None:
+        self._bucket.blob(key).download_to_file(sink, raw_download=True)
 
     def remove(self, key: str) -> None:
         for name in self.list(key):

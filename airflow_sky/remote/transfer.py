@@ -7,7 +7,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Callable, Iterable, NamedTuple, TypeVar
+from typing import Any, BinaryIO, Callable, Iterable, NamedTuple, TypeVar
 
 from .folders import walk
 from .places import Place, enclosing_output, manifest_file
@@ -60,6 +60,17 @@ class Manifest(NamedTuple):
         files = {it[len(prefix) :]: file for it, file in self.files.items() if f"{it}/".startswith(prefix)}
         folders = [it[len(prefix) :] for it in self.folders if f"{it}/".startswith(prefix)]
         return Manifest(files, folders, self.try_number)
+
+
+class _HashingSink:
+    """Hashes a file as it is written, which saves reading it again."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.digest = file, hashlib.sha256()
+
+    def write(self, block: bytes) -> int:
+        self.digest.update(block)
+        return self._file.write(block)
 
 
 class Transfer:
@@ -149,14 +160,20 @@ class Transfer:
 
         def download(name: str) -> None:
             source, target, file = place / name, path / name, manifest.files[name]
-            self._call(source, lambda: self._store.download(source.key, target, file.size))
-            if target.stat().st_size != file.size or (manifest.try_number and _sha256(target) != file.checksum):
+            checksum = self._call(source, lambda: self._download(source, target, file.size))
+            if target.stat().st_size != file.size or (manifest.try_number and checksum != file.checksum):
                 raise TransferError(f"{source} is damaged: its content is not what was saved")
             if file.executable:
                 target.chmod(0o755)
 
         _each(download, manifest.files)
         return manifest
+
+    def _download(self, source: Place, target: Path, size: int) -> str:
+        with target.open("wb") as file:
+            sink = _HashingSink(file)
+            self._store.download(source.key, sink, size)
+        return sink.digest.hexdigest()
 
     def _list(self, place: Place) -> dict[str, Any]:
         return self._call(place, lambda: self._store.list(place.key))
