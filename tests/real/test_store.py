@@ -121,7 +121,7 @@ def test_a_retry_and_the_job_of_an_earlier_try(store, proxy, raw, tmp_path, logg
 
 def test_a_missing_output_and_a_failed_transfer_are_told_from_a_failed_program(store, warm_cluster):
     with pytest.raises(SkyJobFailedError, match=r"(?s)^The program succeeded.*output report is missing") as raised:
-        execute(on_cluster("touch ~/a", outputs={"model": "~/a", "report": "~/b"}, logs="off"))
+        execute(on_cluster("touch ~/a", outputs={"model": "~/a", "report": "~/b"}))
     assert not isinstance(raised.value, SkyTransferError)
     absent = {"inputs": {"~/in": f"file://{store}/absent"}, "skip_on_exit_code": range(256), "deferrable": True}
     with pytest.raises(SkyTransferError, match=r"(?s)program was not started.*input ~/in could not be fetched"):
