@@ -18,7 +18,7 @@ FILES = 1500
 
 
 @pytest.fixture(scope="module")
-def new_case(rig):
+def new_case(rig, warm):
     os.environ.update(NO_METADATA)
     rig.start_controller()
 
@@ -34,7 +34,7 @@ def new_case(rig):
     return with_a_store
 
 
-def test_an_upload_that_is_preempted_is_never_read_and_the_recovered_job_replaces_it(case, warm):
+def test_an_upload_that_is_preempted_is_never_read_and_the_recovered_job_replaces_it(case):
     run = case.script(f"mkdir ~/out; for i in $(seq {FILES}); do echo $i > ~/out/$(hostname).$i; done")
     options = {"spec": {"run": run}, "outputs": {"model": "~/out"}, "cache": "v1", **case.access}
     train = case.start(case.task(SkyJobOperator, deferrable=True, **options))
@@ -54,7 +54,9 @@ def test_an_upload_that_is_preempted_is_never_read_and_the_recovered_job_replace
     assert len(case.sent("/jobs/launch")) == 1
 
 
-def test_both_nodes_of_a_shared_cluster_get_an_input_and_a_cancel_leaves_nothing(case, warm):
+def test_both_nodes_of_a_shared_cluster_get_an_input_and_a_cancel_leaves_nothing(case):
+    warm = "warm"
+
     def task(run, **options):
         return case.task(SkyClusterJobOperator, cluster=warm, spec={"run": run}, **case.access, **options)
 

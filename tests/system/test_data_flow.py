@@ -1,5 +1,7 @@
 """Results and @task.sky, in a real Airflow."""
 
+import json
+
 import pytest
 
 from tests.support.waiting import wait_for
@@ -54,8 +56,9 @@ def test_functions(case):
 
 
 def test_files_go_from_mapped_tasks_to_a_function_an_ordinary_task_and_an_asset(case):
-    store = case.airflow.home / "store"
-    case.connect(f"{case.name}_store", conn_type="skypilot", host=case.proxy.url, extra={"store": f"file://{store}"})
+    (store := case.airflow.home / "store").mkdir(exist_ok=True)
+    extra = json.dumps({"store": f"file://{store}"})
+    case.connect(f"{case.name}_store", conn_type="skypilot", host=case.proxy.url, extra=extra)
     case.start_dag(f"""
         from airflow.providers.common.compat.sdk import Asset, ObjectStoragePath
 
