@@ -5,6 +5,7 @@ Airflow's common-compat provider is not used, because managed services pin relea
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -124,6 +125,20 @@ def redact(value: Any) -> Any:
 def _masking() -> Any:
     old = "airflow.sdk.execution_time.secrets_masker" if AIRFLOW_3 else "airflow.utils.log.secrets_masker"
     return module_since((3, 1), "airflow.sdk.log", old)
+
+
+def serde() -> Any:
+    """Return the module that writes XComs' values and reads them back."""
+    return module_since((3, 2), "airflow.sdk.serde", "airflow.serialization.serde")
+
+
+def allow_in_xcom(cls: type) -> None:
+    """Let this process build a class's instances from XCom, as if it were in ``allowed_deserialization_classes``."""
+    with contextlib.suppress(ValueError):  # it cannot be imported by its name
+        if hasattr(serde(), "allow_class"):
+            serde().allow_class(cls)
+        else:
+            vars(serde())["_extra_allowed"].add(f"{cls.__module__}.{cls.__name__}")
 
 
 def plain_xcom_arg() -> Any:

@@ -1,52 +1,98 @@
-"""Gathers what a decorated function is called with."""
+"""Gathers what a decorated function is called with, and the code and packages that go with it."""
 
 from __future__ import annotations
 
-import inspect
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky.compat import conf, redact
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.spec.function import Script, script
-from airflow_sky.spec.load import read_file
-from airflow_sky.spec.parse import decode
+from airflow_sky.runtime.credentials import connection_of
+from airflow_sky.runtime.xcom_value import passed_on
+from airflow_sky.spec.function.build import Call, script
+from airflow_sky.spec.function.environment import Environment, read_python_version, read_requirements
+from airflow_sky.spec.function.folders import CodeFolders
+from airflow_sky.spec.model import Spec
+from airflow_sky.spec.script import Script
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
 
+_SHORTEST_SECRET = 8  # Airflow also masks such passwords as "airflow", which a constant can be by chance
+
 
 def call_script(task: Any, context: Context) -> Script:
     """Return the script that calls a task's function with its arguments."""
-    function, kwargs = task.python_callable, dict(task.op_kwargs)
-    # As in any task, a parameter that is named after a part of the context gets that. `**kwargs` does not get it all.
-    for parameter in list(inspect.signature(function).parameters.values())[len(task.op_args) :]:
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) and parameter.name in context:
-            kwargs.setdefault(parameter.name, context.get(parameter.name))
-    return script(function, _loaded(task.op_args), _loaded(kwargs), _requirements(task))
+    function = task.python_callable
+    file = os.path.abspath(task.dag.fileloc)
+    folders, start = CodeFolders(_code_folders(task.dag, file)), os.path.dirname(file)
+    indexes, secrets = _indexes(_texts("index_urls_from_connection_ids", task.index_urls_from_connection_ids))
+    requirements = read_requirements(task.requirements, start, folders)
+    environment = Environment(*requirements, read_python_version(task.python_version), indexes, secrets)
+    with passed_on():
+        args, kwargs = _loaded(list(task.op_args)), _loaded(dict(task.op_kwargs))
+    included = folders.included(_texts("include", task.include), start)
+    call = Call(function, folders, args, kwargs, context, included, environment)
+    return script(call, task.log, lambda text: len(text) >= _SHORTEST_SECRET and redact(text) == "***")
+
+
+def check_airflow_import(spec: Spec) -> None:
+    """Refuse a function whose code imports Airflow, unless the task shows that its job has that."""
+    if not (spec.function and spec.function.airflow_import):
+        return
+    [task] = spec.tasks
+    installs = f"{task.get('setup')} {spec.function.parts['requirements']}".replace("_", "-").lower()
+    if "apache-airflow" not in installs and "airflow" not in str(task.get("resources", {}).get("image_id")):
+        raise SkyConfigError(
+            f"{spec.function.airflow_import}, and a job has no Airflow. Move what the function uses to a module that "
+            "does not import it, and pass what comes from Airflow as an argument or in `secrets`."
+        )
+
+
+def _code_folders(dag: Any, file: str) -> list[str]:
+    """Return the DAG's zip if it is in one, its bundle, and the plugins folder."""
+    relative, dags = str(getattr(dag, "relative_fileloc", None) or "?"), conf.get("core", "dags_folder", fallback="")
+    zips = [str(it) for it in Path(file).parents if it.suffix.lower() == ".zip" and it.is_file()]
+    if file.endswith(f"/{relative}"):
+        bundle = file.removesuffix(f"/{relative}")
+    else:
+        bundle = dags if dags and Path(file).is_relative_to(dags) else os.path.dirname(file)
+    return [*zips, bundle, *filter(None, [conf.get("core", "plugins_folder", fallback="")])]
 
 
 def _loaded(value: Any, depth: int = 0) -> Any:
-    """Return the value in plain dicts and lists.
-
-    Airflow hands over a mapped task's outputs, and ``params``, in lazy containers of its own.
-    """
+    """Return the value with plain dicts and lists for Airflow's lazy ones, such as a mapped task's outputs."""
     own = type(value).__module__.startswith("airflow.")
     if depth > 100:
         return value
-    if isinstance(value, dict) or (own and isinstance(value, Mapping)):
+    if type(value) is dict or (own and isinstance(value, Mapping)):
         return {key: _loaded(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple) or (own and isinstance(value, Sequence) and not isinstance(value, str)):
-        return [_loaded(item, depth + 1) for item in value]
+    if type(value) in (list, tuple) or (own and isinstance(value, Sequence) and not isinstance(value, str)):
+        return (tuple if type(value) is tuple else list)(_loaded(item, depth + 1) for item in value)
     return value
 
 
-def _requirements(task: Any) -> str:
-    given = task.requirements or []
-    if isinstance(given, str) and given.endswith(".txt") and "\n" not in given and not given.startswith("-"):
-        path = Path(task.dag.folder, given)
-        given = decode(read_file(path), str(path))
-    lines = given.splitlines() if isinstance(given, str) else given
-    if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
-        raise SkyConfigError("requirements must be a list such as ['numpy>=2'], or the path of a .txt file.")
-    return "\n".join(lines).strip()
+def _texts(name: str, given: Any) -> list[str]:
+    items = [given] if isinstance(given, str | os.PathLike) else given or []
+    if not isinstance(items, list | tuple | set) or not all(isinstance(it, str | os.PathLike) and it for it in items):
+        raise SkyConfigError(f"{name} must be a list of texts, none of which is empty.")
+    return list(map(os.fspath, sorted(items) if isinstance(items, set) else items))
+
+
+def _indexes(conn_ids: Sequence[str]) -> tuple[list[list[Any]], dict[str, str]]:
+    """Return each index's host, login and password, and as secrets those of them that give access."""
+    indexes, secrets = [], {}
+    for at, conn_id in enumerate(conn_ids):
+        connection = connection_of(conn_id)
+        parts: dict[str, Any] = {name: getattr(connection, name) or "" for name in ("host", "login", "password")}
+        if "://" not in parts["host"]:
+            raise SkyConfigError(f"The host of connection {conn_id!r} must be an index's URL, with its https://.")
+        # A login alone is a token.
+        hidden = ["password" if parts["password"] else "login", *(["host"] if "@" in parts["host"] else ())]
+        for name in (it for it in hidden if parts[it]):
+            variable = f"AIRFLOW_SKY_INDEX_{at}_{name.upper()}"
+            parts[name], secrets[variable] = {"secret": variable}, f"{{{{ conn.get({conn_id!r}).{name} }}}}"
+        indexes.append(list(parts.values()))
+    return indexes, secrets

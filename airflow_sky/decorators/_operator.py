@@ -2,35 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import inspect
+import json
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow_sky.compat import DecoratedOperator, task_decorator_factory
-from airflow_sky.errors import SkyConfigError
+from airflow_sky.compat import AirflowFailException, DecoratedOperator, plain_xcom_arg, task_decorator_factory
+from airflow_sky.decorators._xcom import allow_classes_of, for_xcom
+from airflow_sky.errors import SkyConfigError, SkyJobFailedError
 from airflow_sky.operators.job import SkyJobOperator
+from airflow_sky.remote.encoding import TAG
+from airflow_sky.remote.values import FAILED_FOR_GOOD
+from airflow_sky.runtime.xcom_value import Value, passed_on
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
     from airflow_sky.jobs.handle import JobHandle
+    from airflow_sky.jobs.plan import LaunchPlan
     from airflow_sky.jobs.watch.outcome import Outcome
-    from airflow_sky.spec.function import Script
+    from airflow_sky.spec.script import Script
+
+_OWN_FIELDS = ("op_args", "op_kwargs", "requirements", "index_urls_from_connection_ids")
 
 
 class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
     """Runs a function as a managed job. `_typed.pyi` documents the arguments."""
 
     custom_operator_name = "@task.sky"
-    template_fields: Sequence[str] = ("op_args", "op_kwargs", "requirements", *SkyJobOperator.template_fields)
+    template_fields: Sequence[str] = (*_OWN_FIELDS, *SkyJobOperator.template_fields)
     template_fields_renderers: ClassVar[dict[str, str]] = {
         **DecoratedOperator.template_fields_renderers,
         **SkyJobOperator.template_fields_renderers,
     }
 
-    def __init__(self, *, requirements: str | Sequence[str] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        requirements: str | Sequence[str] | None = None,
+        python_version: str | None = None,
+        index_urls_from_connection_ids: str | Collection[str] | None = None,
+        include: Sequence[str | os.PathLike[str]] | None = None,
+        **kwargs: Any,
+    ) -> None:
         if kwargs.get("num_jobs") is not None and kwargs.get("wait_for_completion", True):
             kwargs["multiple_outputs"] = False  # the task returns a list, whatever the function does
         super().__init__(**kwargs)
         self.requirements = requirements
+        self.python_version = python_version
+        self.index_urls_from_connection_ids = index_urls_from_connection_ids
+        self.include = include
+
+    def render_template(self, content: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
+        """Leave another function's arrays and tables as they are, so that they go from the store to the job."""
+        arguments = (*self.op_args, *self.op_kwargs.values())
+        is_argument = isinstance(content, plain_xcom_arg()) and any(content is it for it in arguments)
+        with passed_on() if is_argument else contextlib.nullcontext():
+            return super().render_template(content, context, *args, **kwargs)
 
     @property
     def _expects_result(self) -> bool:
@@ -43,19 +72,50 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
             raise SkyConfigError('@task.sky reads its return value from the job\'s log, so logs cannot be "off".')
         return call_script(self, context)
 
+    def _plan(self, context: Context) -> LaunchPlan:
+        from airflow_sky.decorators._call import check_airflow_import
+
+        check_airflow_import((plan := super()._plan(context)).spec)
+        return plan
+
     def _conclude(self, handle: JobHandle, outcome: Outcome, summary: Mapping[str, Any], context: Context) -> Any:
         from airflow_sky.decorators._reply import returned, with_traceback
 
-        super()._conclude(handle, with_traceback(outcome), {**summary, "result": None, "results": []}, context)
+        try:
+            super()._conclude(handle, with_traceback(outcome), {**summary, "result": None, "results": []}, context)
+        except SkyJobFailedError as error:
+            if any(FAILED_FOR_GOOD in codes for codes in (outcome.exit_codes or (), *outcome.rank_codes)):
+                raise AirflowFailException(str(error)) from None
+            raise
         if summary["cached"]:
             self._publish({"job_id": summary["job_id"], "cached": True}, context)
-        return returned(handle, outcome.results, self.num_jobs is not None, self.multiple_outputs)
+        values = returned(handle, outcome.results, self._read_value, self.multiple_outputs, self.log)
+        return values[0] if self.num_jobs is None else values
+
+    def _read_value(self, node: Any) -> Any:
+        """Build a return value for XCom. What is in the store stays there, unless Airflow must look inside it."""
+        from airflow_sky.runtime.value_reader import ValueReader
+
+        credentials = dict(self.credentials or {})
+        namespace = inspect.unwrap(self.python_callable).__globals__
+        reader = ValueReader(credentials, lambda part: Value(part, credentials), namespace)
+        is_split = self.multiple_outputs or next(iter(self.iter_mapped_dependants()), None) is not None
+        if is_split and isinstance(node, dict) and node.get(TAG, [None])[0] == "json":
+            node = json.loads(ValueReader(credentials).decode(node[TAG][1]))
+        return for_xcom(reader.decode(node), credentials)
 
 
 def sky_task(
     python_callable: Callable[..., Any] | None = None, multiple_outputs: bool | None = None, **kwargs: Any
 ) -> Any:
-    """Run the function as a SkyPilot managed job. It takes the arguments of `SkyJobOperator`, and ``requirements``."""
-    return task_decorator_factory(
-        python_callable, multiple_outputs=multiple_outputs, decorated_operator_class=_SkyDecoratedOperator, **kwargs
-    )
+    """Run the function as a SkyPilot managed job. `_typed.pyi` documents the arguments."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        allow_classes_of(inspect.unwrap(function))
+        return task_decorator_factory(
+            function, multiple_outputs=multiple_outputs, decorated_operator_class=_SkyDecoratedOperator, **kwargs
+        )
+
+    if python_callable is not None and not callable(python_callable):
+        raise TypeError("@task.sky takes only keyword arguments.")
+    return decorate(python_callable) if python_callable else decorate

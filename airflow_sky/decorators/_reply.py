@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from airflow_sky.compat import AirflowFailException
+from airflow_sky.compat import AirflowFailException, AirflowSkipException
+from airflow_sky.errors import SkyError
 from airflow_sky.execution.conclusion import unread_result
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.watch.outcome import LAST_LINES, Outcome
-from airflow_sky.remote.call import FORMAT, RAISED, REFUSED, RETURNED
+from airflow_sky.remote.reply import FORMAT, RAISED, REFUSED, RETURNED, SKIPPED, shown
 from airflow_sky.remote.values import checksum
 
 
@@ -25,28 +27,43 @@ def with_traceback(outcome: Outcome) -> Outcome:
     return replace(outcome, message=f"{outcome.message.partition(LAST_LINES)[0].rstrip()}\n{str(raised[0]).rstrip()}")
 
 
-def returned(handle: JobHandle, results: Results, ranks: bool, multiple_outputs: bool) -> Any:
-    """Return what the function returned, or with ``ranks`` a list of that for each rank.
+def returned(
+    handle: JobHandle, results: Results, read: Callable[[Any], Any], multiple_outputs: bool, log: Any
+) -> list[Any]:
+    """Return what each rank's function has returned. ``read`` builds a value from its written form.
 
-    The job has succeeded, so a retry would find it and read the same. So only a log that was not read leads to a retry.
+    The job has succeeded, so a retry would find it and read the same. So only what could not be read leads to a retry.
     """
     if results.unread or not results.texts:
         raise unread_result(handle, results)
-    values = []
-    for job_id, reply in zip(handle.job_ids, results.values, strict=True):
+    values, replies = [], dict(zip(handle.job_ids, results.values, strict=True))
+    for job_id, reply in replies.items():
         job = f"The function of job {job_id} ({handle.name})"
-        if not _is_reply(reply) or not reply.keys() & {RETURNED, REFUSED}:
-            raise AirflowFailException(f"{job} ended its process without returning, so it has no return value.")
-        if REFUSED in reply:
-            raise AirflowFailException(f"{job} has run, but {reply[REFUSED]}.")
-        if reply.get("checksum") != checksum(reply[RETURNED]):
-            raise AirflowFailException(f"{job} has run, but other output of the job got into its return value.")
-        if multiple_outputs and not isinstance(reply[RETURNED], dict | None):
-            kind = type(reply[RETURNED]).__name__
-            raise AirflowFailException(f"{job} returned a {kind}, and multiple_outputs needs a dict.")
-        values.append(reply[RETURNED])
-    return values if ranks else values[0]
+        _check(reply, job)
+        if SKIPPED in reply:
+            raise AirflowSkipException(f"{job} raised AirflowSkipException.")
+        try:
+            value = reply[RETURNED] if reply["function"] == 1 else read(reply[RETURNED])  # format 1 is plain JSON
+        except SkyError:
+            raise
+        except Exception as error:
+            log.info("%s", shown(reply[RETURNED]))
+            raise AirflowFailException(f"{job} has run, but its return value cannot be built here: {error}.") from error
+        if multiple_outputs and not isinstance(value, dict | None):
+            log.info("%s", shown(value))
+            raise AirflowFailException(f"{job} returned a {type(value).__name__}, and multiple_outputs needs a dict.")
+        values.append(value)
+    return values
+
+
+def _check(reply: Any, job: str) -> None:
+    if not _is_reply(reply) or not reply.keys() & {RETURNED, REFUSED, SKIPPED}:
+        raise AirflowFailException(f"{job} ended its process without returning, so it has no return value.")
+    if REFUSED in reply:
+        raise AirflowFailException(f"{job} has run, but {reply[REFUSED]}.")
+    if RETURNED in reply and reply.get("checksum") != checksum(reply[RETURNED]):
+        raise AirflowFailException(f"{job} has run, but other output of the job got into its return value.")
 
 
 def _is_reply(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("function") == FORMAT
+    return isinstance(value, dict) and value.get("function") in (1, FORMAT)

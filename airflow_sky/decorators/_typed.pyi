@@ -12,6 +12,9 @@ class _TaskWithSky(TaskDecoratorCollection):
         self,
         *,
         requirements: str | Sequence[str] | None = None,
+        python_version: str | None = None,
+        index_urls_from_connection_ids: str | Collection[str] | None = None,
+        include: Sequence[str | os.PathLike[str]] | None = None,
         multiple_outputs: bool | None = None,
         yaml_file: str | os.PathLike[str] | None = None,
         spec: str | Mapping[str, Any] | list[Mapping[str, Any]] | None = None,
@@ -49,10 +52,14 @@ class _TaskWithSky(TaskDecoratorCollection):
             def mean(values):
                 import numpy
 
-                return float(numpy.mean(values))
+                return numpy.mean(values)
 
         :param requirements: The packages that the function needs: the lines of a requirements file, as a list or as
-            text, or the path of a ``.txt`` file. (templated)
+            text. A line that ends in ``.txt`` is the path of such a file. (templated)
+        :param python_version: The Python to run in, such as ``"3.12"``. The default is the image's.
+        :param index_urls_from_connection_ids: Connections whose host is a package index's URL. The first replaces the
+            default index, and the others are added to it. (templated)
+        :param include: More files to send with the function, as files, folders or patterns from the DAG file's folder.
         :param multiple_outputs: Push each key of the returned dict as an XCom of its own, as ``@task`` does.
         :param yaml_file: A SkyPilot task file, as a path or a URL. It gives everything but ``run``, which is the
             function. (templated)

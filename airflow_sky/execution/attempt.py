@@ -96,6 +96,8 @@ class Attempt:
         entry, problem = None, None
         try:
             entry = self._store.find(self._keyed_plan(), self._task.was_cleared)
+            if not entry:
+                self._store.upload(self._keyed_plan())
         except SkyError as error:
             if owner.try_number == 1:
                 raise
@@ -148,11 +150,11 @@ class Attempt:
         return AttemptResult(entry.handle, entry.url, entry.outcome, entry.outputs, cached=True)
 
     def _attach_or_raise(self, plan: LaunchPlan, options: WatchOptions, problem: SkyError) -> JobHandle:
-        """Go on with an earlier try's job. Without the cache's answer, that is neither cancelled nor launched anew."""
+        """Go on with an earlier try's job. Without the store's answer, that is neither cancelled nor launched anew."""
         launcher = self.session.new_launcher()
         if not (handle := self.session.run(lambda: launcher.attach(plan))):
             raise problem
-        self._log.warning("This try goes on without the cache. %s", problem)
+        self._log.warning("This try goes on without the store. %s", problem)
         self._note_plan(plan)
         return self._launched(handle, options)
 

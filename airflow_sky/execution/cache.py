@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
@@ -14,14 +13,13 @@ from typing import Any
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import redact
-from airflow_sky.errors import SkyConfigError, SkyUnavailableError
-from airflow_sky.execution.files import every_url, place_of
+from airflow_sky.execution.files import every_url, place_of, store_errors
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan, cache_tag
 from airflow_sky.jobs.stored import Stored, UnreadableValue
 from airflow_sky.jobs.watch.outcome import Outcome
-from airflow_sky.remote.places import Place
+from airflow_sky.remote.places import RETURN_VALUE, Place
 from airflow_sky.remote.stores import FILES_AT_ONCE
 from airflow_sky.remote.transfer import TransferError
 from airflow_sky.runtime.record import FilesRecord
@@ -71,7 +69,7 @@ class Cache:
         def mask(text: str) -> str:
             return str(redact(masker(text) if masker.is_in(text) else text))
 
-        with _reading("Airflow cannot read an input, so the cache key is unknown"):
+        with store_errors("Airflow cannot read an input, so the cache key is unknown"):
             inputs = self._input_parts(files.inputs)
         values = spec_values(plan.spec) | {
             "the cache version": plan.cache_version,
@@ -92,7 +90,7 @@ class Cache:
 
     def find(self, parts: Parts) -> Entry | None:
         """Return the entry for these parts if its outputs are all there, and log why if not."""
-        with _reading("Airflow cannot read the cache"):
+        with store_errors("Airflow cannot read the cache"):
             entry = self._read(self._entry_file(parts))
             if entry is None or entry.parts != parts:
                 self._log.info("Cache miss: %s.", self._what_differs(parts))
@@ -117,7 +115,10 @@ class Cache:
             reason = "an input changed while its job ran"
         else:
             bare = replace(outcome, message="", job=None)
-            digests = {it: self._digest(place_of(it)) for it in every_url(outputs)}
+            values = (str(place_of(files.folder) / rank / RETURN_VALUE) for rank in range(len(handle.job_ids)))
+            texts = " ".join(filter(None, outcome.results.texts))
+            urls = every_url(outputs) + [it for it in values if json.dumps(it)[:-1] in texts]
+            digests = {it: self._digest(place_of(it)) for it in urls}
             content = json.dumps(Entry(parts, self._owner, time.time(), handle, bare, url, outputs, digests).encode())
             for place in (self._entry_file(parts), self._latest_file()):
                 self._access.transfer(place).write(place, content.encode())
@@ -170,12 +171,3 @@ class Cache:
         owner = self._owner
         task = hash_of([owner.deployment, owner.dag_id, owner.task_id, owner.map_index])
         return self._store / "cache" / "latest" / f"{task}.json"
-
-
-@contextlib.contextmanager
-def _reading(what: str) -> Iterator[None]:
-    """Raise our own error for a store that cannot be read. That is no miss, which would launch a job."""
-    try:
-        yield
-    except TransferError as error:
-        raise (SkyUnavailableError if error.may_pass else SkyConfigError)(f"{what}: {error}.") from None

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
-from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.errors import SkyConfigError, SkyError, SkyUnavailableError
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.logs.result import Results, problem_of
 from airflow_sky.jobs.model import FAILED, SUCCEEDED
@@ -24,6 +25,7 @@ from airflow_sky.runtime.record import FilesRecord
 from airflow_sky.runtime.store import StoreAccess
 from airflow_sky.spec.files import Files, read_inputs, read_outputs, read_store
 from airflow_sky.spec.model import Spec, secrets_of
+from airflow_sky.spec.script import Script
 
 _NO_STORE = Place("file", "", "")  # of a job that only has inputs
 
@@ -49,15 +51,18 @@ def with_files(plan: LaunchPlan, task: FileArguments, owner: Owner, store_url: A
     version = _cache_version(task)
     if outputs and plan.spec.header.get("execution") == "parallel":
         raise SkyConfigError("A job group cannot have outputs, since its tasks end in any order. Use a pipeline.")
-    store = _store(task, store_url, needed_by="outputs" if outputs else version and "cache")
+    function = plan.spec.function
+    needs = {"`outputs`": outputs, "`cache`": version, "a call of over 1 MB": function and function.upload}
+    store = _store(task, store_url, needed_by=next((name for name, given in needs.items() if given), None))
     keeps_result = store is not None and task.logs != "off"
-    if not (inputs or outputs or version or keeps_result):
+    if not (inputs or outputs or version or keeps_result or (function and function.stored)):
         return plan
     access, mask = StoreAccess(store, plan.credentials), Masker(plan.secrets)
     store = access.for_node(store) if store else _NO_STORE
+    folder = execution_folder(store, owner.dag_id, owner.task_id, owner.execution_id)
     files = Files(
         store,
-        execution_folder(store, owner.dag_id, owner.task_id, owner.execution_id),
+        folder,
         owner.try_number,
         settings.retry_timeout(),
         read_inputs(inputs, shared, access.for_node),
@@ -65,12 +70,19 @@ def with_files(plan: LaunchPlan, task: FileArguments, owner: Owner, store_url: A
         shared,
         plan.lists_ranks,
         # The node can keep a secret out of the store only if it has it in a variable.
-        keeps_result and not any(mask.is_in(plan.spec.function or it.get("run", "")) for it in plan.spec.tasks),
+        keeps_result
+        and not any(mask.is_in(function.call if function else it.get("run", "")) for it in plan.spec.tasks),
         _secret_names(plan.spec, mask),
+        _arguments(function, folder, access) if function else {},
     )
     if leaked := [path for path, place in files.inputs.items() if mask.is_in(str(place))]:
         raise SkyConfigError(f"The URL of input {mask(leaked[0])} holds a secret. Give access with `credentials`.")
     return replace(plan, spec=replace(plan.spec, files=files), cache_version=version)
+
+
+def _arguments(function: Script, folder: Place, access: StoreAccess) -> dict[str, Place]:
+    places = {digest: access.for_node(place_of(url)) for digest, url in function.stored.items()}
+    return places | ({function.upload_name: folder / "calls" / function.upload_name} if function.upload else {})
 
 
 def _cache_version(task: FileArguments) -> str | None:
@@ -86,9 +98,7 @@ def _cache_version(task: FileArguments) -> str | None:
 def _store(task: FileArguments, url: Any, needed_by: str | None) -> Place | None:
     where = f"The extra `store` of connection {task.sky_conn_id!r}"
     if url is None and needed_by:
-        raise SkyConfigError(
-            f"{where} is not set, and `{needed_by}` needs it. Set it to a URL such as s3://bucket/sky."
-        )
+        raise SkyConfigError(f"{where} is not set, and {needed_by} needs it. Set it to a URL such as s3://bucket/sky.")
     try:
         return None if url is None else read_store(url, where)
     except SkyConfigError as error:
@@ -119,6 +129,15 @@ def files_record(plan: LaunchPlan, cached_from: Owner | None = None) -> FilesRec
         cache_parts=plan.cache_parts,
         cached_from=cached_from,
     )
+
+
+@contextlib.contextmanager
+def store_errors(what: str) -> Iterator[None]:
+    """Raise our own error for a store that cannot be used. For the cache that is no miss, which would launch a job."""
+    try:
+        yield
+    except TransferError as error:
+        raise (SkyUnavailableError if error.may_pass else SkyConfigError)(f"{what}: {error}.") from None
 
 
 def place_of(url: str | None) -> Place:

@@ -21,8 +21,8 @@ from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.credentials import credential_masks, credentials_for
 from airflow_sky.runtime.secrets import is_reference, render_secrets, render_text, secrets_in, with_usual_delimiters
-from airflow_sky.spec.function import Script
 from airflow_sky.spec.load import Overrides
+from airflow_sky.spec.script import Script
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
@@ -81,6 +81,7 @@ def plan_task(
     if task.resources is not None:  # a mapped task's are out of reach when the DAG is parsed
         raise arguments.resources_argument_error()
     templates = {name: with_usual_delimiters(value, task.dag) for name, value in (task.secrets or {}).items()}
+    templates |= run.secrets if run else {}
     conn_ids = dict(arguments.mapping("credentials", task.credentials))
     secrets = render_secrets(templates, lambda template: render_text(template, context))
     cloud = credentials_for(conn_ids)
@@ -114,7 +115,7 @@ def plan_task(
     for secret in Masker(masks).values:
         mask_secret(secret)
     return LaunchPlan(
-        replace(spec, expects_result=expects_result, function=run.call if run else None),
+        replace(spec, expects_result=expects_result, function=run),
         secrets=masks,
         secret_references=None if literal else list(references.values()),
         credentials=conn_ids,

@@ -10,7 +10,7 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
 from airflow_sky.errors import SkyError
 from airflow_sky.execution.cache import Cache, Entry
-from airflow_sky.execution.files import lacks_result, place_of, stored_results, with_blame
+from airflow_sky.execution.files import lacks_result, place_of, store_errors, stored_results, with_blame
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
@@ -44,6 +44,14 @@ class TaskStore:
             self._log.info("Cache miss: the task was cleared, so it runs again.")
             return None
         return cache.find(plan.cache_parts)
+
+    def upload(self, plan: LaunchPlan) -> None:
+        """Put a function's call in the store, if it is too large to go in its job."""
+        if (function := plan.spec.function) and function.upload and (files := plan.spec.files):
+            place = files.arguments[function.upload_name]
+            with store_errors("The function's call cannot be put in the store"):
+                self._access_to(str(files.store), plan.credentials).transfer(place).write(place, function.upload)
+            self._log.info("The function's call (%.1f MB) goes through %s.", len(function.upload) / 1e6, files.store)
 
     def add(
         self, record: TaskRecord, handle: JobHandle, url: str | None, outcome: Outcome, outputs: Mapping[str, Any]

@@ -20,7 +20,7 @@ from airflow_sky.runtime.secrets import checked_secrets
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
     from airflow_sky.jobs.plan import LaunchPlan
-    from airflow_sky.spec.function import Script
+    from airflow_sky.spec.script import Script
 
 __all__ = ["SkyJobOperator"]
 

@@ -1,78 +1,82 @@
 """Calls the function, and prints how that went as the job's result."""
 
 from __future__ import annotations
-import __future__
 
 import contextlib
+import importlib
 import inspect
 import json
-import linecache
 import os
 import sys
 import traceback
-import types
 from pathlib import Path
 from typing import Any
 
-from .values import LARGEST, MARKER, checksum, flaw
-
-# The result is {"function": FORMAT, <kind>: ..., "checksum": ...}. A later release must read what this one prints.
-FORMAT = 1
-RETURNED, RAISED, REFUSED = "returned", "raised", "refused"
-
-START = "import sys; sys.path.append(sys.argv[1]); from _airflow_sky.call import main; main()"
+from . import habits
+from .rebuild import FOLDER, MODULE, current_call, set_up_imports
+from .reply import FORMAT, RAISED, SKIPPED, Reply
+from .values import FAILED_FOR_GOOD, MARKER, checksum
 
 _LONGEST_TRACEBACK = 20_000
-_IN_ENVIRONMENT = "_AIRFLOW_SKY_REQUIREMENTS"
-
-
-def compile_function(source: str, file: str, line: int) -> types.CodeType:
-    """Compile the function at its own line of its own file. Its annotations are never evaluated."""
-    lead = "\n" * (line - 2) + "if True:\n" if source[0].isspace() else "\n" * (line - 1)
-    flags: int = __future__.annotations.compiler_flag
-    code: types.CodeType = compile(lead + source, file, "exec", flags, dont_inherit=True)
-    return code
 
 
 def main() -> None:
-    """Run the call. ``sys.argv[1]`` is the folder that holds this package and the call."""
-    call = json.loads(Path(sys.argv[1], "call.json").read_text())
-    if call["requirements"] and not os.environ.pop(_IN_ENVIRONMENT, None):
-        from .packages import environment
-
-        programs = environment(call["requirements"]) / "bin"
-        os.environ.update({_IN_ENVIRONMENT: "1", "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"})
-        os.execv(programs / "python", [str(programs / "python"), "-c", START, sys.argv[1]])
-    sys.argv, output, process = [call["file"]], os.dup(1), os.getpid()
-    kind, content = _outcome(call)
-    if os.environ.get("SKYPILOT_NODE_RANK", "0") == "0" and os.getpid() == process:
-        _report(output, kind, content)
-    sys.exit(1 if kind == RAISED else 0)
-
-
-def _outcome(call: dict[str, Any]) -> tuple[str, Any]:
-    source, file, line = call["source"], call["file"], call["line"]
-    linecache.cache[file] = (0, None, ["\n"] * (line - 1) + [f"{text}\n" for text in source.split("\n")], file)
-    module = sys.modules["airflow_sky_function"] = types.ModuleType("airflow_sky_function")
+    """Run the call. ``sys.argv[2]`` is the scratch folder of the steps around it, if there are any."""
+    plan, job = current_call().plan, Path(sys.argv[2]) if sys.argv[2] else None
+    sys.argv, output, process = [plan["file"]], os.dup(1), os.getpid()
+    renamed = {str(FOLDER / shipped): real for shipped, real in plan["folders"].items()}
+    is_head, reply = os.environ.get("SKYPILOT_NODE_RANK", "0") == "0", Reply(job, renamed, current_call().library)
+    set_up_imports()
+    habits.show_logging()
+    value, code = None, 0
     try:
-        exec(compile_function(source, file, line), vars(module))
-        value = vars(module)[call["name"]](*call["args"], **call["kwargs"])
-        if inspect.iscoroutine(value):
-            import asyncio
-
-            value = asyncio.run(value)
+        value, outcome = _call(), None
     except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != file:
-            frames = frames.tb_next
-        text = "".join(traceback.format_exception(type(error), error, frames))
-        text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
-        print(text, end="", file=sys.__stderr__)
-        return RAISED, _shortened(text)
-    problem = flaw(value, "its return value")
-    if not problem and len(json.dumps(value)) > LARGEST - 100:
-        problem = "its return value is over 1 MB. Write it to a bucket, and return its address"
-    return (REFUSED, problem) if problem else (RETURNED, value)
+        outcome, code = _outcome_of(error, renamed, job)
+    if is_head and os.getpid() == process:
+        with contextlib.redirect_stdout(sys.__stderr__):  # the function may have closed or replaced its own
+            outcome = outcome or reply.to(value)
+        _report(output, *outcome)
+    sys.exit(code)
+
+
+def _call() -> Any:
+    call = current_call()
+    importlib.import_module(MODULE)
+    given = call.decode(json.loads((FOLDER / "arguments.json").read_text()))
+    habits.context.update(given["context"])
+    kwargs = {**{name: given["context"][name] for name in given["from_context"]}, **dict(given["kwargs"])}
+    value = call.decode(call.plan["function"])(*given["args"], **kwargs)
+    if inspect.iscoroutine(value):
+        import asyncio
+
+        value = asyncio.run(value)
+    return value
+
+
+def _outcome_of(error: Exception, renamed: dict[str, str], job: Path | None) -> tuple[tuple[str, Any], int]:
+    if habits.is_airflows(error, habits.AirflowSkipException):
+        print(f"The function skips its task: {error}", file=sys.__stderr__)
+        if job:
+            (job / "skipped").touch()
+        return (SKIPPED, True), 0
+    frames = error.__traceback__
+    while frames and not frames.tb_frame.f_code.co_filename.startswith((current_call().plan["file"], *renamed)):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames)) + _advice(error)
+    for here, real in renamed.items():
+        text = text.replace(here, real)
+    text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    print(text, end="", file=sys.__stderr__)
+    return (RAISED, _shortened(text)), FAILED_FOR_GOOD if habits.is_airflows(error, habits.AirflowFailException) else 1
+
+
+def _advice(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return "Add the module's package to the task's `requirements`, or a local module to its `include`.\n"
+    if isinstance(error, FileNotFoundError) and str(FOLDER) in str(error):
+        return "A data file goes to the job only if it is in the task's `include`.\n"
+    return ""
 
 
 def _shortened(text: str) -> str:

@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 OUTPUT_NAME = r"[A-Za-z_][A-Za-z0-9_-]{0,99}"
+RETURN_VALUE = "_return_value"  # the output that holds a function's DataFrames and large values
 _URL = re.compile(r"(s3|gs)://(?:([^/@:]+)@)?([\w.-]+)(?:/(.*))?|(file)://(/.*)", re.DOTALL)
 _IN_OUTPUT = re.compile(rf"((?:.*/)?runs/[^/]+/[^/]+/execution-[0-9a-f]{{16}}/\d+/{OUTPUT_NAME})(?:/(.+))?", re.DOTALL)
 

@@ -15,14 +15,13 @@ from .access import open_store
 from .folders import remove
 from .home import mirror, remove_after
 from .machine import cache_folder
-from .places import Place, result_file
+from .places import RETURN_VALUE, Place, result_file
 from .transfer import Transfer, TransferError
-from .values import FILE_CODES, NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED, texts_in
+from .values import FILE_CODES, NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED, holds_a_secret
 
 _RESULT_FORMAT = 1
 _RESULT_PATIENCE = 15.0  # the log has it too
 _LOG_DELAY = 2.0  # Ray's driver waits only half a second for a job's last lines
-_SHORTEST_PART = 8  # of a secret
 
 
 class Job:
@@ -59,6 +58,10 @@ class Job:
                 place = Place(*fields)
                 manifest = Transfer(open_store(place), self._plan["patience"], _say).fetch(place, self._path(written))
                 _say(f"fetched input {written} ({manifest.amount}) from {place}")
+        for name, fields in self._plan["arguments"].items():
+            with _failing(NOT_READY, "the function's arguments could not be fetched"):
+                place = Place(*fields)
+                Transfer(open_store(place), self._plan["patience"], _say).fetch(place, self._scratch / "given" / name)
 
     def after(self, code: int) -> int:
         """Save the outputs and the result of a run that has succeeded, and return the job's exit code."""
@@ -66,7 +69,9 @@ class Job:
             _say(f"the program exited with {code}, which is kept for inputs and outputs, so the job exits with 1.")
             return 1
         if code == 0 and self._is_head:
-            self._save_outputs()
+            if not (self._scratch / "skipped").exists():
+                self._save_outputs()
+            self._save_return_value()
             self._save_result()
         return code
 
@@ -111,12 +116,22 @@ class Job:
         if missing:
             _fail(OUTPUT_MISSING, "; ".join(missing))
 
+    def _save_return_value(self) -> None:
+        """Save the parts of a function's return value that its result only refers to."""
+        folder = self._scratch / RETURN_VALUE
+        if not folder.exists():
+            return
+        place, shown = self._folder / self._rank / RETURN_VALUE, (self._scratch / "shown").read_text("utf-8")
+        with _failing(OUTPUT_NOT_SAVED, f"{shown}\nThis return value could not be saved"):
+            manifest = self._to_store(self._plan["patience"]).save(folder, place, self._plan["try_number"])
+            _say(f"saved the return value ({manifest.amount}) to {place}")
+
     def _save_result(self) -> None:
         kept = self._scratch / "result"
         text = kept.read_text("utf-8", "replace") if kept.exists() else None
         if not self._plan["keeps_result"] or (text is None and not self._plan["keeps_no_result"]):
             return
-        if text is not None and _holds_a_secret(text, [os.environ.get(name, "") for name in self._plan["secrets"]]):
+        if text is not None and holds_a_secret(text, [os.environ.get(name, "") for name in self._plan["secrets"]]):
             _say("the result is not kept in the store, as it may hold a secret.")
             return
         place = result_file(self._folder, self._rank, self._plan["try_number"], self._plan["stage"])
@@ -124,20 +139,6 @@ class Job:
             self._to_store(_RESULT_PATIENCE).write(place, json.dumps({"format": _RESULT_FORMAT, "text": text}).encode())
         except Exception as error:
             _say(f"the result is only in the log, as the store cannot be written: {error}.")
-
-
-def _holds_a_secret(text: str, secrets: list[str]) -> bool:
-    """Return whether a result has one of the secrets in it, or a line or a field of one."""
-    parts = {part for secret in secrets for whole in _texts(secret) for part in whole.splitlines()}
-    wanted = {secret for secret in secrets if secret} | {part for part in parts if len(part) >= _SHORTEST_PART}
-    return any(secret in found for found in _texts(text) for secret in wanted)
-
-
-def _texts(text: str) -> set[str]:
-    try:
-        return {text, *texts_in(json.loads(text))}
-    except (ValueError, RecursionError):
-        return {text}
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import json
 import math
 import re
 import zlib
-from typing import Any
+from typing import Any, Iterable
 
 MARKER = "::sky-result::"
 GCP_KEY = "AIRFLOW_SKY_GCP_KEY"  # the secret that holds the key of a Google connection
@@ -14,22 +14,29 @@ LARGEST = 1 << 20  # bytes of JSON
 # The exit codes of a job whose files have failed it: before its program, or after that has succeeded.
 NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED = 240, 241, 242
 FILE_CODES = frozenset({NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED})
-_DEEPEST = 100
+FAILED_FOR_GOOD = 243  # a function has raised AirflowFailException
+DEEPEST = 100
+_SHORTEST_PART = 8  # of a secret
 _SHORTEST_PIN = 100_000  # a smaller number is no secret, whatever a secret may be
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")  # PostgreSQL refuses both
-_RESERVED = ("__classname__", "__id__", "__version__", "__var")  # XCom takes a dict with these for an object to build
+# XCom takes a dict with one of these for an object to build.
+RESERVED_KEYS = ("__classname__", "__id__", "__version__", "__var")
+
+
+def is_storable(text: str) -> bool:
+    return not _UNSTORABLE.search(text)
 
 
 def flaw(value: Any, name: str, depth: int = 0) -> str | None:
     """Return what keeps ``value`` from passing, and where in it that is."""
-    if depth > _DEEPEST:
-        return f"{name[:60]}... is nested more than {_DEEPEST} deep"
+    if depth > DEEPEST:
+        return f"{name[:60]}... is nested more than {DEEPEST} deep"
     if isinstance(value, dict):
         return _flaw_in_dict(value, name, depth)
     if isinstance(value, (list, tuple)):
         return next(filter(None, (flaw(item, f"{name}[{at}]", depth + 1) for at, item in enumerate(value))), None)
     if isinstance(value, str):
-        return f"{name} holds a NUL or an unpaired surrogate" if _UNSTORABLE.search(value) else None
+        return None if is_storable(value) else f"{name} holds a NUL or an unpaired surrogate"
     if isinstance(value, float):
         return None if math.isfinite(value) else f"{name} is {value}, which JSON does not have"
     if isinstance(value, int):
@@ -42,7 +49,7 @@ def _flaw_in_dict(value: dict[Any, Any], name: str, depth: int) -> str | None:
     for key, item in value.items():
         if not isinstance(key, str):
             return f"{name} has a key of type {type(key).__name__}, and JSON's keys are text"
-        if key in _RESERVED:
+        if key in RESERVED_KEYS:
             return f"{name} has the key {key}, which Airflow reserves"
         found = flaw(key, f"a key of {name}") or flaw(item, f"{name}[{key[:60]!r}]", depth + 1)
         if found:
@@ -67,3 +74,23 @@ def texts_in(value: Any) -> set[str]:
         elif isinstance(item, (list, dict)):
             left += [*item, *item.values()] if isinstance(item, dict) else item
     return found
+
+
+def secret_parts(secrets: Iterable[str]) -> set[str]:
+    """Return the secrets, and those of their lines and fields that are long enough to tell."""
+    wholes = {secret for secret in secrets if secret}
+    parts = {part for secret in wholes for whole in _texts(secret) for part in whole.splitlines()}
+    return wholes | {part for part in parts if len(part) >= _SHORTEST_PART}
+
+
+def holds_a_secret(text: str, secrets: Iterable[str]) -> bool:
+    """Return whether a result has one of the secrets in it, or a line or a field of one."""
+    wanted = secret_parts(secrets)
+    return bool(wanted) and any(secret in found for found in _texts(text) for secret in wanted)
+
+
+def _texts(text: str) -> set[str]:
+    try:
+        return {text, *texts_in(json.loads(text))}
+    except (ValueError, RecursionError):
+        return {text}

@@ -43,7 +43,7 @@ def credentials_for(conn_ids: Mapping[str, Any]) -> Credentials:
     for cloud, conn_id in conn_ids.items():
         if cloud not in ("aws", "gcp"):
             raise SkyConfigError(f"`credentials` takes the keys aws and gcp, not {cloud!r}.")
-        (_add_aws if cloud == "aws" else _add_gcp)(found, _connection(conn_id))
+        (_add_aws if cloud == "aws" else _add_gcp)(found, connection_of(conn_id))
     return found
 
 
@@ -51,7 +51,7 @@ def credential_masks(conn_ids: Mapping[str, Any]) -> list[str]:
     """Return what to hide in the job's log. Finding this out asks no cloud for anything."""
     masks: list[str] = []
     for cloud, conn_id in conn_ids.items():
-        connection = _connection(conn_id)
+        connection = connection_of(conn_id)
         if cloud == "aws":
             extra = _extra(connection)
             stored = connection.login, connection.password, *(extra.get(f"aws_{name}") for name in _AWS_EXTRAS)
@@ -67,7 +67,7 @@ _AWS_EXTRAS = ("access_key_id", "secret_access_key", "session_token")
 _GCP_SECRETS = ("private_key", "private_key_id", "client_secret", "refresh_token")
 
 
-def _connection(conn_id: Any) -> Any:
+def connection_of(conn_id: Any) -> Any:
     """Look up a connection, and raise if there is none.
 
     Given no connection, the providers' hooks would fall back on the worker's own identity.
@@ -87,19 +87,19 @@ def _extra(connection: Any) -> dict[str, Any]:
 
 def aws_hook(conn_id: str, service: str) -> Any:
     """Return Amazon's hook for a connection that exists."""
-    return _aws_hook(_connection(conn_id), service)
+    return _aws_hook(connection_of(conn_id), service)
 
 
 def aws_endpoint(conn_id: str) -> tuple[str, str]:
     """Return an AWS connection's endpoint for S3 and its region. Each is empty if the connection does not set it."""
-    extra = _extra(_connection(conn_id))
+    extra = _extra(connection_of(conn_id))
     of_s3 = ((extra.get("service_config") or {}).get("s3") or {}).get("endpoint_url")
     return str(of_s3 or extra.get("endpoint_url") or ""), str(extra.get("region_name") or "")
 
 
 def optional_gcp_key(conn_id: str) -> dict[str, Any] | None:
     """Return a Google connection's key, or None if it stands for the machine's own identity."""
-    connection = _connection(conn_id)
+    connection = connection_of(conn_id)
     is_plain = not any(_extra(connection).get(name) for name in ("keyfile_dict", "key_path", "impersonation_chain"))
     return None if is_plain else _gcp_key(connection)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.remote.places import OUTPUT_NAME, Place
+from airflow_sky.remote.places import OUTPUT_NAME, RETURN_VALUE, Place
 from airflow_sky.remote.values import NOT_READY
 from airflow_sky.spec.shell import REMOTE_PACKAGE, write_remote_package, write_text
 
@@ -55,6 +55,7 @@ class Files:
     by_rank: bool = False  # whether each output is a list, with a URL for each rank
     keeps_result: bool = True
     secret_names: Sequence[str] = ()  # the variables that a result must not repeat
+    arguments: Mapping[str, Place] = field(default_factory=dict)  # what a function's call needs, by SHA-256
 
     @property
     def tags(self) -> str:
@@ -75,6 +76,7 @@ class Files:
             "folder": self.folder,
             "inputs": self.inputs,
             "outputs": self.outputs,
+            "arguments": self.arguments,
             "shared": self.shared,
             "try_number": self.try_number,
             "patience": self.patience,
@@ -94,7 +96,7 @@ class Files:
         return _SCRIPT.format(
             files="\n".join(files),
             without_python=_NO_PYTHON if moves_files else '( . "$_sky_job/run" )',
-            before=f"{step} before $$" if moves_files else "true",
+            before=f"{step} before $$" if moves_files or self.arguments else "true",
             relay=_RELAY,
             step=step,
         )
@@ -113,6 +115,8 @@ def read_store(url: Any, where: str) -> Place:
 
 def read_outputs(given: Mapping[Any, Any], shared: bool) -> dict[str, str]:
     """Check the argument ``outputs``, and return the paths by name."""
+    if RETURN_VALUE in given:
+        raise SkyConfigError(f"The output name {RETURN_VALUE} is reserved.")
     for name in given:
         if not isinstance(name, str) or not re.fullmatch(OUTPUT_NAME, name):
             raise SkyConfigError(

@@ -24,7 +24,8 @@ def spec_values(spec: Spec) -> dict[str, Any]:
     for index, task in enumerate(spec.tasks):
         stage = f" of stage {index + 1}" if len(spec.tasks) > 1 else ""
         values |= {f"{name}{stage}": value for name, value in _task_values(task, spec, uploads)}
-    return values | {f"the function's {name}": value for name, value in json.loads(spec.function or "{}").items()}
+    parts = {**spec.function.parts, **spec.function.parts_of_try} if spec.function else {}
+    return values | {f"the function's {name}": value for name, value in parts.items()}
 
 
 def key_of(parts: Parts) -> str:
@@ -53,7 +54,7 @@ def unhashable(spec: Spec) -> list[str]:
         if (repository := spec.repositories.get(index)) and not _COMMIT.fullmatch(repository.ref or ""):
             found.append(f"the git branch or tag {repository.ref or 'HEAD'}")
         found += [f"the image {image}" for image in _images(task.get("resources")) if "@sha256:" not in image]
-        scripts = (task.get("setup"), spec.function or task.get("run"))
+        scripts = (task.get("setup"), spec.function.call if spec.function else task.get("run"))
         found += [f"the variable {name}" for script in scripts for name in _RUN_VARIABLE.findall(script or "")]
     return list(dict.fromkeys(found))
 

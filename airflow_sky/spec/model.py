@@ -15,6 +15,7 @@ from airflow_sky.remote.values import MARKER
 from airflow_sky.spec.bundle import Source
 from airflow_sky.spec.files import Files
 from airflow_sky.spec.git import REF_VARIABLES, GitWorkdir
+from airflow_sky.spec.script import Script
 
 Document = dict[str, Any]
 
@@ -34,7 +35,7 @@ class Spec:
     name: str | None = None  # the header's, which the job does not keep
     run_envs: frozenset[str] = frozenset()  # the envs that describe the Airflow run, some of which differ between tries
     expects_result: bool = False
-    function: str | None = None  # the call that `run` makes, which stands for it in the digest
+    function: Script | None = None  # the call that `run` makes, which stands for it in the digest
     files: Files | None = None
 
     @property
@@ -49,7 +50,7 @@ class Spec:
         for task in self.tasks:
             envs = {name: value for name, value in task.get("envs", {}).items() if name not in self.run_envs}
             tasks.append(task | {"envs": envs, "secrets": sorted(secrets_of(task)), "file_mounts_mapping": None})
-        tasks = [task | {"run": self.function} for task in tasks] if self.function else tasks
+        tasks = [task | {"run": self.function.call} for task in tasks] if self.function else tasks
         digest = hashlib.sha256(_dump([self.header, *tasks]).encode()).hexdigest()[:12]
         return (_OF_FUNCTION if self.function else "") + digest + (self.files.tags if self.files else "")
 

@@ -20,13 +20,18 @@ def write_text(path: str, text: str) -> str:
     return f"cat > \"{path}\" <<'{end}'\n{text}\n{end}"
 
 
-def write_zip(path: str, files: Mapping[str, bytes]) -> str:
-    """Return a command that writes a zip of the files to a path."""
+def zipped(files: Mapping[str, bytes]) -> bytes:
+    """Return a zip of the files, which depends on nothing but their names and content."""
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         for name, content in files.items():
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-    return f"base64 -d > \"{path}\" <<'END_OF_ZIP'\n{base64.b64encode(packed.getvalue()).decode()}\nEND_OF_ZIP"
+    return packed.getvalue()
+
+
+def write_bytes(path: str, content: bytes) -> str:
+    """Return a command that writes bytes to a path."""
+    return f"base64 -d > \"{path}\" <<'END_OF_BYTES'\n{base64.b64encode(content).decode()}\nEND_OF_BYTES"
 
 
 @functools.cache
@@ -34,4 +39,5 @@ def write_remote_package(path: str, *modules: str) -> str:
     """Return a command that writes these modules of `airflow_sky.remote` as a zip that Python can import from."""
     folder = resources.files("airflow_sky.remote")
     names = [f"{module}.py" for module in ("__init__", *modules)]
-    return write_zip(path, {f"{REMOTE_PACKAGE}/{name}": folder.joinpath(name).read_bytes() for name in names})
+    files = {f"{REMOTE_PACKAGE}/{name}": folder.joinpath(name).read_bytes() for name in names}
+    return write_bytes(path, zipped(files))

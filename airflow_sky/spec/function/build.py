@@ -1,0 +1,221 @@
+"""Builds the shell script that calls a function."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import datetime
+import hashlib
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.remote.encoding import tags_in
+from airflow_sky.remote.start import COMMAND
+from airflow_sky.remote.values import LARGEST, texts_in
+from airflow_sky.spec.function.context import carried, wanted_keys
+from airflow_sky.spec.function.environment import Environment
+from airflow_sky.spec.function.files import ShippedFiles
+from airflow_sky.spec.function.folders import LARGEST_CALL, CodeFolders, LocalFile
+from airflow_sky.spec.function.objects import Objects
+from airflow_sky.spec.script import Script
+from airflow_sky.spec.shell import write_bytes, write_remote_package, zipped
+
+_MODULES = (
+    *("call", "decoding", "encoding", "habits", "installers", "machine", "packages", "places", "rebuild", "reply"),
+    *("start", "values"),
+)
+# It uses neither `trap` nor `exit`, which would undo what is put around it. `_sky_job` is set if there is a store.
+_SCRIPT = """\
+_sky_call=$(mktemp -d)
+{code}
+{call}
+"${{AIRFLOW_SKY_PYTHON:-$(command -v python3 || echo python)}}" -c "{start}" "$_sky_call" "${{_sky_job:-}}"
+_sky_code=$?; rm -rf "$_sky_call"; (exit $_sky_code)
+"""
+_OF_THE_TRY = ("prev_", "try_number", "task_reschedule_count")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function with all that its task says about calling it."""
+
+    function: Any
+    folders: CodeFolders
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    context: Mapping[str, Any] = field(default_factory=dict)
+    included: Sequence[LocalFile] = ()
+    environment: Environment = field(default_factory=Environment)
+
+
+def script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
+    """Build a script that makes the call and needs only Python, or raise an error that says what prevents it."""
+
+    def holds_secret(node: Any) -> bool:
+        return any(map(is_secret, texts_in(node)))
+
+    _check_kind(call.function)
+    objects = Objects(call.function, call.folders)
+    function = objects.send(call.function, "it")
+    arguments = _arguments(call, objects)
+    stored = _take_urls([arguments, objects.steps.steps])
+    files = ShippedFiles(call.folders, objects.modules, call.included, holds_secret)
+    _check_constants(objects, holds_secret)
+    _check_syntax(objects, call.environment.python_version)
+    steps, kept = files.relocated(objects.steps.steps), files.relocated(objects.steps.kept | files.kept)
+    arguments = files.relocated(arguments, is_argument=True)
+    plan = {"function": function, "steps": steps, "kept": kept, "lazy": objects.source.postpones_annotations}
+    plan |= {"libraries": _libraries([arguments, steps, kept], objects.modules.mentions), "package": objects.package}
+    environment = {name: value for name, value in dataclasses.asdict(call.environment).items() if name != "secrets"}
+    documents = {"call": plan | _places(objects, call.folders), "arguments": arguments, "environment": environment}
+    contents = {f"{name}.json": json.dumps(value).encode() for name, value in documents.items()}
+    if sum(map(len, [*contents.values(), *files.contents.values()])) > LARGEST_CALL:
+        raise SkyConfigError("A function's arguments and files are over 1 GB. Give such data in `inputs`.")
+    text, upload = _text(zipped(contents | files.contents | files.generated()))
+    _tell(log, objects, files)
+    context = arguments["context"]
+    of_try = {key: value for key, value in context.items() if key.startswith(_OF_THE_TRY)}
+    parts = {
+        "source": [it for it in steps if it[0] == "define"],
+        "constants": [[it for it in steps if it[0] != "define"], {**plan, "steps": None}],
+        "args": arguments["args"],
+        "kwargs": arguments["kwargs"],
+        **{f"context {key}": value for key, value in context.items() if key not in of_try},
+        **environment,
+        **{f"file {name.split('/', 2)[2]}": _hash(content) for name, content in files.contents.items()},
+    }
+    return Script(
+        text,
+        {name: _short(value) for name, value in parts.items()},
+        {f"context {key}": value for key, value in of_try.items()},
+        upload,
+        stored,
+        call.environment.secrets,
+        objects.modules.airflow_import,
+    )
+
+
+def _check_kind(function: Any) -> None:
+    inner = inspect.unwrap(function)
+    name = getattr(inner, "__name__", type(inner).__name__)
+    if not inspect.isfunction(inner) or inner.__code__.co_name == "<lambda>":
+        raise SkyConfigError(f"@task.sky needs a function that is written with `def`, and {name} is not one.")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise SkyConfigError(f"{name} is a generator, which cannot come back from a job. Return a list.")
+
+
+def _arguments(call: Call, objects: Objects) -> dict[str, Any]:
+    function, signature = call.function, inspect.signature(call.function)
+    names = [it.name for it in signature.parameters.values() if it.kind != it.VAR_POSITIONAL][: len(call.args)]
+    node = objects.definitions.node_of(inspect.unwrap(function))
+    wanted = wanted_keys(function, node, list(call.context), [*names, *call.kwargs], objects.modules.mentions)
+    try:
+        bound = signature.bind(*call.args, **dict.fromkeys(wanted.as_arguments), **call.kwargs)
+    except TypeError as error:
+        raise SkyConfigError(f"{node.name} cannot be called with its arguments: {error}.") from None
+    labels = [*bound.arguments][: len(call.args)]
+    return {
+        "args": [
+            objects.send(it, f"its argument {labels[min(at, len(labels) - 1)]}") for at, it in enumerate(call.args)
+        ],
+        "kwargs": [[name, objects.send(it, f"its argument {name}")] for name, it in call.kwargs.items()],
+        "context": carried(call.context, wanted, objects.source, objects.send),
+        "from_context": wanted.as_arguments,
+    }
+
+
+def _take_urls(node: Any) -> dict[str, str]:
+    """Take the URLs out of the stored values, which a job knows by their content alone, and return them."""
+    urls: dict[str, str] = {}
+    for tag in tags_in(node):
+        if tag[0] in ("stored", "json") and len(tag) > 2:
+            urls |= {tag[1]: tag.pop()} if tag[0] == "stored" else dict(tag.pop())
+    return urls
+
+
+def _check_constants(objects: Objects, holds_secret: Callable[[Any], bool]) -> None:
+    values = [it for it in objects.steps.steps if it[0] != "define"] + [
+        ["default", "", it] for it in objects.steps.kept.values()
+    ]
+    for step, target, *fields in values:
+        if holds_secret(fields):
+            what = f"The constant {target}" if step == "global" else "A value that the function uses"
+            raise SkyConfigError(
+                f"{what} in {objects.source.path} holds a secret, which other users of the SkyPilot server could read "
+                "in the job. Pass it in `secrets`, and read it from os.environ in the function."
+            )
+
+
+def _check_syntax(objects: Objects, python_version: str) -> None:
+    if "." not in python_version or (version := (3, int(python_version.split(".")[1]))) >= sys.version_info:
+        return
+    for step, line in zip((it for it in objects.steps.steps if it[0] == "define"), objects.steps.lines, strict=True):
+        try:
+            ast.parse(f"{'if 1:' if step[2][0].isspace() else ''}\n{step[2]}", feature_version=version)
+        except SyntaxError as error:
+            where = f"{objects.source.path}, line {line + (error.lineno or 2) - 2}"
+            raise SkyConfigError(
+                f"{where}: python_version is {python_version}, which lacks this: {error.msg}."
+            ) from None
+
+
+def _libraries(node: Any, mentions: set[str]) -> list[str]:
+    """Name pendulum if the function is given its dates, and may use more of them than `datetime` has."""
+    if not any(tag[0] in ("date", "datetime", "timedelta") and tag[-1] == "pendulum" for tag in tags_in(node)):
+        return []
+    pendulum = sys.modules.get("pendulum")
+    own = {name for kind in ("DateTime", "Interval") for name in dir(getattr(pendulum, kind, None))}
+    return ["pendulum"] if mentions & own.difference(dir(datetime.datetime), dir(datetime.timedelta)) else []
+
+
+def _places(objects: Objects, folders: CodeFolders) -> dict[str, Any]:
+    """Return where the code is written, which is no part of what the call does."""
+    file, shipped = folders.find(objects.source.path), objects.modules.shipped
+    tops = {
+        name: it.shipped.removesuffix("/__init__.py")
+        for name, (it, code) in shipped.items()
+        if code and "." not in name
+    }
+    return {
+        "file": objects.source.path,
+        "lines": objects.steps.lines,
+        "shipped_file": file.shipped if file else os.path.basename(objects.source.path),
+        "folders": {it.shipped: it.path for it in folders.folders},
+        "roots": [it.shipped for it in folders.roots],
+        # A function that imports only inside itself may mean the copy in its workdir, with the data files beside it.
+        "workdir_first": {} if objects.imports_local_modules else tops,
+    }
+
+
+def _text(archive: bytes) -> tuple[str, bytes | None]:
+    path, fits = "$_sky_call/call.zip", len(archive) <= LARGEST
+    call = write_bytes(path, archive) if fits else f'mv "$_sky_job/given/{_hash(archive)}" "{path}"'
+    code = write_remote_package("$_sky_call/code.zip", *_MODULES)
+    return _SCRIPT.format(code=code, call=call, start=COMMAND.format("start")), None if fits else archive
+
+
+def _tell(log: Any, objects: Objects, files: ShippedFiles) -> None:
+    if names := [name.split("/", 2)[2] for name in files.contents]:
+        more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
+        log.info("These files go with the function: %s%s.", ", ".join(names[:10]), more)
+    if files.kept:
+        log.info("These keep the values that they got in Airflow: %s.", ", ".join(files.kept))
+    if packages := sorted(objects.modules.packages):
+        log.info("The job needs, from its image or from `requirements`: %s.", ", ".join(packages))
+    for path in dict.fromkeys(files.left_out):
+        log.warning("The function has the path %s, which the job will not. To send it, add it to `include`.", path)
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _short(value: Any) -> Any:
+    text = json.dumps(value)
+    return value if len(text) <= LARGEST else _hash(text.encode())

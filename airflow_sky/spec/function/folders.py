@@ -1,0 +1,122 @@
+"""The folders and zips that a DAG's own code is in, and the files of them that go to a job."""
+
+from __future__ import annotations
+
+import fnmatch
+import importlib.util
+import os
+import posixpath
+import sys
+import sysconfig
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+from airflow_sky.errors import SkyConfigError
+
+LARGEST_CALL = 1 << 30  # bytes
+
+
+class LocalFile(NamedTuple):
+    """A file or a folder among a DAG's own."""
+
+    path: str  # on the worker, also if it leads into a zip
+    shipped: str  # in the job, under the call's folder
+    handle: Any  # a `pathlib.Path` or a `zipfile.Path`
+
+    def __truediv__(self, name: str) -> LocalFile:
+        return LocalFile(f"{self.path}/{name}", f"{self.shipped}/{name}", self.handle / name)
+
+    @property
+    def size(self) -> int:
+        return int(self.handle.stat().st_size if isinstance(self.handle, Path) else len(self.read()))
+
+    def read(self) -> bytes:
+        try:
+            return bytes(self.handle.read_bytes())
+        except OSError as error:
+            raise SkyConfigError(f"{self.path} cannot be read: {error.strerror or 'there is no such file'}.") from None
+
+    def children(self) -> list[LocalFile]:
+        """List a folder, without bytecode and hidden names."""
+        names = sorted(it.name for it in self.handle.iterdir()) if self.handle.is_dir() else []
+        return [self / name for name in names if name != "__pycache__" and not name.startswith(".")]
+
+    def files(self) -> Iterator[LocalFile]:
+        """Yield this file, or the files in this folder."""
+        if self.handle.is_file():
+            yield self
+        for child in self.children():
+            yield from child.files()
+
+
+class CodeFolders:
+    """The DAG's bundle, and any other folder whose modules count as its own."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        found = dict.fromkeys(os.path.abspath(path) for path in paths if os.path.exists(path))
+        self.folders = [
+            LocalFile(path, f"files/{at}", zipfile.Path(path) if os.path.isfile(path) else Path(path))
+            for at, path in enumerate(found)
+        ]
+        entries = (self.find(it) for it in (*sys.path, *found) if not is_installed(it))
+        self.roots = list({it.path: it for it in entries if it}.values())  # where modules are looked for
+
+    def find(self, path: str) -> LocalFile | None:
+        """Return what a path of the worker's is, if it is in one of the folders. It need not exist."""
+        for resolve in (os.path.abspath, os.path.realpath):  # git-sync puts a link in the way
+            for folder in self.folders:
+                if (whole := PurePath(resolve(path))).is_relative_to(base := resolve(folder.path)):
+                    return folder / str(whole.relative_to(base)) if whole != PurePath(base) else folder
+        return None
+
+    def module(self, name: str) -> LocalFile | None:
+        """Return a local module's file, or a namespace package's folder. Nothing is imported."""
+        if not is_users_own(name, default=True):
+            return None
+        places = [root / name.replace(".", "/") for root in self.roots]
+        files = (it for at in places for it in (at / "__init__.py", self.find(f"{at.path}.py")))
+        return next((it for it in files if it and it.handle.is_file()), None) or next(
+            (it for it in places if it.handle.is_dir()), None
+        )
+
+    def included(self, patterns: Sequence[str], start: str) -> list[LocalFile]:
+        """Return the files that ``include`` names, from the folder ``start``."""
+        found, size = {}, 0
+        for pattern in patterns:
+            if not (files := list(self._matching(posixpath.normpath(posixpath.join(start, pattern)), pattern))):
+                raise SkyConfigError(f"include has {pattern!r}, which matches no file from {start}.")
+            for file in files:
+                found[file.shipped], size = file, size + file.size
+                if size > LARGEST_CALL:
+                    raise SkyConfigError("The files of include are over 1 GB. Give such data in `inputs`.")
+        return list(found.values())
+
+    def _matching(self, path: str, pattern: str) -> Iterator[LocalFile]:
+        fixed = path.partition("*")[0].rpartition("/")[0] if "*" in path else path
+        if not (base := self.find(fixed)):
+            raise SkyConfigError(f"include has {pattern!r}, which is outside the DAG's bundle. Give it in `inputs`.")
+        wanted = base.path + path[len(fixed) :].replace("**/", "*")
+        return (it for it in base.files() if path == fixed or fnmatch.fnmatchcase(it.path, wanted.replace("[", "[[]")))
+
+
+def is_installed(path: str) -> bool:
+    """Return whether a path is in Python's own library, or among its installed packages."""
+    whole = PurePath(os.path.abspath(path))
+    return whole.is_relative_to(sysconfig.get_path("stdlib")) or bool(
+        {"site-packages", "dist-packages"} & {*whole.parts}
+    )
+
+
+def is_users_own(module: str, default: bool = False) -> bool:
+    """Return whether a module is neither Python's own nor installed. ``default`` is for one that is nowhere."""
+    if (top := module.partition(".")[0]) in sys.stdlib_module_names:
+        return False
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):  # such as a DAG file's module, which may have no spec
+        return top in sys.modules or default
+    if spec is None:
+        return default
+    return not any(map(is_installed, [spec.origin] if spec.origin else spec.submodule_search_locations or ()))

@@ -1,0 +1,156 @@
+"""Follows imports to the local modules that go to a job whole, and finds any that would need Airflow there."""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from airflow_sky.remote import habits
+from airflow_sky.spec.function.folders import CodeFolders, LocalFile
+from airflow_sky.spec.function.source import Function, SourceFile, absolute
+
+_NEVER_TRUE = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
+_CATCH_IMPORTS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+
+
+class Code(NamedTuple):
+    """A file that code is read in."""
+
+    source: SourceFile
+    package: str | None
+
+
+def is_airflows(module: str | None) -> bool:
+    return str(module).partition(".")[0] in ("airflow", "airflow_sky")
+
+
+class LocalModules:
+    """The modules that a function may import.
+
+    Every import is followed, to ship its module. Only code that may run can need Airflow: a module's top level, and
+    each function whose name some such code mentions.
+    """
+
+    def __init__(self, folders: CodeFolders, dag_file: str) -> None:
+        self._folders, self.dag_file = folders, dag_file
+        self.shipped: dict[str, tuple[LocalFile, Code | None]] = {}  # by module. Code is None if it cannot be parsed.
+        self.mentions: set[str] = set()
+        self.packages: set[str] = set()  # the other top-level modules, which the job must have
+        self.stand_ins: set[str] = set()  # Airflow's modules from which only what `habits` has is imported
+        self.airflow_import: str | None = None
+        self._run: set[str] = set()
+        self._unmentioned: dict[str, list[tuple[Code, Any]]] = defaultdict(list)
+
+    def needs_airflow(self, module: str) -> bool:
+        """Return whether importing a module imports Airflow. This ships nothing."""
+        (trial := LocalModules(self._folders, "")).use(module, [], "")
+        return trial.airflow_import is not None
+
+    def use(self, module: str, names: Sequence[str], where: str, is_optional: bool = False) -> None:
+        """Note an import that runs."""
+        self.mention(names)
+        if is_airflows(module):
+            self._use_airflow(module, names, where, is_optional)
+            return
+        if not (found := self._ship(module, names)) and not is_optional:
+            self.packages |= {module.partition(".")[0]} - sys.stdlib_module_names
+        for name in found:
+            if name not in self._run and (code := self.shipped[name][1]):
+                self._run.add(name)
+                self._visit(code, code.source.tree.body, is_optional)
+
+    def read(self, code: Code, nodes: Iterable[Any]) -> None:
+        """Note the imports in a part of the DAG file, all of which may run."""
+        for node in nodes:
+            self.mention(it.name for it in ast.walk(node) if isinstance(it, Function))
+            self._visit(code, [node], False)
+
+    def include(self, file: LocalFile) -> None:
+        """Ship what an included Python file imports."""
+        for root in self._folders.roots:
+            if file.path.startswith(f"{root.path}/") and file.path.endswith(".py"):
+                name = file.path[len(root.path) + 1 : -3].removesuffix("/__init__").replace("/", ".")
+                self._ship(name, [])
+
+    def mention(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.mentions.add(name)
+            for code, function in self._unmentioned.pop(name, ()):
+                self._visit(code, function.body, False)
+
+    def _ship(self, module: str, names: Sequence[str]) -> list[str]:
+        """Ship the local modules that an import loads, and return their names."""
+        parts, found = module.split("."), []
+        if "*" in names and (folder := self._folders.module(module)) and folder.path.endswith("/__init__.py"):
+            beside = self._folders.find(folder.path.removesuffix("/__init__.py"))
+            for child in beside.children() if beside else ():
+                self._ship(module, [child.handle.name.removesuffix(".py")])
+        for name in [".".join(parts[: at + 1]) for at in range(len(parts))] + [f"{module}.{it}" for it in names]:
+            if (
+                name not in self.shipped
+                and (file := name and self._folders.module(name))
+                and file.path != self.dag_file
+            ):
+                self._add(name, file)
+            found += [name] if name in self.shipped else []
+        return found
+
+    def _add(self, name: str, file: LocalFile) -> None:
+        self.shipped[name] = file, None
+        if file.handle.is_dir():
+            return
+        try:
+            source = SourceFile(file.path, importlib.util.decode_source(file.read()))
+        except (SyntaxError, ValueError):  # the job's Python may be a later one
+            return
+        code = Code(source, name if file.path.endswith("/__init__.py") else name.rpartition(".")[0])
+        self.shipped[name] = file, code
+        for node in ast.walk(source.tree):
+            for module, names in _imports(node, code.package):
+                if not is_airflows(module):
+                    self._ship(module, names)
+
+    def _visit(self, code: Code, nodes: Iterable[Any], is_optional: bool) -> None:
+        for node in nodes:
+            for module, names in _imports(node, code.package):
+                self.use(module, names, code.source.where(node), is_optional)
+            inner = list(ast.iter_child_nodes(node))
+            if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+                self.mention([node.id if isinstance(node, ast.Name) else node.attr])
+            elif isinstance(node, Function) and node.name not in self.mentions and not node.name.startswith("__"):
+                self._unmentioned[node.name].append((code, node))
+                inner = [*node.decorator_list, node.args]
+            elif isinstance(node, ast.If) and ast.unparse(node.test) in _NEVER_TRUE:
+                inner = list(node.orelse)
+            elif isinstance(node, ast.Try) and any(map(_catches_imports, node.handlers)):
+                self._visit(code, node.body, True)
+                inner = [*node.handlers, *node.orelse, *node.finalbody]
+            self._visit(code, inner, is_optional)
+
+    def _use_airflow(self, module: str, names: Sequence[str], where: str, is_optional: bool) -> None:
+        for name in names or [""]:
+            whole = f"{module}.{name}".rstrip(".")
+            if name in habits.__all__ or whole.endswith(".exceptions"):
+                self.stand_ins.add(module if name in habits.__all__ else whole)
+            elif not is_optional:
+                self.airflow_import = self.airflow_import or f"{where} imports {whole}"
+
+
+def _imports(node: Any, package: str | None) -> list[tuple[str, list[str]]]:
+    """Return the modules that a node imports, each with the names that it takes from it."""
+    if isinstance(node, ast.Import):
+        return [(alias.name, []) for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        return [(absolute(node.module, node.level, package), [alias.name for alias in node.names])]
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) == "import_module":
+        return [(it.value, []) for it in node.args[:1] if isinstance(it, ast.Constant) and isinstance(it.value, str)]
+    return []
+
+
+def _catches_imports(handler: ast.ExceptHandler) -> bool:
+    caught = {getattr(it, "id", "") for it in ast.walk(handler.type)} if handler.type else _CATCH_IMPORTS
+    return bool(caught & _CATCH_IMPORTS) and not isinstance(handler.body[-1], ast.Raise)

@@ -1,0 +1,115 @@
+"""A Python file's syntax: where names are bound, and its text with some expressions replaced."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from airflow_sky.spec.shell import REMOTE_PACKAGE
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+_SCOPES = Function | ast.ClassDef | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+
+
+class SourceFile:
+    """A parsed file. Raises `SyntaxError`."""
+
+    def __init__(self, path: str, text: str) -> None:
+        self.path, self.text, self.tree = path, text, ast.parse(text, path)
+        self._lines = text.encode().split(b"\n")  # a node's columns count bytes
+        self.bindings = functools.cache(self._bindings)
+
+    @functools.cached_property
+    def parents(self) -> dict[ast.AST, ast.AST]:
+        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+
+    @functools.cached_property
+    def postpones_annotations(self) -> bool:
+        futures = (it for it in self.tree.body if isinstance(it, ast.ImportFrom) and it.module == "__future__")
+        return any(alias.name == "annotations" for it in futures for alias in it.names)
+
+    def where(self, node: Any) -> str:
+        return f"{self.path}, line {node.lineno}"
+
+    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """Yield the nodes that hold this one, from the inside out."""
+        while node in self.parents:
+            yield (node := self.parents[node])
+
+    def qualname(self, node: ast.ClassDef) -> str:
+        outer = [it for it in self.around(node) if isinstance(it, Function | ast.ClassDef)]
+        names = [it.name if isinstance(it, ast.ClassDef) else f"{it.name}.<locals>" for it in reversed(outer)]
+        return ".".join([*names, node.name])
+
+    def between(self, start: tuple[int, int], node: Any, replacements: Mapping[Any, str]) -> str:
+        """Return the text from a line and column to the node's end. No line changes its number."""
+        pieces = []
+        for part in sorted(replacements, key=lambda it: (it.lineno, it.col_offset)):
+            lines = "\n" * (part.end_lineno - part.lineno)
+            pieces += [self._cut(start, (part.lineno, part.col_offset)), f"({replacements[part]}{lines})"]
+            start = part.end_lineno, part.end_col_offset
+        return "".join([*pieces, self._cut(start, (node.end_lineno, node.end_col_offset))])
+
+    def _cut(self, start: tuple[int, int], end: tuple[int, int]) -> str:
+        lines = self._lines[start[0] - 1 : end[0]]
+        lines[-1] = lines[-1][: end[1]]
+        return b"\n".join(lines)[start[1] :].decode()
+
+    def _bindings(self, scope: Any) -> dict[str, list[Any]]:
+        """Return, by name, the statements that bind it in a module, a class or a function."""
+        found: dict[str, list[Any]] = defaultdict(list)
+        for argument in parameters(scope) if isinstance(scope, Function) else ():
+            found[argument.arg].append(argument)
+        for node in in_scope(scope):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for name in dict.fromkeys(it.asname or it.name.partition(".")[0] for it in node.names):
+                    found[name].append(node)
+            elif isinstance(node, Function | ast.ClassDef):
+                found[node.name].append(node)
+            elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+                found[node.id].append(next(it for it in self.around(node) if isinstance(it, ast.stmt)))
+        return dict(found)
+
+
+def in_scope(scope: Any) -> Iterator[Any]:
+    """Yield the nodes of a scope's body, without the bodies of the scopes in it."""
+    left = list(reversed(scope.body))
+    while left:
+        yield (node := left.pop())
+        inner = getattr(node, "decorator_list", []) if isinstance(node, _SCOPES) else ast.iter_child_nodes(node)
+        left += reversed(list(inner))
+
+
+def parameters(function: Any) -> list[ast.arg]:
+    given = function.args
+    return list(filter(None, [*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg]))
+
+
+def assigned(statements: list[Any]) -> ast.expr | None:
+    """Return the expression of a name whose only binding is ``name = expression``."""
+    if len(statements) != 1 or not isinstance(statement := statements[0], ast.Assign | ast.AnnAssign):
+        return None
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    return statement.value if len(targets) == 1 and isinstance(targets[0], ast.Name) else None
+
+
+def is_literal(node: ast.expr, value: Any) -> bool:
+    """Return whether an expression simply writes this value out."""
+    try:
+        return repr(ast.literal_eval(node)) == repr(value)
+    except (TypeError, ValueError):
+        return False
+
+
+def kept_expression(key: str) -> str:
+    """Return the expression that gives, in the job, a value that was computed in Airflow."""
+    return f"__import__('{REMOTE_PACKAGE}.rebuild', fromlist=['kept']).kept({key!r})"
+
+
+def absolute(module: str | None, level: int, package: str | None) -> str:
+    """Return the module that ``from <level dots><module> import`` means in a package."""
+    parts = (package or "").split(".")
+    return ".".join(filter(None, [*(parts[: len(parts) - level + 1] if level else ()), module]))

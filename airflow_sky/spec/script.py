@@ -1,0 +1,34 @@
+"""A function's call, ready to be sent."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Script:
+    """The shell script that calls a function in its job, and what that script needs."""
+
+    text: str = field(repr=False)
+    # What it runs, without where that is written and without our own code. These stand for it in the digest.
+    parts: Mapping[str, Any] = field(repr=False)
+    # What it is told that can differ between tries. That counts in a cache key, but is no reason for another job.
+    parts_of_try: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    upload: bytes | None = field(default=None, repr=False)  # the call, if it is too large to be in the script
+    stored: Mapping[str, str] = field(default_factory=dict)  # the URLs of arguments that are in a store, by SHA-256
+    secrets: Mapping[str, str] = field(default_factory=dict)  # templates, by variable
+    airflow_import: str | None = None  # where its code imports more of Airflow than a job has
+
+    @functools.cached_property
+    def upload_name(self) -> str:
+        return hashlib.sha256(self.upload or b"").hexdigest()
+
+    @property
+    def call(self) -> str:
+        """The parts as text."""
+        return json.dumps(self.parts)
