@@ -2,7 +2,24 @@
 
 from __future__ import annotations
 
+import logging
+import math
+from dataclasses import dataclass
+
 from airflow.providers.common.compat.sdk import DAG, task
+
+STEPS = 20
+
+
+@dataclass
+class Fit:
+    rate: float
+    loss: float
+
+
+def loss_after(rate: float, steps: int) -> float:
+    return math.exp(-rate * steps)
+
 
 with DAG("sky_python_functions", schedule=None, doc_md=__doc__, tags=["skypilot"]):
 
@@ -10,16 +27,15 @@ with DAG("sky_python_functions", schedule=None, doc_md=__doc__, tags=["skypilot"
     def rates():
         return [0.1, 0.01]
 
+    # The constant, the class and the helper go to the job with the function.
     @task.sky(sky_resources={"accelerators": "L4"}, deferrable=True, poll_interval=5)
-    def fit(rate: float, steps: int) -> dict:
-        import math  # only the function's own source goes to the job
-
-        loss = math.exp(-rate * steps)
-        print(f"rate {rate}: loss {loss:.3f}")
-        return {"rate": rate, "loss": loss}
+    def fit(rate: float) -> Fit:
+        found = Fit(rate, loss_after(rate, STEPS))
+        logging.info("rate %s: loss %.3f", rate, found.loss)
+        return found
 
     @task
     def best(fits):
-        return min(fits, key=lambda it: it["loss"])["rate"]
+        return min(fits, key=lambda it: it.loss).rate
 
-    best(fit.partial(steps=20).expand(rate=rates()))
+    best(fit.expand(rate=rates()))

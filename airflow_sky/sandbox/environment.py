@@ -61,7 +61,7 @@ def nightly_version() -> str | None:
 
 def _requirements(version: str) -> tuple[str, ...]:
     package = "skypilot-nightly" if version == NIGHTLY else f"skypilot=={version}"
-    requirements: tuple[str, ...] = (package, "grpcio>=1.63", "protobuf>=5.29.6,<7")
+    requirements: tuple[str, ...] = (package, "grpcio>=1.63", "protobuf>=5.29.6,<7", "uv")
     if version in SKYPILOT_VERSIONS[1:]:  # they set no upper bounds, and do not start on these packages' later releases
         requirements += ("fastapi<0.137", "starlette<1.3", "sqlalchemy<2.1")
     return requirements

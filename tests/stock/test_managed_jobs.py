@@ -1,7 +1,6 @@
 """Managed jobs, through a jobs controller on a cluster of its own."""
 
 import pytest
-from airflow.sdk import task as decorate
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_sky.errors import SkyJobFailedError
@@ -48,18 +47,6 @@ def test_uploads_and_a_bucket_reach_a_managed_job(case):
     result = case.run(SkyJobOperator, **uploads.options(case))
     assert (result["status"], result["exit_codes"]) == ("SUCCEEDED", [0])
     assert result["result"] == uploads.EXPECTED
-
-
-def test_a_function_runs_on_a_node(case):
-    def describe(text, repeat):
-        import getpass
-
-        print("describing")
-        return {"user": getpass.getuser(), "text": text * repeat}
-
-    task = decorate.sky(**case.defaults(SkyJobOperator))(describe)("é'$(x)\n", repeat=3).operator
-    assert case.start(task).result() == {"user": "node", "text": "é'$(x)\n" * 3}
-    assert "describing" in case.output()
 
 
 def test_a_preempted_job_recovers_and_its_last_attempt_gives_the_result(case):

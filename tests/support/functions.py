@@ -19,6 +19,11 @@ from tests.support.virtual_time import Recorder
 
 BUNDLE = Path(__file__).parents[1] / "fixtures" / "bundle"
 LIBRARIES = ("numpy", "pandas", "pyarrow", "pydantic")
+# XCom cannot store what these return under `@task`, so the answer is what the function itself has returned.
+BEYOND_XCOM = {
+    *("numpy_arrays", "frame_argument", "times_that_xcom_lacks", "paths_and_bytes", "not_a_number", "enums"),
+    *("dataclass_with_an_array", "awkward_text"),
+}
 
 
 def image(folder, libraries=LIBRARIES):

@@ -18,8 +18,6 @@ def test_a_deferred_result_stays_out_of_the_log(case):
 
 def test_functions(case):
     case.start_dag("""
-        LIMIT = 3
-
         @task.sky(deferrable=True)
         def total(numbers, run_id, params) -> dict:
             return {"sum": sum(numbers), "job_id": run_id, "params": params}
@@ -32,11 +30,11 @@ def test_functions(case):
 
         @task.sky(retries=2)
         def outsider():
-            return LIMIT
+            return Variable.get("limit")
 
         @task.sky(retries=2)
         def unfit():
-            return {1, 2}
+            return [0.25, object()]
 
         found = total(task(lambda n: n * 2, task_id="double").expand(n=[1, 2]))
         task(lambda n: n + 1, task_id="after")(found["sum"])
@@ -50,7 +48,7 @@ def test_functions(case):
     line = source.index("        return down(20)") + 1
     assert f'{case.name}.py", line {line}, in job\n    return down(20)' in case.error()
     assert case.error().endswith("ZeroDivisionError: division by zero")
-    for name, cause in (("outsider", "uses LIMIT from outside"), ("unfit", "return value is of type set")):
+    for name, cause in (("outsider", "a job has no Airflow"), ("unfit", "return value[1] is of type object")):
         assert (case.state(name), case.column("try_number", name), cause in case.error(name)) == ("failed", 1, True)
     assert sorted(job["owner"]["task_id"] for job in case.jobs()) == ["job", "total", "unfit"]
 

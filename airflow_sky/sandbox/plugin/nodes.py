@@ -146,7 +146,7 @@ class Node:
             processes.end(lambda: processes.find(self.layout, self.name))
 
     def _create_python(self) -> None:
-        """Give jobs an empty Python of the node's own, where SkyPilot keeps one on a real machine."""
+        """Give jobs an empty Python of the node's own, and uv, where SkyPilot keeps them on a real machine."""
         root = self.home / "sky-user-env"
         venv.create(root, symlinks=True)
         # Borrowing one shared pip takes no time; installing one would take seconds for each node.
@@ -154,4 +154,6 @@ class Node:
         for name in ("pip", "pip3"):
             (root / "bin" / name).write_text(f'#!/bin/sh\nexec {root}/bin/python -m pip "$@"\n')
             (root / "bin" / name).chmod(0o755)
+        (self.home / ".local/bin").mkdir(parents=True)
+        (self.home / ".local/bin/uv").symlink_to(f"{sys.prefix}/bin/uv")
         (self.home / ".bashrc").write_text(f"source {root}/bin/activate\n")

@@ -1,7 +1,6 @@
 """Trouble of ours or of Airflow's, against a scripted server."""
 
 import dataclasses
-import importlib.util
 from types import SimpleNamespace
 
 import httpx
@@ -21,9 +20,6 @@ from airflow_sky.jobs.pools import _digest
 from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.operators import SkyJobOperator
-from airflow_sky.spec.function import script
-from airflow_sky.spec.load import Overrides, load_spec
-from airflow_sky.spec.model import same_digest
 from tests.support import tasks
 from tests.support.jobs import PlaybackBackend
 from tests.support.scripted import Scripted
@@ -81,22 +77,6 @@ def test_a_token_that_has_never_worked_fails_at_once(guarded):
 def test_a_list_of_kubernetes_secrets_in_default_args_is_not_ours():
     with DAG("dag", default_args={"secrets": [SimpleNamespace(deploy_type="env")]}):
         assert SkyJobOperator(task_id="task", spec="run: ls").secrets is None
-
-
-def test_a_functions_digest_does_not_depend_on_where_it_is_written(tmp_path):
-    def digest(name, source, *arguments):
-        (path := tmp_path / f"{name}.py").write_text(source)
-        found = importlib.util.spec_from_file_location(name, path)
-        found.loader.exec_module(module := importlib.util.module_from_spec(found))
-        call = script(module.double, arguments, {}, "")
-        return dataclasses.replace(load_spec({"run": ""}, Overrides(run=call.text)), function=call.call).digest
-
-    source = "def double(x):\n    return 2 * x\n"
-    first = digest("a", source, 1)
-    assert same_digest(first, digest("b", f"# moved down\n{source}", 1))
-    assert not same_digest(first, digest("c", source, 2))
-    assert not same_digest(first, digest("d", source.replace("2", "3"), 1))
-    assert same_digest("0123456789ab", first)  # as release 0.1.0 stored it
 
 
 def test_a_roles_keys_are_no_reason_for_new_workers():

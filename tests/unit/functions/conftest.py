@@ -41,8 +41,8 @@ def parse(dags):
 
     def parse(source, *, call="job()", files=None):
         functions.write(dags, {"dag.py": source, **(files or {})})
-        text = f"from airflow.sdk import DAG, task{(dags / 'dag.py').read_text()}\nwith DAG('dag') as dag:\n    {call}\n"
-        (dags / "dag.py").write_text(text)
+        text = f"from airflow.sdk import DAG, task{(dags / 'dag.py').read_text()}"
+        (dags / "dag.py").write_text(f"{text}\nwith DAG('dag') as dag:\n    {call}\n")
         return functions.load(dags / "dag.py").dag.get_task("job")
 
     return parse

@@ -7,16 +7,11 @@ import pytest
 from airflow.sdk.execution_time.task_runner import set_current_context
 
 from tests.support import functions
-from tests.support.functions import described, pulled
+from tests.support.functions import BEYOND_XCOM, described, pulled
 
 SOURCE = (functions.BUNDLE / "science.py").read_text()
 NAMES = [name for name in re.findall(r"@task\b.*\n(?: *@.*\n)* *(?:async )?def (\w+)", SOURCE) if "loop" not in name]
 NAMES += ["loop_default_1", "loop_default_2"]
-# XCom cannot store what these return under `@task`, so the answer is what the function itself has returned.
-BEYOND_XCOM = {
-    *("numpy_arrays", "frame_argument", "times_that_xcom_lacks", "paths_and_bytes", "not_a_number", "enums"),
-    *("dataclass_with_an_array", "awkward_text"),
-}
 
 
 @pytest.fixture(scope="module")
