@@ -29,7 +29,7 @@ def call_script(task: Any, context: Context) -> Script:
     file = os.path.abspath(task.dag.fileloc)
     folders, start = CodeFolders(_code_folders(task.dag, file)), os.path.dirname(file)
     indexes, secrets = _indexes(_texts("index_urls_from_connection_ids", task.index_urls_from_connection_ids))
-    requirements = read_requirements(task.requirements, start, folders)
+    requirements = read_requirements(task.requirements, start)
     environment = Environment(*requirements, read_python_version(task.python_version), indexes, secrets)
     with passed_on():
         args, kwargs = _loaded(list(task.op_args)), _loaded(dict(task.op_kwargs))

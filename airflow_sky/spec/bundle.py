@@ -5,18 +5,22 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from airflow_sky.errors import SkyConfigError, SkyError
 from airflow_sky.spec.ignore import Ignored, ignore_rules
+from airflow_sky.spec.reading import in_zip
+from airflow_sky.spec.sensitive import sensitive_files
 
 MOST_BYTES = 20_000_000_000
-MOST_FILES = 200_000
+MOST_FILES = 200_000  # and as many folders
+DEEPEST_FOLDER = 500
 _BLOCK = 1 << 20
 _SKYIGNORE = ".skyignore"
 
@@ -43,11 +47,25 @@ class Bundle:
 
     def __init__(self, sources: Sequence[Source], warn: Callable[[str], None]) -> None:
         self._entries: list[_Entry] = []
+        self._extracted: list[tempfile.TemporaryDirectory[str]] = []  # they are removed with this object
         self.size = self.files = 0
+        self.contents: dict[Source, dict[str, int]] = {}  # the size of each file, by its name in its source
         for source in sources:
+            first = len(self._entries)
             with _reading(source.where):
-                for entry in _scan(source, warn):
+                for entry in _scan(self._on_disk(source), warn):
                     self._add(entry, source)
+            files = [it for it in self._entries[first:] if it.kind != stat.S_IFDIR]
+            self.contents[source] = {it.name[len(source.name) + 1 :] or source.path.name: it.size for it in files}
+            for warning in sensitive_files({it.content: it.size for it in files if it.kind == stat.S_IFREG}):
+                warn(f"{source.where}: {warning}")
+
+    def describe(self) -> list[str]:
+        """Return a line for each source, with its path, its number of files and its size."""
+        return [
+            f"{source.path} ({len(sizes):,} file{'' if len(sizes) == 1 else 's'}, {_amount(sum(sizes.values()))})"
+            for source, sizes in self.contents.items()
+        ]
 
     def digest(self) -> str:
         """Return a hash of the files' names and content."""
@@ -62,6 +80,20 @@ class Bundle:
             if self._read(archive) != digest:
                 raise SkyError("The job's local files changed while they were being packed. Nothing was launched.")
 
+    def _on_disk(self, source: Source) -> Source:
+        """Return the source itself, or if it is in a zipped DAG, a temporary copy."""
+        if not (found := in_zip(source.path, or_itself=source.must_be_folder)):
+            return source
+        with zipfile.ZipFile(found[0]) as archive:
+            members = [it for it in archive.infolist() if Path(it.filename).is_relative_to(found[1])]
+            if not members:
+                raise SkyConfigError(f"{source.where}: {found[0]} does not hold {found[1]}.")
+            if sum(it.file_size for it in members) > MOST_BYTES or len(members) > 2 * MOST_FILES:
+                raise _past_the_limit(source)
+            self._extracted.append(tempfile.TemporaryDirectory())
+            archive.extractall(self._extracted[-1].name, members)
+        return replace(source, path=Path(self._extracted[-1].name, found[1]))
+
     def _add(self, entry: _Entry, source: Source) -> None:
         try:
             entry.name.encode(), entry.kind == stat.S_IFLNK and entry.content.encode()
@@ -71,11 +103,8 @@ class Bundle:
             ) from None
         self._entries.append(entry)
         self.size, self.files = self.size + entry.size, self.files + (entry.kind != stat.S_IFDIR)
-        if self.size > MOST_BYTES or len(self._entries) > MOST_FILES:
-            raise SkyConfigError(
-                f"{source.where}: with {source.path}, the upload is past the limit of {MOST_BYTES // 10**9} GB or "
-                f"{MOST_FILES:,} files. List what the job does not need in a .skyignore, or put data in a bucket."
-            )
+        if self.size > MOST_BYTES or max(self.files, len(self._entries) - self.files) > MOST_FILES:
+            raise _past_the_limit(source)
 
     def _read(self, archive: zipfile.ZipFile | None) -> str:
         whole = hashlib.sha256()
@@ -87,6 +116,17 @@ class Bundle:
                     write(block)
             whole.update(f"{entry.kind} {entry.name}\0".encode() + own.digest())
         return whole.hexdigest()
+
+
+def _past_the_limit(source: Source) -> SkyConfigError:
+    return SkyConfigError(
+        f"{source.where}: with {source.path}, the upload is past the limit of {MOST_BYTES // 10**9} GB, or of "
+        f"{MOST_FILES:,} files or folders. List what the job does not need in a .skyignore, or put data in a bucket."
+    )
+
+
+def _amount(size: int) -> str:
+    return f"{size / 1e3:,.1f} kB" if size < 1e6 else f"{size / 1e6:,.1f} MB"
 
 
 def _scan(source: Source, warn: Callable[[str], None]) -> Iterator[_Entry]:
@@ -123,12 +163,14 @@ def _walk(source: Source, root: Path, ignored: Ignored) -> Iterator[_Entry]:
     folders: list[tuple[str, ...]] = [()]
     while folders:
         parts = folders.pop()
+        if len(parts) > DEEPEST_FOLDER:
+            raise SkyConfigError(f"{source.where}: {root / parts[0]} is past the limit of {DEEPEST_FOLDER} levels.")
         folder = root.joinpath(*parts)
         with os.scandir(folder) as listing:
             items = sorted(listing, key=lambda item: item.name)
         for item in items:
             inner = (*parts, item.name)
-            if ignored(inner, os.path.isdir(item)):
+            if ignored(inner, os.path.isdir(item) if item.is_symlink() else item.is_dir()):
                 continue
             name = "/".join((source.name, *inner))
             if item.is_symlink():
@@ -173,6 +215,8 @@ def _member(archive: zipfile.ZipFile | None, entry: _Entry) -> Iterator[Callable
 def _reading(where: str) -> Iterator[None]:
     try:
         yield
+    except zipfile.BadZipFile as error:
+        raise SkyConfigError(f"{where}: a zip cannot be read: {error}.") from None
     except OSError as error:
         kind = SkyConfigError if isinstance(error, PermissionError) else SkyError
         raise kind(f"{where}: {error.filename or 'a temporary file'} failed: {error.strerror}.") from None

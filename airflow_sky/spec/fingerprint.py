@@ -21,6 +21,7 @@ def spec_values(spec: Spec) -> dict[str, Any]:
     """Return each part of a spec, with its uploads' hashes in place of local paths, which differ between checkouts."""
     uploads = {source.name: Bundle([source], lambda _: None).digest() for source in spec.sources}
     values: dict[str, Any] = {"the pipeline's header": spec.header, "the number of stages": len(spec.tasks)}
+    values |= {"sky_config": spec.config} if spec.config else {}
     for index, task in enumerate(spec.tasks):
         stage = f" of stage {index + 1}" if len(spec.tasks) > 1 else ""
         values |= {f"{name}{stage}": value for name, value in _task_values(task, spec, uploads)}

@@ -9,28 +9,23 @@ from pathlib import Path
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.spec.parse import decode
+from airflow_sky.spec.reading import read_file
 
 Ignored = Callable[[tuple[str, ...], bool], bool]  # takes a path's parts, and whether it is a folder
 
 
 def ignore_rules(folder: Path, warn: Callable[[str], None]) -> Ignored:
+    """Return the test for a folder's paths. It is asked only about paths whose own folder is not ignored."""
     if (listing := folder / ".skyignore").exists():
-        from wcmatch import glob  # slow to load, and no trigger needs it
+        from airflow_sky.spec.skyignore import SkyIgnore  # no trigger needs pathspec
 
-        lines = [line.strip() for line in decode(listing.read_bytes(), str(listing)).splitlines()]
-        patterns = [_as_glob(line) for line in lines if line and not line.startswith("#")]
-        matcher = glob.compile(patterns, flags=glob.GLOBSTAR, limit=0)
-        return lambda path, is_dir: bool(patterns) and matcher.match("/".join(path) + "/" * is_dir)
+        if not listing.is_file():
+            raise SkyConfigError(f"{listing} is no plain file.")
+        return SkyIgnore(decode(read_file(listing), str(listing)), str(listing))
     ignored = _git_ignored(folder)
     if ignored is None and (folder / ".gitignore").exists():
         warn(f"The .gitignore in {folder} has no effect, as git cannot use it there. A .skyignore would.")
     return lambda path, is_dir: path in (ignored or ())
-
-
-def _as_glob(line: str) -> str:
-    """Translate a line as SkyPilot reads it, with Python's recursive glob. That has no escapes, and no ``[^a]``."""
-    parts = [part for part in line.replace("\\", "\\\\").replace("[^", "[\\^").split("/") if part not in ("", ".")]
-    return "/".join(parts if line.startswith("/") else ["**", *parts]) + "/" * line.endswith("/")
 
 
 def _git_ignored(folder: Path) -> set[tuple[str, ...]] | None:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.spec import parse
+from airflow_sky.spec import doubts, parse
+from airflow_sky.spec.config import overlaid
 from airflow_sky.spec.git import GitWorkdir
-from airflow_sky.spec.model import Document, Spec
+from airflow_sky.spec.model import Document, Spec, secrets_of
 from airflow_sky.spec.mounts import Mounts, expand
 from airflow_sky.spec.parse import Parsed
-from airflow_sky.spec.resources import override
-
-_VARIABLE_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
+from airflow_sky.spec.resources import bad_accelerator, override
+from airflow_sky.spec.variables import merge_variables
 
 
 @dataclass(frozen=True)
@@ -30,15 +29,10 @@ class Overrides:
     prelude: str = ""  # shell lines to go before `setup` and `run`
     run: str | None = None
     run_envs: Mapping[str, str] = field(default_factory=dict)  # those that describe the Airflow run, under `envs`
-
-
-def read_file(path: Path) -> bytes:
-    """Read a file, up to one byte more than a task file may have."""
-    try:
-        with path.open("rb") as file:
-            return file.read(parse.LARGEST_FILE + 1)
-    except (OSError, ValueError) as error:
-        raise SkyConfigError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None
+    env_file: Mapping[str, str] = field(default_factory=dict, repr=False)  # under `envs` and `secrets`
+    workdir: Any = None
+    workdir_base: Path = Path()  # where a relative `workdir` starts
+    config: Document = field(default_factory=dict)
 
 
 def load_spec(
@@ -54,17 +48,21 @@ def load_spec(
 
     ``source`` is a file's bytes, YAML text, a task or a list of them. With no ``base_dir``, no file is uploaded.
     """
+    warnings: list[str] = []
     if isinstance(source, bytes):
         source = parse.decode(source, origin)
+        warnings += () if render else doubts.unrendered_template(source, origin)
         source = render(source) if render else source
     documents = parse.parse_text(source, origin) if isinstance(source, str) else parse.parse_values(source, origin)
     header, overrides = _header(documents), overrides or Overrides()
     if overrides.run is not None and len(documents) > 1:
         raise SkyConfigError(f"{origin}: a function runs as one task, so its base cannot be a pipeline or a group.")
-    mounts, repositories = Mounts(base_dir), {}
+    mounts, repositories = Mounts(base_dir, None if overrides.workdir is None else overrides.workdir_base), {}
+    warnings += doubts.unknown_overrides(overrides.resources)
     for index, task in enumerate(documents):
         task.values = {key: value for key, value in task.values.items() if value is not None or key == "pool"}
         _check_kind(task, pool)
+        warnings += doubts.unknown_keys(task)
         envs, secrets = _variables(task, overrides)
         _apply(task, overrides)
         mounts.resolve(task, envs, secrets)
@@ -72,8 +70,9 @@ def load_spec(
             repositories[index] = _repository(task, envs | secrets)
     name = header.pop("name", None)
     tasks = [task.values for task in documents]
-    added = frozenset(overrides.run_envs) - frozenset(overrides.envs)
-    return Spec(header, tasks, list(mounts.sources.values()), repositories, name and str(name), added)
+    added = frozenset(overrides.run_envs) - {*overrides.envs, *overrides.env_file}
+    more: dict[str, Any] = {"config": overrides.config, "warnings": list(dict.fromkeys(warnings + mounts.warnings))}
+    return Spec(header, tasks, list(mounts.sources.values()), repositories, name and str(name), added, **more)
 
 
 def _header(documents: list[Parsed]) -> Document:
@@ -98,30 +97,12 @@ def _check_kind(task: Parsed, pool: bool) -> None:
 
 
 def _variables(task: Parsed, overrides: Overrides) -> tuple[dict[str, str], dict[str, str]]:
-    """Merge in the overrides, and return those that have values. A null secret is one that the server holds."""
-    found = []
-    for section, extra in (("envs", {**overrides.run_envs, **overrides.envs}), ("secrets", overrides.secrets)):
-        own = task.values.get(section, {})
-        if section == "secrets" and isinstance(own, list):
-            own = _references(task, own)
-        if not isinstance(own, dict):
-            raise task.error(f"`{section}` must map names to values, as in `NAME: value`.", section)
-        merged = {str(name): None if value is None else str(value) for name, value in {**own, **extra}.items()}
-        for name, value in merged.items():
-            if section == "envs" and value is None:
-                raise task.error(f'env {name} has no value. Give it one here or in `envs`; "" is empty.', section, name)
-            if value is not None and not _VARIABLE_NAME.fullmatch(name):
-                raise task.error(f"{name[:80]!r} in `{section}` cannot name a variable.", section, name)
-        if extra or isinstance(task.values.get(section), dict):
-            task.values[section] = merged
-        found.append({name: value for name, value in merged.items() if value is not None})
-    return found[0], found[1]
-
-
-def _references(task: Parsed, items: list[Any]) -> dict[str, None]:
-    if not all(isinstance(item, str) and item.startswith("secrets:") for item in items):
-        raise task.error("a list of secrets holds only `secrets:NAME`. For values, write `NAME: value`.", "secrets")
-    return dict.fromkeys(items)
+    """Merge in the overrides, and return the envs and the secrets that have values."""
+    declared = {*secrets_of(task.values), *overrides.secrets}
+    hidden = {name: value for name, value in overrides.env_file.items() if name in declared}
+    shown = {name: value for name, value in overrides.env_file.items() if name not in declared}
+    envs = merge_variables(task, "envs", {**overrides.run_envs, **shown, **overrides.envs})
+    return envs, merge_variables(task, "secrets", {**hidden, **overrides.secrets})
 
 
 def _apply(task: Parsed, overrides: Overrides) -> None:
@@ -130,10 +111,13 @@ def _apply(task: Parsed, overrides: Overrides) -> None:
         raise task.error("`resources` and `_metadata` must be mappings.", "resources")
     if overrides.resources:
         override(values.setdefault("resources", {}), parse.plain(overrides.resources, "sky_resources"))
-    if overrides.num_nodes is not None:
-        values["num_nodes"] = overrides.num_nodes
-    if overrides.run is not None:
-        values["run"] = overrides.run
+    if (accelerator := bad_accelerator(values.get("resources", {}))) is not None:
+        where = "sky_resources" if {"accelerators", "gpus"} & {*overrides.resources} else task.where("resources", "accelerators")
+        raise SkyConfigError(f"{where}: an accelerator is a name and a count, as in H100:8, not {accelerator[:80]!r}.")
+    given = {"num_nodes": overrides.num_nodes, "run": overrides.run, "workdir": parse.plain(overrides.workdir, "workdir")}
+    values |= {key: value for key, value in given.items() if value is not None}
+    if isinstance(values.get("config"), dict):  # the server would prefer the task's own
+        values["config"] = overlaid(values["config"], overrides.config, only_shared=True)
     for key in ("setup", "run"):
         if not isinstance(values.get(key, ""), str):
             raise task.error(f"`{key}` must be a shell script. Put it in quotes, or under `{key}: |`.", key)

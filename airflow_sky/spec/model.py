@@ -15,6 +15,7 @@ from airflow_sky.remote.values import MARKER
 from airflow_sky.spec.bundle import Source
 from airflow_sky.spec.files import Files
 from airflow_sky.spec.git import REF_VARIABLES, GitWorkdir
+from airflow_sky.spec.resources import describe
 from airflow_sky.spec.script import Script
 
 Document = dict[str, Any]
@@ -37,6 +38,8 @@ class Spec:
     expects_result: bool = False
     function: Script | None = None  # the call that `run` makes, which stands for it in the digest
     files: Files | None = None
+    config: Document = field(default_factory=dict, repr=False)  # SkyPilot's settings for the launch
+    warnings: list[str] = field(default_factory=list, repr=False)  # about what is probably wrong
 
     @property
     def secrets(self) -> list[str]:
@@ -51,8 +54,16 @@ class Spec:
             envs = {name: value for name, value in task.get("envs", {}).items() if name not in self.run_envs}
             tasks.append(task | {"envs": envs, "secrets": sorted(secrets_of(task)), "file_mounts_mapping": None})
         tasks = [task | {"run": self.function.call} for task in tasks] if self.function else tasks
-        digest = hashlib.sha256(_dump([self.header, *tasks]).encode()).hexdigest()[:12]
+        digest = hashlib.sha256(_dump([self.header, *tasks, *filter(None, [self.config])]).encode()).hexdigest()[:12]
         return (_OF_FUNCTION if self.function else "") + digest + (self.files.tags if self.files else "")
+
+    def describe(self) -> list[str]:
+        """Return a line for each task, with its number of nodes and its hardware."""
+        lines = []
+        for index, task in enumerate(self.tasks):
+            stage, nodes = f"{task.get('name') or index + 1}: " if len(self.tasks) > 1 else "", task.get("num_nodes", 1)
+            lines.append(f"{stage}{nodes} node{'' if nodes == 1 else 's'} with {describe(task.get('resources', {}))}")
+        return lines
 
     def completed(self, refs: Mapping[str, frozenset[str] | None], server_url: str | None = None) -> Spec:
         """Add what is sent and does not count in the digest. ``refs`` are by repository URL."""

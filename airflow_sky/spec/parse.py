@@ -18,6 +18,7 @@ from airflow_sky.errors import SkyConfigError
 LARGEST_FILE = 5_000_000  # bytes, and characters once aliases are expanded
 DEEPEST = 50
 MOST_VALUES = 100_000
+_MOST_BITS = 14_000  # Python does not write a longer integer as text
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Parsed:
 def decode(data: bytes, origin: str) -> str:
     """Decode a task file's bytes, and refuse a file that is too large or is not Unicode."""
     if len(data) > LARGEST_FILE:
-        raise SkyConfigError(f"{origin} is over {LARGEST_FILE:,} bytes, the limit for a task file.")
+        raise SkyConfigError(f"{origin} is over {LARGEST_FILE:,} bytes, the limit for such a file.")
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -93,6 +94,8 @@ def plain(value: Any, origin: str) -> Any:
 
 
 def _scalar(item: Any, where: str) -> Any:
+    if isinstance(item, int) and item.bit_length() > _MOST_BITS:
+        raise SkyConfigError(f"{where} is too long for a number. Put it in quotes if it is text.")
     if item is None or type(item) in (bool, int, float, bytes, datetime.date, datetime.datetime):
         return item
     if isinstance(item, str | os.PathLike | datetime.date):
@@ -106,6 +109,8 @@ def _documents(pairs: Any, origin: str) -> list[Parsed]:
     documents = [Parsed(plain(values, origin), origin, lines) for values, lines in pairs if values is not None]
     for document in documents or [Parsed({}, origin)]:
         if not documents or not isinstance(document.values, dict):
+            if "\xa0" in str(document.values):
+                raise document.error("here is a no-break space, as in text copied from a web page. Type a plain one.")
             hint = " A path goes in yaml_file." if origin == "spec" else ""
             raise document.error(f"this is no SkyPilot task. The simplest one is `run: echo hello`.{hint}")
     return documents

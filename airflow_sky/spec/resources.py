@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,9 @@ _CHOICES = ("any_of", "ordered")
 _PLACE = ("cloud", "region", "zone")
 # An override of one of these takes the place of its whole group.
 _GROUPS = (("accelerators", "gpus"), ("priority", "priority_class"), _CHOICES)
+_SHOWN = (*_GROUPS[0], *_GROUPS[1], *_CHOICES, *_PLACE, "cpus", "infra", "instance_type", "memory", "use_spot")
+_COUNT = re.compile(r"\s*\+?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\+?\s*")
+_MEMORY = re.compile(r"(?i)\d[\d.]*\s*[kmgtp]?b\+?")  # as in nvidia:80GB+:8
 
 
 def override(resources: dict[str, Any], overrides: Mapping[str, Any]) -> None:
@@ -23,16 +27,45 @@ def override(resources: dict[str, Any], overrides: Mapping[str, Any]) -> None:
         replaced.update(_PLACE)
     elif values.keys() & set(_PLACE):
         _spell_out(resources, {})
-    for level in list(_levels(resources)):
+    for level in list(levels(resources)):
         for key in replaced:
             level.pop(key, None)
     resources.update({key: value for key, value in values.items() if value is not None})
 
 
-def _levels(resources: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def bad_accelerator(resources: dict[str, Any]) -> str | None:
+    """Return an accelerator that no SkyPilot can read, if there is one."""
+    for given in (level.get(key) for level in levels(resources) for key in _GROUPS[0]):
+        if isinstance(given, dict):
+            given = [name if count is None else f"{name}:{count}" for name, count in given.items()]
+        for text in map(str, given if isinstance(given, list) else [] if given is None else [given]):
+            name, *rest = text.split(":")
+            counts = [part for part in rest if not _MEMORY.fullmatch(part)]
+            is_counted = all(_COUNT.fullmatch(it) and float(it.strip("+ ")) > 0 for it in counts)
+            if len(counts) > 1 or not is_counted or name.strip() in ("", "None"):
+                return text
+    return None
+
+
+def describe(resources: Mapping[str, Any]) -> str:
+    """Return the hardware that a task asks for, in a line."""
+    text = ", ".join(f"{key} {_words(value)}" for key, value in resources.items() if value is not None and key in _SHOWN)
+    has_accelerators = any(level.get(key) for level in levels(dict(resources)) for key in (*_GROUPS[0], "instance_type"))
+    return text if has_accelerators else f"no accelerators{', ' if text else ''}{text}"
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, dict):
+        shown = {key: it for key, it in value.items() if not str(key).startswith("_")}  # one can be a registry's login
+        return ", ".join(str(key) if it is None else f"{key}:{_words(it)}" for key, it in shown.items())
+    return f"[{' | '.join(map(_words, value))}]" if isinstance(value, list) else str(value)
+
+
+def levels(resources: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the resources, and each candidate in them."""
     yield resources
     for choice in _choices(resources):
-        yield from _levels(choice)
+        yield from levels(choice)
 
 
 def _choices(level: dict[str, Any]) -> list[dict[str, Any]]:

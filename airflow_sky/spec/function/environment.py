@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.spec.function.folders import CodeFolders
-from airflow_sky.spec.load import read_file
 from airflow_sky.spec.parse import decode
+from airflow_sky.spec.reading import read_file
 
 _OTHER_FILE = re.compile(r"\s*(-r|-c|--requirement|--constraint)[\s=]*(\S.*?)\s*(?:\s#.*)?")
 _OLDEST_PYTHON = (3, 8)
@@ -29,7 +28,7 @@ class Environment:
     secrets: dict[str, str] = field(default_factory=dict)  # templates, by variable
 
 
-def read_requirements(given: Any, start: str, folders: CodeFolders) -> tuple[str, str]:
+def read_requirements(given: Any, start: str) -> tuple[str, str]:
     """Return the requirements and the constraints, with the files that they name written out."""
     lines = [given] if isinstance(given, str | os.PathLike) else given or []
     if not isinstance(lines, list | tuple) or not all(isinstance(line, str | os.PathLike) for line in lines):
@@ -47,7 +46,7 @@ def read_requirements(given: Any, start: str, folders: CodeFolders) -> tuple[str
                 raise SkyConfigError(f"The requirements file {path} includes itself.")
             else:
                 add(
-                    _read(path, folders),
+                    _read(path),
                     os.path.dirname(path),
                     other[1] in ("-c", "--constraint") or is_constraint,
                     (*within, path),
@@ -56,7 +55,7 @@ def read_requirements(given: Any, start: str, folders: CodeFolders) -> tuple[str
     for line in map(os.fspath, lines):
         is_file = line.endswith(".txt") and "\n" not in line and not line.startswith("-")
         if is_file and os.path.isabs(line):
-            _read(line, folders)
+            _read(line)
         add(f"-r {line}" if is_file else line, start, False, ())
     return "\n".join(found[False]).strip(), "\n".join(found[True]).strip()
 
@@ -72,6 +71,5 @@ def read_python_version(given: Any) -> str:
     return given
 
 
-def _read(path: str, folders: CodeFolders) -> str:
-    file = folders.find(path)
-    return decode(file.read() if file and not os.path.exists(path) else read_file(Path(path)), path)
+def _read(path: str) -> str:
+    return decode(read_file(Path(path)), path)
