@@ -35,7 +35,7 @@ def call_script(task: Any, context: Context) -> Script:
         args, kwargs = _loaded(list(task.op_args)), _loaded(dict(task.op_kwargs))
     included = folders.included(_texts("include", task.include), start)
     call = Call(function, folders, args, kwargs, context, included, environment)
-    return script(call, task.log, lambda text: len(text) >= _SHORTEST_SECRET and redact(text) == "***")
+    return script(call, task.log, _holds_secret)
 
 
 def check_airflow_import(spec: Spec) -> None:
@@ -49,6 +49,13 @@ def check_airflow_import(spec: Spec) -> None:
             f"{spec.function.airflow_import}, and a job has no Airflow. Move what the function uses to a module that "
             "does not import it, and pass what comes from Airflow as an argument or in `secrets`."
         )
+
+
+def _holds_secret(text: str) -> bool:
+    if len(text) < _SHORTEST_SECRET or (shown := redact(text)) == text:
+        return False
+    count = shown.count("***") - text.count("***")
+    return bool(len(text) - len(shown) >= count * (_SHORTEST_SECRET - len("***")))
 
 
 def _code_folders(dag: Any, file: str) -> list[str]:

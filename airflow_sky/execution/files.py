@@ -58,6 +58,8 @@ def with_files(plan: LaunchPlan, task: FileArguments, owner: Owner, store_url: A
     if not (inputs or outputs or version or keeps_result or (function and function.stored)):
         return plan
     access, mask = StoreAccess(store, plan.credentials), Masker(plan.secrets)
+    if function and function.upload and mask.is_in(*function.uploaded_values()):
+        raise SkyConfigError("An argument holds a secret, which the store would keep. Read it from os.environ.")
     store = access.for_node(store) if store else _NO_STORE
     folder = execution_folder(store, owner.dag_id, owner.task_id, owner.execution_id)
     files = Files(

@@ -112,11 +112,18 @@ class Decoder:
         return (pendulum.Date if pendulum else datetime.date).fromisoformat(text)
 
     def _timedelta(self, parts: list[int], library: str) -> Any:
+        days, seconds, microseconds, *calendar = parts
+        if calendar:  # pendulum counts them in the days, as 365 and 30
+            years, months = calendar
+            days -= 365 * years + 30 * months
+            return self.library("pendulum").Duration(days, seconds, microseconds, years=years, months=months)
         name = {"pandas": "Timedelta", "pendulum": "Duration"}.get(library)
         cls = getattr(self.library(library, False), name, datetime.timedelta) if name else datetime.timedelta
-        return cls(**dict(zip(("days", "seconds", "microseconds"), parts)))
+        return cls(days=days, seconds=seconds, microseconds=microseconds)
 
-    def _timezone(self, name: str | None, offset: Any) -> Any:
+    def _timezone(self, name: str | None, offset: Any, library: str = "") -> Any:
+        if name and library in ("pendulum", "pytz") and (module := self.library(library, False)):
+            return module.timezone(name)
         with contextlib.suppress(ImportError, KeyError):  # Python 3.8, or an image without the zones' data
             if name:
                 return importlib.import_module("zoneinfo").ZoneInfo(name)
@@ -139,13 +146,18 @@ class Decoder:
             array[at] = item
         return array.reshape(shape)
 
-    def _frame(self, content: bytes) -> Any:
+    def _frame(self, content: bytes, rest: dict[str, Any]) -> Any:
         self.library("pyarrow")
         self.library("pandas")
-        return importlib.import_module("pyarrow.parquet").read_table(io.BytesIO(content)).to_pandas()
+        frame = importlib.import_module("pyarrow.parquet").read_table(io.BytesIO(content)).to_pandas()
+        for at, cells in rest["cells"]:
+            frame.isetitem(at, self.library("pandas").Series(self._items("O", [len(cells)], cells), frame.index, "O"))
+        if rest["frequency"]:
+            frame.index.freq = rest["frequency"]
+        return frame if rest["names"] is None else frame.set_axis(rest["names"], axis=1)
 
-    def _series(self, content: bytes, name: Any) -> Any:
-        return self._frame(content)["values"].rename(name)
+    def _series(self, content: bytes, rest: dict[str, Any], name: Any) -> Any:
+        return self._frame(content, rest)["values"].rename(name)
 
     def _missing(self, name: str) -> Any:
         pandas = self.library("pandas", False)

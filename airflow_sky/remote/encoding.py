@@ -187,9 +187,10 @@ class Encoder:
             return tagged("time", value.isoformat())
         if isinstance(value, datetime.timedelta):
             parts = [getattr(datetime.timedelta, it).__get__(value) for it in ("days", "seconds", "microseconds")]
-            return tagged("timedelta", parts, library)
+            months = [] if hasattr(value, "start") else [getattr(value, it, 0) for it in ("years", "months")]
+            return tagged("timedelta", parts + (months if any(months) else []), library)
         if isinstance(value, datetime.tzinfo) and (_zone_name(value) or value.utcoffset(None) is not None):
-            return tagged("timezone", _zone_name(value), self.encode(value.utcoffset(None)))
+            return tagged("timezone", _zone_name(value), self.encode(value.utcoffset(None)), library)
         return None
 
     def _simple(self, value: Any) -> Any:
@@ -206,9 +207,9 @@ class Encoder:
     def _scientific(self, value: Any) -> Any:
         numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
         if pandas and isinstance(value, pandas.DataFrame):
-            return tagged("frame", self._parquet(value))
+            return tagged("frame", *self._table(value))
         if pandas and isinstance(value, pandas.Series):
-            return tagged("series", self._parquet(value.to_frame("values")), self.part(value.name, ".name"))
+            return tagged("series", *self._table(value.to_frame("values")), self.part(value.name, ".name"))
         if pandas and (value is pandas.NA or value is pandas.NaT):
             return tagged("missing", str(value).strip("<>"))
         if numpy and isinstance(value, numpy.generic) and value.dtype.kind != "V":
@@ -223,6 +224,22 @@ class Encoder:
             raise Uncarriable(f"is an array of dtype {value.dtype}")
         numpy.save(file := io.BytesIO(), value, allow_pickle=False)
         return tagged("array", self._bytes(file.getvalue()))
+
+    def _table(self, frame: Any) -> tuple[Any, Any]:
+        """Return a DataFrame as Parquet, and what Parquet would change: cells, names and the index's frequency."""
+        names, cells = list(frame.columns), []
+        for at, dtype in enumerate(frame.dtypes):
+            column = frame.iloc[:, at]
+            kinds = set(map(type, column)) - {type(None)} if dtype == "O" else set()
+            if kinds and kinds not in ({str}, {bytes}, {datetime.date}, {sys.modules["numpy"].ndarray}):
+                cells.append([at, self.part(column.tolist(), "[{!r}]", names[at])])
+        is_renamed = len(set(map(type, names))) > 1 or len(set(names)) < len(names)
+        rest = {"cells": cells, "names": self.encode(names) if is_renamed else None}
+        rest["frequency"] = frame.index.freqstr if type(frame.index).__name__ == "DatetimeIndex" else None
+        frame = frame.copy(deep=False)
+        for at, _ in cells:
+            frame.isetitem(at, False)
+        return self._parquet(frame.set_axis(range(len(names)), axis=1) if is_renamed else frame), rest
 
     def _parquet(self, frame: Any) -> Any:
         try:

@@ -144,6 +144,22 @@ def kept(key: str) -> Any:
     return current_call().decode(current_call().plan["kept"][key])
 
 
+def settled(own: Any, key: str) -> Any:
+    """Return a kept value. A container that the job has made takes its content, as others may refer to it."""
+    value = kept(key)
+    if type(own) is not type(value) or type(own) not in (dict, list, set):
+        return value
+    if repr(own) != repr(value):
+        own.clear()
+        (own.extend if isinstance(own, list) else own.update)(value)
+    return own
+
+
+def settle(owner: Any, name: str, key: str) -> None:
+    """Give an attribute of a class or of an instance its kept value."""
+    (type if isinstance(owner, type) else object).__setattr__(owner, name, settled(vars(owner).get(name), key))
+
+
 def set_up_imports() -> None:
     """Let this process, and those that it starts, import the shipped modules."""
     plan = current_call().plan

@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 from .encoding import TAG, Encoder, Uncarriable, tagged, tags_in
 from .places import RETURN_VALUE, Place
-from .values import LARGEST, flaw, holds_a_secret, secret_parts
+from .values import LARGEST, SECRET_NAMES, flaw, holds_a_secret, secret_parts
 
 # The result is {"function": FORMAT, <kind>: ..., "checksum": ...}. A later release must read what this one prints.
 FORMAT = 2
@@ -19,6 +19,7 @@ RETURNED, RAISED, REFUSED, SKIPPED = "returned", "raised", "refused", "skipped"
 
 _ROOM = LARGEST - 1000
 _SMALL = 4096  # bytes that are not worth a file
+_SHORTEST_IN_BYTES = 6  # an array can hold a shorter secret by chance
 _LONGEST_SHOWN = 100_000
 
 
@@ -37,7 +38,9 @@ class Reply(Encoder):
         super().__init__(need)
         self._job, self._renamed = job, renamed
         self._plan = json.loads((job / "plan.json").read_text()) if job else {}
-        self._secrets = [os.environ.get(name, "") for name in self._plan.get("secrets", ())]
+        names = [*self._plan.get("secrets", ()), *os.environ.get(SECRET_NAMES, "").split()]
+        self._secrets = [os.environ.get(name, "") for name in names]
+        self._secret_parts = secret_parts(self._secrets)
         self._has_store = bool(self._plan and any(self._plan["store"][1:3]))
         self._contents: list[bytes] = []
         self._files: dict[str, bytes] = {}
@@ -65,6 +68,8 @@ class Reply(Encoder):
         return super().encode(value)
 
     def _bytes(self, content: bytes) -> Any:
+        if any(len(it) >= _SHORTEST_IN_BYTES and it.encode(errors="replace") in content for it in self._secret_parts):
+            raise _Refused("its return value holds a secret, which Airflow or the store would keep")
         self._contents.append(content)
         return tagged("pending", len(self._contents) - 1)
 
@@ -94,8 +99,6 @@ class Reply(Encoder):
         return tagged("json", self._file(text.encode()), parts)
 
     def _file(self, content: bytes) -> Any:
-        if any(secret.encode(errors="replace") in content for secret in secret_parts(self._secrets)):
-            raise _Refused("its return value holds a secret, which the store would keep in clear")
         digest = hashlib.sha256(content).hexdigest()
         self._files[digest] = content
         rank = os.environ.get("SKYPILOT_JOB_RANK") or "0"

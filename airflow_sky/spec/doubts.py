@@ -86,7 +86,9 @@ def wrong_workdir(task: Parsed, workdir: Path) -> Iterator[str]:
             return
 
 
-def _unknown(keys: Iterable[Any], known: Collection[str], of_resources: Collection[str] = ()) -> Iterator[tuple[str, str]]:
+def _unknown(
+    keys: Iterable[Any], known: Collection[str], of_resources: Collection[str] = ()
+) -> Iterator[tuple[str, str]]:
     for key in (str(it) for it in keys if it not in known and not str(it).startswith("_")):
         close = difflib.get_close_matches(key[:80].lower(), known, 1, 0.7)
         advice = f"Did you mean `{close[0]}`?" if close else "Only a later SkyPilot may accept it."

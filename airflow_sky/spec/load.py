@@ -112,9 +112,17 @@ def _apply(task: Parsed, overrides: Overrides) -> None:
     if overrides.resources:
         override(values.setdefault("resources", {}), parse.plain(overrides.resources, "sky_resources"))
     if (accelerator := bad_accelerator(values.get("resources", {}))) is not None:
-        where = "sky_resources" if {"accelerators", "gpus"} & {*overrides.resources} else task.where("resources", "accelerators")
+        where = (
+            "sky_resources"
+            if {"accelerators", "gpus"} & {*overrides.resources}
+            else task.where("resources", "accelerators")
+        )
         raise SkyConfigError(f"{where}: an accelerator is a name and a count, as in H100:8, not {accelerator[:80]!r}.")
-    given = {"num_nodes": overrides.num_nodes, "run": overrides.run, "workdir": parse.plain(overrides.workdir, "workdir")}
+    given = {
+        "num_nodes": overrides.num_nodes,
+        "run": overrides.run,
+        "workdir": parse.plain(overrides.workdir, "workdir"),
+    }
     values |= {key: value for key, value in given.items() if value is not None}
     if isinstance(values.get("config"), dict):  # the server would prefer the task's own
         values["config"] = overlaid(values["config"], overrides.config, only_shared=True)

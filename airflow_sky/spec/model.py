@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.remote.values import MARKER
+from airflow_sky.remote.values import MARKER, SECRET_NAMES
 from airflow_sky.spec.bundle import Source
 from airflow_sky.spec.files import Files
 from airflow_sky.spec.git import REF_VARIABLES, GitWorkdir
@@ -75,6 +75,8 @@ class Spec:
                 envs |= repository.envs(refs.get(repository.url))
             if server_url and task.get("api_server_access", True):
                 envs.setdefault("SKYPILOT_API_SERVER_ENDPOINT", server_url)
+            if self.function and secrets_of(task):
+                envs[SECRET_NAMES] = " ".join(name.removeprefix("secrets:") for name in secrets_of(task))
             run = task.get("run") or ""
             lingers = run and (self.expects_result or MARKER in run)
             if self.files:

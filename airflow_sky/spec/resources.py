@@ -49,8 +49,12 @@ def bad_accelerator(resources: dict[str, Any]) -> str | None:
 
 def describe(resources: Mapping[str, Any]) -> str:
     """Return the hardware that a task asks for, in a line."""
-    text = ", ".join(f"{key} {_words(value)}" for key, value in resources.items() if value is not None and key in _SHOWN)
-    has_accelerators = any(level.get(key) for level in levels(dict(resources)) for key in (*_GROUPS[0], "instance_type"))
+    text = ", ".join(
+        f"{key} {_words(value)}" for key, value in resources.items() if value is not None and key in _SHOWN
+    )
+    has_accelerators = any(
+        level.get(key) for level in levels(dict(resources)) for key in (*_GROUPS[0], "instance_type")
+    )
     return text if has_accelerators else f"no accelerators{', ' if text else ''}{text}"
 
 

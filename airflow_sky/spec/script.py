@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import io
 import json
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +29,11 @@ class Script:
     @functools.cached_property
     def upload_name(self) -> str:
         return hashlib.sha256(self.upload or b"").hexdigest()
+
+    def uploaded_values(self) -> list[str]:
+        """Return the constants and the arguments in ``upload``, as JSON."""
+        with zipfile.ZipFile(io.BytesIO(self.upload or b"")) as archive:
+            return [archive.read(name).decode() for name in ("call.json", "arguments.json")]
 
     @property
     def call(self) -> str:

@@ -8,7 +8,12 @@ import re
 from collections.abc import Iterator, Mapping
 
 _OF_THE_WORKER = (".aws", ".azure", ".config/gcloud", ".docker", ".kube", ".netrc", ".oci", ".sky/config.yaml", ".ssh")
-_NAMED_BY = ("AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE", "GOOGLE_APPLICATION_CREDENTIALS", "KUBECONFIG")
+_NAMED_BY = (
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "KUBECONFIG",
+)
 _KEY_STORES, _MAY_HOLD_A_KEY = (".jks", ".p12", ".pfx"), ("", ".env", ".json", ".key", ".p8", ".pem", ".ppk", ".txt")
 _KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(\s|\\n)+[\w+/-]{9}|PuTTY-User-Key-File")
 _SIZES = range(60, 30_000)
@@ -25,7 +30,7 @@ def sensitive_files(sizes: Mapping[str, int]) -> Iterator[str]:
             "Remove the mount, and give the job what it needs in `secrets` or `credentials`."
         )
     if keys := [path for path, size in sizes.items() if not f"{path}/".startswith(starts) and _is_key(path, size)]:
-        yield f"the upload has what looks like a private key ({_some(keys)}). List it in a .skyignore, or use `secrets`."
+        yield f"this upload looks like a private key: {_some(keys)}. List it in a .skyignore, or use `secrets`."
 
 
 def _is_key(path: str, size: int) -> bool:

@@ -18,7 +18,7 @@ from tests.support import tasks
 from tests.support.virtual_time import Recorder
 
 BUNDLE = Path(__file__).parents[1] / "fixtures" / "bundle"
-LIBRARIES = ("numpy", "pandas", "pyarrow", "pydantic")
+LIBRARIES = ("numpy", "pandas", "pendulum", "pyarrow", "pydantic")
 # XCom cannot store what these return under `@task`, so the answer is what the function itself has returned.
 BEYOND_XCOM = {
     *("numpy_arrays", "frame_argument", "times_that_xcom_lacks", "paths_and_bytes", "not_a_number", "enums"),
@@ -99,7 +99,7 @@ class Node:
         TaskStore(owner_of(found), self.log, lambda: None).upload(plan)
         [job], files = plan.spec.tasks, plan.spec.files
         env = {"HOME": str(self.home), "PATH": self.path, "AIRFLOW_SKY_PYTHON": str(self.python)}
-        env |= job.get("envs", {}) | job.get("secrets", {})
+        env |= plan.spec.completed({}).tasks[0].get("envs", {}) | job.get("secrets", {})
         text = files.around(job["run"], 0, 1) if files else job["run"]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
         return lambda: subprocess.run(["bash"], input=text, env=env, cwd=self.home / "workdir", **options)

@@ -15,13 +15,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.remote.encoding import tags_in
+from airflow_sky.remote.encoding import tagged, tags_in
 from airflow_sky.remote.start import COMMAND
 from airflow_sky.remote.values import LARGEST, texts_in
 from airflow_sky.spec.function.context import carried, wanted_keys
 from airflow_sky.spec.function.environment import Environment
 from airflow_sky.spec.function.files import ShippedFiles
 from airflow_sky.spec.function.folders import LARGEST_CALL, CodeFolders, LocalFile
+from airflow_sky.spec.function.left_behind import check_registries, check_setup, unsent_files
 from airflow_sky.spec.function.objects import Objects
 from airflow_sky.spec.script import Script
 from airflow_sky.spec.shell import write_bytes, write_remote_package, zipped
@@ -70,6 +71,9 @@ def script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
     _check_syntax(objects, call.environment.python_version)
     steps, kept = files.relocated(objects.steps.steps), files.relocated(objects.steps.kept | files.kept)
     arguments = files.relocated(arguments, is_argument=True)
+    check_registries(objects)
+    warnings = list(check_setup(objects, inspect.unwrap(call.function).__globals__))
+    files.left_out += unsent_files(objects, call.folders, files.sent, files.has_paths)
     plan = {"function": function, "steps": steps, "kept": kept, "lazy": objects.source.postpones_annotations}
     plan |= {"libraries": _libraries([arguments, steps, kept], objects.modules.mentions), "package": objects.package}
     environment = {name: value for name, value in dataclasses.asdict(call.environment).items() if name != "secrets"}
@@ -78,7 +82,7 @@ def script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
     if sum(map(len, [*contents.values(), *files.contents.values()])) > LARGEST_CALL:
         raise SkyConfigError("A function's arguments and files are over 1 GB. Give such data in `inputs`.")
     text, upload = _text(zipped(contents | files.contents | files.generated()))
-    _tell(log, objects, files)
+    _tell(log, objects, files, warnings)
     context = arguments["context"]
     of_try = {key: value for key, value in context.items() if key.startswith(_OF_THE_TRY)}
     parts = {
@@ -88,6 +92,7 @@ def script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
         "kwargs": arguments["kwargs"],
         **{f"context {key}": value for key, value in context.items() if key not in of_try},
         **environment,
+        "run variables": sorted(it for it in objects.modules.texts if it.startswith("AIRFLOW_CTX_")),
         **{f"file {name.split('/', 2)[2]}": _hash(content) for name, content in files.contents.items()},
     }
     return Script(
@@ -167,7 +172,10 @@ def _check_syntax(objects: Objects, python_version: str) -> None:
 
 def _libraries(node: Any, mentions: set[str]) -> list[str]:
     """Name pendulum if the function is given its dates, and may use more of them than `datetime` has."""
-    if not any(tag[0] in ("date", "datetime", "timedelta") and tag[-1] == "pendulum" for tag in tags_in(node)):
+    tags = [tag for tag in tags_in(node) if tag[0] in ("date", "datetime", "timedelta", "timezone")]
+    if zones := {tag[-1] for tag in tags if tag[0] == "timezone"} & {"pendulum", "pytz"}:
+        return sorted({*zones, *_libraries([tagged(*tag) for tag in tags if tag[0] != "timezone"], mentions)})
+    if not any(tag[-1] == "pendulum" for tag in tags):
         return []
     pendulum = sys.modules.get("pendulum")
     own = {name for kind in ("DateTime", "Interval") for name in dir(getattr(pendulum, kind, None))}
@@ -200,7 +208,7 @@ def _text(archive: bytes) -> tuple[str, bytes | None]:
     return _SCRIPT.format(code=code, call=call, start=COMMAND.format("start")), None if fits else archive
 
 
-def _tell(log: Any, objects: Objects, files: ShippedFiles) -> None:
+def _tell(log: Any, objects: Objects, files: ShippedFiles, warnings: list[str]) -> None:
     if names := [name.split("/", 2)[2] for name in files.contents]:
         more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
         log.info("These files go with the function: %s%s.", ", ".join(names[:10]), more)
@@ -208,6 +216,8 @@ def _tell(log: Any, objects: Objects, files: ShippedFiles) -> None:
         log.info("These keep the values that they got in Airflow: %s.", ", ".join(files.kept))
     if packages := sorted(objects.modules.packages):
         log.info("The job needs, from its image or from `requirements`: %s.", ", ".join(packages))
+    for warning in warnings:
+        log.warning("%s", warning)
     for path in dict.fromkeys(files.left_out):
         log.warning("The function has the path %s, which the job will not. To send it, add it to `include`.", path)
 

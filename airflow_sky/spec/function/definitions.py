@@ -7,6 +7,7 @@ import builtins
 import contextlib
 import functools
 import inspect
+import os
 import re
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType
@@ -16,7 +17,7 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.encoding import Uncarriable
 from airflow_sky.remote.rebuild import compile_definition
 from airflow_sky.spec.function import names
-from airflow_sky.spec.function.kept import is_data
+from airflow_sky.spec.function.kept import environment_reads, is_data
 from airflow_sky.spec.function.modules import Code, LocalModules, is_airflows
 from airflow_sky.spec.function.source import Function, assigned, in_scope, is_literal, kept_expression, parameters
 from airflow_sky.spec.function.steps import Steps
@@ -117,6 +118,10 @@ class Definitions:
         added = [it.attr for it in stores if isinstance(it.ctx, ast.Store) and ast.unparse(it.value) == cls.__name__]
         more = {"__qualname__": cls.__qualname__} if "." in cls.__qualname__ else {}
         self._set_attributes(cls, {name: vars(cls)[name] for name in added if name in vars(cls)} | more)
+        if re.search("__init_subclass__|__subclasses__|metaclass=(?!(abc.)?ABCMeta)", self._source.text):
+            children: list[type] = type.__subclasses__(cls)
+            for child in (it for it in children if it.__module__ == cls.__module__):
+                self._steps.when_possible(functools.partial(self._values.encode, child))  # a registry may hold it
         return True
 
     def add_assignment(self, value: Any, name: str, statements: list[Any]) -> bool:
@@ -163,6 +168,7 @@ class Definitions:
             self._steps.bind("cell", numbers[use.name], encode)
 
         uses = list(names.uses(code))
+        uses += [names.Use(it, line, False, False) for it in names.names_in_queries(node) if it in self._namespace]
         for use in (it for it in uses if it.is_early):
             bind(use)
         for use in self._annotation_uses(node, isinstance(node, Function) and bool(decorators)):
@@ -230,7 +236,9 @@ class Definitions:
             elif len(statements) == 1 and isinstance(statements[0], Function):
                 for method in [it for it in _functions(member) if self.owns(it) and it.__code__.co_name == name][:1]:
                     replacements |= self._signature(statements[0], method, not statements[0].decorator_list)
-        return replacements | self._kept(pairs)
+        replacements |= self._kept(pairs)
+        reads = environment_reads(node, replacements)  # such as in the default of a model's field
+        return replacements | self._kept([(read, os.environ[name]) for read, name in reads if name in os.environ])
 
     def _kept(self, pairs: list[tuple[Any, Any]]) -> dict[Any, str]:
         """Return what to put in place of expressions. One whose value cannot be sent is left to run again."""

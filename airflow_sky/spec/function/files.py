@@ -37,6 +37,8 @@ class ShippedFiles:
             self.kept |= kept
             if kept or file.handle.is_file():
                 self.contents[file.shipped] = _encoded(text, file.read()) if kept else file.read()
+        self.sent = _with_folders(self.contents)
+        self.has_paths = False  # whether a constant leads into the job's copy of the bundle
         self._included = _with_folders(it.shipped for it in included) - {it.shipped for it in folders.folders}
 
     def generated(self) -> dict[str, bytes]:
@@ -50,7 +52,7 @@ class ShippedFiles:
 
     def relocated(self, node: Any, is_argument: bool = False) -> Any:
         """Return an encoded value in which each path to what is shipped leads to the job's copy."""
-        known = self._included if is_argument else _with_folders(self.contents) | self._beside_the_code()
+        known = self._included if is_argument else self.sent | self._beside_the_code()
         starts = tuple({start for it in self._folders.folders for start in (it.path, os.path.realpath(it.path))})
 
         def relocate(item: Any) -> Any:
@@ -61,6 +63,7 @@ class ShippedFiles:
             if not (isinstance(item, str) and item.startswith(starts) and (file := self._folders.find(item))):
                 return item
             if file.shipped in known:
+                self.has_paths = True
                 return tagged("shipped", file.shipped + "/" * item.endswith("/"))
             self.left_out += [file.path] if file.handle.exists() and not is_argument else []
             return item

@@ -40,6 +40,8 @@ class LocalModules:
         self.shipped: dict[str, tuple[LocalFile, Code | None]] = {}  # by module. Code is None if it cannot be parsed.
         self.mentions: set[str] = set()
         self.packages: set[str] = set()  # the other top-level modules, which the job must have
+        self.imported: set[str] = set()  # every top-level module that code which may run imports
+        self.texts: set[str] = set()  # the short texts that such code has
         self.stand_ins: set[str] = set()  # Airflow's modules from which only what `habits` has is imported
         self.airflow_import: str | None = None
         self._run: set[str] = set()
@@ -53,6 +55,7 @@ class LocalModules:
     def use(self, module: str, names: Sequence[str], where: str, is_optional: bool = False) -> None:
         """Note an import that runs."""
         self.mention(names)
+        self.imported.add(module.partition(".")[0])
         if is_airflows(module):
             self._use_airflow(module, names, where, is_optional)
             return
@@ -121,6 +124,8 @@ class LocalModules:
             inner = list(ast.iter_child_nodes(node))
             if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
                 self.mention([node.id if isinstance(node, ast.Name) else node.attr])
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and 0 < len(node.value) < 200:
+                self.texts.add(node.value)
             elif isinstance(node, Function) and node.name not in self.mentions and not node.name.startswith("__"):
                 self._unmentioned[node.name].append((code, node))
                 inner = [*node.decorator_list, node.args]

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import dis
 import inspect
+import re
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -57,6 +58,13 @@ def names_in_annotation(annotation: ast.AST) -> Iterator[str]:
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             with contextlib.suppress(SyntaxError, ValueError):
                 yield from (it.id for it in ast.walk(ast.parse(node.value, mode="eval")) if isinstance(it, ast.Name))
+
+
+def names_in_queries(node: ast.AST) -> Iterator[str]:
+    """Yield the variables that pandas would look up for a text such as ``"price > @LIMIT"``."""
+    for call in ast.walk(node):
+        if isinstance(call, ast.Call) and getattr(call.func, "attr", "") in ("eval", "query") and call.args:
+            yield from re.findall(r"@(\w+)", ast.unparse(call.args[0]))
 
 
 def is_assigned_in_a_function(source: SourceFile, name: str) -> bool:

@@ -189,7 +189,7 @@ class Objects(Encoder):
             return reference
         cls = type(value)
         is_known = cls.__module__.partition(".")[0] in sys.stdlib_module_names or cls.__module__ == self._module
-        if not (is_known or self._folders.module(cls.__module__)):
+        if not (is_known or cls.__module__.startswith("numpy.random.") or self._folders.module(cls.__module__)):
             return super()._other(value)
         try:
             parts = copyreg.dispatch_table[cls](value) if cls in copyreg.dispatch_table else value.__reduce_ex__(2)

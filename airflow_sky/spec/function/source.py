@@ -10,6 +10,7 @@ from typing import Any
 
 from airflow_sky.spec.shell import REMOTE_PACKAGE
 
+REBUILD = f"__import__('{REMOTE_PACKAGE}.rebuild', fromlist=['kept'])"  # that module, in a job's code
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _SCOPES = Function | ast.ClassDef | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
@@ -106,7 +107,7 @@ def is_literal(node: ast.expr, value: Any) -> bool:
 
 def kept_expression(key: str) -> str:
     """Return the expression that gives, in the job, a value that was computed in Airflow."""
-    return f"__import__('{REMOTE_PACKAGE}.rebuild', fromlist=['kept']).kept({key!r})"
+    return f"{REBUILD}.kept({key!r})"
 
 
 def absolute(module: str | None, level: int, package: str | None) -> str:

@@ -24,7 +24,7 @@ class Steps:
         self._slots: dict[int, tuple[int, Any]] = {}  # by id. The object stays alive, or its id would be used again.
         self._cells: dict[Any, int] = {}
         self._bound: set[tuple[str, Any]] = set()
-        self._postponed: list[Callable[[], None]] = []
+        self._postponed: list[Callable[[], object]] = []
         self._open: set[int] = set()
 
     def has(self, value: Any) -> bool:
@@ -62,7 +62,7 @@ class Steps:
         self.kept[key := str(len(self.kept))] = node
         return key
 
-    def when_possible(self, work: Callable[[], None]) -> None:
+    def when_possible(self, work: Callable[[], object]) -> None:
         """Do the work now, or at the end if it needs an object that is being made."""
         try:
             work()

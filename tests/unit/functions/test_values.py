@@ -123,3 +123,13 @@ def test_a_reply_cannot_have_airflow_import_or_call_anything(module, tmp_path):
         with pytest.raises(Exception, match=node[0]):
             Value.deserialize(json.dumps({"value": {"$sky": node}, "credentials": {}}), 1)
     assert ("this" in sys.modules, list(tmp_path.iterdir())) == (False, [])
+
+
+def test_a_secret_does_not_pass_as_bytes_or_as_a_large_argument(node, returning, monkeypatch, request):
+    monkeypatch.setenv("AIRFLOW_VAR_KEY", "planted-in-a-value")
+    options = "secrets={'KEY': '{{ var.value.key }}'}"
+    with pytest.raises(AirflowFailException, match="holds a secret"):
+        node.run(returning("np.array([os.environb[b'KEY']])", options))
+    request.getfixturevalue("store")
+    with pytest.raises(SkyError, match="An argument holds a secret"):
+        node.plan(returning("1", options, "job(['planted-in-a-value', os.urandom(2**21)])"))
