@@ -37,6 +37,10 @@ SKYPILOT_CONNECTION: dict[str, Any] = {
         "store": _field(
             "Store", "Where jobs keep outputs and results, such as s3://bucket/sky, gs://bucket/sky or file:///mnt/sky."
         ),
+        "sky_config": _field(
+            "SkyPilot config",
+            'Default settings for each launch, as JSON, such as {"kubernetes.provision_timeout": 600}.',
+        ),
         "controller_conn_id": _field(
             "Controller connection", "A skylet connection to the jobs controller, such as sky_controller, for speed."
         ),

@@ -19,6 +19,9 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
             flag, action="append", default=[], metavar="K=V", help="set a variable; K alone takes its value from here"
         )
     parser.add_argument("--base-dir", metavar="DIR", help="where relative paths start (default: the file's folder)")
+    parser.add_argument("--env-file", metavar="FILE", help="take variables from a dotenv file")
+    parser.add_argument("--workdir", metavar="DIR", help="upload this folder in place of the file's workdir")
+    parser.add_argument("--files", action="store_true", help="list the files that would be uploaded, and not the task")
     parser.set_defaults(run=_run)
 
 
@@ -28,16 +31,22 @@ def _run(args: argparse.Namespace) -> int:
     from airflow_sky.spec.bundle import Bundle
     from airflow_sky.spec.load import Overrides
 
-    log, overrides = Stderr(), Overrides(_pairs("--env", args.env), _pairs("--secret", args.secret))
-    spec = find_spec(args.file, None, overrides, log, base_dir=args.base_dir)
+    log, overrides = (
+        Stderr(),
+        Overrides(_pairs("--env", args.env), _pairs("--secret", args.secret), workdir=args.workdir),
+    )
+    spec = find_spec(args.file, None, overrides, log, base_dir=args.base_dir, env_file=args.env_file)
     mask = Masker(secret for secret in spec.secrets if len(secret) > 4)  # a secret "1" is not behind every 1
-    if spec.sources:
-        try:
-            bundle = Bundle(spec.sources, lambda warning: log.warning("%s", mask(warning)))
-        except SkyConfigError as error:
-            raise SkyConfigError(mask(str(error))) from None
-        log.info("It would upload %s files, %.1f MB.", f"{bundle.files:,}", bundle.size / 1e6)
-    text = spec.completed({}).hidden(mask).to_yaml("named-after-its-task", {})
+    try:
+        bundle = Bundle(spec.sources, lambda warning: log.warning("%s", mask(warning)))
+    except SkyConfigError as error:
+        raise SkyConfigError(mask(str(error))) from None
+    for line in bundle.describe():
+        log.info("It would upload %s.", mask(line))
+    if args.files:
+        text = "".join(f"{mask(path)}\n" for path in bundle.paths())
+    else:
+        text = spec.completed({}).hidden(mask).to_yaml("named-after-its-task", {})
     sys.stdout.buffer.write(text.encode())  # YAML is UTF-8 in any locale
     return 0
 

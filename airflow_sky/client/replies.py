@@ -56,6 +56,10 @@ class ControllerIdle(ClusterNotUp):
     """The jobs controller is stopped, or has never been up. So no job is live, though ended ones may be on its disk."""
 
 
+# What the server says of a request that it will refuse again, under no class of its own.
+_BAD_INPUT = re.compile(
+    r"Workspace .* does not exist|Pool '?[\w.-]+'? not found|Invalid (task|resources|storage|service|config) YAML"
+)
 _NOT_UP = "ClusterNotUpError"
 _FAILURES: dict[str, type[SkyRequestError]] = {_NOT_UP: ClusterNotUp, "ClusterDoesNotExist": NoSuchCluster}
 
@@ -121,6 +125,11 @@ def http_error(response: httpx.Response, mask: Masker) -> SkyError:
     return SkyRequestError(f"SkyPilot refused {response.url.path} (HTTP {status}): {reason}")
 
 
+def refusal(response: httpx.Response, mask: Masker) -> str:
+    """Return the reason in a reply of HTTP 400."""
+    return one_line(mask(plain(_reason(response, json_of(response)))), 1000)
+
+
 def _auth_error(response: httpx.Response, reason: str) -> SkyError:
     if response.status_code == 403:
         return SkyAuthError(f"The connection's user may not call {_address(response.url)} (HTTP 403: {reason}).")
@@ -160,7 +169,7 @@ def _request_error(error: dict[str, Any], what: str, mask: Masker) -> SkyError:
         return ControllerUnreachable("the API server cannot reach the jobs controller")
     if kind in ("RequestInterruptedError", "ConcurrentWorkerExhaustedError"):
         return RequestLost(one_line(message))
-    if kind == "InvalidSkyPilotConfigError" or re.match(r"Workspace .* does not exist", message):
+    if kind == "InvalidSkyPilotConfigError" or _BAD_INPUT.match(message):
         return SkyConfigError(f"SkyPilot could not {what}: {message}")
     if kind == "PermissionDeniedError":
         return SkyAuthError(f"SkyPilot does not allow this user to {what}: {message}")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from airflow_sky.client.label import Label
-from airflow_sky.client.replies import ClusterNotUp, ClusterStopped, ControllerIdle, NoSuchCluster, RequestLost
+from airflow_sky.client.replies import ClusterNotUp, ClusterStopped, ControllerIdle, NoSuchCluster, RequestLost, refusal
 from airflow_sky.client.retry import OutcomeUnknown, Refused
 from airflow_sky.client.transport import QUEUED, Transport
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyProtocolError, SkyRequestError
@@ -49,7 +49,9 @@ class Request(NamedTuple):
 class RestClient(Transport):
     """The API server's client. Where an error can mean either "none" or "cannot tell", it finds out which."""
 
-    async def submit_launch(self, task: str, label: Label, pool: str | None, blob_id: str | None, ranks: int) -> str:
+    async def submit_launch(
+        self, task: str, label: Label, pool: str | None, blob_id: str | None, ranks: int, config: Row | None = None
+    ) -> str:
         """Send a launch and return its request id. Raises `OutcomeUnknown` rather than risk a second job."""
         body: Row = {
             "task": task,
@@ -59,7 +61,14 @@ class RestClient(Transport):
             "file_mounts_blob_id": blob_id,
         }
         body |= {"num_jobs": ranks} if ranks > 1 else {}
+        body |= self._with_config(config)
         return await self.submit("/jobs/launch", body, "launch the job", idempotent=False)
+
+    async def validate(self, task: str, config: Row | None = None) -> str | None:
+        """Return why the server would refuse a task, by its schema, its admin policy and its volumes."""
+        body = {"dag": task, "request_options": None, **self._with_config(config)}
+        response = await self.post("/validate", body, "validate the task")
+        return None if response.status_code == 200 else refusal(response, self.mask)
 
     async def launched(self, request_id: str) -> list[int]:
         """Wait for a launch request, and return the ids of its jobs."""
@@ -158,14 +167,20 @@ class RestClient(Transport):
         return list(await self.call("/jobs/events", {"job_id": job_id, "limit": limit}, "read the job's events") or [])
 
     async def pool_apply(
-        self, name: str, task: str | None, workers: int | None, mode: str, blob_id: str | None = None
+        self,
+        name: str,
+        task: str | None,
+        workers: int | None,
+        mode: str,
+        blob_id: str | None = None,
+        config: Row | None = None,
     ) -> None:
         """Apply a pool, and wait for the request.
 
         Each apply makes a new version of the pool, so like a launch it is not repeated when its outcome is unknown.
         """
         body = {"pool_name": name, "task": task, "workers": workers, "mode": mode, "file_mounts_blob_id": blob_id}
-        body["entrypoint_command"] = str(Label(name))
+        body |= {"entrypoint_command": str(Label(name)), **self._with_config(config)}
         what = f"apply pool {name}"
         await self.result(await self.submit("/jobs/pool_apply", body, what, idempotent=False), what)
 
@@ -223,9 +238,12 @@ class RestClient(Transport):
         except (NoSuchCluster, ClusterStopped):
             return []
 
-    async def submit_cluster_launch(self, task: str, label: Label, cluster: str, blob_id: str | None) -> str:
+    async def submit_cluster_launch(
+        self, task: str, label: Label, cluster: str, blob_id: str | None, config: Row | None = None
+    ) -> str:
         """Send a launch on a cluster, and return its request id. Raises `OutcomeUnknown` as `submit_launch` does."""
         body = {"task": task, "cluster_name": cluster, "entrypoint_command": str(label), "file_mounts_blob_id": blob_id}
+        body |= self._with_config(config)
         return await self.submit("/launch", body, f"launch on cluster {cluster}", idempotent=False)
 
     async def submit_cluster_start(self, cluster: str, label: Label) -> None:
@@ -284,6 +302,11 @@ class RestClient(Transport):
         for record in records:
             self._name_workspace(record)
         return records
+
+    def _with_config(self, config: Row | None) -> Row:
+        """Return the part of a launch's body that holds its settings, with the workspace among them."""
+        workspace = {"active_workspace": self.identity.workspace} if self.identity.workspace else {}
+        return {"override_skypilot_config": {**(config or {}), **workspace}}
 
     def _name_workspace(self, row: Any) -> None:
         """Put the workspace's name in a row, unless we were given its id. After SkyPilot 0.14 a row has the id."""

@@ -101,6 +101,8 @@ class Link:
 class Transport:
     """Makes requests to an API server as one user. It belongs to one event loop. Close it with `aclose`."""
 
+    default_config: Any = None  # the connection's extra `sky_config`. Only a launch reads it, or fails for it.
+
     def __init__(
         self,
         server: Server | Link,
@@ -232,6 +234,17 @@ class Transport:
             "override_skypilot_config_path": None,
             **body,
         }
+
+    async def post(self, path: str, body: Mapping[str, Any], what: str) -> httpx.Response:
+        """Post to a route that answers directly and changes nothing. A reply of HTTP 400 is returned too."""
+        payload = await self._payload(body)
+
+        async def attempt() -> httpx.Response:
+            if (response := await self._send("POST", path, json=payload)).status_code not in (200, 400):
+                raise replies.http_error(response, self.mask)
+            return response
+
+        return await self.retry(attempt, what)
 
     async def _post(self, path: str, payload: Mapping[str, Any]) -> str:
         response = await self._expect_ok("POST", path, json=payload)

@@ -146,6 +146,16 @@ def plain_xcom_arg() -> Any:
     return module_since((3, 0), "airflow.sdk.definitions.xcom_arg", "airflow.models.xcom_arg").PlainXComArg
 
 
+def load_dags(path: str, folder: str) -> Any:
+    """Parse a file or a folder of DAGs with no database, and return the `DagBag`. ``folder`` is its bundle."""
+    import inspect
+    from pathlib import Path
+
+    bag = module_since((3, 2), "airflow.dag_processing.dagbag", "airflow.models.dagbag").DagBag
+    options = {"include_examples": False, "bundle_path": Path(folder)}
+    return bag(path, **{name: it for name, it in options.items() if name in inspect.signature(bag).parameters})
+
+
 def api_root_path() -> str:
     """Return the path of Airflow's base URL, with no slash at its end."""
     from urllib.parse import urlsplit

@@ -44,13 +44,23 @@ class FileArguments(Protocol):
     def log(self) -> Any: ...
 
 
+def check_files(plan: LaunchPlan, task: FileArguments) -> None:
+    """Check the arguments about the store, without reaching it."""
+    read_inputs(arguments.mapping("inputs", task.inputs), plan.shared_machine is not None, lambda place: place)
+    _outputs_and_version(plan, task)
+
+
+def _outputs_and_version(plan: LaunchPlan, task: FileArguments) -> tuple[dict[str, str], str | None]:
+    outputs = read_outputs(arguments.mapping("outputs", task.outputs), plan.shared_machine is not None)
+    if outputs and plan.spec.header.get("execution") == "parallel":
+        raise SkyConfigError("A job group cannot have outputs, since its tasks end in any order. Use a pipeline.")
+    return outputs, _cache_version(task)
+
+
 def with_files(plan: LaunchPlan, task: FileArguments, owner: Owner, store_url: Any) -> LaunchPlan:
     """Add a task's inputs, outputs and cache version to its plan. ``store_url`` is the connection's extra."""
     inputs, shared = arguments.mapping("inputs", task.inputs), plan.shared_machine is not None
-    outputs = read_outputs(arguments.mapping("outputs", task.outputs), shared)
-    version = _cache_version(task)
-    if outputs and plan.spec.header.get("execution") == "parallel":
-        raise SkyConfigError("A job group cannot have outputs, since its tasks end in any order. Use a pipeline.")
+    outputs, version = _outputs_and_version(plan, task)
     function = plan.spec.function
     needs = {"`outputs`": outputs, "`cache`": version, "a call of over 1 MB": function and function.upload}
     store = _store(task, store_url, needed_by=next((name for name, given in needs.items() if given), None))

@@ -21,8 +21,11 @@ from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.credentials import credential_masks, credentials_for
 from airflow_sky.runtime.secrets import is_reference, render_secrets, render_text, secrets_in, with_usual_delimiters
+from airflow_sky.runtime.templates import Renderer
+from airflow_sky.spec.config import read_config
 from airflow_sky.spec.load import Overrides
 from airflow_sky.spec.script import Script
+from airflow_sky.spec.variables import variable_text
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
@@ -39,6 +42,9 @@ class TaskArguments(Protocol):
     sky_resources: Any
     num_nodes: Any
     base_dir: Any
+    env_file: Any
+    workdir: Any
+    sky_config: Any
     resources: Any
 
     @property
@@ -93,6 +99,8 @@ def plan_task(
         prelude=cloud.prelude,
         run=run.text if run else None,
         run_envs={} if pool else run_variables(context),
+        workdir=task.workdir,
+        config=read_config(task.sky_config, "sky_config"),
     )
     spec = find_spec(
         task.yaml_file,
@@ -101,6 +109,7 @@ def plan_task(
         task.log,
         folder=task.dag.folder,
         base_dir=task.base_dir,
+        env_file=task.env_file,
         render=render,
         pool=pool,
     )
@@ -122,6 +131,17 @@ def plan_task(
     )
 
 
+def check_has_run(plan: LaunchPlan, log: Any) -> None:
+    """Refuse a managed job's stage that has only ``setup``, and warn of one that has no command at all."""
+    for task in (
+        it for it in plan.spec.tasks if not it.get("run") and "batch_coordinator" not in it.get("_metadata", {})
+    ):
+        problem = f"The task {task['name']} has no `run`" if task.get("name") else "The task has no `run`"
+        if task.get("setup"):
+            raise SkyConfigError(f"{problem}, so SkyPilot would report success without its `setup`. Put that in `run`.")
+        log.warning("%s, so SkyPilot reports success without starting a machine.", problem)
+
+
 def plan_command(command: Any, envs: Any, context: Context) -> LaunchPlan:
     """Check a shell command for a skylet, and its environment variables."""
     from airflow_sky.jobs.backends.command import CommandSpec  # it loads gRPC
@@ -129,7 +149,7 @@ def plan_command(command: Any, envs: Any, context: Context) -> LaunchPlan:
     given = arguments.mapping("envs", envs)
     if unset := [name for name, value in given.items() if value is None]:
         raise SkyConfigError(f"Env {unset[0]} is None. Give it a value, or leave it out.")
-    texts = {str(name): str(value) for name, value in given.items()}
+    texts = {str(name): variable_text(name, value) for name, value in given.items()}
     return LaunchPlan(CommandSpec.of(command, texts, run_variables(context)))
 
 
@@ -140,11 +160,10 @@ def with_template_secrets(plan: LaunchPlan, lookups: Iterable[tuple[str, str]], 
     return replace(plan, secrets=[*plan.secrets, *more.values()], secret_references=[*plan.secret_references, *more])
 
 
-def render_task_file(dag: Any, context: Context, text: str, origin: str) -> str:
+def render_task_file(renderer: Renderer, text: str, origin: str) -> str:
     """Render a task file as a Jinja template. An error names the file's line."""
-    environment = dag.get_template_env(force_sandboxed=True).overlay(keep_trailing_newline=True)
     try:
-        return str(environment.from_string(text).render(context))
+        return renderer.yaml(text, origin, is_file=True)
     except jinja2.TemplateError as error:
         frames = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"]
         line = getattr(error, "lineno", None) or (frames[-1] if frames else 1)

@@ -12,7 +12,6 @@ from airflow_sky.compat.state import from_a_task
 from airflow_sky.errors import SkyUnavailableError
 from airflow_sky.execution.pool_users import APPLYING, LEAVING, PoolUsers
 from airflow_sky.hooks.api_server import SkyHook
-from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.pools import apply_pool, await_own_jobs, take_down
@@ -54,13 +53,15 @@ class SharedPool:
             return job.owner is not None and (job.owner.deployment, job.owner.dag_id, job.owner.run_id) == run
 
         write_record_for_ui(task, TaskRecord(POOL), self._log)
-        hook.run_with_client(lambda client: await_own_jobs(ManagedBackend(client), name, is_ours), log=self._log)
+        hook.run_with_client(lambda client: await_own_jobs(hook.managed_jobs(client), name, is_ours), log=self._log)
         turn = self._if_possible(lambda: self._users.take_turn(task, LEAVING, temporary=True))
         needed_by: str | None
         if runs := turn and self._users.needing():
             needed_by = f"{len(runs)} other runs, such as {runs[0].run_id} of DAG {runs[0].dag_id}"
         else:
-            jobs = hook.run_with_client(lambda it: take_down(ManagedBackend(it), name, purge, is_ours), log=self._log)
+            jobs = hook.run_with_client(
+                lambda it: take_down(hook.managed_jobs(it), name, purge, is_ours), log=self._log
+            )
             needed_by = f"{len(jobs)} other jobs, such as {jobs[0]}" if jobs else None
         if turn:
             self._if_possible(lambda: self._users.leave(turn, pool_is_gone=not needed_by))

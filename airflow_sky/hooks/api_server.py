@@ -91,7 +91,6 @@ class SkyHook(SkyBaseHook["RestClient"]):
         """
         import uuid
 
-        from airflow_sky.jobs.backends.managed import ManagedBackend
         from airflow_sky.jobs.launch.launcher import Launcher
         from airflow_sky.jobs.launch.source import find_spec
         from airflow_sky.jobs.owner import Owner
@@ -103,7 +102,7 @@ class SkyHook(SkyBaseHook["RestClient"]):
         owner = Owner(settings.deployment(), "", uuid.uuid4().hex, "", -1, time.time(), 0, 1, waited=False)
 
         async def launch(client: RestClient) -> int:
-            launcher = Launcher(ManagedBackend(client), owner, client.retry_timeout)
+            launcher = Launcher(self.managed_jobs(client), owner, client.retry_timeout)
             handle = await launcher.launch(LaunchPlan(job, name_prefix=name, pool=sky_pool))
             await launcher.cancel_surplus(handle)
             return handle.job_ids[0]
@@ -194,13 +193,12 @@ class SkyHook(SkyBaseHook["RestClient"]):
         :raises SkyTimeoutError: If a job has not stopped in time.
         """
         from airflow_sky.jobs.backends.base import require_jobs
-        from airflow_sky.jobs.backends.managed import ManagedBackend
         from airflow_sky.jobs.cancel import cancel_and_confirm
 
         ids = [job_ids] if isinstance(job_ids, int) else list(job_ids)
 
         async def cancel(client: RestClient) -> None:
-            backend = ManagedBackend(client)
+            backend = self.managed_jobs(client)
             await cancel_and_confirm(backend, await require_jobs(backend, ids), "as asked", timeout, strict=True)
 
         self.run_with_client(cancel)
@@ -279,12 +277,22 @@ class SkyHook(SkyBaseHook["RestClient"]):
         connection = connection or self._connection()
         identity = identity_of(self._identity).over(identity_of(extras(connection)))
         server, timeout = server_of(connection), settings.retry_timeout()
-        return RestClient(server, identity, log, mask, timeout, lambda: self._reread(server_of), self.sky_conn_id)
+        client = RestClient(server, identity, log, mask, timeout, lambda: self._reread(server_of), self.sky_conn_id)
+        client.default_config = extras(connection).get("sky_config")
+        return client
+
+    def managed_jobs(self, client: RestClient) -> JobBackend:
+        """Return the managed jobs of a client's server.
+
+        :meta private:
+        """
+        from airflow_sky.jobs.backends.managed import ManagedBackend
+
+        return ManagedBackend(client)
 
     def open_backend(self, ref: BackendRef, log: Log, mask: Masker) -> JobBackend:
         from airflow_sky.hooks._connection import extras
         from airflow_sky.jobs.backends.cluster import ClusterBackend
-        from airflow_sky.jobs.backends.managed import ManagedBackend
 
         if ref.cluster and ref.managed:
             raise SkyConfigError("`cluster` asks for a cluster's own job, so it cannot go with managed=True.")
@@ -299,7 +307,7 @@ class SkyHook(SkyBaseHook["RestClient"]):
                 return FastStatusBackend(client, SkyletHook(controller).create_client(log, mask))
             except SkyConfigError as error:  # a job must stay within reach of its task
                 log.warning("Status comes from the API server, as controller_conn_id cannot be used. %s", error)
-        return ManagedBackend(client)
+        return self.managed_jobs(client)
 
     def backend_ref(self, **options: Any) -> BackendRef:
         return super().backend_ref(**options | self._identity)

@@ -26,6 +26,10 @@ class LaunchPlan:
     cache_version: str | None = None
     cache_parts: Parts | None = None
 
+    def __str__(self) -> str:
+        jobs = "a managed job" if self.ranks == 1 else f"{self.ranks} managed jobs"
+        return f"{jobs} for pool {self.pool}" if self.pool else jobs
+
     @property
     def digest(self) -> str:
         """A hash that is the same for two plans that would run the same thing."""

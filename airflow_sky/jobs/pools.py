@@ -17,7 +17,7 @@ from airflow_sky.client.progress import LongWait
 from airflow_sky.client.rest import POOL_APPLY, RestClient, Row
 from airflow_sky.client.retry import Log, OutcomeUnknown
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError
-from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.cancel import send_cancel
 from airflow_sky.jobs.model import CANCELLING, JobState
@@ -39,22 +39,29 @@ async def find_pool(client: RestClient, name: str, wake: bool = False) -> Row | 
     return next((pool for pool in await client.pool_status([name], wake) if pool["name"] == name), None)
 
 
+def check_pool(spec: Spec | None, workers: int | None) -> None:
+    """Raise unless a spec and a number of workers describe a pool, or its new size."""
+    if spec:
+        spec.as_pool(workers)
+    elif workers is None:
+        raise SkyConfigError("Give yaml_file or spec, or to resize a pool, workers.")
+
+
 async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: int | None, mode: str) -> str | None:
     """Create, update or resize a pool, and return the hash of its spec if one is given.
 
     Each apply is a new version, which can restart every worker. So a pool carries that hash, and a spec that has not
     changed is not applied again.
     """
-    if spec is None and workers is None:
-        raise SkyConfigError("Give yaml_file or spec, or to resize a pool, workers.")
+    check_pool(spec, workers)
     text = blob_id = digest = None
     if spec:
-        ready, blob_id = await prepare(client, spec)
+        ready, blob_id = await prepare(client, spec, f"pool {name}, for each worker")
         task = ready.as_pool(workers)
         workers = task["pool"].get("workers")
-        digest = _digest(task, blob_id)
+        digest = _digest(task | {"sky_config": spec.config} if spec.config else task, blob_id)
         text = ready.to_pool_yaml(task, digest)
-    wanted, deadline = _Wanted(text, blob_id, digest, workers), None
+    wanted, deadline = _Wanted(text, blob_id, digest, workers, spec.config if spec else {}), None
     while True:
         try:
             await _apply(client, name, wanted, mode)
@@ -87,6 +94,7 @@ class _Wanted:
     blob_id: str | None
     digest: str | None
     workers: int | None
+    config: Document
 
 
 async def _apply(client: RestClient, name: str, wanted: _Wanted, mode: str) -> None:
@@ -99,7 +107,8 @@ async def _apply(client: RestClient, name: str, wanted: _Wanted, mode: str) -> N
     if pool is None and wanted.blob_id:
         client.log.warning("Pool %s has local files. %s", name, _NEEDS_STORE)
     if pool is None or pool["status"] in (*BROKEN_STATUSES, "FAILED") or wanted.digest not in (None, pool["spec_hash"]):
-        await client.pool_apply(name, wanted.text, None if wanted.text else wanted.workers, mode, wanted.blob_id)
+        workers = None if wanted.text else wanted.workers
+        await client.pool_apply(name, wanted.text, workers, mode, wanted.blob_id, wanted.config)
         client.log.info("Pool %s has been %s.", name, "updated" if pool else "created")
     elif wanted.workers in (None, pool["workers"]):
         client.log.info("Pool %s is already as asked.", name)
@@ -114,14 +123,13 @@ def _explained(error: SkyRequestError, name: str) -> SkyError:
     return error
 
 
-async def take_down(
-    backend: ManagedBackend, name: str, purge: bool, is_ours: Callable[[JobState], bool]
-) -> list[JobState]:
+async def take_down(backend: JobBackend, name: str, purge: bool, is_ours: Callable[[JobState], bool]) -> list[JobState]:
     """Take a pool down, unless others have live jobs on it. Return those jobs, or nothing once it has gone.
 
     Our own jobs and the shutdown may take any time. Only downs that have no effect are given up on.
     """
-    client, wait, sent = backend.client, LongWait(_POLL, _LONGEST_POLL), list[float]()
+    client, wait, sent = backend.api_client, LongWait(_POLL, _LONGEST_POLL), list[float]()
+    assert client is not None
     while pool := await find_pool(client, name, wake=True):
         if pool["status"] in BROKEN_STATUSES and not purge:
             raise SkyError(f"Pool {name} is {pool['status']}. Check the cloud for its workers, then use purge=True.")
@@ -157,7 +165,7 @@ async def take_down_once(client: RestClient, name: str) -> bool:
     return False
 
 
-async def await_own_jobs(backend: ManagedBackend, name: str, is_ours: Callable[[JobState], bool]) -> None:
+async def await_own_jobs(backend: JobBackend, name: str, is_ours: Callable[[JobState], bool]) -> None:
     """Wait until no job of ours is live on a pool, however long that takes."""
     wait = LongWait(_POLL, _LONGEST_POLL)
     while live := [job for job in await backend.live_on_pool(name) if is_ours(job)]:
@@ -165,7 +173,7 @@ async def await_own_jobs(backend: ManagedBackend, name: str, is_ours: Callable[[
         await _log_and_pause(wait, backend.log, f"Taking pool {name} down: job {live[0]} is still {live[0].status}.")
 
 
-async def _cancel_stranded(backend: ManagedBackend, jobs: list[JobState]) -> None:
+async def _cancel_stranded(backend: JobBackend, jobs: list[JobState]) -> None:
     """Cancel the jobs that will never be scheduled, since they would keep the pool up for ever."""
     for job in jobs:
         if job.owner and not job.handed_over:

@@ -13,6 +13,7 @@ from airflow_sky.compat import BaseOperator, conf
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.runtime import arguments
 from airflow_sky.runtime.secrets import is_template, looks_something_up
+from airflow_sky.runtime.templates import Renderer, Slips
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
@@ -23,7 +24,20 @@ if TYPE_CHECKING:
 DEFAULT_DEFERRABLE = conf.getboolean("operators", "default_deferrable", fallback=False)
 
 IDENTITY_FIELDS = ("user_id", "user_name", "workspace", "sky_conn_id")
-TASK_FIELDS = ("yaml_file", "spec", "envs", "credentials", "sky_resources", "num_nodes", "base_dir")
+TASK_FIELDS = (
+    "yaml_file",
+    "spec",
+    "envs",
+    "credentials",
+    "sky_resources",
+    "num_nodes",
+    "base_dir",
+    "env_file",
+    "workdir",
+    "sky_config",
+)
+
+_RENDERED_BY_US = ("envs", "sky_resources", "spec", "cache", "job_name_prefix")
 
 
 class SkyBaseOperator(BaseOperator):
@@ -37,6 +51,7 @@ class SkyBaseOperator(BaseOperator):
     _assigned_hook: Any = None
     _built_hook: tuple[object, SkyHook | SkyletHook] | None = None
     _lookups: tuple[tuple[str, str], ...] = ()  # the templates that read a Variable or a connection, and their text
+    _slips: Slips | None = None
 
     @property
     def hook(self) -> SkyHook | SkyletHook:
@@ -52,15 +67,54 @@ class SkyBaseOperator(BaseOperator):
     def hook(self) -> None:
         self._assigned_hook = None
 
-    def render_template(self, content: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
+    def render_template(self, content: Any, context: Any, jinja_env: Any = None, seen_oids: Any = None) -> Any:
         """Render only text that holds a template. Jinja would change other text's line ends, and fail on ``${#a}``."""
+        usual = functools.partial(self._render_as_usual, context=context, jinja_env=jinja_env, seen_oids=seen_oids)
+        field = next(
+            (it for it in _RENDERED_BY_US if it in self.template_fields and content is getattr(self, it)), None
+        )
+        if field is None or id(content) in (seen_oids or ()) or not self.get_dag():
+            return usual(content)
+        renderer = self._renderer(context, usual)
+        if field == "spec":
+            return renderer.spec(content)
+        if field in ("envs", "sky_resources"):
+            return renderer.overrides(field, content) if isinstance(content, dict) else usual(content)
+        is_text = isinstance(content, str) and is_template(content, self.get_dag())
+        value = usual(content)  # native rendering makes the version "1.10" into 1.1
+        return renderer.text(content) if is_text and type(value) in (int, float) else value
+
+    def check_arguments(self, context: Context) -> LaunchPlan | None:
+        """Raise for a rendered argument that is wrong, with no server. Return what the task would send, if anything.
+
+        :meta private:
+        """
+        return None
+
+    def _render_as_usual(self, content: Any, context: Any, jinja_env: Any, seen_oids: Any) -> Any:
         if isinstance(content, str) and not is_template(content, self.get_dag()):
             return content
-        render = functools.partial(super().render_template, content, context, *args, **kwargs)
-        if isinstance(content, str) and looks_something_up(content):
-            self._note_lookups(content, rendered := self._render_lookup(render, context))
-            return rendered
-        return render()
+        render = functools.partial(super().render_template, content, context, jinja_env, seen_oids)
+        return self._render_noting_lookups(content, render, context) if isinstance(content, str) else render()
+
+    def _render_noting_lookups(self, template: str, render: Callable[[], Any], context: Any) -> Any:
+        if not looks_something_up(template):
+            return render()
+        self._note_lookups(template, rendered := self._render_lookup(render, context))
+        return rendered
+
+    def _renderer(self, context: Any, usual: Callable[[Any], Any] = str) -> Renderer:
+        self._slips = self._slips or Slips()
+        as_text = functools.partial(self._render_noting_lookups, context=context)
+        return Renderer(self.get_dag(), context, self._slips, usual, as_text)
+
+    def _tell_slips(self) -> None:
+        """Log the templates that have given nothing, and raise for one that the task cannot do without."""
+        slips = self._slips or Slips()
+        while slips.warnings:
+            self.log.warning("%s", slips.warnings.pop(0))
+        if slips.errors:
+            raise SkyConfigError(slips.errors[0])
 
     def _default_hook(self) -> SkyHook | SkyletHook:
         from airflow_sky.hooks._connector import hook_for
@@ -101,7 +155,12 @@ class SkyBaseOperator(BaseOperator):
 class SkyTaskOperator(SkyBaseOperator):
     """An operator that sends a SkyPilot task, from a file or a spec."""
 
-    template_fields_renderers: ClassVar[dict[str, str]] = {"spec": "yaml", "envs": "json", "sky_resources": "json"}
+    template_fields_renderers: ClassVar[dict[str, str]] = {
+        "spec": "yaml",
+        "envs": "json",
+        "sky_resources": "json",
+        "sky_config": "json",
+    }
     _conn_types = ("skypilot",)
 
     yaml_file: Any
@@ -112,6 +171,9 @@ class SkyTaskOperator(SkyBaseOperator):
     sky_resources: Any
     num_nodes: Any
     base_dir: Any
+    env_file: Any
+    workdir: Any
+    sky_config: Any
     render_yaml: bool
 
     def __init__(self, **kwargs: Any) -> None:
@@ -124,7 +186,9 @@ class SkyTaskOperator(SkyBaseOperator):
         from airflow_sky.execution.planning import plan_task, render_task_file
 
         def render(text: str, origin: str) -> str:
-            self._note_lookups(text, rendered := render_task_file(self.dag, context, text, origin))
+            self._note_lookups(text, rendered := render_task_file(self._renderer(context), text, origin))
+            self._tell_slips()
             return rendered
 
+        self._tell_slips()
         return plan_task(self, context, render=render if self.render_yaml else None, **options)

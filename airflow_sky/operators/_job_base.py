@@ -78,6 +78,13 @@ class SkyJobBaseOperator(SkyBaseOperator):
 
         return lineage(self._record, self._output_urls)
 
+    def check_arguments(self, context: Context) -> LaunchPlan:
+        from airflow_sky.execution.planning import watch_options
+
+        self._backend_options(TaskKey.of(context["ti"]))
+        watch_options(self, False)
+        return self._plan(context)
+
     def _plan(self, context: Context) -> LaunchPlan:
         """Read the arguments that say what to launch."""
         raise NotImplementedError

@@ -8,6 +8,7 @@ from airflow_sky.operators._base import TASK_FIELDS, SkyTaskOperator
 from airflow_sky.operators._job_base import SkyJobBaseOperator
 
 if TYPE_CHECKING:
+    from airflow_sky.compat import Context
     from airflow_sky.jobs.owner import Owner
     from airflow_sky.jobs.plan import LaunchPlan
 
@@ -20,6 +21,12 @@ class SkyTaskJobOperator(SkyTaskOperator, SkyJobBaseOperator):
     inputs: Any
     outputs: Any
     cache: Any
+
+    def check_arguments(self, context: Context) -> LaunchPlan:
+        from airflow_sky.execution.files import check_files
+
+        check_files(plan := super().check_arguments(context), self)
+        return plan
 
     def _with_files(self, plan: LaunchPlan, owner: Owner) -> LaunchPlan:
         from airflow_sky.execution.files import with_files

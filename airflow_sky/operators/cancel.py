@@ -15,6 +15,7 @@ from airflow_sky.runtime import arguments, settings
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
     from airflow_sky.jobs.backends.base import JobBackend
+    from airflow_sky.jobs.sensing.selection import JobSelection
 
 __all__ = ["SkyCancelOperator"]
 
@@ -74,13 +75,9 @@ class SkyCancelOperator(SkyBaseOperator):
 
     def execute(self, context: Context) -> list[int]:
         from airflow_sky.jobs.cancel import cancel_and_confirm
-        from airflow_sky.runtime.job_selection import selection_of
 
         with arguments.no_retry_on_bad_input():
-            if self._named > 1 or not (self._named or self.sky_pool is not None):
-                raise SkyConfigError("Give exactly one of job_id, job_name and sky_pool.")
-            selection = selection_of(self.job_id, self.job_name, sky_pool=None if self._named else self.sky_pool)
-            timeout = settings.retry_timeout()
+            selection, timeout = self._selection(), settings.retry_timeout()
 
             async def cancel(backend: JobBackend) -> list[int]:
                 jobs = await selection.live(backend)
@@ -90,3 +87,13 @@ class SkyCancelOperator(SkyBaseOperator):
                 return [job.job_id for job in jobs]
 
             return self._connector(self.cluster, self.managed).run(cancel, self.log)
+
+    def check_arguments(self, context: Context) -> None:
+        self._selection()
+
+    def _selection(self) -> JobSelection:
+        from airflow_sky.runtime.job_selection import selection_of
+
+        if self._named > 1 or not (self._named or self.sky_pool is not None):
+            raise SkyConfigError("Give exactly one of job_id, job_name and sky_pool.")
+        return selection_of(self.job_id, self.job_name, sky_pool=None if self._named else self.sky_pool)

@@ -52,6 +52,12 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
     :param num_nodes: Overrides the ``num_nodes`` of the task. (templated)
     :param base_dir: The folder in which the task's relative paths start. The default is the folder of the task file, or
         for a spec that of the DAG file. (templated)
+    :param env_file: A dotenv file, given like ``yaml_file``. Its variables override those of the task, and ``envs``
+        override them. One that the task lists as a secret stays a secret. (templated)
+    :param workdir: Overrides the task's ``workdir``: a folder, from the DAG file's folder, or ``{"url": ..., "ref":
+        ...}`` for git. (templated)
+    :param sky_config: SkyPilot's settings for this launch, as the CLI's ``--config`` gives them, such as
+        ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
     :param inputs: What to fetch before ``run`` starts, as ``{path: url}``. A URL is another task's output, or any
         ``s3://``, ``gs://`` or ``file://`` URL. A list of URLs goes to the names ``0``, ``1`` and so on under the
@@ -93,6 +99,9 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
         sky_resources: Mapping[str, Any] | None = None,
         num_nodes: int | str | None = None,
         base_dir: str | os.PathLike[str] | None = None,
+        env_file: str | os.PathLike[str] | None = None,
+        workdir: str | os.PathLike[str] | Mapping[str, str] | None = None,
+        sky_config: Mapping[str, Any] | None = None,
         render_yaml: bool = False,
         inputs: Mapping[str, Any] | None = None,
         outputs: Mapping[str, str] | None = None,
@@ -122,6 +131,9 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
         self.sky_resources = sky_resources
         self.num_nodes = num_nodes
         self.base_dir = base_dir
+        self.env_file = env_file
+        self.workdir = workdir
+        self.sky_config = sky_config
         self.render_yaml = render_yaml
         self.inputs = inputs
         self.outputs = outputs
@@ -217,7 +229,11 @@ class SkyClusterDownOperator(SkyBaseOperator):
         from airflow_sky.jobs.backends.cluster import ClusterBackend
 
         with arguments.no_retry_on_bad_input():
-            purge, name = arguments.flag("purge", self.purge), arguments.name("cluster", self.cluster)
+            self.check_arguments(context)
             self._usable_hook().run_with_client(
-                lambda client: ClusterBackend(client, name).take_down(purge), log=self.log
+                lambda client: ClusterBackend(client, self.cluster).take_down(self.purge), log=self.log
             )
+
+    def check_arguments(self, context: Context) -> None:
+        arguments.flag("purge", self.purge)
+        arguments.name("cluster", self.cluster)

@@ -50,6 +50,12 @@ class SkyJobOperator(SkyTaskJobOperator):
     :param num_nodes: Overrides the ``num_nodes`` of every stage. (templated)
     :param base_dir: The folder in which the task's relative paths start. The default is the folder of the task file, or
         for a spec that of the DAG file. (templated)
+    :param env_file: A dotenv file, given like ``yaml_file``. Its variables override those of the task, and ``envs``
+        override them. One that the task lists as a secret stays a secret. (templated)
+    :param workdir: Overrides the task's ``workdir``: a folder, from the DAG file's folder, or ``{"url": ..., "ref":
+        ...}`` for git. (templated)
+    :param sky_config: SkyPilot's settings for this launch, as the CLI's ``--config`` gives them, such as
+        ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
     :param inputs: What to fetch before ``run`` starts, as ``{path: url}``. A URL is another task's output, or any
         ``s3://``, ``gs://`` or ``file://`` URL. A list of URLs goes to the names ``0``, ``1`` and so on under the
@@ -91,6 +97,9 @@ class SkyJobOperator(SkyTaskJobOperator):
         sky_resources: Mapping[str, Any] | None = None,
         num_nodes: int | str | None = None,
         base_dir: str | os.PathLike[str] | None = None,
+        env_file: str | os.PathLike[str] | None = None,
+        workdir: str | os.PathLike[str] | Mapping[str, str] | None = None,
+        sky_config: Mapping[str, Any] | None = None,
         render_yaml: bool = False,
         inputs: Mapping[str, Any] | None = None,
         outputs: Mapping[str, str] | None = None,
@@ -120,6 +129,9 @@ class SkyJobOperator(SkyTaskJobOperator):
         self.sky_resources = sky_resources
         self.num_nodes = num_nodes
         self.base_dir = base_dir
+        self.env_file = env_file
+        self.workdir = workdir
+        self.sky_config = sky_config
         self.render_yaml = render_yaml
         self.inputs = inputs
         self.outputs = outputs
@@ -140,11 +152,15 @@ class SkyJobOperator(SkyTaskJobOperator):
         self.sky_conn_id = sky_conn_id
 
     def _plan(self, context: Context) -> LaunchPlan:
+        from airflow_sky.execution.planning import check_has_run
+
         ranks = 1 if self.num_jobs is None else arguments.whole_number("num_jobs", self.num_jobs, least=1)
+        plan = self._plan_task(context, run=self._run_script(context), expects_result=self._expects_result)
+        check_has_run(plan, self.log)
         return replace(
-            self._plan_task(context, run=self._run_script(context), expects_result=self._expects_result),
-            name_prefix=self.job_name_prefix,
-            pool=self.sky_pool or None,
+            plan,
+            name_prefix=None if self.job_name_prefix is None else str(self.job_name_prefix),
+            pool=arguments.name("sky_pool", self.sky_pool) if self.sky_pool else None,
             shared_machine=f"pool {self.sky_pool}" if self.sky_pool else None,
             ranks=ranks,
             lists_ranks=self.num_jobs is not None,

@@ -18,6 +18,7 @@ from airflow_sky.runtime.secrets import checked_secrets, is_template
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
+    from airflow_sky.jobs.plan import LaunchPlan
 
 __all__ = ["SkyPoolApplyOperator", "SkyPoolDownOperator"]
 
@@ -48,6 +49,12 @@ class SkyPoolApplyOperator(SkyTaskOperator):
     :param num_nodes: Overrides the ``num_nodes`` of the pool. (templated)
     :param base_dir: The folder in which the task's relative paths start. The default is the folder of the task file, or
         for a spec that of the DAG file. (templated)
+    :param env_file: A dotenv file, given like ``yaml_file``. Its variables override those of the task, and ``envs``
+        override them. One that the task lists as a secret stays a secret. (templated)
+    :param workdir: Overrides the task's ``workdir``: a folder, from the DAG file's folder, or ``{"url": ..., "ref":
+        ...}`` for git. (templated)
+    :param sky_config: SkyPilot's settings for this launch, as the CLI's ``--config`` gives them, such as
+        ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
     :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
     :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
@@ -72,6 +79,9 @@ class SkyPoolApplyOperator(SkyTaskOperator):
         sky_resources: Mapping[str, Any] | None = None,
         num_nodes: int | str | None = None,
         base_dir: str | os.PathLike[str] | None = None,
+        env_file: str | os.PathLike[str] | None = None,
+        workdir: str | os.PathLike[str] | Mapping[str, str] | None = None,
+        sky_config: Mapping[str, Any] | None = None,
         render_yaml: bool = False,
         user_id: str | None = None,
         user_name: str | None = None,
@@ -91,6 +101,9 @@ class SkyPoolApplyOperator(SkyTaskOperator):
         self.sky_resources = sky_resources
         self.num_nodes = num_nodes
         self.base_dir = base_dir
+        self.env_file = env_file
+        self.workdir = workdir
+        self.sky_config = sky_config
         self.render_yaml = render_yaml
         self.user_id = user_id
         self.user_name = user_name
@@ -99,16 +112,25 @@ class SkyPoolApplyOperator(SkyTaskOperator):
 
     def execute(self, context: Context) -> str:
         from airflow_sky.execution.shared_pools import SharedPool
-        from airflow_sky.jobs.pools import UPDATE_MODES
 
         with arguments.no_retry_on_bad_input():
-            name = arguments.name("sky_pool", self.sky_pool)
-            mode = arguments.one_of("update_mode", self.update_mode, UPDATE_MODES)
-            workers = None if self.workers is None else arguments.whole_number("workers", self.workers)
-            plan = None if self.yaml_file is None and self.spec is None else self._plan_task(context, pool=True)
-            task = TaskKey.of(context["ti"]) if "ti" in context else None
-            SharedPool(self._usable_hook(), name, self.log).apply(task, plan, workers, mode, self._is_temporary)
-        return name
+            plan, task = self.check_arguments(context), TaskKey.of(context["ti"]) if "ti" in context else None
+            pool = SharedPool(self._usable_hook(), self.sky_pool, self.log)
+            pool.apply(task, plan, self._workers, self.update_mode, self._is_temporary)
+        return self.sky_pool
+
+    def check_arguments(self, context: Context) -> LaunchPlan | None:
+        from airflow_sky.jobs.pools import UPDATE_MODES, check_pool
+
+        arguments.name("sky_pool", self.sky_pool)
+        arguments.one_of("update_mode", self.update_mode, UPDATE_MODES)
+        plan = None if self.yaml_file is None and self.spec is None else self._plan_task(context, pool=True)
+        check_pool(plan.spec if plan else None, self._workers)
+        return plan
+
+    @property
+    def _workers(self) -> int | None:
+        return None if self.workers is None else arguments.whole_number("workers", self.workers)
 
     @property
     def _is_temporary(self) -> bool:
@@ -168,10 +190,15 @@ class SkyPoolDownOperator(SkyBaseOperator):
         from airflow_sky.execution.shared_pools import SharedPool
 
         with arguments.no_retry_on_bad_input():
-            name, purge = arguments.name("sky_pool", self.sky_pool), arguments.flag("purge", self.purge)
-            needed_by = SharedPool(self._usable_hook(), name, self.log).take_down(TaskKey.of(context["ti"]), purge)
+            self.check_arguments(context)
+            pool = SharedPool(self._usable_hook(), self.sky_pool, self.log)
+            needed_by = pool.take_down(TaskKey.of(context["ti"]), self.purge)
         if needed_by:
-            raise AirflowSkipException(f"Pool {name} is left up for {needed_by}.")
+            raise AirflowSkipException(f"Pool {self.sky_pool} is left up for {needed_by}.")
+
+    def check_arguments(self, context: Context) -> None:
+        arguments.name("sky_pool", self.sky_pool)
+        arguments.flag("purge", self.purge)
 
 
 def _names_a_pool(down: SkyPoolDownOperator) -> bool:

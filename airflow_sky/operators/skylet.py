@@ -75,4 +75,5 @@ class SkyletJobOperator(SkyJobBaseOperator):
     def _plan(self, context: Context) -> LaunchPlan:
         from airflow_sky.execution.planning import plan_command
 
+        self._tell_slips()
         return plan_command(self.command, self.envs, context)

@@ -82,6 +82,10 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
             self._defer_until(deadline)
         return False
 
+    def check_arguments(self, context: Context) -> None:
+        self._condition()
+        self._selection()
+
     def _selection(self) -> JobSelection:
         """Read the arguments that say which jobs, or which pool, the sensor is about."""
         raise NotImplementedError

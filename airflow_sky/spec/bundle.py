@@ -49,14 +49,14 @@ class Bundle:
         self._entries: list[_Entry] = []
         self._extracted: list[tempfile.TemporaryDirectory[str]] = []  # they are removed with this object
         self.size = self.files = 0
-        self.contents: dict[Source, dict[str, int]] = {}  # the size of each file, by its name in its source
+        self._sizes: dict[Source, dict[str, int]] = {}  # by the end of each file's path
         for source in sources:
             first = len(self._entries)
             with _reading(source.where):
                 for entry in _scan(self._on_disk(source), warn):
                     self._add(entry, source)
-            files = [it for it in self._entries[first:] if it.kind != stat.S_IFDIR]
-            self.contents[source] = {it.name[len(source.name) + 1 :] or source.path.name: it.size for it in files}
+            files = [it for it in self._entries[first:] if it.kind != stat.S_IFDIR and it.content != os.devnull]
+            self._sizes[source] = {it.name.removeprefix(source.name): it.size for it in files}
             for warning in sensitive_files({it.content: it.size for it in files if it.kind == stat.S_IFREG}):
                 warn(f"{source.where}: {warning}")
 
@@ -64,8 +64,12 @@ class Bundle:
         """Return a line for each source, with its path, its number of files and its size."""
         return [
             f"{source.path} ({len(sizes):,} file{'' if len(sizes) == 1 else 's'}, {_amount(sum(sizes.values()))})"
-            for source, sizes in self.contents.items()
+            for source, sizes in self._sizes.items()
         ]
+
+    def paths(self) -> list[str]:
+        """List the files by their local paths."""
+        return [f"{source.path}{name}" for source, sizes in self._sizes.items() for name in sorted(sizes)]
 
     def digest(self) -> str:
         """Return a hash of the files' names and content."""

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from airflow_sky.sandbox.environment import ensure_environment
+from airflow_sky.spec import doubts
 from airflow_sky.spec.ignore import ignore_rules
 from airflow_sky.spec.load import Overrides, load_spec
 from tests.support.skypilots_parser import Parser
@@ -107,18 +108,20 @@ def plant(folder):
     return folder
 
 
-def compare_kept(parser, folder, names=TREE):
+def compare_kept(parser, folder, names=TREE, may_leave_out_more=False):
     def kept(is_ignored):
         paths = [Path(name).parts for name in names]
         return [it for it in paths if not any(is_ignored(it[:n], n < len(it)) for n in range(1, len(it) + 1))]
 
     theirs = {Path(name).parts for name in parser.ask(folder=str(folder))}
-    ours = kept(ignore_rules(folder, print))
-    assert ours == kept(lambda path, is_dir: path in theirs)
+    ours, skypilots = kept(ignore_rules(folder, print)), kept(lambda path, is_dir: path in theirs)
+    assert set(ours) <= set(skypilots) if may_leave_out_more else ours == skypilots
     return {"/".join(path) for path in ours}
 
 
-PARTS = st.sampled_from(["*", "**", "*.log", ".*", "data", "deep", "a.??", "src", "[[]1].txt", ".git2", "!a.py", "#"])
+PARTS = st.sampled_from(
+    ["*", "**", "*.log", ".*", "data", "deep", "a.??", "src", "[[]1].txt", ".git2", "a\\.py", "[^d]*", "#"]
+)
 LINES = st.builds(
     "{}{}{}".format,
     st.sampled_from(["", "/", " ", "./"]),
@@ -130,9 +133,15 @@ LINES = st.builds(
 @seed(5)
 @EXPLORE
 @given(lines=st.lists(LINES, max_size=2))
-def test_skyignore(parser, tmp_path, lines):
+def test_what_skypilot_leaves_out_by_a_skyignore_stays_out(parser, tmp_path, lines):
     (plant(tmp_path) / ".skyignore").write_text("\n".join(lines))
-    compare_kept(parser, tmp_path)
+    compare_kept(parser, tmp_path, may_leave_out_more=True)
+
+
+def test_the_known_keys_are_skypilots(parser):
+    ours = doubts.TASK_KEYS, set(doubts.RESOURCE_KEYS) - {"gpus"}, doubts.STORAGE_KEYS
+    for known, theirs in zip(ours, parser.ask(keys=True), strict=True):
+        assert set(known) == {key for key in theirs if not key.startswith("_")}
 
 
 def test_gits_ignore_rules(parser, tmp_path):

@@ -56,13 +56,19 @@ def _serve():
     answers, sys.stdout = os.fdopen(os.dup(1), "w"), sys.stderr
     os.dup2(2, 1)
     from sky.data import storage_utils
-    from sky.utils import accelerator_registry
+    from sky.utils import accelerator_registry, schemas
 
     accelerator_registry.canonicalize_accelerator_name = lambda name, cloud=None: name  # in place of a catalog
     for line in sys.stdin:
         question = json.loads(line)
         try:
-            answer = storage_utils.get_excluded_files(question["folder"]) if "folder" in question else _read(**question)
+            if "keys" in question:
+                kinds = schemas.get_task_schema(), schemas.get_resources_schema(), schemas.get_storage_schema()
+                answer = [list(kind["properties"]) for kind in kinds]
+            elif "folder" in question:
+                answer = storage_utils.get_excluded_files(question["folder"])
+            else:
+                answer = _read(**question)
         except Exception as error:
             answer = {"error": f"{type(error).__name__}: {error}"}
         print(json.dumps(answer, default=str), file=answers, flush=True)

@@ -73,12 +73,12 @@ class ClusterBackend(JobBackend):
         return [job for job in await self._queue(all_users=True) if not job.ended]
 
     async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
-        spec, blob_id = await prepare(self.client, plan.spec)
+        spec, blob_id = await prepare(self.client, plan.spec, f"a job for cluster {self.cluster}")
         self.log.info("Launching on cluster %s. Machines can take minutes to start.", self.cluster)
         name = owner.job_name(plan.name_prefix)
         task = spec.to_cluster_yaml(name, owner.to_metadata(), plan.extra_idle_minutes)
         label = Label(name, owner.to_metadata() | ({_GOES_WITH_TASK: "1"} if self.owns_cluster else {}))
-        return await self.client.submit_cluster_launch(task, label, self.cluster, blob_id)
+        return await self.client.submit_cluster_launch(task, label, self.cluster, blob_id, spec.config)
 
     async def launched(self, request_id: str) -> list[int]:
         try:

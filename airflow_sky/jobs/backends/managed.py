@@ -92,11 +92,11 @@ class ManagedBackend(JobBackend):
     async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
         name = owner.job_name(plan.name_prefix)
         await self._warn_of_surprises(plan, name)
-        spec, blob_id = await prepare(self.client, plan.spec)
+        spec, blob_id = await prepare(self.client, plan.spec, str(plan))
         await self._wait_for_room(plan.launches_in_flight)
         metadata = replace(owner, ranks=plan.ranks).to_metadata()
         task, label = spec.to_yaml(name, metadata), Label(name, metadata)
-        return await self.client.submit_launch(task, label, plan.pool, blob_id, plan.ranks)
+        return await self.client.submit_launch(task, label, plan.pool, blob_id, plan.ranks, spec.config)
 
     async def launched(self, request_id: str) -> list[int]:
         return await self.client.launched(request_id)

@@ -19,6 +19,8 @@ FIELDS = (
     *("recovery_count", "submitted_at", "start_at", "end_at", "workspace", "user_hash", "pool", "metadata"),
     *("is_primary_in_job_group", "last_recovered_at", "entrypoint"),
 )
+# Airflow's workers have no `sky`, and the task's log has those details.
+_CLI_ADVICE = re.compile(r"\s*(To see the [a-z ]+|For details), run: sky jobs logs --controller \d+")
 _EXIT_CODES = re.compile(r"Job exited with exit codes? (-?\d+|\[[-\d, ]+\])")
 
 
@@ -106,6 +108,7 @@ def _stage(row: Row, mask: Masker) -> Stage:
     # A status that a newer server has added counts as live until the scheduler is done with the job.
     ended = is_final(status) or (status not in MANAGED_STATUSES and row.get("schedule_state") == "DONE")
     reason = (row.get("failure_reason") if ended else None) or row.get("details")
+    reason = reason and _CLI_ADVICE.sub("", reason)
     codes = _EXIT_CODES.match(row.get("failure_reason") or "") if status in ("FAILED", "FAILED_SETUP") else None
     recovered_at = row.get("last_recovered_at") or 0  # -1 before the start, and the end's time after a failed recovery
     return Stage(

@@ -9,6 +9,7 @@ import math
 import os
 import tempfile
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
@@ -18,6 +19,7 @@ from airflow_sky.client.rest import RestClient
 from airflow_sky.client.retry import Log
 from airflow_sky.errors import SkyConfigError, SkyError, SkyUnavailableError
 from airflow_sky.spec.bundle import Bundle
+from airflow_sky.spec.config import overlaid, read_config
 from airflow_sky.spec.git import GitWorkdir
 from airflow_sky.spec.model import Spec
 
@@ -25,8 +27,16 @@ CHUNK = 95_000_000  # the server assumes this size when it checks an upload agai
 _ROUNDS = 3
 
 
-async def prepare(client: RestClient, spec: Spec) -> tuple[Spec, str | None]:
-    """Upload a spec's files and look up its git refs. Return the spec to send, and its upload's id if any."""
+async def prepare(client: RestClient, spec: Spec, what: str) -> tuple[Spec, str | None]:
+    """Log what is being sent, upload its files and look up its git refs.
+
+    Return the spec to send, and its upload's id if any. ``what`` says in words what is launched, and where.
+    """
+    spec = with_default_config(client, spec)
+    workspace = f", in workspace {client.identity.workspace}" if client.identity.workspace else ""
+    client.log.info("Sending %s, as user %s%s:", what, (await client.info()).user_name, workspace)
+    for line in (*spec.describe(), *(f"git workdir {it.url}" for it in set(spec.repositories.values()))):
+        client.log.info("  %s", client.mask(line))
     refs = {it.url: await _refs(it, client.log) for it in set(spec.repositories.values()) if it.ref}
     local = urlsplit(client.server.url).hostname in ("localhost", "127.0.0.1", "::1")  # no job could reach it there
     try:
@@ -35,6 +45,12 @@ async def prepare(client: RestClient, spec: Spec) -> tuple[Spec, str | None]:
         error.args = (client.mask(str(error)),)
         raise
     return spec.completed(refs, None if local else client.server.url), blob_id
+
+
+def with_default_config(client: RestClient, spec: Spec) -> Spec:
+    """Return the spec with the connection's settings under its own."""
+    default = read_config(client.default_config, f"The extra `sky_config` of connection {client.conn_id!r}")
+    return replace(spec, config=overlaid(default, spec.config))
 
 
 async def _refs(repository: GitWorkdir, log: Log) -> frozenset[str] | None:
@@ -54,18 +70,20 @@ async def _refs(repository: GitWorkdir, log: Log) -> frozenset[str] | None:
 async def _upload(client: RestClient, spec: Spec) -> str:
     warnings: list[str] = []
     bundle = await asyncio.to_thread(Bundle, spec.sources, warnings.append)
+    for line in bundle.describe():
+        client.log.info("  upload %s", client.mask(line))
     for warning in warnings:
-        client.log.warning("%s", warning)
-    blob_id, what = await asyncio.to_thread(bundle.digest), f"{bundle.files:,} files, {bundle.size / 1e6:,.1f} MB"
+        client.log.warning("%s", client.mask(warning))
+    blob_id = await asyncio.to_thread(bundle.digest)
     if not await client.has_blob(blob_id):
         async with _one_at_a_time(blob_id):
             if not await client.has_blob(blob_id):
-                client.log.info("Uploading the job's local files: %s.", what)
+                client.log.info("Uploading the job's local files.")
                 with tempfile.TemporaryFile() as file:
                     await asyncio.to_thread(bundle.write, file, blob_id)
                     await _send(client, blob_id, file)
                 return blob_id
-    client.log.info("SkyPilot already has the job's local files: %s.", what)
+    client.log.info("SkyPilot already has the job's local files.")
     return blob_id
 
 

@@ -39,6 +39,11 @@ def exit_codes_in(line: str) -> tuple[int, ...] | None:
     return in_order(map(int, (found[1] or found[2]).split(","))) if found else None
 
 
+def without_cluster_job_id(line: str) -> str:
+    """Take the number out of SkyPilot's line about a failed job. For a managed job it is another one's id."""
+    return re.sub(r"^ERROR: Job \d+", "ERROR: The job", line)
+
+
 async def without_driver_crash(lines: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
     """Yield the lines, with the traceback of a crashed driver replaced by the line that it meant to print.
 

@@ -274,7 +274,7 @@ class LogReader:
     def _show(self, read: _Read, raw: str) -> bool:
         """Pass a line of the log on, and say whether it is time to write."""
         if read.other and (codes := framing.exit_codes_in(raw)):
-            self._exit_codes[read.key] = codes
+            self._exit_codes[read.key], raw = codes, framing.without_cluster_job_id(raw)
         if self._collector is None or self._collector.takes(read.job, read.stage, raw, read.prefix):
             return False
         line, is_redraw, tail = raw.rstrip(), redraws.is_redraw(raw), self._tails[read.key]

@@ -214,8 +214,8 @@ async def _explanation(backend: JobBackend, jobs: list[JobState]) -> list[str]:
 
 def _report(before: JobState | None, job: JobState, log: Log) -> None:
     stage = job.deciding
-    if before is None and (job.user or job.pool):
-        places = {"user": job.user, "workspace": job.workspace, "pool": job.pool}
+    if before is None and (job.user_name or job.workspace or job.pool):
+        places = {"user": job.user_name, "workspace": job.workspace, "pool": job.pool}
         log.info("Job %s has %s.", job, ", ".join(f"{key} {value}" for key, value in places.items() if value))
     if job.recoveries > (before.recoveries if before else 0):
         log.info("Job %s has recovered from a preemption or a restart (recovery %d).", job, job.recoveries)

@@ -61,7 +61,9 @@ def with_kept_values(
             keeper.replacements[read] = kept_expression(key)
     if not keeper.kept:
         return source.text, {}
-    return "\n".join([source.between((1, 0), source.tree.body[-1], keeper.replacements), *keeper.at_end, ""]), keeper.kept
+    return "\n".join(
+        [source.between((1, 0), source.tree.body[-1], keeper.replacements), *keeper.at_end, ""]
+    ), keeper.kept
 
 
 class _Keeper:
@@ -92,7 +94,9 @@ class _Keeper:
         if is_assigned and (key := self.keep(name, value)):
             self.at_end.append(f"{name} = {REBUILD}.settled(globals().get({name!r}), {key!r})")
             # The lines that change it run again, so they must find its first value.
-            is_changed = not isinstance(value, Hashable) and first_change(self._source, name, statements[0], self._namespace)
+            is_changed = not isinstance(value, Hashable) and first_change(
+                self._source, name, statements[0], self._namespace
+            )
             if expression and _may_read_the_machine(expression) and not is_changed:
                 self.replacements[expression] = kept_expression(key)
         elif is_assigned or isinstance(statements[0], ast.ClassDef):

@@ -235,7 +235,7 @@ def test_a_skyignore_may_list_thousands_of_files(tmp_path):
     (tmp_path / ".skyignore").write_text("\n".join(f"part-{number}" for number in range(1200)))
     for name in ("part-1199", "part-1200"):
         (tmp_path / name).touch()
-    assert pack(tmp_path).files == 2  # with the .skyignore
+    assert pack(tmp_path).paths() == [f"{tmp_path}/part-1200"]
 
 
 def test_what_cannot_be_uploaded_is_named(tmp_path):

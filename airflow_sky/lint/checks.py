@@ -1,0 +1,165 @@
+"""Runs a task's own checks on a copy of it whose templates are filled in."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from airflow_sky.client.masking import Masker
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.lint.findings import ERROR, NOTE, WARNING, Finding
+from airflow_sky.lint.unknown import UNKNOWN, UNKNOWN_SECRET, Placeholders, sample_context
+from airflow_sky.operators import SkyJobOperator
+from airflow_sky.runtime import arguments
+from airflow_sky.spec.bundle import Bundle, Source
+
+# What a valid value is like, for the arguments of which nothing is known.
+_IF_UNKNOWN = {
+    **dict.fromkeys(("credentials", "env_file", "envs", "inputs", "outputs", "requirements", "sky_config")),
+    **dict.fromkeys(("idle_minutes", "job_id", "min_workers", "num_jobs", "num_nodes", "workers"), 1),
+    "sky_resources": None,
+}
+_MOST_EXPANSIONS = 100
+_NO_VALUE = re.compile(r"env (\w+) has no value")
+_MAY_BE_GIVEN_LATER = re.compile("Give either|Give yaml_file|cannot be called with|missing .*argument")
+
+
+class _Log:
+    """Takes the place of a task's logger."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def info(self, message: str, /, *args: Any) -> None:
+        pass
+
+    def warning(self, message: str, /, *args: Any) -> None:
+        self.warnings.append(message % args)
+
+
+class Checker:
+    """Checks tasks. It reads a folder that several of them upload only once."""
+
+    def __init__(self) -> None:
+        self.plans: list[tuple[LaunchPlan, Any, Finding]] = []  # of the tasks that have passed
+        self._uploads: dict[tuple[Any, bool], list[tuple[str, str]]] = {}
+        self._environment = functools.cache(lambda dag: dag.get_template_env(force_sandboxed=True))
+
+    def check(self, task: Any, place: Finding) -> set[Finding]:
+        """Check a task, or each of a mapped task's expansions that the DAG spells out."""
+        said = list(_mistaken_arguments(task))
+        for expansion in _expansions(task) if ERROR not in dict(said) else ():
+            log = _Log()
+            try:
+                said += self._check(task, expansion, log, place)
+            except Exception as error:
+                said.append(_judged(error, is_complete=expansion != {}))
+            said += [(WARNING, warning) for warning in log.warnings if UNKNOWN not in warning]
+        return {place.saying(severity, message) for severity, message in said}
+
+    def _check(self, task: Any, expansion: Any, log: _Log, place: Finding) -> list[tuple[str, str]]:
+        placeholders = Placeholders(task, self._environment(task.dag))
+        if expansion is None:
+            own = copy.copy(task)
+        else:
+            expansion = placeholders.fill(expansion, "a mapped argument")
+            own = task.unmap({"op_kwargs": expansion} if hasattr(task, "op_kwargs_expand_input") else expansion)
+        filled = {name: placeholders.fill(getattr(own, name), name) for name in own.template_fields}
+        log.warnings += placeholders.warnings
+        if placeholders.errors:
+            return [(ERROR, error) for error in placeholders.errors]
+        vars(own).update(filled, **_without_lookups(filled), _log=log)
+        if _is_unknown(filled.get("spec")):
+            raise SkyConfigError(f"spec is {UNKNOWN}")
+        may_get_envs = expansion == {} or any(_is_unknown(filled.get(name)) for name in ("envs", "env_file"))
+        if not (plan := _plan(own, may_get_envs)):
+            return []
+        self.plans.append((plan, own, place))
+        known = [it for it in plan.spec.sources if UNKNOWN not in str(it.path)]
+        return [(severity, Masker(plan.secrets)(text)) for it in known for severity, text in self._upload(it)]
+
+    def _upload(self, source: Source) -> list[tuple[str, str]]:
+        if (key := (source.path, source.must_be_folder)) not in self._uploads:
+            said = self._uploads[key] = []
+            try:
+                Bundle([replace(source, where="")], lambda warning: said.append((WARNING, warning)))
+            except SkyConfigError as error:
+                said.append((ERROR, str(error)))
+        return [(severity, f"{source.where}: {text.removeprefix(': ')}") for severity, text in self._uploads[key]]
+
+
+def _plan(task: Any, may_get_envs: bool) -> LaunchPlan | None:
+    context = sample_context(task)
+    while True:
+        try:
+            plan: LaunchPlan | None = task.check_arguments(context)
+            return plan
+        except SkyConfigError as error:
+            if not (may_get_envs and (found := _NO_VALUE.search(str(error)))) or found[1] in (task.envs or ()):
+                raise
+            task.envs = {**(task.envs or {}), found[1]: UNKNOWN}
+
+
+def _mistaken_arguments(task: Any) -> Iterator[tuple[str, str]]:
+    """Yield a finding for each argument of Airflow's that was probably meant for SkyPilot."""
+    given = task.partial_kwargs if hasattr(task, "partial_kwargs") else vars(task)
+    kind = task.operator_class if hasattr(task, "partial_kwargs") else type(task)
+    if given.get("resources") is not None and "sky_resources" in kind.template_fields:
+        yield ERROR, str(arguments.resources_argument_error())
+    has_sky_pool = any(it.get("sky_pool") is not None for it in (given, *filter(None, _expansions(task))))
+    if issubclass(kind, SkyJobOperator) and task.pool not in (None, "default_pool") and not has_sky_pool:
+        yield (
+            WARNING,
+            (
+                f"pool={task.pool!r} is Airflow's own pool, and the task waits for ever if Airflow has no such one. "
+                'For a SkyPilot pool, write sky_pool. If Airflow\'s is meant, add sky_pool="".'
+            ),
+        )
+
+
+def _expansions(task: Any) -> list[dict[str, Any] | None]:
+    """Return mapped arguments in which each value comes up once. None is an ordinary task, and {} any arguments."""
+    if not hasattr(task, "partial_kwargs"):
+        return [None]
+    given = getattr(task, "op_kwargs_expand_input", task.expand_input).value
+    if not isinstance(given, Mapping):
+        return (
+            [it if isinstance(it, dict) else {} for it in given[:_MOST_EXPANSIONS]] if isinstance(given, list) else [{}]
+        )
+    choices = {name: list(it.items()) if isinstance(it, dict) else it for name, it in given.items()}
+    lists = {name: it if isinstance(it, list | tuple) and it else [UNKNOWN] for name, it in choices.items()}
+    count = min(max(map(len, lists.values()), default=1), _MOST_EXPANSIONS)
+    return [{name: values[at % len(values)] for name, values in lists.items()} for at in range(count)]
+
+
+def _without_lookups(filled: Mapping[str, Any]) -> dict[str, Any]:
+    """Return valid values for the arguments that are unknown, or whose check would read a connection."""
+    found = {name: value for name, value in _IF_UNKNOWN.items() if _is_unknown(filled.get(name))}
+    if isinstance(clouds := filled.get("credentials"), dict):
+        found["credentials"] = {cloud: it for cloud, it in clouds.items() if cloud not in ("aws", "gcp")}
+    if isinstance(inputs := filled.get("inputs"), dict):
+        found["inputs"] = {path: f"file:///{UNKNOWN}" if UNKNOWN in str(it) else it for path, it in inputs.items()}
+    if isinstance(resources := filled.get("sky_resources"), dict):
+        found["sky_resources"] = {key: None if UNKNOWN in str(it) else it for key, it in resources.items()}
+    if UNKNOWN in str(filled.get("requirements")):
+        found["requirements"] = None
+    return found | ({"index_urls_from_connection_ids": None} if "requirements" in filled else {})
+
+
+def _is_unknown(value: Any) -> bool:
+    return isinstance(value, str) and UNKNOWN in value and "\n" not in value
+
+
+def _judged(error: Exception, is_complete: bool) -> tuple[str, str]:
+    """Return an error as a finding. One that a run's own values may mend only says that the check has stopped."""
+    text = str(error).partition("\n")[0]
+    if UNKNOWN in text or UNKNOWN_SECRET in text or (not is_complete and _MAY_BE_GIVEN_LATER.search(text)):
+        return NOTE, "A part of the task is known only when it runs, so the rest was not checked."
+    if arguments.is_bad_input(error) or isinstance(error, TypeError):
+        return ERROR, text
+    return NOTE, f"The task could not be checked to its end. {type(error).__name__}: {text}"

@@ -1,0 +1,111 @@
+"""Plays a script: makes the row, the log and the outputs that a real job would leave."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.jobs.logs.framing import START
+from airflow_sky.jobs.model import FAILED, RUNNING, SUCCEEDED
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.remote.reply import FORMAT, Reply
+from airflow_sky.remote.stores import Disk
+from airflow_sky.remote.transfer import Transfer, TransferError
+from airflow_sky.remote.values import MARKER, NOT_READY, OUTPUT_MISSING, checksum
+from airflow_sky.spec.files import Files
+from airflow_sky.testing._fake import Ending
+
+_NEVER_STARTED = ("FAILED_PRECHECKS", "FAILED_NO_RESOURCE")
+
+
+@dataclass
+class FakeJob:
+    """A job's rows in the queue, one for each stage, and the lines that its last stage has printed."""
+
+    rows: list[dict[str, Any]]
+    lines: list[str]
+    table: str  # "" for the managed jobs, or else its cluster or its skylet's connection
+    is_lost: bool = False
+
+    def log(self, stage: int) -> str:
+        """Return a stage's log, with the lines that SkyPilot puts around it."""
+        row = self.rows[stage]
+        lines = [f"(job, pid=1) {line}" for line in self.lines] if row is self.rows[-1] else []
+        end = [] if row["status"] == RUNNING else [f"\u2713 Job finished (status: {row['status']})."]
+        return "".join(f"{line}\n" for line in (f"{START}1 node.", *lines, *end))
+
+    def cancel(self) -> None:
+        for row in (it for it in self.rows if it["status"] == RUNNING):
+            row.update(status="CANCELLED", schedule_state="DONE", end_at=time.time())
+
+
+def play(plan: LaunchPlan, ending: Ending, rank: int, table: str, **columns: Any) -> FakeJob:
+    """Return one rank's job as it has ended. ``columns`` are the same in all its rows."""
+    files, lines, code = plan.spec.files, ending.log.splitlines(), ending.exit_code
+    if unknown := set(ending.outputs) - set(files.outputs if files else ()):
+        raise SkyConfigError(f"sky_fake has a script for the output {min(unknown)}, which the task does not declare.")
+    if files and not ending.status:
+        code = NOT_READY if _lacks_input(files) else code or _save_outputs(files, ending.outputs, rank)
+    status, now = ending.status or (FAILED if code else SUCCEEDED), time.time()
+    if not ending.status and (ending.result is not None or (plan.spec.function and not code)):
+        lines.append(MARKER + json.dumps(_reply(ending.result) if plan.spec.function else ending.result))
+    code = code or int(status == "FAILED_SETUP")
+    last = {
+        "status": status,
+        "failure_reason": f"Job exited with exit code {code}." if code else None,
+        "recovery_count": 0 if table else ending.preemptions,
+        "start_at": None if status in _NEVER_STARTED else now,
+        "end_at": None if status == RUNNING else now,
+    }
+    common = {"submitted_at": now, "schedule_state": "ALIVE" if status == RUNNING else "DONE", **columns}
+    rows = [
+        {"task_id": at, "task_name": task.get("name"), "status": SUCCEEDED, "start_at": now, "end_at": now, **common}
+        for at, task in enumerate(plan.spec.tasks)
+    ]
+    rows[-1] |= last
+    return FakeJob(rows, lines, table, is_lost=bool(table and ending.preemptions))
+
+
+def _reply(value: Any) -> dict[str, Any]:
+    kind, content = Reply(None, {}, lambda library: None).to(value)
+    return {"function": FORMAT, kind: content, "checksum": checksum(content)}
+
+
+def _lacks_input(files: Files) -> bool:
+    """Return whether an input on this machine's disk is absent. One in a bucket counts as there."""
+    try:
+        for place in files.inputs.values():
+            if place and place.scheme == "file":
+                Transfer(Disk(), 0, print).describe(place)
+    except TransferError:
+        return True
+    return False
+
+
+def _save_outputs(files: Files, contents: Mapping[str, Any], rank: int) -> int:
+    """Put the outputs in the store, and return the job's exit code."""
+    if None in contents.values():
+        return OUTPUT_MISSING
+    with tempfile.TemporaryDirectory() as folder:
+        for name in files.outputs:
+            content = contents.get(name, b"")
+            path = content if isinstance(content, Path) else _write(Path(folder, name), content)
+            Transfer(Disk(), 0, print).save(path, files.folder / rank / name, files.try_number)
+    return 0
+
+
+def _write(path: Path, content: Any) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, Mapping):
+        path.mkdir(exist_ok=True)
+        for name, inner in content.items():
+            _write(path / name, inner)
+    else:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path

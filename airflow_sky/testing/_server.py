@@ -1,0 +1,220 @@
+"""The fake's side of the backend protocol, and of the few calls that pools and clusters make beside it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import pytest
+import yaml
+
+from airflow_sky.client.masking import Masker
+from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.retry import Log
+from airflow_sky.client.server import Identity, Server
+from airflow_sky.client.transport import ServerInfo
+from airflow_sky.errors import SkyConfigError, _MissingConnectionError
+from airflow_sky.hooks import SkyHook, SkyletHook, _connection, _connector
+from airflow_sky.jobs.backends import upload
+from airflow_sky.jobs.backends.base import BackendRef, JobBackend, LostNode
+from airflow_sky.jobs.backends.rows import parse_managed_jobs
+from airflow_sky.jobs.model import CLUSTER_STATUSES, MANAGED_STATUSES, JobState, Stage
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.spec.bundle import Bundle
+from airflow_sky.spec.model import Spec
+from airflow_sky.testing._fake import FakeLaunch, SkyFake
+from airflow_sky.testing._job import FakeJob, play
+
+_URL = "http://sky-fake.invalid"
+
+
+@dataclass
+class _State:
+    """What the fake server holds."""
+
+    fake: SkyFake
+    jobs: dict[int, FakeJob] = field(default_factory=dict)
+    pool_marks: dict[str, str] = field(default_factory=dict)
+
+
+class FakeClient(RestClient):
+    """Answers from the fake's state. It never opens a socket."""
+
+    def __init__(self, state: _State, identity: Identity, log: Log, mask: Masker, conn_id: str) -> None:
+        super().__init__(Server(_URL), identity, log, mask, 0, conn_id=conn_id)
+        self.state = state
+        self.link.info = ServerInfo("fake", 0, identity.id, identity.name, False)
+
+    async def queue(self, *, wake: bool, **filters: Any) -> dict[str, Any]:
+        rows = [row for job in reversed(self.state.jobs.values()) if not job.table for row in job.rows]
+        for column, name in (("job_id", "job_ids"), ("status", "statuses")):
+            rows = [row for row in rows if filters.get(name) is None or row[column] in filters[name]]
+        for column, name in (("job_name", "name_match"), ("pool", "pool_match")):
+            rows = [row for row in rows if (filters.get(name) or "") in (row[column] or "")]
+        return {"jobs": rows, "total": len(rows), "status_counts": {}}
+
+    async def logs(self, job_id: int, *, stage: int | None = None, **options: Any) -> AsyncGenerator[str, None]:
+        yield self.state.jobs[job_id].log(-1 if stage is None else stage)
+
+    async def pool_apply(self, name: str, task: str | None, workers: int | None, *more: Any, **options: Any) -> None:
+        if task:
+            pool = yaml.safe_load(task)
+            workers = pool["pool"].get("workers", pool["pool"].get("min_workers", 1))
+            self.state.pool_marks[name] = pool["_metadata"]["airflow_sky_pool"].partition("-")[2]
+        self.state.fake.pools[name] = workers or 0
+
+    async def pool_status(self, names: Sequence[str] | None, wake: bool = False) -> list[Row]:
+        ready = {"status": "READY", "version": 1}
+        return [
+            {"name": name, "workers": count, "spec_hash": self.state.pool_marks.get(name), **ready}
+            | {"replica_info": [{"replica_id": at + 1, **ready} for at in range(count)]}
+            for name, count in self.state.fake.pools.items()
+            if names is None or name in names
+        ]
+
+    async def pool_down(self, name: str, purge: bool) -> None:
+        self.state.fake.pools.pop(name, None)
+
+    async def cluster_down(self, cluster: str, purge: bool) -> bool:
+        theirs = [job_id for job_id, job in self.state.jobs.items() if job.table == cluster]
+        for job_id in theirs:
+            self.state.jobs[job_id] = replace(self.state.jobs[job_id], table="gone")
+        return bool(theirs)
+
+    async def has_blob(self, blob_id: str) -> bool:
+        return True
+
+    async def _requests(self, filters: Row | None = None) -> list[Row]:
+        return []
+
+    async def _clusters(self, **filters: Any) -> list[Row]:
+        return []
+
+    async def _send(self, method: str, path: str, *more: Any, **options: Any) -> NoReturn:
+        raise SkyConfigError(f"sky_fake does not answer {path}. Test this with sky_sandbox.")
+
+
+class FakeBackend(JobBackend):
+    """One of the fake's job tables."""
+
+    client: FakeClient
+    statuses = (*MANAGED_STATUSES, *CLUSTER_STATUSES)
+
+    def __init__(self, client: FakeClient, table: str = "", cluster: str | None = None, down: bool = False) -> None:
+        self.client = self.api_client = client
+        self.log, self.mask, self._state = client.log, client.mask, client.state
+        self._table, self._cluster, self.owns_cluster = cluster or table, cluster, down
+
+    async def states(self, job_ids: Sequence[int]) -> list[JobState]:
+        jobs = [job for job in self._all() if job.job_id in job_ids]
+        if any(self._state.jobs[job.job_id].is_lost for job in jobs):
+            await self.client.cluster_down(self._table, False)
+            raise LostNode(f"Cluster {self._table} has lost a node.")
+        return jobs
+
+    async def search(self, text: str, *, mine: bool) -> list[JobState]:
+        return [job for job in self._all() if text in job.name]
+
+    async def live(self) -> list[JobState]:
+        return [job for job in self._all() if not job.ended]
+
+    async def live_on_pool(self, pool: str) -> list[JobState]:
+        return [job for job in await self.live() if job.pool == pool]
+
+    def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
+        return self.client.logs(job.job_id, stage=stage.index)
+
+    def url(self, job_id: int) -> str | None:
+        return self.client.server.dashboard(f"jobs/{job_id}")
+
+    async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
+        spec, _ = await upload.prepare(self.client, plan.spec, f"a job for {self._table}" if self._table else str(plan))
+        fake, identity, first = self._state.fake, self.client.identity, len(self._state.jobs) + 1
+        task_id, job_ids = owner.task_id or plan.name_prefix or "", list(range(first, first + plan.ranks))
+        columns = {
+            "job_name": owner.job_name(plan.name_prefix),
+            "metadata": replace(owner, ranks=plan.ranks).to_metadata(),
+            **{"pool": plan.pool, "user_hash": identity.id, "workspace": identity.workspace or "default"},
+        }
+        ending = fake.next_ending(task_id, owner.map_index)
+        for rank, job_id in enumerate(job_ids):
+            self._state.jobs[job_id] = play(plan, ending, rank, self._table, job_id=job_id, **columns)
+        fake.launches.append(self._launch(plan, spec, replace(owner, task_id=task_id), job_ids))
+        return json.dumps(job_ids)
+
+    async def launched(self, request_id: str) -> list[int]:
+        return list(json.loads(request_id))
+
+    async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
+        for job_id in job_ids:
+            self._state.jobs[job_id].cancel()
+
+    async def release(self, key: str | None = None) -> bool:
+        return self.owns_cluster and await self.client.cluster_down(self._table, False)
+
+    def __str__(self) -> str:
+        return "sky_fake"
+
+    def _all(self) -> list[JobState]:
+        rows = [row for job in self._state.jobs.values() if job.table == self._table for row in job.rows]
+        return parse_managed_jobs(rows, self.mask)
+
+    def _launch(self, plan: LaunchPlan, sent: Spec, owner: Owner, job_ids: list[int]) -> FakeLaunch:
+        spec, files, identity = plan.spec.hidden(self.mask), plan.spec.files, self.client.identity
+        first = spec.tasks[0]
+        return FakeLaunch(
+            *(owner.dag_id, owner.task_id, owner.map_index, owner.try_number, job_ids),
+            stages=spec.tasks,
+            resources=first.get("resources", {}),
+            envs={name: value for name, value in first.get("envs", {}).items() if name not in spec.run_envs},
+            num_nodes=first.get("num_nodes", 1),
+            run=None if spec.function else first.get("run"),
+            sky_pool=plan.pool,
+            cluster=self._cluster,
+            user_name=identity.name,
+            workspace=identity.workspace,
+            sky_config=sent.config,
+            files=Bundle(spec.sources, lambda warning: None).paths(),
+            inputs={path: str(place) for path, place in files.inputs.items() if place} if files else {},
+            outputs=dict(files.outputs) if files else {},
+        )
+
+
+def install(fake: SkyFake, patch: pytest.MonkeyPatch) -> None:
+    """Have the hooks open the fake's backends. A connection need not exist, and gives only its user and settings."""
+    state, find_connection = _State(fake), _connection.find_connection
+
+    def connection_or_empty(hook: Any, conn_id: str, conn_type: str) -> Any:
+        try:
+            return find_connection(hook, conn_id, conn_type)
+        except _MissingConnectionError:
+            kind = SkyletHook.conn_type if conn_id == SkyletHook.default_conn_name else conn_type
+            return SimpleNamespace(conn_id=conn_id, conn_type=kind, extra=None)
+
+    def create_client(hook: Any, log: Log, mask: Masker, connection: Any = None) -> FakeClient:
+        extra = _connection.extras(connection_or_empty(hook, hook.sky_conn_id, hook.conn_type))
+        identity = _connection.identity_of(vars(hook)).over(_connection.identity_of(extra))
+        client = FakeClient(state, identity, log, mask, hook.sky_conn_id)
+        client.default_config = extra.get("sky_config")
+        return client
+
+    def open_backend(hook: Any, ref: BackendRef, log: Log, mask: Masker) -> FakeBackend:
+        table = hook.sky_conn_id if isinstance(hook, SkyletHook) and not ref.managed else ""
+        return FakeBackend(create_client(hook, log, mask), table, ref.cluster, ref.down)
+
+    def refuse(*arguments: Any) -> NoReturn:
+        raise SkyConfigError("sky_fake does not answer a SkyletHook's own calls. Test them with sky_sandbox.")
+
+    patch.setattr(_connector, "find_connection", connection_or_empty)
+    patch.setattr(SkyHook, "create_client", create_client)
+    patch.setattr(SkyHook, "managed_jobs", lambda hook, client: FakeBackend(client))
+    patch.setattr(SkyHook, "store_url", lambda hook: f"file://{fake.store}")
+    patch.setattr(SkyletHook, "create_client", refuse)
+    for hook_class in (SkyHook, SkyletHook):
+        patch.setattr(hook_class, "open_backend", open_backend)
+    patch.setattr(upload, "list_refs", lambda *repository: None)
+    patch.setattr("airflow_sky.triggers._handover._SOONEST_EVENT", 0)  # `dag.test()` has no scheduler to wait for

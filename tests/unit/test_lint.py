@@ -1,0 +1,116 @@
+"""`airflow-sky lint`, in a process that has no database and no connection."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.support.case import EXAMPLES
+from tests.support.functions import write
+
+HEAD = """\
+from airflow.sdk import DAG, Variable, task
+from airflow_sky.operators import *
+from airflow_sky.sensors import *
+"""
+# A comment gives what is expected at its line.
+WRONG = """
+class Own(SkyJobOperator):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+with DAG("wrong", params={"file": "absent.yaml"}):
+    SkyJobOperator(task_id="neither")  # error: Give either yaml_file or spec
+    Own(task_id="both", spec="run: a", yaml_file="ok.yaml")  # error: Give either
+    SkyJobOperator(task_id="absent", yaml_file="{{ params.file }}")  # error: absent.yaml cannot be read
+    SkyJobOperator(task_id="typo", yaml_file="typo.yaml")
+    SkyJobOperator(task_id="upload", spec={"run": "a", "workdir": "absent"})  # error: absent does not exist
+    SkyJobOperator(task_id="pool", yaml_file="ok.yaml", pool="gpus")  # warning: write sky_pool
+    SkyJobOperator(task_id="logs", yaml_file="ok.yaml", logs="all")  # error: logs must be one of
+    SkyJobOperator(task_id="out", yaml_file="ok.yaml", outputs={"a b": "x"})  # error: outputs maps names
+    SkyJobOperator(task_id="jinja", yaml_file="ok.yaml", envs={"A": "{{ ds }"})  # error: envs cannot be read
+    SkyJobOperator(task_id="name", yaml_file="ok.yaml", envs={"A": "{{ dss }}"})  # warning: 'dss' is undefined
+    SkyJobOperator.partial(task_id="res", resources={"cpus": 4}).expand(spec=["run: a"])  # error: Pass sky_resources
+    SkyJobOperator.partial(task_id="each").expand(yaml_file=["ok.yaml", "no.yaml"])  # error: no.yaml cannot be read
+    SkyJobOperator.partial(task_id="kw", spec="run: a").expand_kwargs([{"num_nodes": "x"}])  # error: num_nodes must
+    SkyClusterJobOperator(task_id="cluster", spec="run: a", cluster="a b")  # error: cluster must start
+    SkyPoolApplyOperator(task_id="apply", sky_pool="a", yaml_file="ok.yaml")  # error: A pool needs `workers`
+    SkyletJobOperator(task_id="command", command=" ")  # error: command must be
+    SkyJobExitCodeSensor(task_id="sense", job_id=1, allowed_exit_codes=[])  # error: could never pass
+    SkyCancelOperator(task_id="cancel")  # error: exactly one
+    @task.sky
+    def function(x, ti):
+        ti.xcom_push("a", x)  # error: ti cannot go to a job
+    function.expand(x=[1, 2])
+    @task.sky(requirements="absent.txt")
+    def needs(): pass
+    needs()  # error: absent.txt cannot be read
+    SkyJobOperator(task_id="later", yaml_file="{{ dag_run.conf['file'] }}")  # note: known only when it runs
+"""
+RIGHT = """
+with DAG("right", render_template_as_native_obj=NATIVE, params={"n": 2}):
+    @task
+    def values(): return [{}]
+    first = SkyJobOperator(
+        task_id="first", yaml_file="needs_day.yaml", envs=values(), pool="limit", sky_pool="", outputs={"a": "a"},
+        secrets={"KEY": "{{ var.value.key }}", "PASS": "{{ conn.db.password }}"}, credentials={"aws": "aws"},
+        num_nodes="{{ dag_run.conf.get('n', 1) | int }}", cache="{{ ds }}", num_jobs="{{ params.n }}",
+        sky_resources={"accelerators": "{{ var.value.gpu }}:{{ params.n }}", "use_spot": "{{ var.json.a.spot }}"},
+    )
+    SkyJobOperator(task_id="rendered", yaml_file="template.yaml", render_yaml=True)
+    SkyJobOperator(task_id="path", spec={"run": "a", "workdir": "data/{{ ds }}"}, inputs={"a": first.output["outputs.a"]})
+    SkyJobOperator.partial(task_id="mapped", yaml_file="needs_day.yaml").expand(envs=values())
+    SkyJobOperator.partial(task_id="kwargs", yaml_file="needs_day.yaml").expand_kwargs(values())
+    SkyJobStatusSensor(task_id="sensor", job_id=first.output)
+    @task.sky(index_urls_from_connection_ids=["index"])
+    def function(x, y, ds, logical_date, dag_run, params): return [x, ds, logical_date, dag_run.conf, params]
+    function.partial(y=first.output).expand(x=values())
+"""
+FILES = {
+    "ok.yaml": "run: a",
+    "typo.yaml": "run: a\nresources:\n  acelerators: L4  # warning: Did you mean `accelerators`?",
+    "needs_day.yaml": "run: a\nenvs:\n  DAY:",
+    "template.yaml": "run: a {{ logical_date.year }} {{ macros.ds_add(ds, 1) }} {{ ti.xcom_pull('a')['b'] }}",
+}
+
+
+def lint(folder, *arguments):
+    env = os.environ | {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{folder}/none.db"}
+    command = [Path(sys.executable).with_name("airflow-sky"), "lint", *arguments]
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    assert not (folder / "none.db").exists()
+    return done
+
+
+def test_each_mistake_is_reported_at_its_line_and_nothing_else(tmp_path):
+    right = {
+        f"right_{it}.py": HEAD + RIGHT.replace("NATIVE", str(it)).replace("right", f"r{it}") for it in (True, False)
+    }
+    broken = HEAD + "SkyJobOperator(task_id='a', resources={'cpus': 1})  # error: cannot be imported"
+    write(tmp_path, files := FILES | right | {"wrong.py": HEAD + WRONG, "broken.py": broken})
+    done = lint(tmp_path, ".", "--json")
+    found = {(it["file"], it["line"]): it for it in json.loads(done.stdout)["findings"]}
+    for name, text in files.items():
+        for number, line in enumerate(text.split("\n"), 1):
+            if expected := re.search(r"# (error|warning|note): (.*)", line):
+                finding = found.pop((name, number), {"severity": None, "message": line})
+                assert (finding["severity"], expected[2] in finding["message"]) == (expected[1], True), finding
+    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 34. Errors: 18. Warnings: 3.\n")
+
+
+@pytest.mark.parametrize(("options", "code"), [((), 0), (("--strict",), 1)])
+def test_a_warning_fails_only_if_strict(tmp_path, options, code):
+    dag = textwrap.dedent(f"{HEAD}with DAG('d'):\n    SkyJobOperator(task_id='t', yaml_file='typo.yaml')")
+    write(tmp_path, FILES | {"dag.py": dag})
+    done = lint(tmp_path, "dag.py", *options)
+    said = "typo.yaml:3: warning: the key `acelerators` is unknown. Did you mean `accelerators`? [d.t]\n"
+    assert (done.stdout, done.returncode) == (said, code)
+
+
+def test_the_examples_are_clean(tmp_path):
+    done = lint(tmp_path, EXAMPLES, "--strict")
+    assert (done.stdout, done.returncode) == ("", 0)
