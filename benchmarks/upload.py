@@ -20,7 +20,7 @@ def upload(url, folder):
 
     async def send():
         client = RestClient(Server(url), Identity(), logging.getLogger())
-        _, blob_id = await prepare(client, load_spec("workdir: .", base_dir=Path(folder)))
+        _, blob_id = await prepare(client, load_spec("workdir: .", base_dir=Path(folder)), "a job")
         assert await client.has_blob(blob_id)
 
     started = time.perf_counter()

@@ -73,7 +73,7 @@ class Checker:
         log.warnings += placeholders.warnings
         if placeholders.errors:
             return [(ERROR, error) for error in placeholders.errors]
-        vars(own).update(filled, **_without_lookups(filled), _log=log)
+        vars(own).update(filled, **_without_lookups(filled), _log=log, _cached_logger=log)  # by Airflow's version
         if _is_unknown(filled.get("spec")):
             raise SkyConfigError(f"spec is {UNKNOWN}")
         may_get_envs = expansion == {} or any(_is_unknown(filled.get(name)) for name in ("envs", "env_file"))

@@ -33,9 +33,10 @@ def find_tasks(path: str) -> tuple[list[tuple[Any, Finding]], list[Finding]]:
     if not (bag.dags or bag.import_errors):
         raise SkyConfigError(f"There is no DAG in {path}.")
     tasks = [
-        (task, Finding(*places.get(id(task), (dag.fileloc, 1)), ERROR, "", dag.dag_id, task.task_id))
+        (task, Finding(file, line, ERROR, "", dag.dag_id, task.task_id))
         for dag in bag.dags.values()
         for task in dag.tasks
+        for file, line in [places.get(id(task), (dag.fileloc, 1))]
         if (isinstance(kind := getattr(task, "operator_class", None), type) and issubclass(kind, SkyBaseOperator))
         or isinstance(task, SkyBaseOperator)
     ]

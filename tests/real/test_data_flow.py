@@ -90,7 +90,7 @@ def test_a_function_on_a_pool_of_an_old_python(raw, tmp_path, logged):
     }
     text = "é'$(x)\n" * 60_000
     ranks = execute(logged(function(measure, text, sky_pool="functions", num_jobs=2, **options)))
-    assert ranks == [[rank, "1.0", [3, 8], None, "kept", text] for rank in range(2)]
+    assert ranks == [[rank, "1.0", (3, 8), None, "kept", text] for rank in range(2)]
     assert (logged.text.count("Installing the function's"), logged.text.count("already installed on")) == (1, 1)
     raw.call("/jobs/pool_down", pool_names=["functions"])
 

@@ -35,20 +35,14 @@ class Sky:
             self.fake.script("task", **ending)
 
     def run(self, kind=SkyJobOperator, run_id=None, **options):
-        pace = (
-            {"poke_interval": 1}
-            if "Sensor" in kind.__name__
-            else {"poll_interval": 1}
-            if "Job" in kind.__name__
-            else {}
-        )
+        pace = {"poll_interval": 1} if "Job" in kind.__name__ else {}
+        pace = {"poke_interval": 1} if "Sensor" in kind.__name__ else pace
         where = {"run_id": run_id} if run_id else {}
         return tasks.execute(self.log(kind(task_id="task", dag=DAG("dag"), **pace, **options)), **where)
 
 
 @pytest.fixture(params=["fake", pytest.param("sandbox", marks=pytest.mark.full)])
-def sky(request, monkeypatch, connect):
-    tasks.keep_xcoms_here(monkeypatch.setattr)
+def sky(request, connect):
     if request.param == "fake":
         return Sky(fake=request.getfixturevalue("sky_fake"))
     sandbox = request.getfixturevalue("sky_sandbox")
@@ -93,7 +87,7 @@ def test_a_failure_a_skip_and_a_sensor_of_its_exit_code(sky):
 
 def test_a_failed_setup(sky):
     sky.script(status="FAILED_SETUP")
-    with pytest.raises(SkyJobFailedError, match="ended FAILED_SETUP with exit code 1. Its `setup` failed"):
+    with pytest.raises(SkyJobFailedError, match=r"ended FAILED_SETUP with exit code 1\. Its `setup` failed"):
         sky.run(spec={"setup": "exit 1", "run": "true"})
 
 
@@ -108,9 +102,8 @@ def test_outputs_inputs_and_the_cache(sky):
     assert sky.run(**on_warm, **make) == first | {"cached": True}
     with pytest.raises(SkyJobFailedError, match="did not make every declared output"):
         sky.run(**on_warm, spec={"run": "true"}, outputs={"model": "~/m"})
-    assert sky.run(**on_warm, spec={"run": "cat ~/in/w"}, inputs={"~/in": first["outputs"]["model"]})["exit_codes"] == [
-        0
-    ]
+    reader = sky.run(**on_warm, spec={"run": "cat ~/in/w"}, inputs={"~/in": first["outputs"]["model"]})
+    assert reader["exit_codes"] == [0]
     with pytest.raises(SkyTransferError, match="the program was not started"):
         sky.run(**on_warm, spec={"run": "true"}, inputs={"~/in": f"{first['outputs']['model']}/absent"})
 
@@ -128,7 +121,7 @@ def test_a_preemption(sky, tmp_path):
     if sky.sandbox:
         sky.run(SkyJobStatusSensor, job_id=job, target_statuses="RUNNING")
         wait_for((tmp_path / "ran").exists, "the job to run")
-        sky.sandbox.preempt(job["job_id"])
+        sky.sandbox.preempt(f"{job['name']}-{job['job_id']}")
     task = SkyJobOperator(task_id="task", dag=DAG("dag"), spec={"run": run}, poll_interval=1, retries=1)
     returned = tasks.execute(task, run_id="preempted", try_number=2)
     assert (returned["job_id"], returned["status"], returned["recoveries"]) == (job["job_id"], "SUCCEEDED", 1)
@@ -138,7 +131,8 @@ def test_a_live_job_is_sensed_and_cancelled(sky):
     sky.script(status="RUNNING")
     job = sky.run(spec={"run": "sleep 300"}, wait_for_completion=False)
     assert job["status"] is None
-    assert sky.run(SkyJobStatusSensor, job_name=job["name"], target_statuses="RUNNING", deferrable=True) == "RUNNING"
+    sensed = sky.run(SkyJobStatusSensor, job_name=job["name"], target_statuses="RUNNING", deferrable=True)
+    assert (sensed["job_id"], sensed["status"]) == (job["job_id"], "RUNNING")
     assert sky.run(SkyCancelOperator, job_id=job) == [job["job_id"]]
     assert [row["status"] for row in SkyHook().queue([job["job_id"]])["jobs"]] == ["CANCELLED"]
 

@@ -10,7 +10,7 @@ _IGNORED = ["dump.csv", "out/report.txt"]
 EXPECTED = {
     "sky_workdir": _TRACKED,
     "repository": _TRACKED,
-    "skyignored": [".gitignore", "dump.csv", "main.py"],  # A .skyignore takes the place of git's rules.
+    "skyignored": [".gitignore", "dump.csv", "keep.tmp", "main.py"],  # A .skyignore takes the place of git's rules.
     "single": ["settings.ini"],
     "bucket": ["part/two.txt", "top.txt"],
 }
@@ -29,8 +29,9 @@ def options(case):
         _write(case.folder / name, dict.fromkeys(_TRACKED + _IGNORED, name) | {".gitignore": _GITIGNORE})
         for command in (["init", "--quiet"], ["add", "--all"], ["add", "--force", "base.ckpt"]):
             subprocess.run(["git", *command], cwd=case.folder / name, check=True)
-    rules = {".gitignore": _GITIGNORE, ".skyignore": "*.tmp\n"}
-    _write(case.folder / "skyignored", dict.fromkeys(["main.py", "dump.csv", "scratch.tmp"], "text") | rules)
+    rules = {".gitignore": _GITIGNORE, ".skyignore": "*.tmp\n!keep.tmp\n"}
+    names = ["main.py", "dump.csv", "scratch.tmp", ".hidden.tmp", "keep.tmp"]
+    _write(case.folder / "skyignored", dict.fromkeys(names, "text") | rules)
     _write(case.folder, {"settings.ini": "text"})
     mounts = {
         "~/repository": "repository",

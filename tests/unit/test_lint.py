@@ -62,7 +62,7 @@ with DAG("right", render_template_as_native_obj=NATIVE, params={"n": 2}):
         sky_resources={"accelerators": "{{ var.value.gpu }}:{{ params.n }}", "use_spot": "{{ var.json.a.spot }}"},
     )
     SkyJobOperator(task_id="rendered", yaml_file="template.yaml", render_yaml=True)
-    SkyJobOperator(task_id="path", spec={"run": "a", "workdir": "data/{{ ds }}"}, inputs={"a": first.output["outputs.a"]})
+    SkyJobOperator(task_id="path", spec={"workdir": "{{ ds }}", "run": "a"}, inputs={"a": first.output["outputs.a"]})
     SkyJobOperator.partial(task_id="mapped", yaml_file="needs_day.yaml").expand(envs=values())
     SkyJobOperator.partial(task_id="kwargs", yaml_file="needs_day.yaml").expand_kwargs(values())
     SkyJobStatusSensor(task_id="sensor", job_id=first.output)
@@ -99,7 +99,7 @@ def test_each_mistake_is_reported_at_its_line_and_nothing_else(tmp_path):
             if expected := re.search(r"# (error|warning|note): (.*)", line):
                 finding = found.pop((name, number), {"severity": None, "message": line})
                 assert (finding["severity"], expected[2] in finding["message"]) == (expected[1], True), finding
-    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 34. Errors: 18. Warnings: 3.\n")
+    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 35. Errors: 18. Warnings: 3.\n")
 
 
 @pytest.mark.parametrize(("options", "code"), [((), 0), (("--strict",), 1)])

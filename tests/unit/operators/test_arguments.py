@@ -7,7 +7,7 @@ from airflow.sdk import DAG, ObjectStoragePath
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.operators import SkyJobOperator, SkyletJobOperator
-from tests.support import tasks
+from tests.support import stores, tasks
 from tests.support.functions import write
 from tests.support.virtual_time import Recorder
 
@@ -99,7 +99,6 @@ def test_envs_arrive_as_json_and_text_stays_text(plan):
         ({"spec": {"workdir": "$A" * 20_000, "envs": {"A": "x" * 60_000}}}, "expanded, `workdir` is past the limit"),
         ({"spec": "name:\xa0p\n---\nrun: x"}, "line 1: here is a no-break space"),
         ({"yaml_file": "s3://bucket/t.yaml"}, "give yaml_file as an ObjectStoragePath"),
-        ({"yaml_file": ObjectStoragePath("memory://bucket/absent.yaml")}, "there is no such file"),
         ({"spec": GPUS, "env_file": "absent.env"}, "absent.env cannot be read"),
         ({"spec": GPUS, "env_file": "home.env"}, "home.env, line 3: no earlier line sets HOME"),
         ({"spec": GPUS, "env_file": "bad.env"}, "bad.env, line 2: a line of an env file is NAME=value"),
@@ -149,9 +148,18 @@ def test_an_env_file(plan, tmp_path, encoding, line_end):
     assert (found.spec.tasks[0]["secrets"], found.secrets) == ({"TOKEN": "hidden"}, ["hidden"])
 
 
-def test_a_task_file_in_a_store(plan, tmp_path):
-    ObjectStoragePath("memory://bucket/task.yaml").write_text("run: remote")
-    assert plan(yaml_file=ObjectStoragePath("memory://bucket/{{ ti.task_id }}.yaml")).spec.tasks[0]["run"] == "remote"
+@pytest.fixture(scope="module")
+def bucket():
+    with stores.s3_server() as store:
+        yield store
+
+
+def test_a_task_file_in_a_store(plan, tmp_path, bucket, connect):
+    connect("tasks", **bucket.connection)
+    bucket.put("s3://store/task.yaml", b"run: remote")
+    assert plan(yaml_file=ObjectStoragePath("s3://tasks@store/{{ ti.task_id }}.yaml")).spec.tasks[0]["run"] == "remote"
+    with pytest.raises(SkyConfigError, match="there is no such file"):
+        plan(yaml_file=ObjectStoragePath("s3://tasks@store/absent.yaml"))
     write(tmp_path, {"jobs/t.yaml": "run: x\nworkdir: ."})
     assert plan(yaml_file=ObjectStoragePath(f"file://{tmp_path}/jobs/t.yaml")).spec.sources[0].path == tmp_path / "jobs"
 
