@@ -19,7 +19,8 @@ DAG = """
             outputs={"model": "~/m"}, retries=1, secrets={"KEY": "{{ var.value.key }}"}, envs={"RUN": "{{ run_id }}"},
         )
         score = SkyJobOperator(
-            task_id="score", spec="run: x", sky_pool="gpus", inputs={"m": train.output["outputs.model"]}, deferrable=True
+            task_id="score", spec="run: x",
+            sky_pool="gpus", inputs={"m": train.output["outputs.model"]}, deferrable=True
         )
         @task.sky
         def shard(number):
