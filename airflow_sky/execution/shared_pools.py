@@ -71,7 +71,7 @@ class SharedPool:
         """Take a step that involves other runs, or warn: a deployment may not let tasks write Variables."""
 
         def unless_outside_airflow(error: Exception) -> None:
-            if isinstance(error, ImportError):
+            if isinstance(error, ImportError | NameError):  # the SDK has no link to a supervisor
                 raise SkyUnavailableError("No Airflow runs this task.")
 
         what = "note in a Variable which runs need the pool"

@@ -218,3 +218,4 @@ def install(fake: SkyFake, patch: pytest.MonkeyPatch) -> None:
         patch.setattr(hook_class, "open_backend", open_backend)
     patch.setattr(upload, "list_refs", lambda *repository: None)
     patch.setattr("airflow_sky.triggers._handover._SOONEST_EVENT", 0)  # `dag.test()` has no scheduler to wait for
+    patch.setattr("airflow_sky.execution.pool_users._SETTLE", 0)  # nor another run

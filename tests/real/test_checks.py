@@ -32,8 +32,8 @@ def test_the_log_says_what_is_sent_and_the_clis_habits_reach_the_job(proxy, conn
     start = next(at for at, line in enumerate(logged.lines) if line.startswith("Sending"))
     assert logged.lines[start : start + 3] == [
         "Sending a managed job, as user ml:",
-        "  1 node with accelerators H100:8, priority 7",
-        f"  upload {tmp_path}/code: 2 files, 4 bytes",
+        "  1 node with priority 7, accelerators H100:8",
+        f"  upload {tmp_path}/code (2 files, 0.0 kB)",
     ]
     assert ") got file .skyignore keep.env" in logged.text
     [launch] = (json.loads(it.body) for it in proxy.seen if it.route == "/jobs/launch")
@@ -72,7 +72,7 @@ def test_lint_asks_the_server_and_sends_no_secret(proxy, tmp_path):
         def one(): pass
         with DAG("d"):
             SkyJobOperator(task_id="good", spec={"run": "a", "workdir": ".", "secrets": {"KEY": "a-literal"}})
-            SkyJobOperator(task_id="bad", spec={"run": "a", "resources": {"disk_tier": "fastest"}})
+            SkyJobOperator(task_id="bad", spec={"run": "a", "resources": {"cpus": "fastest"}})
             task.sky(one)()
     """
     write(tmp_path, {"dag.py": dag})

@@ -60,7 +60,7 @@ def test_a_pipelines_failure_names_the_stage_the_reason_the_code_and_the_last_li
     outcome, _ = watch(PlaybackBackend([pipeline], streams), "final")
     assert (outcome.status, outcome.exit_codes) == ("FAILED", [3])
     assert outcome.message.startswith("Job 7 (train) ended FAILED in stage stage1 (2 of 3) with exit code 3.")
-    assert f"Reason: {EXITED}" in outcome.message
+    assert "Reason: Job exited with exit code 3.\n" in outcome.message
     assert outcome.message.endswith("pid=42) 99")
     assert "pid=42) 5\n" not in outcome.message
 
