@@ -30,15 +30,14 @@ def ignore_rules(folder: Path, warn: Callable[[str], None]) -> Ignored:
 
 def _git_ignored(folder: Path) -> set[tuple[str, ...]] | None:
     """None without git, outside a repository, and in a folder that is itself ignored."""
-    submodules = _git(folder, "submodule", "foreach", "--quiet", 'printf "%s\\0" "$displaypath"')
-    if submodules is None:
+    listing = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    if (names := _git(folder, *listing)) is None or "./" in names:
         return None
-    ignored = set()
-    for part in ["", *(name for name in submodules if not name.startswith("../"))]:
-        names = _git(folder / part, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-        if not part and "./" in (names or ()):
-            return None
-        ignored |= {Path(part, name).parts for name in names or ()}
+    ignored = {Path(name).parts for name in names}
+    if any(Path(it, ".gitmodules").exists() for it in (folder, *folder.resolve().parents)):  # asking takes 30 ms
+        for part in _git(folder, "submodule", "foreach", "--quiet", 'printf "%s\\0" "$displaypath"') or ():
+            if not part.startswith("../"):
+                ignored |= {Path(part, name).parts for name in _git(folder / part, *listing) or ()}
     return ignored
 
 

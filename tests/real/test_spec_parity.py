@@ -48,7 +48,9 @@ def test_fixtures(parser, path, flags):
 
 TRICKY = ["0:20:00", "1:20", "Y", "no", "007", "0x1F", "1e-5", "2026-01-31", "null", "~", "", " a ", "a: b", "# c", "="]
 TEXT = (
-    st.sampled_from(TRICKY) | st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), max_size=12) | st.text(" \t\r\n\x85a")
+    st.sampled_from(TRICKY)
+    | st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), max_size=12)
+    | st.text(" \t\r\n\x85a")
 )
 NAMES = st.sampled_from(["A", "B_2", "Y", "ON"])
 VALUES = TEXT | st.integers() | st.floats() | st.booleans() | st.dates()
