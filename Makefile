@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+# Without bytecode, each Airflow process that a test starts takes twice as long to load.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-full test-stock stock-up stock-down test-versions soak lint unit bench reference stubs programs programs-full programs-stock clean
 
