@@ -95,7 +95,7 @@ def plan_task(
         envs={**cloud.envs, **arguments.mapping("envs", task.envs)},
         secrets={**cloud.secrets, **secrets},
         resources={**arguments.mapping("sky_resources", task.sky_resources), **(resources or {})},
-        num_nodes=None if task.num_nodes is None else arguments.whole_number("num_nodes", task.num_nodes),
+        num_nodes=None if task.num_nodes is None else arguments.whole_number("num_nodes", task.num_nodes, 1),
         prelude=cloud.prelude,
         run=run.text if run else None,
         run_envs={} if pool else run_variables(context),
@@ -117,7 +117,7 @@ def plan_task(
     literal = not {*cloud.secrets.values(), *(secrets[name] for name in references)}.issuperset(spec.secrets)
     if literal:
         task.log.warning(
-            "A secret is written out in the DAG or its task file, where Airflow can store and show it. "
+            "A secret is written out in the DAG, its task file or its env_file, where others can read it. "
             "Refer to a Variable or a connection in `secrets` instead, as in '{{ var.value.hf_token }}'."
         )
     masks = [*spec.secrets, *credential_masks(conn_ids)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,8 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.lint.findings import ERROR, NOTE, WARNING, Finding
+from airflow_sky.lint.mistakes import mistaken_arguments
 from airflow_sky.lint.unknown import UNKNOWN, UNKNOWN_SECRET, Placeholders, sample_context
-from airflow_sky.operators import SkyJobOperator
 from airflow_sky.runtime import arguments
 from airflow_sky.spec.bundle import Bundle, Source
 
@@ -52,7 +52,7 @@ class Checker:
 
     def check(self, task: Any, place: Finding) -> set[Finding]:
         """Check a task, or each of a mapped task's expansions that the DAG spells out."""
-        said = list(_mistaken_arguments(task))
+        said = list(mistaken_arguments(task, _expansions(task)))
         for expansion in _expansions(task) if ERROR not in dict(said) else ():
             log = _Log()
             try:
@@ -105,23 +105,6 @@ def _plan(task: Any, may_get_envs: bool) -> LaunchPlan | None:
             task.envs = {**(task.envs or {}), found[1]: UNKNOWN}
 
 
-def _mistaken_arguments(task: Any) -> Iterator[tuple[str, str]]:
-    """Yield a finding for each argument of Airflow's that was probably meant for SkyPilot."""
-    given = task.partial_kwargs if hasattr(task, "partial_kwargs") else vars(task)
-    kind = task.operator_class if hasattr(task, "partial_kwargs") else type(task)
-    if given.get("resources") is not None and "sky_resources" in kind.template_fields:
-        yield ERROR, str(arguments.resources_argument_error())
-    has_sky_pool = any(it.get("sky_pool") is not None for it in (given, *filter(None, _expansions(task))))
-    if issubclass(kind, SkyJobOperator) and task.pool not in (None, "default_pool") and not has_sky_pool:
-        yield (
-            WARNING,
-            (
-                f"pool={task.pool!r} is Airflow's own pool, and the task waits for ever if Airflow has no such one. "
-                'For a SkyPilot pool, write sky_pool. If Airflow\'s is meant, add sky_pool="".'
-            ),
-        )
-
-
 def _expansions(task: Any) -> list[dict[str, Any] | None]:
     """Return mapped arguments in which each value comes up once. None is an ordinary task, and {} any arguments."""
     if not hasattr(task, "partial_kwargs"):
@@ -143,12 +126,17 @@ def _without_lookups(filled: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(clouds := filled.get("credentials"), dict):
         found["credentials"] = {cloud: it for cloud, it in clouds.items() if cloud not in ("aws", "gcp")}
     if isinstance(inputs := filled.get("inputs"), dict):
-        found["inputs"] = {path: f"file:///{UNKNOWN}" if UNKNOWN in str(it) else it for path, it in inputs.items()}
+        found["inputs"] = {path: f"file:///{UNKNOWN}" if _may_be_url(it) else it for path, it in inputs.items()}
     if isinstance(resources := filled.get("sky_resources"), dict):
         found["sky_resources"] = {key: None if UNKNOWN in str(it) else it for key, it in resources.items()}
     if UNKNOWN in str(filled.get("requirements")):
         found["requirements"] = None
     return found | ({"index_urls_from_connection_ids": None} if "requirements" in filled else {})
+
+
+def _may_be_url(value: Any) -> bool:
+    before, is_unknown, _ = str(value).partition(UNKNOWN)
+    return bool(is_unknown) and ("/" not in before or "://" in before)
 
 
 def _is_unknown(value: Any) -> bool:
@@ -158,7 +146,8 @@ def _is_unknown(value: Any) -> bool:
 def _judged(error: Exception, is_complete: bool) -> tuple[str, str]:
     """Return an error as a finding. One that a run's own values may mend only says that the check has stopped."""
     text = str(error).partition("\n")[0]
-    if UNKNOWN in text or UNKNOWN_SECRET in text or (not is_complete and _MAY_BE_GIVEN_LATER.search(text)):
+    is_unknown = UNKNOWN in text.lower() or UNKNOWN_SECRET in text.lower()
+    if is_unknown or (not is_complete and _MAY_BE_GIVEN_LATER.search(text)):
         return NOTE, "A part of the task is known only when it runs, so the rest was not checked."
     if arguments.is_bad_input(error) or isinstance(error, TypeError):
         return ERROR, text

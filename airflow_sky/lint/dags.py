@@ -18,6 +18,7 @@ from airflow_sky.operators._base import SkyBaseOperator
 from airflow_sky.spec.function.folders import is_installed
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_UP_TO_THE_ERROR = re.compile(r'\A(?s:.*)^  File ".*\n(?: .*\n)*', re.MULTILINE)
 
 
 def find_tasks(path: str) -> tuple[list[tuple[Any, Finding]], list[Finding]]:
@@ -72,6 +73,5 @@ def _is_users(frame: Any, task: Any) -> bool:
 
 def _import_error(file: str, text: str) -> Finding:
     lines = [int(line) for name, line in _FRAME.findall(text) if name == file]
-    return Finding(
-        file, lines[-1] if lines else 1, ERROR, f"The file cannot be imported: {text.strip().splitlines()[-1]}"
-    )
+    said = " ".join(_UP_TO_THE_ERROR.sub("", text).split())
+    return Finding(file, lines[-1] if lines else 1, ERROR, f"The file cannot be imported: {said}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -89,7 +90,8 @@ class Placeholders:
     def __init__(self, task: Any, environment: jinja2.Environment) -> None:
         self._dag, self._environment = task.dag, environment
         macros = [name for name, it in (task.dag.user_defined_macros or {}).items() if callable(it)]
-        self._context = dict.fromkeys([*sample_context(task), *macros], Unknown()) | {"params": _Conf(_defaults(task))}
+        self._context: dict[str, Any] = dict.fromkeys([*sample_context(task), *macros], Unknown())
+        self._context |= {"params": _Conf(_defaults(task)), "var": SimpleNamespace(value=Unknown(), json=Unknown())}
         self.errors: list[str] = []
         self.warnings: list[str] = []
 
@@ -110,8 +112,9 @@ class Placeholders:
     def _render(self, template: str, name: str) -> str:
         try:
             text = str(self._environment.from_string(template).render(self._context))
+            text = re.sub(UNKNOWN, UNKNOWN, text, flags=re.IGNORECASE)  # after a filter such as `upper`
         except jinja2.TemplateSyntaxError as error:
-            self.errors.append(f"A template in {name} cannot be read: {error.message}.")
+            self.errors.append(f"A template in {name} cannot be read: {str(error.message).rstrip('.')}.")
         except jinja2.UndefinedError as error:
             self.warnings.append(f"A template in {name} may fail: {error.message}.")
         except Exception:

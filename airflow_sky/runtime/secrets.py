@@ -83,8 +83,12 @@ def checked_secrets(secrets: Any) -> Mapping[str, str] | None:
 
 def render_secrets(secrets: Mapping[str, Any], render: Callable[[str], str]) -> dict[str, str]:
     """Render the secrets that are templates, and return all as text. An error never quotes a secret."""
+    from airflow_sky.spec.variables import name_problem
+
     rendered = {}
     for name, value in secrets.items():
+        if problem := name_problem(str(name), "secrets"):
+            raise SkyConfigError(problem)
         if value is None:
             raise SkyConfigError(f"Secret {name} is None. Give it a value, or leave it out.")
         try:

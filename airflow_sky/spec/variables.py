@@ -31,6 +31,14 @@ def variable_text(name: Any, value: Any) -> str:
     return text
 
 
+def name_problem(name: str, section: str) -> str | None:
+    """Say why a key cannot name a variable. It is quoted only up to its fault, as a secret may follow an ``=``."""
+    if _NAME.fullmatch(name):
+        return None
+    end = valid.end() + 1 if (valid := _NAME.match(name)) else 1
+    return f"{name[: min(end, 80)] + '...' * (len(name) > end)!r} in `{section}` cannot name a variable."
+
+
 def merge_variables(task: Parsed, section: str, extra: Mapping[str, Any]) -> dict[str, str]:
     """Merge overrides into ``envs`` or ``secrets``, and return what has a value. A null secret is the server's."""
     own = task.values.get(section, {})
@@ -41,10 +49,10 @@ def merge_variables(task: Parsed, section: str, extra: Mapping[str, Any]) -> dic
     merged: dict[str, str | None] = {}
     for key, value in {**own, **extra}.items():
         name = str(key)
+        if (value is not None or section == "envs") and (problem := name_problem(name, section)):
+            raise SkyConfigError(problem) if key in extra else task.error(problem, section, name)
         if section == "envs" and value is None:
             raise task.error(f'env {name} has no value. Give it one here or in `envs`; "" is empty.', section, name)
-        if value is not None and not _NAME.fullmatch(name):
-            raise task.error(f"{name[:80]!r} in `{section}` cannot name a variable.", section, name)
         merged[name] = None if value is None else variable_text(name, value)
     if extra or isinstance(task.values.get(section), dict):
         task.values[section] = merged

@@ -33,7 +33,7 @@ def test_the_log_says_what_is_sent_and_the_clis_habits_reach_the_job(proxy, conn
     assert logged.lines[start : start + 3] == [
         "Sending a managed job, as user ml:",
         "  1 node with priority 7, accelerators H100:8",
-        f"  upload {tmp_path}/code (2 files, 0.0 kB)",
+        f"  upload {tmp_path}/code (1 file, 0.0 kB)",
     ]
     assert ") got file .skyignore keep.env" in logged.text
     [launch] = (json.loads(it.body) for it in proxy.seen if it.route == "/jobs/launch")

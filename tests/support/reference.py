@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-import dataclasses
 import functools
 import inspect
 import re
@@ -10,7 +9,7 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
-from airflow_sky import decorators, errors, hooks, operators, sandbox, sensors, triggers
+from airflow_sky import decorators, errors, hooks, operators, sandbox, sensors, testing, triggers
 from airflow_sky.cli import _parser
 from airflow_sky.provider_info import get_provider_info
 from airflow_sky.runtime.arguments import is_bad_input
@@ -111,9 +110,15 @@ def describe(docstring, node, cls=None):
 def classes(title, module, with_methods=False):
     yield f"## {title}"
     yield f"Import these from `{module.__name__}`."
-    for cls in exported(module):
+    for cls in filter(inspect.isclass, exported(module)):
         yield f"### {cls.__name__}"
-        if dataclasses.is_dataclass(cls):
+        is_record = "__dataclass_fields__" in vars(cls)  # an operator inherits that from Airflow
+        if is_record and (doc := parse(cls.__doc__)).params:
+            yield markdown(doc.text)
+            rows = [(f"`{name}`", f"`{kind}`", doc.params[name]) for name, kind in cls.__annotations__.items()]
+            yield table(("Field", "Type", "Meaning"), rows)
+            continue
+        if is_record:
             yield markdown(inspect.cleandoc(cls.__doc__))
             yield table(("Field", "Type"), [(f"`{name}`", f"`{kind}`") for name, kind in cls.__annotations__.items()])
             continue
@@ -156,6 +161,7 @@ def parts():
     yield from classes("Triggers", triggers)
     yield from classes("Hooks", hooks, with_methods=True)
     yield from classes("Sandbox", sandbox, with_methods=True)
+    yield from classes("Testing", testing, with_methods=True)
     yield "## Settings\n\nThese are in the section `[skypilot]` of Airflow's configuration."
     options = info["config"]["skypilot"]["options"].items()
     rows = [(f"`{name}`", it["type"], it["default"] or "empty", it["description"]) for name, it in options]

@@ -37,6 +37,7 @@ def test_each_operator_and_sensor_is_shown_as_an_example_dag_has_it(name):
 
 def test_the_reference_is_as_the_code_has_it():
     assert reference.PAGE.read_text() == reference.page(), "Run `make reference`."
+    assert ":param" not in reference.PAGE.read_text()
 
 
 def test_the_files_that_the_architecture_names_exist():

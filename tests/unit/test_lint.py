@@ -49,6 +49,12 @@ with DAG("wrong", params={"file": "absent.yaml"}):
     @task.sky(requirements="absent.txt")
     def needs(): pass
     needs()  # error: absent.txt cannot be read
+    made = SkyJobOperator(task_id="made", yaml_file="ok.yaml", outputs={"model": "out"})
+    SkyJobOperator(task_id="a", spec="run: a", inputs={"m": made.output["outputs.modle"]})  # error: no output modle
+    SkyJobOperator(task_id="b", spec="run: a", inputs={"m": [made.output]})  # error: task made returns a dict
+    SkyJobOperator(task_id="c", spec="run: a", inputs={"m": "data/{{ ds }}.csv"})  # error: must be an s3://
+    SkyJobOperator(task_id="d", spec="run: a", envs="{{ var.json.envs }}")  # error: render_template_as_native_obj
+    SkyJobOperator(task_id="e", spec="run: a", envs={"A": "{{ var.token }}"})  # warning: no attribute 'token'
     SkyJobOperator(task_id="later", yaml_file="{{ dag_run.conf['file'] }}")  # note: known only when it runs
 """
 RIGHT = """
@@ -61,6 +67,7 @@ with DAG("right", render_template_as_native_obj=NATIVE, params={"n": 2}):
         num_nodes="{{ dag_run.conf.get('n', 1) | int }}", cache="{{ ds }}", num_jobs="{{ params.n }}",
         sky_resources={"accelerators": "{{ var.value.gpu }}:{{ params.n }}", "use_spot": "{{ var.json.a.spot }}"},
     )
+    SkyJobOperator(task_id="case", spec="run: a", workdir="{{ var.value.dir | upper }}")
     SkyJobOperator(task_id="rendered", yaml_file="template.yaml", render_yaml=True)
     SkyJobOperator(task_id="path", spec={"workdir": "{{ ds }}", "run": "a"}, inputs={"a": first.output["outputs.a"]})
     SkyJobOperator.partial(task_id="mapped", yaml_file="needs_day.yaml").expand(envs=values())
@@ -90,7 +97,7 @@ def test_each_mistake_is_reported_at_its_line_and_nothing_else(tmp_path):
     right = {
         f"right_{it}.py": HEAD + RIGHT.replace("NATIVE", str(it)).replace("right", f"r{it}") for it in (True, False)
     }
-    broken = HEAD + "SkyJobOperator(task_id='a', resources={'cpus': 1})  # error: cannot be imported"
+    broken = HEAD + "raise ValueError('one\\n  two')  # error: cannot be imported: ValueError: one two"
     write(tmp_path, files := FILES | right | {"wrong.py": HEAD + WRONG, "broken.py": broken})
     done = lint(tmp_path, ".", "--json")
     found = {(it["file"], it["line"]): it for it in json.loads(done.stdout)["findings"]}
@@ -99,7 +106,7 @@ def test_each_mistake_is_reported_at_its_line_and_nothing_else(tmp_path):
             if expected := re.search(r"# (error|warning|note): (.*)", line):
                 finding = found.pop((name, number), {"severity": None, "message": line})
                 assert (finding["severity"], expected[2] in finding["message"]) == (expected[1], True), finding
-    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 35. Errors: 18. Warnings: 3.\n")
+    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 43. Errors: 22. Warnings: 4.\n")
 
 
 @pytest.mark.parametrize(("options", "code"), [((), 0), (("--strict",), 1)])
