@@ -54,8 +54,13 @@ def check_airflow_import(spec: Spec) -> None:
 def _holds_secret(text: str) -> bool:
     if len(text) < _SHORTEST_SECRET or (shown := redact(text)) == text:
         return False
-    count = shown.count("***") - text.count("***")
-    return bool(len(text) - len(shown) >= count * (_SHORTEST_SECRET - len("***")))
+    first, *pieces = shown.split("***")
+    at = len(first)
+    for piece in pieces[:-1]:  # each stands after a masked part, whose length shows in where it is found
+        if (found := text.find(piece, at + 1)) - at >= _SHORTEST_SECRET:
+            return True
+        at = found + len(piece)
+    return len(text) - len(pieces[-1]) - at >= _SHORTEST_SECRET
 
 
 def _code_folders(dag: Any, file: str) -> list[str]:

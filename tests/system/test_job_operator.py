@@ -36,6 +36,7 @@ def test_success(case, deferrable):
     assert returned == {
         **{"job_id": job["job_id"], "job_ids": [job["job_id"]], "name": job["job_name"], "url": url},
         **{"status": "SUCCEEDED", "exit_codes": [0], "recoveries": 0, "result": None, "results": [None]},
+        **{"outputs": {}, "cached": False},
     }
     assert (case.xcom("status"), case.output(), case.runs) == ("SUCCEEDED", ["run ***", "done"], 1)
     assert case.task_api("GET", "/links")["extra_links"] == {"SkyPilot job": url}

@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+from airflow.sdk._shared.secrets_masker import _secrets_masker
 
 from tests.support import functions
 
@@ -8,6 +9,12 @@ from tests.support import functions
 @pytest.fixture(scope="package")
 def python(tmp_path_factory):
     return functions.image(tmp_path_factory.mktemp("image"))
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_secrets():
+    """Airflow would mask only the start of a secret that begins with one of another test's."""
+    _secrets_masker().reset_masker()
 
 
 @pytest.fixture

@@ -156,11 +156,12 @@ def test_what_the_source_does_not_show_fails_by_name_in_the_job(node, parse):
         node.run(task)
 
 
-def test_a_constant_that_holds_a_secret_is_refused(node, parse, monkeypatch):
+@pytest.mark.parametrize("text", ["planted-in-a-constant", "//admin:planted1@db", "planted1admin admin"])
+def test_a_constant_that_holds_a_secret_is_refused(node, parse, monkeypatch, text):
     from airflow.sdk._shared.secrets_masker import mask_secret
 
-    mask_secret("planted-in-a-constant")
-    monkeypatch.setenv("KEY", "planted-in-a-constant")
+    mask_secret(["planted-in-a-constant", "admin", "planted1"])
+    monkeypatch.setenv("KEY", text)
     with pytest.raises(SkyConfigError, match=r"The constant KEY in .* holds a secret") as caught:
         node.plan(parse("\nimport os\nKEY = os.environ['KEY']\n@task.sky\ndef job(): return len(KEY)"))
     assert "planted" not in str(caught.value)
