@@ -52,7 +52,10 @@ def test_the_same_answers(new_case, tmp_path):
         case.raw.call("/jobs/pool_down", pool_names=["science"])
         plain, sky = found
         assert len(sky) > 40
-        assert {name for name in sky if sky[name] != plain[name]} <= functions.BEYOND_XCOM, json.dumps(found)
+        differing = {name for name in sky if sky[name] != plain[name]}
+        assert {plain[name][0] for name in differing} == {"failed"}, json.dumps(found)
+        assert differing - functions.BEYOND_XCOM <= {"text_enum"}  # under `@task`, rendering makes plain text of it
+        assert sky["text_enum"] == ("success", 1, "tuple('adam', 'ADAM')")
         assert {sky[name][0] for name in functions.BEYOND_XCOM} == {"success"}
         assert "'loss', 'nan'" in sky["not_a_number"][2]
         assert "from a logger" in case.log("logs")
