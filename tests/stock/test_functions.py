@@ -44,4 +44,5 @@ def test_a_function_brings_its_code_and_its_large_values_go_through_s3(rig, tmp_
         task = module.task.sky(**options)(module.describe)("é'$(x)\n", noise, day).operator
         returned = functions.pulled(case.start(task).result())
         assert returned == (("node", "é'$(x)\nincluded", "1.0", {day}), noise[::-1])
-        assert ("INFO:root:describing" in case.output(), "+ needed==1.0" in case.log.text) == (True, True)
+        assert "INFO:root:describing" in case.output()
+        assert "Successfully installed needed-1.0" in case.log.text  # by pip, since the node's is set to no-index
