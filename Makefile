@@ -4,13 +4,20 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 # Without bytecode, each Airflow process that a test starts takes twice as long to load.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-stock stock-up stock-down test-versions soak lint unit bench reference stubs programs programs-full programs-stock clean
+.PHONY: demo test _servers _units test-full test-stock stock-up stock-down test-versions soak lint unit bench reference stubs programs programs-full programs-stock clean
 
 demo: .venv/demo.stamp
 	$(BIN)/airflow-sky demo $(ARGS)
 
+# The unit tests compute while the other tiers wait for servers, so they run side by side and give way to those.
 test: lint programs
-	$(BIN)/pytest -m "not full" $(ARGS)
+	$(if $(ARGS),$(BIN)/pytest -m "not full" $(ARGS),$(MAKE) --jobs=2 --keep-going --output-sync _servers _units)
+
+_servers:
+	$(BIN)/pytest -m "not full" --ignore=tests/unit
+
+_units:
+	nice -n 19 $(BIN)/pytest -m "not full" tests/unit
 
 test-full: lint programs-full
 	$(BIN)/pytest $(ARGS)

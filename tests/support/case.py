@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import re
 import shutil
 import signal
 import textwrap
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -96,15 +98,26 @@ class Case:
     def script(self, before="", after="", hold=False):
         """A command that records each time it runs and, with `hold`, waits for `release`."""
         wait = f"for _ in $(seq 2400); do [ -e {self.folder}/released ] && break; sleep 0.5; done" if hold else ""
-        return "\n".join(filter(None, [f"echo ran >> {self.folder}/runs", before, wait, after]))
+        record = f'echo "job $SKYPILOT_MANAGED_JOB_ID" >> {self.folder}/runs'
+        return "\n".join(filter(None, [record, before, wait, after]))
 
     def release(self):
         (self.folder / "released").touch()
 
     @property
     def runs(self):
+        """How often the command has run, less the repeats that SkyPilot's controller made within one managed job."""
         path = self.folder / "runs"
-        return len(path.read_text().splitlines()) if path.exists() else 0
+        lines = path.read_text().splitlines() if path.exists() else []
+        by_job = Counter(line.removeprefix("job ") for line in lines if re.fullmatch(r"job \d+", line))
+        return len(lines) - sum(
+            min(count - 1, self._launches_timed_out(job)) for job, count in by_job.items() if count > 1
+        )
+
+    def _launches_timed_out(self, job_id):
+        """On a busy machine the controller gives up on its own launch after 5 s and sends another. Both may run."""
+        log = self.sandbox.directory / f"run/home/sky_logs/jobs_controller/{job_id}.log"
+        return log.read_text().count("Failed to launch a cluster with error: requests.exceptions.ReadTimeout")
 
     def wait_for_runs(self, count=1):
         wait_for(lambda: self.runs >= count, f"run {count} of the job's command")
