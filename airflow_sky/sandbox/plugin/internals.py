@@ -247,6 +247,12 @@ def _skip_daemons(daemons: Any) -> None:
     daemons.INTERNAL_REQUEST_DAEMONS[:] = [each for each in daemons.INTERNAL_REQUEST_DAEMONS if each.id in needed]
 
 
+@after("sky.server.requests.executor")
+def _import_before_any_request(executor: Any) -> None:
+    """Import networkx now: a launch that is cancelled while importing it breaks every later launch of that worker."""
+    importlib.import_module("networkx")
+
+
 # Pauses that suit a cloud are shortened.
 
 
