@@ -224,6 +224,7 @@ def test_marked_while_queued(case, variant):
     wait_for(lambda: not worker.is_running(), "the worker to end")
     gate.exchange.deliver()
     case.wait_for_runs()
+    case.wait_for_statuses("RUNNING")
     assert ([it["cancelled"] for it in reap(case)], case.statuses()) == ([False], ["RUNNING"])
     assert [it["cancelled"] for it in reap(case, "--cancel")] == [True]
     case.expect("failed", 1, "CANCELLED")

@@ -76,6 +76,7 @@ def test_a_failed_setup(case):
 def test_cancelled_in_skypilot(case):
     case.start(spec={"run": case.script(hold=True)}, logs="off")
     case.wait_for_runs()
+    case.wait_for_statuses("RUNNING")
     case.raw.call("/jobs/cancel", job_ids=[case.jobs()[0]["job_id"]])
     assert case.wait_for_end() == "failed"
     assert "ended CANCELLED. It was cancelled outside this task." in case.error()

@@ -84,8 +84,11 @@ def describe(job: JobState, codes: Sequence[int] | None) -> str:
     where = f" in stage {stage.name} ({stage.index + 1} of {len(job.stages)})" if len(job.stages) > 1 else ""
     if codes:
         how = f" with exit code {codes[0]}" if len(codes) == 1 else f" with exit codes {list(codes)}"
+    elif stage.started_at is None:
+        # SkyPilot records a start some seconds late, so a job that was cancelled meanwhile has run in part.
+        how = " before SkyPilot saw it start" if job.status == CANCELLED else " before it started"
     else:
-        how = " before it started" if stage.started_at is None else ""
+        how = ""
     reason = f"\nReason: {stage.reason}" if stage.reason else ""
     return f"Job {job} ended {job.status}{where}{how}. {ADVICE.get(job.status, '')}".rstrip() + reason
 

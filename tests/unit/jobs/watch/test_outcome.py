@@ -70,6 +70,11 @@ def test_a_group_is_judged_by_its_primary_members():
     assert job(row("SUCCEEDED", is_primary_in_job_group=False), row("CANCELLED", 1)).status == "CANCELLED"
 
 
+def test_a_cancelled_job_with_no_start_time_is_not_said_never_to_have_run():
+    message = watch(PlaybackBackend([job(row("CANCELLED", start_at=None))]), "off")[0].message
+    assert "ended CANCELLED before SkyPilot saw it start." in message
+
+
 def test_a_job_that_never_started_gives_the_controllers_reason():
     failed = job(row("FAILED_NO_RESOURCE", start_at=None, failure_reason="Failed to launch"))
     backend = PlaybackBackend([failed])
