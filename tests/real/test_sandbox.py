@@ -111,7 +111,6 @@ def test_cancelling_a_job_removes_its_cluster(raw, sky_sandbox):
     assert f"endless-{job}" not in sky_sandbox.status().clusters
 
 
-@pytest.mark.full
 def test_a_request_worker_has_networkx_before_a_cancel_can_interrupt_its_import(sky_sandbox):
     server = psutil.Process(json.loads((sky_sandbox.directory / "sandbox.json").read_text())["server_pid"])
     code = "import sys, sky.server.requests.executor; print('networkx' in sys.modules)"
@@ -120,6 +119,7 @@ def test_a_request_worker_has_networkx_before_a_cancel_can_interrupt_its_import(
     assert printed.split()[-1] == "True"
 
 
+@pytest.mark.full
 def test_twenty_gpu_jobs_run_at_once(raw, tmp_path):
     script = f"touch {tmp_path}/$SKYPILOT_MANAGED_JOB_ID; until [ $(ls {tmp_path} | wc -l) = 20 ]; do sleep 1; done"
     jobs = [raw.launch({"name": "many", "resources": {"accelerators": "A100:8"}, "run": script}) for _ in range(20)]
