@@ -14,7 +14,8 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.model import CANCELLING, UNREADABLE, JobState
 
 _CONFIRM_POLL = 2.0
-_RESEND_AFTER = 30.0  # a controller looks for cancels every 15 s, and a server that restarts forgets queued ones
+# A controller looks for cancels every 15 s, and now and then drops one. A server that restarts forgets queued ones.
+_RESEND_AFTER = 30.0
 
 
 async def send_cancel(backend: JobBackend, jobs: Sequence[JobState], why: str) -> None:
@@ -26,13 +27,17 @@ async def send_cancel(backend: JobBackend, jobs: Sequence[JobState], why: str) -
 
 
 async def cancel_and_confirm(
-    backend: JobBackend, jobs: Sequence[JobState], why: str, timeout: float, *, strict: bool = False
+    backend: JobBackend, jobs: Sequence[JobState], why: str, timeout: float, *, strict: bool = False, sent: bool = False
 ) -> None:
-    """Cancel jobs, and wait until they have stopped. Unless ``strict``, time spent CANCELLING does not count."""
+    """Cancel jobs, and wait until they have stopped. Unless ``strict``, time spent CANCELLING does not count.
+
+    If the caller has just ``sent`` the cancel, it goes out again only if it does not show.
+    """
     names = {job.job_id: job.name for job in jobs}
     live = [job for job in jobs if not job.ended]
     with anyio.move_on_after(timeout) as limit:
-        resend_at, wait = anyio.current_time(), LongWait(_CONFIRM_POLL, _RESEND_AFTER / 2)
+        resend_at = anyio.current_time() + (_RESEND_AFTER if sent else 0)
+        wait = LongWait(_CONFIRM_POLL, _RESEND_AFTER / 2)
         while live:
             unaware = [job for job in live if job.status != CANCELLING]
             if not (unaware or strict):

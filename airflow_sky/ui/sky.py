@@ -14,11 +14,11 @@ from typing import TypeVar
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient, Row
-from airflow_sky.errors import SkyNotFoundError
+from airflow_sky.errors import SkyError, SkyNotFoundError
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import BackendRef, JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS
-from airflow_sky.jobs.cancel import send_cancel
+from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
 from airflow_sky.jobs.model import JobState
 from airflow_sky.runtime.secrets import masker_for
 from airflow_sky.ui.cache import Cache, Reading
@@ -32,6 +32,7 @@ _room: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(4)) 
 
 _STATUS_AGE, _POOLS_AGE, _MASK_AGE, _EVENTS_AGE = 10.0, 30.0, 300.0, 3600.0
 _RETRY_TIME = 3.0
+_CANCEL_TIME = 120.0
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,19 @@ async def cancel(ref: BackendRef, job_id: int, is_meant: Callable[[JobState], bo
                 raise SkyNotFoundError(f"This DAG has no job {job_id} of that name.")
             await send_cancel(backend, [job for job in jobs if not job.ended], why)
         cache.expire((ref, "jobs"))
+        cache.start(_confirm_cancel(ref, jobs, why))
         return jobs[0]
 
     return await asyncio.wrap_future(cache.start(work()))
+
+
+async def _confirm_cancel(ref: BackendRef, jobs: list[JobState], why: str) -> None:
+    """Repeat a cancel that SkyPilot has dropped. The page does not wait for that."""
+    try:
+        async with _open(ref) as backend:
+            await cancel_and_confirm(backend, jobs, why, _CANCEL_TIME, strict=True, sent=True)
+    except SkyError as error:
+        log.warning("The job may still be running, as its cancel was not confirmed: %s", error)
 
 
 def _ask(ref: BackendRef, what: Hashable, read: Callable[[JobBackend], Awaitable[T]], max_age: float) -> Reading[T]:

@@ -111,12 +111,35 @@ def test_cancelling_a_job_removes_its_cluster(raw, sky_sandbox):
     assert f"endless-{job}" not in sky_sandbox.status().clusters
 
 
+def last_line_in_the_servers_python(sandbox, code):
+    server = psutil.Process(json.loads((sandbox.directory / "sandbox.json").read_text())["server_pid"])
+    command = [server.cmdline()[0], "-c", code]
+    return subprocess.check_output(command, env=server.environ(), text=True, timeout=120).splitlines()[-1]
+
+
 def test_a_request_worker_has_networkx_before_a_cancel_can_interrupt_its_import(sky_sandbox):
-    server = psutil.Process(json.loads((sky_sandbox.directory / "sandbox.json").read_text())["server_pid"])
     code = "import sys, sky.server.requests.executor; print('networkx' in sys.modules)"
-    python = server.cmdline()[0]
-    printed = subprocess.check_output([python, "-c", code], env=server.environ(), text=True, timeout=120)
-    assert printed.split()[-1] == "True"
+    assert last_line_in_the_servers_python(sky_sandbox, code) == "True"
+
+
+CANCEL_AS_A_CHECK_ENDS = """
+import asyncio, sky.jobs.utils
+
+async def main():
+    answer = asyncio.get_running_loop().create_future()
+    check = asyncio.create_task(sky.jobs.utils.asyncio.wait_for(answer, 30))
+    await asyncio.sleep(0)
+    answer.set_result("RUNNING")
+    check.cancel()
+    await asyncio.wait([check])
+    print(check.cancelled())
+
+asyncio.run(main())
+"""
+
+
+def test_the_controller_keeps_a_cancel_that_comes_as_a_status_check_ends(sky_sandbox):
+    assert last_line_in_the_servers_python(sky_sandbox, CANCEL_AS_A_CHECK_ENDS) == "True"
 
 
 @pytest.mark.full

@@ -5,6 +5,7 @@ Importing this module makes the changes. ``hooks`` imports it as soon as any int
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import copy
 import functools
@@ -269,6 +270,26 @@ class _Hurried:
         return self._real.sleep(min(seconds, self._caps.get(sys._getframe(1).f_code.co_name, seconds)))
 
 
+class _KeepsCancels:
+    """Stands in for ``asyncio`` where the controller checks a job's status.
+
+    Before Python 3.12, ``wait_for`` drops a cancel that comes just as its work ends, and the job then runs on.
+    Checking 30 times as often as SkyPilot does would make that rare fault a common one.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(asyncio, name)
+
+    async def wait_for(self, work: Any, timeout: float) -> Any:
+        task = asyncio.ensure_future(work)
+        try:
+            if not (await asyncio.wait([task], timeout=timeout))[0]:
+                raise asyncio.TimeoutError
+            return task.result()
+        finally:
+            task.cancel()
+
+
 def _hurry(module: str, clock: str, **caps: float) -> None:
     after(module)(lambda loaded: _set(loaded, **{clock: _Hurried(getattr(loaded, clock), caps)}))
 
@@ -281,6 +302,7 @@ if _RELEASE < (0, 13):
     _wrap(command_runner.LocalProcessCommandRunner, "run")(shortcuts.run_with_our_python)
 _set_in(
     "sky.jobs.utils",
+    asyncio=_KeepsCancels(),
     JOB_STATUS_CHECK_GAP_SECONDS=0.5 if _GRPC else 2,
     JOB_STARTED_STATUS_CHECK_GAP_SECONDS=0.2 if _GRPC else 1,
     _LOG_STREAM_CHECK_CONTROLLER_GAP_SECONDS=0.5,

@@ -119,6 +119,15 @@ def test_a_cancel_that_fails_on_its_way_is_logged_and_sent_again():
     assert (len(server.sent("/jobs/cancel")), "ssh: timed out" in server.log.text) == (2, True)
 
 
+def test_a_cancel_that_the_controller_drops_in_silence_is_sent_again():
+    def jobs(body):
+        return table(row("CANCELLED" if len(server.sent("/jobs/cancel")) > 1 else "RUNNING"))
+
+    server = Scripted({"/jobs/cancel": None, "/jobs/queue/v2": jobs})
+    run(cancel_and_confirm(ManagedBackend(server.client()), [job("RUNNING")], "as asked", 600))
+    assert len(server.sent("/jobs/cancel")) == 2
+
+
 def test_a_server_whose_database_fails_has_not_refused_the_token():
     server = Scripted({"/jobs/queue/v2": table(row("SUCCEEDED"))})
     detail = {"detail": "Service account authentication failed: connection to server failed"}
