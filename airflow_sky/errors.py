@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 __all__ = [
     "SkyAuthError",
     "SkyConfigError",
@@ -19,7 +21,12 @@ __all__ = [
 
 
 class SkyError(Exception):
-    """The base class of all the provider's errors."""
+    """The base class of all the provider's errors.
+
+    When a job operator raises one, its ``job`` is the dict that the task would have returned, or None before a launch.
+    """
+
+    job: dict[str, Any] | None = None
 
 
 class SkyConfigError(SkyError):
@@ -67,7 +74,7 @@ class SkyTransferError(SkyJobFailedError):
 
 
 class SkyTimeoutError(SkyError):
-    """A job did not start, or did not end, in the time allowed."""
+    """A job did not start, print or end in the time allowed."""
 
 
 class SkySandboxError(SkyError):

@@ -41,6 +41,9 @@ SKYPILOT_CONNECTION: dict[str, Any] = {
             "SkyPilot config",
             'Default settings for each launch, as JSON, such as {"kubernetes.provision_timeout": 600}.',
         ),
+        "prices": _field(
+            "Prices", 'Dollars for an hour of each accelerator, where SkyPilot has no price, as in {"H100": 2.5}.'
+        ),
         "controller_conn_id": _field(
             "Controller connection", "A skylet connection to the jobs controller, such as sky_controller, for speed."
         ),

@@ -10,6 +10,7 @@ import anyio
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient
 from airflow_sky.errors import SkyAuthError, SkyError, SkyUnavailableError
+from airflow_sky.jobs.cost.hardware import Prices
 
 _PATIENCE = 90.0
 
@@ -28,6 +29,7 @@ async def diagnose(client: RestClient, report: Callable[[str, str], None]) -> No
         await _workspace(client, info.authenticated, report)
         with contextlib.suppress(ControllerIdle):  # a launch starts it
             await client.queue(wake=False, limit=1, fields=["job_id", "status"])
+        Prices(client.prices)
         return
     raise SkyUnavailableError(f"The server did not answer within {_PATIENCE:g} s.")
 

@@ -42,20 +42,24 @@ class LongWait:
 
 
 class Progress(LongWait):
-    """Logs the status and the new log lines of one request while we wait for it."""
+    """Follows one request while we wait for it, and logs its status and its new log lines if there is a log."""
 
-    def __init__(self, what: str, log: Log, mask: Callable[[str], str]) -> None:
+    def __init__(self, what: str, log: Log | None, mask: Callable[[str], str]) -> None:
         super().__init__(1.0, 10.0)
         self._what, self._log, self._mask = what, log, mask
         self._lines: list[str] = []
+        self.summary = ""  # of the last report
 
     def report(self, status: str, message: str, log_tail: str) -> None:
         """Log what is new, or every few minutes that nothing is."""
         doing, detail = _DOING.get(status, "is working on"), self._clean(message)
+        lines = [line for raw in log_tail.splitlines() if not _NOISE.search(raw) and (line := self._clean(raw))]
+        self.summary = f"SkyPilot {doing} the request to {self._what}. {detail or ''.join(lines[-1:])}".rstrip()
+        if self._log is None:
+            return
         if self.should_log((doing, detail)):
             end = f": {detail}" if detail else "."
             self._log.info("SkyPilot %s the request to %s (%s so far)%s", doing, self._what, self.age, end)
-        lines = [line for raw in log_tail.splitlines() if not _NOISE.search(raw) and (line := self._clean(raw))]
         for line in _past_overlap(self._lines, lines):
             self._log.info("SkyPilot: %s", line)
         self._lines = lines or self._lines

@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import yaml
@@ -31,8 +31,12 @@ _BLOCK = 1 << 20
 _IS_DOWN = object()
 
 # The rest of a pool's record holds its YAML, with secrets in clear, and pickled handles.
-_POOL_KEYS = ("name", "status", "version", "target_num_replicas", "requested_resources_str")
-_WORKER_KEYS = ("replica_id", "name", "status", "version", "used_by")
+_POOL_KEYS = ("name", "status", "version", "target_num_replicas", "requested_resources_str", "user_hash")
+_WORKER_KEYS = ("replica_id", "name", "status", "version", "used_by", "launched_at")
+_COST_KEYS = (  # so does the rest of a row of the cost report
+    *("name", "usage_intervals", "duration", "total_cost", "resources_str", "user_hash", "user_name"),
+    *("last_event", "last_creation_command"),
+)
 
 
 class MayNotWake(SkyAuthError):
@@ -292,9 +296,17 @@ class RestClient(Transport):
         with contextlib.suppress(NoSuchCluster, ClusterStopped):
             await self.call("/cancel", {"cluster_name": cluster, "job_ids": list(job_ids)}, "cancel the job")
 
-    def cluster_logs(self, cluster: str, job_id: int, *, follow: bool) -> AsyncGenerator[str, None]:
-        body = {"cluster_name": cluster, "job_id": int(job_id), "follow": follow, "tail": 0}
+    def cluster_logs(self, cluster: str, job_id: int, *, follow: bool, tail: int = 0) -> AsyncGenerator[str, None]:
+        body = {"cluster_name": cluster, "job_id": int(job_id), "follow": follow, "tail": tail}
         return self.stream("/logs", body, "read the job's log")
+
+    async def cost_report(self, days: int, names: Collection[str] | None) -> list[Row]:
+        """Read the uptime and cost of the clusters with these names, or of all. An older server always sends all."""
+        if names is not None and not names:
+            return []
+        body = {"days": days, "cluster_names": names and sorted(names)}
+        rows = await self.call("/cost_report", body, "read the cost report") or []
+        return [_pick(row, _COST_KEYS) for row in rows if names is None or row.get("name") in names]
 
     async def _clusters(self, **filters: Any) -> list[Row]:
         body = {"all_users": True, "include_credentials": False, "include_handle": False}  # or it sends SSH keys

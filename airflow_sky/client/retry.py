@@ -16,6 +16,8 @@ T = TypeVar("T")
 DEFAULT_RETRY_TIMEOUT = 600.0
 _BACKOFF = tenacity.wait_random_exponential(multiplier=1, min=0.5, max=30)
 
+on_retry: set[Callable[[], None]] = set()  # each is called whenever a call is about to be repeated
+
 
 class Log(Protocol):
     """What we need of a logger. Airflow 3's are not ``logging.Logger``."""
@@ -62,6 +64,8 @@ async def retrying(
     def report(state: tenacity.RetryCallState) -> None:
         assert state.outcome is not None
         log.warning("Could not %s: %s. Trying again in %.1f s.", what, state.outcome.exception(), state.upcoming_sleep)
+        for notify in tuple(on_retry):
+            notify()
 
     def give_up(state: tenacity.RetryCallState) -> None:
         assert state.outcome is not None

@@ -102,6 +102,7 @@ class Transport:
     """Makes requests to an API server as one user. It belongs to one event loop. Close it with `aclose`."""
 
     default_config: Any = None  # the connection's extra `sky_config`. Only a launch reads it, or fails for it.
+    prices: Any = None  # its extra `prices`, likewise unchecked
 
     def __init__(
         self,
@@ -127,7 +128,9 @@ class Transport:
 
     def on_link(self: S, link: Link, log: Log, mask: Masker | None, retry_timeout: float) -> S:
         """Return a new client for the same user, which sends its calls over an existing link."""
-        return type(self)(link, self.identity, log, mask, retry_timeout, conn_id=self.conn_id)
+        client = type(self)(link, self.identity, log, mask, retry_timeout, conn_id=self.conn_id)
+        client.prices = self.prices
+        return client
 
     async def aclose(self) -> None:
         await self.link.aclose()
@@ -203,6 +206,11 @@ class Transport:
             await response.aclose()
         if request_id := response.headers.get(replies.REQUEST_ID):  # a stream that has failed looks like a short one
             await self.result(request_id, what)
+
+    async def progress_of(self, request_id: str, what: str) -> str | None:
+        """Say what SkyPilot is doing about a request. None if it has ended."""
+        progress = Progress(what, None, self.mask)
+        return progress.summary if await self._is_active(request_id, progress) else None
 
     async def _is_active(self, request_id: str, progress: Progress) -> bool:
         """Return whether a request is still active, and if so, log its progress."""

@@ -132,6 +132,13 @@ def serde() -> Any:
     return module_since((3, 2), "airflow.sdk.serde", "airflow.serialization.serde")
 
 
+def stats() -> Any:
+    """Return Airflow's ``Stats``, ready to send in any process."""
+    if AIRFLOW_VERSION >= (3, 2):
+        serde()  # only a task's process sets the SDK's Stats up by itself. Elsewhere this import does.
+    return module_since((3, 2), "airflow.sdk.observability.stats", "airflow.stats").Stats
+
+
 def allow_in_xcom(cls: type) -> None:
     """Let this process build a class's instances from XCom, as if it were in ``allowed_deserialization_classes``."""
     with contextlib.suppress(ValueError):  # it cannot be imported by its name

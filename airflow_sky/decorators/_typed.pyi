@@ -38,6 +38,13 @@ class _TaskWithSky(TaskDecoratorCollection):
         deferrable: bool = False,
         poll_interval: float | timedelta = 15,
         start_timeout: float | timedelta | None = None,
+        run_timeout: float | timedelta | None = None,
+        no_output_timeout: float | timedelta | None = None,
+        max_cost: float | str | None = None,
+        max_recoveries: int | None = None,
+        fallbacks: Sequence[Mapping[str, Any]] | None = None,
+        slow_start_after: float | timedelta = 900,
+        on_slow_start_callback: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
         skip_on_exit_code: int | Collection[int] | None = None,
         logs: str = "auto",
         expect_result: bool = False,
@@ -102,6 +109,20 @@ class _TaskWithSky(TaskDecoratorCollection):
         :param deferrable: Wait in the triggerer, and free the worker.
         :param poll_interval: Seconds between two checks of the job's status.
         :param start_timeout: Cancel the job, and fail, if it has not started this many seconds after its launch.
+        :param run_timeout: Cancel the job, and fail, when it has run for this many seconds. Waits for machines do not
+            count.
+        :param no_output_timeout: Cancel the job, and fail, when it has printed nothing for this many seconds. It does
+            not go with ``logs="off"``.
+        :param max_cost: Cancel the job, and fail with no retry, when the task's tries have cost this many dollars.
+            (templated)
+        :param max_recoveries: Cancel the job, and fail, when it needs more recoveries than this.
+        :param fallbacks: Overrides for a retry, by how the earlier jobs ended, such as ``[{"on": 137, "sky_resources":
+            {"memory": "64+"}}]``. ``on`` is an exit code, ``"no_capacity"`` or ``"preempted"``, or a list of those. A
+            fallback can set ``sky_resources``, ``num_nodes`` and ``envs``. (templated)
+        :param slow_start_after: Seconds after which a job that has not started is reported to
+            ``on_slow_start_callback``.
+        :param on_slow_start_callback: A function or a notifier, or a list of them. It is called once with the task's
+            context, in which ``reason`` says why the job waits. The job is not cancelled.
         :param skip_on_exit_code: Exit codes of the job's command that skip the task.
         :param logs: When the job's output is copied to the task's log: ``live``, ``final`` (at the job's end), or
             ``auto``. That is ``final`` for mapped tasks and ranks, and otherwise ``live`` within ``[skypilot]

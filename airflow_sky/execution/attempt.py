@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -16,27 +16,35 @@ from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskDeferred, TaskKey, state
 from airflow_sky.errors import SkyConfigError, SkyError, SkyNotFoundError, SkyTimeoutError, SkyUnavailableError
 from airflow_sky.execution.cache import Entry
-from airflow_sky.execution.conclusion import misses_result
+from airflow_sky.execution.conclusion import misses_result, summary
 from airflow_sky.execution.files import files_record, output_urls
+from airflow_sky.execution.once import Once
 from airflow_sky.execution.record_keeper import RecordKeeper
 from airflow_sky.execution.session import Session, TaskKilled
+from airflow_sky.execution.slow_start import SlowStartAlert
 from airflow_sky.execution.task_store import TaskStore
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import LostNode
+from airflow_sky.jobs.cost.charges import Cost
+from airflow_sky.jobs.cost.hardware import Prices
 from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.launch.earlier_tries import EarlierTries
 from airflow_sky.jobs.launch.launcher import Launcher, LaunchState, StillLaunching
+from airflow_sky.jobs.limits import Limits
 from airflow_sky.jobs.logs.cursor import LogCursor
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.model import SUCCEEDED
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.watch.limit_check import SlowStart
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
-from airflow_sky.runtime import arguments, settings
+from airflow_sky.runtime import arguments, metrics, settings
+from airflow_sky.runtime.accounting import Account, read_account
 from airflow_sky.runtime.outage import await_connection, patience_at_start, retry_blocking
 from airflow_sky.runtime.record import JOB, Ending, FilesRecord, TaskRecord, write_record_for_ui
 from airflow_sky.runtime.secrets import masker_for
-from airflow_sky.runtime.xcom_keys import CURSOR_KEY, LINK_KEY, RECORD_KEY
+from airflow_sky.runtime.xcom_keys import CURSOR_KEY, LINK_KEY, MARKS_KEY, RECORD_KEY
 from airflow_sky.spec.buckets import buckets
 from airflow_sky.triggers._handover import TriggerResult, trigger_timeout
 from airflow_sky.triggers._job import JobTrigger
@@ -58,6 +66,8 @@ class JobTask:
     expects_result: bool
     was_cleared: bool
     on_launch: Callable[[JobHandle], None]
+    slow_start_callbacks: Sequence[Any]
+    context: Mapping[str, Any]
     is_killed: Callable[[], bool]
     log: Log
 
@@ -68,6 +78,7 @@ class AttemptResult(NamedTuple):
     handle: JobHandle
     url: str | None
     outcome: Outcome | None
+    account: Account = Account()
     outputs: Mapping[str, Any] = {}
     cached: bool = False
 
@@ -83,6 +94,8 @@ class Attempt:
         self.records = RecordKeeper(task.owner, task.log)
         self.session = Session(task.connector, task.owner, self.records, task.log, task.is_killed, task.deferrable)
         self._store = TaskStore(task.owner, task.log, self.session.check_not_killed)
+        self._once = Once(task.context, task.owner, task.log)
+        self._alert = SlowStartAlert(task.slow_start_callbacks, task.context, self.session, self._once, task.log)
         self._plan_with_files = functools.cache(lambda: task.add_files(self._read_plan()))
         self._keyed_plan = functools.cache(lambda: self._store.with_cache_key(self._plan_with_files()))
 
@@ -105,7 +118,7 @@ class Attempt:
         if entry:
             return self._take_from_cache(entry, self._keyed_plan(), patience)
         with self.session.connected(Masker(plan.secrets), patience):
-            handle = self._attach_or_raise(plan, options, problem) if problem else self._launch(options)
+            handle = self._attach_or_raise(plan, problem) if problem else self._launch(options)
             result = self._wait(handle, options)
         return self._record_ending(result)
 
@@ -131,6 +144,11 @@ class Attempt:
             return self._record_ending(self._watch_again(record.handle, record.options, event))
         return self._record_ending(self._take_outcome(record.handle, record.options, event))
 
+    def job_so_far(self) -> dict[str, Any] | None:
+        """Return the summary of a job whose end the try has not seen, if it has one."""
+        handle, backend = self.session.handle, getattr(self.session, "backend", None)
+        return summary(handle, backend.url(handle.job_ids[0]) if backend else None) if handle else None
+
     def add_to_cache(self, result: AttemptResult) -> None:
         """Record a success in the cache, if the task has one."""
         if result.outcome and not result.cached:
@@ -147,16 +165,18 @@ class Attempt:
         self.session.check_not_killed()
         ending = Ending(None, f"The cache had the result of {entry.origin}.")
         self.records.keep(replace(self._about, files=files_record(plan, entry.owner), ending=ending))
-        return AttemptResult(entry.handle, entry.url, entry.outcome, entry.outputs, cached=True)
+        return AttemptResult(
+            entry.handle, entry.url, entry.outcome, Account(cost=Cost(0.0)), entry.outputs, cached=True
+        )
 
-    def _attach_or_raise(self, plan: LaunchPlan, options: WatchOptions, problem: SkyError) -> JobHandle:
+    def _attach_or_raise(self, plan: LaunchPlan, problem: SkyError) -> JobHandle:
         """Go on with an earlier try's job. Without the store's answer, that is neither cancelled nor launched anew."""
         launcher = self.session.new_launcher()
         if not (handle := self.session.run(lambda: launcher.attach(plan))):
             raise problem
         self._log.warning("This try goes on without the store. %s", problem)
         self._note_plan(plan)
-        return self._launched(handle, options)
+        return handle
 
     # Launching
 
@@ -179,15 +199,20 @@ class Attempt:
         self._note_plan(plan)
         if limit is not None and not self.session.backend.provisions_in_launch:
             limit = max(limit, options.retry_timeout)
+        if options.limits and options.limits.max_cost and (client := self.session.backend.api_client):
+            Prices(client.prices)  # a mistake in them would leave the limit without effect
         self.records.keep(self._about)
-        return self._launched(self._run_or_defer(lambda: chosen.launch(plan, limit), options), options)
+        return self._run_or_defer(lambda: chosen.launch(plan, limit, self._earlier_tries(options).adjust), options)
+
+    def _earlier_tries(self, options: WatchOptions) -> EarlierTries:
+        return EarlierTries(self.session.backend, self._task.owner, options.limits or Limits(), options.start_timeout)
 
     def _run_or_defer(self, step: Callable[[], Awaitable[T]], options: WatchOptions) -> T:
         """Run a step of the launch, and defer if SkyPilot takes long over it."""
         try:
-            return self.session.run(step)
+            return self.session.run(step, lambda: self._alert.check_launch(options))
         except StillLaunching as pending:
-            launch = pending.state
+            launch, options = pending.state, self._alert.updated(options)
         self.records.keep(replace(self._about, options=options, launch=launch))
         self._log.info("SkyPilot is still working on the launch, so the task waits for it in the triggerer.")
         trigger = LaunchTrigger(owner=self._task.owner.encode(), launch=launch.encode(), **self._for_trigger(options))
@@ -196,24 +221,34 @@ class Attempt:
     def _resume_launch(self, launch: LaunchState, options: WatchOptions, event: TriggerResult | None) -> AttemptResult:
         with self.session.connected(self._masker_again() or HideAll(), settings.outage_timeout()):
             launcher = self.session.new_launcher(launch, self._may_defer)
-            if not (event and event.launched):
+            if not (event and (event.launched or event.slow_start)):
                 _raise_if_given_up(launch, options, event)
             handle = self._run_or_defer(launcher.resume, options)
-            return self._wait(self._launched(handle, options) if handle else self._launch(options, launcher), options)
+            return self._wait(handle or self._launch(options, launcher), options)
 
-    def _launched(self, handle: JobHandle, options: WatchOptions) -> JobHandle:
+    def _note_launch(self, handle: JobHandle, options: WatchOptions) -> WatchOptions:
+        """Record the try's jobs, and return the options for watching them."""
         backend = self.session.backend
         self.session.handle, self.session.handle_is_checked = handle, True
+        if not handle.adopted:
+            metrics.count_launches(len(handle.job_ids), self._key)
+        if limits := options.limits:
+            with _retry_on_any_error():
+                spent = self.session.run(lambda: self._earlier_tries(options).spent(handle))
+            options = replace(options, limits=replace(limits, spent=spent))
+        if limits and limits.no_output_timeout and self._may_defer:  # Airflow logs an error for an XCom that is missing
+            self.records.try_to_store(lambda: state.xcom_set(self._key, MARKS_KEY, {}))
         if url := backend.url(handle.job_ids[0]):
             self._log.info("The job in SkyPilot's dashboard: %s", url)
             self.records.try_to_store(lambda: state.xcom_set(self._key, LINK_KEY, url))
         self.records.keep(replace(self._about, options=options, handle=handle, backend_name=str(backend)))
         self.records.try_to_store(lambda: self._task.on_launch(handle))
-        return handle
+        return options
 
     # Watching
 
     def _wait(self, handle: JobHandle, options: WatchOptions) -> AttemptResult:
+        options = self._note_launch(handle, self._alert.updated(options))
         if self._task.owner.waited:
             return self._watch(handle, options, {})
         return self._clean_up(handle, None)
@@ -223,14 +258,22 @@ class Attempt:
             self._defer_to_job(handle, options, cursor)
         if self._task.deferrable:
             self._log.info("The task waits for job %s on its worker.", handle.job_ids[0])
-        with _retry_on_any_error():
+        with _retry_on_any_error(), suppress(SlowStart):
             outcome = self.session.run(lambda: watch_to_completion(self.session.backend, handle, options, cursor))
-        return self._clean_up(handle, outcome)
+            return self._clean_up(handle, outcome)
+        return self._watch_after_alert(handle, options, cursor)
+
+    def _watch_after_alert(self, handle: JobHandle, options: WatchOptions, cursor: LogCursor) -> AttemptResult:
+        self._alert.check_job(handle)
+        options = self._alert.updated(options)
+        self.records.keep(replace(self.records.record or self._about, options=options))
+        return self._watch(handle, options, cursor)
 
     def _watch_again(self, handle: JobHandle, options: WatchOptions, event: TriggerResult | None) -> AttemptResult:
         """Go on watching a job that its trigger has not seen end."""
-        with self._reconnected(shows_log=not self._may_defer):
-            return self._watch(handle, options, self._cursor(options, event))
+        is_slow = bool(event and event.slow_start)
+        with self._reconnected(shows_log=is_slow or not self._may_defer):
+            return (self._watch_after_alert if is_slow else self._watch)(handle, options, self._cursor(options, event))
 
     def _take_outcome(self, handle: JobHandle, options: WatchOptions, event: TriggerResult) -> AttemptResult:
         """Take the outcome that a trigger has seen, and read whatever it has left of the job's log."""
@@ -253,7 +296,7 @@ class Attempt:
 
     def _read_rest_of_log(self, handle: JobHandle, options: WatchOptions, seen: Outcome, cursor: LogCursor) -> Outcome:
         """Read the log that a trigger has left. The end that it has seen stands, even if the job has since gone."""
-        final = replace(options, logs="final", deadline=None)
+        final = replace(options, logs="final", deadline=None, limits=None)
         try:
             read = self.session.run(lambda: watch_to_completion(self.session.backend, handle, final, cursor))
         except (LostNode, SkyNotFoundError, SkyUnavailableError) as error:
@@ -275,15 +318,22 @@ class Attempt:
                 self._log.warning("Could not check that no second job is running: %s", error)
         if outcome:
             outcome = self._store.complete(self._about, handle, outcome, self._task.expects_result, self._masker_again)
-            unread = misses_result(outcome, self._task.expects_result) and not outcome.results.gone
-            if not (unread and self._task.owner.may_retry):  # the cluster has the log that the retry will read
+            if not self._is_left_to_a_retry(outcome):  # the cluster has the log that the retry will read
                 session.run(session.backend.release)
-        return AttemptResult(handle, session.backend.url(handle.job_ids[0]), outcome)
+        job, url = outcome.job if outcome else None, session.backend.url(handle.job_ids[0])
+        account = session.run(lambda: read_account(session.backend, handle, job)) if job else Account()
+        return AttemptResult(handle, url, outcome, account)
+
+    def _is_left_to_a_retry(self, outcome: Outcome) -> bool:
+        unread = misses_result(outcome, self._task.expects_result) and not outcome.results.gone
+        return unread and self._task.owner.may_retry
 
     def _record_ending(self, result: AttemptResult) -> AttemptResult:
         if result.outcome:
-            ending = Ending(result.outcome.job, result.outcome.message)
+            ending = Ending(result.outcome.job, result.outcome.message, result.account.cost)
             write_record_for_ui(self._key, replace(self.records.record or self._about, ending=ending), self._log)
+            if not self._is_left_to_a_retry(result.outcome) and self._once.is_new("counted", result.handle.send_id):
+                result.account.count(self._key)
         if result.outcome and result.outcome.status != SUCCEEDED:
             return result
         return result._replace(outputs=output_urls(self._about.files, result.handle))

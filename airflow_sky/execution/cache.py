@@ -78,6 +78,10 @@ class Cache:
             "the pool or cluster": plan.shared_machine,
             "whether a result is read": [files.keeps_result, plan.spec.expects_result],
         }
+        if plan.fallbacks:  # a success that needed one is cached too
+            values["the fallbacks"] = [
+                [sorted(map(str, it.on)), dict(it.resources), dict(it.envs), it.num_nodes] for it in plan.fallbacks
+            ]
         safe = {name: masked(value, mask) for name, value in values.items()}
         unseen = unhashable(plan.spec) + [f"the secret in {name}" for name in values if safe[name] != values[name]]
         unseen += [f"what is installed on {plan.shared_machine}"] if plan.shared_machine else []

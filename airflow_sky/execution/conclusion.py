@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from airflow_sky.compat import AirflowFailException, AirflowSkipException
-from airflow_sky.errors import SkyJobFailedError, SkyTimeoutError, SkyTransferError, SkyUnavailableError
+from airflow_sky.compat import AirflowFailException, AirflowSkipException, AirflowTaskTimeout
+from airflow_sky.errors import SkyError, SkyJobFailedError, SkyTimeoutError, SkyTransferError, SkyUnavailableError
+from airflow_sky.jobs.cost.charges import in_dollars
 from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.limits import MAX_COST, MAX_RECOVERIES
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.model import SUCCEEDED
 from airflow_sky.jobs.watch.outcome import Outcome
+from airflow_sky.runtime.accounting import Account
 
 
-def summary(handle: JobHandle, url: str | None, outcome: Outcome | None) -> dict[str, Any]:
+def summary(
+    handle: JobHandle, url: str | None, outcome: Outcome | None = None, account: Account | None = None
+) -> dict[str, Any]:
     """Return the task's return value.
 
     A result that is unknown is left out, since null would say that the job printed none.
     """
-    results = outcome.results if outcome else Results()
+    results, account = outcome.results if outcome else Results(), account or Account()
     return {
         "job_id": handle.job_ids[0],
         "job_ids": handle.job_ids,
@@ -27,15 +33,49 @@ def summary(handle: JobHandle, url: str | None, outcome: Outcome | None) -> dict
         "exit_codes": outcome and outcome.exit_codes,
         "recoveries": outcome.recoveries if outcome else 0,
         "duration": outcome and outcome.duration,
+        "queue_time": account.queue_time,
+        "cost": account.cost.dollars,
+        "cost_is_estimate": account.cost.is_estimate,
+        "resources": account.cost.resources,
+        "cluster": account.cost.cluster,
         "url": url,
         **({} if results.unread else {"result": results.last, "results": results.values}),
     }
+
+
+def last_line(handle: JobHandle, outcome: Outcome, account: Account) -> str:
+    """Return the line that ends a try's log: how its jobs ended, where they ran, and what they cost."""
+    cost, ids = account.cost, ", ".join(map(str, handle.job_ids))
+    amount = None if cost.dollars is None else in_dollars(cost.dollars) + " (estimate)" * cost.is_estimate
+    facts = {
+        "cost": amount or "unknown",
+        "resources": cost.resources,
+        "cluster": cost.cluster,
+        "queue_time": None if account.queue_time is None else f"{account.queue_time:.0f} s",
+        "duration": None if outcome.duration is None else f"{outcome.duration:.0f} s",
+    }
+    listed = ", ".join(f"{name} {value}" for name, value in facts.items() if value)
+    return f"Job {ids} ({handle.name}) ended {outcome.status}: {listed}."
+
+
+@contextmanager
+def naming_the_job(job: Callable[[], dict[str, Any] | None]) -> Iterator[None]:
+    """Give an error that ends the task the job's summary as its ``job``, for the task's callbacks."""
+    try:
+        yield
+    except (SkyError, AirflowFailException, AirflowSkipException, AirflowTaskTimeout) as error:
+        vars(error)["job"] = job()
+        raise
 
 
 def error_of(
     handle: JobHandle, outcome: Outcome, skip_codes: Collection[int], expect_result: bool = False
 ) -> BaseException | None:
     """Return the exception that the task raises for an outcome, or None if it succeeds."""
+    if outcome.limit == MAX_COST:  # a retry has nothing left to spend
+        return AirflowFailException(outcome.message)
+    if outcome.limit == MAX_RECOVERIES:
+        return SkyJobFailedError(outcome.message)
     if outcome.timed_out:
         return SkyTimeoutError(outcome.message)
     if outcome.transfer_failed:

@@ -13,6 +13,7 @@ import jinja2
 from airflow_sky.client.masking import Masker
 from airflow_sky.compat import TaskKey, context_to_airflow_vars, mask_secret
 from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.execution.controls import ControlArguments, read_limits
 from airflow_sky.execution.lineage import parent_run
 from airflow_sky.jobs.launch.source import find_spec
 from airflow_sky.jobs.owner import Owner
@@ -54,16 +55,13 @@ class TaskArguments(Protocol):
     def log(self) -> Any: ...
 
 
-class WatchArguments(Protocol):
+class WatchArguments(ControlArguments, Protocol):
     """The attributes of an operator that say how it waits for its job."""
 
-    wait_for_completion: Any
     deferrable: Any
     poll_interval: Any
-    start_timeout: Any
     execution_timeout: Any
     skip_on_exit_code: Any
-    logs: Any
     expect_result: Any
 
 
@@ -208,6 +206,7 @@ def watch_options(task: WatchArguments, is_one_of_many: bool) -> WatchOptions:
         deadline=None if limit is None else time.time() + limit,
         retry_timeout=settings.retry_timeout(),
         log_limit=settings.log_limit(),
+        limits=read_limits(task),
     )
 
 

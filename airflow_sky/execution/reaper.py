@@ -18,11 +18,13 @@ from airflow_sky.jobs.backends.cluster import ClusterBackend, goes_with_its_task
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.background import BackgroundLoop, background
 from airflow_sky.jobs.cancel import cancel_and_confirm
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.orphans import Orphan, last_launch, orphans
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.pools import take_down_once
-from airflow_sky.runtime import settings
+from airflow_sky.runtime import metrics, settings
+from airflow_sky.runtime.accounting import count_stopped
 
 
 def reap(connector: Connector, cancel: bool, airflow: Database, log: Log) -> list[dict[str, Any]]:
@@ -64,6 +66,9 @@ class _Reaper:
             self.loop.run(lambda: cancel_and_confirm(backend, to_cancel, "its task has ended", timeout, strict=True))
         except SkyTimeoutError as error:  # one job that is slow to stop must not shield the others
             self.unconfirmed = error
+        else:
+            for orphan in filter(self._should_cancel, found):
+                self._count(backend, orphan)
         counts = len(live), len(found), len(to_cancel)
         self.log.info("Live jobs on %s: %d. Without a task: %d. Cancelled: %d.", backend, *counts)
         return [orphan.summary(self._should_cancel(orphan)) | {"cluster": cluster} for orphan in found]
@@ -112,6 +117,11 @@ class _Reaper:
         else:
             self.log.warning("Cluster %s is left as it is. It goes on billing.", backend.cluster)
         return [found[0].summary(down) | {"cluster": backend.cluster}]
+
+    def _count(self, backend: JobBackend, orphan: Orphan) -> None:
+        job, task = orphan.job, TaskKey.of(orphan.owner)
+        metrics.count_reaped(1, task)
+        self.loop.run(lambda: count_stopped(backend, JobHandle([job.job_id], job.name, orphan.owner.sent_at), task))
 
     def _orphans(self, jobs: list[JobState]) -> list[Orphan]:
         found = orphans(jobs, settings.deployment(), self._state_of)

@@ -19,7 +19,8 @@ from airflow_sky.jobs.launch.launcher import Launcher, LaunchState, Superseded
 from airflow_sky.jobs.launch.stop import stop
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.runtime import arguments, settings
-from airflow_sky.runtime.cancel_policy import CLEARED, NO_RETRY, reason_for_a_worker
+from airflow_sky.runtime.accounting import count_stopped
+from airflow_sky.runtime.cancel_policy import CLEARED, NO_RETRY, OUT_OF_TIME, reason_for_a_worker
 from airflow_sky.runtime.outage import retry_blocking
 
 T = TypeVar("T")
@@ -76,10 +77,15 @@ class Session:
                 self._leave_or_cancel(error)
                 raise
 
-    def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Wait for async work, unless the task is killed first."""
+    def run(self, work: Callable[[], Awaitable[T]], meanwhile: Callable[[], None] = lambda: None) -> T:
+        """Wait for async work, unless the task is killed first. ``meanwhile`` is called often, on this thread."""
+
+        def check() -> None:
+            self.check_not_killed()
+            meanwhile()
+
         self.check_not_killed()
-        return self._loop.run(work, check=self.check_not_killed)
+        return self._loop.run(work, check=check)
 
     def retry_blocking(self, call: Callable[[], T], what: str, patience: float) -> T:
         """Repeat a call to Airflow for ``patience`` seconds, unless the task is killed first."""
@@ -119,7 +125,7 @@ class Session:
 
     def _reason_to_cancel(self, error: BaseException) -> str | None:
         if isinstance(error, AirflowTaskTimeout | SkyTimeoutError):
-            return "it ran out of time"
+            return OUT_OF_TIME
         if arguments.is_bad_input(error) or isinstance(error, KeyboardInterrupt):
             return NO_RETRY
         return reason_for_a_worker(TaskKey.of(self._owner), self._log, self._is_the_last_try)
@@ -135,3 +141,6 @@ class Session:
         except (SkyError, TimeoutError) as failure:
             reason = str(failure) or f"SkyPilot is still working on it after {limit:g} s"
             self._log.warning("The job may still be running, as its cancel was not confirmed: %s", reason)
+        else:
+            if handle := self.handle:
+                self._loop.run(lambda: count_stopped(self.backend, handle, TaskKey.of(self._owner)))

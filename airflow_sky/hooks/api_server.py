@@ -95,6 +95,7 @@ class SkyHook(SkyBaseHook["RestClient"]):
         from airflow_sky.jobs.launch.source import find_spec
         from airflow_sky.jobs.owner import Owner
         from airflow_sky.jobs.plan import LaunchPlan
+        from airflow_sky.runtime.metrics import count_launches
         from airflow_sky.spec.load import Overrides
 
         overrides = Overrides(envs or {}, secrets or {}, sky_resources or {})
@@ -104,6 +105,7 @@ class SkyHook(SkyBaseHook["RestClient"]):
         async def launch(client: RestClient) -> int:
             launcher = Launcher(self.managed_jobs(client), owner, client.retry_timeout)
             handle = await launcher.launch(LaunchPlan(job, name_prefix=name, pool=sky_pool))
+            count_launches(1, None)
             await launcher.cancel_surplus(handle)
             return handle.job_ids[0]
 
@@ -273,12 +275,14 @@ class SkyHook(SkyBaseHook["RestClient"]):
     def create_client(self, log: Log, mask: Masker, connection: Any = None) -> RestClient:
         from airflow_sky.client.rest import RestClient
         from airflow_sky.hooks._connection import extras, identity_of, server_of
+        from airflow_sky.runtime.metrics import count_retried_calls
 
         connection = connection or self._connection()
         identity = identity_of(self._identity).over(identity_of(extras(connection)))
         server, timeout = server_of(connection), settings.retry_timeout()
         client = RestClient(server, identity, log, mask, timeout, lambda: self._reread(server_of), self.sky_conn_id)
-        client.default_config = extras(connection).get("sky_config")
+        client.default_config, client.prices = map(extras(connection).get, ("sky_config", "prices"))
+        count_retried_calls()
         return client
 
     def managed_jobs(self, client: RestClient) -> JobBackend:

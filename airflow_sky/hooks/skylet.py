@@ -336,7 +336,9 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
     def create_client(self, log: Log, mask: Masker, connection: Any = None) -> SkyletClient:
         from airflow_sky.client.skylet import SkyletClient
         from airflow_sky.hooks._skylet_connection import route_of
+        from airflow_sky.runtime.metrics import count_retried_calls
 
+        count_retried_calls()
         address, tunnel = route_of(connection or self._connection())
         return SkyletClient(address, log, mask, settings.retry_timeout(), tunnel, lambda: self._reread(route_of))
 

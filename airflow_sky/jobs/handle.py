@@ -24,6 +24,12 @@ class JobHandle(Stored):
     send_id: str = ""  # the launch request that made them
     try_number: int = 0  # of the try that launched them
     spec_hash: str = ""  # of what they run, which for an earlier try's jobs may not be what the task now says
+    sent_at: float | None = None  # the launch request, which for a cluster is long before `launched_at`
+
+    @property
+    def waited_since(self) -> float:
+        """When the jobs were asked for. Release 0.1.0 did not store that."""
+        return self.sent_at or self.launched_at
 
     async def states(self, backend: JobBackend) -> list[JobState]:
         """Read the jobs' states. An id alone is not trusted, because a rebuilt server uses the same ids again."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from airflow_sky.jobs.owner import Owner
@@ -36,6 +36,12 @@ def in_order(exit_codes: Iterable[int]) -> tuple[int, ...]:
     return tuple(sorted(exit_codes, key=lambda code: (code == 0, code == KILLED, code)))
 
 
+def own_exit_codes(exit_codes: Sequence[int] | None) -> set[int]:
+    """Return the codes that the job's command chose, without those of the nodes that SkyPilot stopped for it."""
+    codes = exit_codes or ()
+    return {code for code in codes if code not in (0, KILLED)} or ({max(codes)} if codes else set())
+
+
 @dataclass(frozen=True)
 class Stage(Stored):
     """One task of a job. A pipeline or a job group has several."""
@@ -52,11 +58,29 @@ class Stage(Stored):
     started_at: float | None = None
     ended_at: float | None = None
     recovered_at: float | None = None  # when its latest attempt began, if the server says
+    resources: str | None = None  # as they were asked for
+    ran: float | None = None  # seconds, without recoveries
+    worker: str | None = None  # of its pool, the last that it ran on
+    interrupted: bool | None = None  # it has lost its machines, and has not recovered from that
     # Only the web UI asks for these.
     infra: str | None = None
-    resources: str | None = None
-    ran: float | None = None  # seconds, without recoveries
     links: tuple[tuple[str, str], ...] = ()  # labels and URLs that SkyPilot found in the log
+
+    @property
+    def is_running(self) -> bool:
+        return self.status in (RUNNING, "WINDING_DOWN")
+
+    @property
+    def has_output(self) -> bool:
+        """Whether its log is being written."""
+        return self.status in (RUNNING, "SETTING_UP")
+
+    @property
+    def run_time(self) -> float:
+        """Seconds for which it has run, without its waits for machines."""
+        if self.started_at is None:
+            return 0.0
+        return max(0.0, (self.ended_at or time.time()) - self.started_at if self.ran is None else self.ran)
 
     @property
     def accelerators(self) -> tuple[str, float] | None:
@@ -100,6 +124,10 @@ class JobState(Stored):
         return any(stage.started_at is not None for stage in self.stages)
 
     @property
+    def is_running(self) -> bool:
+        return any(stage.is_running for stage in self.stages)
+
+    @property
     def deciding(self) -> Stage:
         """The stage whose status is the job's.
 
@@ -124,6 +152,23 @@ class JobState(Stored):
     @property
     def recoveries(self) -> int:
         return sum(stage.recoveries for stage in self.stages)
+
+    @property
+    def interruptions(self) -> int:
+        """How often it was preempted or restarted. SkyPilot counts a recovery only when it has succeeded."""
+        return self.recoveries + sum(bool(stage.interrupted) for stage in self.stages)
+
+    @property
+    def run_time(self) -> float:
+        """Seconds for which it has run. A pipeline's stages run in turn, and a group's side by side."""
+        times = [stage.run_time for stage in self.stages]
+        return max(times) if any(stage.primary for stage in self.stages) else sum(times)
+
+    def queue_time(self, sent_at: float) -> float | None:
+        """Return the seconds from its launch to its start, or to its end if it never started. None while it waits."""
+        starts = [stage.started_at for stage in self.stages if stage.started_at]
+        ends = [stage.ended_at for stage in self.stages if stage.ended_at and self.ended]
+        return round(max(0.0, min(starts or ends) - sent_at), 3) if starts or ends else None
 
     @property
     def submitted_at(self) -> float | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from airflow_sky.spec.fallback import Fallback
 from airflow_sky.spec.fingerprint import Parts, key_of
 from airflow_sky.spec.model import Spec
 
@@ -25,6 +27,7 @@ class LaunchPlan:
     shared_machine: str | None = None  # the pool or the cluster, in words, if other jobs run there too
     cache_version: str | None = None
     cache_parts: Parts | None = None
+    fallbacks: Sequence[Fallback] = ()  # they are not in the digest, so a retry attaches to a job that has one
 
     def __str__(self) -> str:
         jobs = "a managed job" if self.ranks == 1 else f"{self.ranks} managed jobs"

@@ -37,7 +37,7 @@ TASK_FIELDS = (
     "sky_config",
 )
 
-_RENDERED_BY_US = ("envs", "sky_resources", "spec", "cache", "job_name_prefix")
+_RENDERED_BY_US = ("envs", "sky_resources", "spec", "fallbacks", "cache", "job_name_prefix")
 
 
 class SkyBaseOperator(BaseOperator):
@@ -78,6 +78,8 @@ class SkyBaseOperator(BaseOperator):
         renderer = self._renderer(context, usual)
         if field == "spec":
             return renderer.spec(content)
+        if field == "fallbacks":
+            return renderer.fallbacks(content)
         if field in ("envs", "sky_resources"):
             return renderer.overrides(field, content) if isinstance(content, dict) else usual(content)
         is_text = isinstance(content, str) and is_template(content, self.get_dag())
@@ -160,6 +162,7 @@ class SkyTaskOperator(SkyBaseOperator):
         "envs": "json",
         "sky_resources": "json",
         "sky_config": "json",
+        "fallbacks": "json",
     }
     _conn_types = ("skypilot",)
 

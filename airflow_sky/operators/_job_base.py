@@ -34,6 +34,13 @@ class SkyJobBaseOperator(SkyBaseOperator):
     skip_on_exit_code: Any
     logs: str
     expect_result: bool
+    run_timeout: Any = None
+    no_output_timeout: Any = None
+    max_cost: Any = None
+    max_recoveries: Any = None
+    fallbacks: Any = None
+    slow_start_after: Any = None
+    on_slow_start_callback: Any = None
 
     def __init__(self, **kwargs: Any) -> None:
         kwargs.setdefault("multiple_outputs", True)
@@ -113,6 +120,7 @@ class SkyJobBaseOperator(SkyBaseOperator):
 
     def _attempt(self, context: Context) -> Attempt:
         from airflow_sky.execution.attempt import Attempt, JobTask
+        from airflow_sky.execution.controls import callbacks_of
         from airflow_sky.execution.planning import owner_of, watch_options, with_template_secrets
         from airflow_sky.hooks._connector import Connector
 
@@ -128,24 +136,30 @@ class SkyJobBaseOperator(SkyBaseOperator):
             # A clear adds the tries so far to the task's retries.
             was_cleared=owner.try_number > 1 and owner.max_tries != (self.retries or 0),
             on_launch=lambda handle: self._publish({"job_id": handle.job_ids[0]}, context),
+            slow_start_callbacks=callbacks_of(self),
+            context=context,
             is_killed=lambda: self._killed,
             log=self.log,
         )
         return Attempt(task)
 
     def _finish(self, attempt: Attempt, step: Callable[[], AttemptResult], context: Context) -> Any:
-        from airflow_sky.execution.conclusion import summary
+        from airflow_sky.execution.conclusion import last_line, naming_the_job, summary
         from airflow_sky.execution.lineage import tell_assets
 
         try:
-            result = step()
+            with naming_the_job(attempt.job_so_far):
+                result = step()
         finally:
             self._record = attempt.records.record
             if attempt.session.has_left_job and getattr(self, "retry_policy", None):  # it can still refuse a retry
                 self.on_failure_callback = [lambda _: attempt.session.cancel_left_job(), *self.on_failure_callback]
-        handle, url, outcome, outputs, cached = result
-        values = summary(handle, url, outcome) | {"outputs": dict(outputs), "cached": cached}
-        returned = self._conclude(handle, outcome, values, context) if outcome else values
+        handle, url, outcome, account, outputs, cached = result
+        values = summary(handle, url, outcome, account) | {"outputs": dict(outputs), "cached": cached}
+        if outcome and not cached:
+            self.log.info("%s", last_line(handle, outcome, account))
+        with naming_the_job(lambda: values):
+            returned = self._conclude(handle, outcome, values, context) if outcome else values
         attempt.add_to_cache(result)
         self._output_urls = outputs
         self._publish({f"outputs.{name}": urls for name, urls in outputs.items()}, context)

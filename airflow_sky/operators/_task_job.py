@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from airflow_sky.jobs.owner import Owner
     from airflow_sky.jobs.plan import LaunchPlan
 
-JOB_FIELDS = (*TASK_FIELDS, "inputs", "outputs", "cache")
+JOB_FIELDS = (*TASK_FIELDS, "inputs", "outputs", "cache", "max_cost")
 
 
 class SkyTaskJobOperator(SkyTaskOperator, SkyJobBaseOperator):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -75,6 +75,15 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
     :param deferrable: Wait in the triggerer, and free the worker.
     :param poll_interval: Seconds between two checks of the job's status.
     :param start_timeout: Cancel the job, and fail, if it has not started this many seconds after its launch.
+    :param run_timeout: Cancel the job, and fail, when it has run for this many seconds. Waits for machines do not
+        count.
+    :param no_output_timeout: Cancel the job, and fail, when it has printed nothing for this many seconds. It does not
+        go with ``logs="off"``.
+    :param max_cost: Cancel the job, and fail with no retry, when the task's tries have cost this many dollars.
+        (templated)
+    :param slow_start_after: Seconds after which a job that has not started is reported to ``on_slow_start_callback``.
+    :param on_slow_start_callback: A function or a notifier, or a list of them. It is called once with the task's
+        context, in which ``reason`` says why the job waits. The job is not cancelled.
     :param skip_on_exit_code: Exit codes of the job's command that skip the task.
     :param logs: When the job's output is copied to the task's log: ``live``, ``final`` (at the job's end), ``off``, or
         ``auto``. That is ``final`` for mapped tasks and ranks, and otherwise ``live`` within ``[skypilot] live_logs``.
@@ -113,6 +122,11 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
         deferrable: bool = DEFAULT_DEFERRABLE,
         poll_interval: float | timedelta = 15,
         start_timeout: float | timedelta | None = None,
+        run_timeout: float | timedelta | None = None,
+        no_output_timeout: float | timedelta | None = None,
+        max_cost: float | str | None = None,
+        slow_start_after: float | timedelta = 900,
+        on_slow_start_callback: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
         skip_on_exit_code: int | Collection[int] | None = None,
         logs: str = "auto",
         expect_result: bool = False,
@@ -145,6 +159,11 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
         self.deferrable = deferrable
         self.poll_interval = poll_interval
         self.start_timeout = start_timeout
+        self.run_timeout = run_timeout
+        self.no_output_timeout = no_output_timeout
+        self.max_cost = max_cost
+        self.slow_start_after = slow_start_after
+        self.on_slow_start_callback = on_slow_start_callback
         self.skip_on_exit_code = skip_on_exit_code
         self.logs = logs
         self.expect_result = expect_result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -31,7 +31,8 @@ class SkyJobOperator(SkyTaskJobOperator):
     A retry attaches to the job that an earlier try has left running. Clearing or marking the task cancels the job.
 
     The task returns a dict of ``job_id``, ``job_ids``, ``name``, ``status``, ``exit_codes``, ``recoveries``,
-    ``duration``, ``url``, ``result``, ``results``, ``outputs`` and ``cached``. Each of them is also an XCom key.
+    ``duration``, ``queue_time``, ``cost``, ``cost_is_estimate``, ``resources``, ``cluster``, ``url``, ``result``,
+    ``results``, ``outputs`` and ``cached``. Each of them is also an XCom key.
 
     .. code-block:: python
 
@@ -73,6 +74,19 @@ class SkyJobOperator(SkyTaskJobOperator):
     :param deferrable: Wait in the triggerer, and free the worker.
     :param poll_interval: Seconds between two checks of the job's status.
     :param start_timeout: Cancel the job, and fail, if it has not started this many seconds after its launch.
+    :param run_timeout: Cancel the job, and fail, when it has run for this many seconds. Waits for machines do not
+        count.
+    :param no_output_timeout: Cancel the job, and fail, when it has printed nothing for this many seconds. It does not
+        go with ``logs="off"``.
+    :param max_cost: Cancel the job, and fail with no retry, when the task's tries have cost this many dollars.
+        (templated)
+    :param max_recoveries: Cancel the job, and fail, when it needs more recoveries than this.
+    :param fallbacks: Overrides for a retry, by how the earlier jobs ended, such as ``[{"on": 137, "sky_resources":
+        {"memory": "64+"}}]``. ``on`` is an exit code, ``"no_capacity"`` or ``"preempted"``, or a list of those. A
+        fallback can set ``sky_resources``, ``num_nodes`` and ``envs``. (templated)
+    :param slow_start_after: Seconds after which a job that has not started is reported to ``on_slow_start_callback``.
+    :param on_slow_start_callback: A function or a notifier, or a list of them. It is called once with the task's
+        context, in which ``reason`` says why the job waits. The job is not cancelled.
     :param skip_on_exit_code: Exit codes of the job's command that skip the task.
     :param logs: When the job's output is copied to the task's log: ``live``, ``final`` (at the job's end), ``off``, or
         ``auto``. That is ``final`` for mapped tasks and ranks, and otherwise ``live`` within ``[skypilot] live_logs``.
@@ -83,7 +97,10 @@ class SkyJobOperator(SkyTaskJobOperator):
     :param sky_conn_id: A connection of type ``skypilot``. (templated)
     """
 
-    template_fields: Sequence[str] = (*JOB_FIELDS, *IDENTITY_FIELDS, "sky_pool", "num_jobs", "job_name_prefix")
+    template_fields: Sequence[str] = (
+        *(*JOB_FIELDS, *IDENTITY_FIELDS),
+        *("sky_pool", "num_jobs", "job_name_prefix", "fallbacks"),
+    )
     operator_extra_links = (SkyJobLink(),)
 
     def __init__(
@@ -111,6 +128,13 @@ class SkyJobOperator(SkyTaskJobOperator):
         deferrable: bool = DEFAULT_DEFERRABLE,
         poll_interval: float | timedelta = 15,
         start_timeout: float | timedelta | None = None,
+        run_timeout: float | timedelta | None = None,
+        no_output_timeout: float | timedelta | None = None,
+        max_cost: float | str | None = None,
+        max_recoveries: int | None = None,
+        fallbacks: Sequence[Mapping[str, Any]] | None = None,
+        slow_start_after: float | timedelta = 900,
+        on_slow_start_callback: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
         skip_on_exit_code: int | Collection[int] | None = None,
         logs: str = "auto",
         expect_result: bool = False,
@@ -143,6 +167,13 @@ class SkyJobOperator(SkyTaskJobOperator):
         self.deferrable = deferrable
         self.poll_interval = poll_interval
         self.start_timeout = start_timeout
+        self.run_timeout = run_timeout
+        self.no_output_timeout = no_output_timeout
+        self.max_cost = max_cost
+        self.max_recoveries = max_recoveries
+        self.fallbacks = fallbacks
+        self.slow_start_after = slow_start_after
+        self.on_slow_start_callback = on_slow_start_callback
         self.skip_on_exit_code = skip_on_exit_code
         self.logs = logs
         self.expect_result = expect_result
@@ -152,13 +183,14 @@ class SkyJobOperator(SkyTaskJobOperator):
         self.sky_conn_id = sky_conn_id
 
     def _plan(self, context: Context) -> LaunchPlan:
+        from airflow_sky.execution.controls import with_fallbacks
         from airflow_sky.execution.planning import check_has_run
 
         ranks = 1 if self.num_jobs is None else arguments.whole_number("num_jobs", self.num_jobs, least=1)
         plan = self._plan_task(context, run=self._run_script(context), expects_result=self._expects_result)
         check_has_run(plan, self.log)
         return replace(
-            plan,
+            with_fallbacks(plan, self),
             name_prefix=None if self.job_name_prefix is None else str(self.job_name_prefix),
             pool=arguments.name("sky_pool", self.sky_pool) if self.sky_pool else None,
             shared_machine=f"pool {self.sky_pool}" if self.sky_pool else None,

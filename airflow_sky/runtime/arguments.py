@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
 from airflow_sky.compat import AirflowFailException
-from airflow_sky.errors import SkyConfigError, _MissingConnectionError
+from airflow_sky.errors import SkyConfigError, SkyError, _MissingConnectionError
 
 
 def is_bad_input(error: BaseException) -> bool:
@@ -24,8 +24,15 @@ def no_retry_on_bad_input() -> Iterator[None]:
         yield
     except SkyConfigError as error:
         if is_bad_input(error):
-            raise AirflowFailException(str(error)) from error
+            raise without_retry(error) from error
         raise
+
+
+def without_retry(error: SkyError) -> AirflowFailException:
+    """Return the exception that fails a task for good, with the message and the ``job`` of one of ours."""
+    final = AirflowFailException(str(error))
+    vars(final)["job"] = error.job
+    return final
 
 
 def resources_argument_error() -> SkyConfigError:
@@ -39,6 +46,14 @@ def seconds(name: str, value: Any) -> float:
     if isinstance(number, bool) or not isinstance(number, int | float) or not 0 < number < float("inf"):
         raise SkyConfigError(f"{name} must be a timedelta or a number of seconds above 0, not {value!r}.")
     return float(number)
+
+
+def dollars(name: str, value: Any) -> float:
+    """Read an amount of money above 0, also from the text that a rendered template gives."""
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and 0 < float(value) < float("inf"):
+            return float(value)
+    raise SkyConfigError(f"{name} must be a number of dollars above 0, not {value!r}.")
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:

@@ -14,6 +14,7 @@ from airflow_sky.compat.state import from_a_task
 from airflow_sky.jobs.orphans import ENDED_STATES
 
 CLEARED, NO_RETRY = "the task was cleared", "the task has stopped, and will not be retried"
+OUT_OF_TIME = "it ran out of time"
 # A scheduler gives these to a running task that it has not adopted, and runs it again even with no retry left.
 _RESET_STATES = frozenset({"none", "scheduled", "queued"})
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey, redact, state
 from airflow_sky.jobs.backends.base import BackendRef
+from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import LaunchState
 from airflow_sky.jobs.model import JobState
@@ -26,6 +27,7 @@ class Ending(Stored):
 
     job: JobState | None = None
     message: str | None = None
+    cost: Cost | None = None
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,15 @@ class Renderer:
                 )
         return rendered
 
+    def fallbacks(self, given: Any) -> Any:
+        """Render ``fallbacks``, whose overrides follow the rules of the task's own."""
+        if type(given) is list:
+            return [self.fallbacks(fallback) for fallback in given]
+        if type(given) is not dict:
+            return self._as_usual(given)
+        sections = {key: it for key, it in given.items() if key in ("envs", "sky_resources") and type(it) is dict}
+        return {key: self.overrides(key, it) if key in sections else self._as_usual(it) for key, it in given.items()}
+
     def spec(self, given: Any) -> Any:
         """Render ``spec``. Its envs and resources have no other value to fall back on."""
         if type(given) is list:

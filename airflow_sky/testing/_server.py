@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -70,7 +70,13 @@ class FakeClient(RestClient):
     async def pool_status(self, names: Sequence[str] | None, wake: bool = False) -> list[Row]:
         ready = {"status": "READY", "version": 1}
         return [
-            {"name": name, "workers": count, "spec_hash": self.state.pool_marks.get(name), **ready}
+            {
+                "name": name,
+                "workers": count,
+                "requested_resources_str": None,
+                "spec_hash": self.state.pool_marks.get(name),
+                **ready,
+            }
             | {"replica_info": [{"replica_id": at + 1, **ready} for at in range(count)]}
             for name, count in self.state.fake.pools.items()
             if names is None or name in names
@@ -84,6 +90,9 @@ class FakeClient(RestClient):
         for job_id in theirs:
             self.state.jobs[job_id] = replace(self.state.jobs[job_id], table="gone")
         return bool(theirs)
+
+    async def cost_report(self, days: int, names: Collection[str] | None) -> list[Row]:
+        return []
 
     async def has_blob(self, blob_id: str) -> bool:
         return True
@@ -107,7 +116,7 @@ class FakeBackend(JobBackend):
     def __init__(self, client: FakeClient, table: str = "", cluster: str | None = None, down: bool = False) -> None:
         self.client = self.api_client = client
         self.log, self.mask, self._state = client.log, client.mask, client.state
-        self._table, self._cluster, self.owns_cluster = cluster or table, cluster, down
+        self._table, self.cluster, self.owns_cluster = cluster or table, cluster, down
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         jobs = [job for job in self._all() if job.job_id in job_ids]
@@ -174,7 +183,7 @@ class FakeBackend(JobBackend):
             num_nodes=first.get("num_nodes", 1),
             run=None if spec.function else first.get("run"),
             sky_pool=plan.pool,
-            cluster=self._cluster,
+            cluster=self.cluster,
             user_name=identity.name,
             workspace=identity.workspace,
             sky_config=sent.config,
@@ -199,7 +208,7 @@ def install(fake: SkyFake, patch: pytest.MonkeyPatch) -> None:
         extra = _connection.extras(connection_or_empty(hook, hook.sky_conn_id, hook.conn_type))
         identity = _connection.identity_of(vars(hook)).over(_connection.identity_of(extra))
         client = FakeClient(state, identity, log, mask, hook.sky_conn_id)
-        client.default_config = extra.get("sky_config")
+        client.default_config, client.prices = extra.get("sky_config"), extra.get("prices")
         return client
 
     def open_backend(hook: Any, ref: BackendRef, log: Log, mask: Masker) -> FakeBackend:

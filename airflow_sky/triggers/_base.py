@@ -22,7 +22,7 @@ from airflow_sky.jobs.logs.budget import LogLimits, shared_log_limits
 from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.runtime import settings
 from airflow_sky.runtime.arguments import is_bad_input
-from airflow_sky.runtime.cancel_policy import CLEARED, reason_for_a_trigger
+from airflow_sky.runtime.cancel_policy import CLEARED, OUT_OF_TIME, reason_for_a_trigger
 from airflow_sky.runtime.secrets import masker_for
 from airflow_sky.triggers._handover import TriggerResult, await_worker_exit, connect
 
@@ -130,7 +130,7 @@ class AttemptTrigger(BaseTrigger):
         # Airflow also calls this on a triggerer that has lost the trigger to another, so the task's state decides.
         with anyio.move_on_after(self._cancel_time):
             if time.time() >= self._deadline:
-                why: str | None = "it ran out of time"
+                why: str | None = OUT_OF_TIME
             else:
                 why = self._task and await ask_airflow(reason_for_a_trigger, self._task, self.log)
             if why:

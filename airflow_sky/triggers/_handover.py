@@ -43,6 +43,8 @@ class TriggerResult(Stored):
     unread: bool = False  # the task has to read the rest of the log
     again: bool = False  # the job is still running, and the task has to defer again
     cursor: LogCursor | None = None
+    # From `JobTrigger` or `LaunchTrigger`
+    slow_start: bool = False  # the task has to call its callback, and defer again
     # From `LaunchTrigger`
     launched: bool = False
     # From `SensorTrigger`

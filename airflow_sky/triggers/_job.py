@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import copy
 import time
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -19,9 +20,13 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.stop import stop
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor, recoveries_in
+from airflow_sky.jobs.watch.limit_check import SlowStart
 from airflow_sky.jobs.watch.loop import background_task, watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
-from airflow_sky.runtime.xcom_keys import CURSOR_KEY, RESULTS_KEY
+from airflow_sky.jobs.watch.silence import LogMarks
+from airflow_sky.runtime.accounting import count_stopped
+from airflow_sky.runtime.cancel_policy import OUT_OF_TIME
+from airflow_sky.runtime.xcom_keys import CURSOR_KEY, MARKS_KEY, RESULTS_KEY
 from airflow_sky.triggers._base import AttemptTrigger
 from airflow_sky.triggers._handover import TriggerResult
 
@@ -58,23 +63,45 @@ class JobTrigger(AttemptTrigger):
 
     async def _stop(self, backend: JobBackend, why: str, keep_cluster: bool) -> None:
         await stop(backend, self._handle, None, why, self._cancel_time, keep_cluster=keep_cluster)
+        if why != OUT_OF_TIME:  # then the task resumes, and counts it
+            await count_stopped(backend, self._handle, self._task)
 
     @property
     def _key(self) -> tuple[str, float]:
         return self._handle.name, self._handle.launched_at
 
     async def _watch(self, backend: JobBackend, mask: Masker | None) -> TriggerResult:
-        if mask is None:
-            backend.mask, quiet = HideAll(), replace(self._options, logs="off")
-            return TriggerResult(await watch_to_completion(backend, self._handle, quiet, {}), unread=True)
-        cursor = await self._load_cursor() if self._options.logs == "live" else {}
+        cursor = await self._load_cursor() if mask is not None and self._options.logs == "live" else {}
+        try:
+            async with self._log_marks() as marks:
+                if mask is None:
+                    return await self._watch_without_log(backend, marks)
+                return await self._watch_with_log(backend, cursor, marks)
+        except SlowStart:
+            return TriggerResult(again=True, slow_start=True, cursor=cursor)
+
+    async def _watch_without_log(self, backend: JobBackend, marks: LogMarks) -> TriggerResult:
+        backend.mask, quiet = HideAll(), replace(self._options, logs="off")
+        limits = LogLimits(self._limits.budget, checks=self._limits.checks)
+        return TriggerResult(await watch_to_completion(backend, self._handle, quiet, {}, limits, marks), unread=True)
+
+    async def _watch_with_log(self, backend: JobBackend, cursor: LogCursor, marks: LogMarks) -> TriggerResult:
         limits = self._limits if backend.limits_log_streams else LogLimits(self._limits.budget)
         with anyio.CancelScope() as watching:
             async with background_task(self._keep_the_log_safe(cursor, watching), self.log):
-                return await self._event(
-                    await watch_to_completion(backend, self._handle, self._options, cursor, limits), cursor
-                )
+                outcome = await watch_to_completion(backend, self._handle, self._options, cursor, limits, marks)
+                return await self._event(outcome, cursor)
         return TriggerResult(again=True, cursor=cursor)
+
+    @contextlib.asynccontextmanager
+    async def _log_marks(self) -> AsyncIterator[LogMarks]:
+        """Keep the marks of ``no_output_timeout`` in XCom, so that its count goes on in a trigger that takes over."""
+        marks: LogMarks = {}
+        task = self._task if self._options.limits and self._options.limits.no_output_timeout else None
+        with contextlib.suppress(Exception):  # the worst that follows is that the count starts again
+            marks |= (task and await ask_airflow(state.xcom_get, task, MARKS_KEY)) or {}
+        async with background_task(self._save(task, MARKS_KEY, marks) if task else None, self.log):
+            yield marks
 
     async def _event(self, outcome: Outcome, cursor: LogCursor) -> TriggerResult:
         """Build the trigger's result. Airflow writes an event into the task's log, so job results go by XCom."""
@@ -103,7 +130,7 @@ class JobTrigger(AttemptTrigger):
         if not (self._task and self._options.logs == "live"):
             return
         if log_outlives_the_triggerer():
-            await self._save(self._task, cursor)
+            await self._save(self._task, CURSOR_KEY, cursor)
         # The next trigger reads the log again from where this one began. After a recovery, SkyPilot no longer has
         # that log, so the trigger ends, and Airflow uploads what it has shown.
         before = recoveries_in(cursor)
@@ -112,8 +139,8 @@ class JobTrigger(AttemptTrigger):
         self.log.info("The job has recovered. The task defers again, so that Airflow uploads the log so far.")
         watching.cancel()
 
-    async def _save(self, task: TaskKey, cursor: LogCursor) -> NoReturn:
-        """Save our place in the log. It trails what Airflow has written."""
+    async def _save(self, task: TaskKey, key: str, cursor: LogCursor) -> NoReturn:
+        """Save our place in the log whenever it moves. It trails what Airflow has written."""
         saved = copy.deepcopy(cursor)
         while True:
             await asyncio.sleep(_SAVE_INTERVAL)
@@ -121,5 +148,5 @@ class JobTrigger(AttemptTrigger):
                 with contextlib.suppress(Exception):  # the worst that follows is that lines repeat
                     place = copy.deepcopy(cursor)
                     await self._limits.budget.drain()
-                    await ask_airflow(state.xcom_set, task, CURSOR_KEY, place)
+                    await ask_airflow(state.xcom_set, task, key, place)
                     saved = place

@@ -24,9 +24,9 @@ from airflow_sky.triggers._handover import TriggerResult
 
 
 class LaunchTrigger(AttemptTrigger):
-    """Fires when no launch of the task is in flight, or its time is up. The resumed task reads how the launch ended.
+    """Fires when no launch of the task is in flight, or it is slow, or its time is up.
 
-    The other arguments are `AttemptTrigger`'s.
+    The resumed task reads how the launch ended. The other arguments are `AttemptTrigger`'s.
     """
 
     _cancel_time = 3 * 3600.0  # a launch's job can be cancelled only when it exists, after its machines have come
@@ -55,12 +55,15 @@ class LaunchTrigger(AttemptTrigger):
 
     async def _watch(self, backend: JobBackend, mask: Masker | None) -> TriggerResult:
         self._mask = mask or self._mask
-        with anyio.move_on_after(self._deadline - time.time() + 0.1):
+        slow_at = self._options.slow_start_at
+        with anyio.move_on_after(min(self._deadline, slow_at) - time.time() + 0.1):
             schedule = FixedSchedule(self._options.poll_interval)
             await retry_through_outage(
                 lambda: self._await_launches(backend), self._options, backend.log, schedule, may_be_slow=True
             )
             return TriggerResult(launched=True)
+        if slow_at < self._deadline and time.time() < self._deadline:
+            return TriggerResult(slow_start=True)
         if not backend.owns_cluster:  # the task cannot stay until there is a job to cancel
             self._start_cancelling()
         return TriggerResult(launched=False)

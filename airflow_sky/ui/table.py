@@ -9,7 +9,7 @@ from airflow_sky.jobs.backends.rows import FIELDS
 from airflow_sky.jobs.model import JobState
 
 MOST_JOBS = 20_000
-DETAILED = (*FIELDS, "infra", "resources", "job_duration", "links", "user_name")
+DETAILED = (*FIELDS, "infra", "links", "user_name")
 _AHEAD = 200  # ids past the newest that we ask for. Those that do not exist yet give no rows.
 _BEHIND = 50  # launches run side by side, so a job can show after one with a higher id
 _MOST_IDS = 1500  # what one request can carry

@@ -3,6 +3,7 @@ import pytest
 from tests.support.grpc_proxy import GrpcProxy
 from tests.support.proxy import Proxy
 from tests.support.raw import Raw
+from tests.support.real_case import RealCase
 from tests.support.tasks import keep_xcoms_here
 
 
@@ -41,3 +42,13 @@ def controller(sky_sandbox, connect):
     connect("controller", conn_type="skylet", host=proxy.address)
     yield proxy
     proxy.close()
+
+
+@pytest.fixture(scope="module")
+def new_case(sky_sandbox):
+    """For tests that run side by side. The accelerator SCARCE is out of stock."""
+    sky_sandbox.set(out_of_stock=["SCARCE"])
+    with pytest.MonkeyPatch.context() as patch:
+        keep_xcoms_here(patch.setattr)
+        yield lambda title: RealCase(title, sky_sandbox)
+    sky_sandbox.set(out_of_stock=[])

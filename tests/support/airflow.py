@@ -14,6 +14,7 @@ import httpx
 import psutil
 
 from tests.support.postgres import query
+from tests.support.statsd import StatsD
 from tests.support.waiting import free_port, wait_for
 
 _COMMANDS = {
@@ -40,7 +41,7 @@ class Airflow:
         for folder in (self.dags, home / "config", home / "vault"):
             folder.mkdir()
         shutil.copy(Path(__file__).with_name("vault.py"), home / "config")
-        self.processes = {}
+        self.processes, self.statsd = {}, StatsD()
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         (home / "store").mkdir(parents=True, exist_ok=True)
@@ -64,6 +65,7 @@ class Airflow:
             "scheduler": {"use_job_schedule": False, "scheduler_health_check_threshold": 300},
             "workers": {"min_heartbeat_interval": 2, "max_failed_heartbeats": 5},
             "triggerer": {"job_heartbeat_sec": 2, "triggerer_health_check_threshold": 20},
+            "metrics": self.statsd.settings,
             "secrets": {"backend": "vault.Vault"},
             "skypilot": {"deployment": deployment},
         }
@@ -91,6 +93,7 @@ class Airflow:
     def down(self):
         for name in list(self.processes):
             self.stop(name, signal.SIGKILL)
+        self.statsd.close()
 
     def command(self, *arguments, program="airflow", **env):
         done = subprocess.run([self.programs / program, *arguments], env=self.env | env, capture_output=True, text=True)

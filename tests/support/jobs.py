@@ -96,3 +96,11 @@ class PlaybackBackend(JobBackend):
     @property
     def shown(self):
         return [line.partition(") ")[2] for line in self.log.text.split("\n") if line.startswith("(")]
+
+
+def rental(name, start, end, hourly, resources="1x(gpus=H100:8, p5.48xlarge, ...)", is_up=False, **values):
+    """A row of the cost report."""
+    return {
+        **{"name": name, "usage_intervals": [[start, None if is_up else end]], "duration": end - start},
+        **{"total_cost": hourly * (end - start) / 3600, "resources_str": resources, "user_hash": "team-a", **values},
+    }

@@ -18,7 +18,7 @@ EXPECTED = {
 SKIPPED = {"branch_on_exit_code": {"publish"}, "launch_and_sense": {"give_up"}, "promote_if_better": {"keep"}}
 RETURNED = {"python_functions": {"best": 0.1}}
 QUICK = {"promote_if_better", "reaper", "warm_cluster"}
-WITH_OWN_TEST = {"resume_from_checkpoint", "when_a_job_ends", "lineage", "train_pipeline"}
+WITH_OWN_TEST = {"resume_from_checkpoint", "when_a_job_ends", "lineage", "train_pipeline", "guarded_training"}
 
 
 @pytest.mark.side_by_side

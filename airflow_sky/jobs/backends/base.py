@@ -62,7 +62,8 @@ class JobBackend(ABC):
     mask: Masker
     api_client: RestClient | None = None  # for pools, clusters and events, which only an API server has
     workspace: str | None = None  # the one workspace in which names and pools are looked for, if any was asked for
-    owns_cluster: bool = False  # `release` takes a cluster down
+    cluster: str | None = None  # the API server's cluster whose jobs these are
+    owns_cluster: bool = False  # `release` takes that down
 
     # Reading
 
@@ -93,6 +94,14 @@ class JobBackend(ABC):
     @abstractmethod
     def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
         """Stream the raw log of a stage's latest attempt, from its start."""
+
+    def output_so_far(self, job: JobState, stage: Stage, tail: int | None) -> AsyncGenerator[str, None]:
+        """Stream the raw log of a stage that is running, as far as it goes. With ``tail``, so many lines will do."""
+        return self.output(job, stage, follow=False)
+
+    async def was_recovering(self, job: JobState) -> bool:
+        """Return whether SkyPilot's events show that a cancelled job had lost its machines at the time."""
+        return False
 
     async def controller_log(self, job: JobState) -> list[str]:
         """Read the last lines that SkyPilot itself wrote about the job, if it keeps any."""

@@ -49,6 +49,7 @@ class ClusterBackend(JobBackend):
 
     provisions_in_launch = limits_log_streams = True
     client: RestClient
+    cluster: str
 
     def __init__(self, client: RestClient, cluster: str, owns_cluster: bool = False) -> None:
         self.client = self.api_client = client
@@ -124,6 +125,9 @@ class ClusterBackend(JobBackend):
 
     def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
         return self.client.cluster_logs(self.cluster, job.job_id, follow=follow)
+
+    def output_so_far(self, job: JobState, stage: Stage, tail: int | None) -> AsyncGenerator[str, None]:
+        return self.client.cluster_logs(self.cluster, job.job_id, follow=False, tail=tail or 0)
 
     async def release(self, key: str | None = None) -> bool:
         if not self.owns_cluster:

@@ -20,14 +20,14 @@ from airflow_sky.errors import SkyAuthError, SkyError, SkyRequestError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job, parse_managed_jobs_async
 from airflow_sky.jobs.backends.upload import prepare
-from airflow_sky.jobs.model import MANAGED_STATUSES, JobState, Stage
+from airflow_sky.jobs.model import CANCELLED, CANCELLING, MANAGED_STATUSES, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.polling.poller import Answer, Notes, StatusPoller
 from airflow_sky.jobs.polling.schedule import EventSchedule, FixedSchedule, PollSchedule
 from airflow_sky.jobs.polling.shared import share, shared_client, sharing_key
 
-_CONTROLLER_LINES = 30
+_CONTROLLER_LINES, _LATEST_EVENTS = 30, 20
 _PAGE = 200
 _ID_CHARACTERS = 12_000  # in one request: the server repeats the list in a shell command, which Linux caps at 128 kB
 _POLLER_RETRY_TIMEOUT = 20.0  # after that the poller's watchers get an error, and each decides how long to wait
@@ -127,6 +127,13 @@ class ManagedBackend(JobBackend):
         # While a job is live, the server streams its current stage, and naming a stage can block until the job ends.
         index = stage.index if len(job.stages) > 1 and not follow else None
         return self.client.logs(job.job_id, follow=follow, stage=index)
+
+    def output_so_far(self, job: JobState, stage: Stage, tail: int | None) -> AsyncGenerator[str, None]:
+        return self.client.logs(job.job_id, follow=False, stage=stage.index if len(job.stages) > 1 else None, tail=tail)
+
+    async def was_recovering(self, job: JobState) -> bool:
+        statuses = (event.get("new_status") for event in await self.client.events(job.job_id, _LATEST_EVENTS))
+        return next((it for it in statuses if it not in (CANCELLED, CANCELLING)), None) in ("RECOVERING", "PENDING")
 
     async def controller_log(self, job: JobState) -> list[str]:
         chunks = self.client.logs(job.job_id, follow=False, controller=True, tail=_CONTROLLER_LINES)

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import re
+import time
 from collections.abc import Collection, Iterable, Sequence
 
 from airflow_sky.client.label import Label
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import Row
 from airflow_sky.client.text import one_line
-from airflow_sky.jobs.model import MANAGED_STATUSES, UNREADABLE, JobState, Stage, in_order, is_final
+from airflow_sky.jobs.model import CANCELLED, MANAGED_STATUSES, UNREADABLE, JobState, Stage, in_order, is_final
 from airflow_sky.jobs.owner import Owner
 
 # Asking for no fields, or for the infra, makes the server load every cluster's handle.
 FIELDS = (
     *("job_id", "task_id", "job_name", "task_name", "status", "schedule_state", "failure_reason", "details"),
     *("recovery_count", "submitted_at", "start_at", "end_at", "workspace", "user_hash", "pool", "metadata"),
-    *("is_primary_in_job_group", "last_recovered_at", "entrypoint"),
+    *("is_primary_in_job_group", "last_recovered_at", "entrypoint", "job_duration", "resources"),
+    "current_cluster_name",
 )
 # Airflow's workers have no `sky`, and the task's log has those details.
 _CLI_ADVICE = re.compile(r"\s*(To see the [a-z ]+|For details), run: sky jobs logs --controller \d+")
+_EXACT = 0.1  # seconds
 _EXIT_CODES = re.compile(r"Job exited with exit codes? (-?\d+|\[[-\d, ]+\])")
 
 
@@ -50,7 +53,7 @@ async def parse_managed_jobs_async(rows: list[Row], mask: Masker, asked: Collect
 def parse_cluster_job(row: Row, exit_codes: Sequence[int] | None = None) -> JobState:
     """Turn a row of a cluster's job table into a job with one stage."""
     status = str(row["status"])
-    started, ended = (time if (time := row.get(key)) and time > 0 else None for key in ("start_at", "end_at"))
+    started, ended = (at if (at := row.get(key)) and at > 0 else None for key in ("start_at", "end_at"))
     stage = Stage(
         index=0,
         name=row["job_name"] or "",
@@ -111,6 +114,7 @@ def _stage(row: Row, mask: Masker) -> Stage:
     reason = reason and _CLI_ADVICE.sub("", reason)
     codes = _EXIT_CODES.match(row.get("failure_reason") or "") if status in ("FAILED", "FAILED_SETUP") else None
     recovered_at = row.get("last_recovered_at") or 0  # -1 before the start, and the end's time after a failed recovery
+    interrupted = _is_interrupted(row, status)
     return Stage(
         index=row.get("task_id") or 0,
         name=row.get("task_name") or "",
@@ -126,9 +130,33 @@ def _stage(row: Row, mask: Masker) -> Stage:
         recovered_at=recovered_at if row.get("start_at") and 0 < recovered_at != row.get("end_at") else None,
         infra=None if row.get("infra") == "-" else row.get("infra"),
         resources=row.get("resources"),
-        ran=row.get("job_duration"),
+        ran=_run_time(row, interrupted),
+        worker=row.get("current_cluster_name"),
+        interrupted=interrupted or None,
         links=_links(row, mask),
     )
+
+
+def _is_interrupted(row: Row, status: str) -> bool:
+    """Return whether a stage has lost its machines, and has not got new ones.
+
+    Between two attempts to recover, it is PENDING. If it is cancelled meanwhile, the only trace is that its last run
+    is counted twice, so that it can seem to have run for longer than it has existed.
+    """
+    if not (start := row.get("start_at")):
+        return False
+    if status == CANCELLED:
+        return bool((row.get("job_duration") or 0) > (row.get("end_at") or start) - start + _EXACT)
+    return status in ("PENDING", "STARTING", "RECOVERING")
+
+
+def _run_time(row: Row, interrupted: bool) -> float | None:
+    """Return a stage's ``job_duration``. Unless it is RECOVERING, the server adds the time since its latest start."""
+    ran: float | None = row.get("job_duration")
+    if ran is None or not interrupted or row["status"] == "RECOVERING":
+        return ran
+    began = max(row.get("last_recovered_at") or 0, row["start_at"])
+    return max(0.0, float(ran - ((row.get("end_at") or time.time()) - began)))
 
 
 def _links(row: Row, mask: Masker) -> tuple[tuple[str, str], ...]:

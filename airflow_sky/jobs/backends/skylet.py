@@ -76,6 +76,11 @@ class SkyletBackend(JobBackend):
                 numbered = _NUMBERED.match(line)
                 yield f"{numbered[1]}){line[numbered.end() :]}\n" if numbered else f"{line}\n"
 
+    async def output_so_far(self, job: JobState, stage: Stage, tail: int | None) -> AsyncGenerator[str, None]:
+        async with aclosing(self._read(job, tail or 0, whole=True)) as lines:
+            async for line in lines:
+                yield f"{line}\n"
+
     async def controller_log(self, job: JobState) -> list[str]:
         # For a job that never started, the log holds only what our program said of that.
         return [] if job.started else [self.mask(line) async for line in self._read(job, 30, whole=True)]

@@ -33,6 +33,7 @@ from airflow_sky.jobs.stored import Stored
 from airflow_sky.spec.model import same_digest
 
 T = TypeVar("T")
+Adjust = Callable[[LaunchPlan], Awaitable[LaunchPlan]]
 
 _SHOWS_WITHIN = 1.0  # a launch request that was cut off shows on the server within this time
 _FIRST_PAUSE, _LONGEST_PAUSE = 3.0, 60.0  # after an unclear launch request: it can reach the server after it failed
@@ -58,6 +59,7 @@ class LaunchState(Stored):
     cancelled: list[int] = field(default_factory=list)
     request_id: str | None = None  # the launch request that SkyPilot has accepted, and that we have not seen end
     send_id: str = ""
+    sent_at: float | None = None
     time_limit: float | None = None
     deadline: float | None = None  # when that runs out, in seconds since the epoch
 
@@ -108,8 +110,13 @@ class Launcher:
     def may_have_launched(self) -> bool:
         return self._state.in_doubt or self._sending
 
-    async def launch(self, plan: LaunchPlan, time_limit: float | None = None) -> JobHandle:
-        """Return the jobs that this try is responsible for. Launch them unless an earlier request has."""
+    async def launch(
+        self, plan: LaunchPlan, time_limit: float | None = None, adjust: Adjust | None = None
+    ) -> JobHandle:
+        """Return the jobs that this try is responsible for. Launch them unless an earlier request has.
+
+        ``adjust`` gives the plan to send, once all earlier jobs have ended.
+        """
         name = self._owner.job_name(plan.name_prefix)
         self._state = replace(self._state, name=name, spec_hash=plan.digest, time_limit=time_limit)
         give_up_at, pause = None, _FIRST_PAUSE
@@ -117,7 +124,7 @@ class Launcher:
             if self._state.in_doubt and (handle := await self._adopt_or_cancel()):
                 return handle
             try:
-                await self._submit(plan)
+                await self._submit(await adjust(plan) if adjust else plan)
                 return await self._finish()
             except OutcomeUnknown as error:
                 give_up_at = give_up_at or anyio.current_time() + self._patience
@@ -171,11 +178,11 @@ class Launcher:
         return await self._backend.launched(request_id)
 
     async def _submit(self, plan: LaunchPlan) -> None:
-        send_id, self._sending = uuid.uuid4().hex[:12], True
-        owner = replace(self._owner, spec_hash=plan.digest, send_id=send_id, sent_at=round(time.time(), 3))
+        send_id, sent_at, self._sending = uuid.uuid4().hex[:12], round(time.time(), 3), True
+        owner = replace(self._owner, spec_hash=self._state.spec_hash, send_id=send_id, sent_at=sent_at)
         try:
             request_id = await self._backend.submit(plan, owner)
-            self._state = replace(self._state, request_id=request_id, send_id=send_id, deadline=None)
+            self._state = replace(self._state, request_id=request_id, send_id=send_id, sent_at=sent_at, deadline=None)
         except SkyError:
             self._sending = False
             raise
@@ -202,7 +209,8 @@ class Launcher:
         if not await self._best_effort(check, "that the launch made no extra rows"):
             self._state = replace(self._state, in_doubt=True)
         name = next((job.name for job in rows if job.job_id in job_ids), self._state.name)
-        sender = replace(self._owner, send_id=self._state.send_id, spec_hash=self._state.spec_hash)
+        state = self._state
+        sender = replace(self._owner, send_id=state.send_id, spec_hash=state.spec_hash, sent_at=state.sent_at or 0.0)
         return self._handle(sender, job_ids, name, None)
 
     async def _await_unclear_request(self, error: OutcomeUnknown, pause: float) -> None:
@@ -333,7 +341,7 @@ class Launcher:
         self._backend.log.info("%s job %s (%s).", verb, ", ".join(map(str, job_ids)), name)
         now = time.time()  # a launch request's own time is from before its upload
         launched_at = (adopted and owner.sent_at) or now
-        sender = owner.send_id, owner.try_number, owner.spec_hash
+        sender = owner.send_id, owner.try_number, owner.spec_hash, owner.sent_at or None
         return JobHandle(job_ids, name, launched_at, workspace, adopted, self._state.in_doubt, now, *sender)
 
 

@@ -12,7 +12,7 @@ import anyio
 BYTES_PER_SECOND = 64_000  # Airflow reads 4 kB of a triggerer's log in each turn of a loop that queries its database
 _BURST = 4.0  # seconds' worth
 _MOST_BACKLOG = 32_000  # the socket holds 208 kB, and one write can be 128 kB
-_FINAL_READS = 3
+_FINAL_READS, _CHECKS = 3, 4
 _POLL, _LONGEST_DRAIN = 0.05, 60.0
 
 
@@ -51,6 +51,7 @@ class LogLimits:
     budget: LogBudget
     live: asyncio.Semaphore | None = None
     final: asyncio.Semaphore | None = None
+    checks: asyncio.Semaphore | None = None  # the reads that a job's limits need
 
 
 _limits: WeakKeyDictionary[asyncio.AbstractEventLoop, LogLimits] = WeakKeyDictionary()
@@ -59,5 +60,5 @@ _limits: WeakKeyDictionary[asyncio.AbstractEventLoop, LogLimits] = WeakKeyDictio
 def shared_log_limits(live_logs: int, backlog: Callable[[], int]) -> LogLimits:
     """Return the limits that all the triggers of this event loop share. ``backlog`` is as in `LogBudget`."""
     if (loop := asyncio.get_running_loop()) not in _limits:
-        _limits[loop] = LogLimits(LogBudget(backlog), asyncio.Semaphore(live_logs), asyncio.Semaphore(_FINAL_READS))
+        _limits[loop] = LogLimits(LogBudget(backlog), *map(asyncio.Semaphore, (live_logs, _FINAL_READS, _CHECKS)))
     return _limits[loop]

@@ -23,7 +23,7 @@ from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor, attempt_of, stage_key
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT, Line, LogPrinter, head, mask_and_cut
 from airflow_sky.jobs.logs.result import ResultCollector, Results, is_misplaced
-from airflow_sky.jobs.model import FAILED, RUNNING, SUCCEEDED, JobState, Stage
+from airflow_sky.jobs.model import FAILED, SUCCEEDED, JobState, Stage
 from airflow_sky.remote.values import MARKER
 
 ReadStates = Callable[[], Awaitable[list[JobState]]]
@@ -110,7 +110,7 @@ class LogReader:
 
     async def follow(self, read_states: ReadStates, waits_for_slot: bool = False) -> None:
         """Show output as it is written, until cancelled or at the limit."""
-        while not (self._job and _has_output(_current(self._job))):
+        while not (self._job and _current(self._job).has_output):
             self._changed.clear()
             await self._changed.wait()
         turn = self._limits.live if waits_for_slot and self._limits else None
@@ -135,7 +135,7 @@ class LogReader:
             self._changed.clear()
             assert self._job is not None
             job, stage = self._job, _current(self._job)
-            if not _has_output(stage) or (attempt := self._attempt(job, stage)) == complete:
+            if not stage.has_output or (attempt := self._attempt(job, stage)) == complete:
                 continue
             shown = self._printer.taken(stage_key(job, stage))
             with anyio.CancelScope() as scope:
@@ -308,7 +308,3 @@ class LogReader:
 def _current(job: JobState) -> Stage:
     """Return the stage that the server streams."""
     return next((stage for stage in job.stages if not stage.ended), job.stages[-1])
-
-
-def _has_output(stage: Stage) -> bool:
-    return stage.status in (RUNNING, "SETTING_UP")

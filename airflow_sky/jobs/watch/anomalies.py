@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import anyio
 
-from airflow_sky.client.rest import RestClient
 from airflow_sky.client.transport import Link
-from airflow_sky.errors import SkyError, SkyTimeoutError
+from airflow_sky.errors import SkyTimeoutError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.watch.waiting import describe_pool
 
 _HAND_OVER_TIME = 120.0  # a separate controller takes a minute or two
 _ASK_AGAIN = 120.0
-_POOL_QUEUE_TIME, _POOL_PATIENCE = 20.0, 15.0
+_POOL_QUEUE_TIME = 20.0
 
 # For each pool, when it was last asked about and the answer. A triggerer's many jobs on one pool ask once.
 _pools: WeakKeyDictionary[Link, dict[str, tuple[float, asyncio.Task[str | None]]]] = WeakKeyDictionary()
@@ -61,7 +60,7 @@ class AnomalyCheck:
             return
         asked, name = _pools.setdefault(client.link, {}), str(job.pool)
         if name not in asked or now > asked[name][0] + _ASK_AGAIN:
-            asked[name] = now, asyncio.create_task(_describe_pool(client, name))
+            asked[name] = now, asyncio.create_task(describe_pool(client, name))
         if (answer := asked[name][1]).done() and (state := answer.result()) and state != self._explained:
             self._explained = state
             self._backend.log.info("Job %s is waiting for pool %s, which %s.", job, name, state)
@@ -77,13 +76,3 @@ class AnomalyCheck:
                 "it again, and the reaper does not see it. Have the policy keep the name's end, and _metadata.",
                 *(lost, job),
             )
-
-
-async def _describe_pool(client: RestClient, name: str) -> str | None:
-    with anyio.move_on_after(_POOL_PATIENCE), contextlib.suppress(SkyError):
-        pools = [pool for pool in await client.pool_status([name]) if pool["name"] == name]
-        statuses = sorted(str(worker["status"]) for pool in pools for worker in pool["replica_info"])
-        if "READY" in statuses:
-            return f"has no free worker that fits it ({statuses.count('READY')} READY)"
-        return f"has no READY worker ({', '.join(statuses) or 'it has none at all'})" if pools else "does not exist"
-    return None

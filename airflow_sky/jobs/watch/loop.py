@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 import anyio
@@ -23,15 +23,18 @@ from airflow_sky.errors import (
 from airflow_sky.jobs.backends.base import JobBackend, LostNode
 from airflow_sky.jobs.cancel import cancel_handle
 from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.limits import LimitReached, Limits
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT
 from airflow_sky.jobs.logs.reader import LogReader, ReadStates
-from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, JobState
+from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, SUCCEEDED, JobState
 from airflow_sky.jobs.polling.schedule import PollSchedule
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.jobs.watch.anomalies import AnomalyCheck
+from airflow_sky.jobs.watch.limit_check import LimitCheck
 from airflow_sky.jobs.watch.outcome import Outcome, judge
+from airflow_sky.jobs.watch.silence import LogMarks
 from airflow_sky.remote.values import FILE_CODES
 
 T = TypeVar("T")
@@ -57,6 +60,12 @@ class WatchOptions(Stored):
     retry_timeout: float = DEFAULT_RETRY_TIMEOUT  # for which an ended job's log is read again
     log_limit: int = DEFAULT_LIMIT
     owns_the_job: bool = True  # then to give up may cost the job, so every failure to see it is an outage
+    limits: Limits | None = None
+
+    @property
+    def slow_start_at(self) -> float:
+        """When a launch that is still under way counts as a slow start."""
+        return (self.limits or Limits()).slow_start_at()
 
 
 async def watch(
@@ -110,14 +119,22 @@ async def retry_through_outage(
 
 
 async def watch_to_completion(
-    backend: JobBackend, handle: JobHandle, options: WatchOptions, cursor: LogCursor, limits: LogLimits | None = None
+    backend: JobBackend,
+    handle: JobHandle,
+    options: WatchOptions,
+    cursor: LogCursor,
+    log_limits: LogLimits | None = None,
+    marks: LogMarks | None = None,
 ) -> Outcome:
-    """Watch a try's jobs to their end, with their output, and cancel them if they run out of time."""
-    reader = LogReader(backend, None if options.logs == "off" else cursor, limits, options.log_limit)
+    """Watch a try's jobs to their end, with their output, and cancel them at a limit. It can raise `SlowStart`."""
+    reader = LogReader(backend, None if options.logs == "off" else cursor, log_limits, options.log_limit)
+    turn, limit = log_limits.checks if log_limits else None, None
+    limits = LimitCheck(backend, handle, options.limits or Limits(), {} if marks is None else marks, turn)
     try:
-        jobs, late = await _wait_for_end(backend, handle, options, reader), None
+        jobs, late = await _wait_for_end(backend, handle, options, reader, limits), None
     except SkyTimeoutError as error:
         jobs, late = await _stop(backend, handle, error)
+        limit = error.name if late and isinstance(error, LimitReached) else None
     explanation: list[str] = []
     patience = _LOG_WAIT if late else options.retry_timeout
     if options.logs != "off":
@@ -127,11 +144,11 @@ async def watch_to_completion(
         explanation = await _explanation(backend, jobs)
     else:
         await _read_exit_codes(jobs, reader, patience)
-    return judge(jobs, reader, explanation, late)
+    return replace(judge(jobs, reader, explanation, late), limit=limit)
 
 
 async def _wait_for_end(
-    backend: JobBackend, handle: JobHandle, options: WatchOptions, reader: LogReader
+    backend: JobBackend, handle: JobHandle, options: WatchOptions, reader: LogReader, limits: LimitCheck
 ) -> list[JobState]:
     ended_at: float | None = None
     anomalies = AnomalyCheck(backend, handle)
@@ -144,6 +161,7 @@ async def _wait_for_end(
     async def read_and_check() -> list[JobState]:
         jobs = await read_states()
         await anomalies.check(jobs)
+        await limits.update(jobs)
         return jobs
 
     def over(jobs: list[JobState]) -> bool:
@@ -160,13 +178,14 @@ async def _wait_for_end(
                 f"Job {stuck[0]} did not start within start_timeout ({options.start_timeout:g} s). "
                 f"It was {stage.status}{f' ({stage.reason})' if stage.reason else ''}."
             )
+        limits.check(jobs)
         return False
 
-    async with background_task(
-        reader.follow(read_states, options.waits_for_log_slot) if options.logs == "live" else None, backend.log
-    ):
+    following = reader.follow(read_states, options.waits_for_log_slot) if options.logs == "live" else None
+    listening = limits.silence.follow() if limits.silence else None
+    async with background_task(following, backend.log), background_task(listening, backend.log):
         with anyio.move_on_after(None if options.deadline is None else options.deadline - time.time()) as limit:
-            schedule = backend.poll_schedule(handle.job_ids, options.poll_interval)
+            schedule = limits.hurrying(backend.poll_schedule(handle.job_ids, options.poll_interval))
             return await watch(read_and_check, over, options, backend.log, schedule)
     raise execution_timeout(handle, options.execution_timeout)
 
@@ -179,7 +198,7 @@ def execution_timeout(handle: JobHandle, seconds: float | None) -> SkyTimeoutErr
 
 
 async def _stop(backend: JobBackend, handle: JobHandle, timeout: SkyTimeoutError) -> tuple[list[JobState], str | None]:
-    """Cancel jobs that ran out of time. Ones that turn out to have ended first keep their own result."""
+    """Cancel jobs that have reached a limit. Ones that turn out to have ended first keep their own result."""
     problem = "the server did not answer"
     with anyio.move_on_after(2 * _CANCEL_WAIT):
         try:
@@ -187,7 +206,8 @@ async def _stop(backend: JobBackend, handle: JobHandle, timeout: SkyTimeoutError
             if all(job.ended for job in jobs):
                 return jobs, None
             await cancel_handle(backend, handle, "the task has given up on it", _CANCEL_WAIT, checked=False)
-            return await handle.states(backend), f"{timeout} It has been cancelled."
+            jobs = await handle.states(backend)
+            return jobs, None if all(job.status == SUCCEEDED for job in jobs) else f"{timeout} It has been cancelled."
         except SkyError as error:
             problem = str(error)
     raise SkyTimeoutError(f"{timeout} Its cancel could not be confirmed: {problem}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from airflow_sky.jobs.logs.reader import LogReader
 from airflow_sky.jobs.logs.result import Results
-from airflow_sky.jobs.model import CANCELLED, FAILED, KILLED, SUCCEEDED, JobState
+from airflow_sky.jobs.model import CANCELLED, FAILED, SUCCEEDED, JobState, own_exit_codes
 from airflow_sky.jobs.stored import Stored
 
 LAST_LINES = "Last log lines:"
@@ -37,6 +37,7 @@ class Outcome(Stored):
     job: JobState | None = None  # the one that decided it
     log_is_left: bool = False  # a trigger has left the log, and so the results, to the task
     transfer_failed: bool = False  # the job failed in moving its inputs or outputs
+    limit: str | None = None  # if it has `timed_out` at one of `Limits`, the argument that set it
 
     def asks_to_skip(self, skip_codes: Collection[int]) -> bool:
         """Return whether the job, and every rank that failed, exited with one of ``skip_codes``."""
@@ -97,5 +98,4 @@ def asks_to_skip(status: str, codes: Sequence[int] | None, skip_codes: Collectio
     """Return whether the job's own command chose one of ``skip_codes``, and no node failed for another reason."""
     if status not in (SUCCEEDED, FAILED) or not codes:
         return False
-    chosen = {code for code in codes if code not in (0, KILLED)} or {max(codes)}
-    return chosen <= set(skip_codes)
+    return own_exit_codes(codes) <= set(skip_codes)

@@ -1,4 +1,4 @@
-"""The sandbox as a SkyPilot cloud: one region, one free instance type, and any accelerator that is asked for."""
+"""The sandbox as a SkyPilot cloud: one region, a small price list, and any accelerator that is asked for."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ from sky.utils import registry, resources_utils
 
 NAME = "sandbox"
 _REGION = "local"
-_INSTANCE_TYPE = "process"
+_INSTANCE_TYPE, _WITH_ACCELERATORS = "process", "gpu-process"
+# Made-up dollars for each hour. A node with accelerators is priced by those alone, as on Kubernetes.
+_NODE_PRICE = 0.36
+_ACCELERATOR_PRICES = {"T4": 0.72, "L4": 0.9, "A10G": 1.8, "A100": 3.6, "H100": 7.2}
+_SPOT_SHARE = 0.5
 
 
 class Sandbox(clouds.Cloud):  # type: ignore[misc]
@@ -57,7 +61,7 @@ class Sandbox(clouds.Cloud):  # type: ignore[misc]
         return None
 
     def instance_type_exists(self, instance_type: str) -> bool:
-        return instance_type == _INSTANCE_TYPE
+        return instance_type in (_INSTANCE_TYPE, _WITH_ACCELERATORS)
 
     @classmethod
     def get_default_instance_type(cls, *args: Any, **kwargs: Any) -> str:
@@ -76,13 +80,21 @@ class Sandbox(clouds.Cloud):  # type: ignore[misc]
         return None
 
     def get_feasible_launchable_resources(self, resources: Any, num_nodes: int = 1) -> Any:
-        offer = resources.copy(cloud=self, instance_type=_INSTANCE_TYPE, cpus=None, memory=None)
+        instance_type = _WITH_ACCELERATORS if resources.accelerators else _INSTANCE_TYPE
+        offer = resources.copy(cloud=self, instance_type=instance_type, cpus=None, memory=None)
         return resources_utils.FeasibleResources([offer], [], None)
 
-    def instance_type_to_hourly_cost(self, *args: Any, **kwargs: Any) -> float:
-        return 0.0
+    def instance_type_to_hourly_cost(self, instance_type: str, use_spot: bool, *args: Any, **kwargs: Any) -> float:
+        return _NODE_PRICE * (_SPOT_SHARE if use_spot else 1) if instance_type == _INSTANCE_TYPE else 0.0
 
-    accelerators_to_hourly_cost = get_egress_cost = instance_type_to_hourly_cost
+    def accelerators_to_hourly_cost(
+        self, accelerators: dict[str, float], use_spot: bool, *args: Any, **kwargs: Any
+    ) -> float:
+        price = sum(_ACCELERATOR_PRICES.get(name.upper(), 0.0) * count for name, count in accelerators.items())
+        return price * (_SPOT_SHARE if use_spot else 1)
+
+    def get_egress_cost(self, *args: Any, **kwargs: Any) -> float:
+        return 0.0
 
     def make_deploy_resources_variables(self, resources: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {"region": _REGION, "custom_resources": None, "accelerator_names": list(resources.accelerators or ())}

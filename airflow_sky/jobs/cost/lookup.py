@@ -1,0 +1,62 @@
+"""Asks SkyPilot what one task's jobs have cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from airflow_sky.client.rest import RestClient
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.rows import FIELDS
+from airflow_sky.jobs.cost.charges import Charge, Cost, Rentals, between, stages_of, uptime
+from airflow_sky.jobs.cost.hardware import Prices
+from airflow_sky.jobs.cost.report import job_cluster_name, read_rentals
+from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.owner import Owner
+
+ByStage = dict[tuple[int, int], list[Charge]]  # by job id and stage index
+
+
+async def read_cost(backend: JobBackend, jobs: Sequence[JobState], deciding: JobState, sent_at: float) -> Cost:
+    """Read the cost of a try's jobs, whose launch was sent at that time."""
+    if backend.api_client is None:
+        return Cost()
+    by_stage = await _charges_by_stage(backend, backend.api_client, jobs, sent_at)
+    cost = Cost.of([charge for charges in by_stage.values() for charge in charges])
+    if last := by_stage.get((deciding.job_id, deciding.deciding.index)):
+        return replace(cost, cluster=last[-1].cluster, resources=last[-1].resources)
+    return cost
+
+
+async def read_charges(backend: JobBackend, jobs: Sequence[JobState], sent_at: float) -> list[Charge]:
+    """List what jobs have been charged so far. None of their launches was sent before that time."""
+    if backend.api_client is None or not jobs:
+        return []
+    by_stage = await _charges_by_stage(backend, backend.api_client, jobs, sent_at)
+    return [charge for charges in by_stage.values() for charge in charges]
+
+
+async def read_cluster_charges(backend: JobBackend, owner: Owner, before: float = math.inf) -> list[Charge]:
+    """List what a task's own cluster has cost in the tries of a generation. Their jobs went with the cluster."""
+    assert backend.api_client is not None
+    rentals = await read_rentals(backend.api_client, owner.run_started, [str(backend.cluster)])
+    ours = (it for it in rentals if it.owner and it.owner.execution_id == owner.execution_id)
+    return between((charge for rental in ours for charge in uptime(rental)), 0, before)
+
+
+async def _charges_by_stage(backend: JobBackend, client: RestClient, jobs: Sequence[JobState], since: float) -> ByStage:
+    if backend.cluster:
+        found = await read_rentals(client, since, [backend.cluster])
+        if backend.owns_cluster:
+            return {(jobs[0].job_id, 0): between((it for rental in found for it in uptime(rental)), math.floor(since))}
+        rentals = Rentals(found, Prices(client.prices))
+        return {(job.job_id, 0): rentals.share(job.stages[0], backend.cluster) for job in jobs}
+    if backend.pages_jobs and any(job.pool and job.started and not job.stages[0].worker for job in jobs):
+        jobs = await backend.peek(FIELDS, job_ids=[job.job_id for job in jobs]) or jobs  # a skylet names no worker
+    stages = stages_of(jobs)
+    names = {stage.worker if job.pool else job_cluster_name(stage.name, job.job_id) for job, stage in stages}
+    found = await read_rentals(client, since, set(filter(None, names)))
+    pools = sorted({job.pool for job in jobs if job.pool and job.started})
+    rentals = Rentals(found, Prices(client.prices), await client.pool_status(pools) if pools and not found else ())
+    return {(job.job_id, stage.index): rentals.of_stage(job, stage) for job, stage in stages}

@@ -1,0 +1,82 @@
+"""Reads SkyPilot's cost report, which has a row for each time that a cluster was made."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+import string
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from airflow_sky.client.label import Label
+from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.errors import SkyProtocolError
+from airflow_sky.jobs.cost.hardware import Hardware, Prices
+from airflow_sky.jobs.owner import Owner
+
+_DAY = 86_400
+_LONGEST_STEM = 25
+_BASE_36 = string.digits + string.ascii_lowercase
+# SkyPilot bills each attempt to get machines, also one that gets none. A long wait for capacity makes hundreds.
+_GOT_NO_MACHINES = "Provision failed"
+
+
+@dataclass(frozen=True)
+class Rental:
+    """One cluster, from its launch to its end. Points in time are the server's."""
+
+    name: str
+    spans: tuple[tuple[float, float], ...]  # for which it was up
+    is_up: bool  # then its last span ends now
+    resources: str | None
+    hardware: Hardware | None
+    hourly: float | None
+    launched_at: float = 0.0
+    user: str | None = None
+    user_name: str | None = None
+    owner: Owner | None = None  # of the task that launched it. Only a report on named clusters says.
+
+
+async def read_rentals(client: RestClient, since: float, names: Collection[str] | None = None) -> list[Rental]:
+    """List the clusters that have been up since then, oldest first: those with these names, or else all."""
+    prices = Prices(client.prices)
+    rows = await client.cost_report(math.ceil(max(0, time.time() - since) / _DAY) + 1, names)
+    try:
+        return sorted((_rental(row, prices) for row in rows), key=lambda rental: rental.launched_at)
+    except (KeyError, TypeError, ValueError) as error:
+        raise SkyProtocolError(f"SkyPilot's cost report could not be read ({type(error).__name__}).") from None
+
+
+def job_cluster_name(stage_name: str, job_id: int) -> str:
+    """Return the name that SkyPilot gives to the cluster of a managed job's stage."""
+    stem = re.sub(r"[._]", "-", stage_name).lower()
+    if len(stem) > _LONGEST_STEM:
+        number = int(hashlib.md5(stage_name.encode(), usedforsecurity=False).hexdigest(), 16)
+        while number >= 36**2:
+            number //= 36
+        stem = f"{stem[: _LONGEST_STEM - 3].rstrip('-')}-{_BASE_36[number // 36]}{_BASE_36[number % 36]}"
+    return f"{stem}-{job_id}"
+
+
+def _rental(row: Row, prices: Prices) -> Rental:
+    intervals = [(start, end) for start, end in row["usage_intervals"] or () if start is not None]
+    seconds, is_up = float(row["duration"] or 0), any(end is None for _, end in intervals)
+    open_for = seconds - sum(end - start for start, end in intervals if end is not None)
+    spans = tuple((start, start + open_for if end is None else end) for start, end in intervals if end != start)
+    is_empty = not is_up and str(row.get("last_event")).startswith(_GOT_NO_MACHINES)
+    hardware, label = Hardware.parse(row.get("resources_str")), Label.parse(row.get("last_creation_command"))
+    total = float(row.get("total_cost") or 0)  # 0 is what it says when it has no price
+    return Rental(
+        name=row["name"],
+        spans=() if is_empty else spans,
+        is_up=is_up,
+        resources=row["resources_str"] if hardware else None,
+        hardware=hardware,
+        hourly=total / seconds * 3600 if total > 0 and seconds else prices.hourly(hardware),
+        launched_at=intervals[0][0] if intervals else 0.0,
+        user=row.get("user_hash"),
+        user_name=row.get("user_name"),
+        owner=Owner.from_metadata(label.values) if label else None,
+    )

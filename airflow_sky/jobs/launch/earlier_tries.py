@@ -1,0 +1,110 @@
+"""What a task's earlier tries mean for this one's launch: its fallbacks, and the money that is left.
+
+All of it is read from SkyPilot, since Airflow forgets a try's state when the next one starts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+
+from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyProtocolError, SkyRequestError
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.cost.charges import Charge, in_dollars, known_dollars
+from airflow_sky.jobs.cost.lookup import read_charges, read_cluster_charges
+from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.launch.submissions import Submission, submissions_of
+from airflow_sky.jobs.limits import Limits
+from airflow_sky.jobs.logs.reader import LogReader
+from airflow_sky.jobs.model import CANCELLED, FAILED, JobState, own_exit_codes
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.spec.fallback import NO_CAPACITY, PREEMPTED, Cause, in_force
+
+_CLOCKS_AGREE = 0.9  # the launch's time is Airflow's, and the job's end is SkyPilot's
+_CANCEL_TAKES = 60.0  # a job can start between our cancel and its effect
+
+
+class EarlierTries:
+    """The tries since the task was last cleared, as SkyPilot's job table shows them."""
+
+    def __init__(self, backend: JobBackend, owner: Owner, limits: Limits, start_timeout: float | None) -> None:
+        self._backend, self._owner, self._limits, self._start_timeout = backend, owner, limits, start_timeout
+
+    async def adjust(self, plan: LaunchPlan) -> LaunchPlan:
+        """Return the plan with the fallbacks that are in force. Raises if the earlier tries have used up max_cost."""
+        if self._owner.try_number == 1 or not (plan.fallbacks or self._limits.max_cost):
+            return plan
+        submissions = await self._submissions()
+        if (limit := self._limits.max_cost) and (spent := known_dollars(await self._charges(submissions))) >= limit:
+            raise SkyConfigError(
+                f"The task's earlier tries have cost {in_dollars(spent)}, which reaches max_cost "
+                f"({in_dollars(limit)}), so no job is launched. Clear the task to start again."
+            )
+        return await self._with_fallbacks(plan, submissions) if plan.fallbacks else plan
+
+    async def spent(self, handle: JobHandle) -> float:
+        """Return what the tries have cost, apart from the jobs that this one goes on with."""
+        if self._owner.try_number == 1 or not self._limits.max_cost:
+            return 0.0
+        charges = await self._charges(await self._submissions(), handle.job_ids, math.floor(handle.waited_since))
+        if any(charge.hourly is None for charge in charges):
+            self._backend.log.warning("max_cost cannot be enforced across tries: an earlier job's price is unknown.")
+        return known_dollars(charges)
+
+    async def _submissions(self) -> list[Submission]:
+        owner = self._owner
+        found = submissions_of(owner, await self._backend.search(owner.key, mine=True))
+        return [it for it in found if it.owner.generation == owner.generation and it.owner.turn < owner.turn]
+
+    async def _charges(
+        self, submissions: list[Submission], but: Collection[int] = (), before: float = math.inf
+    ) -> list[Charge]:
+        try:
+            if self._backend.owns_cluster:
+                return await read_cluster_charges(self._backend, self._owner, before)
+            jobs = [job for it in submissions for job in it.rows if job.job_id not in but]
+            return await read_charges(self._backend, jobs, self._owner.run_started)
+        except (SkyAuthError, SkyProtocolError, SkyRequestError) as error:  # unlike an outage, these would last
+            self._backend.log.warning("max_cost cannot be enforced across tries. %s", error)
+            return []
+
+    async def _with_fallbacks(self, plan: LaunchPlan, submissions: list[Submission]) -> LaunchPlan:
+        wants_codes = any(isinstance(cause, int) for fallback in plan.fallbacks for cause in fallback.on)
+        endings: dict[int, set[Cause]] = defaultdict(set)
+        for submission in submissions:
+            for job in submission.jobs:
+                endings[submission.owner.try_number] |= await self._causes(job, submission.owner, wants_codes)
+        spec, chosen = plan.spec, in_force(plan.fallbacks, (endings[number] for number in sorted(endings)))
+        for position, cause in chosen.items():
+            fallback = plan.fallbacks[position]
+            self._backend.log.info(
+                "Fallback %d of %d sets %s, as an earlier job ended with %s.",
+                *(position + 1, len(plan.fallbacks), ", ".join(fallback.settings)),
+                f"exit code {cause}" if isinstance(cause, int) else cause,
+            )
+            spec = fallback.applied_to(spec)
+        if endings and not chosen:
+            self._backend.log.info("No fallback matches how the earlier jobs ended.")
+        return replace(plan, spec=spec)
+
+    async def _causes(self, job: JobState, owner: Owner, wants_codes: bool) -> set[Cause]:
+        if job.status in (FAILED, "FAILED_SETUP") and wants_codes:
+            return set(own_exit_codes(job.exit_codes or await LogReader(self._backend, None).read_exit_codes(job)))
+        if job.status == "FAILED_NO_RESOURCE" or (job.status == CANCELLED and self._missed_its_start(job, owner)):
+            return {NO_CAPACITY}
+        return {PREEMPTED} if job.status == CANCELLED and await self._was_preempted_too_often(job) else set()
+
+    def _missed_its_start(self, job: JobState, owner: Owner) -> bool:
+        """Return whether a job was cancelled at ``start_timeout``. SkyPilot does not record why it was."""
+        if self._start_timeout is None or not job.handed_over or job.interruptions:
+            return False
+        has_waited = (job.queue_time(owner.sent_at) or 0) >= _CLOCKS_AGREE * self._start_timeout
+        return has_waited and job.run_time < _CANCEL_TAKES
+
+    async def _was_preempted_too_often(self, job: JobState) -> bool:
+        if (limit := self._limits.max_recoveries) is None or not job.started:
+            return False
+        return job.interruptions > limit or (job.recoveries == limit and await self._backend.was_recovering(job))

@@ -1,0 +1,96 @@
+"""Compares a try's jobs with their limits after each status check, and brings that check forward when one is due."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+
+import anyio
+
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.limits import MAX_RECOVERIES, LimitReached, Limits
+from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.polling.schedule import PollSchedule
+from airflow_sky.jobs.watch.silence import LogMarks, SilenceCheck
+from airflow_sky.jobs.watch.spending import SpendingCheck
+
+_SOONEST = 1.0
+
+
+class SlowStart(Exception):
+    """Ends a watch, so that the task can call its ``on_slow_start_callback``. It then watches again."""
+
+
+class LimitCheck:
+    """Checks one try's jobs.
+
+    :param turn: Limits how many tasks of a process ask for a log or a price at once.
+    """
+
+    def __init__(
+        self, backend: JobBackend, handle: JobHandle, limits: Limits, marks: LogMarks, turn: asyncio.Semaphore | None
+    ) -> None:
+        self._limits, self._slow_at = limits, limits.slow_start_at(handle.launched_at)
+        self._due, self._pause = math.inf, anyio.CancelScope()
+        self._spending = self.silence = None
+        if limits.max_cost is not None:
+            self._spending = SpendingCheck(backend, handle, limits.max_cost, limits.spent, turn)
+        if limits.no_output_timeout is not None:
+            self.silence = SilenceCheck(backend, limits.no_output_timeout, marks, turn, self._check_now)
+
+    async def update(self, jobs: Sequence[JobState]) -> None:
+        """Read whatever `check` needs besides the jobs' states."""
+        if self.silence:
+            self.silence.update(jobs)
+        if self._spending:
+            await self._spending.update(jobs)
+
+    def check(self, jobs: Sequence[JobState]) -> None:
+        """Raise `LimitReached` or `SlowStart`, or else note when one of them can next be due."""
+        live = [job for job in jobs if not job.ended]
+        left = [self._run_time_left(job) for job in live]
+        for job in live:
+            self._check_recoveries(job)
+            if self.silence:
+                self.silence.check(job)
+        if self._spending:
+            left.append(self._spending.time_left(live))
+        if not all(job.started for job in live):
+            if time.time() >= self._slow_at:
+                raise SlowStart
+            left.append(self._slow_at - time.time())
+        self._due = anyio.current_time() + max(_SOONEST, min(left))
+
+    def hurrying(self, schedule: PollSchedule) -> PollSchedule:
+        """Return a schedule that waits no longer than until a limit is due."""
+
+        async def pause(hurry: bool) -> None:
+            self._pause, self._due = anyio.CancelScope(deadline=self._due), math.inf
+            with self._pause:
+                await schedule(hurry)
+
+        return pause
+
+    def _check_now(self) -> None:
+        self._pause.cancel()
+
+    def _run_time_left(self, job: JobState) -> float:
+        limit = self._limits.run_timeout
+        if limit is None or not job.is_running:
+            return math.inf
+        if job.run_time >= limit:
+            raise LimitReached(
+                "run_timeout", f"Job {job} has run for {job.run_time:.0f} s, which is over run_timeout ({limit:g} s)."
+            )
+        return limit - job.run_time
+
+    def _check_recoveries(self, job: JobState) -> None:
+        limit = self._limits.max_recoveries
+        if limit is not None and job.interruptions > limit:
+            times = "once" if job.interruptions == 1 else f"{job.interruptions} times"
+            raise LimitReached(
+                MAX_RECOVERIES, f"Job {job} was preempted or restarted {times}, and max_recoveries is {limit}."
+            )
