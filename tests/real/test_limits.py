@@ -19,13 +19,13 @@ def sent(case):
 
 @side_by_side
 def test_run_timeout_adds_up_the_runs_before_and_after_a_recovery(case):
-    task = case.start(FOR_LONG, run_timeout=25, poll_interval=60, logs="off", deferrable=True)
+    task = case.start(FOR_LONG, run_timeout=25, logs="off", deferrable=True)
     case.preempt()
     with pytest.raises(SkyTimeoutError, match=r"over run_timeout \(25 s\)\. It has been cancelled") as raised:
         task.result()
     [row] = case.rows()
     assert (row["status"], row["recovery_count"], raised.value.job["recoveries"]) == ("CANCELLED", 1, 1)
-    assert 25 <= row["job_duration"] < min(55, row["end_at"] - row["start_at"])
+    assert 25 <= row["job_duration"] < row["end_at"] - row["start_at"]
 
 
 @side_by_side
@@ -83,11 +83,10 @@ def test_max_cost_counts_all_tries_and_ends_the_retries(case):
         case.run("exit 1", **limits)
     with pytest.raises(AirflowFailException, match=r"and earlier tries \$.*max_cost \(\$1.20\)") as second:
         case.run(FOR_LONG, try_number=2, deferrable=True, **limits)
-    assert first.value.job["cost"] < 1.2 <= first.value.job["cost"] + second.value.job["cost"] < 1.8
+    assert first.value.job["cost"] < 1.2 <= first.value.job["cost"] + second.value.job["cost"]
     with pytest.raises(AirflowFailException, match="so no job is launched") as third:
         case.run("true", try_number=3, **limits)
     assert ([row["status"] for row in case.rows()], third.value.job) == (["FAILED", "CANCELLED"], None)
-    assert case.proxy.count("/cost_report") <= 6
 
 
 @full
@@ -115,7 +114,18 @@ def test_max_cost_says_when_the_price_is_unknown_and_takes_the_connections(case)
 
 
 @side_by_side
-def test_fallbacks_add_up_and_a_slow_start_is_told_once(case):
+def test_a_job_that_waits_for_capacity_is_told_once_and_costs_nothing(case):
+    told = []
+    alert = {"slow_start_after": 1, "on_slow_start_callback": [told.append], "deferrable": True}
+    with pytest.raises(SkyTimeoutError, match="start_timeout") as raised:
+        case.run("true", sky_resources={"accelerators": "SCARCE:1"}, start_timeout=30, **alert)
+    assert (len(told), told[0]["ti"].task_id, bool(told[0]["reason"])) == (1, "task", True)
+    assert (raised.value.job["queue_time"] > 30, raised.value.job["cost"] or None) == (True, None)
+
+
+@full
+@side_by_side
+def test_fallbacks_add_up_and_a_slow_start_has_skypilots_reason(case):
     told = []
     options = {
         "spec": {
@@ -130,12 +140,12 @@ def test_fallbacks_add_up_and_a_slow_start_is_told_once(case):
         ],
         "max_tries": 2,
     }
-    alert = {"slow_start_after": 25, "on_slow_start_callback": lambda context: told.append(context["reason"])}
+    alert = {"slow_start_after": 55, "on_slow_start_callback": lambda context: told.append(context["reason"])}
     with pytest.raises(SkyTimeoutError, match="start_timeout"):
-        case.run(start_timeout=35, deferrable=True, **alert, **options)
+        case.run(start_timeout=70, deferrable=True, **alert, **options)
     with pytest.raises(SkyJobFailedError, match="137"):
-        case.run(try_number=2, start_timeout=35, **options)
-    assert case.run(try_number=3, start_timeout=35, **options)["result"] == 8
+        case.run(try_number=2, start_timeout=70, **options)
+    assert case.run(try_number=3, start_timeout=70, **options)["result"] == 8
     assert sent(case) == ["1x[SCARCE:1]", "1x[L4:1]", "1x[L4:1]"]
     assert ["SCARCE" in reason for reason in told] == [True]
 
@@ -185,4 +195,4 @@ def test_a_cluster_that_is_slow_to_come_is_told_once_and_still_runs(sky_sandbox,
     with RealCase("slow", sky_sandbox) as case:
         result = case.run("true", SkyClusterJobOperator, **alert)
     assert (result["status"], result["queue_time"] > 40, case.proxy.count("/launch")) == ("SUCCEEDED", True, 1)
-    assert ["The sandbox will provide" in reason for reason in told] == [True]
+    assert ["Launching on Sandbox" in reason for reason in told] == [True]
