@@ -1,6 +1,7 @@
 """A spot job with limits on its time and cost, fallbacks for its retries, and alerts to a chat's webhook.
 
-Put the webhook's URL in the Variable `alerts_webhook`. Slack, Mattermost and Google Chat all take this message.
+Put the webhook's URL in the Variable `alerts_webhook_secret`, a name that makes Airflow mask it. Slack, Mattermost
+and Google Chat all take this message.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ def post(context, *lines):
     ti = context["ti"]
     text = "\n".join([f"{ti.dag_id}.{ti.task_id}, run {ti.run_id}, try {ti.try_number}:", *filter(None, lines)])
     # The text may hold a job's own output, which must not mention anyone. The URL is a secret, so no error quotes it.
-    reply = httpx.post(Variable.get("alerts_webhook"), json={"text": text.replace("<", "&lt;")}, timeout=30)
+    reply = httpx.post(Variable.get("alerts_webhook_secret"), json={"text": text.replace("<", "&lt;")}, timeout=30)
     if not reply.is_success:
         raise RuntimeError(f"The webhook answered with HTTP {reply.status_code}.")
 

@@ -28,7 +28,7 @@ async def _stop_leftovers(address: list[str | int], log: Stderr) -> None:
     from airflow_sky.jobs.launch.stop import stop
     from airflow_sky.jobs.orphans import ENDED_STATES
     from airflow_sky.runtime import metrics, settings
-    from airflow_sky.runtime.accounting import count_stopped
+    from airflow_sky.runtime.accounting import count_stopped, count_uncancelled
     from airflow_sky.runtime.record import read_record_in_database
 
     task = TaskKey._make(address)
@@ -40,10 +40,12 @@ async def _stop_leftovers(address: list[str | int], log: Stderr) -> None:
     backend, patience = Connector(record.backend).open(log, HideAll(), True), settings.retry_timeout()
     log.info("Looking for SkyPilot jobs that %s.%s has left in run %s.", task.dag_id, task.task_id, task.run_id)
     try:
-        down, launcher = await backend.belongs_to(owner), Launcher(backend, owner, patience)
-        await stop(backend, None, launcher, f"its task is {state}", patience, keep_cluster=not down)
-        metrics.count_reaped(count := len(launcher.state.cancelled) or int(down), task)
-        if count and record.handle:
+        down, left = await backend.belongs_to(owner), await count_uncancelled(backend, record.handle)
+        await stop(
+            backend, None, Launcher(backend, owner, patience), f"its task is {state}", patience, keep_cluster=not down
+        )
+        if left and record.handle:  # or else whoever has cancelled them counts them
+            metrics.count_reaped(left, task)
             await count_stopped(backend, record.handle, task)
     finally:
         await backend.aclose()

@@ -35,7 +35,7 @@ _POOL_KEYS = ("name", "status", "version", "target_num_replicas", "requested_res
 _WORKER_KEYS = ("replica_id", "name", "status", "version", "used_by", "launched_at")
 _COST_KEYS = (  # so does the rest of a row of the cost report
     *("name", "usage_intervals", "duration", "total_cost", "resources_str", "user_hash", "user_name"),
-    *("last_event", "last_creation_command"),
+    *("last_event", "last_creation_command", "cloud", "region", "status"),
 )
 
 

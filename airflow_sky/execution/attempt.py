@@ -26,7 +26,6 @@ from airflow_sky.execution.task_store import TaskStore
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import LostNode
 from airflow_sky.jobs.cost.charges import Cost
-from airflow_sky.jobs.cost.hardware import Prices
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.earlier_tries import EarlierTries
 from airflow_sky.jobs.launch.launcher import Launcher, LaunchState, StillLaunching
@@ -199,8 +198,6 @@ class Attempt:
         self._note_plan(plan)
         if limit is not None and not self.session.backend.provisions_in_launch:
             limit = max(limit, options.retry_timeout)
-        if options.limits and options.limits.max_cost and (client := self.session.backend.api_client):
-            Prices(client.prices)  # a mistake in them would leave the limit without effect
         self.records.keep(self._about)
         return self._run_or_defer(lambda: chosen.launch(plan, limit, self._earlier_tries(options).adjust), options)
 
@@ -233,8 +230,7 @@ class Attempt:
         if not handle.adopted:
             metrics.count_launches(len(handle.job_ids), self._key)
         if limits := options.limits:
-            with _retry_on_any_error():
-                spent = self.session.run(lambda: self._earlier_tries(options).spent(handle))
+            spent = self.session.run(lambda: self._earlier_tries(options).spent(handle))
             options = replace(options, limits=replace(limits, spent=spent))
         if limits and limits.no_output_timeout and self._may_defer:  # Airflow logs an error for an XCom that is missing
             self.records.try_to_store(lambda: state.xcom_set(self._key, MARKS_KEY, {}))

@@ -19,7 +19,7 @@ from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.background import BackgroundLoop, background
 from airflow_sky.jobs.cancel import cancel_and_confirm
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.model import CANCELLING, JobState
 from airflow_sky.jobs.orphans import Orphan, last_launch, orphans
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.pools import take_down_once
@@ -66,8 +66,8 @@ class _Reaper:
             self.loop.run(lambda: cancel_and_confirm(backend, to_cancel, "its task has ended", timeout, strict=True))
         except SkyTimeoutError as error:  # one job that is slow to stop must not shield the others
             self.unconfirmed = error
-        else:
-            for orphan in filter(self._should_cancel, found):
+        for orphan in filter(self._should_cancel, found):
+            if orphan.job.status != CANCELLING:  # or else whoever has cancelled it counts it
                 self._count(backend, orphan)
         counts = len(live), len(found), len(to_cancel)
         self.log.info("Live jobs on %s: %d. Without a task: %d. Cancelled: %d.", backend, *counts)
@@ -114,6 +114,7 @@ class _Reaper:
             return []
         if down := self._should_cancel(found[0]) and goes_with_its_task(now):
             self.loop.run(backend.take_down)
+            metrics.count_reaped(1, TaskKey.of(found[0].owner))
         else:
             self.log.warning("Cluster %s is left as it is. It goes on billing.", backend.cluster)
         return [found[0].summary(down) | {"cluster": backend.cluster}]

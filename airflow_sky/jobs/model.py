@@ -213,3 +213,19 @@ class JobState(Stored):
 
     def __str__(self) -> str:
         return f"{self.job_id} ({self.name})"
+
+
+def following_on(before: Sequence[JobState], now: list[JobState]) -> list[JobState]:
+    """Return the jobs' new states, with what the earlier ones showed of a stage that has since been cancelled.
+
+    If it was waiting for new machines, SkyPilot then counts that wait as run time.
+    """
+    lost = {(job.job_id, it.index, it.recoveries): it for job in before for it in job.stages if it.interrupted}
+
+    def corrected(job_id: int, stage: Stage) -> Stage:
+        was = lost.get((job_id, stage.index, stage.recoveries))
+        return (
+            replace(stage, interrupted=True, ran=was.ran) if was and stage.status in (CANCELLED, CANCELLING) else stage
+        )
+
+    return [replace(job, stages=tuple(corrected(job.job_id, it) for it in job.stages)) for job in now] if lost else now

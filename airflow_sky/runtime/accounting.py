@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -14,10 +15,10 @@ from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.cost.lookup import read_cost
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.model import CANCELLED, SUCCEEDED, JobState, Stage
+from airflow_sky.jobs.model import CANCELLED, CANCELLING, SUCCEEDED, JobState, Stage, following_on
 from airflow_sky.runtime import metrics
 
-_PATIENCE = 60.0
+_PATIENCE, _QUICK_LOOK = 60.0, 20.0
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ async def read_account(backend: JobBackend, handle: JobHandle, deciding: JobStat
     jobs, problem = [deciding], "The server did not answer."
     with anyio.move_on_after(_PATIENCE):
         try:
-            jobs = await handle.states(backend) if len(handle.job_ids) > 1 else jobs
+            jobs = following_on(jobs, await handle.states(backend)) if len(handle.job_ids) > 1 else jobs
             return Account(jobs, handle.waited_since, await read_cost(backend, jobs, deciding, handle.waited_since))
         except Exception as error:
             problem = describe_error(error)
@@ -62,3 +63,12 @@ async def count_stopped(backend: JobBackend, handle: JobHandle, task: TaskKey | 
             return
         if all(job.ended for job in jobs) and any(job.status != SUCCEEDED for job in jobs):
             (await read_account(backend, handle, jobs[0])).count(task)
+
+
+async def count_uncancelled(backend: JobBackend, handle: JobHandle | None) -> int:
+    """Return how many of a try's jobs are known to be live, with no cancel on its way."""
+    with anyio.move_on_after(_QUICK_LOOK), contextlib.suppress(SkyError):
+        jobs = await handle.states(backend) if handle else []
+        live = [job for job in jobs if not job.ended and job.status != CANCELLING]
+        return 0 if not live or await backend.is_being_cancelled(live[0]) else len(live)
+    return 0

@@ -82,7 +82,7 @@ class JobTrigger(AttemptTrigger):
 
     async def _watch_without_log(self, backend: JobBackend, marks: LogMarks) -> TriggerResult:
         backend.mask, quiet = HideAll(), replace(self._options, logs="off")
-        limits = LogLimits(self._limits.budget, checks=self._limits.checks)
+        limits = replace(self._limits, live=None, final=None)
         return TriggerResult(await watch_to_completion(backend, self._handle, quiet, {}, limits, marks), unread=True)
 
     async def _watch_with_log(self, backend: JobBackend, cursor: LogCursor, marks: LogMarks) -> TriggerResult:

@@ -11,7 +11,7 @@ from tests.support.tasks import keep_xcoms_here
 
 # Any order works. In this one the jobs controller is started once, and stopped once.
 ORDER = (
-    *("no_controller", "managed_jobs", "store", "functions", "clusters", "airflow"),
+    *("no_controller", "managed_jobs", "store", "functions", "limits", "clusters", "airflow"),
     *("busy_controller", "stopped_controller", "slow_cloud"),
 )
 

@@ -122,7 +122,7 @@ def test_the_listener_counts_the_job_that_it_cancels(case):
 def test_the_example_posts_why_it_has_failed(case):
     webhook = Proxy()
     webhook.on("/hook", lambda exchange: exchange.reply(200, "ok"))
-    case.airflow.set_variable("alerts_webhook", f"{webhook.url}/hook")
+    case.airflow.set_variable("alerts_webhook_secret", f"{webhook.url}/hook")
     case.use_example("guarded_training")
     case.trigger(checkpoints=str(case.folder), steps=400, budget=0.5)
     assert case.wait_for_run() == "failed"

@@ -29,7 +29,8 @@ class Charge:
     cluster: str | None
     resources: str | None
     is_open: bool = False  # it is still growing
-    is_estimate: bool = False  # it goes by the job's run time, and not by a cluster's uptime
+    is_estimate: bool = False  # it goes by the job's run time, or by an uptime that may include a queue
+    is_doubtful: bool = False  # its machines may not have come yet
     share: float = 1.0  # of the machine. `hourly` and `accelerators` are those of the share.
 
     @property
@@ -78,12 +79,14 @@ class Rentals:
         """Return the charges for a managed job's stage."""
         if job.pool:
             return self.share(stage, stage.worker, self._pools.get(job.pool))
-        if own := self.own(job, stage):
-            return [charge for rental in own for charge in uptime(rental)]
+        own = self.own(job, stage)
+        used = [rental for rental in own if rental.spans]
+        if own and not any(rental.may_have_queued for rental in used):
+            return [charge for rental in used for charge in uptime(rental)]
         if stage.submitted_at is None:
             return []
-        # A separate controller keeps its clusters out of the report.
-        return [self._by_run_time(stage, None, job_cluster_name(stage.name, job.job_id), None)]
+        # If there is no cluster, a separate controller has kept it out of the report.
+        return [self._by_run_time(stage, used[-1] if used else None, job_cluster_name(stage.name, job.job_id), None)]
 
     def own(self, job: JobState, stage: Stage) -> list[Rental]:
         """List the clusters that were made for a managed job's stage. Two stages can have the same name."""
@@ -133,11 +136,13 @@ def stages_of(jobs: Iterable[JobState]) -> list[tuple[JobState, Stage]]:
 def uptime(rental: Rental) -> list[Charge]:
     """Return the charges for all the time that a cluster has been up."""
     accelerators = rental.hardware.accelerators if rental.hardware else None
+    held = rental.hourly, accelerators, rental.name, rental.resources
     charges = [
-        Charge(start, end, end - start, rental.hourly, accelerators, rental.name, rental.resources)
-        for start, end in rental.spans
+        Charge(start, end, end - start, *held, is_estimate=rental.may_have_queued) for start, end in rental.spans
     ]
-    return [*charges[:-1], replace(charges[-1], is_open=True)] if rental.is_up else charges
+    return (
+        [*charges[:-1], replace(charges[-1], is_open=True, is_doubtful=rental.is_coming)] if rental.is_up else charges
+    )
 
 
 def between(charges: Iterable[Charge], start: float, end: float = math.inf) -> list[Charge]:

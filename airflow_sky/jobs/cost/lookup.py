@@ -41,15 +41,18 @@ async def read_cluster_charges(backend: JobBackend, owner: Owner, before: float 
     """List what a task's own cluster has cost in the tries of a generation. Their jobs went with the cluster."""
     assert backend.api_client is not None
     rentals = await read_rentals(backend.api_client, owner.run_started, [str(backend.cluster)])
-    ours = (it for it in rentals if it.owner and it.owner.execution_id == owner.execution_id)
+    ours = [it for it in rentals if it.owner and it.owner.execution_id == owner.execution_id]
+    ours = [replace(it, hourly=None) if it.may_have_queued else it for it in ours]
     return between((charge for rental in ours for charge in uptime(rental)), 0, before)
 
 
 async def _charges_by_stage(backend: JobBackend, client: RestClient, jobs: Sequence[JobState], since: float) -> ByStage:
     if backend.cluster:
         found = await read_rentals(client, since, [backend.cluster])
-        if backend.owns_cluster:
-            return {(jobs[0].job_id, 0): between((it for rental in found for it in uptime(rental)), math.floor(since))}
+        if backend.owns_cluster:  # a job is submitted when its cluster has come
+            began = (any(it.may_have_queued for it in found) and jobs[0].submitted_at) or math.floor(since)
+            charges = between((charge for rental in found for charge in uptime(rental)), began)
+            return {(jobs[0].job_id, 0): charges or [Charge(since, since, 0, None, None, backend.cluster, None)]}
         rentals = Rentals(found, Prices(client.prices))
         return {(job.job_id, 0): rentals.share(job.stages[0], backend.cluster) for job in jobs}
     if backend.pages_jobs and any(job.pool and job.started and not job.stages[0].worker for job in jobs):

@@ -21,6 +21,7 @@ _LONGEST_STEM = 25
 _BASE_36 = string.digits + string.ascii_lowercase
 # SkyPilot bills each attempt to get machines, also one that gets none. A long wait for capacity makes hundreds.
 _GOT_NO_MACHINES = "Provision failed"
+_QUEUES = ("Kubernetes", "Slurm")  # there, one attempt can wait for hours, and SkyPilot counts that as uptime
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Rental:
     user: str | None = None
     user_name: str | None = None
     owner: Owner | None = None  # of the task that launched it. Only a report on named clusters says.
+    may_have_queued: bool = False  # then its spans may be far longer than it has had machines
+    is_coming: bool = False  # SkyPilot has asked for its machines, and may not have them
 
 
 async def read_rentals(client: RestClient, since: float, names: Collection[str] | None = None) -> list[Rental]:
@@ -79,4 +82,6 @@ def _rental(row: Row, prices: Prices) -> Rental:
         user=row.get("user_hash"),
         user_name=row.get("user_name"),
         owner=Owner.from_metadata(label.values) if label else None,
+        may_have_queued=row.get("cloud") in _QUEUES,
+        is_coming=row.get("status") == "INIT",
     )

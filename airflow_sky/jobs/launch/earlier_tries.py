@@ -10,21 +10,25 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyProtocolError, SkyRequestError
+import anyio
+
+from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyError, SkyProtocolError, SkyRequestError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.cost.charges import Charge, in_dollars, known_dollars
+from airflow_sky.jobs.cost.hardware import Prices
 from airflow_sky.jobs.cost.lookup import read_charges, read_cluster_charges
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.submissions import Submission, submissions_of
 from airflow_sky.jobs.limits import Limits
 from airflow_sky.jobs.logs.reader import LogReader
-from airflow_sky.jobs.model import CANCELLED, FAILED, JobState, own_exit_codes
+from airflow_sky.jobs.model import CANCELLED, FAILED, JobState, Stage, own_exit_codes
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.spec.fallback import NO_CAPACITY, PREEMPTED, Cause, in_force
 
 _CLOCKS_AGREE = 0.9  # the launch's time is Airflow's, and the job's end is SkyPilot's
-_CANCEL_TAKES = 60.0  # a job can start between our cancel and its effect
+_CANCEL_TAKES = 600.0  # a job can start just after our cancel, and its teardown counts as run time
+_PATIENCE = 120.0
 
 
 class EarlierTries:
@@ -35,6 +39,8 @@ class EarlierTries:
 
     async def adjust(self, plan: LaunchPlan) -> LaunchPlan:
         """Return the plan with the fallbacks that are in force. Raises if the earlier tries have used up max_cost."""
+        if self._limits.max_cost and self._backend.api_client:
+            Prices(self._backend.api_client.prices)  # a mistake in them would leave the limit without effect
         if self._owner.try_number == 1 or not (plan.fallbacks or self._limits.max_cost):
             return plan
         submissions = await self._submissions()
@@ -46,12 +52,20 @@ class EarlierTries:
         return await self._with_fallbacks(plan, submissions) if plan.fallbacks else plan
 
     async def spent(self, handle: JobHandle) -> float:
-        """Return what the tries have cost, apart from the jobs that this one goes on with."""
+        """Return what the tries are known to have cost, apart from the jobs that this one goes on with."""
         if self._owner.try_number == 1 or not self._limits.max_cost:
             return 0.0
-        charges = await self._charges(await self._submissions(), handle.job_ids, math.floor(handle.waited_since))
-        if any(charge.hourly is None for charge in charges):
-            self._backend.log.warning("max_cost cannot be enforced across tries: an earlier job's price is unknown.")
+        problem, charges = "The server did not answer.", list[Charge]()
+        with anyio.move_on_after(_PATIENCE):  # a job is running, and nothing watches it yet
+            try:
+                charges = await self._charges(
+                    await self._submissions(), handle.job_ids, math.floor(handle.waited_since)
+                )
+                problem = "An earlier job's cost is unknown." if any(it.hourly is None for it in charges) else ""
+            except SkyError as error:
+                problem = str(error)
+        if problem:
+            self._backend.log.warning("max_cost cannot be enforced across tries. %s", problem)
         return known_dollars(charges)
 
     async def _submissions(self) -> list[Submission]:
@@ -65,7 +79,7 @@ class EarlierTries:
         try:
             if self._backend.owns_cluster:
                 return await read_cluster_charges(self._backend, self._owner, before)
-            jobs = [job for it in submissions for job in it.rows if job.job_id not in but]
+            jobs = [_with_certain_run_time(job) for it in submissions for job in it.rows if job.job_id not in but]
             return await read_charges(self._backend, jobs, self._owner.run_started)
         except (SkyAuthError, SkyProtocolError, SkyRequestError) as error:  # unlike an outage, these would last
             self._backend.log.warning("max_cost cannot be enforced across tries. %s", error)
@@ -101,10 +115,21 @@ class EarlierTries:
         """Return whether a job was cancelled at ``start_timeout``. SkyPilot does not record why it was."""
         if self._start_timeout is None or not job.handed_over or job.interruptions:
             return False
-        has_waited = (job.queue_time(owner.sent_at) or 0) >= _CLOCKS_AGREE * self._start_timeout
-        return has_waited and job.run_time < _CANCEL_TAKES
+        least = self._start_timeout * (1 if job.started else _CLOCKS_AGREE)
+        return (job.queue_time(owner.sent_at) or 0) >= least and job.run_time < _CANCEL_TAKES
 
     async def _was_preempted_too_often(self, job: JobState) -> bool:
         if (limit := self._limits.max_recoveries) is None or not job.started:
             return False
         return job.interruptions > limit or (job.recoveries == limit and await self._backend.was_recovering(job))
+
+
+def _with_certain_run_time(job: JobState) -> JobState:
+    """Return a job without its last run, if it was cancelled after a recovery. That may have been mostly a wait."""
+
+    def certain(stage: Stage) -> Stage:
+        if stage.status != CANCELLED or stage.interrupted or not (stage.recoveries and stage.recovered_at):
+            return stage
+        return replace(stage, ran=stage.run_time - ((stage.ended_at or stage.recovered_at) - stage.recovered_at))
+
+    return replace(job, stages=tuple(map(certain, job.stages)))

@@ -51,7 +51,8 @@ class LogLimits:
     budget: LogBudget
     live: asyncio.Semaphore | None = None
     final: asyncio.Semaphore | None = None
-    checks: asyncio.Semaphore | None = None  # the reads that a job's limits need
+    silence: asyncio.Semaphore | None = None  # for the reads that no_output_timeout needs
+    cost: asyncio.Semaphore | None = None  # and max_cost, which a log that hangs must not hold up
 
 
 _limits: WeakKeyDictionary[asyncio.AbstractEventLoop, LogLimits] = WeakKeyDictionary()
@@ -60,5 +61,6 @@ _limits: WeakKeyDictionary[asyncio.AbstractEventLoop, LogLimits] = WeakKeyDictio
 def shared_log_limits(live_logs: int, backlog: Callable[[], int]) -> LogLimits:
     """Return the limits that all the triggers of this event loop share. ``backlog`` is as in `LogBudget`."""
     if (loop := asyncio.get_running_loop()) not in _limits:
-        _limits[loop] = LogLimits(LogBudget(backlog), *map(asyncio.Semaphore, (live_logs, _FINAL_READS, _CHECKS)))
+        slots = map(asyncio.Semaphore, (live_logs, _FINAL_READS, _CHECKS, _CHECKS))
+        _limits[loop] = LogLimits(LogBudget(backlog), *slots)
     return _limits[loop]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import time
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import anyio
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.limits import MAX_RECOVERIES, LimitReached, Limits
+from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.polling.schedule import PollSchedule
 from airflow_sky.jobs.watch.silence import LogMarks, SilenceCheck
@@ -27,18 +27,21 @@ class SlowStart(Exception):
 class LimitCheck:
     """Checks one try's jobs.
 
-    :param turn: Limits how many tasks of a process ask for a log or a price at once.
+    :param slots: Limits how many tasks of a process ask for a log or a price at once.
     """
 
     def __init__(
-        self, backend: JobBackend, handle: JobHandle, limits: Limits, marks: LogMarks, turn: asyncio.Semaphore | None
+        self, backend: JobBackend, handle: JobHandle, limits: Limits, marks: LogMarks, slots: LogLimits | None
     ) -> None:
         self._limits, self._slow_at = limits, limits.slow_start_at(handle.launched_at)
         self._due, self._pause = math.inf, anyio.CancelScope()
         self._spending = self.silence = None
         if limits.max_cost is not None:
-            self._spending = SpendingCheck(backend, handle, limits.max_cost, limits.spent, turn)
+            self._spending = SpendingCheck(
+                backend, handle, limits.max_cost, limits.spent, slots.cost if slots else None
+            )
         if limits.no_output_timeout is not None:
+            turn = slots.silence if slots else None
             self.silence = SilenceCheck(backend, limits.no_output_timeout, marks, turn, self._check_now)
 
     async def update(self, jobs: Sequence[JobState]) -> None:
@@ -57,7 +60,7 @@ class LimitCheck:
             if self.silence:
                 self.silence.check(job)
         if self._spending:
-            left.append(self._spending.time_left(live))
+            left.append(self._spending.time_left(jobs))
         if not all(job.started for job in live):
             if time.time() >= self._slow_at:
                 raise SlowStart

@@ -28,7 +28,7 @@ from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT
 from airflow_sky.jobs.logs.reader import LogReader, ReadStates
-from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, SUCCEEDED, JobState
+from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, SUCCEEDED, JobState, following_on
 from airflow_sky.jobs.polling.schedule import PollSchedule
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.jobs.watch.anomalies import AnomalyCheck
@@ -128,10 +128,9 @@ async def watch_to_completion(
 ) -> Outcome:
     """Watch a try's jobs to their end, with their output, and cancel them at a limit. It can raise `SlowStart`."""
     reader = LogReader(backend, None if options.logs == "off" else cursor, log_limits, options.log_limit)
-    turn, limit = log_limits.checks if log_limits else None, None
-    limits = LimitCheck(backend, handle, options.limits or Limits(), {} if marks is None else marks, turn)
+    limits = LimitCheck(backend, handle, options.limits or Limits(), {} if marks is None else marks, log_limits)
     try:
-        jobs, late = await _wait_for_end(backend, handle, options, reader, limits), None
+        jobs, late, limit = await _wait_for_end(backend, handle, options, reader, limits), None, None
     except SkyTimeoutError as error:
         jobs, late = await _stop(backend, handle, error)
         limit = error.name if late and isinstance(error, LimitReached) else None
@@ -151,10 +150,10 @@ async def _wait_for_end(
     backend: JobBackend, handle: JobHandle, options: WatchOptions, reader: LogReader, limits: LimitCheck
 ) -> list[JobState]:
     ended_at: float | None = None
-    anomalies = AnomalyCheck(backend, handle)
+    anomalies, seen = AnomalyCheck(backend, handle), list[JobState]()
 
     async def read_states() -> list[JobState]:
-        jobs = await handle.states(backend)
+        jobs = seen[:] = following_on(seen, await handle.states(backend))
         reader.update(jobs[0])
         return jobs
 
@@ -206,7 +205,7 @@ async def _stop(backend: JobBackend, handle: JobHandle, timeout: SkyTimeoutError
             if all(job.ended for job in jobs):
                 return jobs, None
             await cancel_handle(backend, handle, "the task has given up on it", _CANCEL_WAIT, checked=False)
-            jobs = await handle.states(backend)
+            jobs = following_on(jobs, await handle.states(backend))
             return jobs, None if all(job.status == SUCCEEDED for job in jobs) else f"{timeout} It has been cancelled."
         except SkyError as error:
             problem = str(error)

@@ -1,8 +1,8 @@
 """Finds out whether a running job still prints, by reading the end of its log now and then.
 
 SkyPilot gives neither a log's size nor the time of its last line. An end that has changed shows output. One that has
-not shows nothing, since a job can print the same lines for ever. So only two equal reads of the whole log, a timeout
-apart, prove silence.
+not proves nothing, since a job can print the same lines again. So when the timeout has passed, the whole log is read.
+If it has those lines only once, it has not grown. If it has them more often, it must be the same a timeout later.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import time
 import zlib
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import aclosing, nullcontext
 from typing import NamedTuple
@@ -28,9 +29,9 @@ from airflow_sky.jobs.model import JobState, Stage
 # It is stored in XCom. For each "<job id>/<stage index>", the fields of a `_Mark`.
 LogMarks = dict[str, list[float]]
 
-_TAIL = 500  # lines
+_TAIL, _CLOSING = 500, 20  # lines
 _READS_PER_TIMEOUT, _LONGEST_PAUSE, _SHORTEST_PAUSE = 5, 300.0, 1.0
-_PATIENCE = 600.0
+_PATIENCE = 120.0  # for the next lines
 _LINES_PER_TURN = 200  # of the event loop
 
 
@@ -39,8 +40,17 @@ class _Mark(NamedTuple):
 
     recoveries: float
     end: float  # a checksum of its last lines
-    whole: float = 0.0  # and of all of them
-    since: float = 0.0  # when the whole was first seen like this, or 0 if it has not been read
+    whole: float  # and of all of them, or -1 if they have not been read
+    since: float  # when it was first seen like this
+
+
+class _Read(NamedTuple):
+    """What one read of a log has found."""
+
+    checksum: int
+    has_start: bool
+    closing: tuple[int, ...]  # the checksums of its last few lines
+    repeats: int  # how often it has the closing that was looked for
 
 
 class SilenceCheck:
@@ -85,54 +95,57 @@ class SilenceCheck:
             for key in list(self._running):
                 await self._try_to_read(key)
             marks = (_Mark(*mark) for mark in self._marks.values())
-            left = [wait for it in marks if it.since and (wait := it.since + self._timeout - time.time()) > 0]
+            left = [wait for it in marks if (wait := it.since + self._timeout - time.time()) > 0]
             await asyncio.sleep(max(_SHORTEST_PAUSE, min([self._timeout / _READS_PER_TIMEOUT, _LONGEST_PAUSE, *left])))
 
     async def _try_to_read(self, key: str) -> None:
-        problem = "The server did not answer."
-        async with self._turn or nullcontext():
-            with anyio.move_on_after(_PATIENCE):
-                try:
-                    if key in self._running:
-                        await self._read(key, *self._running[key])
-                    self._is_failing = False
-                    return
-                except Exception as error:
-                    problem = describe_error(error)
-        self._silent.discard(key)
-        if key in self._running and not self._is_failing:
-            self._is_failing = True
-            self._backend.log.warning("no_output_timeout waits until the job's log can be read. %s", problem)
-
-    async def _read(self, key: str, job: JobState, stage: Stage) -> None:
-        began, before = time.time(), _Mark(*self._marks.get(key, (stage.recoveries, -1)))
-        end, is_whole = await self._checksum(job, stage, _TAIL)
-        if is_whole:
-            mark = _Mark(stage.recoveries, end, end, time.time())
-        elif end != before.end:
-            mark = _Mark(stage.recoveries, end)
-        elif not before.since or began >= before.since + self._timeout:
-            mark = _Mark(stage.recoveries, end, (await self._checksum(job, stage, None))[0], time.time())
-        else:
-            return
-        if not (before.since and mark.since and mark.whole == before.whole):
-            self._marks[key] = list(mark)
+        try:
+            async with self._turn or nullcontext():
+                if key in self._running:
+                    await self._judge(key, *self._running[key])
+            self._is_failing = False
+        except Exception as error:
             self._silent.discard(key)
-        elif began >= before.since + self._timeout and key in self._marks and key not in self._silent:
+            if key in self._running and not self._is_failing:
+                self._is_failing = True
+                message = "no_output_timeout waits until the job's log can be read. %s"
+                self._backend.log.warning(message, describe_error(error))
+
+    async def _judge(self, key: str, job: JobState, stage: Stage) -> None:
+        began, before = time.time(), _Mark(*self._marks.get(key, (stage.recoveries, -1, -1, 0)))
+        end = await self._read(job, stage, _TAIL)
+        if end.checksum != before.end:
+            self._note_output(key, _Mark(stage.recoveries, end.checksum, -1, time.time()))
+            return
+        if began < before.since + self._timeout or key in self._silent:
+            return
+        whole = end if end.has_start else await self._read(job, stage, None, end.closing)
+        is_unique = whole.closing == end.closing and whole.repeats == 1
+        if not (end.has_start or is_unique or whole.checksum == before.whole):
+            self._note_output(key, before._replace(whole=whole.checksum, since=time.time()))
+        elif key in self._marks and key not in self._silent:
             self._silent.add(key)
             self._on_silence()
 
-    async def _checksum(self, job: JobState, stage: Stage, tail: int | None) -> tuple[int, bool]:
-        """Return a checksum of what the job has printed, and whether the read had the log's start."""
-        checksum, count, has_start = 0, 0, False
-        async with aclosing(lines_of(self._backend.output_so_far(job, stage, tail))) as lines:
-            async for line in lines:
-                is_own = framing.OWN_LINE.match(line)
-                has_start |= not is_own and framing.START in line
-                if is_own or ((has_start or count) and not framing.NOISE.match(line)):
-                    checksum, count = zlib.crc32(line.encode(errors="replace"), checksum), count + 1
+    def _note_output(self, key: str, mark: _Mark) -> None:
+        self._marks[key] = list(mark)
+        self._silent.discard(key)
+
+    async def _read(self, job: JobState, stage: Stage, tail: int | None, wanted: tuple[int, ...] = ()) -> _Read:
+        checksum, count, repeats, has_start, closing = 0, 0, 0, False, deque[int](maxlen=_CLOSING)
+        with anyio.move_on_after(_PATIENCE) as patience:
+            async with aclosing(lines_of(self._backend.output_so_far(job, stage, tail))) as lines:
+                async for line in lines:
+                    is_own = framing.OWN_LINE.match(line)
+                    has_start |= not is_own and framing.START in line
+                    if not (is_own or ((has_start or count) and not framing.NOISE.match(line))):
+                        continue
+                    closing.append(zlib.crc32(text := line.encode(errors="replace")))
+                    checksum, count = zlib.crc32(text, checksum), count + 1
+                    repeats += bool(wanted) and closing[-1] == wanted[-1] and tuple(closing) == wanted
                     if count % _LINES_PER_TURN == 0:
+                        patience.deadline = anyio.current_time() + _PATIENCE
                         await asyncio.sleep(0)
-        if not count:
-            raise SkyUnavailableError("SkyPilot has sent none of it.")
-        return checksum, has_start
+        if patience.cancelled_caught or not count:
+            raise SkyUnavailableError("SkyPilot has not sent it.")
+        return _Read(checksum, has_start, tuple(closing), repeats)

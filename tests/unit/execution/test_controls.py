@@ -3,11 +3,13 @@
 import re
 from dataclasses import replace
 
+import httpx
 import pytest
 from airflow.sdk import DAG
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.earlier_tries import EarlierTries
 from airflow_sky.jobs.limits import Limits
 from airflow_sky.jobs.owner import Owner
@@ -107,3 +109,22 @@ def test_the_cause_comes_from_the_job_table(ending, last_event, cause):
     tries = EarlierTries(ManagedBackend(server.client()), replace(FIRST, try_number=2), Limits(max_recoveries=1), 600)
     adjusted = run(tries.adjust(plan(fallbacks=EVERY_CAUSE, max_recoveries=1)))
     assert adjusted.spec.tasks[0]["envs"].get("CAUSE") == cause
+
+
+def retry(server, **limits):
+    (client := server.client()).prices = server.routes.get("prices")
+    return EarlierTries(ManagedBackend(client), replace(FIRST, try_number=2), Limits(**limits), None)
+
+
+def test_a_cost_report_that_is_down_does_not_stop_a_try_that_has_its_job():
+    server = Scripted({"/jobs/queue/v2": table(row("FAILED", job_name=FIRST.job_name(), metadata=FIRST.to_metadata()))})
+    server.direct["/cost_report"] = lambda request: httpx.Response(503)
+    assert run(retry(server, max_cost=5).spent(JobHandle([8], "train", 1.0))) == 0
+    assert "max_cost cannot be enforced across tries" in server.log.text
+
+
+def test_what_may_have_been_a_wait_to_recover_does_not_use_up_the_money():
+    times = {"last_recovered_at": 2500.0, "end_at": 31_900.0, "job_duration": 30_600, "recovery_count": 1}
+    earlier = row("CANCELLED", job_name=FIRST.job_name(), metadata=FIRST.to_metadata(), resources="1x[H100:8]", **times)
+    server = Scripted({"/jobs/queue/v2": table(earlier), "/cost_report": [], "prices": {"H100": 9}})
+    assert run(retry(server, max_cost=100).spent(JobHandle([8], "train", 1.0))) == 1200 * 72 / 3600

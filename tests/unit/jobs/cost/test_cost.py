@@ -9,6 +9,7 @@ from airflow_sky.cli import main
 from airflow_sky.cli.usage import _as_text_in_a_spreadsheet
 from airflow_sky.client.label import Label
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.jobs.backends.cluster import ClusterBackend
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.cost.hardware import Hardware, Prices
@@ -88,6 +89,11 @@ def test_a_separate_controllers_job_is_an_estimate_by_its_run_time():
     assert cost([stage], prices={"h100": 2.5}) == Cost(40, True, 16 * HOUR, "stage0-7", "1x[H100:8]")
     assert cost([stage]).dollars is None
     assert cost([stage | {"resources": "1x[H100:8, A100:8]"}], prices={"H100": 2.5}).dollars is None
+
+
+def test_a_tasks_own_cluster_that_the_report_lacks_is_not_free():
+    backend = ClusterBackend(Scripted({"/cost_report": []}).client(), "own", owns_cluster=True)
+    assert run(read_cost(backend, [job("SUCCEEDED")], job("SUCCEEDED"), 0)) == Cost(cluster="own")
 
 
 def test_a_pool_job_that_names_no_hardware_has_the_whole_worker():

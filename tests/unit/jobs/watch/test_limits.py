@@ -8,6 +8,7 @@ import pytest
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.limits import Limits
+from airflow_sky.jobs.model import following_on
 from airflow_sky.jobs.watch.limit_check import SlowStart
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from tests.support.jobs import START, job, printed, rental, row
@@ -106,6 +107,25 @@ def test_max_cost_reads_the_price_once_and_adds_no_status_call():
     assert abs(len(within.sent("/jobs/queue/v2")) - len(without.sent("/jobs/queue/v2"))) <= 1  # polls are jittered
 
 
+@pytest.mark.parametrize(("status", "ending"), [("UP", "CANCELLED"), ("INIT", "SUCCEEDED")])
+def test_a_start_up_counts_against_max_cost_once_its_machines_have_come(status, ending):
+    report = {"/cost_report": lambda body: [rental("stage0-7", 90, 90 + int(now()), 100, is_up=True, status=status)]}
+    ended = watch(lambda: row("STARTING"), max_cost=200, **report)
+    assert (ended.status, ended.took > 2 * HOUR) == (ending, True)
+
+
+def test_a_wait_in_slurms_queue_is_not_charged():
+    report = {"/cost_report": [rental("stage0-7", 90, 90 + 3 * HOUR, 20, is_up=True, cloud="Slurm")]}
+    assert 2.5 * HOUR < watch(max_cost=50, **report).took < 2.5 * HOUR + 10
+
+
+def test_the_watch_remembers_that_a_job_was_cancelled_while_it_waited_to_recover():
+    times = {"recovery_count": 1, "start_at": 100.0, "last_recovered_at": 2500.0}
+    waiting = job(row("RECOVERING", job_duration=1200, **times))
+    cancelled = job(row("CANCELLED", job_duration=30_600, end_at=31_900.0, **times))
+    assert [it.run_time for it in (cancelled, *following_on([waiting], [cancelled]))] == [30_600, 1200]
+
+
 @pytest.mark.parametrize("report", [[], Failed("RuntimeError", "no catalog"), [{"name": "stage0-7"}]])
 def test_a_cost_that_is_unknown_cancels_nothing(report):
     ended = watch(max_cost=0.01, **{"/cost_report": report})
@@ -115,8 +135,17 @@ def test_a_cost_that_is_unknown_cancels_nothing(report):
 @pytest.mark.parametrize("length", [3, 2000])
 def test_silence_is_seen_soon_after_the_timeout_and_never_before(length):
     ended = watch(no_output_timeout=HOUR, **log_of(lambda: range(length + min(int(now()), 2 * HOUR) // 60)))
-    assert (ended.limit, 3 * HOUR < ended.took < 3 * HOUR + 620) == ("no_output_timeout", True)
-    assert sum(body["tail"] is None for body in ended.server.sent("/jobs/logs")) == (2 if length > 500 else 0)
+    assert (ended.limit, 3 * HOUR < ended.took < 3 * HOUR + 320) == ("no_output_timeout", True)
+    assert sum(body["tail"] is None for body in ended.server.sent("/jobs/logs")) == (length > 500)
+
+
+def test_a_long_log_that_grows_slowly_is_never_read_whole():
+    ended = watch(no_output_timeout=1800, **log_of(lambda: range(2000 + int(now()) // 900)))
+    assert (ended.status, {body["tail"] for body in ended.server.sent("/jobs/logs")}) == ("SUCCEEDED", {500})
+
+
+def test_a_log_that_ends_in_repeated_lines_takes_a_second_timeout():
+    assert 2 * HOUR < watch(no_output_timeout=HOUR, **log_of(lambda: ["same"] * 600)).took < 2 * HOUR + 20
 
 
 @pytest.mark.parametrize("block", [["same"], list(range(700))], ids=["a line", "more than is read"])
