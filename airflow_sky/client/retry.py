@@ -16,7 +16,7 @@ T = TypeVar("T")
 DEFAULT_RETRY_TIMEOUT = 600.0
 _BACKOFF = tenacity.wait_random_exponential(multiplier=1, min=0.5, max=30)
 
-on_retry: set[Callable[[], None]] = set()  # each is called whenever a call is about to be repeated
+on_retry: set[Callable[[], None]] = set()
 
 
 class Log(Protocol):
@@ -46,6 +46,12 @@ def describe_error(error: BaseException) -> str:
     return f"{type(cause).__name__}{''.join(places[-1:])}."
 
 
+def note_retry() -> None:
+    """Tell those in `on_retry` that a call is about to be repeated."""
+    for notify in tuple(on_retry):
+        notify()
+
+
 async def retrying(
     call: Callable[[], Awaitable[T]], *, what: str, timeout: float, log: Log, idempotent: bool = True
 ) -> T:
@@ -64,8 +70,7 @@ async def retrying(
     def report(state: tenacity.RetryCallState) -> None:
         assert state.outcome is not None
         log.warning("Could not %s: %s. Trying again in %.1f s.", what, state.outcome.exception(), state.upcoming_sleep)
-        for notify in tuple(on_retry):
-            notify()
+        note_retry()
 
     def give_up(state: tenacity.RetryCallState) -> None:
         assert state.outcome is not None

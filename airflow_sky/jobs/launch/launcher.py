@@ -19,7 +19,7 @@ from typing import TypeVar
 import anyio
 
 from airflow_sky.client.replies import RequestForgotten
-from airflow_sky.client.retry import OutcomeUnknown
+from airflow_sky.client.retry import OutcomeUnknown, note_retry
 from airflow_sky.client.transport import SLOW_REQUEST
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError, SkyUnavailableError
 from airflow_sky.jobs.backends.base import JobBackend
@@ -133,6 +133,7 @@ class Launcher:
                 if late:
                     raise SkyUnavailableError(f"No launch was confirmed in {self._patience:g} s: {error}.") from None
             pause = min(pause * 2, _LONGEST_PAUSE)
+            note_retry()
 
     async def attach(self, plan: LaunchPlan) -> JobHandle | None:
         """Return an earlier try's jobs if this try can go on with them. Nothing is launched."""
