@@ -18,7 +18,7 @@ from airflow_sky.errors import SkyConfigError, SkyError, SkyNotFoundError, SkyTi
 from airflow_sky.execution.cache import Entry
 from airflow_sky.execution.conclusion import misses_result, summary
 from airflow_sky.execution.files import files_record, output_urls
-from airflow_sky.execution.once import Once
+from airflow_sky.execution.memory import Memory
 from airflow_sky.execution.record_keeper import RecordKeeper
 from airflow_sky.execution.session import Session, TaskKilled
 from airflow_sky.execution.slow_start import SlowStartAlert
@@ -35,6 +35,7 @@ from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.model import SUCCEEDED
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.sighting import latest
 from airflow_sky.jobs.watch.limit_check import SlowStart
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
@@ -93,8 +94,8 @@ class Attempt:
         self.records = RecordKeeper(task.owner, task.log)
         self.session = Session(task.connector, task.owner, self.records, task.log, task.is_killed, task.deferrable)
         self._store = TaskStore(task.owner, task.log, self.session.check_not_killed)
-        self._once = Once(task.context, task.owner, task.log)
-        self._alert = SlowStartAlert(task.slow_start_callbacks, task.context, self.session, self._once, task.log)
+        self._memory = Memory(task.context, task.owner, task.log)
+        self._alert = SlowStartAlert(task.slow_start_callbacks, task.context, self.session, self._memory, task.log)
         self._plan_with_files = functools.cache(lambda: task.add_files(self._read_plan()))
         self._keyed_plan = functools.cache(lambda: self._store.with_cache_key(self._plan_with_files()))
 
@@ -103,6 +104,7 @@ class Attempt:
         owner = self._task.owner
         patience = patience_at_start(owner.try_number, owner.max_tries)
         if owner.try_number > 1:  # an earlier try may have left its job for this one
+            self._about = replace(self._about, jobs=self._memory.jobs())
             self.records.keep(self._about)
         plan, options = self._prepare(patience)
         entry, problem = None, None
@@ -134,6 +136,7 @@ class Attempt:
                 f"The task's XCom {RECORD_KEY} was deleted while it was deferred. A retry finds the job again."
             )
         self._note(record, record.buckets, record.files)
+        self._about = replace(self._about, pool=record.pool, hardware=record.hardware, jobs=record.jobs)
         event = self._usable_event(payload, failure)
         if record.launch:
             return self._record_ending(self._resume_launch(record.launch, record.options, event))
@@ -237,8 +240,12 @@ class Attempt:
         if url := backend.url(handle.job_ids[0]):
             self._log.info("The job in SkyPilot's dashboard: %s", url)
             self.records.try_to_store(lambda: state.xcom_set(self._key, LINK_KEY, url))
-        self.records.keep(replace(self._about, options=options, handle=handle, backend_name=str(backend)))
+        info = backend.api_client.link.info if backend.api_client else None
+        record = replace(self._about, options=options, handle=handle, backend_name=str(backend))
+        self.records.keep(record := replace(record, user_name=info.user_name if info else None))
         self.records.try_to_store(lambda: self._task.on_launch(handle))
+        if earlier := self.session.run(lambda: self._earlier_tries(options).sightings(handle)):
+            self.records.keep(replace(record, jobs=latest([*record.jobs, *earlier])))
         return options
 
     # Watching
@@ -255,7 +262,9 @@ class Attempt:
         if self._task.deferrable:
             self._log.info("The task waits for job %s on its worker.", handle.job_ids[0])
         with _retry_on_any_error(), suppress(SlowStart):
-            outcome = self.session.run(lambda: watch_to_completion(self.session.backend, handle, options, cursor))
+            outcome = self.session.run(
+                lambda: watch_to_completion(self.session.backend, handle, options, cursor, on_run=self.session.note_run)
+            )
             return self._clean_up(handle, outcome)
         return self._watch_after_alert(handle, options, cursor)
 
@@ -318,6 +327,8 @@ class Attempt:
                 session.run(session.backend.release)
         job, url = outcome.job if outcome else None, session.backend.url(handle.job_ids[0])
         account = session.run(lambda: read_account(session.backend, handle, job)) if job else Account()
+        if outcome and outcome.timed_out:
+            account = account.cancelled_by(f"the task, at {outcome.limit or 'its timeout'}")
         return AttemptResult(handle, url, outcome, account)
 
     def _is_left_to_a_retry(self, outcome: Outcome) -> bool:
@@ -326,9 +337,11 @@ class Attempt:
 
     def _record_ending(self, result: AttemptResult) -> AttemptResult:
         if result.outcome:
-            ending = Ending(result.outcome.job, result.outcome.message, result.account.cost)
-            write_record_for_ui(self._key, replace(self.records.record or self._about, ending=ending), self._log)
-            if not self._is_left_to_a_retry(result.outcome) and self._once.is_new("counted", result.handle.send_id):
+            record, ending = self.records.record or self._about, Ending(result.outcome.job, result.outcome.message)
+            jobs = latest([*record.jobs, *result.account.jobs])
+            write_record_for_ui(self._key, replace(record, ending=ending, jobs=jobs), self._log)
+            self._memory.keep_jobs(jobs)
+            if not self._is_left_to_a_retry(result.outcome) and self._memory.is_new("counted", result.handle.send_id):
                 result.account.count(self._key)
         if result.outcome and result.outcome.status != SUCCEEDED:
             return result
@@ -358,6 +371,7 @@ class Attempt:
 
     def _note_plan(self, plan: LaunchPlan) -> None:
         self._note(plan, [bucket._asdict() for bucket in buckets(plan.spec)], files_record(plan))
+        self._about = replace(self._about, pool=plan.pool, hardware="; ".join(plan.spec.describe()))
 
     def _note(self, source: LaunchPlan | TaskRecord, mounted: list[dict[str, Any]], files: FilesRecord | None) -> None:
         secrets: dict[str, Any] = {"secret_references": source.secret_references, "credentials": source.credentials}

@@ -13,15 +13,18 @@ from airflow_sky.errors import SkyError, SkyNotFoundError, SkyRequestError, SkyT
 from airflow_sky.execution.record_keeper import RecordKeeper
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import JobBackend, LostNode
-from airflow_sky.jobs.background import background
+from airflow_sky.jobs.background import background, waiting_thread
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import Launcher, LaunchState, Superseded
 from airflow_sky.jobs.launch.stop import stop
+from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.sighting import Sighting
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.accounting import count_stopped
 from airflow_sky.runtime.cancel_policy import CLEARED, NO_RETRY, OUT_OF_TIME, reason_for_a_worker
 from airflow_sky.runtime.outage import retry_blocking
+from airflow_sky.runtime.record import write_sightings
 
 T = TypeVar("T")
 
@@ -87,6 +90,11 @@ class Session:
         self.check_not_killed()
         return self._loop.run(work, check=check)
 
+    async def note_run(self, jobs: list[JobState]) -> None:
+        """Record, from within `run`, that the jobs are running."""
+        if (ask := waiting_thread.get()) and (handle := self.handle):
+            await ask(lambda: write_sightings(TaskKey.of(self._owner), [Sighting.of(job, handle) for job in jobs]))
+
     def retry_blocking(self, call: Callable[[], T], what: str, patience: float) -> T:
         """Repeat a call to Airflow for ``patience`` seconds, unless the task is killed first."""
         return retry_blocking(call, what, patience, self._log, self.check_not_killed)
@@ -143,4 +151,8 @@ class Session:
             self._log.warning("The job may still be running, as its cancel was not confirmed: %s", reason)
         else:
             if handle := self.handle:
-                self._loop.run(lambda: count_stopped(self.backend, handle, TaskKey.of(self._owner)))
+                task = TaskKey.of(self._owner)
+                account = self._loop.run(lambda: count_stopped(self.backend, handle, task))
+                self._records.try_to_store(
+                    lambda: write_sightings(task, account.cancelled_by(f"Airflow, as {why}").jobs)
+                )

@@ -15,7 +15,7 @@ import anyio
 from airflow_sky.client.retry import Log, describe_error
 from airflow_sky.errors import SkyError
 from airflow_sky.execution.conclusion import summary
-from airflow_sky.execution.once import Once
+from airflow_sky.execution.memory import Memory
 from airflow_sky.execution.session import Session
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.watch.loop import WatchOptions
@@ -29,9 +29,15 @@ class SlowStartAlert:
     """Tells a task's callbacks, at most once, that its job has not started."""
 
     def __init__(
-        self, callbacks: Sequence[Any], context: Mapping[str, Any], session: Session, once: Once, log: Log
+        self, callbacks: Sequence[Any], context: Mapping[str, Any], session: Session, memory: Memory, log: Log
     ) -> None:
-        self._callbacks, self._context, self._session, self._once, self._log = callbacks, context, session, once, log
+        self._callbacks, self._context, self._session, self._memory, self._log = (
+            callbacks,
+            context,
+            session,
+            memory,
+            log,
+        )
         self._is_done = self._has_looked_at_launch = False
 
     def updated(self, options: WatchOptions) -> WatchOptions:
@@ -78,7 +84,7 @@ class SlowStartAlert:
 
     def _call(self, reason: str, job: dict[str, Any] | None, send_id: str) -> None:
         self._is_done = True
-        if not self._once.is_new("slow_start", send_id):
+        if not self._memory.is_new("slow_start", send_id):
             return
         self._log.warning("The job has not started within slow_start_after. %s", reason)
         for callback in self._callbacks:

@@ -25,6 +25,7 @@ class JobHandle(Stored):
     try_number: int = 0  # of the try that launched them
     spec_hash: str = ""  # of what they run, which for an earlier try's jobs may not be what the task now says
     sent_at: float | None = None  # the launch request, which for a cluster is long before `launched_at`
+    fallback: str | None = None  # as in `Owner`
 
     @property
     def waited_since(self) -> float:

@@ -23,8 +23,7 @@ CLUSTER_STATUSES = (
     *(SUCCEEDED, CANCELLED, FAILED, "FAILED_SETUP", "FAILED_DRIVER"),
 )
 CLEAN_UP_WAIT = 180.0
-# As asked for, "2x[H100:8][Spot]", or as launched, "2x[Spot](gpus=H100:8, cpus=192, ...)".
-_ACCELERATORS = re.compile(r"(\d+)x.*?(?:\[|gpus=)(?!CPU:)([\w.-]+):(\d+(?:\.\d+)?)")
+_CANCELLER = re.compile(r"Cancellation requested by user (.{1,100}?) \(request ID")
 
 
 def is_final(status: str) -> bool:
@@ -81,12 +80,6 @@ class Stage(Stored):
         if self.started_at is None:
             return 0.0
         return max(0.0, (self.ended_at or time.time()) - self.started_at if self.ran is None else self.ran)
-
-    @property
-    def accelerators(self) -> tuple[str, float] | None:
-        """The kind of accelerator, and how many there are on all nodes. Of several candidates, the first."""
-        found = _ACCELERATORS.match(self.resources or "")
-        return (found[2], int(found[1]) * float(found[3])) if found else None
 
 
 @dataclass(frozen=True)
@@ -152,6 +145,12 @@ class JobState(Stored):
     @property
     def recoveries(self) -> int:
         return sum(stage.recoveries for stage in self.stages)
+
+    @property
+    def cancelled_by(self) -> str | None:
+        """Who SkyPilot says has cancelled it."""
+        found = _CANCELLER.match(self.deciding.reason or "") if self.status in (CANCELLED, CANCELLING) else None
+        return f"SkyPilot's user {found[1]}" if found else None
 
     @property
     def interruptions(self) -> int:

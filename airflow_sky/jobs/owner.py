@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,8 @@ class Owner(Stored):
     ranks: int = 1
     send_id: str = ""
     sent_at: float = 0.0
+    fallback: str | None = None  # what the fallbacks in force have set
+    masks: str | None = None  # `masks_digest` of the job's secrets, if they all have references
 
     @classmethod
     def of_any_try(cls, deployment: str, task: tuple[str, str, str, int]) -> Owner:
@@ -94,3 +96,9 @@ class Owner(Stored):
             return cls.decode(json.loads((metadata or {})[METADATA_KEY]))
         except (KeyError, TypeError, ValueError, UnreadableValue):
             return None
+
+
+def masks_digest(references: Sequence[str] | None, credentials: Mapping[str, str]) -> str | None:
+    """Return a hash of where a job's secrets come from. In the job, it vouches for the list that XCom has."""
+    sources = json.dumps([sorted(references or ()), sorted(credentials.items())])
+    return None if references is None else hashlib.sha256(sources.encode()).hexdigest()[:16]

@@ -28,6 +28,7 @@ class LaunchPlan:
     cache_version: str | None = None
     cache_parts: Parts | None = None
     fallbacks: Sequence[Fallback] = ()  # they are not in the digest, so a retry attaches to a job that has one
+    fallback: str | None = None  # what those in force have set in `spec`
 
     def __str__(self) -> str:
         jobs = "a managed job" if self.ranks == 1 else f"{self.ranks} managed jobs"

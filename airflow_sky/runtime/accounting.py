@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import anyio
 
@@ -12,57 +12,73 @@ from airflow_sky.client.retry import describe_error
 from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyError, SkyNotFoundError
 from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.rows import FIELDS
 from airflow_sky.jobs.cost.charges import Cost
-from airflow_sky.jobs.cost.lookup import read_cost
+from airflow_sky.jobs.cost.lookup import read_costs
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.model import CANCELLED, CANCELLING, SUCCEEDED, JobState, Stage, following_on
+from airflow_sky.jobs.model import CANCELLED, CANCELLING, SUCCEEDED, JobState, Stage
+from airflow_sky.jobs.sighting import Sighting
 from airflow_sky.runtime import metrics
 
 _PATIENCE, _QUICK_LOOK = 60.0, 20.0
+_MOST_EVENTS = 40
 
 
 @dataclass(frozen=True)
 class Account:
     """A try's jobs as they ended, and their cost."""
 
-    jobs: Sequence[JobState] = ()
-    sent_at: float = 0.0
+    jobs: Sequence[Sighting] = ()
     cost: Cost = field(default_factory=Cost)
 
     @property
     def queue_time(self) -> float | None:
         """The longest that one of the jobs waited."""
-        return max((it for job in self.jobs if (it := job.queue_time(self.sent_at)) is not None), default=None)
+        waits = (it.job.queue_time(it.sent_at) for it in self.jobs)
+        return max((wait for wait in waits if wait is not None), default=None)
+
+    def cancelled_by(self, who: str) -> Account:
+        """Return the account with who has cancelled its jobs. SkyPilot knows only the connection's user."""
+        return replace(
+            self, jobs=[replace(it, cancelled_by=who) if it.job.status == CANCELLED else it for it in self.jobs]
+        )
 
     def count(self, task: TaskKey | None) -> None:
         """Send it as metrics."""
-        metrics.count_endings(self.jobs, self.sent_at, self.cost, task)
+        metrics.count_endings(self.jobs, self.cost, task)
 
 
 async def read_account(backend: JobBackend, handle: JobHandle, deciding: JobState) -> Account:
     """Read the account of the jobs of which ``deciding`` has decided the outcome."""
     jobs, problem = [deciding], "The server did not answer."
+    costs: Mapping[int, Cost] = {}
     with anyio.move_on_after(_PATIENCE):
         try:
-            jobs = following_on(jobs, await handle.states(backend)) if len(handle.job_ids) > 1 else jobs
-            return Account(jobs, handle.waited_since, await read_cost(backend, jobs, deciding, handle.waited_since))
+            if len(handle.job_ids) > 1:
+                jobs = [deciding if it.job_id == deciding.job_id else it for it in await handle.states(backend)]
+            costs = await read_costs(backend, jobs, handle.waited_since)
         except Exception as error:
             problem = describe_error(error)
-    backend.log.warning("The cost of job %s is unknown. %s", deciding, problem)
-    return Account(jobs, handle.waited_since, Cost(cluster=backend.cluster or deciding.deciding.worker))
+    if not costs:
+        backend.log.warning("The cost of job %s is unknown. %s", deciding, problem)
+        costs = {job.job_id: Cost(cluster=backend.cluster or job.deciding.worker) for job in jobs}
+    seen = {job.job_id: Sighting.of(job, handle, costs[job.job_id]) for job in jobs}
+    with anyio.move_on_after(_QUICK_LOOK), contextlib.suppress(SkyError):
+        seen[deciding.job_id] = await _in_more_detail(backend, seen[deciding.job_id])
+    return Account(list(seen.values()), costs[deciding.job_id].with_others(costs.values()))
 
 
-async def count_stopped(backend: JobBackend, handle: JobHandle, task: TaskKey | None) -> None:
+async def count_stopped(backend: JobBackend, handle: JobHandle, task: TaskKey | None) -> Account:
     """Send the metrics of jobs that were stopped with their task. A success is left to the try that attaches to it."""
-    with anyio.move_on_after(_PATIENCE):
+    with anyio.move_on_after(_PATIENCE), contextlib.suppress(SkyError):
         try:
             jobs = await handle.states(backend)
         except SkyNotFoundError:  # with the task's own cluster
             jobs = [JobState(handle.job_ids[0], handle.name, (Stage(0, handle.name, CANCELLED, ended=True),))]
-        except SkyError:
-            return
         if all(job.ended for job in jobs) and any(job.status != SUCCEEDED for job in jobs):
-            (await read_account(backend, handle, jobs[0])).count(task)
+            (account := await read_account(backend, handle, jobs[0])).count(task)
+            return account
+    return Account()
 
 
 async def count_uncancelled(backend: JobBackend, handle: JobHandle | None) -> int:
@@ -72,3 +88,18 @@ async def count_uncancelled(backend: JobBackend, handle: JobHandle | None) -> in
         live = [job for job in jobs if not job.ended and job.status != CANCELLING]
         return 0 if not live or await backend.is_being_cancelled(live[0]) else len(live)
     return 0
+
+
+async def _in_more_detail(backend: JobBackend, seen: Sighting) -> Sighting:
+    """Add when a managed job has recovered, or under a separate controller where it has run."""
+    job = seen.job
+    if not (backend.pages_jobs and backend.api_client and job.started):
+        return seen
+    if seen.cost and not seen.cost.infra and not job.pool:
+        found = await backend.peek((*FIELDS, "infra"), job_ids=[job.job_id])
+        return replace(seen, cost=replace(seen.cost, infra=found[0].deciding.infra)) if found else seen
+    events = await backend.api_client.events(job.job_id) if job.interruptions else []
+    changes = [(it.get("task_id"), it["new_status"], str(it["timestamp"])) for it in reversed(events)]
+    changes = [it for it in changes if it[1] in ("RUNNING", "RECOVERING")]
+    firsts = (it for at, it in enumerate(changes) if not at or it[:2] != changes[at - 1][:2])
+    return replace(seen, events=tuple(firsts)[:_MOST_EVENTS])

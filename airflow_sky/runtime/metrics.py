@@ -10,7 +10,8 @@ from typing import Any
 from airflow_sky import compat
 from airflow_sky.client.retry import describe_error, on_retry
 from airflow_sky.jobs.cost.charges import Cost
-from airflow_sky.jobs.model import MANAGED_STATUSES, JobState
+from airflow_sky.jobs.model import MANAGED_STATUSES
+from airflow_sky.jobs.sighting import Sighting
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +21,9 @@ def count_launches(count: int, task: compat.TaskKey | None) -> None:
     _send("incr", "jobs.launched", count, task)
 
 
-def count_endings(jobs: Sequence[JobState], sent_at: float, cost: Cost, task: compat.TaskKey | None) -> None:
+def count_endings(jobs: Sequence[Sighting], cost: Cost, task: compat.TaskKey | None) -> None:
     """Count how a try's jobs ended, and what they used. What is unknown is left out."""
-    for job in jobs:
+    for job, sent_at in ((it.job, it.sent_at) for it in jobs):
         status = job.status if job.status in (*MANAGED_STATUSES, "FAILED_DRIVER") else "other"
         _send("incr", f"jobs.ended.{status.lower()}", 1, task)
         _send("incr", "jobs.recoveries", job.recoveries, task)

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey, redact, state
 from airflow_sky.jobs.backends.base import BackendRef
-from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import LaunchState
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.sighting import Sighting
 from airflow_sky.jobs.stored import Stored, UnreadableValue
 from airflow_sky.jobs.watch.loop import WatchOptions
-from airflow_sky.runtime.xcom_keys import RECORD_KEY
+from airflow_sky.runtime.xcom_keys import RECORD_KEY, SEEN_KEY
 
 JOB, JOB_SENSOR, POOL = "job", "job_sensor", "pool"  # the kinds of task
+_MOST_SEEN = 100
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,6 @@ class Ending(Stored):
 
     job: JobState | None = None
     message: str | None = None
-    cost: Cost | None = None
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,15 @@ class TaskRecord(Stored):
     secret_references: list[str] | None = None  # as in `LaunchPlan`
     credentials: dict[str, str] = field(default_factory=dict)
     files: FilesRecord | None = None
+    pool: str | None = None
+    hardware: str | None = None  # what it asks for, in words
+    jobs: list[Sighting] = field(default_factory=list)  # those of earlier tries, and at its end its own
     # It adds these after its launch, with `launch` instead of `handle` while it is deferred to the launch.
     options: WatchOptions | None = None
     launch: LaunchState | None = None
     handle: JobHandle | None = None
     backend_name: str | None = None
+    user_name: str | None = None
     # A sensor writes these, because its rendered fields may not say them.
     managed: bool | None = None
     job_ids: list[int] | None = None
@@ -93,11 +97,19 @@ def read_record_in_database(task: TaskKey) -> TaskRecord | None:
 def write_record(task: TaskKey, record: TaskRecord) -> None:
     """Store a task's record. Raises if Airflow does not take it."""
     stored = record.encode()
+    if record.hardware:
+        stored["hardware"] = redact(record.hardware)
     if ending := stored.get("ending"):  # Airflow knows of more secrets than we do, such as a password in `envs`
         ending["message"] = redact(ending.get("message"))
         if job := ending.get("job"):
             job["stages"] = [redact(stage) for stage in job["stages"]]
     state.xcom_set(task, RECORD_KEY, stored)
+
+
+def write_sightings(task: TaskKey, sightings: Sequence[Sighting]) -> None:
+    """Store how a try's jobs were last seen. The trigger of a cleared try may do that, so it is not in the record."""
+    if sightings:
+        state.xcom_set(task, SEEN_KEY, [it.encode() for it in sightings[:_MOST_SEEN]])
 
 
 def write_record_for_ui(task: TaskKey, record: TaskRecord, log: Log) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from airflow_sky.spec.model import Spec
-from airflow_sky.spec.resources import override
+from airflow_sky.spec.resources import SHOWN, in_words, override
 
 NO_CAPACITY, PREEMPTED = "no_capacity", "preempted"
 Cause = int | str  # an exit code, or one of those
@@ -55,3 +55,16 @@ def in_force(fallbacks: Sequence[Fallback], endings: Iterable[Collection[Cause]]
                 chosen[position] = min(matches, key=str)
                 taken.update(fallback.settings)
     return chosen
+
+
+def describe_fallbacks(applied: Iterable[Fallback]) -> str:
+    """Say what fallbacks have set. Only values that cannot be secrets are given."""
+    values: dict[str, Any] = {}
+    for fallback in applied:
+        shown = {key: value for key, value in fallback.resources.items() if key in SHOWN}
+        values |= (
+            dict.fromkeys(fallback.settings, "")
+            | shown
+            | ({"num_nodes": fallback.num_nodes} if fallback.num_nodes else {})
+        )
+    return ", ".join(f"{key} {in_words(value)}".strip() for key, value in values.items())[:300]

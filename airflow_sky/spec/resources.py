@@ -12,7 +12,7 @@ _CHOICES = ("any_of", "ordered")
 _PLACE = ("cloud", "region", "zone")
 # An override of one of these takes the place of its whole group.
 _GROUPS = (("accelerators", "gpus"), ("priority", "priority_class"), _CHOICES)
-_SHOWN = (*_GROUPS[0], *_GROUPS[1], *_CHOICES, *_PLACE, "cpus", "infra", "instance_type", "memory", "use_spot")
+SHOWN = (*_GROUPS[0], *_GROUPS[1], *_CHOICES, *_PLACE, "cpus", "infra", "instance_type", "memory", "use_spot")
 _COUNT = re.compile(r"\s*\+?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\+?\s*")
 _MEMORY = re.compile(r"(?i)\d[\d.]*\s*[kmgtp]?b\+?")  # as in nvidia:80GB+:8
 
@@ -50,7 +50,7 @@ def bad_accelerator(resources: dict[str, Any]) -> str | None:
 def describe(resources: Mapping[str, Any]) -> str:
     """Return the hardware that a task asks for, in a line."""
     text = ", ".join(
-        f"{key} {_words(value)}" for key, value in resources.items() if value is not None and key in _SHOWN
+        f"{key} {in_words(value)}" for key, value in resources.items() if value is not None and key in SHOWN
     )
     has_accelerators = any(
         level.get(key) for level in levels(dict(resources)) for key in (*_GROUPS[0], "instance_type")
@@ -58,11 +58,12 @@ def describe(resources: Mapping[str, Any]) -> str:
     return text if has_accelerators else f"no accelerators{', ' if text else ''}{text}"
 
 
-def _words(value: Any) -> str:
+def in_words(value: Any) -> str:
+    """Return the value of a resource as text."""
     if isinstance(value, dict):
         shown = {key: it for key, it in value.items() if not str(key).startswith("_")}  # one can be a registry's login
-        return ", ".join(str(key) if it is None else f"{key}:{_words(it)}" for key, it in shown.items())
-    return f"[{' | '.join(map(_words, value))}]" if isinstance(value, list) else str(value)
+        return ", ".join(str(key) if it is None else f"{key}:{in_words(it)}" for key, it in shown.items())
+    return f"[{' | '.join(map(in_words, value))}]" if isinstance(value, list) else str(value)
 
 
 def levels(resources: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import copy
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -20,12 +20,15 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.stop import stop
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor, recoveries_in
+from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.sighting import Sighting
 from airflow_sky.jobs.watch.limit_check import SlowStart
 from airflow_sky.jobs.watch.loop import background_task, watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.jobs.watch.silence import LogMarks
 from airflow_sky.runtime.accounting import count_stopped
 from airflow_sky.runtime.cancel_policy import OUT_OF_TIME
+from airflow_sky.runtime.record import write_sightings
 from airflow_sky.runtime.xcom_keys import CURSOR_KEY, MARKS_KEY, RESULTS_KEY
 from airflow_sky.triggers._base import AttemptTrigger
 from airflow_sky.triggers._handover import TriggerResult
@@ -64,7 +67,16 @@ class JobTrigger(AttemptTrigger):
     async def _stop(self, backend: JobBackend, why: str, keep_cluster: bool) -> None:
         await stop(backend, self._handle, None, why, self._cancel_time, keep_cluster=keep_cluster)
         if why != OUT_OF_TIME:  # then the task resumes, and counts it
-            await count_stopped(backend, self._handle, self._task)
+            account = await count_stopped(backend, self._handle, self._task)
+            with contextlib.suppress(Exception):
+                await self._write(account.cancelled_by(f"Airflow, as {why}").jobs)
+
+    async def _note_run(self, jobs: list[JobState]) -> None:
+        await self._write([Sighting.of(job, self._handle) for job in jobs])
+
+    async def _write(self, sightings: Sequence[Sighting]) -> None:
+        if task := self._task:
+            await ask_airflow(write_sightings, task, sightings)
 
     @property
     def _key(self) -> tuple[str, float]:
@@ -83,13 +95,16 @@ class JobTrigger(AttemptTrigger):
     async def _watch_without_log(self, backend: JobBackend, marks: LogMarks) -> TriggerResult:
         backend.mask, quiet = HideAll(), replace(self._options, logs="off")
         limits = replace(self._limits, live=None, final=None)
-        return TriggerResult(await watch_to_completion(backend, self._handle, quiet, {}, limits, marks), unread=True)
+        outcome = await watch_to_completion(backend, self._handle, quiet, {}, limits, marks, self._note_run)
+        return TriggerResult(outcome, unread=True)
 
     async def _watch_with_log(self, backend: JobBackend, cursor: LogCursor, marks: LogMarks) -> TriggerResult:
         limits = self._limits if backend.limits_log_streams else LogLimits(self._limits.budget)
         with anyio.CancelScope() as watching:
             async with background_task(self._keep_the_log_safe(cursor, watching), self.log):
-                outcome = await watch_to_completion(backend, self._handle, self._options, cursor, limits, marks)
+                outcome = await watch_to_completion(
+                    backend, self._handle, self._options, cursor, limits, marks, self._note_run
+                )
                 return await self._event(outcome, cursor)
         return TriggerResult(again=True, cursor=cursor)
 

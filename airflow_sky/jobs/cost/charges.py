@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from airflow_sky.client.rest import Row
@@ -28,6 +28,7 @@ class Charge:
     accelerators: float | None
     cluster: str | None
     resources: str | None
+    infra: str | None = None
     is_open: bool = False  # it is still growing
     is_estimate: bool = False  # it goes by the job's run time, or by an uptime that may include a queue
     is_doubtful: bool = False  # its machines may not have come yet
@@ -43,23 +44,44 @@ class Charge:
 
 @dataclass(frozen=True)
 class Cost(Stored):
-    """What a try's jobs have used. A value that is not known is None."""
+    """What a job has used. A value that is not known is None."""
 
     dollars: float | None = None
     is_estimate: bool = False
     accelerator_seconds: float | None = None
-    cluster: str | None = None  # the last that the deciding stage ran on
+    cluster: str | None = None  # the last that its deciding stage ran on
     resources: str | None = None  # of that cluster
+    infra: str | None = None
+    recovery_share: float = 0.0  # of its machine time, as in `share_for_recoveries`
 
     @classmethod
-    def of(cls, charges: Sequence[Charge]) -> Cost:
-        """Add up charges. If one has no price, neither has their sum."""
-        is_priced = all(charge.hourly is not None for charge in charges)
-        is_counted = all(charge.accelerators is not None for charge in charges)
-        return cls(
-            dollars=round(known_dollars(charges), 6) if is_priced else None,
-            is_estimate=is_priced and any(charge.is_estimate for charge in charges),
-            accelerator_seconds=round(accelerator_seconds(charges), 3) if is_counted else None,
+    def of(cls, job: JobState, by_stage: Sequence[Sequence[Charge]]) -> Cost:
+        """Add up the charges of a job's stages."""
+        charges = [charge for stage in by_stage for charge in stage]
+        parts = [
+            cls(it.dollars, it.is_estimate, None if it.accelerators is None else it.accelerators * it.seconds)
+            for it in charges
+        ]
+        lost = sum(
+            share_for_recoveries(stage, own) * sum(it.seconds for it in own)
+            for stage, own in zip(job.stages, by_stage, strict=True)
+        )
+        last = (by_stage[job.stages.index(job.deciding)] or [None])[-1]
+        place = (last.cluster, last.resources, last.infra) if last else (None, None, None)
+        return cls(None, False, None, *place, lost and lost / sum(it.seconds for it in charges)).with_others(parts)
+
+    def with_others(self, costs: Collection[Cost]) -> Cost:
+        """Return this place with the sum of those costs. If one of them is not known, neither is the sum."""
+
+        def total(values: list[float | None], digits: int) -> float | None:
+            return None if None in values else round(float(sum(filter(None, values))), digits)
+
+        dollars = total([it.dollars for it in costs], 6)
+        return replace(
+            self,
+            dollars=dollars,
+            is_estimate=dollars is not None and any(it.is_estimate for it in costs),
+            accelerator_seconds=total([it.accelerator_seconds for it in costs], 3),
         )
 
 
@@ -122,6 +144,7 @@ class Rentals:
             accelerators=machine.accelerators * share if machine else None,
             cluster=cluster,
             resources=resources,
+            infra=host.infra if host else stage.infra,
             is_open=stage.is_running,
             is_estimate=True,
             share=share,
@@ -136,7 +159,7 @@ def stages_of(jobs: Iterable[JobState]) -> list[tuple[JobState, Stage]]:
 def uptime(rental: Rental) -> list[Charge]:
     """Return the charges for all the time that a cluster has been up."""
     accelerators = rental.hardware.accelerators if rental.hardware else None
-    held = rental.hourly, accelerators, rental.name, rental.resources
+    held = rental.hourly, accelerators, rental.name, rental.resources, rental.infra
     charges = [
         Charge(start, end, end - start, *held, is_estimate=rental.may_have_queued) for start, end in rental.spans
     ]
@@ -153,6 +176,15 @@ def between(charges: Iterable[Charge], start: float, end: float = math.inf) -> l
         if first < last:
             parts.append(replace(charge.scaled((last - first) / (charge.end - charge.start)), start=first, end=last))
     return parts
+
+
+def share_for_recoveries(stage: Stage, charges: Sequence[Charge]) -> float:
+    """Return the part of a stage's uptime that came after its first start, and in which it was not running."""
+    if not (stage.recoveries and stage.started_at) or any(charge.is_estimate for charge in charges):
+        return 0.0
+    after_start = between(charges, stage.started_at, stage.ended_at or math.inf)
+    waited = sum(charge.seconds for charge in after_start) - stage.run_time
+    return waited / sum(charge.seconds for charge in charges) if waited > 0 else 0.0
 
 
 def known_dollars(charges: Iterable[Charge]) -> float:

@@ -18,15 +18,12 @@ from airflow_sky.jobs.owner import Owner
 ByStage = dict[tuple[int, int], list[Charge]]  # by job id and stage index
 
 
-async def read_cost(backend: JobBackend, jobs: Sequence[JobState], deciding: JobState, sent_at: float) -> Cost:
-    """Read the cost of a try's jobs, whose launch was sent at that time."""
-    if backend.api_client is None:
-        return Cost()
-    by_stage = await _charges_by_stage(backend, backend.api_client, jobs, sent_at)
-    cost = Cost.of([charge for charges in by_stage.values() for charge in charges])
-    if last := by_stage.get((deciding.job_id, deciding.deciding.index)):
-        return replace(cost, cluster=last[-1].cluster, resources=last[-1].resources)
-    return cost
+async def read_costs(backend: JobBackend, jobs: Sequence[JobState], sent_at: float) -> dict[int, Cost]:
+    """Read each job's cost so far, by its id. None of their launches was sent before that time."""
+    if backend.api_client is None or not jobs:
+        return {job.job_id: Cost() for job in jobs}
+    found = await _charges_by_stage(backend, backend.api_client, jobs, sent_at)
+    return {job.job_id: Cost.of(job, [found[job.job_id, it.index] for it in job.stages]) for job in jobs}
 
 
 async def read_charges(backend: JobBackend, jobs: Sequence[JobState], sent_at: float) -> list[Charge]:

@@ -35,6 +35,7 @@ class Rental:
     hardware: Hardware | None
     hourly: float | None
     launched_at: float = 0.0
+    infra: str | None = None
     user: str | None = None
     user_name: str | None = None
     owner: Owner | None = None  # of the task that launched it. Only a report on named clusters says.
@@ -79,6 +80,7 @@ def _rental(row: Row, prices: Prices) -> Rental:
         hardware=hardware,
         hourly=total / seconds * 3600 if total > 0 and seconds else prices.hourly(hardware),
         launched_at=intervals[0][0] if intervals else 0.0,
+        infra=f"{row['cloud']} ({row['region']})" if row.get("cloud") and row.get("region") else None,
         user=row.get("user_hash"),
         user_name=row.get("user_name"),
         owner=Owner.from_metadata(label.values) if label else None,

@@ -19,12 +19,13 @@ from airflow_sky.jobs.cost.charges import (
     accelerator_seconds,
     between,
     known_dollars,
+    share_for_recoveries,
     stages_of,
     uptime,
 )
 from airflow_sky.jobs.cost.hardware import Hardware, Prices
 from airflow_sky.jobs.cost.report import Rental, read_rentals
-from airflow_sky.jobs.model import SUCCEEDED, JobState, Stage
+from airflow_sky.jobs.model import SUCCEEDED, JobState
 from airflow_sky.jobs.owner import Owner
 
 WORK, FAILED, RECOVERY, IDLE = "work", "failed", "recovery", "idle"  # what machine time went on
@@ -59,9 +60,11 @@ class Item:
         return name if self.owner.deployment == deployment else f"{self.owner.deployment or '(unnamed)'}: {name}"
 
 
-async def read_usage(client: RestClient, since: float) -> list[Item]:
-    """Read everyone's machine time since then. It restarts a stopped jobs controller, which has the job table."""
-    jobs, rentals = await _read_jobs(client, since), await read_rentals(client, since)
+async def read_usage(client: RestClient, since: float, table: Iterable[JobState] | None = None) -> list[Item]:
+    """Read everyone's machine time since then. Unless given the job table, it restarts a stopped controller for it."""
+    table = await _read_jobs(client) if table is None else table
+    jobs = [job for job in table if any((it.ended_at or since) > since - _TEARDOWN for it in job.stages)]
+    rentals = await read_rentals(client, since)
     records, prices = await client.pool_status(None), Prices(client.prices)
     pools = {job.pool for job in jobs} | {record["name"] for record in records}
     rentals += _unreported_workers(records, rentals, jobs, prices)
@@ -106,7 +109,7 @@ def _sums(items: Sequence[Item], prefix: str) -> dict[str, float | None]:
     }
 
 
-async def _read_jobs(client: RestClient, since: float) -> list[JobState]:
+async def _read_jobs(client: RestClient) -> list[JobState]:
     """Read the whole table, since no filter finds the jobs that began earlier and were still running."""
     backend, found = ManagedBackend(client), dict[int, JobState]()
     await client.queue(wake=True, limit=1, fields=["job_id", "status"])
@@ -118,7 +121,7 @@ async def _read_jobs(client: RestClient, since: float) -> list[JobState]:
         found |= {job.job_id: job for job in jobs}
         if len(jobs) < _PAGE:
             break
-    return [job for job in found.values() if any((it.ended_at or since) > since - _TEARDOWN for it in job.stages)]
+    return list(found.values())
 
 
 async def _with_owners(client: RestClient, since: float, names: list[str]) -> list[Rental]:
@@ -135,7 +138,9 @@ def _unreported_workers(pools: list[Row], rentals: list[Rental], jobs: list[JobS
         for worker in pool["replica_info"]:
             if worker["name"] not in reported and (began := worker["launched_at"]):
                 held = resources, hardware, prices.hourly(hardware)
-                workers.append(Rental(worker["name"], ((began, time.time()),), True, *held, began, pool["user_hash"]))
+                workers.append(
+                    Rental(worker["name"], ((began, time.time()),), True, *held, began, None, pool["user_hash"])
+                )
     return workers
 
 
@@ -146,27 +151,18 @@ def _pool_of(rental: Rental, pools: Iterable[str | None]) -> str | None:
 
 def _item(job: JobState, charge: Charge) -> Item:
     purpose = FAILED if job.ended and job.status != SUCCEEDED else WORK
-    return Item(charge, purpose, job.job_id, job.owner, job.user, job.user_name, job.pool)
+    return Item(charge, purpose, (job.name, job.job_id), job.owner, job.user, job.user_name, job.pool)
 
 
 def _job_items(index: Rentals, jobs: list[JobState], since: float) -> Iterator[Item]:
     for job, stage in stages_of(jobs):
         charges = index.of_stage(job, stage)
-        lost = _share_for_recoveries(stage, charges)
+        lost = share_for_recoveries(stage, charges)
         for item in (_item(job, charge) for charge in between(charges, since)):
             if lost and item.purpose == WORK:
                 yield replace(item, charge=item.charge.scaled(lost), purpose=RECOVERY)
                 item = replace(item, charge=item.charge.scaled(1 - lost))
             yield item
-
-
-def _share_for_recoveries(stage: Stage, charges: list[Charge]) -> float:
-    """Return the part of a stage's uptime that came after its first start, and in which it was not running."""
-    if not (stage.recoveries and stage.started_at) or any(charge.is_estimate for charge in charges):
-        return 0.0
-    after_start = between(charges, stage.started_at, stage.ended_at or float("inf"))
-    waited = sum(charge.seconds for charge in after_start) - stage.run_time
-    return waited / sum(charge.seconds for charge in charges) if waited > 0 else 0.0
 
 
 def _pool_items(index: Rentals, jobs: list[JobState], workers: list[Rental], since: float) -> Iterator[Item]:

@@ -5,6 +5,7 @@ All of it is read from SkyPilot, since Airflow forgets a try's state when the ne
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Collection
@@ -14,9 +15,9 @@ import anyio
 
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyError, SkyProtocolError, SkyRequestError
 from airflow_sky.jobs.backends.base import JobBackend
-from airflow_sky.jobs.cost.charges import Charge, in_dollars, known_dollars
+from airflow_sky.jobs.cost.charges import Charge, Cost, in_dollars, known_dollars
 from airflow_sky.jobs.cost.hardware import Prices
-from airflow_sky.jobs.cost.lookup import read_charges, read_cluster_charges
+from airflow_sky.jobs.cost.lookup import read_charges, read_cluster_charges, read_costs
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.submissions import Submission, submissions_of
 from airflow_sky.jobs.limits import Limits
@@ -24,11 +25,13 @@ from airflow_sky.jobs.logs.reader import LogReader
 from airflow_sky.jobs.model import CANCELLED, FAILED, JobState, Stage, own_exit_codes
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.spec.fallback import NO_CAPACITY, PREEMPTED, Cause, in_force
+from airflow_sky.jobs.sighting import Sighting
+from airflow_sky.spec.fallback import NO_CAPACITY, PREEMPTED, Cause, describe_fallbacks, in_force
 
 _CLOCKS_AGREE = 0.9  # the launch's time is Airflow's, and the job's end is SkyPilot's
 _CANCEL_TAKES = 600.0  # a job can start just after our cancel, and its teardown counts as run time
-_PATIENCE = 120.0
+_PATIENCE, _QUICK_LOOK = 120.0, 30.0
+_MOST_SIGHTINGS = 200
 
 
 class EarlierTries:
@@ -68,10 +71,24 @@ class EarlierTries:
             self._backend.log.warning("max_cost cannot be enforced across tries. %s", problem)
         return known_dollars(charges)
 
+    async def sightings(self, handle: JobHandle) -> list[Sighting]:
+        """List the task's other jobs for its record, also those from before a clear, as far as SkyPilot says soon."""
+        found: list[tuple[JobState, Owner]] = []
+        costs: dict[int, Cost] = {}
+        if self._owner.try_number > 1 and not self._backend.owns_cluster:
+            with anyio.move_on_after(_QUICK_LOOK), contextlib.suppress(SkyError):
+                others = (it for it in await self._all_submissions() if it.owner.send_id != handle.send_id)
+                found = [(job, it.owner) for it in others for job in it.jobs][-_MOST_SIGHTINGS:]
+                since = min((owner.sent_at for _, owner in found), default=0.0)
+                costs = await read_costs(self._backend, [job for job, _ in found], since)
+        return [Sighting.of(job, owner, costs.get(job.job_id)) for job, owner in found]
+
     async def _submissions(self) -> list[Submission]:
-        owner = self._owner
-        found = submissions_of(owner, await self._backend.search(owner.key, mine=True))
+        owner, found = self._owner, await self._all_submissions()
         return [it for it in found if it.owner.generation == owner.generation and it.owner.turn < owner.turn]
+
+    async def _all_submissions(self) -> list[Submission]:
+        return submissions_of(self._owner, await self._backend.search(self._owner.key, mine=True))
 
     async def _charges(
         self, submissions: list[Submission], but: Collection[int] = (), before: float = math.inf
@@ -102,7 +119,8 @@ class EarlierTries:
             spec = fallback.applied_to(spec)
         if endings and not chosen:
             self._backend.log.info("No fallback matches how the earlier jobs ended.")
-        return replace(plan, spec=spec)
+        applied = [plan.fallbacks[position] for position in chosen]
+        return replace(plan, spec=spec, fallback=describe_fallbacks(applied) or None)
 
     async def _causes(self, job: JobState, owner: Owner, wants_codes: bool) -> set[Cause]:
         if job.status in (FAILED, "FAILED_SETUP") and wants_codes:

@@ -27,7 +27,7 @@ from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.submissions import Submission, submissions_of
 from airflow_sky.jobs.model import JobState
-from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.owner import Owner, masks_digest
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.spec.model import same_digest
@@ -60,6 +60,7 @@ class LaunchState(Stored):
     request_id: str | None = None  # the launch request that SkyPilot has accepted, and that we have not seen end
     send_id: str = ""
     sent_at: float | None = None
+    fallback: str | None = None
     time_limit: float | None = None
     deadline: float | None = None  # when that runs out, in seconds since the epoch
 
@@ -181,6 +182,8 @@ class Launcher:
     async def _submit(self, plan: LaunchPlan) -> None:
         send_id, sent_at, self._sending = uuid.uuid4().hex[:12], round(time.time(), 3), True
         owner = replace(self._owner, spec_hash=self._state.spec_hash, send_id=send_id, sent_at=sent_at)
+        owner = replace(owner, fallback=plan.fallback, masks=masks_digest(plan.secret_references, plan.credentials))
+        self._state = replace(self._state, fallback=plan.fallback)
         try:
             request_id = await self._backend.submit(plan, owner)
             self._state = replace(self._state, request_id=request_id, send_id=send_id, sent_at=sent_at, deadline=None)
@@ -212,7 +215,7 @@ class Launcher:
         name = next((job.name for job in rows if job.job_id in job_ids), self._state.name)
         state = self._state
         sender = replace(self._owner, send_id=state.send_id, spec_hash=state.spec_hash, sent_at=state.sent_at or 0.0)
-        return self._handle(sender, job_ids, name, None)
+        return self._handle(replace(sender, fallback=state.fallback), job_ids, name, None)
 
     async def _await_unclear_request(self, error: OutcomeUnknown, pause: float) -> None:
         """Give a launch request whose outcome is unknown the time to show in the job table."""
@@ -342,7 +345,7 @@ class Launcher:
         self._backend.log.info("%s job %s (%s).", verb, ", ".join(map(str, job_ids)), name)
         now = time.time()  # a launch request's own time is from before its upload
         launched_at = (adopted and owner.sent_at) or now
-        sender = owner.send_id, owner.try_number, owner.spec_hash, owner.sent_at or None
+        sender = owner.send_id, owner.try_number, owner.spec_hash, owner.sent_at or None, owner.fallback
         return JobHandle(job_ids, name, launched_at, workspace, adopted, self._state.in_doubt, now, *sender)
 
 

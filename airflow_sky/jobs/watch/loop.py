@@ -38,9 +38,10 @@ from airflow_sky.jobs.watch.silence import LogMarks
 from airflow_sky.remote.values import FILE_CODES
 
 T = TypeVar("T")
+OnRun = Callable[[list[JobState]], Awaitable[None]]
 
 _CANCEL_WAIT = 120.0
-_LOG_WAIT = 60.0
+_LOG_WAIT, _NOTE_WAIT = 60.0, 10.0
 _TRANSIENT_ERRORS = (SkyUnavailableError, SkyRequestError, SkyProtocolError)
 
 
@@ -125,12 +126,16 @@ async def watch_to_completion(
     cursor: LogCursor,
     log_limits: LogLimits | None = None,
     marks: LogMarks | None = None,
+    on_run: OnRun | None = None,
 ) -> Outcome:
-    """Watch a try's jobs to their end, with their output, and cancel them at a limit. It can raise `SlowStart`."""
+    """Watch a try's jobs to their end, with their output, and cancel them at a limit. It can raise `SlowStart`.
+
+    ``on_run`` is given the jobs whenever they are seen to run a new stage or attempt. Its failure is ignored.
+    """
     reader = LogReader(backend, None if options.logs == "off" else cursor, log_limits, options.log_limit)
     limits = LimitCheck(backend, handle, options.limits or Limits(), {} if marks is None else marks, log_limits)
     try:
-        jobs, late, limit = await _wait_for_end(backend, handle, options, reader, limits), None, None
+        jobs, late, limit = await _wait_for_end(backend, handle, options, reader, limits, on_run), None, None
     except SkyTimeoutError as error:
         jobs, late = await _stop(backend, handle, error)
         limit = error.name if late and isinstance(error, LimitReached) else None
@@ -147,9 +152,15 @@ async def watch_to_completion(
 
 
 async def _wait_for_end(
-    backend: JobBackend, handle: JobHandle, options: WatchOptions, reader: LogReader, limits: LimitCheck
+    backend: JobBackend,
+    handle: JobHandle,
+    options: WatchOptions,
+    reader: LogReader,
+    limits: LimitCheck,
+    on_run: OnRun | None,
 ) -> list[JobState]:
     ended_at: float | None = None
+    told: object = None
     anomalies, seen = AnomalyCheck(backend, handle), list[JobState]()
 
     async def read_states() -> list[JobState]:
@@ -158,7 +169,13 @@ async def _wait_for_end(
         return jobs
 
     async def read_and_check() -> list[JobState]:
+        nonlocal told
         jobs = await read_states()
+        attempt = jobs[0].deciding.index, jobs[0].recoveries
+        if on_run and attempt != told and any(job.is_running for job in jobs):
+            told = attempt
+            with anyio.move_on_after(_NOTE_WAIT), contextlib.suppress(Exception):
+                await on_run(jobs)
         await anomalies.check(jobs)
         await limits.update(jobs)
         return jobs

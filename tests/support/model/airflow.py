@@ -47,7 +47,7 @@ class ModelOperator(SkyJobOperator):
     hook, log = ModelHook(), Quiet()
 
     def _plan(self, context):
-        return LaunchPlan(SimpleNamespace(digest="spec", tasks=[], files=None, function=None))
+        return LaunchPlan(SimpleNamespace(digest="spec", tasks=[], files=None, function=None, describe=list))
 
 
 class Process:

@@ -13,7 +13,7 @@ from airflow_sky.jobs.backends.cluster import ClusterBackend
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.cost.hardware import Hardware, Prices
-from airflow_sky.jobs.cost.lookup import read_cost
+from airflow_sky.jobs.cost.lookup import read_costs
 from airflow_sky.jobs.cost.report import job_cluster_name
 from airflow_sky.jobs.cost.usage import grouped, read_usage
 from airflow_sky.jobs.owner import Owner
@@ -34,7 +34,7 @@ def ran(start, end, status="SUCCEEDED", **values):
 def cost(rows, report=(), prices=None, pools=()):
     server = Scripted({"/cost_report": list(report), "/jobs/pool_status": list(pools)})
     (client := server.client()).prices = prices
-    return run(read_cost(ManagedBackend(client), [job(*rows)], job(*rows), 0))
+    return run(read_costs(ManagedBackend(client), [job(*rows)], 0))[7]
 
 
 def usage(rows, report, by, since=0, prices=None, pools=()):
@@ -93,7 +93,7 @@ def test_a_separate_controllers_job_is_an_estimate_by_its_run_time():
 
 def test_a_tasks_own_cluster_that_the_report_lacks_is_not_free():
     backend = ClusterBackend(Scripted({"/cost_report": []}).client(), "own", owns_cluster=True)
-    assert run(read_cost(backend, [job("SUCCEEDED")], job("SUCCEEDED"), 0)) == Cost(cluster="own")
+    assert run(read_costs(backend, [job("SUCCEEDED")], 0))[7] == Cost(cluster="own")
 
 
 def test_a_pool_job_that_names_no_hardware_has_the_whole_worker():
