@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import secrets
+import shlex
 import sqlite3
 import subprocess
+import sys
 import time
 from typing import NoReturn
 
@@ -18,9 +20,9 @@ from airflow_sky.errors import SkyError
 from airflow_sky.sandbox import Sandbox
 from airflow_sky.sandbox.server import free_port
 
-# A log server would listen on every interface.
-_PARTS = ("api-server", "scheduler --skip-serve-logs", "dag-processor", "triggerer --skip-serve-logs")
-_START_SECONDS = 180
+# A log server would listen on every interface. The last two start when the API server answers, or tasks would fail.
+_PARTS = ("api-server", "dag-processor", "triggerer --skip-serve-logs", "scheduler --skip-serve-logs")
+_START_SECONDS = 600
 
 
 def serve(airflow: OwnAirflow, sandbox: Sandbox, sky_url: str) -> NoReturn:
@@ -36,14 +38,13 @@ def serve(airflow: OwnAirflow, sandbox: Sandbox, sky_url: str) -> NoReturn:
             name, *options = part.split()
             with open(airflow.home / f"{name}.log", "w") as log:
                 parts[name] = airflow.start(name, *options, stdout=log, start_new_session=True)
-        give_up = time.monotonic() + _START_SECONDS
-        while not _answers(url):
-            _check(airflow, parts)
-            if time.monotonic() > give_up:
-                raise SkyError(f"Airflow did not answer at {url} within {_START_SECONDS} s.")
+            if name == "dag-processor":
+                _await_api(airflow, parts, url)
         say(
             f"\nAirflow   {url}\nLogin     admin\nPassword  {password}\n\n"
             "The DAG sky_train_pipeline starts by itself. Open SkyPilot in the navigation, or a task's SkyPilot tab.\n"
+            "To preempt a running job, take the cluster's name from its tab:\n"
+            f"  {shlex.join([sys.argv[0], 'sandbox', 'preempt', '--dir', str(sandbox.directory)])} CLUSTER\n"
             "Ctrl-C stops everything and deletes it."
         )
         while True:
@@ -68,6 +69,8 @@ def _configure(airflow: OwnAirflow, port: int, url: str, password: str) -> None:
         "AIRFLOW__CORE__PARALLELISM": "4",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(airflow.home / "passwords.json"),
+        "AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT": "600",  # on a busy machine, the usual limits show as import errors
+        "AIRFLOW__DAG_PROCESSOR__DAG_FILE_PROCESSOR_TIMEOUT": "600",
         "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
     }
 
@@ -83,6 +86,14 @@ def _warm_cluster(sandbox: Sandbox, sky_url: str) -> str:
     with background(client.aclose) as loop:
         loop.run(lambda: client.call("/launch", {"task": "name: idle", "cluster_name": "warm"}, "start a cluster"))
     return sandbox.status().clusters["warm"]
+
+
+def _await_api(airflow: OwnAirflow, parts: dict[str, subprocess.Popen[str]], url: str) -> None:
+    give_up = time.monotonic() + _START_SECONDS
+    while not _answers(url):
+        _check(airflow, parts)
+        if time.monotonic() > give_up:
+            raise SkyError(f"Airflow did not answer at {url} within {_START_SECONDS} s.")
 
 
 def _answers(url: str) -> bool:

@@ -39,7 +39,9 @@ class OwnAirflow:
     def start(self, *arguments: str, **options: Any) -> subprocess.Popen[str]:
         """Start an ``airflow`` command in this Airflow."""
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": self.env, **options}
-        return subprocess.Popen([sys.executable, "-m", "airflow", *arguments], text=True, **options)
+        self.home.mkdir(exist_ok=True)
+        # `-m` puts the working folder on the path. In a clone, its egg-info would register the plugin a second time.
+        return subprocess.Popen([sys.executable, "-m", "airflow", *arguments], text=True, cwd=self.home, **options)
 
     def set_up(self, sandbox: Sandbox) -> str:
         """Create the database while the sandbox starts, connect the two, and return the sandbox's URL."""

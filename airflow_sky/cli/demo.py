@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import signal
 import sqlite3
 import sys
@@ -30,8 +31,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 def _demo(args: argparse.Namespace) -> int:
     from airflow_sky.sandbox import Sandbox
 
-    if args.ui and tuple(map(int, (found := version("apache-airflow")).split(".")[:2])) < (3, 1):
-        raise SkyError(f"The pages in the web UI need Airflow 3.1 or later, and this is {found}. Leave out --ui.")
+    if args.ui and tuple(map(int, re.findall(r"\d+", found := version("apache-airflow"))[:3])) < (3, 1, 1):
+        raise SkyError(f"The pages in the web UI need Airflow 3.1.1 or later, and this is {found}. Leave out --ui.")
     for stop in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, lambda number, _: sys.exit(128 + number))
     os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"

@@ -13,7 +13,7 @@ from airflow import __version__ as _version
 
 AIRFLOW_VERSION = tuple(int(part) for part in _version.split(".")[:2])
 AIRFLOW_3 = AIRFLOW_VERSION >= (3, 0)
-HAS_UI_PLUGINS = AIRFLOW_VERSION >= (3, 1)
+HAS_UI_PLUGINS = AIRFLOW_VERSION >= (3, 1) and not _version.startswith("3.1.0")  # whose API takes no cookie
 XCOMS_TAKE_NONE = AIRFLOW_VERSION != (3, 0)
 TRIGGERS_HAVE_ON_KILL = AIRFLOW_VERSION >= (3, 3)
 TRIGGER_FAILED = "__fail__"  # the `next_method` of a task whose trigger has crashed or timed out

@@ -37,7 +37,8 @@ class Viewer:
         return self._may(dag_id, "GET", DagAccessEntity.XCOM)
 
     def edits(self, dag_id: str) -> bool:
-        return self.sees_tasks(dag_id) and self._may(dag_id, "PUT", None)
+        """Return whether the user may change the DAG's task instances. The right to pause it is not enough."""
+        return self.sees_tasks(dag_id) and self._may(dag_id, "PUT", DagAccessEntity.TASK_INSTANCE)
 
     @cached_property
     def _dags(self) -> set[str]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Annotated
 
 import anyio
-from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, Field
@@ -17,8 +18,9 @@ from airflow_sky.jobs.model import JobState
 from airflow_sky.runtime import settings
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer, from_our_page, logged_in
-from airflow_sky.ui.overview import overview
+from airflow_sky.ui.overview import overview, read_records
 from airflow_sky.ui.render import ASSETS, render
+from airflow_sky.ui.run import run_tab
 from airflow_sky.ui.tab import Tab, tab_of
 
 app = FastAPI(openapi_url=None, dependencies=[Depends(logged_in)])
@@ -43,18 +45,25 @@ class Cancel(BaseModel):
     server: str
     job_id: int = Field(ge=1, lt=2**31)
     name: str
+    cluster: str | None = None
 
 
 @app.get("/")
-def jobs_page(request: Request, viewer: Person, page: int = 1) -> Response:
-    view = overview(viewer, request.query_params, page)
+def jobs_page(request: Request, viewer: Person, afterwards: BackgroundTasks) -> Response:
+    view = overview(viewer, request.query_params)
+    afterwards.add_task(read_records)  # the first read would slow the first page down
     return HTMLResponse(render("jobs.html", view=view, viewer=viewer), headers=_HEADERS)
 
 
+@app.get("/run/{dag_id}/{run_id:path}")
+def dag_run_tab(viewer: Person, dag_id: str, run_id: str) -> Response:
+    if not viewer.sees_tasks(dag_id):
+        raise HTTPException(403, "Forbidden")
+    return HTMLResponse(render("run.html", view=run_tab(viewer, dag_id, run_id)), headers=_HEADERS)
+
+
 @app.get("/task/{dag_id}/{task_id}/{map_index}/{run_id:path}")
-def task_tab(
-    viewer: Person, dag_id: str, task_id: str, map_index: str, run_id: str, job: int | None = None
-) -> Response:
+def task_tab(viewer: Person, dag_id: str, task_id: str, map_index: str, run_id: str, job: str = "") -> Response:
     if not viewer.sees_tasks(dag_id):
         raise HTTPException(403, "Forbidden")
     index = int(map_index) if map_index.isdecimal() and len(map_index) < 10 else -1  # or Airflow's unfilled {MAP_INDEX}
@@ -74,7 +83,7 @@ def asset(name: str) -> Response:
 
 @app.post("/cancel", dependencies=[Depends(from_our_page)])
 async def cancel(viewer: Person, asked: Cancel) -> dict[str, str]:
-    """Cancel a job of a DAG that the viewer may edit, and note that in Airflow's audit log."""
+    """Cancel a job of a DAG whose task instances the viewer may edit, and note that in Airflow's audit log."""
     ref, deployment = await run_in_threadpool(_server_to_cancel_on, viewer, asked), settings.deployment()
 
     def is_meant(job: JobState) -> bool:
@@ -97,10 +106,10 @@ async def cancel(viewer: Person, asked: Cancel) -> dict[str, str]:
 
 def _server_to_cancel_on(viewer: Viewer, asked: Cancel) -> BackendRef:
     if not viewer.edits(asked.dag_id):
-        raise HTTPException(403, "Only someone who may edit the DAG can cancel its jobs.")
+        raise HTTPException(403, "Only someone who may edit the DAG's task instances can cancel its jobs.")
     if not settings.deployment():
         raise HTTPException(409, "Nothing is cancelled while [skypilot] deployment is unset.")
     for source in database.sources(asked.dag_id):
         if database.label(source.ref) == asked.server:
-            return source.ref
+            return replace(source.ref, cluster=asked.cluster)
     raise HTTPException(404, "This DAG does not use that server.")

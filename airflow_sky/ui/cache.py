@@ -21,7 +21,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _PATIENCE = 90.0
-_RETRY_AFTER = 10.0
+_RETRY_AFTER, _LIVE_FOR = 10.0, 60.0
 _FORGET_AFTER = 3600.0
 
 
@@ -33,6 +33,11 @@ class Reading(Generic[T]):
     at: float = 0.0  # when that read began
     error: str | None = None  # why the last read failed
     pending: bool = False  # whether a read is under way
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the value can no longer be passed off as live."""
+        return bool(self.error) or time.time() - self.at > _LIVE_FOR
 
 
 @dataclass
@@ -61,6 +66,10 @@ class Cache:
                 self._entries = {key: it for key, it in self._entries.items() if now - it.used < _FORGET_AFTER}
                 self.start(self._read(entry, read, max_age))
             return entry.reading
+
+    def has(self, key: Hashable) -> bool:
+        """Return whether the key has been asked for."""
+        return key in self._entries
 
     def expire(self, key: Hashable) -> None:
         """Make the next `get` of the key start a read."""

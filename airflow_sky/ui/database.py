@@ -10,7 +10,7 @@ import hashlib
 import json
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from sqlalchemy import JSON, Text, cast, select, type_coerce
 
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import as_dict
-from airflow_sky.errors import SkyError
+from airflow_sky.errors import SkyError, _MissingConnectionError
 from airflow_sky.hooks import SkyHook
 from airflow_sky.hooks._connection import extras, find_connection
 from airflow_sky.jobs.backends.base import BackendRef
@@ -31,15 +31,24 @@ from airflow_sky.runtime.record import TaskRecord, read_record_in_database
 
 _WHERE = ("sky_conn_id", "user_id", "user_name", "workspace", "sky_pool")
 _RUNS_AT_ONCE = 500
+_CANCEL_EVENT = "skypilot_cancel"
 _CONNECTION_AGE = 60.0
 
 
 class Source(NamedTuple):
-    """An API server that a DAG uses, and a pool that it names there."""
+    """A connection that a DAG uses, and a pool that it names there."""
 
     dag_id: str
     ref: BackendRef
     pool: str | None
+
+    @property
+    def is_skylet(self) -> bool:
+        return _connection(self.ref.conn_id).is_skylet
+
+    @property
+    def is_missing(self) -> bool:
+        return is_missing(self.ref.conn_id)
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,12 @@ def backend_ref_for(conn_id: Any, who: Mapping[str, Any], cluster: Any = None, m
 class _Connection(NamedTuple):
     is_skylet: bool = False
     workspace: str | None = None
+    is_missing: bool = False
+
+
+def is_missing(conn_id: str) -> bool:
+    """Return whether Airflow says that it has no such connection."""
+    return _connection(conn_id).is_missing
 
 
 def _connection(conn_id: str) -> _Connection:
@@ -79,20 +94,20 @@ def _read_connection(conn_id: str, period: float) -> _Connection:
     try:
         found = find_connection(SkyHook, conn_id, "skypilot")
         return _Connection(found.conn_type == "skylet", text(extras(found).get("workspace")))
-    except SkyError:  # the read that follows says so
-        return _Connection()
+    except SkyError as error:  # the read that follows says so
+        return _Connection(is_missing=isinstance(error, _MissingConnectionError))
 
 
 def label(ref: BackendRef) -> str:
-    """Return the name by which a page refers to a backend address.
+    """Return the name by which a page refers to a backend's server.
 
     It is looked up among the DAG's own, and never decoded.
     """
-    return hashlib.sha256(json.dumps(astuple(ref)).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(astuple(replace(ref, cluster=None))).encode()).hexdigest()[:16]
 
 
 def sources(dag_id: str | None = None) -> list[Source]:
-    """List the API servers and pools that one DAG uses, or that all do."""
+    """List the connections and pools that one DAG uses, or that all do."""
     fields, as_text = type_coerce(Rendered.rendered_fields, JSON), cast(Rendered.rendered_fields, Text)
     query = select(Rendered.dag_id, *(fields[name].as_string() for name in _WHERE)).distinct()
     # PostgreSQL fails the whole query on a document that holds a NUL.
@@ -100,7 +115,6 @@ def sources(dag_id: str | None = None) -> list[Source]:
     with create_session() as session:
         rows = session.execute(query if dag_id is None else query.where(Rendered.dag_id == dag_id)).all()
     named = [(row[0], dict(zip(_WHERE, row[1:], strict=True))) for row in rows if row[1]]
-    named = [(dag, it) for dag, it in named if not _connection(it["sky_conn_id"]).is_skylet]
     return list({Source(dag, backend_ref_for(it["sky_conn_id"], it), text(it["sky_pool"])) for dag, it in named})
 
 
@@ -132,4 +146,11 @@ def audit_cancel(user: str, key: TaskKey, job_id: int, name: str) -> None:
     """Add a cancel to Airflow's audit log."""
     extra = json.dumps({"job_id": job_id, "name": name})
     with create_session() as session:
-        session.add(Log("skypilot_cancel", owner=user, extra=extra, **key._asdict()))
+        session.add(Log(_CANCEL_EVENT, owner=user, extra=extra, **key._asdict()))
+
+
+def who_cancelled(key: TaskKey, job_id: int, name: str) -> str | None:
+    """Return the user who has cancelled a job on our page, from Airflow's audit log."""
+    with create_session() as session:
+        rows = session.execute(select(Log.owner, Log.extra).filter_by(event=_CANCEL_EVENT, **key._asdict())).all()
+    return next((owner for owner, extra in rows if as_dict(extra) == {"job_id": job_id, "name": name}), None)

@@ -30,10 +30,12 @@ class _Pages:
 def _views() -> list[dict[str, str]]:
     # The run id comes last and in the path, because Airflow 3.1 puts it in as it is: in a query, its "+" is a space.
     task = f"{root()}/task/{{DAG_ID}}/{{TASK_ID}}/{{MAP_INDEX}}/{{RUN_ID}}"
+    run = f"{root()}/run/{{DAG_ID}}/{{RUN_ID}}"
     icons = {"icon": f"{root()}/static/icon.svg", "icon_dark_mode": f"{root()}/static/icon.svg"}
     return [
         {"name": "SkyPilot", "destination": "nav", "url_route": "skypilot", "href": f"{root()}/", **icons},
         {"name": "SkyPilot", "destination": "task_instance", "url_route": "skypilot-job", "href": task},
+        {"name": "SkyPilot", "destination": "dag_run", "url_route": "skypilot-run", "href": run},
     ]
 
 

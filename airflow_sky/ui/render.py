@@ -13,10 +13,12 @@ from urllib.parse import quote, urlsplit
 import jinja2
 
 from airflow_sky.compat import api_root_path
+from airflow_sky.jobs.cost.charges import in_dollars
 from airflow_sky.jobs.model import CANCELLED, FAILED, RUNNING, SUCCEEDED
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.watch.outcome import ADVICE
 from airflow_sky.ui.database import label
+from airflow_sky.ui.lines import job_query
 from airflow_sky.ui.plugin import root
 
 _HERE = Path(__file__).parent
@@ -78,11 +80,15 @@ def _environment() -> jinja2.Environment:
         "web_url": web_url,
         "span": span,
         "task_url": _task_url,
+        "job_query": job_query,
+        "dollars": in_dollars,
+        "day": lambda moment, step: time.strftime("%b %-d" if step > 3600 else "%H:%M", time.gmtime(moment)),
+        "percent": lambda share: f"{share:.0%}" if share >= 0.01 or not share else "<1%",
         "label": label,
         "tone": lambda status: "bad" if FAILED in status else _TONES.get(status, "pending"),
         "meaning": _MEANINGS.get,
         "iso": lambda moment: datetime.fromtimestamp(moment, timezone.utc).isoformat(timespec="seconds"),
-        "hours": lambda hours: f"{hours:,.{2 if hours < 10 else 0}f}" if hours >= 0.005 else "<0.01",
+        "hours": lambda hours: f"{hours:,.{2 if hours < 10 else 0}f}" if hours >= 0.005 or not hours else "<0.01",
     }
     version = hashlib.sha256(b"".join(ASSETS[name] for name in sorted(ASSETS))).hexdigest()[:8]
     environment.globals |= {"root": root(), "version": version}

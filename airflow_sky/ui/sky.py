@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
@@ -22,6 +23,7 @@ from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
 from airflow_sky.jobs.model import JobState
 from airflow_sky.runtime.secrets import masker_for
 from airflow_sky.ui.cache import Cache, Reading
+from airflow_sky.ui.lines import Line
 from airflow_sky.ui.table import DETAILED, MOST_JOBS, Table
 
 T = TypeVar("T")
@@ -30,7 +32,7 @@ log = logging.getLogger(__name__)
 cache = Cache()
 _room: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(4))  # each read is a process on the server
 
-_STATUS_AGE, _POOLS_AGE, _MASK_AGE, _EVENTS_AGE = 10.0, 30.0, 300.0, 3600.0
+_STATUS_AGE, _MASK_AGE, _EVENTS_AGE = 10.0, 300.0, 3600.0
 _RETRY_TIME = 3.0
 _CANCEL_TIME = 120.0
 
@@ -39,6 +41,8 @@ _CANCEL_TIME = 120.0
 class Listing:
     """One job table."""
 
+    ref: BackendRef
+    read_at: float
     where: str
     jobs: dict[int, JobState]
     url: Callable[[int], str | None]
@@ -54,6 +58,12 @@ class Listing:
                 found.setdefault(key, []).append(job)
         return found
 
+    @cached_property
+    def lines(self) -> list[Line]:
+        """The jobs that have an owner, as the pages list them."""
+        owned = ((job, job.owner) for jobs in self.by_task.values() for job in jobs if job.owner)
+        return [Line.of_live(job, owner, self.read_at, self.ref, self.url(job.job_id)) for job, owner in owned]
+
     def is_before(self, job_id: int) -> bool:
         """Return whether a job is too old to be in the copy."""
         return self.table is not None and len(self.jobs) >= MOST_JOBS and job_id < min(self.jobs)
@@ -68,32 +78,33 @@ def listing(ref: BackendRef) -> Reading[Listing]:
     """Return a backend's job table from the cache."""
 
     async def read(backend: JobBackend) -> Listing:
+        source = ref, time.time(), str(backend)
         if backend.pages_jobs:
             table = _tables.setdefault(ref, Table())
-            found = Listing(str(backend), await table.refresh(backend), backend.url, backend.workspace, table)
+            found = Listing(*source, await table.refresh(backend), backend.url, backend.workspace, table)
         else:
             jobs = {job.job_id: job for job in await backend.search("", mine=False)}
-            found = Listing(str(backend), jobs, backend.url, backend.workspace)
-        await asyncio.to_thread(lambda: found.by_task)
+            found = Listing(*source, jobs, backend.url, backend.workspace)
+        await asyncio.to_thread(lambda: found.lines)
         return found
 
-    return _ask(ref, "jobs", read, _STATUS_AGE)
+    return ask(ref, "jobs", read, _STATUS_AGE)
 
 
 def old_jobs(ref: BackendRef, job_ids: Sequence[int]) -> Reading[list[JobState]]:
     """Return, from the cache, jobs that are too old to be in the listing."""
-    return _ask(ref, tuple(job_ids), lambda backend: backend.peek(DETAILED, job_ids=job_ids), _STATUS_AGE)
+    return ask(ref, tuple(job_ids), lambda backend: backend.peek(DETAILED, job_ids=job_ids), _STATUS_AGE)
 
 
 def pools(ref: BackendRef) -> Reading[list[Row]]:
     """Return a server's pools from the cache."""
-    return _ask(ref, "pools", lambda backend: _api_client(backend).pool_status(None), _POOLS_AGE)
+    return ask(ref, "pools", lambda backend: _api_client(backend).pool_status(None), _STATUS_AGE)
 
 
 def events(ref: BackendRef, job: JobState) -> Reading[list[Row]]:
     """Return a job's events from the cache. They are read again when a stage changes, or after an hour."""
     key = "events", job.job_id, job.name, tuple((stage.status, stage.recoveries) for stage in job.stages)
-    return _ask(ref, key, lambda backend: _api_client(backend).events(job.job_id), _EVENTS_AGE)
+    return ask(ref, key, lambda backend: _api_client(backend).events(job.job_id), _EVENTS_AGE)
 
 
 def masker(references: Sequence[str], credentials: dict[str, str], launch: str) -> Reading[Masker]:
@@ -110,7 +121,8 @@ async def cancel(ref: BackendRef, job_id: int, is_meant: Callable[[JobState], bo
 
     async def work() -> JobState:
         async with _open(ref) as backend:
-            jobs = [job for job in await backend.peek(FIELDS, job_ids=[job_id]) if is_meant(job)]
+            found = await (backend.peek(FIELDS, job_ids=[job_id]) if backend.pages_jobs else backend.states([job_id]))
+            jobs = [job for job in found if is_meant(job)]
             if not jobs:
                 raise SkyNotFoundError(f"This DAG has no job {job_id} of that name.")
             await send_cancel(backend, [job for job in jobs if not job.ended], why)
@@ -130,7 +142,9 @@ async def _confirm_cancel(ref: BackendRef, jobs: list[JobState], why: str) -> No
         log.warning("The job may still be running, as its cancel was not confirmed: %s", error)
 
 
-def _ask(ref: BackendRef, what: Hashable, read: Callable[[JobBackend], Awaitable[T]], max_age: float) -> Reading[T]:
+def ask(ref: BackendRef, what: Hashable, read: Callable[[JobBackend], Awaitable[T]], max_age: float) -> Reading[T]:
+    """Return from the cache what ``read`` gives for a backend."""
+
     async def work() -> T:
         async with _room[ref.conn_id], _open(ref) as backend:
             return await read(backend)

@@ -3,34 +3,41 @@
 from __future__ import annotations
 
 import json
+import re
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from airflow_sky.client.masking import HideAll
-from airflow_sky.client.rest import Row
 from airflow_sky.compat import TaskKey
-from airflow_sky.compat.state import raw_xcom
+from airflow_sky.compat.state import as_dict, raw_xcom
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.backends.base import BackendRef
-from airflow_sky.jobs.model import CANCELLED, SUCCEEDED, JobState, Stage
-from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.cost.charges import Cost
+from airflow_sky.jobs.model import CANCELLED, CANCELLING, SUCCEEDED, JobState
+from airflow_sky.jobs.owner import Owner, masks_digest
 from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.runtime import settings
 from airflow_sky.runtime.arguments import text
 from airflow_sky.runtime.job_selection import selection_of
 from airflow_sky.runtime.record import JOB, JOB_SENSOR, POOL, Ending, TaskRecord
 from airflow_sky.runtime.secrets import is_reference
-from airflow_sky.runtime.xcom_keys import LINK_KEY
+from airflow_sky.runtime.xcom_keys import LINK_KEY, MARKS_KEY
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
-from airflow_sky.ui.timeline import Timeline, timeline
+from airflow_sky.ui.costs import with_costs
+from airflow_sky.ui.gather import Pool
+from airflow_sky.ui.gauges import Gauge, gauges
+from airflow_sky.ui.lines import Line, job_query, key_of
+from airflow_sky.ui.records import Records
+from airflow_sky.ui.timeline import Timeline, recorded_events, timeline
 
 T = TypeVar("T")
 
 _LONGEST_RESULT = 20_000
-_SLOW = 60.0  # a copy of the table that is older than this is not passed off as live
+_SLOW = 60.0  # a job that was launched this shortly before the table was read may not be in it
+_CANCEL_REASON = re.compile(r"\nReason: Cancellation requested by user .*")  # which is only the connection's
 _KINDS = {
     **dict.fromkeys(("SkyJobOperator", "SkyClusterJobOperator", "SkyletJobOperator", "@task.sky"), JOB),
     **dict.fromkeys(("SkyJobStatusSensor", "SkyJobExitCodeSensor"), JOB_SENSOR),
@@ -45,35 +52,38 @@ class Tab:
     """The values that the tab's template shows."""
 
     note: str | None = None  # in place of a job
-    notice: str | None = None  # why what is shown is Airflow's record
+    notice: str | None = None  # why what is shown is Airflow's record, or is old
     problem: str | None = None
     pending: bool = False  # whether more is on its way
-    read_at: float | None = None
+    read_at: float | None = None  # if SkyPilot's word is shown
+    line: Line | None = None  # the job that is shown, unmasked
     job: JobState | None = None
     where: str | None = None
     url: str | None = None
     exit_codes: list[int] | None = None
     report: str | None = None  # what the task said of its job's end, with the last lines
     withheld: bool = False
+    cancelled_by: str | None = None
     timeline: Timeline | None = None
+    cost_read_at: float | None = None  # if the cost is SkyPilot's word
+    gauges: list[Gauge] = field(default_factory=list)
+    fallback: str | None = None
+    inputs: dict[str, str] = field(default_factory=dict)
+    outputs: dict[str, Any] = field(default_factory=dict)  # None for one that has not been saved
+    cached_from: Owner | None = None
     result: str | None = None
-    current: list[JobState] = field(default_factory=list)  # the ranks, or the jobs that a sensor watches
-    earlier: list[JobState] = field(default_factory=list)
-    pools: list[Row] = field(default_factory=list)
+    current: list[Line] = field(default_factory=list)  # the ranks, or the jobs that a sensor watches
+    earlier: list[Line] = field(default_factory=list)
+    pools: list[Pool] = field(default_factory=list)
 
 
-def tab_of(task: database.Task, viewer: Viewer, chosen: int | None) -> Tab:
-    """Build a task's tab. ``chosen`` picks one among the task's own jobs."""
+def tab_of(task: database.Task, viewer: Viewer, chosen: str) -> Tab:
+    """Build a task's tab. ``chosen`` picks one among the task's own jobs, by its id or its `job_query`."""
     kind = _kind_of(task)
     if task.record == TaskRecord() and "sky_conn_id" not in task.rendered:
         ours = task.operator.startswith(("Sky", "@task.sky")) and not task.try_number
         return Tab(note="This task has not started yet." if ours else _SKIP)
-    if kind is None:
-        return Tab(note=_SKIP)
-    if origin := task.record.files and task.record.files.cached_from:
-        run = f"run {origin.run_id} of {origin.dag_id}" if viewer.sees_logs(origin.dag_id) else "an earlier run"
-        return Tab(note=f"This try launched no job: the cache had the result and the outputs of {run}.")
-    return _Builder(task, kind, viewer, chosen).build()
+    return Tab(note=_SKIP) if kind is None else _Builder(task, kind, viewer, chosen).build()
 
 
 def _kind_of(task: database.Task) -> str | None:
@@ -91,26 +101,30 @@ def _kind_of(task: database.Task) -> str | None:
 
 
 class _Builder:
-    def __init__(self, task: database.Task, kind: str, viewer: Viewer, chosen: int | None) -> None:
+    def __init__(self, task: database.Task, kind: str, viewer: Viewer, chosen: str) -> None:
         self._task, self._kind, self._viewer, self._chosen, self._tab = task, kind, viewer, chosen, Tab()
         self._handle, self._ending = task.record.handle, task.record.ending or Ending()
         self._recorded, self._launches = self._ending.job, kind == JOB
+        self._sees_logs, self._sees_xcoms = viewer.sees_logs(task.key.dag_id), viewer.sees_xcoms(task.key.dag_id)
 
     def build(self) -> Tab:
-        tab, ref = self._tab, self._backend_ref()
+        tab, ref, files = self._tab, self._backend_ref(), self._task.record.files
         if self._kind == POOL:
             return self._pool(ref)
+        if files and files.cached_from:
+            return self._cached(files.cached_from)
         reading = self._use(sky.listing(ref)) if ref else Reading(error="Airflow no longer knows its server.")
-        listing = None if reading.error or time.time() - reading.at > _SLOW else reading.value
-        if ref and listing:
-            tab.read_at, tab.where = reading.at, listing.where
-            jobs = self._launched(ref, listing) if self._launches else (self._watched(listing), [])
-            tab.current, tab.earlier = jobs
-            if job := self._focus():
-                self._describe_live(job, ref, listing)
-                return tab
-        tab.problem = reading.error
-        self._describe_recorded(reading, answered=listing is not None)
+        listing = None if reading.is_stale else reading.value
+        self._collect(listing)
+        if (line := self._focus()) is None:
+            unstarted = "This try has not launched a job." if self._launches else "No job that it watches was found."
+            tab.note, tab.problem = unstarted if listing else _waiting(ref, reading), reading.error
+            return tab
+        if line.ref and listing:
+            self._describe_live(line, listing)
+        else:
+            self._describe_recorded(line, ref, reading, answered=listing is not None)
+        self._describe(line)
         return tab
 
     def _backend_ref(self) -> BackendRef | None:
@@ -130,25 +144,57 @@ class _Builder:
         if not (ref and name):
             return Tab(note=_SKIP)
         reading = self._use(sky.pools(ref))
-        tab.pools, tab.problem = [pool for pool in reading.value or () if pool["name"] == name], reading.error
-        if not tab.pools:
-            tab.note = f"Pool {name} does not exist now." if reading.value is not None else _waiting(reading)
+        tab.pools, tab.problem = [pool for pool in Pool.all_in(reading) if pool.record["name"] == name], reading.error
+        if reading.value is None:
+            tab.note = _waiting(ref, reading)
+        elif reading.is_stale:
+            tab.notice = f"{_why_not_live(ref, reading)}, so this is what it said last."
+        if reading.value is not None and not tab.pools:
+            tab.note, tab.read_at = f"Pool {name} does not exist.", reading.at
         return tab
 
-    def _launched(self, ref: BackendRef, listing: sky.Listing) -> tuple[list[JobState], list[JobState]]:
+    def _cached(self, origin: Owner) -> Tab:
+        tab = self._tab
+        tab.note = "This try launched no job, and cost nothing: the cache had the result and the outputs of"
+        if self._viewer.sees_tasks(origin.dag_id):
+            tab.cached_from = origin
+        else:
+            tab.note += " an earlier run."
+        self._describe_data()
+        return tab
+
+    def _collect(self, listing: sky.Listing | None) -> None:
+        """Find the task's jobs, in Airflow's record and in SkyPilot's table, and tell this try's from earlier ones."""
+        tab, handle = self._tab, self._handle
+        if not self._launches:
+            tab.current = [self._line_of(job, listing) for job in self._watched(listing)] if listing else []
+            if not tab.current and self._recorded:
+                tab.current = [self._line_of(self._recorded, None)]
+            return
+        lines = {line.key: line for line in Records(**self._task.key._asdict()).refresh()}
+        for line in (self._line_of(job, listing) for job in self._launched(listing)) if listing else ():
+            lines[line.key] = line.over(lines[line.key]) if line.key in lines else line
+
+        def is_current(line: Line) -> bool:
+            if handle:
+                return line.job.job_id in handle.job_ids and handle.send_id in ("", line.owner.send_id)
+            return line.owner.try_number == self._task.try_number
+
+        ordered, readings = with_costs(sorted(lines.values(), key=lambda it: (it.owner.sent_at, it.job.job_id)))
+        tab.cost_read_at = min((self._use(it).at for it in readings), default=None)
+        tab.current, tab.earlier = list(filter(is_current, ordered)), [it for it in ordered[::-1] if not is_current(it)]
+
+    def _line_of(self, job: JobState, listing: sky.Listing | None) -> Line:
+        owner = job.owner or replace(Owner.of_any_try("", self._task.key), sent_at=job.submitted_at or 0.0)
+        if listing:
+            return Line.of_live(job, owner, listing.read_at, listing.ref, listing.url(job.job_id))
+        return Line(key_of(job, owner), job, owner, job.deciding.ended_at or job.deciding.started_at or 0.0)
+
+    def _launched(self, listing: sky.Listing) -> list[JobState]:
         key = Owner.of_any_try(settings.deployment(), self._task.key).key
         jobs, ids = listing.by_task.get(key, []), self._handle.job_ids if self._handle else []
-        if ids and listing.is_before(ids[0]):
-            old = self._use(sky.old_jobs(ref, ids)).value or []
-            jobs = [*(job for job in old if job.owner and job.owner.key == key and job not in jobs), *jobs]
-
-        def is_current(job: JobState) -> bool:
-            assert job.owner is not None
-            if self._handle:
-                return job.job_id in ids and self._handle.send_id in ("", job.owner.send_id)
-            return job.owner.try_number == self._task.try_number
-
-        return [job for job in jobs if is_current(job)], [job for job in reversed(jobs) if not is_current(job)]
+        old = self._use(sky.old_jobs(listing.ref, ids)).value or [] if ids and listing.is_before(ids[0]) else []
+        return [*(job for job in old if job.owner and job.owner.key == key), *jobs]
 
     def _watched(self, listing: sky.Listing) -> list[JobState]:
         task, rendered = self._task, self._task.rendered
@@ -166,26 +212,73 @@ class _Builder:
         # Since the sensor's result, a newer job may have taken the name.
         return [job for job in jobs if not self._recorded or job.job_id == self._recorded.job_id][-1:]
 
-    def _focus(self) -> JobState | None:
+    def _focus(self) -> Line | None:
         tab = self._tab
-        chosen = [job for job in (*tab.current, *tab.earlier) if job.job_id == self._chosen]
-        by_urgency = sorted(tab.current, key=lambda job: (job.status in (SUCCEEDED, CANCELLED), not job.ended))
-        return next(iter([*chosen, *by_urgency]), None)
+        chosen = [it for it in (*tab.current, *tab.earlier) if self._chosen in (str(it.job.job_id), job_query(it.job))]
+        by_urgency = sorted(tab.current, key=lambda it: (it.job.status in (SUCCEEDED, CANCELLED), not it.job.ended))
+        return next(iter([*chosen, *by_urgency, *tab.earlier]), None)
 
-    def _describe_live(self, job: JobState, ref: BackendRef, listing: sky.Listing) -> None:
-        tab, logs = self._tab, self._viewer.sees_logs(self._task.key.dag_id)
-        tab.job = self._masked(job) if logs else job.masked(HideAll())
-        tab.exit_codes = list(job.exit_codes or ()) or None
-        tab.url = listing.url(job.job_id)
-        tab.withheld = logs and not tab.pending and bool(job.deciding.reason) and not tab.job.deciding.reason
-        recovered = listing.table and (job.recoveries or job.status == "RECOVERING")
-        events = self._use(sky.events(ref, job)).value if recovered else None
-        tab.timeline = timeline(job, job.created_at, events or (), time.time())
-        if self._recorded and (self._recorded.job_id, self._recorded.name) == (job.job_id, job.name):
-            tab.exit_codes = tab.exit_codes or list(self._recorded.exit_codes or ()) or None
-            tab.report = self._report(job) if self._launches else None
-        if job in tab.current:
+    def _describe_live(self, line: Line, listing: sky.Listing) -> None:
+        tab, job = self._tab, line.job
+        tab.read_at, tab.where, tab.url = listing.read_at, listing.where, line.url
+        tab.job = self._masked(job) if self._sees_logs else job.masked(HideAll())
+        tab.withheld = self._sees_logs and not tab.pending and bool(job.deciding.reason) and not tab.job.deciding.reason
+        events = recorded_events(line.seen)
+        if listing.table and job.interruptions and not events:
+            if (read := self._use(sky.events(listing.ref, job))).value is None and read.pending:
+                job = replace(job, stages=tuple(replace(it, ran=None) for it in job.stages))  # or they are lumped
+            events = read.value or []
+        tab.timeline = timeline(job, job.created_at, events, time.time())
+
+    def _describe_recorded(self, line: Line, ref: BackendRef | None, reading: Reading[Any], answered: bool) -> None:
+        tab, backend = self._tab, self._task.record.backend
+        if not answered:
+            why = _why_not_live(ref, reading)
+        elif backend and backend.down and line.job.ended:
+            why = "Its cluster has been taken down"
+        else:
+            is_new = reading.at < line.as_of + _SLOW and not line.job.ended
+            why = "SkyPilot has not listed this job yet" if is_new else "SkyPilot no longer has this job"
+        tab.notice, tab.problem = f"{why}, so this is what Airflow recorded.", reading.error
+        job = self._recorded if self._recorded and self._is_the_deciding_job(line) else line.job
+        tab.job = job if self._sees_logs else job.masked(HideAll())
+        tab.where = self._task.record.backend_name
+        tab.url = raw_xcom(self._task.key, LINK_KEY) if line in tab.current[:1] else None
+        tab.timeline = timeline(line.job, line.owner.sent_at, recorded_events(line.seen), line.as_of)
+
+    def _describe(self, line: Line) -> None:
+        """Add what is the same whether the job is SkyPilot's word or Airflow's."""
+        tab, job, options = self._tab, line.job, self._task.record.options
+        recorded = line.seen.job if line.seen else self._recorded if self._is_the_deciding_job(line) else None
+        tab.line, tab.exit_codes = line, list(job.exit_codes or (recorded and recorded.exit_codes) or ()) or None
+        if job.status in (CANCELLED, CANCELLING):
+            person = database.who_cancelled(TaskKey.of(line.owner), job.job_id, job.name)
+            recorded_by = line.seen.cancelled_by if line.seen else None
+            tab.cancelled_by = f"{person}, on Airflow's SkyPilot page" if person else recorded_by or job.cancelled_by
+        shows_report = job.status != SUCCEEDED and self._sees_logs and (self._launches or not line.ref)
+        if shows_report and self._is_the_deciding_job(line):
+            tab.report = _CANCEL_REASON.sub("", self._ending.message or "")
+        tab.fallback = job.owner.fallback if self._launches and job.owner else None
+        if line not in tab.current:
+            return
+        self._describe_data()
+        if self._launches and self._handle and options:
+            tab.fallback = tab.fallback or self._handle.fallback
+            dollars = Cost().with_others([it.cost or Cost() for it in tab.current]).dollars
+            marks = as_dict(raw_xcom(self._task.key, MARKS_KEY))
+            tab.gauges = gauges(options, job, line.owner.sent_at, dollars, marks, line.as_of)
+
+    def _describe_data(self) -> None:
+        """Add the inputs, the outputs and the result, which are all in XCom."""
+        tab, files = self._tab, self._task.record.files
+        if self._sees_xcoms:
             tab.result = self._result()
+            tab.inputs = files.inputs if files else {}
+            tab.outputs = {it: raw_xcom(self._task.key, f"outputs.{it}") for it in (files.outputs if files else ())}
+
+    def _is_the_deciding_job(self, line: Line) -> bool:
+        is_same = self._recorded and (self._recorded.job_id, self._recorded.name) == (line.job.job_id, line.job.name)
+        return bool(is_same) and line in self._tab.current
 
     def _masked(self, job: JobState) -> JobState:
         """Return the job with its secrets masked.
@@ -198,40 +291,17 @@ class _Builder:
         task = self._task if TaskKey.of(owner) == self._task.key else database.task(TaskKey.of(owner))
         record = task.record if task and self._viewer.sees_logs(owner.dag_id) else TaskRecord()
         references = record.secret_references
-        if not task or references is None or not record.handle or record.handle.send_id != owner.send_id:
+        # Users can write XComs, so the job itself has to vouch for the list.
+        if not task or references is None or masks_digest(references, record.credentials) != owner.masks:
+            return job.masked(HideAll())
+        if not record.handle or record.handle.send_id != owner.send_id:
             return job.masked(HideAll())
         # Airflow masks more than `secrets`, and the rendered fields show where it has.
         known = all(map(is_reference, references)) and "***" not in json.dumps(task.rendered)
         mask = self._use(sky.masker(references, record.credentials, owner.send_id)).value if known else None
         return job.masked(mask or HideAll())
 
-    def _describe_recorded(self, reading: Reading[Any], answered: bool) -> None:
-        tab, handle, job = self._tab, self._handle, self._recorded
-        if not job and handle:
-            stage = Stage(0, handle.name, "LAUNCHED", ended=False)
-            job = JobState(handle.job_ids[0], handle.name, (stage,), workspace=handle.workspace)
-        if not job:
-            unstarted = "This try has not launched a job." if self._launches else "No job that it watches was found."
-            tab.note = unstarted if answered else _waiting(reading)
-            return
-        if not answered:
-            why = "SkyPilot cannot be reached" if reading.error else "SkyPilot has not answered yet"
-        else:
-            newer = handle and reading.at < handle.attached_at + _SLOW and not self._recorded
-            why = "SkyPilot has not listed this job yet" if newer else "SkyPilot no longer has this job"
-        tab.notice, tab.read_at = f"{why}, so this is what Airflow recorded.", None
-        tab.job = job if self._viewer.sees_logs(self._task.key.dag_id) else job.masked(HideAll())
-        tab.where, tab.url = self._task.record.backend_name, raw_xcom(self._task.key, LINK_KEY)
-        tab.exit_codes, tab.report, tab.result = list(job.exit_codes or ()) or None, self._report(job), self._result()
-        tab.timeline = timeline(job, handle.launched_at if handle else None, (), 0.0)
-
-    def _report(self, job: JobState) -> str | None:
-        shown = job.status != SUCCEEDED and self._viewer.sees_logs(self._task.key.dag_id)
-        return self._ending.message if shown else None
-
     def _result(self) -> str | None:
-        if not self._viewer.sees_xcoms(self._task.key.dag_id):
-            return None
         name = "results" if self._handle and len(self._handle.job_ids) > 1 else "result"
         value = raw_xcom(self._task.key, "return_value" if self._task.operator == "@task.sky" else name)
         whole = json.dumps(value, indent=2, ensure_ascii=False)
@@ -243,5 +313,11 @@ class _Builder:
         return reading
 
 
-def _waiting(reading: Reading[Any]) -> str:
-    return "SkyPilot cannot be reached, and Airflow has recorded nothing." if reading.error else "Asking SkyPilot..."
+def _why_not_live(ref: BackendRef | None, reading: Reading[Any]) -> str:
+    if ref and database.is_missing(ref.conn_id):
+        return f"Airflow has no connection {ref.conn_id}"
+    return "SkyPilot cannot be reached" if reading.error else "SkyPilot has not answered yet"
+
+
+def _waiting(ref: BackendRef | None, reading: Reading[Any]) -> str:
+    return f"{_why_not_live(ref, reading)}, and nothing is recorded." if reading.error else "Asking SkyPilot..."

@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 
 from airflow_sky.client.rest import Row
 from airflow_sky.jobs.model import RUNNING, JobState, Stage
+from airflow_sky.jobs.sighting import Sighting
 
 PHASES = PENDING, STARTING, RUNS, RECOVERING = "pending", "starting", "running", "recovering"
 
@@ -57,10 +58,15 @@ def timeline(job: JobState, created: float | None, events: Sequence[Row], now: f
     return Timeline(lanes, min(it.start for it in spans), max(it.end for it in spans)) if spans else None
 
 
+def recorded_events(seen: Sighting | None) -> list[Row]:
+    """Return the events that a task has recorded of its job, as SkyPilot gives them."""
+    return [dict(zip(("task_id", "new_status", "timestamp"), it, strict=True)) for it in (seen.events if seen else ())]
+
+
 def _lane(stage: Stage, created: float | None, events: Sequence[Row], now: float) -> Lane:
     end = stage.ended_at or (None if stage.ended else now)
     changes = _recoveries(stage, events)
-    lumped = not changes and stage.ran is not None and (stage.recoveries > 0 or stage.status == "RECOVERING")
+    lumped = not changes and stage.ran is not None and bool(stage.recoveries or stage.interrupted)
     if lumped and stage.started_at:
         changes = [(stage.started_at + (stage.ran or 0), RECOVERING)]
     marks = [(created, PENDING), (stage.submitted_at, STARTING), (stage.started_at, RUNS), *changes, (end, "")]

@@ -3,7 +3,7 @@
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.auth.managers.simple.simple_auth_manager import SimpleAuthManager
 
-SHOWN = ("routes", "browser", "paged")  # the DAGs of other tests have servers that are gone
+SHOWN = ("routes", "browser", "kinds", "paged")  # the DAGs of other tests have servers that are gone
 
 
 class ByDag(SimpleAuthManager):
@@ -11,5 +11,7 @@ class ByDag(SimpleAuthManager):
         if details and details.id and (user.username == "outsider" or details.id not in SHOWN):
             return False
         if user.username == "restricted" and access_entity in (DagAccessEntity.TASK_LOGS, DagAccessEntity.XCOM):
+            return False
+        if user.username == "pauser" and method != "GET" and access_entity is not None:
             return False
         return super().is_authorized_dag(method=method, user=user, access_entity=access_entity, details=details)

@@ -19,6 +19,7 @@ _CLIENTS = ("psycopg2-binary>=2.9.9", "asyncpg>=0.29", "statsd>=3.3")
 _COMPAT_OF_3_0 = "apache-airflow-providers-common-compat==1.7.3"  # as in its constraints
 RECIPES = {
     "3.3": ("3.13", "apache-airflow==3.3.2", "apache-airflow-providers-celery", "apache-airflow-providers-redis"),
+    "fab": ("3.12", "apache-airflow==3.3.2", "apache-airflow-providers-fab"),
     "3.2": ("3.12", "apache-airflow==3.2.2", "--exclude-newer", "2026-06-15"),
     "3.1": ("3.10", "apache-airflow==3.1.8", *_THEN),
     "3.0": ("3.12", "apache-airflow==3.0.6", _COMPAT_OF_3_0, "--exclude-newer", "2025-09-01"),

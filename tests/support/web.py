@@ -13,7 +13,7 @@ import httpx
 from airflow_sky.jobs.owner import Owner
 from tests.support.waiting import free_port, wait_for
 
-USERS = {"admin": "admin", "viewer": "viewer", "outsider": "user", "restricted": "viewer"}
+USERS = {"admin": "admin", "viewer": "viewer", "outsider": "user", "restricted": "viewer", "pauser": "user"}
 PASSWORD, SECRET, TOKEN = "a-password", "planted-secret-value", "planted-connection-token"
 HOSTILE = '<img src=x onerror="window.top.hacked=1">\''
 WANDB = "https://wandb.ai/team/project/runs/abc123"
@@ -53,6 +53,7 @@ def text_of(page):
 
 @contextmanager
 def web_server(airflow, **env):
+    env = {"AIRFLOW__CORE__AUTH_MANAGER": "tests.support.auth.ByDag", **env}
     port, passwords = free_port(), airflow.home / "passwords.json"
     passwords.write_text(json.dumps(dict.fromkeys(USERS, PASSWORD)))
     url = f"http://127.0.0.1:{port}/team/airflow"
@@ -62,7 +63,6 @@ def web_server(airflow, **env):
         PYTHONPATH=os.pathsep.join([str(Path(__file__).parents[2]), airflow.env["PYTHONPATH"]]),
         AIRFLOW__API__PORT=str(port),
         AIRFLOW__API__BASE_URL=url,
-        AIRFLOW__CORE__AUTH_MANAGER="tests.support.auth.ByDag",
         AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS="false",
         AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS=",".join(map(":".join, USERS.items())),
         AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE=str(passwords),
@@ -93,8 +93,9 @@ def set_the_scene(case):
     case.start_dag(f"""
         secrets = {{"KEY": "{{{{ var.value.{case.name} }}}}"}}
         SkyJobOperator(task_id="train", spec={stages!r}, deferrable=True, logs="final", user_id="ml-team",
-                       sky_resources={{"accelerators": "H100:8"}})
+                       sky_resources={{"accelerators": "H100:8"}}, max_cost=500, run_timeout=7200)
         SkyJobOperator(task_id="broken", spec={broken!r}, secrets=secrets, retries=1, logs="final",
+                       fallbacks=[{{"on": 3, "sky_resources": {{"accelerators": "L4:1"}}}}],
                        envs={{"ALSO": "{{{{ var.value.{case.name}_password }}}}"}})
         detached = SkyJobOperator(task_id="detached", spec={broken!r}, secrets=secrets, wait_for_completion=False)
         SkyJobExitCodeSensor(task_id="sensor", job_id=detached.output, poke_interval=3)

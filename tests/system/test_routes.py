@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from airflow_sky.hooks import SkyletHook
+from airflow_sky.jobs.cost.charges import in_dollars
 from airflow_sky.jobs.owner import Owner
 from tests.support.waiting import wait_for
 from tests.support.web import HOSTILE, SECRET, TOKEN, WANDB, launch_as, tamper, text_of, web_server
@@ -25,7 +26,7 @@ def job_ids(scene, task):
 
 
 def listed(page):
-    return re.findall(r'target="_top">routes\.(\w+)<', page)
+    return re.findall(r'target="_top">routes\.(\w+)', page)
 
 
 def cancel_body(scene, task):
@@ -42,15 +43,17 @@ def _afterwards(scene):
 
 
 def test_a_running_pipeline(scene):
-    facts = "Infra Sandbox (local)", "Resources 1x[H100:8]", "User ml-team", "Workspace default", "Recoveries 0"
-    page = scene.web.page(tab("train"), "RUNNING Job", "prepare SUCCEEDED", "fit RUNNING", *facts)
+    facts = "Infra Sandbox (local)", "Resources 1x(gpus=H100:8", "User ml-team", "Workspace default", "Recoveries 0"
+    limits = "Cost so far $", f"Cluster fit-{job_ids(scene, 'train')[0]}", "max_cost $", "of $500.00", "of 2 h"
+    page = scene.web.page(tab("train"), "RUNNING Job", "prepare SUCCEEDED", "fit RUNNING", *facts, *limits)
     assert re.findall(r'<rect class="(\w+)"', page) == ["pending", "starting", "running"] * 2
     assert f'href="{scene.proxy.url}/dashboard/jobs/{job_ids(scene, "train")[0]}"' in page
 
 
 def test_a_failure_and_its_earlier_try(scene):
     first, second = job_ids(scene, "broken")
-    scene.web.page(tab("broken"), f"FAILED Job {second}", "Exit code 3", HOSTILE, "key *** ***", f"{first} 1 FAILED 3")
+    scene.web.page(tab("broken"), f"FAILED Job {second}", "Exit code 3", HOSTILE, "key *** ***", f"{first} 1 FAILED")
+    scene.web.page(tab("broken"), "Fallback in force accelerators L4:1")
     scene.web.page(f"{tab('broken')}?job={first}", f"FAILED Job {first}", "the job of try 1", "cannot be masked here")
 
 
@@ -59,30 +62,48 @@ def test_other_kinds_of_task(scene):
     scene.web.page(tab("both"), "Jobs of this try", "routes-mapped-0", "routes-mapped-1")
     for index in (0, 1):
         scene.web.page(tab("mapped", index), "SUCCEEDED", f"Result {7001 + index}", "cluster routes", "Read from Sky")
-    scene.web.page(tab("pool"), "1 of 1 ready, 1 busy")
+    scene.web.page(tab("pool"), "1 of 1 ready, 1 busy", "routes-1 READY", f"job {job_ids(scene, 'pooled')[0]}")
     assert text_of(scene.web.page(tab("plain"))) == "SkyPilot This task does not run or watch a SkyPilot job."
     assert scene.web.client("admin").get(tab("absent")).status_code == 404
 
 
 def test_the_list(scene):
-    page = scene.web.page("/?dag=routes", "6 jobs", "1 of 1 ready, 1 busy", "Its task is success", "H100")
+    page = scene.web.page("/?dag=routes", "8 jobs", "1 of 1 ready, 1 busy", "Its task is success", "cluster routes")
     by_age = sorted(scene.jobs(), key=lambda job: -job["owner"]["sent_at"])
-    assert listed(page) == [job["owner"]["task_id"] for job in by_age]
-    assert 'href="/team/airflow/dags/routes/runs/run/tasks/train/plugin/skypilot-job"' in page
+    assert [it for it in listed(page) if it != "mapped"] == [job["owner"]["task_id"] for job in by_age]
+    first = job_ids(scene, "broken")[0]
+    assert f'href="/team/airflow/dags/routes/runs/run/tasks/broken/plugin/skypilot-job?job={first}.1"' in page
     for query, tasks in {
         "status=orphaned": ["plain"],
         "status=FAILED": ["broken", "broken", "detached"],
         "pool=routes": ["pooled"],
         "user=ml-team&status=live&page=9": ["train"],
-        f"user={HOSTILE}": [],
+        "q=MAPPED&page=x&range=x": ["mapped", "mapped"],
+        f"q={first}&status=FAILED": ["broken"],
+        f"user={HOSTILE}&q={HOSTILE}": [],
     }.items():
         assert sorted(listed(scene.web.page(f"/?dag=routes&{query}"))) == tasks
+
+
+def test_the_costs_are_those_of_the_usage_command(scene):
+    printed = scene.airflow.command("usage", "--by", "task", "--all-users", "--json", program="airflow-sky")
+    [broken] = [row for row in json.loads(printed) if row["task"] == "routes.broken"]
+    assert broken["cost"] == broken["failed_cost"] > 0
+    page = scene.web.page("/?dag=routes&user=airflow&range=24h", "Costs were read")
+    assert re.search(r"routes\.broken \S+ h (\S+)", text_of(page))[1] == in_dollars(broken["cost"])
+    assert ("Cost by hour" in text_of(page), "routes.train" in text_of(page)) == (True, False)
+
+
+def test_a_runs_tab(scene):
+    page = scene.web.page("/run/routes/run", "Jobs 8 3 live", "on failed tries", "Read from SkyPilot")
+    assert (page.count('<td class="lane">'), "Cost so far" in page) == (8, True)
+    scene.web.page("/run/routes/other", "No task of this run has launched")
 
 
 def test_every_route_needs_a_login(scene):
     from airflow_sky.ui.app import app
 
-    assert len(app.routes) == 4
+    assert len(app.routes) == 5
     for route in app.routes:
         path = re.sub(r"{[^}]*}", "sky.js", route.path)
         for cookies, refusal in (({}, 401), ({"_token": "made.up.token"}, (401, 403))):
@@ -92,10 +113,11 @@ def test_every_route_needs_a_login(scene):
 
 def test_rights_to_the_dag_its_logs_and_its_xcoms(scene):
     assert scene.web.client("outsider").get(tab("train")).status_code == 403
-    assert "routes" not in text_of(scene.web.page("/", "No task of the DAGs that you may see", user="outsider"))
+    assert scene.web.client("outsider").get("/run/routes/run").status_code == 403
+    assert "routes" not in scene.web.page("/", "No task of the DAGs that you may see", "Cost $0.00", user="outsider")
     assert "key" not in text_of(scene.web.page(tab("broken"), "Exit code 3", user="restricted"))
     assert "7001" not in text_of(scene.web.page(tab("mapped", 0), "SUCCEEDED", user="restricted"))
-    assert "data-cancel" not in scene.web.page("/?dag=routes", "6 jobs", user="viewer")
+    assert "data-cancel" not in scene.web.page("/?dag=routes", "8 jobs", user="viewer")
 
 
 def test_a_caller_cannot_choose_the_job_or_the_server(scene, new_case):
@@ -109,6 +131,15 @@ def test_a_caller_cannot_choose_the_job_or_the_server(scene, new_case):
         assert ("RUNNING" in page, elsewhere.proxy.seen) == (False, [])
 
 
+def test_a_reason_is_withheld_once_the_list_of_secrets_has_been_edited(scene):
+    record = scene.xcom("_sky_job", "detached")
+    scene.task_api("PATCH", "/xcomEntries/_sky_job", {"value": record | {"secrets": []}}, task="detached")
+    try:
+        scene.web.page(tab("detached"), "FAILED Job", "cannot be masked here")
+    finally:
+        scene.task_api("PATCH", "/xcomEntries/_sky_job", {"value": record}, task="detached")
+
+
 def test_text_stays_text_and_only_web_links_are_links(scene):
     links = {HOSTILE: WANDB, "script": "javascript:alert(1)", "keyed": f"https://example.com/?key={SECRET}"}
     hostile = dict.fromkeys(("infra", "resources", "user_name", "task_name", "workspace"), HOSTILE)
@@ -118,7 +149,7 @@ def test_text_stays_text_and_only_web_links_are_links(scene):
         web.seen = scene.web.seen
         page = web.page(tab("detached"), f"{HOSTILE} *** ***", f"Infra {HOSTILE}")
         assert [url for url in re.findall(r'<a [^>]*href="([^"]*)"', page) if "/dashboard/" not in url] == [WANDB]
-        web.page("/?dag=routes", HOSTILE, "6 jobs")
+        web.page("/?dag=routes", HOSTILE, "8 jobs")
         assert "script-src 'self';" in web.client("admin").get("/").headers["Content-Security-Policy"]
 
 
@@ -145,8 +176,11 @@ def test_what_airflow_recorded(scene):
     said = "SkyPilot cannot be reached, so this is what Airflow recorded."
     scene.web.page(tab("broken"), said, "FAILED Job", "Exit code 3", "key ***", "Timeline")
     scene.web.page(tab("sensor"), said, "FAILED Job", "Exit code 3")
-    scene.web.page(tab("train"), said, f"LAUNCHED Job {job_ids(scene, 'train')[0]}")
-    scene.web.page("/?dag=routes", "may be out of date", "6 jobs")
+    recorded = "User airflow", "Resources 1x(gpus=L4:1", "Infra Sandbox (local)", "Earlier tries", "Recorded by Airflow"
+    scene.web.page(tab("broken"), said, "Cost $0.", *recorded)
+    scene.web.page(tab("train"), said, f"RUNNING Job {job_ids(scene, 'train')[0]}", "User ml-team", "1x[H100:8]")
+    scene.web.page(tab("pool"), "SkyPilot cannot be reached, so this is what it said last", "was READY", "as of")
+    scene.web.page("/?dag=routes", "may be out of date", "8 jobs", "was READY")
     scene.proxy.heal()
     forgotten = max(job["job_id"] for job in scene.jobs()), *job_ids(scene, "broken")
     tamper_ui_only(scene, forgotten)
@@ -166,6 +200,7 @@ def test_who_may_cancel_what(scene):
     for user, changes, headers, refusal in [
         ("viewer", {}, OURS, 403),
         ("outsider", {}, OURS, 403),
+        ("pauser", {}, OURS, 403),
         ("admin", {}, {}, 403),
         ("admin", {}, {**OURS, "Origin": "https://elsewhere.example"}, 403),
         ("admin", {}, {**OURS, "Sec-Fetch-Site": "same-site"}, 403),
@@ -189,6 +224,16 @@ def test_nothing_is_cancelled_without_a_deployment(scene):
     with web_server(scene.airflow, AIRFLOW__SKYPILOT__DEPLOYMENT="") as web:
         assert web.client("admin").post("/cancel", json=body, headers=OURS).status_code == 409
         assert "data-cancel" not in web.page("/", "deployment is unset")
+
+
+@pytest.mark.full
+def test_a_server_that_starts_in_an_outage_lists_what_airflow_recorded(scene):
+    scene.proxy.on("/api/health", lambda exchange: exchange.reply(503, "Busy"))
+    with web_server(scene.airflow) as web:
+        assert "broken" in listed(web.client("admin").get("/?dag=routes").text)
+        page = web.page("/?dag=routes", "may be out of date", "7 jobs", "Airflow's records of the jobs that have ended")
+        assert (text_of(page).count("RUNNING as of"), "Costliest tasks" in page) == (2, True)
+        web.page("/run/routes/run", "Jobs 7", "As Airflow has recorded them")
 
 
 def test_paging(scene, connect):

@@ -66,7 +66,7 @@ class Cost(Stored):
             share_for_recoveries(stage, own) * sum(it.seconds for it in own)
             for stage, own in zip(job.stages, by_stage, strict=True)
         )
-        last = (by_stage[job.stages.index(job.deciding)] or [None])[-1]
+        last = next(reversed(by_stage[job.stages.index(job.deciding)]), None)
         place = (last.cluster, last.resources, last.infra) if last else (None, None, None)
         return cls(None, False, None, *place, lost and lost / sum(it.seconds for it in charges)).with_others(parts)
 

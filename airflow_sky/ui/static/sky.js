@@ -6,6 +6,22 @@ const LATER = 5000;
 const page = document.documentElement;
 const host = window.frameElement?.ownerDocument; // Airflow's own page, unless ours was opened alone
 
+const outer = host?.defaultView ?? window; // whose URL people see, reload and pass on
+const outerPath = outer.location.pathname;
+const OURS = ["q", "status", "dag", "pool", "user", "range", "stack", "page", "job"];
+
+function partOf(search, isOurs) {
+  return [...new URLSearchParams(search)].filter(([name]) => OURS.includes(name) === isOurs);
+}
+
+function queryOf(pairs) {
+  return pairs.length ? `?${new URLSearchParams(pairs)}` : "";
+}
+
+// Airflow opens its frame without its own query.
+const wanted = () => queryOf(partOf(outer.location.search, true));
+if (host && wanted() !== queryOf(partOf(location.search, true))) location.replace(location.pathname + wanted());
+
 function followTheme() {
   const dark = host ? host.documentElement.classList.contains("dark") : matchMedia("(prefers-color-scheme: dark)").matches;
   page.classList.toggle("dark", dark);
@@ -27,11 +43,14 @@ function localize(root) {
   for (const time of root.querySelectorAll("time")) time.textContent = clock.format(new Date(time.dateTime));
 }
 
-function say(text) {
+let cancelling; // the id of the button whose job the message is about, until that has stopped
+
+function say(text, about) {
+  cancelling = about;
   document.getElementById("toast").textContent = text;
 }
 
-// Sections are replaced one by one, and not from under a selection or an open menu.
+// Sections are replaced one by one, and not from under a selection, an open menu or what is being typed.
 function show(fresh, asked) {
   localize(fresh);
   const selection = getSelection();
@@ -39,13 +58,14 @@ function show(fresh, asked) {
     const old = document.getElementById(section.id);
     const focused = old.contains(document.activeElement) ? document.activeElement : null;
     const selected = !selection.isCollapsed && selection.containsNode(old, true);
-    if (old.isEqualNode(section) || focused?.matches("select") || (selected && !asked)) continue;
+    if (old.isEqualNode(section) || (focused?.matches("select, input") && asked !== "history") || (selected && !asked)) continue;
     const scrolled = [...old.querySelectorAll(".scroll")].map((box) => box.scrollLeft);
     old.replaceWith(section);
     section.querySelectorAll(".scroll").forEach((box, index) => (box.scrollLeft = scrolled[index] ?? 0));
     if (focused) document.getElementById(focused.id)?.focus({ preventScroll: true });
   }
   document.body.dataset.pending = fresh.body.dataset.pending;
+  if (cancelling && !document.getElementById(cancelling)) say("");
 }
 
 let timer;
@@ -78,10 +98,22 @@ async function refresh(asked = false) {
   plan();
 }
 
-function go(query) {
-  history.replaceState(null, "", location.pathname + query);
-  refresh(true);
+function go(query, isNewStep = true) {
+  const whole = outerPath + queryOf([...partOf(outer.location.search, false), ...partOf(query, true)]);
+  outer.history[isNewStep ? "pushState" : "replaceState"](outer.history.state, "", whole);
+  follow(true);
 }
+
+function follow(asked) {
+  if (host) history.replaceState(null, "", location.pathname + wanted());
+  refresh(asked);
+}
+
+function goBack() {
+  if (outer.location.pathname === outerPath) follow("history");
+}
+outer.addEventListener("popstate", goBack);
+if (host) addEventListener("pagehide", () => outer.removeEventListener("popstate", goBack));
 
 // Airflow's frame may neither open a tab nor leave itself, so Airflow's page follows the link.
 function followOutside(link, newTab) {
@@ -102,7 +134,7 @@ function confirmCancel(button) {
       const headers = { "Content-Type": "application/json", "X-Airflow-Sky": "1" };
       const reply = await fetch(`${document.body.dataset.root}/cancel`, { method: "POST", headers, body: JSON.stringify(job) });
       const { detail } = await reply.json();
-      say(reply.ok ? detail : `Job ${job.job_id} was not cancelled. ${detail}`);
+      say(reply.ok ? detail : `Job ${job.job_id} was not cancelled. ${detail}`, reply.ok && button.id);
     } catch {
       say(`Airflow did not answer. Job ${job.job_id} may not have been cancelled.`);
     }
@@ -124,10 +156,15 @@ document.addEventListener("click", (event) => {
   }
 });
 
-document.addEventListener("change", ({ target }) => {
-  const chosen = new URLSearchParams([...new FormData(target.form)].filter(([, value]) => value));
-  go(chosen.size ? `?${chosen}` : "");
+let typing;
+
+document.addEventListener("input", ({ target }) => {
+  const query = queryOf([...new FormData(target.form)].filter(([, value]) => value));
+  clearTimeout(typing);
+  if (target.matches("select")) go(query);
+  else typing = setTimeout(() => go(query, !new URLSearchParams(wanted()).has("q")), 250);
 });
+document.addEventListener("submit", (event) => event.target.matches(".filters") && event.preventDefault());
 
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 document.addEventListener("DOMContentLoaded", () => {

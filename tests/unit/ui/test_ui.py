@@ -10,9 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from airflow_sky.errors import SkyUnavailableError
-from airflow_sky.jobs.model import Stage
 from airflow_sky.ui.cache import Cache
-from airflow_sky.ui.overview import Line, _hours
 from airflow_sky.ui.render import span, web_url
 from airflow_sky.ui.table import Table
 from airflow_sky.ui.timeline import timeline
@@ -66,33 +64,6 @@ def test_timelines_without_events():
     assert spans(job(row("FAILED_NO_RESOURCE", start_at=None))) == [("pending", 80, 90), ("starting", 90, 160)]
     assert spans(job(row("RECOVERING", job_duration=30)))[2:] == [("running", 100, 130), ("recovering", 130, 200)]
     assert timeline(job("PENDING"), None, (), 200) is None
-
-
-@pytest.mark.parametrize(
-    ("resources", "held"),
-    [
-        ("2x[H100:8][Spot]", ("H100", 16)),
-        ("1x[A100-80GB:0.5, L4:1]", ("A100-80GB", 0.5)),
-        ("3x[Spot](gpus=tpu-v3-8:1, cpus=4, mem=16)", ("tpu-v3-8", 3)),
-        ("1x[CPU:4+][Spot]", None),
-        ("1x(cpus=4, mem=16)", None),
-        (None, None),
-    ],
-)
-def test_accelerators(resources, held):
-    assert Stage(0, "", "", False, resources=resources).accelerators == held
-
-
-def test_accelerator_hours():
-    def line(dag, user, *stages):
-        rows = [row("RUNNING", n, resources=it, job_duration=1800, user_name=user) for n, it in enumerate(stages)]
-        return Line(job(*rows), SimpleNamespace(dag_id=dag), None, None, None)
-
-    lines = [line("a", "x", "1x[L4:1]", "1x[CPU:1]"), line("b", "x", "2x[H100:8]"), line("a", "y", "1x[L4:4]")]
-    assert _hours(lines) == {
-        "DAG": [("b", {"H100": 8}), ("a", {"L4": 2.5})],
-        "user": [("x", {"L4": 0.5, "H100": 8}), ("y", {"L4": 2})],
-    }
 
 
 def test_the_table_follows_the_server_in_one_call():

@@ -1,0 +1,67 @@
+"""What the tab of one DAG run shows: all its jobs on one timeline, and their total."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+from airflow_sky.jobs.cost.charges import Cost
+from airflow_sky.jobs.model import SUCCEEDED
+from airflow_sky.ui.access import Viewer
+from airflow_sky.ui.costs import with_costs
+from airflow_sky.ui.gather import Gathered, gather, is_live
+from airflow_sky.ui.lines import Line
+from airflow_sky.ui.records import Records
+from airflow_sky.ui.timeline import Span, Timeline, recorded_events, timeline
+
+MOST_SHOWN = 200
+
+
+@dataclass
+class RunTab:
+    """The values that the tab's template shows."""
+
+    found: Gathered
+    rows: list[tuple[Line, list[Span]]]
+    axis: Timeline | None
+    count: int
+    live: int
+    dollars: float | None  # of the jobs that have a price
+    unpriced: int
+    is_estimate: bool
+    failed_dollars: float
+    accelerator_hours: float
+
+    @property
+    def pending(self) -> bool:
+        return self.found.pending
+
+
+def run_tab(viewer: Viewer, dag_id: str, run_id: str) -> RunTab:
+    """Build a DAG run's tab."""
+    found = gather(viewer, Records(dag_id=dag_id, run_id=run_id).refresh(), (dag_id, run_id))
+    lines, readings = with_costs(sorted(found.lines.values(), key=lambda it: (it.owner.sent_at, it.job.job_id)))
+    found.pending |= any(reading.pending for reading in readings)
+    rows = [(line, _spans(line)) for line in lines[:MOST_SHOWN]]
+    spans = [span for _, spans in rows for span in spans]
+    costs = [(line, line.cost or Cost()) for line in lines if line.job.submitted_at or line.job.ended or not line.ref]
+    priced = [(line, cost.dollars) for line, cost in costs if cost.dollars is not None]
+    return RunTab(
+        found=found,
+        rows=rows,
+        axis=Timeline([], min(it.start for it in spans), max(it.end for it in spans)) if spans else None,
+        count=len(lines),
+        live=sum(map(is_live, lines)),
+        dollars=sum(dollars for _, dollars in priced) if priced else None,
+        unpriced=len(costs) - len(priced),
+        is_estimate=any(cost.is_estimate for _, cost in costs),
+        failed_dollars=sum(dollars for line, dollars in priced if line.job.ended and line.job.status != SUCCEEDED),
+        accelerator_hours=sum(cost.accelerator_seconds or 0 for _, cost in costs) / 3600,
+    )
+
+
+def _spans(line: Line) -> list[Span]:
+    """Return a job's spans in one lane. A later stage's wait for the earlier ones is left out."""
+    drawn = timeline(line.job, line.owner.sent_at, recorded_events(line.seen), min(time.time(), line.as_of))
+    lanes = drawn.lanes if drawn else []
+    return [span for at, lane in enumerate(lanes) for span in lane.spans if not at or span.phase != "pending"]
