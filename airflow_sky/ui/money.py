@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -52,7 +53,10 @@ class Money:
 
     @property
     def highest(self) -> float:
-        return max(sum(bar.amounts.values()) for bar in self.bars)
+        """The top of the chart's scale: a round number that the highest bar stays under."""
+        most = max(0.02, *(sum(bar.amounts.values()) for bar in self.bars))
+        power = 10.0 ** math.floor(math.log10(most))
+        return next(it * power for it in (1.2, 1.6, 2, 3, 4, 6, 8, 10) if it * power >= most)
 
 
 def money(found: Gathered, viewer: Viewer, seconds: int, stack: str, chosen: Mapping[str, str]) -> Money:

@@ -13,7 +13,6 @@ from urllib.parse import quote, urlsplit
 import jinja2
 
 from airflow_sky.compat import api_root_path
-from airflow_sky.jobs.cost.charges import in_dollars
 from airflow_sky.jobs.model import CANCELLED, FAILED, RUNNING, SUCCEEDED
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.watch.outcome import ADVICE
@@ -60,6 +59,11 @@ def span(seconds: float) -> str:
     return f"{whole} s" if whole else "<1 s"
 
 
+def dollars(amount: float) -> str:
+    """Format money to the cent, and without calling a little of it nothing."""
+    return "<$0.01" if 0 < amount < 0.005 else f"${amount:,.2f}"
+
+
 def _task_url(owner: Owner) -> str:
     dag, run, task = (quote(part, safe="") for part in (owner.dag_id, owner.run_id, owner.task_id))
     mapped = f"/mapped/{owner.map_index}" if owner.map_index >= 0 else ""
@@ -81,7 +85,7 @@ def _environment() -> jinja2.Environment:
         "span": span,
         "task_url": _task_url,
         "job_query": job_query,
-        "dollars": in_dollars,
+        "dollars": dollars,
         "day": lambda moment, step: time.strftime("%b %-d" if step > 3600 else "%H:%M", time.gmtime(moment)),
         "percent": lambda share: f"{share:.0%}" if share >= 0.01 or not share else "<1%",
         "label": label,

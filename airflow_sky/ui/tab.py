@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import time
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -228,7 +227,7 @@ class _Builder:
             if (read := self._use(sky.events(listing.ref, job))).value is None and read.pending:
                 job = replace(job, stages=tuple(replace(it, ran=None) for it in job.stages))  # or they are lumped
             events = read.value or []
-        tab.timeline = timeline(job, job.created_at, events, time.time())
+        tab.timeline = timeline(job, job.created_at, events, line.as_of)
 
     def _describe_recorded(self, line: Line, ref: BackendRef | None, reading: Reading[Any], answered: bool) -> None:
         tab, backend = self._tab, self._task.record.backend

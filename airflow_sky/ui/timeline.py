@@ -68,7 +68,11 @@ def _lane(stage: Stage, created: float | None, events: Sequence[Row], now: float
     changes = _recoveries(stage, events)
     lumped = not changes and stage.ran is not None and bool(stage.recoveries or stage.interrupted)
     if lumped and stage.started_at:
-        changes = [(stage.started_at + (stage.ran or 0), RECOVERING)]
+        changes = [(stage.started_at + stage.run_time, RECOVERING)]
+        if stage.recovered_at and end and not stage.interrupted:  # the last run's start is known
+            waited = max(0.0, end - stage.started_at - stage.run_time)
+            changes = [(max(stage.started_at, stage.recovered_at - waited), RECOVERING), (stage.recovered_at, RUNS)]
+        lumped = stage.recoveries + bool(stage.interrupted) > 1 or not (stage.recovered_at or stage.interrupted)
     marks = [(created, PENDING), (stage.submitted_at, STARTING), (stage.started_at, RUNS), *changes, (end, "")]
     known = [(moment, phase) for moment, phase in marks if moment]
     spans = [Span(phase, start, stop) for (start, phase), (stop, _) in itertools.pairwise(known) if stop > start]

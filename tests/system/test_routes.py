@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from airflow_sky.hooks import SkyletHook
-from airflow_sky.jobs.cost.charges import in_dollars
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.ui.render import dollars
 from tests.support.waiting import wait_for
 from tests.support.web import HOSTILE, SECRET, TOKEN, WANDB, launch_as, tamper, text_of, web_server
 
@@ -90,7 +90,7 @@ def test_the_costs_are_those_of_the_usage_command(scene):
     [broken] = [row for row in json.loads(printed) if row["task"] == "routes.broken"]
     assert broken["cost"] == broken["failed_cost"] > 0
     page = scene.web.page("/?dag=routes&user=airflow&range=24h", "Costs were read")
-    assert re.search(r"routes\.broken \S+ h (\S+)", text_of(page))[1] == in_dollars(broken["cost"])
+    assert re.search(r"routes\.broken \S+ h (\S+)", text_of(page))[1] == dollars(broken["cost"])
     assert ("Cost by hour" in text_of(page), "routes.train" in text_of(page)) == (True, False)
 
 
@@ -177,7 +177,7 @@ def test_what_airflow_recorded(scene):
     scene.web.page(tab("broken"), said, "FAILED Job", "Exit code 3", "key ***", "Timeline")
     scene.web.page(tab("sensor"), said, "FAILED Job", "Exit code 3")
     recorded = "User airflow", "Resources 1x(gpus=L4:1", "Infra Sandbox (local)", "Earlier tries", "Recorded by Airflow"
-    scene.web.page(tab("broken"), said, "Cost $0.", *recorded)
+    scene.web.page(tab("broken"), said, "$0.0", *recorded)
     scene.web.page(tab("train"), said, f"RUNNING Job {job_ids(scene, 'train')[0]}", "User ml-team", "1x[H100:8]")
     scene.web.page(tab("pool"), "SkyPilot cannot be reached, so this is what it said last", "was READY", "as of")
     scene.web.page("/?dag=routes", "may be out of date", "8 jobs", "was READY")

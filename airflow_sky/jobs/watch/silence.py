@@ -68,17 +68,18 @@ class SilenceCheck:
         self._on_silence = on_silence
         self._running: dict[str, tuple[JobState, Stage]] = {}
         self._silent: set[str] = set()
-        self._has_started, self._is_failing = asyncio.Event(), False
+        self._has_new_log, self._is_failing = asyncio.Event(), False
 
     def update(self, jobs: Sequence[JobState]) -> None:
         """Take the jobs' latest states. A recovery starts a new log, and so a new count."""
+        before = {key: stage.recoveries for key, (_, stage) in self._running.items()}
         self._running = {stage_key(job, it): (job, it) for job in jobs for it in job.stages if it.has_output}
-        for key in list(self._marks):
-            if key not in self._running or self._running[key][1].recoveries != _Mark(*self._marks[key]).recoveries:
-                del self._marks[key]
-                self._silent.discard(key)
-        if self._running:
-            self._has_started.set()
+        now = {key: stage.recoveries for key, (_, stage) in self._running.items()}
+        for key in [key for key, mark in self._marks.items() if now.get(key) != _Mark(*mark).recoveries]:
+            del self._marks[key]
+            self._silent.discard(key)
+        if now.items() - before.items():
+            self._has_new_log.set()
 
     def check(self, job: JobState) -> None:
         """Raise if no running stage of the job has printed anything for the timeout."""
@@ -90,13 +91,15 @@ class SilenceCheck:
 
     async def follow(self) -> None:
         """Read the running stages' logs at intervals, until cancelled."""
-        await self._has_started.wait()
         while True:
-            for key in list(self._running):
-                await self._try_to_read(key)
             marks = (_Mark(*mark) for mark in self._marks.values())
             left = [wait for it in marks if (wait := it.since + self._timeout - time.time()) > 0]
-            await asyncio.sleep(max(_SHORTEST_PAUSE, min([self._timeout / _READS_PER_TIMEOUT, _LONGEST_PAUSE, *left])))
+            pause = max(_SHORTEST_PAUSE, min([self._timeout / _READS_PER_TIMEOUT, _LONGEST_PAUSE, *left]))
+            with anyio.move_on_after(pause):
+                await self._has_new_log.wait()
+            self._has_new_log.clear()
+            for key in list(self._running):
+                await self._try_to_read(key)
 
     async def _try_to_read(self, key: str) -> None:
         try:

@@ -63,6 +63,8 @@ def test_timelines_without_events():
     assert spans(job("PENDING")) == [("pending", 80, 200)]
     assert spans(job(row("FAILED_NO_RESOURCE", start_at=None))) == [("pending", 80, 90), ("starting", 90, 160)]
     assert spans(job(row("RECOVERING", job_duration=30)))[2:] == [("running", 100, 130), ("recovering", 130, 200)]
+    recovered = job(row("RUNNING", job_duration=80, recovery_count=1, last_recovered_at=150))
+    assert spans(recovered)[2:] == [("running", 100, 130), ("recovering", 130, 150), ("running", 150, 200)]
     assert timeline(job("PENDING"), None, (), 200) is None
 
 
