@@ -64,8 +64,8 @@ def money(found: Gathered, viewer: Viewer, seconds: int, stack: str, chosen: Map
     now, deployment = time.time(), settings.deployment()
     items, readings = _reported(found, viewer, seconds)
     answered = {ref.conn_id for ref, reading in readings.items() if reading.value is not None}
-    unreported = (it for it in found.lines.values() if it.recorded_at and it.recorded_at.conn_id not in answered)
-    known = {item.job for item in items}
+    known, clusters = {item.job for item in items}, {item.charge.cluster for item in items}
+    unreported = (it for it in found.lines.values() if _is_unreported(it.recorded_at, answered, clusters))
     recorded = [it for line in unreported for it in _recorded(line, now - seconds) if it.job not in known]
     items = [it for it in (*items, *recorded) if _is_chosen(it, chosen)]
     total, step = totals(items), _HOUR if seconds <= _DAY else _DAY
@@ -107,6 +107,13 @@ def _reported(
             if (it.pool in pools if it.purpose == IDLE else is_ours) and (it.job or it.charge.cluster) not in known:
                 items.append(it)
     return items, readings
+
+
+def _is_unreported(ref: BackendRef | None, answered: set[str], clusters: set[str | None]) -> bool:
+    """Return whether a report that should have a job is missing. No report has a skylet's jobs."""
+    if ref is None or ref.conn_type == "skylet" or ref.conn_id in answered:
+        return False
+    return not (ref.cluster and ref.cluster in clusters)  # another connection leads to the same server
 
 
 def _recorded(line: Line, since: float) -> Iterator[Item]:

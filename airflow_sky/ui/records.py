@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import time
 from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime
@@ -16,6 +17,7 @@ from sqlalchemy import and_, select
 
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import as_dict
+from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.sighting import Sighting
 from airflow_sky.jobs.stored import UnreadableValue
 from airflow_sky.runtime import settings
@@ -24,6 +26,7 @@ from airflow_sky.runtime.xcom_keys import RECORD_KEY, SEEN_KEY
 from airflow_sky.ui.lines import Line, recorded_lines
 
 MOST_TASKS = 20_000
+_CLOCK_SKEW, _MOST_AMOUNT = 86_400, 1e12
 _TASK = XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index
 
 
@@ -84,5 +87,15 @@ def _decode(task: TaskKey, values: dict[str, Any], deployment: str, state: str |
         seen = values.get(SEEN_KEY) or []
         sightings = [Sighting.decode(it) for it in (json.loads(seen) if isinstance(seen, str) else seen)]
         lines = recorded_lines(task, TaskRecord.decode(as_dict(values.get(RECORD_KEY))), sightings, deployment, state)
-        return [line for line in lines if line.job.stages and 0 <= line.owner.sent_at <= line.as_of + 1e6 < 1e11]
+        return [line for line in lines if _is_plausible(line)]
     return []
+
+
+def _is_plausible(line: Line) -> bool:
+    """Return whether a job's times and amounts can be drawn and added up. Users can write any number in an XCom."""
+    cost, stages = line.cost or Cost(), line.job.stages
+    times = [line.owner.sent_at, line.as_of]
+    times += [at for it in stages for at in (it.submitted_at, it.started_at, it.recovered_at, it.ended_at)]
+    amounts = [cost.dollars, cost.accelerator_seconds, *(it.ran for it in stages)]
+    bounds = (times, time.time() + _CLOCK_SKEW), (amounts, _MOST_AMOUNT), ([cost.recovery_share], 1)
+    return bool(stages) and all(0 <= (it or 0) <= most for numbers, most in bounds for it in numbers)
