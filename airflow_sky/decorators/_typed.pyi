@@ -35,6 +35,7 @@ class _TaskWithSky(TaskDecoratorCollection):
         num_jobs: int | str | None = None,
         job_name_prefix: str | None = None,
         wait_for_completion: bool = True,
+        wait_for_cleanup: bool = True,
         deferrable: bool = False,
         poll_interval: float | timedelta = 15,
         start_timeout: float | timedelta | None = None,
@@ -106,6 +107,8 @@ class _TaskWithSky(TaskDecoratorCollection):
         :param job_name_prefix: The readable part of the job's name. The default is made of the DAG's id and the
             task's id. (templated)
         :param wait_for_completion: If False, the task ends as soon as the job is launched, and the job runs on.
+        :param wait_for_cleanup: If False, the task ends when the job has ended and its log is read, while SkyPilot
+            takes the job's cluster down. The task then does not fail if that fails, and its ``cost`` lacks that time.
         :param deferrable: Wait in the triggerer, and free the worker.
         :param poll_interval: Seconds between two checks of the job's status.
         :param start_timeout: Cancel the job, and fail, if it has not started this many seconds after its launch.

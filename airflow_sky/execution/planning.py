@@ -63,6 +63,7 @@ class WatchArguments(ControlArguments, Protocol):
     execution_timeout: Any
     skip_on_exit_code: Any
     expect_result: Any
+    wait_for_cleanup: Any
 
 
 def plan_task(
@@ -207,6 +208,7 @@ def watch_options(task: WatchArguments, is_one_of_many: bool) -> WatchOptions:
         retry_timeout=settings.retry_timeout(),
         log_limit=settings.log_limit(),
         limits=read_limits(task),
+        waits_for_cleanup=arguments.flag("wait_for_cleanup", task.wait_for_cleanup),
     )
 
 

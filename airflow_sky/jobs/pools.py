@@ -6,6 +6,7 @@ SkyPilot reports success for much that it has not done, so each step is read bac
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hashlib
 import json
 from collections.abc import Callable
@@ -14,17 +15,20 @@ from dataclasses import dataclass
 import anyio
 
 from airflow_sky.client.progress import LongWait
+from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import POOL_APPLY, RestClient, Row
 from airflow_sky.client.retry import Log, OutcomeUnknown
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError
 from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.rows import FIELDS
 from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.cancel import send_cancel
-from airflow_sky.jobs.model import CANCELLING, JobState
+from airflow_sky.jobs.model import CANCELLING, CLEAN_UP_WAIT, JobState
 from airflow_sky.spec.model import Document, Spec, secrets_of
 
 UPDATE_MODES = ("rolling", "blue_green")
 _POLL, _LONGEST_POLL, _RESEND_AFTER = 3.0, 30.0, 30.0
+_NEWEST = 200
 _CHANGING = ("SHUTTING_DOWN", "CONTROLLER_INIT")
 BROKEN_STATUSES = ("CONTROLLER_FAILED", "FAILED_CLEANUP")
 _ROLE_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -166,11 +170,18 @@ async def take_down_once(client: RestClient, name: str) -> bool:
 
 
 async def await_own_jobs(backend: JobBackend, name: str, is_ours: Callable[[JobState], bool]) -> None:
-    """Wait until no job of ours is live on a pool, however long that takes."""
+    """Wait until no job of ours is live on a pool, however long that takes, and until their logs have been saved."""
     wait = LongWait(_POLL, _LONGEST_POLL)
     while live := [job for job in await backend.live_on_pool(name) if is_ours(job)]:
         await _cancel_stranded(backend, live)
         await _log_and_pause(wait, backend.log, f"Taking pool {name} down: job {live[0]} is still {live[0].status}.")
+    wait = LongWait(_POLL, _LONGEST_POLL)
+    with contextlib.suppress(ControllerIdle), anyio.move_on_after(CLEAN_UP_WAIT):
+        while backend.pages_jobs:  # their tasks have not waited for the clean-up, which fails without its worker
+            jobs = await backend.peek(FIELDS, pool_match=name, limit=_NEWEST, page=1)
+            if not (ending := [job for job in jobs if is_ours(job) and job.ended and not job.settled]):
+                break
+            await _log_and_pause(wait, backend.log, f"Taking pool {name} down: job {ending[0]} is being cleaned up.")
 
 
 async def _cancel_stranded(backend: JobBackend, jobs: list[JobState]) -> None:

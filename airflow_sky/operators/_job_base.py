@@ -34,6 +34,7 @@ class SkyJobBaseOperator(SkyBaseOperator):
     skip_on_exit_code: Any
     logs: str
     expect_result: bool
+    wait_for_cleanup: Any = True
     run_timeout: Any = None
     no_output_timeout: Any = None
     max_cost: Any = None

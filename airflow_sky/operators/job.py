@@ -71,6 +71,8 @@ class SkyJobOperator(SkyTaskJobOperator):
     :param job_name_prefix: The readable part of the job's name. The default is made of the DAG's id and the task's id.
         (templated)
     :param wait_for_completion: If False, the task ends as soon as the job is launched, and the job runs on.
+    :param wait_for_cleanup: If False, the task ends when the job has ended and its log is read, while SkyPilot takes
+        the job's cluster down. The task then does not fail if that fails, and its ``cost`` lacks that time.
     :param deferrable: Wait in the triggerer, and free the worker.
     :param poll_interval: Seconds between two checks of the job's status.
     :param start_timeout: Cancel the job, and fail, if it has not started this many seconds after its launch.
@@ -125,6 +127,7 @@ class SkyJobOperator(SkyTaskJobOperator):
         num_jobs: int | str | None = None,
         job_name_prefix: str | None = None,
         wait_for_completion: bool = True,
+        wait_for_cleanup: bool = True,
         deferrable: bool = DEFAULT_DEFERRABLE,
         poll_interval: float | timedelta = 15,
         start_timeout: float | timedelta | None = None,
@@ -164,6 +167,7 @@ class SkyJobOperator(SkyTaskJobOperator):
         self.num_jobs = num_jobs
         self.job_name_prefix = job_name_prefix
         self.wait_for_completion = wait_for_completion
+        self.wait_for_cleanup = wait_for_cleanup
         self.deferrable = deferrable
         self.poll_interval = poll_interval
         self.start_timeout = start_timeout

@@ -18,7 +18,7 @@ from airflow_sky.jobs.polling.schedule import FixedSchedule, PollSchedule
 from airflow_sky.jobs.stored import Stored
 
 if TYPE_CHECKING:
-    from airflow_sky.client.rest import RestClient
+    from airflow_sky.client.rest import RestClient, Row
     from airflow_sky.client.skylet import SkyletClient
 
 
@@ -75,6 +75,15 @@ class JobBackend(ABC):
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
         """List the jobs with ``text`` in their name, by rising id. With ``mine``, only those that we launched."""
 
+    async def named(self, name: str) -> list[JobState]:
+        """List everyone's jobs of this name, by rising id. A backend that is `shared` may leave out old ones."""
+        return [job for job in await self.search(name, mine=False) if job.name == name]
+
+    async def pools(self, names: Sequence[str]) -> dict[str, Row]:
+        """Read the records of those of the pools that exist, by name."""
+        assert self.api_client is not None
+        return {record["name"]: record for record in await self.api_client.pool_status(names)}
+
     @abstractmethod
     async def live(self) -> list[JobState]:
         """List everyone's jobs that have not ended, by rising id."""
@@ -89,6 +98,14 @@ class JobBackend(ABC):
 
     def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
         """Return the cheapest way to wait between two status checks of these jobs."""
+        return FixedSchedule(interval)
+
+    def name_schedule(self, name: str, interval: float) -> PollSchedule:
+        """Return the cheapest way to wait between two calls of `named`."""
+        return FixedSchedule(interval)
+
+    def pool_schedule(self, name: str, interval: float) -> PollSchedule:
+        """Return the cheapest way to wait between two reads of a pool's record."""
         return FixedSchedule(interval)
 
     @abstractmethod

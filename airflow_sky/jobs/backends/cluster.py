@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Sequence
 from urllib.parse import quote
 
 from airflow_sky.client.label import Label
@@ -19,7 +19,10 @@ from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.model import JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.jobs.polling.shared import shared_client
+from airflow_sky.jobs.polling.poller import Notes, Poller
+from airflow_sky.jobs.polling.schedule import FixedSchedule, PollSchedule
+from airflow_sky.jobs.polling.shared import for_a_poller, share, shared_client, sharing_key, users_of
+from airflow_sky.jobs.polling.subscription import FEW, Hurry, Subscription, early_polls
 
 _GOES_WITH_TASK = "down"  # in a launch's label
 # Of SkyPilot's reasons for INIT, these are the cloud's own word. One such as "ray cluster is unhealthy" is also given
@@ -57,7 +60,7 @@ class ClusterBackend(JobBackend):
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         try:
-            return [job for job in await self._queue(all_users=True) if job.job_id in job_ids]
+            return [job for job in await self._everyones() if job.job_id in job_ids]
         except SkyRequestError as error:
             # One job of a user whom the server does not know, added through the skylet, fails the whole list.
             own = await self._queue(all_users=False) if error.kind == "ValidationError" else []
@@ -159,11 +162,15 @@ class ClusterBackend(JobBackend):
 
     @contextlib.asynccontextmanager
     async def shared(self) -> AsyncIterator[JobBackend]:
-        async with shared_client(self.client) as client:
-            yield ClusterBackend(client, self.cluster, self.owns_cluster)
+        key = "cluster", self.cluster, sharing_key(self.client)
+        async with shared_client(self.client) as client, share(key, lambda: _Queue(client, self.cluster)) as queue:
+            yield _PolledCluster(client, self.cluster, self.owns_cluster, queue, key)
 
     def __str__(self) -> str:
         return f"cluster {self.cluster} of {self.client.server.url}"
+
+    async def _everyones(self) -> list[JobState]:
+        return await self._queue(all_users=True)
 
     async def _queue(self, all_users: bool) -> list[JobState]:
         try:
@@ -176,6 +183,41 @@ class ClusterBackend(JobBackend):
                 raise LostNode(f"Cluster {self.cluster} has lost a node. SkyPilot says: {reason}.") from None
             rows = await self.client.cluster_queue(self.cluster, all_users)
         return [parse_cluster_job(row) for row in sorted(rows, key=lambda row: row["job_id"])]
+
+
+class _Queue(Poller[str, list[JobState]]):
+    """Reads a cluster's whole job table, for all the triggers of an event loop that watch a job there."""
+
+    def __init__(self, client: RestClient, cluster: str) -> None:
+        notes = Notes()
+        backend = ClusterBackend(for_a_poller(client, notes), cluster)
+
+        async def read(clusters: list[str]) -> dict[str, list[JobState]]:
+            return {cluster: await backend.search("", mine=False)}
+
+        super().__init__(read, notes)
+        self.early_polls = early_polls()
+
+
+class _PolledCluster(ClusterBackend):
+    """A cluster's jobs, whose states come from a shared `_Queue`."""
+
+    def __init__(self, client: RestClient, cluster: str, owns_cluster: bool, queue: _Queue, key: Hashable) -> None:
+        super().__init__(client, cluster, owns_cluster)
+        self._table, self._early_polls, self._key = Subscription(queue, self.log), queue.early_polls, key
+
+    def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
+        hurry = Hurry(lambda: users_of(self._key) <= FEW, FixedSchedule(interval), self._early_polls)
+        return self._table.schedule([self.cluster], interval, hurry)
+
+    def name_schedule(self, name: str, interval: float) -> PollSchedule:
+        return self._table.schedule([self.cluster], interval)
+
+    async def named(self, name: str) -> list[JobState]:
+        return [job for job in await self._everyones() if job.name == name]
+
+    async def _everyones(self) -> list[JobState]:
+        return (await self._table.read([self.cluster]))[self.cluster]
 
 
 def _hides_jobs(record: Row | None) -> bool:

@@ -15,7 +15,6 @@ from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.backends.rows import FIELDS, parse_managed_jobs_async
 from airflow_sky.jobs.model import MANAGED_STATUSES, JobState, Stage
-from airflow_sky.jobs.polling.poller import Notes, StatusPoller
 from airflow_sky.jobs.polling.schedule import FixedSchedule, PollSchedule
 
 _PATIENCE = 10.0  # the API server is there to fall back on
@@ -87,15 +86,17 @@ class FastStatusBackend(ManagedBackend):
         return await self._read(lambda: self._controller.search(text, mine=False), lambda: slow(text, mine=False), 1)
 
     async def aclose(self) -> None:
-        await self._controller.aclose()
+        await self.close_own()
         await super().aclose()
+
+    async def close_own(self) -> None:
+        await self._controller.aclose()
 
     def _poller_key(self) -> Hashable:
         return super()._poller_key(), str(self._controller)
 
-    def _new_poller(self, client: RestClient, notes: Notes) -> StatusPoller:
-        skylet = self._controller.client.with_log(notes, client.mask)
-        return StatusPoller(FastStatusBackend(client, skylet).states, notes, skylet.aclose)
+    def _through(self, client: RestClient) -> ManagedBackend:
+        return FastStatusBackend(client, self._controller.client.with_log(client.log, client.mask))
 
     async def _read(
         self, fast: Callable[[], Awaitable[list[JobState]]], slow: Callable[[], Awaitable[list[JobState]]], least: int

@@ -6,8 +6,9 @@ import asyncio
 import contextlib
 import itertools
 import random
-from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import anyio
@@ -23,15 +24,17 @@ from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.model import CANCELLED, CANCELLING, MANAGED_STATUSES, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.jobs.polling.poller import Answer, Notes, StatusPoller
+from airflow_sky.jobs.polling.names import NameIndex
+from airflow_sky.jobs.polling.poller import Notes, Poller
+from airflow_sky.jobs.polling.subscription import FEW, Hurry, Ration, Subscription, early_polls
 from airflow_sky.jobs.polling.schedule import EventSchedule, FixedSchedule, PollSchedule
-from airflow_sky.jobs.polling.shared import share, shared_client, sharing_key
+from airflow_sky.jobs.polling.shared import for_a_poller, share, shared_client, sharing_key, users_of
 
 _CONTROLLER_LINES, _LATEST_EVENTS = 30, 20
 _PAGE = 200
 _ID_CHARACTERS = 12_000  # in one request: the server repeats the list in a shell command, which Linux caps at 128 kB
-_POLLER_RETRY_TIMEOUT = 20.0  # after that the poller's watchers get an error, and each decides how long to wait
-_SOON = 3.0  # the interval for status checks that cannot wait, such as the one that confirms a cancel
+_HINT_GAP = 0.4  # between two calls for events, from all the triggers that share a poller
+_FIRST_WAIT, _LONGEST_WAIT = 0.5, 3.0  # for room to launch
 
 
 class ManagedBackend(JobBackend):
@@ -46,12 +49,7 @@ class ManagedBackend(JobBackend):
         self.log, self.mask, self.workspace = client.log, client.mask, client.identity.workspace
 
     def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
-        # A job's events cost the server a tenth of what the queue does.
-        return (
-            EventSchedule(interval, lambda: self.client.events(job_ids[0], 1))
-            if len(job_ids) == 1
-            else FixedSchedule(interval)
-        )
+        return _schedule(job_ids, interval, lambda job_id: self.client.events(job_id, 1))
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         ids = sorted(job_ids)
@@ -144,11 +142,13 @@ class ManagedBackend(JobBackend):
 
     @contextlib.asynccontextmanager
     async def shared(self) -> AsyncIterator[JobBackend]:
-        key, notes = self._poller_key(), Notes()
-        async with shared_client(self.client) as client:
-            for_all_tasks = client.on_link(client.link, notes, None, _POLLER_RETRY_TIMEOUT)
-            async with share(key, lambda: self._new_poller(for_all_tasks, notes)) as poller:
-                yield PolledBackend(client, poller)
+        key = self._poller_key()
+        async with shared_client(self.client) as client, share(key, lambda: self._new_pollers(client)) as pollers:
+            yield PolledBackend(client, pollers, key)
+
+    async def close_own(self) -> None:
+        """Close what it has opened besides its client."""
+        return None
 
     def __str__(self) -> str:
         return self.client.server.url
@@ -156,8 +156,12 @@ class ManagedBackend(JobBackend):
     def _poller_key(self) -> Hashable:
         return "poller", sharing_key(self.client)
 
-    def _new_poller(self, client: RestClient, notes: Notes) -> StatusPoller:
-        return StatusPoller(ManagedBackend(client).states, notes)
+    def _new_pollers(self, client: RestClient) -> _Pollers:
+        return _Pollers(lambda notes: self._through(for_a_poller(client, notes)))
+
+    def _through(self, client: RestClient) -> ManagedBackend:
+        """Return the same jobs, read through another client and with its log."""
+        return ManagedBackend(client)
 
     async def _live(self, **filters: Any) -> list[JobState]:
         try:
@@ -189,14 +193,14 @@ class ManagedBackend(JobBackend):
 
     async def _wait_for_room(self, most_in_flight: int | None) -> None:
         """Wait until few launches are in flight. They share the server's workers with all status calls and cancels."""
-        give_up, pause = anyio.current_time() + self.client.retry_timeout, 1.0
+        give_up, pause = anyio.current_time() + self.client.retry_timeout, _FIRST_WAIT
         while most_in_flight and anyio.current_time() < give_up:
             if (count := len(await self.client.in_flight(JOB_LAUNCH))) < most_in_flight:
                 return
-            if pause == 1:
+            if pause == _FIRST_WAIT:
                 self.client.log.info("Waiting to launch: SkyPilot is still working on %d others of ours.", count)
             await asyncio.sleep(pause * random.uniform(0.5, 1.5))
-            pause = min(pause * 1.5, 10)
+            pause = min(pause * 1.5, _LONGEST_WAIT)
 
     async def _warn_of_surprises(self, plan: LaunchPlan, name: str) -> None:
         """Warn where SkyPilot will silently do something other than what was asked."""
@@ -220,27 +224,74 @@ class ManagedBackend(JobBackend):
             )
 
 
-class PolledBackend(ManagedBackend):
-    """Managed jobs whose states come from a poller that all the triggers of an event loop share."""
+class _Pollers:
+    """What the triggers of an event loop share on one server, as one user. ``new_backend`` takes a poller's log."""
 
-    def __init__(self, client: RestClient, poller: StatusPoller) -> None:
+    def __init__(self, new_backend: Callable[[Notes], ManagedBackend]) -> None:
+        notes = Notes()
+        self._backend = new_backend(notes)
+        self.states: Poller[int, JobState] = Poller(self._states_by_id, notes)
+        self.names: Poller[str, list[JobState]] = Poller(NameIndex(self._backend).read, notes)
+        self.pools: Poller[str, Row] = Poller(self._backend.pools, notes)
+        self.early_polls, self.hints = early_polls(), Ration(_HINT_GAP)
+
+    async def aclose(self) -> None:
+        for poller in (self.states, self.names, self.pools):
+            await poller.aclose()
+        await self._backend.close_own()
+
+    async def _states_by_id(self, job_ids: list[int]) -> dict[int, JobState]:
+        return {job.job_id: job for job in await self._backend.states(job_ids)}
+
+
+class PolledBackend(ManagedBackend):
+    """Managed jobs and pools whose states come from the pollers that all the triggers of an event loop share."""
+
+    def __init__(self, client: RestClient, pollers: _Pollers, key: Hashable) -> None:
         super().__init__(client)
-        self._poller = poller
-        self._fresh: tuple[Sequence[int], Answer] | None = None
+        self._pollers, self._key = pollers, key
 
     def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
-        async def next_poll(hurry: bool) -> None:  # among many jobs one is always ending, so nobody hurries
-            self._fresh = job_ids, await self._poller.ask(job_ids, interval)
+        hints = _schedule(job_ids, interval, self._latest_event)
+        return self._states.schedule(job_ids, interval, Hurry(self._is_one_of_few, hints, self._pollers.early_polls))
 
-        return next_poll
+    def name_schedule(self, name: str, interval: float) -> PollSchedule:
+        return self._names.schedule([name], interval)
+
+    def pool_schedule(self, name: str, interval: float) -> PollSchedule:
+        return self._pools.schedule([name], interval)
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
-        fresh, self._fresh = self._fresh, None
-        answer = fresh[1] if fresh and list(fresh[0]) == list(job_ids) else await self._poller.ask(job_ids, _SOON)
-        for note in answer.notes:
-            self.log.warning("%s", note)
-        if isinstance(answer.error, SkyError):  # a copy, since each watcher adds to its traceback
-            raise type(answer.error)(str(answer.error))
-        if answer.error:
-            raise RuntimeError("The jobs' status could not be read.") from answer.error
-        return [answer.jobs[job_id].masked(self.mask) for job_id in sorted(set(job_ids)) if job_id in answer.jobs]
+        jobs = await self._states.read(job_ids)
+        return [jobs[job_id].masked(self.mask) for job_id in sorted(set(job_ids)) if job_id in jobs]
+
+    async def named(self, name: str) -> list[JobState]:
+        return [job.masked(self.mask) for job in (await self._names.read([name]))[name]]
+
+    async def pools(self, names: Sequence[str]) -> dict[str, Row]:
+        records = await self._pools.read(names)
+        return {name: records[name] for name in names if name in records}
+
+    @cached_property
+    def _states(self) -> Subscription[int, JobState]:
+        return Subscription(self._pollers.states, self.log)
+
+    @cached_property
+    def _names(self) -> Subscription[str, list[JobState]]:
+        return Subscription(self._pollers.names, self.log)
+
+    @cached_property
+    def _pools(self) -> Subscription[str, Row]:
+        return Subscription(self._pollers.pools, self.log)
+
+    def _is_one_of_few(self) -> bool:
+        return users_of(self._key) <= FEW
+
+    async def _latest_event(self, job_id: int) -> list[Row]:
+        await self._pollers.hints.take()
+        return await self.client.on_link(self.client.link, Notes(), None, 0).events(job_id, 1)  # polls report outages
+
+
+def _schedule(job_ids: Sequence[int], interval: float, latest_event: Callable[[int], Awaitable[object]]) -> PollSchedule:
+    """Go by the events of a single job, which cost the server a tenth of what the queue does."""
+    return EventSchedule(interval, partial(latest_event, job_ids[0])) if len(job_ids) == 1 else FixedSchedule(interval)

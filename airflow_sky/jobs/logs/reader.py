@@ -24,6 +24,7 @@ from airflow_sky.jobs.logs.cursor import LogCursor, attempt_of, stage_key
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT, Line, LogPrinter, head, mask_and_cut
 from airflow_sky.jobs.logs.result import ResultCollector, Results, is_misplaced
 from airflow_sky.jobs.model import FAILED, SUCCEEDED, JobState, Stage
+from airflow_sky.jobs.polling.schedule import Expected, PollSchedule
 from airflow_sky.remote.values import MARKER
 
 ReadStates = Callable[[], Awaitable[list[JobState]]]
@@ -35,6 +36,7 @@ _FINAL_READ_SILENCE = 120.0  # it doubles each time that it passes, since the se
 _SLICE, _TURN = 8000, 0.002  # the event loop gets a turn after that many characters, or seconds
 _SMALL_LOG, _SHORT_WAIT = 2_000_000, 3.0  # a triggerer reads an ended job's log up to this size, and this wait
 _LAG = 10.0
+_END_SHOWS_WITHIN = 30.0  # a controller looks at its job every 15 s
 
 
 class _LogGone(SkyUnavailableError):
@@ -78,6 +80,9 @@ class LogReader:
         self._heard_at, self._silence = 0.0, _FINAL_READ_SILENCE
         self._failing_since: float | None = None  # of final reads, whichever job's
         self._lags = self._warned = False
+        self._complete: tuple[tuple[int, int], float] | None = None  # the last attempt followed to its end, and when
+        self._pause = anyio.CancelScope()
+        self._finished: set[str] = set()  # the stages that `finish_early` has read
         self.left_to_worker = False  # whether `finish` has found more than a triggerer may copy
 
     def tail(self, job: JobState) -> list[str]:
@@ -107,6 +112,23 @@ class LogReader:
             attempt, scope = self._following
             if attempt != current:
                 scope.cancel()  # the server's link to a lost node can hang while its heartbeats go on
+
+    def hurrying(self, schedule: PollSchedule) -> PollSchedule:
+        """Return a schedule that expects the job's end once its followed log has ended."""
+
+        async def pause(expected: Expected = Expected.NOTHING) -> None:
+            if not self._has_just_ended():
+                with anyio.CancelScope() as self._pause:
+                    return await schedule(expected)
+            await schedule(Expected.END)
+
+        return pause
+
+    def _has_just_ended(self) -> bool:
+        if not (self._complete and self._job):
+            return False
+        attempt, at = self._complete
+        return attempt == self._attempt(self._job, _current(self._job)) and anyio.current_time() < at + _END_SHOWS_WITHIN
 
     async def follow(self, read_states: ReadStates, waits_for_slot: bool = False) -> None:
         """Show output as it is written, until cancelled or at the limit."""
@@ -142,7 +164,8 @@ class LogReader:
                 self._following, self._heard_at = (attempt, scope), anyio.current_time()
                 try:
                     if await self._copy(job, stage, read_states):
-                        complete = attempt
+                        complete, self._complete = attempt, (attempt, anyio.current_time())
+                        self._pause.cancel()
                         continue
                 except SkyError as error:
                     self._backend.log.warning("The job's log broke off, and will be picked up again: %s", error)
@@ -152,11 +175,33 @@ class LogReader:
 
     async def finish(self, job: JobState, patience: float = DEFAULT_RETRY_TIMEOUT) -> None:
         """Show whatever of an ended job's output has not been shown. A log that cannot be read decides nothing."""
+        await self._read_stages(job, lambda stage: self._finish(job, stage, patience))
+
+    async def finish_early(self, job: JobState) -> bool:
+        """Try to `finish` while SkyPilot cleans up, which is when it saves the log. Return whether that is done.
+
+        After a restart, what SkyPilot has saved so far can be the log of an earlier attempt.
+        """
+
+        async def read(stage: Stage) -> None:
+            async with (self._limits and self._limits.final) or nullcontext():
+                if not await self._read_whole(job, stage):
+                    raise _LogGone("SkyPilot has not saved it yet.")
+            self._finished.add(stage_key(job, stage))
+
+        if not (job.interruptions or any(self._attempt(job, stage)[1] for stage in job.stages)):
+            with suppress(SkyError):
+                await self._read_stages(job, read)
+                return True
+        return False
+
+    async def _read_stages(self, job: JobState, read: Callable[[Stage], Awaitable[None]]) -> None:
         self._printer.waited = 0.0
         try:
             for stage in () if self.left_to_worker else job.stages:
-                if stage.started_at is not None or stage.status == "FAILED_SETUP":
-                    await self._finish(job, stage, patience)
+                has_run = stage.started_at is not None or stage.status == "FAILED_SETUP"
+                if has_run and stage_key(job, stage) not in self._finished:
+                    await read(stage)
                     await self._printer.end(self._backend.url(job.job_id) or f"job {job.job_id} on {self._backend}")
         except _LimitReached:
             self.left_to_worker = True
@@ -183,12 +228,14 @@ class LogReader:
                 return
             await asyncio.sleep(min(left, pause := min(pause * 2, _LONGEST_PAUSE)))
 
-    async def _read_whole(self, job: JobState, stage: Stage) -> None:
-        if await self._copy(job, stage, None):
+    async def _read_whole(self, job: JobState, stage: Stage) -> bool:
+        """Read an ended stage's log, and return whether its end was seen. Raises if it should have been."""
+        if is_whole := await self._copy(job, stage, None):
             if self._collector:
                 self._collector.end(job, stage)
         elif stage.status == SUCCEEDED or (stage.status == FAILED and stage_key(job, stage) not in self._exit_codes):
             raise SkyUnavailableError("the server ended it early.")
+        return is_whole
 
     async def _copy(self, job: JobState, stage: Stage, read_states: ReadStates | None) -> bool:
         """Read one attempt's log, live if ``look`` is given, and say whether its end was seen."""

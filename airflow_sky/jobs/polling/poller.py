@@ -1,16 +1,18 @@
-"""Makes one request for all the jobs that a process watches on a server. It costs the same for 1 job and 1,000."""
+"""Makes one request for all that a process watches on a server. It costs the same for 1 job and 1,000."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from airflow_sky.errors import SkyUnavailableError
-from airflow_sky.jobs.model import JobState
+
+K = TypeVar("K", int, str)
+V = TypeVar("V")
 
 _GATHER = 0.2  # how long a poll that is due waits for more watchers to join it
 _SLICE = 50  # watchers woken at once, since the loop serves nobody else until they have all run
@@ -19,10 +21,10 @@ _GIVE_UP_AFTER = 3600.0
 
 
 @dataclass
-class Answer:
-    """The jobs or the error from one poll, and the lines that it logged."""
+class Answer(Generic[K, V]):
+    """The values or the error from one poll, and the lines that it logged."""
 
-    jobs: dict[int, JobState] = field(default_factory=dict)
+    values: Mapping[K, V] = field(default_factory=dict)
     error: Exception | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -44,37 +46,33 @@ class Notes:
         return lines
 
 
-Askers = dict[asyncio.Future[Answer], Sequence[int]]
+Askers = dict[asyncio.Future[Answer[K, V]], Sequence[K]]
 
 
-class StatusPoller:
-    """Reads the states of all its watchers' jobs in one request. ``close`` closes what ``states`` has opened."""
+class Poller(Generic[K, V]):
+    """Calls ``read`` once for the keys of all its watchers, such as their jobs' ids."""
 
-    def __init__(
-        self,
-        states: Callable[[Sequence[int]], Awaitable[list[JobState]]],
-        notes: Notes,
-        close: Callable[[], Awaitable[None]] | None = None,
-    ) -> None:
-        self._states, self._notes, self._close = states, notes, close
-        self._waiting: Askers = {}
+    def __init__(self, read: Callable[[list[K]], Awaitable[Mapping[K, V]]], notes: Notes) -> None:
+        self._read: Callable[[list[K]], Awaitable[Mapping[K, V]]] = read
+        self._notes = notes
+        self._waiting: Askers[K, V] = {}
         self._due, self._sooner = float("inf"), asyncio.Event()
         self._began = self._ended = -float("inf")  # the last poll
         self._task: asyncio.Task[None] | None = None
 
-    async def ask(self, job_ids: Sequence[int], interval: float) -> Answer:
+    async def ask(self, keys: Sequence[K], interval: float) -> Answer[K, V]:
         """Wait for the next poll's answer. If the server keeps up, polls start at most ``interval`` apart."""
         loop = asyncio.get_running_loop()
-        due = max(self._began + interval, self._ended + interval / 10, loop.time() + _GATHER)
+        due = max(self._began + interval, self._ended + interval / 10, loop.time() + min(interval, _GATHER))
         if due < self._due:
             self._due = due
             self._sooner.set()
         if self._task is None:
             self._task = contextvars.Context().run(loop.create_task, self._run())  # not in this caller's log context
         future = loop.create_future()
-        self._waiting[future] = job_ids
+        self._waiting[future] = keys
         try:
-            answer: Answer = await future
+            answer: Answer[K, V] = await future
             return answer
         finally:
             self._waiting.pop(future, None)
@@ -83,8 +81,6 @@ class StatusPoller:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task], timeout=5)
-        if self._close:
-            await self._close()
 
     async def _run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -97,14 +93,14 @@ class StatusPoller:
             if not batch:
                 continue
             self._began = loop.time()
-            job_ids = {job_id for ids in batch.values() for job_id in ids}
-            poll = asyncio.create_task(self._poll(sorted(job_ids)))
+            keys = {key for own in batch.values() for key in own}
+            poll = asyncio.create_task(self._poll(sorted(keys)))
             try:
-                await self._await_poll(poll, batch, job_ids)
+                await self._await_poll(poll, batch, keys)
             finally:
                 poll.cancel()
 
-    async def _await_poll(self, poll: asyncio.Task[Answer], batch: Askers, job_ids: set[int]) -> None:
+    async def _await_poll(self, poll: asyncio.Task[Answer[K, V]], batch: Askers[K, V], keys: set[K]) -> None:
         """Answer the batch. Watchers who hear that the poll is slow ask again, and get its answer when it comes."""
         loop, slow = asyncio.get_running_loop(), False
         while not (await asyncio.wait([poll], timeout=_TELL_AFTER))[0]:
@@ -113,21 +109,21 @@ class StatusPoller:
             await _give(Answer(error=error, notes=self._notes.take()), [*batch, *self._waiting])
             if age > _GIVE_UP_AFTER:
                 return
-        again = [future for future, ids in self._waiting.items() if job_ids.issuperset(ids)] if slow else []
+        again = [future for future, own in self._waiting.items() if keys.issuperset(own)] if slow else []
         self._ended = loop.time()
         await _give(poll.result(), [*batch, *again])
 
-    async def _poll(self, job_ids: list[int]) -> Answer:
-        answer = Answer()
+    async def _poll(self, keys: list[K]) -> Answer[K, V]:
+        answer: Answer[K, V] = Answer()
         try:
-            answer.jobs = {job.job_id: job for job in await self._states(job_ids)}
+            answer.values = await self._read(keys)
         except Exception as error:
             answer.error = error
         answer.notes = self._notes.take()
         return answer
 
 
-async def _give(answer: Answer, futures: list[asyncio.Future[Answer]]) -> None:
+async def _give(answer: Answer[K, V], futures: list[asyncio.Future[Answer[K, V]]]) -> None:
     for count, future in enumerate(futures, 1):
         if not future.done():
             future.set_result(answer)

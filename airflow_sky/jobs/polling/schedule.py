@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import enum
 import random
 from collections.abc import Awaitable, Callable
 from typing import Protocol
@@ -11,15 +12,23 @@ import anyio
 
 from airflow_sky.errors import SkyError
 
-_HURRIED = 2.0
-_HINTS_PER_CHECK, _HINT_PATIENCE = 4, 10.0
+_SOONEST, _HURRIED = 0.25, 2.0  # pauses double from the one to the other while a change is expected
+_HINTS_PER_CHECK, _HINT_PATIENCE, _HURRIED_HINT = 4, 10.0, 0.5
+
+
+class Expected(enum.Enum):
+    """What should happen to a job within seconds."""
+
+    NOTHING = enum.auto()
+    END = enum.auto()  # its log has ended, and its status has yet to
+    CLEAN_UP = enum.auto()  # it has ended. No event marks the end of its clean-up.
 
 
 class PollSchedule(Protocol):
     """Waits between two status checks."""
 
-    async def __call__(self, hurry: bool) -> None:
-        """Return when a status check is due. ``hurry`` says that the jobs have ended, and are only cleaning up."""
+    async def __call__(self, expected: Expected = Expected.NOTHING) -> None:
+        """Return when a status check is due."""
 
 
 class FixedSchedule:
@@ -27,10 +36,14 @@ class FixedSchedule:
 
     def __init__(self, interval: float) -> None:
         self._interval, self._first = interval, True
+        self._expected, self._pause = Expected.NOTHING, 0.0
 
-    async def __call__(self, hurry: bool) -> None:
+    async def __call__(self, expected: Expected = Expected.NOTHING) -> None:
+        self._pause = min(2 * self._pause, _HURRIED) if expected is self._expected else _SOONEST
+        self._expected = expected
         if not self._first:
-            await asyncio.sleep((min(self._interval, _HURRIED) if hurry else self._interval) * random.uniform(0.9, 1))
+            pause = self._interval if expected is Expected.NOTHING else min(self._interval, self._pause)
+            await asyncio.sleep(pause * random.uniform(0.9, 1))
         self._first = False
 
 
@@ -43,19 +56,23 @@ class EventSchedule(FixedSchedule):
     def __init__(self, interval: float, hint: Callable[[], Awaitable[object]]) -> None:
         super().__init__(interval)
         self._hint, self._began = hint, anyio.current_time()
-        self._last: object = None
+        self._last: object = None  # empty if the server keeps no events
 
-    async def __call__(self, hurry: bool) -> None:
-        if self._first or hurry or not self._last:
-            await super().__call__(hurry)
-            self._last = self._last if hurry or self._last == [] else await self._ask()  # empty: the server keeps none
+    async def __call__(self, expected: Expected = Expected.NOTHING) -> None:
+        if self._first or expected is Expected.CLEAN_UP or not self._last:
+            await super().__call__(expected)
+            self._last = self._last if expected is Expected.CLEAN_UP or self._last == [] else await self._ask()
             return
-        due = anyio.current_time() + _HINTS_PER_CHECK * self._interval
-        before = self._last
+        is_ending, before = expected is Expected.END, self._last
+        due = anyio.current_time() + self._interval * (1 if is_ending else _HINTS_PER_CHECK)
+        pause = 0.0 if is_ending else self._usual_pause()
         while self._last == before and anyio.current_time() < due:
-            age = anyio.current_time() - self._began
-            await asyncio.sleep(min(self._interval, max(1.0, age / 20)) * random.uniform(0.9, 1))
+            await asyncio.sleep(pause * random.uniform(0.9, 1))
             self._last = await self._ask()
+            pause = _HURRIED_HINT if is_ending else self._usual_pause()
+
+    def _usual_pause(self) -> float:
+        return min(self._interval, max(1.0, (anyio.current_time() - self._began) / 20))
 
     async def _ask(self) -> object:
         with anyio.move_on_after(_HINT_PATIENCE):

@@ -10,6 +10,8 @@ from typing import Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from airflow_sky.client.rest import RestClient
+from airflow_sky.jobs.polling.collector import freezer
+from airflow_sky.jobs.polling.poller import Notes
 
 
 class _Closable(Protocol):
@@ -17,6 +19,8 @@ class _Closable(Protocol):
 
 
 C = TypeVar("C", bound=_Closable)
+
+_POLLER_RETRY_TIMEOUT = 20.0  # after that the poller's watchers get an error, and each decides how long to wait
 
 
 @dataclass
@@ -43,6 +47,11 @@ async def share(key: Hashable, create: Callable[[], C]) -> AsyncIterator[C]:
             await entry.value.aclose()
 
 
+def users_of(key: Hashable) -> int:
+    """Count those who share the object of ``key`` now."""
+    return _shared[asyncio.get_running_loop()][key].users
+
+
 def sharing_key(client: RestClient) -> Hashable:
     """Return what two clients must have in common to share anything: the connection, its credentials and the user."""
     return client.conn_id, client.server, client.identity
@@ -53,4 +62,10 @@ async def shared_client(client: RestClient) -> AsyncIterator[RestClient]:
     """Give a client that has the log and the masks of ``client``, and shares its HTTP connections."""
     async with share(sharing_key(client), lambda: client.link) as link:
         link.has_worked |= client.link.has_worked
-        yield client.on_link(link, client.log, client.mask, client.retry_timeout)
+        with freezer:
+            yield client.on_link(link, client.log, client.mask, client.retry_timeout)
+
+
+def for_a_poller(client: RestClient, notes: Notes) -> RestClient:
+    """Return a client on the same connections that has no task's log or masks."""
+    return client.on_link(client.link, notes, None, _POLLER_RETRY_TIMEOUT)

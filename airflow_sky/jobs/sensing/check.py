@@ -23,8 +23,7 @@ def check_for(backend: JobBackend, selection: JobSelection, condition: SensorCon
     """Return the check that waits for a condition on the selected jobs, or on the selected pool."""
     if condition.min_workers is None:
         return JobCheck(backend, selection, condition)
-    assert backend.api_client is not None
-    return PoolCheck(backend.api_client, str(selection.pool), condition.min_workers)
+    return PoolCheck(backend, str(selection.pool), condition.min_workers)
 
 
 class JobCheck:
@@ -44,8 +43,7 @@ class JobCheck:
         succeeds.
         """
         options = WatchOptions(poll_interval=interval, outage_timeout=float("inf"), owns_the_job=False)
-        job_ids = self._selection.job_ids
-        schedule = self._backend.poll_schedule(job_ids, interval) if job_ids and not once else FixedSchedule(interval)
+        schedule = FixedSchedule(interval) if once else self._selection.schedule(self._backend, interval)
         with anyio.move_on_after(timeout):
             try:
                 await watch(

@@ -7,11 +7,12 @@ from collections import deque
 import anyio
 
 from airflow_sky.client.lines import lines_of
-from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.rest import Row
 from airflow_sky.errors import SkyError
+from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.logs.printer import head, mask_and_cut
 from airflow_sky.jobs.polling.schedule import FixedSchedule
-from airflow_sky.jobs.pools import BROKEN_STATUSES, find_pool
+from airflow_sky.jobs.pools import BROKEN_STATUSES
 from airflow_sky.jobs.sensing.condition import MISSED, PASSED, SensorResult
 from airflow_sky.jobs.watch.loop import WatchOptions, retry_through_outage
 
@@ -23,24 +24,27 @@ _LOG_LINES, _LOG_WIDTH, _LOG_WAIT = 40, 500, 60.0
 class PoolCheck:
     """Waits until enough workers of a pool's latest version are READY."""
 
-    def __init__(self, client: RestClient, name: str, min_workers: int) -> None:
-        self._client, self._log, self._name, self._min = client, client.log, name, min_workers
+    def __init__(self, backend: JobBackend, name: str, min_workers: int) -> None:
+        assert backend.api_client is not None
+        self._backend, self._client, self._log = backend, backend.api_client, backend.log
+        self._name, self._min = name, min_workers
         self._said = ""
 
     async def wait(self, interval: float, timeout: float, *, once: bool = False) -> SensorResult | None:
         """Wait for the sensor result, as `JobCheck.wait` does."""
         options = WatchOptions(interval, outage_timeout=float("inf"), owns_the_job=False)
-        schedule, decision = FixedSchedule(interval), None
+        schedule = FixedSchedule(interval) if once else self._backend.pool_schedule(self._name, interval)
+        decision = None
         with anyio.move_on_after(timeout):
             while decision is None:
-                await schedule(False)
+                await schedule()
                 decision = await retry_through_outage(self._check, options, self._log, schedule)
                 if once:
                     break
         return decision
 
     async def _check(self) -> SensorResult | None:
-        pool = await find_pool(self._client, self._name)
+        pool = (await self._backend.pools([self._name])).get(self._name)
         workers = [it for it in pool["replica_info"] if it["version"] == pool["version"]] if pool else []
         statuses = [worker["status"] for worker in workers]
         said = f"Pool {self._name} " + (f"is {pool['status']}, with workers {statuses}." if pool else "does not exist.")

@@ -9,6 +9,7 @@ from airflow_sky.client.rest import MayNotWake
 from airflow_sky.errors import SkyConfigError, SkyNotFoundError, SkyUnavailableError
 from airflow_sky.jobs.backends.base import JobBackend, require_jobs
 from airflow_sky.jobs.model import UNREADABLE, JobState
+from airflow_sky.jobs.polling.schedule import FixedSchedule, PollSchedule
 from airflow_sky.jobs.stored import Stored
 
 
@@ -27,6 +28,12 @@ class JobSelection(Stored):
         if self.job_ids is not None:
             return await self._by_id(backend, self.job_ids)
         return [job for job in await self._named(backend) if self._recent(job)][-1:]
+
+    def schedule(self, backend: JobBackend, interval: float) -> PollSchedule:
+        """Return the cheapest way to wait between two calls of `current`."""
+        if self.job_ids:
+            return backend.poll_schedule(self.job_ids, interval)
+        return backend.name_schedule(self.name, interval) if self.name else FixedSchedule(interval)
 
     def among(self, jobs: Mapping[int, JobState]) -> list[JobState]:
         """Return the jobs of a job table that match, by rising id."""
@@ -61,10 +68,10 @@ class JobSelection(Stored):
 
     async def _named(self, backend: JobBackend) -> list[JobState]:
         try:
-            jobs = await backend.search(self.name, mine=False) if self.name else []
+            jobs = await backend.named(self.name) if self.name else []
         except MayNotWake as error:  # the launch that a sensor waits for will restart it
             raise SkyUnavailableError(str(error)) from None
-        return _in_workspace([job for job in jobs if job.name == self.name], backend)
+        return _in_workspace(jobs, backend)
 
     def _recent(self, job: JobState) -> bool:
         # SkyPilot dates a managed job only when it starts it. One that still waits for that counts as new.

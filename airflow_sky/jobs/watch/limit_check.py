@@ -13,7 +13,7 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.limits import MAX_RECOVERIES, LimitReached, Limits
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.model import JobState
-from airflow_sky.jobs.polling.schedule import PollSchedule
+from airflow_sky.jobs.polling.schedule import Expected, PollSchedule
 from airflow_sky.jobs.watch.silence import LogMarks, SilenceCheck
 from airflow_sky.jobs.watch.spending import SpendingCheck
 
@@ -70,10 +70,10 @@ class LimitCheck:
     def hurrying(self, schedule: PollSchedule) -> PollSchedule:
         """Return a schedule that waits no longer than until a limit is due."""
 
-        async def pause(hurry: bool) -> None:
+        async def pause(expected: Expected = Expected.NOTHING) -> None:
             self._pause, self._due = anyio.CancelScope(deadline=self._due), math.inf
             with self._pause:
-                await schedule(hurry)
+                await schedule(expected)
 
         return pause
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
@@ -29,7 +29,7 @@ from airflow_sky.jobs.logs.cursor import LogCursor
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT
 from airflow_sky.jobs.logs.reader import LogReader, ReadStates
 from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, SUCCEEDED, JobState, following_on
-from airflow_sky.jobs.polling.schedule import PollSchedule
+from airflow_sky.jobs.polling.schedule import Expected, PollSchedule
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.jobs.watch.anomalies import AnomalyCheck
 from airflow_sky.jobs.watch.limit_check import LimitCheck
@@ -62,6 +62,7 @@ class WatchOptions(Stored):
     log_limit: int = DEFAULT_LIMIT
     owns_the_job: bool = True  # then to give up may cost the job, so every failure to see it is an outage
     limits: Limits | None = None
+    waits_for_cleanup: bool = True
 
     @property
     def slow_start_at(self) -> float:
@@ -75,11 +76,12 @@ async def watch(
     options: WatchOptions,
     log: Log,
     schedule: PollSchedule,
+    known: Sequence[JobState] = (),
 ) -> list[JobState]:
-    """Poll jobs until they meet a condition, and log their progress."""
-    seen: dict[int, JobState] = {}
+    """Poll jobs until they meet a condition, and log their progress from their ``known`` states on."""
+    seen = {job.job_id: job for job in known}
     while True:
-        await schedule(bool(seen) and all(job.ended for job in seen.values()))
+        await schedule(Expected.CLEAN_UP if seen and all(job.ended for job in seen.values()) else Expected.NOTHING)
         jobs = await retry_through_outage(read_states, options, log, schedule)
         for job in jobs:
             _report(seen.get(job.job_id), job, log)
@@ -113,7 +115,7 @@ async def retry_through_outage(
                 problem = describe_error(error)
                 log.warning("The job's status is not available, and the job is left as it is. %s", problem)
             give_up_at += max(0.0, anyio.current_time() - began - 2 * options.retry_timeout)
-            await schedule(False)
+            await schedule()
     raise SkyUnavailableError(
         f"The job's status has been unavailable for {options.outage_timeout:g} s ([skypilot] outage_timeout): {problem}"
     )
@@ -136,18 +138,15 @@ async def watch_to_completion(
     limits = LimitCheck(backend, handle, options.limits or Limits(), {} if marks is None else marks, log_limits)
     try:
         jobs, late, limit = await _wait_for_end(backend, handle, options, reader, limits, on_run), None, None
+        if any(job.cleaning_up for job in jobs):
+            jobs = await _wait_for_clean_up(backend, handle, options, reader, jobs)
     except SkyTimeoutError as error:
         jobs, late = await _stop(backend, handle, error)
         limit = error.name if late and isinstance(error, LimitReached) else None
-    explanation: list[str] = []
     patience = _LOG_WAIT if late else options.retry_timeout
-    if options.logs != "off":
-        for job in jobs:
-            if job.ended:
-                await reader.finish(job, patience)
-        explanation = await _explanation(backend, jobs)
-    else:
-        await _read_exit_codes(jobs, reader, patience)
+    for job in _with_logs_to_read(jobs, options):
+        await reader.finish(job, patience)
+    explanation = [] if options.logs == "off" else await _explanation(backend, jobs)
     return replace(judge(jobs, reader, explanation, late), limit=limit)
 
 
@@ -159,7 +158,6 @@ async def _wait_for_end(
     limits: LimitCheck,
     on_run: OnRun | None,
 ) -> list[JobState]:
-    ended_at: float | None = None
     told: object = None
     anomalies, seen = AnomalyCheck(backend, handle), list[JobState]()
 
@@ -181,11 +179,8 @@ async def _wait_for_end(
         return jobs
 
     def over(jobs: list[JobState]) -> bool:
-        nonlocal ended_at
         if all(job.ended for job in jobs):
-            limit.deadline = float("inf")
-            ended_at = ended_at or anyio.current_time()
-            return not any(job.cleaning_up for job in jobs) or anyio.current_time() - ended_at > CLEAN_UP_WAIT
+            return True
         waited = time.time() - handle.launched_at
         stuck = [job for job in jobs if not job.started and not job.ended]
         if stuck and options.start_timeout is not None and waited > options.start_timeout:
@@ -200,10 +195,38 @@ async def _wait_for_end(
     following = reader.follow(read_states, options.waits_for_log_slot) if options.logs == "live" else None
     listening = limits.silence.follow() if limits.silence else None
     async with background_task(following, backend.log), background_task(listening, backend.log):
-        with anyio.move_on_after(None if options.deadline is None else options.deadline - time.time()) as limit:
-            schedule = limits.hurrying(backend.poll_schedule(handle.job_ids, options.poll_interval))
+        with anyio.move_on_after(None if options.deadline is None else options.deadline - time.time()):
+            schedule = backend.poll_schedule(handle.job_ids, options.poll_interval)
+            schedule = limits.hurrying(reader.hurrying(schedule) if following else schedule)
             return await watch(read_and_check, over, options, backend.log, schedule)
     raise execution_timeout(handle, options.execution_timeout)
+
+
+async def _wait_for_clean_up(
+    backend: JobBackend, handle: JobHandle, options: WatchOptions, reader: LogReader, jobs: list[JobState]
+) -> list[JobState]:
+    """Wait while SkyPilot saves the logs of ended jobs and takes their clusters down, and read the logs meanwhile.
+
+    A failed clean-up changes a job's status. A pool's job has no cluster, so only its log is waited for.
+    """
+    give_up_at, seen = anyio.current_time() + CLEAN_UP_WAIT, list(jobs)
+
+    async def read_states() -> list[JobState]:
+        seen[:] = following_on(seen, await handle.states(backend))
+        return list(seen)
+
+    async def has_logs() -> bool:
+        for job in _with_logs_to_read(seen, options):  # in order of rank
+            if not await reader.finish_early(job):
+                return False
+        return True
+
+    schedule = backend.poll_schedule(handle.job_ids, options.poll_interval)
+    while any(job.cleaning_up for job in seen) and anyio.current_time() < give_up_at:
+        if await has_logs() and not (options.waits_for_cleanup and any(not job.pool for job in seen)):
+            break
+        await watch(read_states, lambda jobs: True, options, backend.log, schedule, known=seen)
+    return seen
 
 
 def execution_timeout(handle: JobHandle, seconds: float | None) -> SkyTimeoutError:
@@ -229,11 +252,15 @@ async def _stop(backend: JobBackend, handle: JobHandle, timeout: SkyTimeoutError
     raise SkyTimeoutError(f"{timeout} Its cancel could not be confirmed: {problem}")
 
 
-async def _read_exit_codes(jobs: list[JobState], reader: LogReader, patience: float) -> None:
-    """Read the logs of failed jobs of which only the log can say if they ask for a skip, or which file is at fault."""
-    for job in jobs:
-        if job.status == FAILED and (not job.exit_codes or not FILE_CODES.isdisjoint(job.exit_codes)):
-            await reader.finish(job, patience)
+def _with_logs_to_read(jobs: list[JobState], options: WatchOptions) -> list[JobState]:
+    """List the jobs whose log is read at their end.
+
+    With logs off, those are the failed ones of which only the log can say if they ask for a skip, or which file is at
+    fault.
+    """
+    if options.logs != "off":
+        return [job for job in jobs if job.ended]
+    return [job for job in jobs if job.status == FAILED and not (job.exit_codes and FILE_CODES.isdisjoint(job.exit_codes))]
 
 
 async def _explanation(backend: JobBackend, jobs: list[JobState]) -> list[str]:
