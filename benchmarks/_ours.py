@@ -1,4 +1,4 @@
-"""Our side of scale.py, each measure in a process of its own. Airflow is imported before anything is counted."""
+"""Our side of one_job.py and scale.py, in a process of its own. Airflow is imported before anything is counted."""
 
 import asyncio
 import gc
@@ -31,7 +31,7 @@ def cpu():
     return sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
 
 
-def one_job(script):
+def one_job(script, arguments):
     """A worker has loaded these, and read a connection, before it calls any operator."""
     import airflow.sdk.execution_time.task_runner  # noqa: F401
 
@@ -43,8 +43,34 @@ def one_job(script):
 
     keep_xcoms_here(setattr)
     imports = cpu() - spent
-    assert execute(SkyJobOperator(task_id="task", dag=dag, spec={"run": script}))["exit_codes"] == [0]
-    return {"cpu": cpu() - spent, "wall": time.monotonic() - started, "imports": imports}
+    task = SkyJobOperator(task_id="task", dag=dag, spec={"run": script}, **json.loads(arguments))
+    assert execute(task)["exit_codes"] == [0]
+    return {"wall": time.monotonic() - started, "cpu": cpu() - spent, "imports": imports}
+
+
+async def mixed(interval, waits):
+    """Triggers of every kind, which wait until told to stop. `waits` has each one's backend and job id or selection."""
+    from airflow_sky.triggers._job import JobTrigger
+    from airflow_sky.triggers._sensor import SensorTrigger
+
+    async def trigger(ref, what):
+        ref, options = {"conn_id": "skypilot_default", **ref}, {"poll_interval": interval, "outage_timeout": 600}
+        if isinstance(what, int):
+            it = JobTrigger(ref, {"job_ids": [what], "name": "bench", "launched_at": time.time()}, options, [])
+        else:
+            goal = {"min_workers": 9} if "pool" in what else {"statuses": ["SUCCEEDED"]}
+            it = SensorTrigger(ref, what, goal, interval, time.time() + 3600)
+        it._log = log = Count()
+        logs.append(log)
+        log.warning("A trigger has fired: %s", await anext(it.run()))
+
+    logs = []
+    tasks = [asyncio.create_task(trigger(*it)) for it in waits]
+    while len(logs) < len(tasks) or not all(log.lines for log in logs):
+        await asyncio.sleep(0.1)
+    print("ready", flush=True)
+    await asyncio.to_thread(sys.stdin.readline)
+    return len(tasks)
 
 
 async def watch(first, count, interval):
@@ -99,6 +125,6 @@ async def watch(first, count, interval):
 
 if __name__ == "__main__":
     action, *given = sys.argv[1:]
-    result = one_job(*given) if action == "one_job" else asyncio.run(globals()[action](*map(int, given)))
+    result = one_job(*given) if action == "one_job" else asyncio.run(globals()[action](*map(json.loads, given)))
     print(json.dumps(result), flush=True)
     os._exit(0)

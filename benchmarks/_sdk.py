@@ -1,5 +1,6 @@
 """The baseline: SkyPilot's own SDK, one process for each task. It runs in the sandbox's Python, on loopback only."""
 
+import json
 import resource
 import sys
 import time
@@ -30,7 +31,8 @@ def main(action, *arguments):
         job_ids, _ = sky.get(sky.jobs.launch(sky.Task(run=arguments[0])))
         assert sky.jobs.tail_logs(job_id=job_ids[0], follow=True) == 0
     usage = resource.getrusage(resource.RUSAGE_SELF)
-    print(usage.ru_utime + usage.ru_stime, time.monotonic() - started, usage.ru_maxrss / 1e3)
+    cpu = usage.ru_utime + usage.ru_stime
+    print(json.dumps({"wall": time.monotonic() - started, "cpu": cpu, "memory": usage.ru_maxrss / 1e3}))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from _common import sized
+
 BIN = Path(sys.executable).parent
 MANY = """
 from airflow.sdk import DAG, task
@@ -111,9 +113,9 @@ def ignore(folder, count, runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--tasks", type=int, default=200)
-    parser.add_argument("--files", type=int, default=20_000)
+    parser.add_argument("--runs", type=int, default=sized(5, 1))
+    parser.add_argument("--tasks", type=int, default=sized(200, 4))
+    parser.add_argument("--files", type=int, default=sized(20_000, 20))
     args = parser.parse_args()
     for measure, *sizes in ((lint, args.tasks), (fake,), (ignore, args.files)):
         with tempfile.TemporaryDirectory() as folder:

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+from _common import sized
 
 DAG = """
     import time
@@ -60,7 +60,7 @@ def measure(root, extra, runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--runs", type=int, default=sized(7, 1))
     runs = parser.parse_args().runs
     with tempfile.TemporaryDirectory() as name:
         os.environ["AIRFLOW_HOME"] = f"{name}/airflow"

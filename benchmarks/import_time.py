@@ -5,7 +5,9 @@ import statistics
 import subprocess
 import sys
 
-RUNS = 7
+from _common import sized
+
+RUNS = sized(7, 1)
 PROBE = """
 import time
 from airflow.sdk import BaseOperator

@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+from _common import sized
 
 from airflow_sky.sandbox import Sandbox
 from tests.support.airflow import Airflow
@@ -48,9 +48,14 @@ for i in range(50000): print(f"\\r{i}", end="", flush=True); time.sleep(0.0002)'
 JOBS = {
     "quiet": "echo hello; sleep 30",
     "chatty": "\n".join(
-        [BAR, """python3 -c 'print("A" * 20_000_000)'""", LINES.format(count=1_000_000, width=89), "sleep 20"]
+        [
+            BAR,
+            """python3 -c 'print("A" * 20_000_000)'""",
+            LINES.format(count=sized(1_000_000, 10), width=89),
+            "sleep 20",
+        ]
     ),
-    "long": LINES.format(count=500_000, width=69),
+    "long": LINES.format(count=sized(500_000, 10), width=69),
 }
 
 
@@ -100,7 +105,7 @@ def main():
             (root / "config" / "timers.py").write_text(TIMER)
             try:
                 airflow.up()
-                for name in sys.argv[1:] or JOBS:
+                for name in sys.argv[1:] or sized(JOBS, ["long"]):
                     measure(airflow, box, root, name)
             finally:
                 airflow.down()

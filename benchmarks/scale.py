@@ -1,24 +1,20 @@
 """What watching jobs costs the server and us, beside SkyPilot's SDK. Give parts by name to run only those."""
 
 import json
-import os
 import random
-import subprocess
+import statistics
 import sys
-import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
+from _common import connect, last_line, sandbox, scratch, sized, start_ours, start_sdk, wait_until_ready
 
-HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parent))
-
-INTERVAL, POLLS = 15, 3
-BASELINE_TASKS = 5  # it keeps up with about this many on two cores
-JOB = "echo hello; sleep 10"
+INTERVAL, POLLS = sized(15, 5), sized(5, 1)
+FEWER, MORE, ENDINGS, CLUSTERS = sized((1000, 10_000, 15, 10), (18, 30, 2, 1))
+BASELINE_TASKS = sized(5, 1)  # it keeps up with about this many on two cores
+PLUMBING = ("/api/get", "/api/health")  # every request's result is fetched with the first
 
 
 class Bench:
@@ -28,20 +24,10 @@ class Bench:
         from tests.support.proxy import Proxy
         from tests.support.raw import Raw
 
-        self.folder, self.box, self.python = folder, box, ensure_environment(print)
-        status = box.up(grpc=False, port=0)  # SkyPilot's own default
-        self.url, self.proxy, self.raw, self.table = status.url, Proxy(status.url), Raw(status.url), SkyletHook()
-        os.environ["AIRFLOW_CONN_SKYPILOT_DEFAULT"] = json.dumps({"conn_type": "skypilot", "host": self.proxy.url})
-        os.environ["AIRFLOW_CONN_SKYLET_DEFAULT"] = f"skylet://{status.controller_skylet}"
-
-    def ours(self, *arguments):
-        return start([sys.executable, HERE / "_ours.py", *arguments], os.environ)
-
-    def sdk(self, *arguments):
-        env = {"HOME": self.folder, "PATH": os.environ["PATH"], "SKYPILOT_API_SERVER_ENDPOINT": self.proxy.url}
-        return start(
-            [self.python, "-I", HERE / "_sdk.py", *arguments], env | {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1"}
-        )
+        self.folder, self.box, self.python, status = folder, box, ensure_environment(print), box.status()
+        self.proxy, self.raw, self.table = Proxy(status.url), Raw(status.url), SkyletHook()
+        connect("skypilot_default", "skypilot", self.proxy.url)
+        connect("skylet_default", "skylet", status.controller_skylet)
 
     def server_cpu(self):
         """Of every process in the sandbox's folder, and of the children that they have waited for."""
@@ -63,74 +49,67 @@ class Bench:
         ]
 
     def per_interval(self, begin=lambda: None):
-        spent, calls = self.server_cpu(), self.proxy.count("/jobs/queue/v2")
+        """The server's mean CPU time in an interval, and the mean number of requests by route."""
+        spent, before = self.server_cpu(), len(self.proxy.seen)
         begin()
         time.sleep(INTERVAL * POLLS)
-        return (self.server_cpu() - spent) / POLLS, (self.proxy.count("/jobs/queue/v2") - calls) / POLLS
+        routes = Counter(it.route for it in self.proxy.seen[before:] if it.route not in PLUMBING)
+        return (self.server_cpu() - spent) / POLLS, {route: count / POLLS for route, count in routes.items()}
 
     def watching(self):
-        ids = self.fill(1000)
+        ids = self.fill(FEWER)
         self.raw.rows(ids[0])
         idle, _ = self.per_interval()
-        tasks = [self.sdk("watch", job_id, INTERVAL, POLLS) for job_id in ids[:BASELINE_TASKS]]
+        sdk = self.python, self.folder, self.proxy.url
+        tasks = [start_sdk(*sdk, "watch", job_id, INTERVAL, POLLS) for job_id in ids[:BASELINE_TASKS]]
         for task in tasks:
             wait_until_ready(task)
         spent, calls = self.per_interval(lambda: [print(file=task.stdin, flush=True) for task in tasks])
-        theirs, memory = (spent - idle) / BASELINE_TASKS, max(float(last_line(task).split()[2]) for task in tasks)
-        print(f"the SDK, {BASELINE_TASKS} jobs: {calls:.1f} requests an interval")
+        theirs = (spent - idle) / BASELINE_TASKS
+        memory = statistics.median(json.loads(last_line(task))["memory"] for task in tasks)
+        print(f"the SDK, {BASELINE_TASKS} jobs: {calls} in an interval")
         print(f"  for each job: {theirs:.2f} s of server CPU an interval, {memory:.0f} MB")
-        for count in (1000, 10000):
-            ids = ids if count == 1000 else self.fill(count)
-            task = self.ours("watch", ids[0], count, INTERVAL)
+        for count in (FEWER, MORE):
+            ids = ids if count == FEWER else self.fill(count)
+            task = start_ours("watch", ids[0], count, INTERVAL)
             wait_until_ready(task)
             time.sleep(1)
             spent, calls = self.per_interval()
             ended = {}
-            for job_id in random.sample(ids, 15):
+            for job_id in random.sample(ids, ENDINGS):
                 self.table.cancel_managed_jobs([job_id])
                 ended[job_id] = time.time()
                 time.sleep(1)
             print(json.dumps(ended), file=task.stdin, flush=True)
             seen, each = json.loads(last_line(task)), (spent - idle) / count
-            print(f"ours, {count} jobs: {calls:.1f} requests an interval")
+            print(f"ours, {count} jobs: {calls} in an interval")
             print(f"  for each job: {each * 1000:.2f} ms of server CPU (1/{theirs / each:.0f}), {seen['kB']:.1f} kB")
             for phase, (stall, own) in seen["stalls"].items():
                 print(f"  longest stall while they {phase} {stall:.3f} s, or {own:.3f} s less Python's collector")
-            print(f"  slowest of 15 events {seen['latency']:.1f} s")
+            print(f"  slowest of {ENDINGS} events {seen['latency']:.1f} s", flush=True)
 
-    def one_job(self):
-        self.raw.wait(self.raw.launch({"run": "true"}))  # a server's first job is slower
-        cpu, wall, _ = map(float, last_line(self.sdk("job", JOB)).split())
-        self.raw.wait(max(row["job_id"] for row in self.raw.call("/jobs/queue/v2", all_users=True, limit=1)["jobs"]))
-        before = len(self.proxy.seen)
-        ours = json.loads(last_line(self.ours("one_job", JOB)))
-        print(f"  imports {ours['imports']:.2f} s, requests {Counter(it.route for it in self.proxy.seen[before:])}")
-        print(f"one job: ours {ours['cpu']:.2f} s of CPU in {ours['wall']:.1f} s, the SDK {cpu:.2f} s in {wall:.1f} s")
-
-
-def start(command, env):
-    return subprocess.Popen(list(map(str, command)), env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
-def wait_until_ready(process):
-    assert "ready\n" in iter(process.stdout.readline, "")
-
-
-def last_line(process):
-    lines = process.stdout.read().splitlines()
-    assert process.wait() == 0, lines
-    return lines[-1]
+    def mixed(self):
+        """A ninth each are sensors by name, sensors of pools, and cluster jobs."""
+        ninth, clusters = FEWER // 9, [f"box{n}" for n in range(CLUSTERS)]
+        for sent in [self.raw.send("/launch", task="name: idle", cluster_name=name) for name in clusters]:
+            self.raw.result(sent)
+        jobs = {name: self.raw.call("/exec", task="run: sleep 3600", cluster_name=name)["job_id"] for name in clusters}
+        self.raw.apply_pool("pool0")
+        for n in range(0, ninth, 2):  # the others have yet to be launched
+            self.table.set_job_info_without_job_id(f"nightly-{n}")
+        waits = [({}, job_id) for job_id in self.fill(FEWER - 3 * ninth)]
+        for n in range(ninth):
+            cluster = clusters[n % CLUSTERS]
+            waits += [({}, {"name": f"nightly-{n}"}), ({}, {"pool": f"pool{n % 10}"})]
+            waits += [({"cluster": cluster}, jobs[cluster])]
+        wait_until_ready(task := start_ours("mixed", INTERVAL, json.dumps(waits)))
+        time.sleep(INTERVAL)
+        _, calls = self.per_interval()
+        print(file=task.stdin, flush=True)
+        print(f"{last_line(task)} tasks of all kinds: {sum(calls.values()):.1f} requests in an interval, {calls}")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as root:
-        os.environ |= {"AIRFLOW_HOME": root, "AIRFLOW__LOGGING__LOGGING_LEVEL": "ERROR"}
-        from airflow_sky.sandbox import Sandbox
-
-        sandbox = Sandbox(Path(root, "sky"))
-        try:
-            bench = Bench(root, sandbox)
-            for part in sys.argv[1:] or ("one_job", "watching"):
-                getattr(bench, part)()
-        finally:
-            sandbox.down()
+    for part in sys.argv[1:] or ("watching", "mixed"):
+        with scratch() as root, sandbox(root) as box:
+            getattr(Bench(root, box), part)()

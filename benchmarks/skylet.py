@@ -1,16 +1,11 @@
 """A trivial command, and one look at a managed job, over gRPC and through the API server."""
 
-import json
-import os
 import statistics
-import sys
-import tempfile
 import time
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+from _common import connect, sandbox, scratch, sized
 
-RUNS = 5
+RUNS = sized(5, 1)
 
 
 def median(work):
@@ -22,19 +17,19 @@ def median(work):
     return statistics.median(times)
 
 
-def measure(sandbox):
+def measure(box):
     from airflow_sky.hooks import SkyHook, SkyletHook
     from airflow_sky.operators import SkyletJobOperator
     from tests.support.raw import Raw
-    from tests.support.tasks import execute
+    from tests.support.tasks import execute, keep_xcoms_here
 
-    raw = Raw(sandbox.up(grpc=False, port=0).url)  # SkyPilot's own default
+    keep_xcoms_here(setattr)
+    raw = Raw(box.status().url)
     raw.call("/launch", task="name: idle", cluster_name="warm")
-    status = sandbox.status()
+    status = box.status()
     hosts = {"skypilot_default": status.url, "skylet_default": status.clusters["warm"], "c": status.controller_skylet}
     for name, host in hosts.items():
-        kind = "skypilot" if host == status.url else "skylet"
-        os.environ[f"AIRFLOW_CONN_{name.upper()}"] = json.dumps({"conn_type": kind, "host": host})
+        connect(name, "skypilot" if host == status.url else "skylet", host)
 
     def over_rest():
         job = raw.call("/exec", task="run: echo hello", cluster_name="warm")["job_id"]
@@ -50,13 +45,6 @@ def measure(sandbox):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ |= {"AIRFLOW_HOME": folder, "AIRFLOW__LOGGING__LOGGING_LEVEL": "ERROR"}
-        from airflow_sky.sandbox import Sandbox
-
-        box = Sandbox(Path(folder, "sky"))
-        try:
-            for label, seconds in measure(box).items():
-                print(f"{label}: {seconds:.3f} s (median of {RUNS})")
-        finally:
-            box.down()
+    with scratch() as root, sandbox(root) as box:
+        for label, seconds in measure(box).items():
+            print(f"{label}: {seconds:.3f} s (median of {RUNS})")

@@ -11,12 +11,11 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import uuid
 from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+from _common import IS_TINY, scratch, sized
 
 # What `aws s3 cp --recursive` does, with its defaults.
 BARE = """
@@ -151,7 +150,7 @@ def cache_hits(store, root, source, count, runs):
                 HIT,
                 json.dumps(task | {"credentials": {"aws": "aws"}, "envs": NO_METADATA}),
             ]
-            said = [subprocess.check_output(command, env=env, cwd=sys.path[0]) for _ in range(1 + runs)]
+            said = [subprocess.check_output(command, env=env, cwd=Path(__file__).parents[1]) for _ in range(1 + runs)]
             (_, miss), *hits = [json.loads(it.splitlines()[-1]) for it in said]
             assert all(cached for cached, _ in hits)
             hit = statistics.median(seconds for _, seconds in hits)
@@ -163,13 +162,15 @@ def cache_hits(store, root, source, count, runs):
 
 
 def main():
+    from tests.support.stores import s3_server
+
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=1000)
-    parser.add_argument("--runs", type=int, default=4)
+    parser.add_argument("--megabytes", type=int, default=sized(1000, 1))
+    parser.add_argument("--runs", type=int, default=sized(4, 1))
     args = parser.parse_args()
-    if not shutil.which("weed"):
+    if not (IS_TINY or shutil.which("weed")):
         sys.exit("This needs SeaweedFS's `weed` on the PATH. conda-forge has it, as seaweedfs.")
-    with tempfile.TemporaryDirectory() as name, seaweed((root := Path(name)) / "weed") as store:
+    with scratch() as root, s3_server() if IS_TINY else seaweed(root / "weed") as store:
         for count in (1, 5 * args.megabytes):
             output = transfers(store, root / "home", count, args.megabytes, args.runs)
         cache_hits(store, root, output, count, args.runs)

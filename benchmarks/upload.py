@@ -8,6 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from _common import sized
+
 
 def upload(url, folder):
     import asyncio
@@ -38,11 +40,11 @@ def main():
         folder.mkdir()
         try:
             url = box.up(port=0).url
-            for label, sizes in (("one small file", [100]), ("1 GB in 5,001 files", [500_000_000] + [100_000] * 5000)):
+            for sizes in ([100], sized([500_000_000] + [100_000] * 5000, [1_000_000] * 2)):
                 for index, size in enumerate(sizes):
                     with open(folder / str(index), "wb") as file:
                         file.writelines(os.urandom(min(size, 10**6)) for _ in range(0, size, 10**6))
-                print(f"upload of {label}: ", end="", flush=True)
+                print(f"upload of {sum(sizes) / 1e6:.0f} MB in {len(sizes):,} files: ", end="", flush=True)
                 subprocess.run([sys.executable, __file__, url, folder], check=True)
         finally:
             box.down()

@@ -1,17 +1,13 @@
 """How soon the SkyPilot page opens with 10,000 jobs, beside asking SkyPilot for them."""
 
 import json
-import os
 import statistics
-import sys
-import tempfile
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+from _common import connect, sandbox, scheduler, scratch, sized, spread
 
-JOBS, LIVE, COLD_STARTS, SECONDS = 10_000, 1000, 3, 45
+JOBS, LIVE, COLD_STARTS, SECONDS = sized((10_000, 1000, 5, 45), (30, 3, 1, 1))
 
 # Copies of one real task instance and its record, as the map indexes of a task. The first few have not ended.
 COPY_TASK = """
@@ -41,25 +37,18 @@ def timed(call):
 def main(root, stack):
     from airflow_sky.hooks import SkyletHook
     from airflow_sky.jobs.owner import Owner
-    from airflow_sky.sandbox import Sandbox
     from airflow_sky.ui.table import DETAILED
-    from tests.support.airflow import Airflow
     from tests.support.case import Case
-    from tests.support.postgres import database
     from tests.support.web import web_server
 
-    box = Sandbox(root / "sky")
-    stack.callback(box.down)
-    status = box.up(grpc=False, port=0)
-    airflow = Airflow(root, stack.enter_context(database()), status.url, status.controller_skylet)
-    stack.callback(airflow.down)
-    airflow.up()
+    box = stack.enter_context(sandbox(root))
+    airflow = stack.enter_context(scheduler(root, box))
     case = stack.enter_context(Case("paged", airflow, box, root))
     case.start(spec="run: 'true'")
     case.wait_for_run()
     record, records = case.xcom("_sky_job"), []
 
-    os.environ["AIRFLOW_CONN_SKYLET_DEFAULT"] = json.dumps({"conn_type": "skylet", "host": status.controller_skylet})
+    connect("skylet_default", "skylet", box.status().controller_skylet)
     for index in range(JOBS):
         sent = {"send_id": record["ticket"]["send_id"], "sent_at": time.time()}
         owner = Owner("tests", "paged", "run", "score", index, 0.0, 0, 1, waited=False, **sent)
@@ -84,9 +73,7 @@ def main(root, stack):
     for name, each in zip(
         ("its first jobs", "all records", "live status and costs"), zip(*cold, strict=True), strict=True
     ):
-        print(
-            f"a cold API server shows {name} after {statistics.median(each):.2f} s (of {[round(it, 2) for it in each]})"
-        )
+        print(f"a cold API server shows {name} after {spread(each)}")
 
     web = stack.enter_context(web_server(airflow))
     web.page("/", "Costs were read from SkyPilot")
@@ -103,6 +90,5 @@ def main(root, stack):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
-        os.environ |= {"AIRFLOW_HOME": folder}
-        main(Path(folder), cleanup)
+    with scratch() as folder, ExitStack() as cleanup:
+        main(folder, cleanup)

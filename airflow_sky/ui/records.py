@@ -94,7 +94,7 @@ def _decode(task: TaskKey, values: dict[str, Any], deployment: str, state: str |
 def _is_plausible(line: Line) -> bool:
     """Return whether a job's times and amounts can be drawn and added up. Users can write any number in an XCom."""
     cost, stages = line.cost or Cost(), line.job.stages
-    times = [line.owner.sent_at, line.as_of]
+    times: list[float | None] = [line.owner.sent_at, line.as_of]
     times += [at for it in stages for at in (it.submitted_at, it.started_at, it.recovered_at, it.ended_at)]
     amounts = [cost.dollars, cost.accelerator_seconds, *(it.ran for it in stages)]
     bounds = (times, time.time() + _CLOCK_SKEW), (amounts, _MOST_AMOUNT), ([cost.recovery_share], 1)

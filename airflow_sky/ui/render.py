@@ -59,9 +59,9 @@ def span(seconds: float) -> str:
     return f"{whole} s" if whole else "<1 s"
 
 
-def dollars(amount: float) -> str:
+def dollars(amount: float, is_estimate: bool = False) -> str:
     """Format money to the cent, and without calling a little of it nothing."""
-    return "<$0.01" if 0 < amount < 0.005 else f"${amount:,.2f}"
+    return "<$0.01" if 0 < amount < 0.005 else "~" * is_estimate + f"${amount:,.2f}"
 
 
 def _task_url(owner: Owner) -> str:

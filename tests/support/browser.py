@@ -27,6 +27,6 @@ def log_in(browser, url, user, password, **options):
     page.goto(url)
     page.locator("input[name=username]").fill(user)
     page.locator("input[name=password]").fill(password)
-    page.locator("button[type=submit]").click()
+    page.locator("[type=submit]").click()
     page.get_by_role("link", name="Dags").first.wait_for()
     return page

@@ -98,7 +98,7 @@ def test_a_narrow_window(visit, path):
 
 
 def test_cancel_with_the_keyboard(scene, visit):
-    page, frame = visit("/plugin/skypilot")
+    page, frame = visit("/plugin/skypilot?dag=browser")
     [orphan] = [job["job_id"] for job in scene.jobs() if job["owner"]["task_id"] == "plain"]
     button = frame.locator("tr.orphan").get_by_role("button", name=f"Cancel job {orphan}")
     button.press("Enter")

@@ -86,7 +86,7 @@ def tab(task):
 @pytest.mark.parametrize(
     ("task", "texts"),
     [
-        ("ranks", ["Jobs of this try", "Pool kinds", "~$"]),
+        ("ranks", ["Jobs of this try", "Pool kinds", "$0.0"]),
         ("function", ["Result 42", "gpus=A100:1", "Input ~/m file://"]),
         ("made", ["Output model file://"]),
         ("cached", ["cost nothing", "run run of kinds", "Output model file://"]),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Sequence
 from urllib.parse import quote
@@ -207,7 +208,7 @@ class _PolledCluster(ClusterBackend):
         self._table, self._early_polls, self._key = Subscription(queue, self.log), queue.early_polls, key
 
     def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
-        hurry = Hurry(lambda: users_of(self._key) <= FEW, FixedSchedule(interval), self._early_polls)
+        hurry = Hurry(lambda: users_of(self._key) <= FEW, FixedSchedule(math.inf), self._early_polls)
         return self._table.schedule([self.cluster], interval, hurry)
 
     def name_schedule(self, name: str, interval: float) -> PollSchedule:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import math
 import random
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,7 +18,7 @@ from airflow_sky.client.label import Label
 from airflow_sky.client.lines import lines_of
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import JOB_LAUNCH, RestClient, Row
-from airflow_sky.errors import SkyAuthError, SkyError, SkyRequestError
+from airflow_sky.errors import SkyAuthError, SkyRequestError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job, parse_managed_jobs_async
 from airflow_sky.jobs.backends.upload import prepare
@@ -26,9 +27,9 @@ from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.polling.names import NameIndex
 from airflow_sky.jobs.polling.poller import Notes, Poller
-from airflow_sky.jobs.polling.subscription import FEW, Hurry, Ration, Subscription, early_polls
 from airflow_sky.jobs.polling.schedule import EventSchedule, FixedSchedule, PollSchedule
 from airflow_sky.jobs.polling.shared import for_a_poller, share, shared_client, sharing_key, users_of
+from airflow_sky.jobs.polling.subscription import FEW, Hurry, Ration, Subscription, early_polls
 
 _CONTROLLER_LINES, _LATEST_EVENTS = 30, 20
 _PAGE = 200
@@ -49,7 +50,9 @@ class ManagedBackend(JobBackend):
         self.log, self.mask, self.workspace = client.log, client.mask, client.identity.workspace
 
     def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
-        return _schedule(job_ids, interval, lambda job_id: self.client.events(job_id, 1))
+        if len(job_ids) > 1:
+            return FixedSchedule(interval)
+        return EventSchedule(interval, partial(self.client.events, job_ids[0], 1))  # a tenth of the queue's cost
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         ids = sorted(job_ids)
@@ -252,7 +255,8 @@ class PolledBackend(ManagedBackend):
         self._pollers, self._key = pollers, key
 
     def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
-        hints = _schedule(job_ids, interval, self._latest_event)
+        event = partial(self._latest_event, job_ids[0])
+        hints = FixedSchedule(math.inf) if len(job_ids) > 1 else EventSchedule(interval, event, only_hints=True)
         return self._states.schedule(job_ids, interval, Hurry(self._is_one_of_few, hints, self._pollers.early_polls))
 
     def name_schedule(self, name: str, interval: float) -> PollSchedule:
@@ -290,8 +294,3 @@ class PolledBackend(ManagedBackend):
     async def _latest_event(self, job_id: int) -> list[Row]:
         await self._pollers.hints.take()
         return await self.client.on_link(self.client.link, Notes(), None, 0).events(job_id, 1)  # polls report outages
-
-
-def _schedule(job_ids: Sequence[int], interval: float, latest_event: Callable[[int], Awaitable[object]]) -> PollSchedule:
-    """Go by the events of a single job, which cost the server a tenth of what the queue does."""
-    return EventSchedule(interval, partial(latest_event, job_ids[0])) if len(job_ids) == 1 else FixedSchedule(interval)

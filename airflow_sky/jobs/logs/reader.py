@@ -128,7 +128,9 @@ class LogReader:
         if not (self._complete and self._job):
             return False
         attempt, at = self._complete
-        return attempt == self._attempt(self._job, _current(self._job)) and anyio.current_time() < at + _END_SHOWS_WITHIN
+        return (
+            attempt == self._attempt(self._job, _current(self._job)) and anyio.current_time() < at + _END_SHOWS_WITHIN
+        )
 
     async def follow(self, read_states: ReadStates, waits_for_slot: bool = False) -> None:
         """Show output as it is written, until cancelled or at the limit."""

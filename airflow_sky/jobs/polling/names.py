@@ -46,7 +46,7 @@ class NameIndex:
         changing = sorted(old.keys() - jobs.keys())
         jobs |= {job.job_id: job for job in await self._table.states(changing)} if changing else {}
         new = [name for name in names if name not in known]
-        for text in new if len(new) <= _MOST_SEARCHES else [os.path.commonprefix(new)]:
+        for text in new if len(new) <= _MOST_SEARCHES else [os.path.commonprefix(new)]:  # noqa: RUF071
             jobs |= {job.job_id: job for job in await self._table.search(text, mine=False)}
         found: dict[str, list[JobState]] = {name: [] for name in names}
         for job in (jobs[job_id] for job_id in sorted(jobs)):

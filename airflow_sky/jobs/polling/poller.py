@@ -85,7 +85,7 @@ class Poller(Generic[K, V]):
     async def _run(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            while (left := self._due - loop.time()) > 0:
+            while (left := self._due - loop.time()) > 0.001:
                 self._sooner.clear()
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._sooner.wait(), min(left, 3600))
@@ -109,6 +109,7 @@ class Poller(Generic[K, V]):
             await _give(Answer(error=error, notes=self._notes.take()), [*batch, *self._waiting])
             if age > _GIVE_UP_AFTER:
                 return
+        again: list[asyncio.Future[Any]]
         again = [future for future, own in self._waiting.items() if keys.issuperset(own)] if slow else []
         self._ended = loop.time()
         await _give(poll.result(), [*batch, *again])
@@ -123,7 +124,7 @@ class Poller(Generic[K, V]):
         return answer
 
 
-async def _give(answer: Answer[K, V], futures: list[asyncio.Future[Answer[K, V]]]) -> None:
+async def _give(answer: Answer[Any, Any], futures: list[asyncio.Future[Any]]) -> None:
     for count, future in enumerate(futures, 1):
         if not future.done():
             future.set_result(answer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import enum
+import math
 import random
 from collections.abc import Awaitable, Callable
 from typing import Protocol
@@ -50,15 +51,18 @@ class FixedSchedule:
 class EventSchedule(FixedSchedule):
     """Polls a cheap ``hint``, and makes the expensive status check due when that changes, or every few intervals.
 
-    A young job is asked about more often, so that a short one is not waited for longer than it ran.
+    A young job is asked about more often, so that a short one is not waited for longer than it ran. With
+    ``only_hints``, someone else makes the regular checks.
     """
 
-    def __init__(self, interval: float, hint: Callable[[], Awaitable[object]]) -> None:
-        super().__init__(interval)
-        self._hint, self._began = hint, anyio.current_time()
+    def __init__(self, interval: float, hint: Callable[[], Awaitable[object]], only_hints: bool = False) -> None:
+        super().__init__(math.inf if only_hints else interval)
+        self._hint, self._longest_pause, self._began = hint, interval, anyio.current_time()
         self._last: object = None  # empty if the server keeps no events
 
     async def __call__(self, expected: Expected = Expected.NOTHING) -> None:
+        if self._last is None and self._interval == math.inf and not self._first:  # the last hint has failed
+            self._last = await self._ask()
         if self._first or expected is Expected.CLEAN_UP or not self._last:
             await super().__call__(expected)
             self._last = self._last if expected is Expected.CLEAN_UP or self._last == [] else await self._ask()
@@ -72,7 +76,7 @@ class EventSchedule(FixedSchedule):
             pause = _HURRIED_HINT if is_ending else self._usual_pause()
 
     def _usual_pause(self) -> float:
-        return min(self._interval, max(1.0, (anyio.current_time() - self._began) / 20))
+        return min(self._longest_pause, max(1.0, (anyio.current_time() - self._began) / 20))
 
     async def _ask(self) -> object:
         with anyio.move_on_after(_HINT_PATIENCE):

@@ -80,12 +80,14 @@ class Subscription(Generic[K, V]):
     async def _ask_sooner_at_a_hint(
         self, keys: Sequence[K], interval: float, hurry: Hurry, expected: Expected
     ) -> Answer[K, V]:
+        waiting: anyio.CancelScope = anyio.CancelScope()
+
         async def await_hint() -> None:
             await hurry.hints(expected)
             await hurry.polls.take()
             waiting.cancel()
 
-        with anyio.CancelScope() as waiting:
+        with waiting:
             hinting = asyncio.create_task(await_hint())
             try:
                 return await self._poller.ask(keys, interval)

@@ -260,7 +260,9 @@ def _with_logs_to_read(jobs: list[JobState], options: WatchOptions) -> list[JobS
     """
     if options.logs != "off":
         return [job for job in jobs if job.ended]
-    return [job for job in jobs if job.status == FAILED and not (job.exit_codes and FILE_CODES.isdisjoint(job.exit_codes))]
+    return [
+        job for job in jobs if job.status == FAILED and not (job.exit_codes and FILE_CODES.isdisjoint(job.exit_codes))
+    ]
 
 
 async def _explanation(backend: JobBackend, jobs: list[JobState]) -> list[str]:

@@ -29,7 +29,7 @@ class Table:
         self.open, self.most_open = {True: 0, False: 0}, {True: 0, False: 0}
 
     def backend(self, user="a", secrets=()):
-        kind = type("Client", (RestClient,), {"queue": self.queue, "logs": self.logs})
+        kind = type("Client", (RestClient,), {"queue": self.queue, "logs": self.logs, "events": self.events})
         return ManagedBackend(kind(Server(f"http://{id(self)}.invalid"), Identity(user), Recorder(), Masker(secrets)))
 
     async def queue(self, job_ids, **options):
@@ -39,6 +39,9 @@ class Table:
             raise SkyUnavailableError("HTTP 503")
         states = {n: "SUCCEEDED" if now() >= self.ends(n) else "RUNNING" for n in job_ids if n > 0}
         return {"jobs": [row(status, job_id=n, details="about hunter2") for n, status in states.items()]}
+
+    async def events(self, job_id, limit):
+        return []
 
     async def logs(self, job_id, follow, **options):
         self.open[follow] += 1
@@ -71,7 +74,9 @@ def together(*watchers):
 def test_a_thousand_jobs_that_come_and_go_cost_one_call_per_interval():
     table = Table(lambda n: 100 + n / 10)
     ended = together(*(watch(table.backend(), n, start=n / 20) for n in range(1, 1001)))
-    assert {round(b - a) for (a, _), (b, _) in itertools.pairwise(table.polls)} == {15}
+    among_many = [at for at, size in table.polls if size > 100]
+    assert {round(b - a) for a, b in itertools.pairwise(among_many)} == {15}
+    assert len(table.polls) <= len(among_many) + 4
     assert max(at - table.ends(n) for n, at in enumerate(ended, 1)) <= 15 + table.delay
 
 
@@ -122,7 +127,7 @@ def test_a_blocking_task_reads_the_queue_when_a_hint_changes_and_now_and_then(hi
     async def count():
         schedule = EventSchedule(15, ask)
         for seen in itertools.count():
-            await schedule(False)
+            await schedule()
             if now() > 600:
                 return seen
 

@@ -1,0 +1,138 @@
+"""How soon a watch ends after its job has, and what that costs the server."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from airflow_sky.client.rest import RestClient
+from airflow_sky.client.server import Identity, Server
+from airflow_sky.errors import SkyUnavailableError
+from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
+from tests.support.jobs import FINISHED, START, printed, row
+from tests.support.virtual_time import Recorder, now, run
+
+STATUS_CALL = 1.0
+both_modes = pytest.mark.parametrize("shared", [False, True], ids=["blocking", "deferred"])
+
+
+class Sky:
+    """Job N is marked ended at `ends(N)`, 5 s after its log has. Its clean-up takes `cleaning` s, and saves the log."""
+
+    def __init__(self, ends=lambda n: 600, cleaning=0, saving=0, has_events=True, **values):
+        self.ends, self.cleaning, self.saving, self.has_events, self.values = ends, cleaning, saving, has_events, values
+        self.polls, self.hints, self.final_status, self.events_fail_until = [], [], "SUCCEEDED", 0
+
+    async def queue(self, job_ids, **options):
+        self.polls.append(now())
+        rows = [self._row(n) for n in job_ids]
+        await asyncio.sleep(STATUS_CALL)
+        return {"jobs": rows}
+
+    def _row(self, n):
+        if now() < self.ends(n):
+            return row("RUNNING", job_id=n, **self.values)
+        if now() < self.ends(n) + self.cleaning:
+            return row("SUCCEEDED", job_id=n, schedule_state="ALIVE", **self.values)
+        return row(self.final_status, job_id=n, **self.values)
+
+    async def events(self, job_id, limit):
+        self.hints.append(now())
+        await asyncio.sleep(0.1)
+        if now() < self.events_fail_until:
+            raise SkyUnavailableError("HTTP 503")
+        return [{"new_status": self._row(job_id)["status"]}] if self.has_events else []
+
+    async def logs(self, job_id, follow, **options):
+        if follow or now() >= self.ends(job_id) + self.saving:
+            yield START + printed("hello", "::sky-result::42")
+            await asyncio.sleep(max(0.1, self.ends(job_id) - 5 - now()))
+            yield FINISHED
+
+    async def watch(self, shared, job_id=1, logs="live", **options):
+        calls = {"queue": self.queue, "logs": self.logs, "events": self.events}
+        client = type("Client", (RestClient,), calls)(Server("http://sky.invalid"), Identity(), Recorder())
+        backend = ManagedBackend(client)
+        async with backend.shared() if shared else contextlib.nullcontext(backend) as backend:
+            handle, waiting = JobHandle([job_id], "train", 0), WatchOptions(15, 3600, logs, **options)
+            outcome = await watch_to_completion(backend, handle, waiting, {})
+        self.log = client.log.text
+        return now() - self.ends(job_id), outcome
+
+
+@both_modes
+@pytest.mark.parametrize("has_events", [True, False], ids=["events", "separate-controller"])
+@pytest.mark.parametrize("end", [600, 604, 608, 612])
+def test_the_end_of_a_followed_log_brings_the_status_check_forward(shared, has_events, end):
+    late, outcome = run(Sky(lambda n: end, has_events=has_events).watch(shared))
+    assert (outcome.status, outcome.results.last) == ("SUCCEEDED", 42)
+    assert late < (2 if has_events else 4.5)
+
+
+@both_modes
+def test_a_short_job_is_noticed_soon_without_its_log(shared):
+    assert run(Sky(lambda n: 17).watch(shared, logs="off"))[0] < 2.5
+
+
+@pytest.mark.parametrize("has_events", [True, False], ids=["events", "separate-controller"])
+def test_a_few_quiet_jobs_cost_one_status_call_for_each_interval(has_events):
+    sky = Sky(lambda n: 3600, has_events=has_events)
+
+    async def eight():
+        await asyncio.gather(*(sky.watch(True, n) for n in range(1, 9)))
+
+    run(eight())
+    assert len([at for at in sky.polls if 60 <= at < 3060]) == pytest.approx(3000 / 15, abs=1)
+    assert len([at for at in sky.hints if 600 <= at < 3600]) <= 8 * 3000 / 13
+
+
+def test_jobs_that_keep_ending_stay_within_the_budget():
+    sky = Sky(lambda n: n)
+
+    async def lane(first):
+        for n in range(first, 600, 8):
+            await sky.watch(True, n)
+
+    async def eight():
+        await asyncio.gather(*map(lane, range(1, 9)))
+
+    run(eight())
+    assert len(sky.polls) <= 5 + 600 / 3 + 600 / 15
+    assert len(sky.hints) <= 620 / 0.4
+
+
+def test_hints_come_back_after_an_outage():
+    sky = Sky(lambda n: 107)
+    sky.events_fail_until = 50
+    assert run(sky.watch(True, logs="off"))[0] < 7
+
+
+@both_modes
+def test_a_failed_clean_up_fails_the_task_unless_it_does_not_wait(shared):
+    sky = Sky(cleaning=100)
+    sky.final_status = "FAILED_CONTROLLER"
+    late, outcome = run(sky.watch(shared))
+    assert (outcome.status, late >= 100) == ("FAILED_CONTROLLER", True)
+    late, outcome = run(sky.watch(shared, waits_for_cleanup=False))
+    assert (outcome.status, outcome.results.last, late < 3) == ("SUCCEEDED", 42, True)
+
+
+@both_modes
+@pytest.mark.parametrize("logs", ["live", "end"])
+def test_a_pools_job_waits_only_until_its_log_is_saved(shared, logs):
+    sky = Sky(cleaning=100, saving=20, pool="gpus")
+    late, outcome = run(sky.watch(shared, logs=logs))
+    assert (outcome.results.last, 20 <= late < 25, sky.log.count("hello")) == (42, True, 1)
+    assert "could not be read" not in sky.log
+
+
+def test_after_a_recovery_the_log_is_read_only_when_the_clean_up_has_saved_the_last_one():
+    assert run(Sky(cleaning=100, pool="gpus", recovery_count=1).watch(False, logs="end"))[0] >= 100
+
+
+def test_the_time_for_the_clean_up_does_not_count_against_the_execution_timeout(monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 0.0)
+    late, outcome = run(Sky(cleaning=100).watch(False, deadline=610, execution_timeout=610))
+    assert (outcome.status, outcome.timed_out, late >= 100) == ("SUCCEEDED", False, True)
