@@ -1,4 +1,8 @@
-"""What the scripts share. With `--tiny`, each runs at a size that shows only that it still works."""
+"""What the scripts share.
+
+With `--tiny`, each runs at a size that shows only that it still works. With `--grpc`, SkyPilot reaches its nodes by
+gRPC, as the sandbox does by default. SkyPilot's own default starts a Python process for each call.
+"""
 
 import contextlib
 import json
@@ -12,8 +16,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
 
-IS_TINY = "--tiny" in sys.argv
-sys.argv = [it for it in sys.argv if it != "--tiny"]
+IS_TINY, USES_GRPC = "--tiny" in sys.argv, "--grpc" in sys.argv
+sys.argv = [it for it in sys.argv if it not in ("--tiny", "--grpc")]
 
 
 def sized(full, tiny):
@@ -34,12 +38,11 @@ def scratch():
 
 @contextlib.contextmanager
 def sandbox(root):
-    """A sandbox without gRPC, which is SkyPilot's own default."""
     from airflow_sky.sandbox import Sandbox
 
     box = Sandbox(root / "sky")
     try:
-        box.up(grpc=False, port=0)
+        box.up(grpc=USES_GRPC, port=0)
         yield box
     finally:
         box.down()

@@ -108,6 +108,10 @@ class JobBackend(ABC):
         """Return the cheapest way to wait between two reads of a pool's record."""
         return FixedSchedule(interval)
 
+    async def is_in_first_attempt(self, job: JobState) -> bool | None:
+        """Return whether a job is still running for the first time, if that costs less to learn than its status."""
+        return None
+
     @abstractmethod
     def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
         """Stream the raw log of a stage's latest attempt, from its start."""

@@ -22,7 +22,7 @@ from airflow_sky.errors import SkyAuthError, SkyRequestError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job, parse_managed_jobs_async
 from airflow_sky.jobs.backends.upload import prepare
-from airflow_sky.jobs.model import CANCELLED, CANCELLING, MANAGED_STATUSES, JobState, Stage
+from airflow_sky.jobs.model import CANCELLED, CANCELLING, MANAGED_STATUSES, RUNNING, JobState, Stage, is_final
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.polling.names import NameIndex
@@ -131,6 +131,14 @@ class ManagedBackend(JobBackend):
 
     def output_so_far(self, job: JobState, stage: Stage, tail: int | None) -> AsyncGenerator[str, None]:
         return self.client.logs(job.job_id, follow=False, stage=stage.index if len(job.stages) > 1 else None, tail=tail)
+
+    async def is_in_first_attempt(self, job: JobState) -> bool | None:
+        events = await self.client.events(job.job_id, _LATEST_EVENTS) if len(job.stages) == 1 else []
+        statuses = [str(event.get("new_status")) for event in events]  # newest first
+        if statuses and is_final(statuses[0]):
+            return False
+        is_first = statuses[:1] == [RUNNING] and {"PENDING", "SUBMITTED", "STARTING"}.issuperset(statuses[1:])
+        return True if is_first and len(statuses) < _LATEST_EVENTS else None
 
     async def was_recovering(self, job: JobState) -> bool:
         statuses = (event.get("new_status") for event in await self.client.events(job.job_id, _LATEST_EVENTS))

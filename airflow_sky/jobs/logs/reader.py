@@ -293,9 +293,7 @@ class LogReader:
         elif framing.START in line or line == framing.BROKEN:
             # A stream does not say whose log it carries. It is this attempt's if the job was in this
             # attempt both before the stream was opened and after it began.
-            if read.started or (
-                read_states and not self._still_in((read.stage.index, read.attempt), (await read_states())[0])
-            ):
+            if read.started or (read_states and not await self._is_still_in(read, read_states)):
                 return False
             read.started = line != framing.BROKEN
             self._begin(read)
@@ -346,11 +344,15 @@ class LogReader:
     def _attempt(self, job: JobState, stage: Stage) -> tuple[int, int]:
         return stage.index, attempt_of(job, stage, self._cursor)
 
-    def _still_in(self, attempt: tuple[int, int], job: JobState) -> bool:
-        """Return whether the job is live and still in this attempt.
+    async def _is_still_in(self, read: _Read, read_states: ReadStates) -> bool:
+        """Return whether the job is live and still in the attempt that is being read.
 
         Once a job has ended, its stream is the saved log of all its stages.
         """
+        attempt = read.stage.index, read.attempt
+        if attempt == (0, 0) and (is_first := await self._backend.is_in_first_attempt(read.job)) is not None:
+            return is_first
+        job = (await read_states())[0]
         return not job.ended and self._attempt(job, _current(job)) == attempt
 
 

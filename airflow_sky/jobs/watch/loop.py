@@ -223,9 +223,14 @@ async def _wait_for_clean_up(
 
     schedule = backend.poll_schedule(handle.job_ids, options.poll_interval)
     while any(job.cleaning_up for job in seen) and anyio.current_time() < give_up_at:
-        if await has_logs() and not (options.waits_for_cleanup and any(not job.pool for job in seen)):
-            break
-        await watch(read_states, lambda jobs: True, options, backend.log, schedule, known=seen)
+        reading = asyncio.create_task(has_logs())
+        try:
+            if not (options.waits_for_cleanup and any(not job.pool for job in seen)) and await reading:
+                break
+            await watch(read_states, lambda jobs: True, options, backend.log, schedule, known=seen)
+            await reading
+        finally:
+            reading.cancel()
     return seen
 
 

@@ -11,7 +11,8 @@ from airflow_sky.errors import SkyUnavailableError
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
-from tests.support.jobs import FINISHED, START, printed, row
+from tests.support.jobs import FINISHED, START, job, printed, row
+from tests.support.scripted import Scripted
 from tests.support.virtual_time import Recorder, now, run
 
 STATUS_CALL = 1.0
@@ -68,7 +69,7 @@ class Sky:
 def test_the_end_of_a_followed_log_brings_the_status_check_forward(shared, has_events, end):
     late, outcome = run(Sky(lambda n: end, has_events=has_events).watch(shared))
     assert (outcome.status, outcome.results.last) == ("SUCCEEDED", 42)
-    assert late < (2 if has_events else 4.5)
+    assert late < (2.5 if has_events else 4.5)
 
 
 @both_modes
@@ -100,7 +101,23 @@ def test_jobs_that_keep_ending_stay_within_the_budget():
 
     run(eight())
     assert len(sky.polls) <= 5 + 600 / 3 + 600 / 15
-    assert len(sky.hints) <= 620 / 0.4
+    assert len(sky.hints) <= 620 / 0.4 + 600  # each followed log also asks once
+
+
+@pytest.mark.parametrize(
+    ("events", "answer"),
+    [
+        ("RUNNING STARTING PENDING", True),
+        ("SUCCEEDED RUNNING STARTING PENDING", False),
+        ("RUNNING RECOVERING RUNNING STARTING PENDING", None),
+        ("RUNNING STARTING PENDING RUNNING STARTING PENDING", None),
+        ("RUNNING" + " STARTING" * 19, None),
+        ("", None),
+    ],
+)
+def test_events_vouch_for_a_stream_only_in_a_plain_first_attempt(events, answer):
+    sky = Scripted({"/jobs/events": [{"new_status": status} for status in events.split()]})
+    assert run(ManagedBackend(sky.client()).is_in_first_attempt(job("RUNNING"))) is answer
 
 
 def test_hints_come_back_after_an_outage():
