@@ -218,6 +218,8 @@ class _PolledCluster(ClusterBackend):
         return [job for job in await self._everyones() if job.name == name]
 
     async def _everyones(self) -> list[JobState]:
+        if not self._table.has_answer:  # such as the read before a cancel, which must not wait for anyone else's
+            return await super()._everyones()
         return (await self._table.read([self.cluster]))[self.cluster]
 
 

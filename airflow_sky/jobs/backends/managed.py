@@ -18,7 +18,7 @@ from airflow_sky.client.label import Label
 from airflow_sky.client.lines import lines_of
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import JOB_LAUNCH, RestClient, Row
-from airflow_sky.errors import SkyAuthError, SkyRequestError
+from airflow_sky.errors import SkyAuthError, SkyError, SkyRequestError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job, parse_managed_jobs_async
 from airflow_sky.jobs.backends.upload import prepare
@@ -32,7 +32,7 @@ from airflow_sky.jobs.polling.shared import for_a_poller, share, shared_client, 
 from airflow_sky.jobs.polling.subscription import FEW, Hurry, Ration, Subscription, early_polls
 
 _CONTROLLER_LINES, _LATEST_EVENTS = 30, 20
-_PAGE = 200
+_PAGE, _EVENTS_PATIENCE = 200, 10.0
 _ID_CHARACTERS = 12_000  # in one request: the server repeats the list in a shell command, which Linux caps at 128 kB
 _HINT_GAP = 0.4  # between two calls for events, from all the triggers that share a poller
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 3.0  # for room to launch
@@ -133,7 +133,9 @@ class ManagedBackend(JobBackend):
         return self.client.logs(job.job_id, follow=False, stage=stage.index if len(job.stages) > 1 else None, tail=tail)
 
     async def is_in_first_attempt(self, job: JobState) -> bool | None:
-        events = await self.client.events(job.job_id, _LATEST_EVENTS) if len(job.stages) == 1 else []
+        events: list[Row] = []
+        with anyio.move_on_after(_EVENTS_PATIENCE), contextlib.suppress(SkyError):
+            events = await self._once().events(job.job_id, _LATEST_EVENTS) if len(job.stages) == 1 else []
         statuses = [str(event.get("new_status")) for event in events]  # newest first
         if statuses and is_final(statuses[0]):
             return False
@@ -166,6 +168,10 @@ class ManagedBackend(JobBackend):
 
     def _poller_key(self) -> Hashable:
         return "poller", sharing_key(self.client)
+
+    def _once(self) -> RestClient:
+        """Return a client that neither retries nor logs, for calls that only save a status check."""
+        return self.client.on_link(self.client.link, Notes(), None, 0)
 
     def _new_pollers(self, client: RestClient) -> _Pollers:
         return _Pollers(lambda notes: self._through(for_a_poller(client, notes)))
@@ -301,4 +307,4 @@ class PolledBackend(ManagedBackend):
 
     async def _latest_event(self, job_id: int) -> list[Row]:
         await self._pollers.hints.take()
-        return await self.client.on_link(self.client.link, Notes(), None, 0).events(job_id, 1)  # polls report outages
+        return await self._once().events(job_id, 1)

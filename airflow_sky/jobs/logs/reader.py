@@ -83,6 +83,7 @@ class LogReader:
         self._complete: tuple[tuple[int, int], float] | None = None  # the last attempt followed to its end, and when
         self._pause = anyio.CancelScope()
         self._finished: set[str] = set()  # the stages that `finish_early` has read
+        self._reads: dict[tuple[str, bool], _Read] = {}  # each stage's last, by whether it was live
         self.left_to_worker = False  # whether `finish` has found more than a triggerer may copy
 
     def tail(self, job: JobState) -> list[str]:
@@ -187,15 +188,20 @@ class LogReader:
 
         async def read(stage: Stage) -> None:
             async with (self._limits and self._limits.final) or nullcontext():
-                if not await self._read_whole(job, stage):
+                if not await self._read_whole(job, stage) or self._is_behind(job, stage):
                     raise _LogGone("SkyPilot has not saved it yet.")
             self._finished.add(stage_key(job, stage))
 
-        if not (job.interruptions or any(self._attempt(job, stage)[1] for stage in job.stages)):
+        if not (job.interruptions or any(self._attempt(job, it)[1] or self._is_behind(job, it) for it in job.stages)):
             with suppress(SkyError):
                 await self._read_stages(job, read)
                 return True
         return False
+
+    def _is_behind(self, job: JobState, stage: Stage) -> bool:
+        """Return whether an ended stage's log had fewer lines than its live one, as an external log store's can."""
+        live, saved = (self._reads.get((stage_key(job, stage), is_live)) for is_live in (True, False))
+        return bool(live and saved and saved.ended and saved.own < live.own)
 
     async def _read_stages(self, job: JobState, read: Callable[[Stage], Awaitable[None]]) -> None:
         self._printer.waited = 0.0
@@ -242,6 +248,7 @@ class LogReader:
     async def _copy(self, job: JobState, stage: Stage, read_states: ReadStates | None) -> bool:
         """Read one attempt's log, live if ``look`` is given, and say whether its end was seen."""
         read = _Read(job, stage, stage_key(job, stage), self._attempt(job, stage)[1])
+        self._reads[read.key, bool(read_states)] = read
         clock, turn_ends = asyncio.get_running_loop().time, 0.0
         with anyio.move_on_after(None if read_states else self._silence) as silence:
             chunks = self._in_slices(self._backend.output(job, stage, follow=bool(read_states)), live=bool(read_states))
@@ -307,10 +314,8 @@ class LogReader:
             read.own, read.other = (read.own + 1, 0) if is_own else (read.own, read.other + 1)
             if self._show(read, text):
                 await self._printer.write()
-        if end and not is_own:
-            return read.started or read_states is not None
         read.ended = bool(end) or (read.ended and not is_own)
-        return None
+        return (read.started or read_states is not None) if end and not is_own else None
 
     def _begin(self, read: _Read) -> None:
         self._tails[read.key] = deque(maxlen=_TAIL_LINES)

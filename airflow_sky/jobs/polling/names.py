@@ -42,7 +42,8 @@ class NameIndex:
         before = self._found if self._continues_in(latest) else {}
         known = {name: before[name] for name in names if name in before}
         old = {job.job_id: job for jobs in known.values() for job in jobs}
-        jobs = {job_id: job for job_id, job in old.items() if job.settled} | {it.job_id: it for it in latest or ()}
+        final = [job for job in old.values() if job.ended and not job.cleaning_up]
+        jobs = {job.job_id: job for job in (*final, *(latest or ()))}
         changing = sorted(old.keys() - jobs.keys())
         jobs |= {job.job_id: job for job in await self._table.states(changing)} if changing else {}
         new = [name for name in names if name not in known]

@@ -46,7 +46,7 @@ class Notes:
         return lines
 
 
-Askers = dict[asyncio.Future[Answer[K, V]], Sequence[K]]
+Askers = dict[asyncio.Future[Answer[K, V]], tuple[Sequence[K], float]]
 
 
 class Poller(Generic[K, V]):
@@ -60,8 +60,11 @@ class Poller(Generic[K, V]):
         self._began = self._ended = -float("inf")  # the last poll
         self._task: asyncio.Task[None] | None = None
 
-    async def ask(self, keys: Sequence[K], interval: float) -> Answer[K, V]:
-        """Wait for the next poll's answer. If the server keeps up, polls start at most ``interval`` apart."""
+    async def ask(self, keys: Sequence[K], interval: float, since: float) -> Answer[K, V]:
+        """Wait for the next poll's answer. If the server keeps up, polls start at most ``interval`` apart.
+
+        :param since: When the watcher came. A poll that began earlier may lack its job.
+        """
         loop = asyncio.get_running_loop()
         due = max(self._began + interval, self._ended + interval / 10, loop.time() + min(interval, _GATHER))
         if due < self._due:
@@ -70,7 +73,7 @@ class Poller(Generic[K, V]):
         if self._task is None:
             self._task = contextvars.Context().run(loop.create_task, self._run())  # not in this caller's log context
         future = loop.create_future()
-        self._waiting[future] = keys
+        self._waiting[future] = keys, since
         try:
             answer: Answer[K, V] = await future
             return answer
@@ -93,7 +96,7 @@ class Poller(Generic[K, V]):
             if not batch:
                 continue
             self._began = loop.time()
-            keys = {key for own in batch.values() for key in own}
+            keys = {key for own, _ in batch.values() for key in own}
             poll = asyncio.create_task(self._poll(sorted(keys)))
             try:
                 await self._await_poll(poll, batch, keys)
@@ -110,7 +113,8 @@ class Poller(Generic[K, V]):
             if age > _GIVE_UP_AFTER:
                 return
         again: list[asyncio.Future[Any]]
-        again = [future for future, own in self._waiting.items() if keys.issuperset(own)] if slow else []
+        waiting = self._waiting.items() if slow else ()
+        again = [future for future, (own, since) in waiting if since <= self._began and keys.issuperset(own)]
         self._ended = loop.time()
         await _give(poll.result(), [*batch, *again])
 

@@ -51,7 +51,7 @@ class Subscription(Generic[K, V]):
 
     def __init__(self, poller: Poller[K, V], log: Log) -> None:
         self._poller: Poller[K, V] = poller
-        self._log = log
+        self._log, self._since = log, anyio.current_time()
         self._fresh: tuple[Sequence[K], Answer[K, V]] | None = None
 
     def schedule(self, keys: Sequence[K], interval: float, hurry: Hurry | None = None) -> PollSchedule:
@@ -61,14 +61,19 @@ class Subscription(Generic[K, V]):
             if hurry and hurry.is_allowed():
                 self._fresh = keys, await self._ask_sooner_at_a_hint(keys, interval, hurry, expected)
             else:
-                self._fresh = keys, await self._poller.ask(keys, interval)
+                self._fresh = keys, await self._ask(keys, interval)
 
         return next_poll
+
+    @property
+    def has_answer(self) -> bool:
+        """Whether a pause has just ended with an answer, which has not been read."""
+        return self._fresh is not None
 
     async def read(self, keys: Sequence[K]) -> Mapping[K, V]:
         """Return the values from the poll that has just ended a pause, or else from one that comes soon."""
         fresh, self._fresh = self._fresh, None
-        answer = fresh[1] if fresh and list(fresh[0]) == list(keys) else await self._poller.ask(keys, _SOON)
+        answer = fresh[1] if fresh and list(fresh[0]) == list(keys) else await self._ask(keys, _SOON)
         for note in answer.notes:
             self._log.warning("%s", note)
         if isinstance(answer.error, SkyError):  # a copy, since each watcher adds to its traceback
@@ -76,6 +81,9 @@ class Subscription(Generic[K, V]):
         if answer.error:
             raise RuntimeError("The status could not be read.") from answer.error
         return answer.values
+
+    async def _ask(self, keys: Sequence[K], interval: float) -> Answer[K, V]:
+        return await self._poller.ask(keys, interval, self._since)
 
     async def _ask_sooner_at_a_hint(
         self, keys: Sequence[K], interval: float, hurry: Hurry, expected: Expected
@@ -90,7 +98,7 @@ class Subscription(Generic[K, V]):
         with waiting:
             hinting = asyncio.create_task(await_hint())
             try:
-                return await self._poller.ask(keys, interval)
+                return await self._ask(keys, interval)
             finally:
                 hinting.cancel()
-        return await self._poller.ask(keys, 0)  # a poll that was under way may be older than the hint
+        return await self._ask(keys, 0)  # a poll that was under way may be older than the hint

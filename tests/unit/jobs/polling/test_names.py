@@ -72,6 +72,15 @@ def test_three_hundred_names_cost_two_calls():
         assert (len(run(index.read(names))["shard-7"]), table.calls) == (1, 2)
 
 
+def test_a_job_that_was_being_cleaned_up_is_read_again_however_long_ago():
+    table, names = Table(), ["train", "a", "b"]
+    table.put(1, "train", "SUCCEEDED", schedule_state="ALIVE")
+    table.put(500, "other")
+    run((index := NameIndex(table)).read(names))
+    table.put(1, "train", "FAILED_CONTROLLER")
+    assert run(index.read(names))["train"][0].status == "FAILED_CONTROLLER"
+
+
 def test_another_workspaces_job_is_not_found():
     table = Table()
     table.workspace = "ours"

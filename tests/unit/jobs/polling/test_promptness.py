@@ -149,6 +149,23 @@ def test_after_a_recovery_the_log_is_read_only_when_the_clean_up_has_saved_the_l
     assert run(Sky(cleaning=100, pool="gpus", recovery_count=1).watch(False, logs="end"))[0] >= 100
 
 
+def test_a_log_store_that_lags_loses_no_result():
+    class Lagging(Sky):
+        async def logs(self, job_id, follow, **options):
+            async for chunk in super().logs(job_id, follow):
+                yield chunk if follow or now() > 630 else chunk.replace(printed("::sky-result::42"), "")
+
+    assert run(Lagging(cleaning=60, pool="gpus").watch(False))[1].results.last == 42
+
+
+@both_modes
+def test_the_log_is_followed_while_the_events_fail(shared):
+    sky = Sky()
+    sky.events_fail_until = 1000
+    run(sky.watch(shared))
+    assert ("broke off" in sky.log, sky.log.index("hello") < sky.log.index("SUCCEEDED")) == (False, True)
+
+
 def test_the_time_for_the_clean_up_does_not_count_against_the_execution_timeout(monkeypatch):
     monkeypatch.setattr("time.time", lambda: 0.0)
     late, outcome = run(Sky(cleaning=100).watch(False, deadline=610, execution_timeout=610))
