@@ -66,7 +66,8 @@ def test_a_success(sky, options):
     sky.script(result={"a": 1}, log="hello")
     returned = sky.run(**options)
     assert [returned[key] for key in KEYS] == ["SUCCEEDED", [0], 0, {"a": 1}, [{"a": 1}], False]
-    assert set(returned) == {*KEYS, "job_id", "job_ids", "name", "duration", "url", "outputs"}
+    usage = "duration", "queue_time", "cost", "cost_is_estimate", "resources", "cluster"
+    assert set(returned) == {*KEYS, *usage, "job_id", "job_ids", "name", "url", "outputs"}
     assert ") hello" in sky.log.text
 
 
@@ -99,7 +100,7 @@ def test_outputs_inputs_and_the_cache(sky):
     sky.script()
     first = sky.run(**on_warm, **make)
     assert (ObjectStoragePath(first["outputs"]["model"]) / "w").read_text() == "w"
-    assert sky.run(**on_warm, **make) == first | {"cached": True}
+    assert sky.run(**on_warm, **make) == first | tasks.FROM_CACHE
     with pytest.raises(SkyJobFailedError, match="did not make every declared output"):
         sky.run(**on_warm, spec={"run": "true"}, outputs={"model": "~/m"})
     reader = sky.run(**on_warm, spec={"run": "cat ~/in/w"}, inputs={"~/in": first["outputs"]["model"]})

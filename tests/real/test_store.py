@@ -14,7 +14,7 @@ from airflow_sky.cli import main
 from airflow_sky.errors import SkyError, SkyJobFailedError, SkyTransferError, SkyUnavailableError
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator
 from tests.support.stores import NO_METADATA, gcs_server, s3_server
-from tests.support.tasks import execute
+from tests.support.tasks import FROM_CACHE, execute
 from tests.support.waiting import wait_for
 
 
@@ -47,7 +47,7 @@ def test_a_cached_task_launches_nothing_and_a_miss_says_why(store, proxy, warm_c
     first = execute(train(envs={"RATE": 1}, deferrable=True), run_id="monday")
     assert (ObjectStoragePath(first["outputs"]["model"]).read_text(), first["result"]) == ("1\n", [1])
     requests = len(proxy.seen)
-    assert execute(train(envs={"RATE": 1})) == first | {"cached": True}
+    assert execute(train(envs={"RATE": 1})) == first | FROM_CACHE
     assert (first["cached"], len(proxy.seen)) == (False, requests)
     assert "are those of run monday of dag.task" in logged.text
     assert execute(train(envs={"RATE": 2}))["result"] == [2]

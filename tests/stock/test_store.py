@@ -11,6 +11,7 @@ from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator
 from tests.stock.case import Case
 from tests.stock.rig.plugin import layout
 from tests.support.stores import NO_METADATA, S3Store
+from tests.support.tasks import FROM_CACHE
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.side_by_side
@@ -50,7 +51,7 @@ def test_an_upload_that_is_preempted_is_never_read_and_the_recovered_job_replace
     assert (returned["recoveries"], returned["outputs"]) == (1, {"model": url})
     assert case.bucket.names(url) == sorted(f"{second}.{number}" for number in range(1, FILES + 1))
     assert (ObjectStoragePath(url) / f"{second}.7").read_text() == "7\n"
-    assert case.run(SkyJobOperator, **options) == returned | {"cached": True}
+    assert case.run(SkyJobOperator, **options) == returned | FROM_CACHE
     assert len(case.sent("/jobs/launch")) == 1
 
 

@@ -32,11 +32,13 @@ def test_success(case, deferrable):
     case.release()
     assert case.wait_for_end() == "success"
     returned = case.xcom()
-    assert returned.pop("duration") > 0
+    assert min(returned.pop(key) for key in ("duration", "queue_time", "cost")) > 0
+    assert returned.pop("cluster").endswith(f"-{job['job_id']}")
+    assert "H100:8" in returned.pop("resources")
     assert returned == {
         **{"job_id": job["job_id"], "job_ids": [job["job_id"]], "name": job["job_name"], "url": url},
         **{"status": "SUCCEEDED", "exit_codes": [0], "recoveries": 0, "result": None, "results": [None]},
-        **{"outputs": {}, "cached": False},
+        **{"outputs": {}, "cached": False, "cost_is_estimate": False},
     }
     assert (case.xcom("status"), case.output(), case.runs) == ("SUCCEEDED", ["run ***", "done"], 1)
     assert case.task_api("GET", "/links")["extra_links"] == {"SkyPilot job": url}
