@@ -12,7 +12,10 @@ from airflow.sdk.exceptions import TaskDeferred
 
 STARTED = datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc)
 # What a cache hit's returned dict has in place of the first run's values.
-FROM_CACHE = dict.fromkeys(("queue_time", "cluster", "resources")) | dict(cached=True, cost=0, cost_is_estimate=False)
+FROM_CACHE = {
+    **dict.fromkeys(("queue_time", "cluster", "resources")),
+    **{"cached": True, "cost": 0, "cost_is_estimate": False},
+}
 _xcoms = {}
 
 

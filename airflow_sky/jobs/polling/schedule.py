@@ -7,14 +7,18 @@ import enum
 import math
 import random
 from collections.abc import Awaitable, Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import anyio
 
 from airflow_sky.errors import SkyError
+from airflow_sky.jobs.model import is_final
+
+Events = list[dict[str, Any]]
 
 _SOONEST, _HURRIED = 0.25, 2.0  # pauses double from the one to the other while a change is expected
 _HINTS_PER_CHECK, _HINT_PATIENCE, _HURRIED_HINT = 4, 10.0, 0.5
+_MOST_RECHECKS = 2  # the end may be that of a pipeline's stage
 
 
 class Expected(enum.Enum):
@@ -55,14 +59,19 @@ class EventSchedule(FixedSchedule):
     ``only_hints``, someone else makes the regular checks.
     """
 
-    def __init__(self, interval: float, hint: Callable[[], Awaitable[object]], only_hints: bool = False) -> None:
+    def __init__(self, interval: float, hint: Callable[[], Awaitable[Events]], only_hints: bool = False) -> None:
         super().__init__(math.inf if only_hints else interval)
         self._hint, self._longest_pause, self._began = hint, interval, anyio.current_time()
-        self._last: object = None  # empty if the server keeps no events
+        self._last: Events | None = None  # empty if the server keeps no events
+        self._rechecks = 0
 
     async def __call__(self, expected: Expected = Expected.NOTHING) -> None:
         if self._last is None and self._interval == math.inf and not self._first:  # the last hint has failed
             self._last = await self._ask()
+        if expected is not Expected.CLEAN_UP and self._shows_an_end() and self._rechecks < _MOST_RECHECKS:
+            self._rechecks += 1  # SkyPilot writes an event before the status, so the last check may have missed it
+            await super().__call__(Expected.END)
+            return
         if self._first or expected is Expected.CLEAN_UP or not self._last:
             await super().__call__(expected)
             self._last = self._last if expected is Expected.CLEAN_UP or self._last == [] else await self._ask()
@@ -74,11 +83,15 @@ class EventSchedule(FixedSchedule):
             await asyncio.sleep(pause * random.uniform(0.9, 1))
             self._last = await self._ask()
             pause = _HURRIED_HINT if is_ending else self._usual_pause()
+        self._rechecks = self._rechecks if self._last == before else 0
+
+    def _shows_an_end(self) -> bool:
+        return any(is_final(str(event.get("new_status"))) for event in self._last or ())
 
     def _usual_pause(self) -> float:
         return min(self._longest_pause, max(1.0, (anyio.current_time() - self._began) / 20))
 
-    async def _ask(self) -> object:
+    async def _ask(self) -> Events | None:
         with anyio.move_on_after(_HINT_PATIENCE):
             try:
                 return await self._hint()

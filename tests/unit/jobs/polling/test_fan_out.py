@@ -119,7 +119,7 @@ def test_logs_are_rationed_and_none_is_lost():
     assert all(log.text.count(f"from {n}") == 1 for n, log in enumerate(logs, 1))
 
 
-@pytest.mark.parametrize(("hint", "looks"), [(lambda: [1], 10), (lambda: [], 40), (lambda: [now() // 20], 30)])
+@pytest.mark.parametrize(("hint", "looks"), [(lambda: [{}], 10), (lambda: [], 40), (lambda: [{0: now() // 20}], 30)])
 def test_a_blocking_task_reads_the_queue_when_a_hint_changes_and_now_and_then(hint, looks):
     async def ask():
         return hint()

@@ -120,6 +120,15 @@ def test_events_vouch_for_a_stream_only_in_a_plain_first_attempt(events, answer)
     assert run(ManagedBackend(sky.client()).is_in_first_attempt(job("RUNNING"))) is answer
 
 
+@both_modes
+def test_a_status_that_trails_its_event_is_not_waited_for_a_whole_interval(shared):
+    class Trailing(Sky):
+        async def events(self, job_id, limit):
+            return [{"new_status": "SUCCEEDED" if now() >= 15.2 else "RUNNING"}]
+
+    assert run(Trailing(lambda n: 17).watch(shared, logs="off"))[0] < 3
+
+
 def test_hints_come_back_after_an_outage():
     sky = Sky(lambda n: 107)
     sky.events_fail_until = 50
