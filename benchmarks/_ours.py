@@ -49,14 +49,14 @@ def one_job(script, arguments):
 
 
 async def mixed(interval, waits):
-    """Triggers of every kind, which wait until told to stop. `waits` has each one's backend and job id or selection."""
+    """Triggers of every kind, until told to stop. `waits` has each one's backend, and its job or selection."""
     from airflow_sky.triggers._job import JobTrigger
     from airflow_sky.triggers._sensor import SensorTrigger
 
     async def trigger(ref, what):
         ref, options = {"conn_id": "skypilot_default", **ref}, {"poll_interval": interval, "outage_timeout": 600}
-        if isinstance(what, int):
-            it = JobTrigger(ref, {"job_ids": [what], "name": "bench", "launched_at": time.time()}, options, [])
+        if isinstance(what, list):
+            it = JobTrigger(ref, {"job_ids": what[:1], "name": what[1], "launched_at": time.time()}, options, [])
         else:
             goal = {"min_workers": 9} if "pool" in what else {"statuses": ["SUCCEEDED"]}
             it = SensorTrigger(ref, what, goal, interval, time.time() + 3600)
@@ -73,12 +73,12 @@ async def mixed(interval, waits):
     return len(tasks)
 
 
-async def watch(first, count, interval):
+async def watch(name, first, count, interval):
     """Real triggers. It says when they are all waiting, and is told when to measure and when jobs have been ended."""
     from airflow_sky.triggers._job import JobTrigger
 
     async def trigger(job_id):
-        handle = {"job_ids": [job_id], "name": "bench", "launched_at": time.time()}
+        handle = {"job_ids": [job_id], "name": name, "launched_at": time.time()}
         it = JobTrigger({"conn_id": "skypilot_default"}, handle, {"poll_interval": interval, "outage_timeout": 600}, [])
         it._log = log
         assert "outcome" in (await anext(it.run())).payload

@@ -14,6 +14,7 @@ from _common import connect, last_line, sandbox, scratch, sized, start_ours, sta
 INTERVAL, POLLS = sized(15, 5), sized(5, 1)
 FEWER, MORE, ENDINGS, CLUSTERS = sized((1000, 10_000, 15, 10), (18, 30, 2, 1))
 BASELINE_TASKS = sized(5, 1)  # it keeps up with about this many on two cores
+LONG = "{name: long, run: sleep 3600}"
 PLUMBING = ("/api/get", "/api/health")  # every request's result is fetched with the first
 
 
@@ -40,12 +41,13 @@ class Bench:
     def fill(self, count):
         from airflow_sky.jobs.owner import Owner
 
-        metadata = Owner("production", "batch_inference", "scheduled__2026-01-01", "score", 7, 0.0, 0, 1).to_metadata()
+        owner = Owner("production", "batch_inference", "scheduled__2026-01-01", "score", 7, 0.0, 0, 1)
+        self.name, metadata = owner.job_name(), owner.to_metadata()
         batches = (min(500, count - done) for done in range(0, count, 500))
         return [
             n
             for size in batches
-            for n in self.table.set_job_info_without_job_id("bench", metadata=metadata, num_jobs=size)
+            for n in self.table.set_job_info_without_job_id(self.name, metadata=metadata, num_jobs=size)
         ]
 
     def per_interval(self, begin=lambda: None):
@@ -71,7 +73,7 @@ class Bench:
         print(f"  for each job: {theirs:.2f} s of server CPU an interval, {memory:.0f} MB")
         for count in (FEWER, MORE):
             ids = ids if count == FEWER else self.fill(count)
-            task = start_ours("watch", ids[0], count, INTERVAL)
+            task = start_ours("watch", json.dumps(self.name), ids[0], count, INTERVAL)
             wait_until_ready(task)
             time.sleep(1)
             spent, calls = self.per_interval()
@@ -93,15 +95,15 @@ class Bench:
         ninth, clusters = FEWER // 9, [f"box{n}" for n in range(CLUSTERS)]
         for sent in [self.raw.send("/launch", task="name: idle", cluster_name=name) for name in clusters]:
             self.raw.result(sent)
-        jobs = {name: self.raw.call("/exec", task="run: sleep 3600", cluster_name=name)["job_id"] for name in clusters}
+        jobs = {name: self.raw.call("/exec", task=LONG, cluster_name=name)["job_id"] for name in clusters}
         self.raw.apply_pool("pool0")
         for n in range(0, ninth, 2):  # the others have yet to be launched
             self.table.set_job_info_without_job_id(f"nightly-{n}")
-        waits = [({}, job_id) for job_id in self.fill(FEWER - 3 * ninth)]
+        waits = [({}, [job_id, self.name]) for job_id in self.fill(FEWER - 3 * ninth)]
         for n in range(ninth):
             cluster = clusters[n % CLUSTERS]
             waits += [({}, {"name": f"nightly-{n}"}), ({}, {"pool": f"pool{n % 10}"})]
-            waits += [({"cluster": cluster}, jobs[cluster])]
+            waits += [({"cluster": cluster}, [jobs[cluster], "long"])]
         wait_until_ready(task := start_ours("mixed", INTERVAL, json.dumps(waits)))
         time.sleep(INTERVAL)
         _, calls = self.per_interval()
