@@ -15,6 +15,8 @@ from airflow.triggers.base import BaseTrigger  # noqa: F401
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+LAUNCHED_AT = time.time() + 3600  # no scheduler has the made-up jobs, which a trigger would look into after 2 minutes
+
 
 class Count:
     lines = 0
@@ -56,7 +58,7 @@ async def mixed(interval, waits):
     async def trigger(ref, what):
         ref, options = {"conn_id": "skypilot_default", **ref}, {"poll_interval": interval, "outage_timeout": 600}
         if isinstance(what, list):
-            it = JobTrigger(ref, {"job_ids": what[:1], "name": what[1], "launched_at": time.time()}, options, [])
+            it = JobTrigger(ref, {"job_ids": what[:1], "name": what[1], "launched_at": LAUNCHED_AT}, options, [])
         else:
             goal = {"min_workers": 9} if "pool" in what else {"statuses": ["SUCCEEDED"]}
             it = SensorTrigger(ref, what, goal, interval, time.time() + 3600)
@@ -78,7 +80,7 @@ async def watch(name, first, count, interval):
     from airflow_sky.triggers._job import JobTrigger
 
     async def trigger(job_id):
-        handle = {"job_ids": [job_id], "name": name, "launched_at": time.time()}
+        handle = {"job_ids": [job_id], "name": name, "launched_at": LAUNCHED_AT}
         it = JobTrigger({"conn_id": "skypilot_default"}, handle, {"poll_interval": interval, "outage_timeout": 600}, [])
         it._log = log
         assert "outcome" in (await anext(it.run())).payload

@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 from _common import connect, last_line, sandbox, scratch, sized, start_ours, start_sdk, wait_until_ready
 
-INTERVAL, POLLS = sized(15, 5), sized(5, 1)
+INTERVAL, POLLS = sized(15, 5), sized(3, 1)
 FEWER, MORE, ENDINGS, CLUSTERS = sized((1000, 10_000, 15, 10), (18, 30, 2, 1))
 BASELINE_TASKS = sized(5, 1)  # it keeps up with about this many on two cores
 LONG = "{name: long, run: sleep 3600}"
