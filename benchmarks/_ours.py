@@ -26,7 +26,8 @@ class Count:
 
     def warning(self, message, *arguments):
         print(message % arguments, file=sys.stderr)
-        os._exit(1)
+        if "is working on the request" not in message % arguments:  # a slow server spoils no measure
+            os._exit(1)
 
 
 def cpu():
