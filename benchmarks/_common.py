@@ -49,8 +49,8 @@ def sandbox(root):
 
 
 @contextlib.contextmanager
-def scheduler(root, box):
-    """A running Airflow, with its own default for each setting that the tests hurry."""
+def scheduler(root, box, **modules):
+    """A running Airflow that can import `modules`, with its own default for each setting that the tests hurry."""
     from tests.support.airflow import Airflow
     from tests.support.postgres import database
 
@@ -59,6 +59,8 @@ def scheduler(root, box):
         airflow = Airflow(root / "airflow", url, box.status().url, box.status().controller_skylet)
         for name in ("LOGGING__LOGGING_LEVEL", "WORKERS__MIN_HEARTBEAT_INTERVAL", "TRIGGERER__JOB_HEARTBEAT_SEC"):
             airflow.env.pop(f"AIRFLOW__{name}", None)
+        for name, text in modules.items():
+            (airflow.home / "config" / f"{name}.py").write_text(text)
         try:
             airflow.up()
             yield airflow

@@ -45,10 +45,9 @@ def one_job(script, arguments):
     from airflow_sky.operators import SkyJobOperator
 
     keep_xcoms_here(setattr)
-    imports = cpu() - spent
     task = SkyJobOperator(task_id="task", dag=dag, spec={"run": script}, **json.loads(arguments))
     assert execute(task)["exit_codes"] == [0]
-    return {"wall": time.monotonic() - started, "cpu": cpu() - spent, "imports": imports}
+    return {"wall": time.monotonic() - started, "cpu": cpu() - spent}
 
 
 async def mixed(interval, waits):

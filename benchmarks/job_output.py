@@ -1,16 +1,9 @@
 """What a job's output costs a real triggerer and worker, beside a quiet job, and beside only fetching the log."""
 
 import sys
-import tempfile
 import time
-from pathlib import Path
 
-from _common import sized
-
-from airflow_sky.sandbox import Sandbox
-from tests.support.airflow import Airflow
-from tests.support.case import Case
-from tests.support.postgres import database
+from _common import sandbox, scheduler, scratch, sized
 
 # Another DAG's trigger, which sets a timer again and again, and fires with the latest that one has been.
 TIMER = """
@@ -60,6 +53,8 @@ JOBS = {
 
 
 def measure(airflow, box, root, name):
+    from tests.support.case import Case
+
     (root / name).mkdir()
     with Case(name, airflow, box, root / name) as case, Case(f"{name}_timer", airflow, box, root / name) as timer:
         timer.start_dag(f"from timers import Timed\nTimed(task_id='job', until='{case.folder}/released')")
@@ -97,20 +92,9 @@ def fetch(case, job_id):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder, database() as url:
-        root = Path(folder)
-        box = Sandbox(root / "sky")
-        try:
-            airflow = Airflow(root, url, box.up(port=0).url, "127.0.0.1:1")
-            (root / "config" / "timers.py").write_text(TIMER)
-            try:
-                airflow.up()
-                for name in sys.argv[1:] or sized(JOBS, ["long"]):
-                    measure(airflow, box, root, name)
-            finally:
-                airflow.down()
-        finally:
-            box.down()
+    with scratch() as root, sandbox(root) as box, scheduler(root, box, timers=TIMER) as airflow:
+        for name in sys.argv[1:] or sized(JOBS, ["long"]):
+            measure(airflow, box, root, name)
 
 
 if __name__ == "__main__":

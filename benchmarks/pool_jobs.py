@@ -1,6 +1,6 @@
 """How soon the next task starts after a pool's job, and how fast mapped jobs pass through a pool of two workers.
 
-The baselines are a task of Airflow's own in the job's place, and the same launches sent straight to the server.
+The baselines are a task that defers to Airflow's own timer, and the same launches sent straight to the server.
 """
 
 import argparse
@@ -75,7 +75,7 @@ def mapped(case, runs, jobs):
         for job_id in reversed(ids):  # an event costs the server far less than the queue
             wait_for(lambda it=job_id: "SUCCEEDED" in str(case.raw.call("/jobs/events", job_id=it)), "a job", 900, 1)
             if {row["status"] for row in case.raw.rows(*ids)} == {"SUCCEEDED"}:
-                return max(marked_ended_at(case, it) for it in ids[-4:])
+                return max(marked_ended_at(case, it) for it in ids)
         raise AssertionError("not every job has succeeded")
 
     def through_airflow():

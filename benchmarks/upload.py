@@ -4,11 +4,10 @@ import os
 import resource
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from _common import sized
+from _common import sandbox, scratch, sized
 
 
 def upload(url, folder):
@@ -33,21 +32,14 @@ def upload(url, folder):
 
 
 def main():
-    from airflow_sky.sandbox import Sandbox
-
-    with tempfile.TemporaryDirectory() as root:
-        box, folder = Sandbox(Path(root, "sky")), Path(root, "files")
-        folder.mkdir()
-        try:
-            url = box.up(port=0).url
-            for sizes in ([100], sized([500_000_000] + [100_000] * 5000, [1_000_000] * 2)):
-                for index, size in enumerate(sizes):
-                    with open(folder / str(index), "wb") as file:
-                        file.writelines(os.urandom(min(size, 10**6)) for _ in range(0, size, 10**6))
-                print(f"upload of {sum(sizes) / 1e6:.0f} MB in {len(sizes):,} files: ", end="", flush=True)
-                subprocess.run([sys.executable, __file__, url, folder], check=True)
-        finally:
-            box.down()
+    with scratch() as root, sandbox(root) as box:
+        (folder := root / "files").mkdir()
+        for sizes in ([100], sized([500_000_000] + [100_000] * 5000, [1_000_000] * 2)):
+            for index, size in enumerate(sizes):
+                with open(folder / str(index), "wb") as file:
+                    file.writelines(os.urandom(min(size, 10**6)) for _ in range(0, size, 10**6))
+            print(f"upload of {sum(sizes) / 1e6:.0f} MB in {len(sizes):,} files: ", end="", flush=True)
+            subprocess.run([sys.executable, __file__, box.status().url, folder], check=True)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable
 
+_NONE = frozenset[str]()  # a triggerer holds thousands of maskers
 _SHORTEST_PART = 5  # a shorter line of a secret is hidden only where it stands as that line would
 _UNMISTAKABLE = 12  # characters; a shorter secret turns up in other text by chance
 _LINE_START, _LINE_END = r"(?:(?<=\) )|(?<![^\n]))[ \t]*", r"(?![^\n])"  # a job's lines have a prefix in parentheses
@@ -27,9 +28,9 @@ class Masker:
     """Replaces each secret with ``***``: whole, line by line, and as shells, JSON, Python, YAML and URLs escape it."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
-        self.secrets = frozenset(secret for secret in secrets if secret.strip())
+        self.secrets = frozenset(secret for secret in secrets if secret.strip()) or _NONE
         self._shapes = sorted(secret for secret in self.secrets if isinstance(secret, Shape))
-        self.values = self.secrets.difference(self._shapes)
+        self.values = self.secrets.difference(self._shapes) if self._shapes else self.secrets
 
     def __call__(self, text: str) -> str:
         if not self.secrets:
@@ -39,7 +40,8 @@ class Masker:
 
     def including(self, secrets: Iterable[str]) -> Masker:
         """Return a masker that also hides these secrets."""
-        return Masker([*self.secrets, *secrets])
+        both = Masker([*self.secrets, *secrets])
+        return self if both.secrets == self.secrets else both
 
     def is_in(self, *texts: str) -> bool:
         """Return whether any text surely holds a secret. Use it where a false alarm costs more than a ``***``."""

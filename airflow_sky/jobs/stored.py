@@ -54,7 +54,7 @@ class Stored:
             problem = error.errors()[0]
             field = ".".join(map(str, problem["loc"])) or "value"
             raise UnreadableValue(f"A stored {cls.__name__} cannot be read ({field}: {problem['msg']}).") from None
-        return value
+        return dataclasses.replace(value)  # type: ignore[type-var]  # pydantic's own instance is several times as large
 
 
 @functools.cache

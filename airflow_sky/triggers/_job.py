@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import copy
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -22,8 +22,9 @@ from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor, recoveries_in
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.sighting import Sighting
+from airflow_sky.jobs.watch.beside import Beside
 from airflow_sky.jobs.watch.limit_check import SlowStart
-from airflow_sky.jobs.watch.loop import background_task, watch_to_completion
+from airflow_sky.jobs.watch.loop import watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.jobs.watch.silence import LogMarks
 from airflow_sky.runtime.accounting import count_stopped
@@ -84,8 +85,10 @@ class JobTrigger(AttemptTrigger):
 
     async def _watch(self, backend: JobBackend, mask: Masker | None) -> TriggerResult:
         cursor = await self._load_cursor() if mask is not None and self._options.logs == "live" else {}
+        task = self._task if self._options.limits and self._options.limits.no_output_timeout else None
+        marks = await self._load_marks(task) if task else {}
         try:
-            async with self._log_marks() as marks:
+            async with Beside(self.log, self._save(task, MARKS_KEY, marks) if task else None):
                 if mask is None:
                     return await self._watch_without_log(backend, marks)
                 return await self._watch_with_log(backend, cursor, marks)
@@ -100,23 +103,20 @@ class JobTrigger(AttemptTrigger):
 
     async def _watch_with_log(self, backend: JobBackend, cursor: LogCursor, marks: LogMarks) -> TriggerResult:
         limits = self._limits if backend.limits_log_streams else LogLimits(self._limits.budget)
+        watch = watch_to_completion(backend, self._handle, self._options, cursor, limits, marks, self._note_run)
+        if not (self._task and self._options.logs == "live"):
+            return await self._event(await watch, cursor)
         with anyio.CancelScope() as watching:
-            async with background_task(self._keep_the_log_safe(cursor, watching), self.log):
-                outcome = await watch_to_completion(
-                    backend, self._handle, self._options, cursor, limits, marks, self._note_run
-                )
-                return await self._event(outcome, cursor)
+            async with Beside(self.log, self._keep_the_log_safe(self._task, cursor, watching)):
+                return await self._event(await watch, cursor)
         return TriggerResult(again=True, cursor=cursor)
 
-    @contextlib.asynccontextmanager
-    async def _log_marks(self) -> AsyncIterator[LogMarks]:
-        """Keep the marks of ``no_output_timeout`` in XCom, so that its count goes on in a trigger that takes over."""
-        marks: LogMarks = {}
-        task = self._task if self._options.limits and self._options.limits.no_output_timeout else None
+    @staticmethod
+    async def _load_marks(task: TaskKey) -> LogMarks:
+        """Read the marks of ``no_output_timeout`` from XCom, so that its count goes on in a trigger that takes over."""
         with contextlib.suppress(Exception):  # the worst that follows is that the count starts again
-            marks |= (task and await ask_airflow(state.xcom_get, task, MARKS_KEY)) or {}
-        async with background_task(self._save(task, MARKS_KEY, marks) if task else None, self.log):
-            yield marks
+            return dict(await ask_airflow(state.xcom_get, task, MARKS_KEY) or {})
+        return {}
 
     async def _event(self, outcome: Outcome, cursor: LogCursor) -> TriggerResult:
         """Build the trigger's result. Airflow writes an event into the task's log, so job results go by XCom."""
@@ -140,12 +140,10 @@ class JobTrigger(AttemptTrigger):
             self.log.warning("Lines of the job's log may repeat, as our place in it could not be read: %r", error)
             return {}
 
-    async def _keep_the_log_safe(self, cursor: LogCursor, watching: anyio.CancelScope) -> None:
+    async def _keep_the_log_safe(self, task: TaskKey, cursor: LogCursor, watching: anyio.CancelScope) -> None:
         """Make sure that a trigger which takes over from this one loses no line."""
-        if not (self._task and self._options.logs == "live"):
-            return
         if log_outlives_the_triggerer():
-            await self._save(self._task, CURSOR_KEY, cursor)
+            await self._save(task, CURSOR_KEY, cursor)
         # The next trigger reads the log again from where this one began. After a recovery, SkyPilot no longer has
         # that log, so the trigger ends, and Airflow uploads what it has shown.
         before = recoveries_in(cursor)

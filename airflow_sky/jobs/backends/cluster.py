@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 import math
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from functools import partial
 from urllib.parse import quote
 
 from airflow_sky.client.label import Label
@@ -22,8 +23,8 @@ from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.polling.poller import Notes, Poller
 from airflow_sky.jobs.polling.schedule import FixedSchedule, PollSchedule
-from airflow_sky.jobs.polling.shared import for_a_poller, share, shared_client, sharing_key, users_of
-from airflow_sky.jobs.polling.subscription import FEW, Hurry, Subscription, early_polls
+from airflow_sky.jobs.polling.shared import Sharing, for_a_poller
+from airflow_sky.jobs.polling.subscription import Subscription
 
 _GOES_WITH_TASK = "down"  # in a launch's label
 # Of SkyPilot's reasons for INIT, these are the cloud's own word. One such as "ray cluster is unhealthy" is also given
@@ -161,11 +162,9 @@ class ClusterBackend(JobBackend):
     def url(self, job_id: int) -> str | None:
         return self.client.server.dashboard(f"clusters/{quote(self.cluster, safe='')}/{job_id}")
 
-    @contextlib.asynccontextmanager
-    async def shared(self) -> AsyncIterator[JobBackend]:
-        key = "cluster", self.cluster, sharing_key(self.client)
-        async with shared_client(self.client) as client, share(key, lambda: _Queue(client, self.cluster)) as queue:
-            yield _PolledCluster(client, self.cluster, self.owns_cluster, queue, key)
+    def shared(self) -> contextlib.AbstractAsyncContextManager[JobBackend]:
+        polled = partial(_PolledCluster, self.cluster, self.owns_cluster)
+        return Sharing(self.client, ("cluster", self.cluster), partial(_Queue, self.cluster), polled)
 
     def __str__(self) -> str:
         return f"cluster {self.cluster} of {self.client.server.url}"
@@ -189,7 +188,7 @@ class ClusterBackend(JobBackend):
 class _Queue(Poller[str, list[JobState]]):
     """Reads a cluster's whole job table, for all the triggers of an event loop that watch a job there."""
 
-    def __init__(self, client: RestClient, cluster: str) -> None:
+    def __init__(self, cluster: str, client: RestClient) -> None:
         notes = Notes()
         backend = ClusterBackend(for_a_poller(client, notes), cluster)
 
@@ -197,19 +196,20 @@ class _Queue(Poller[str, list[JobState]]):
             return {cluster: await backend.search("", mine=False)}
 
         super().__init__(read, notes)
-        self.early_polls = early_polls()
 
 
 class _PolledCluster(ClusterBackend):
     """A cluster's jobs, whose states come from a shared `_Queue`."""
 
-    def __init__(self, client: RestClient, cluster: str, owns_cluster: bool, queue: _Queue, key: Hashable) -> None:
+    def __init__(
+        self, cluster: str, owns_cluster: bool, client: RestClient, queue: _Queue, may_hurry: Callable[[], bool]
+    ) -> None:
         super().__init__(client, cluster, owns_cluster)
-        self._table, self._early_polls, self._key = Subscription(queue, self.log), queue.early_polls, key
+        self._table, self._may_hurry = Subscription(queue, self.log), may_hurry
 
     def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
-        hurry = Hurry(lambda: users_of(self._key) <= FEW, FixedSchedule(math.inf), self._early_polls)
-        return self._table.schedule([self.cluster], interval, hurry)
+        hints = FixedSchedule(math.inf)
+        return self._table.schedule([self.cluster], interval, lambda: hints if self._may_hurry() else None)
 
     def name_schedule(self, name: str, interval: float) -> PollSchedule:
         return self._table.schedule([self.cluster], interval)

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import math
 import random
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Sequence
+from collections.abc import AsyncGenerator, Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,7 +18,7 @@ from airflow_sky.client.label import Label
 from airflow_sky.client.lines import lines_of
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import JOB_LAUNCH, RestClient, Row
-from airflow_sky.errors import SkyAuthError, SkyError, SkyRequestError
+from airflow_sky.errors import SkyAuthError, SkyRequestError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job, parse_managed_jobs_async
 from airflow_sky.jobs.backends.upload import prepare
@@ -26,13 +26,13 @@ from airflow_sky.jobs.model import CANCELLED, CANCELLING, MANAGED_STATUSES, RUNN
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.polling.names import NameIndex
-from airflow_sky.jobs.polling.poller import Notes, Poller
-from airflow_sky.jobs.polling.schedule import EventSchedule, FixedSchedule, PollSchedule
-from airflow_sky.jobs.polling.shared import for_a_poller, share, shared_client, sharing_key, users_of
-from airflow_sky.jobs.polling.subscription import FEW, Hurry, Ration, Subscription, early_polls
+from airflow_sky.jobs.polling.poller import Notes, Poller, Ration
+from airflow_sky.jobs.polling.schedule import EventSchedule, FixedSchedule, PollSchedule, ask_briefly
+from airflow_sky.jobs.polling.shared import Sharing, for_a_poller
+from airflow_sky.jobs.polling.subscription import Subscription
 
 _CONTROLLER_LINES, _LATEST_EVENTS = 30, 20
-_PAGE, _EVENTS_PATIENCE = 200, 10.0
+_PAGE = 200
 _ID_CHARACTERS = 12_000  # in one request: the server repeats the list in a shell command, which Linux caps at 128 kB
 _HINT_GAP = 0.4  # between two calls for events, from all the triggers that share a poller
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 3.0  # for room to launch
@@ -133,9 +133,9 @@ class ManagedBackend(JobBackend):
         return self.client.logs(job.job_id, follow=False, stage=stage.index if len(job.stages) > 1 else None, tail=tail)
 
     async def is_in_first_attempt(self, job: JobState) -> bool | None:
-        events: list[Row] = []
-        with anyio.move_on_after(_EVENTS_PATIENCE), contextlib.suppress(SkyError):
-            events = await self._once().events(job.job_id, _LATEST_EVENTS) if len(job.stages) == 1 else []
+        if len(job.stages) > 1:
+            return None
+        events = await ask_briefly(partial(self._once().events, job.job_id, _LATEST_EVENTS)) or []
         statuses = [str(event.get("new_status")) for event in events]  # newest first
         if statuses and is_final(statuses[0]):
             return False
@@ -153,11 +153,8 @@ class ManagedBackend(JobBackend):
     def url(self, job_id: int) -> str | None:
         return self.client.server.dashboard(f"jobs/{job_id}")
 
-    @contextlib.asynccontextmanager
-    async def shared(self) -> AsyncIterator[JobBackend]:
-        key = self._poller_key()
-        async with shared_client(self.client) as client, share(key, lambda: self._new_pollers(client)) as pollers:
-            yield PolledBackend(client, pollers, key)
+    def shared(self) -> contextlib.AbstractAsyncContextManager[JobBackend]:
+        return Sharing(self.client, self._poller_key(), self._new_pollers, PolledBackend)
 
     async def close_own(self) -> None:
         """Close what it has opened besides its client."""
@@ -167,7 +164,7 @@ class ManagedBackend(JobBackend):
         return self.client.server.url
 
     def _poller_key(self) -> Hashable:
-        return "poller", sharing_key(self.client)
+        return "managed"
 
     def _once(self) -> RestClient:
         """Return a client that neither retries nor logs, for calls that only save a status check."""
@@ -245,12 +242,14 @@ class _Pollers:
     """What the triggers of an event loop share on one server, as one user. ``new_backend`` takes a poller's log."""
 
     def __init__(self, new_backend: Callable[[Notes], ManagedBackend]) -> None:
-        notes = Notes()
-        self._backend = new_backend(notes)
-        self.states: Poller[int, JobState] = Poller(self._states_by_id, notes)
-        self.names: Poller[str, list[JobState]] = Poller(NameIndex(self._backend).read, notes)
-        self.pools: Poller[str, Row] = Poller(self._backend.pools, notes)
-        self.early_polls, self.hints = early_polls(), Ration(_HINT_GAP)
+        of_jobs, of_pools = Notes(), Notes()
+        self._backend = new_backend(of_jobs)
+        self.states: Poller[int, JobState] = Poller(self._states_by_id, of_jobs)
+        self.names: Poller[str, list[JobState]] = Poller(NameIndex(self._backend).read, of_jobs)
+        self.pools: Poller[str, Row] = Poller(
+            ManagedBackend(for_a_poller(self._backend.client, of_pools)).pools, of_pools
+        )
+        self.hints = Ration(_HINT_GAP)
 
     async def aclose(self) -> None:
         for poller in (self.states, self.names, self.pools):
@@ -264,14 +263,24 @@ class _Pollers:
 class PolledBackend(ManagedBackend):
     """Managed jobs and pools whose states come from the pollers that all the triggers of an event loop share."""
 
-    def __init__(self, client: RestClient, pollers: _Pollers, key: Hashable) -> None:
+    def __init__(self, client: RestClient, pollers: _Pollers, may_hurry: Callable[[], bool]) -> None:
         super().__init__(client)
-        self._pollers, self._key = pollers, key
+        self._pollers, self._may_hurry = pollers, may_hurry
 
     def poll_schedule(self, job_ids: Sequence[int], interval: float) -> PollSchedule:
-        event = partial(self._latest_event, job_ids[0])
-        hints = FixedSchedule(math.inf) if len(job_ids) > 1 else EventSchedule(interval, event, only_hints=True)
-        return self._states.schedule(job_ids, interval, Hurry(self._is_one_of_few, hints, self._pollers.early_polls))
+        made: PollSchedule | None = None
+
+        def hints() -> PollSchedule | None:
+            nonlocal made
+            if not self._may_hurry():
+                made = None
+            elif made is None and len(job_ids) > 1:
+                made = FixedSchedule(math.inf)
+            elif made is None:
+                made = EventSchedule(interval, partial(self._latest_event, job_ids[0]), only_hints=True)
+            return made
+
+        return self._states.schedule(job_ids, interval, hints)
 
     def name_schedule(self, name: str, interval: float) -> PollSchedule:
         return self._names.schedule([name], interval)
@@ -301,9 +310,6 @@ class PolledBackend(ManagedBackend):
     @cached_property
     def _pools(self) -> Subscription[str, Row]:
         return Subscription(self._pollers.pools, self.log)
-
-    def _is_one_of_few(self) -> bool:
-        return users_of(self._key) <= FEW
 
     async def _latest_event(self, job_id: int) -> list[Row]:
         await self._pollers.hints.take()

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import anyio
 
@@ -24,7 +25,7 @@ from airflow_sky.jobs.logs.cursor import LogCursor, attempt_of, stage_key
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT, Line, LogPrinter, head, mask_and_cut
 from airflow_sky.jobs.logs.result import ResultCollector, Results, is_misplaced
 from airflow_sky.jobs.model import FAILED, SUCCEEDED, JobState, Stage
-from airflow_sky.jobs.polling.schedule import Expected, PollSchedule
+from airflow_sky.jobs.polling.schedule import Expected, Pause, PollSchedule
 from airflow_sky.remote.values import MARKER
 
 ReadStates = Callable[[], Awaitable[list[JobState]]]
@@ -35,7 +36,7 @@ _LONGEST_PAUSE = 30.0
 _FINAL_READ_SILENCE = 120.0  # it doubles each time that it passes, since the server may only be slow
 _SLICE, _TURN = 8000, 0.002  # the event loop gets a turn after that many characters, or seconds
 _SMALL_LOG, _SHORT_WAIT = 2_000_000, 3.0  # a triggerer reads an ended job's log up to this size, and this wait
-_LAG = 10.0
+_LAG = _LOOK_WAIT = 10.0
 _END_SHOWS_WITHIN = 30.0  # a controller looks at its job every 15 s
 
 
@@ -55,6 +56,7 @@ class _Read:
     stage: Stage
     key: str
     attempt: int
+    shows: bool  # or it only counts the lines
     own: int = 0
     other: int = 0
     prefix: str = ""  # the last that a line had
@@ -71,20 +73,26 @@ class LogReader:
         """Create a reader. With no cursor, nothing is shown and there are no results."""
         self._backend, self._cursor, self._limits = backend, {} if cursor is None else cursor, limits
         self._collector = None if cursor is None else ResultCollector(backend.log)
-        self._printer = LogPrinter(backend, self._cursor, limit, limits.budget if limits else None)
+        self._limit = limit
         self._tails: dict[str, deque[tuple[str, bool]]] = {}  # each line, and whether it is a redraw
         self._exit_codes: dict[str, tuple[int, ...]] = {}
         self._job: JobState | None = None
-        self._changed = asyncio.Event()
+        self._changed: asyncio.Event | None = None  # while the log is followed
         self._following: tuple[tuple[int, int], anyio.CancelScope] | None = None
         self._heard_at, self._silence = 0.0, _FINAL_READ_SILENCE
         self._failing_since: float | None = None  # of final reads, whichever job's
         self._lags = self._warned = False
         self._complete: tuple[tuple[int, int], float] | None = None  # the last attempt followed to its end, and when
-        self._pause = anyio.CancelScope()
-        self._finished: set[str] = set()  # the stages that `finish_early` has read
+        self._pause = Pause()
+        self._second_look: asyncio.Task[bool] | None = None
+        self._finished: set[str] = set()  # the stages whose log need not be read again
         self._reads: dict[tuple[str, bool], _Read] = {}  # each stage's last, by whether it was live
         self.left_to_worker = False  # whether `finish` has found more than a triggerer may copy
+
+    @cached_property
+    def _printer(self) -> LogPrinter:
+        """Made at its first use, as most of a triggerer's thousands of jobs have no log to show yet."""
+        return LogPrinter(self._backend, self._cursor, self._limit, self._limits.budget if self._limits else None)
 
     def tail(self, job: JobState) -> list[str]:
         """Return the last lines of the job's deciding stage, masked and cut."""
@@ -107,7 +115,8 @@ class LogReader:
     def update(self, job: JobState) -> None:
         """Tell `follow` the job's latest state."""
         self._job = job
-        self._changed.set()
+        if self._changed:
+            self._changed.set()
         current = self._attempt(job, _current(job))
         if self._following and anyio.current_time() - self._heard_at > _STALE_AFTER:
             attempt, scope = self._following
@@ -118,10 +127,8 @@ class LogReader:
         """Return a schedule that expects the job's end once its followed log has ended."""
 
         async def pause(expected: Expected = Expected.NOTHING) -> None:
-            if not self._has_just_ended():
-                with anyio.CancelScope() as self._pause:
-                    return await schedule(expected)
-            await schedule(Expected.END)
+            if self._has_just_ended() or not await self._pause.take(schedule, expected):
+                await schedule(Expected.END)
 
         return pause
 
@@ -135,46 +142,86 @@ class LogReader:
 
     async def follow(self, read_states: ReadStates, waits_for_slot: bool = False) -> None:
         """Show output as it is written, until cancelled or at the limit."""
+        self._changed = changed = asyncio.Event()
         while not (self._job and _current(self._job).has_output):
-            self._changed.clear()
-            await self._changed.wait()
+            changed.clear()
+            await changed.wait()
         turn = self._limits.live if waits_for_slot and self._limits else None
         if turn and turn.locked():
             self._backend.log.info("The job's log comes when it ends, or when its turn does ([skypilot] live_logs).")
         async with turn or nullcontext():
-            self._changed.set()
+            changed.set()
             writing = asyncio.create_task(self._printer.keep_up())
             try:
-                await self._follow(read_states)
+                await self._follow(read_states, changed)
             except _LimitReached:
                 await self._printer.write()
                 self._backend.log.info("The log is at [skypilot] max_log_mb. Its last lines come when the job ends.")
             finally:
                 writing.cancel()
 
-    async def _follow(self, read_states: ReadStates) -> None:
+    async def _follow(self, read_states: ReadStates, changed: asyncio.Event) -> None:
         """Copy the job's live log. Each attempt of each stage gets a stream of its own."""
-        complete, pause = None, 1.0
+        pause = 1.0
         while True:
-            await self._changed.wait()
-            self._changed.clear()
+            await changed.wait()
+            changed.clear()
             assert self._job is not None
             job, stage = self._job, _current(self._job)
-            if not stage.has_output or (attempt := self._attempt(job, stage)) == complete:
+            attempt = self._attempt(job, stage)
+            if not stage.has_output or (self._complete and self._complete[0] == attempt):
                 continue
             shown = self._printer.taken(stage_key(job, stage))
             with anyio.CancelScope() as scope:
                 self._following, self._heard_at = (attempt, scope), anyio.current_time()
                 try:
                     if await self._copy(job, stage, read_states):
-                        complete, self._complete = attempt, (attempt, anyio.current_time())
-                        self._pause.cancel()
+                        self._complete = attempt, anyio.current_time()
+                        self._pause.cut_short()
+                        if self._has_one_log(job) and self._reads[stage_key(job, stage), True].started:
+                            self._second_look = asyncio.create_task(self._has_nothing_new(job, stage))
                         continue
                 except SkyError as error:
                     self._backend.log.warning("The job's log broke off, and will be picked up again: %s", error)
             self._following = None
             pause = 1.0 if self._printer.taken(stage_key(job, stage)) != shown else min(pause * 2, _LONGEST_PAUSE)
             await asyncio.sleep(pause)
+
+    async def _has_nothing_new(self, job: JobState, stage: Stage) -> bool:
+        """Read a log that has been followed to its end again, and return whether it is as long as it was.
+
+        A followed log lacks a last line that has no end, and lines that are written late. This look comes while the
+        controller has yet to notice the job's end, and usually saves the read of the saved log.
+        """
+        followed, again = self._reads[stage_key(job, stage), True], self._new_read(job, stage, shows=False)
+        with suppress(SkyError, _LimitReached):
+            async with (self._limits and self._limits.final) or nullcontext():
+                return await self._run(again, None) and (again.own, again.other) == (followed.own, followed.other)
+        return False
+
+    async def _was_followed_whole(self, job: JobState, stage: Stage) -> bool:
+        """Return whether the second look has shown that all of an ended job's log has been taken."""
+        if not (self._second_look and self._job and self._job.job_id == job.job_id):
+            return False
+        look, self._second_look = self._second_look, None
+        try:
+            if not (self._has_one_log(job) and (await asyncio.wait([look], timeout=_LOOK_WAIT))[0] and look.result()):
+                return False
+        finally:
+            look.cancel()
+        if self._collector:
+            self._collector.end(job, stage)
+        self._finished.add(stage_key(job, stage))
+        return True
+
+    def _has_one_log(self, job: JobState) -> bool:
+        """Return whether a job has one stage, which has run once."""
+        return len(job.stages) == 1 and not (job.interruptions or self._attempt(job, job.stages[0])[1])
+
+    def close(self) -> None:
+        """Stop any read that has outlived `follow`."""
+        if self._second_look:
+            self._second_look.cancel()
 
     async def finish(self, job: JobState, patience: float = DEFAULT_RETRY_TIMEOUT) -> None:
         """Show whatever of an ended job's output has not been shown. A log that cannot be read decides nothing."""
@@ -209,7 +256,8 @@ class LogReader:
             for stage in () if self.left_to_worker else job.stages:
                 has_run = stage.started_at is not None or stage.status == "FAILED_SETUP"
                 if has_run and stage_key(job, stage) not in self._finished:
-                    await read(stage)
+                    if not await self._was_followed_whole(job, stage):
+                        await read(stage)
                     await self._printer.end(self._backend.url(job.job_id) or f"job {job.job_id} on {self._backend}")
         except _LimitReached:
             self.left_to_worker = True
@@ -246,9 +294,15 @@ class LogReader:
         return is_whole
 
     async def _copy(self, job: JobState, stage: Stage, read_states: ReadStates | None) -> bool:
-        """Read one attempt's log, live if ``look`` is given, and say whether its end was seen."""
-        read = _Read(job, stage, stage_key(job, stage), self._attempt(job, stage)[1])
-        self._reads[read.key, bool(read_states)] = read
+        """Show one attempt's log, live if ``read_states`` is given, and say whether its end was seen."""
+        read = self._reads[stage_key(job, stage), bool(read_states)] = self._new_read(job, stage, shows=True)
+        return await self._run(read, read_states)
+
+    def _new_read(self, job: JobState, stage: Stage, shows: bool) -> _Read:
+        return _Read(job, stage, stage_key(job, stage), self._attempt(job, stage)[1], shows)
+
+    async def _run(self, read: _Read, read_states: ReadStates | None) -> bool:
+        job, stage = read.job, read.stage
         clock, turn_ends = asyncio.get_running_loop().time, 0.0
         with anyio.move_on_after(None if read_states else self._silence) as silence:
             chunks = self._in_slices(self._backend.output(job, stage, follow=bool(read_states)), live=bool(read_states))
@@ -303,7 +357,8 @@ class LogReader:
             if read.started or (read_states and not await self._is_still_in(read, read_states)):
                 return False
             read.started = line != framing.BROKEN
-            self._begin(read)
+            if read.shows:
+                self._begin(read)
             return None
         elif not (read.started or read_states) and framing.GONE.match(line):
             raise _LogGone("SkyPilot never saved it, or has cleaned it up.")
@@ -312,7 +367,7 @@ class LogReader:
         text = line[: end.start()].rstrip() if end else raw
         if read.started and text and (is_own or not framing.NOISE.match(text)):
             read.own, read.other = (read.own + 1, 0) if is_own else (read.own, read.other + 1)
-            if self._show(read, text):
+            if read.shows and self._show(read, text):
                 await self._printer.write()
         read.ended = bool(end) or (read.ended and not is_own)
         return (read.started or read_states is not None) if end and not is_own else None

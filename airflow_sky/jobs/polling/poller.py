@@ -9,11 +9,15 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import anyio
+
 from airflow_sky.errors import SkyUnavailableError
 
 K = TypeVar("K", int, str)
 V = TypeVar("V")
 
+SOON = 3.0  # the interval for status checks that cannot wait, such as the one that confirms a cancel
+_EARLY_POLLS = 5  # at once, which is enough for the whole life of a short job
 _GATHER = 0.2  # how long a poll that is due waits for more watchers to join it
 _SLICE = 50  # watchers woken at once, since the loop serves nobody else until they have all run
 _TELL_AFTER = 120.0  # while a poll is slow, its watchers hear of it this often, and each decides how long to wait
@@ -46,6 +50,20 @@ class Notes:
         return lines
 
 
+class Ration:
+    """Lets ``burst`` callers go at once, and after that one every ``gap`` seconds."""
+
+    def __init__(self, gap: float, burst: int = 1) -> None:
+        self._gap, self._credit = gap, gap * (burst - 1)
+        self._used_until, self._turn = -float("inf"), asyncio.Lock()
+
+    async def take(self) -> None:
+        """Wait for a turn. A caller that is cancelled meanwhile uses none."""
+        async with self._turn:
+            await anyio.sleep_until(self._used_until - self._credit)
+            self._used_until = max(self._used_until, anyio.current_time()) + self._gap
+
+
 Askers = dict[asyncio.Future[Answer[K, V]], tuple[Sequence[K], float]]
 
 
@@ -55,6 +73,7 @@ class Poller(Generic[K, V]):
     def __init__(self, read: Callable[[list[K]], Awaitable[Mapping[K, V]]], notes: Notes) -> None:
         self._read: Callable[[list[K]], Awaitable[Mapping[K, V]]] = read
         self._notes = notes
+        self.early_polls = Ration(SOON, _EARLY_POLLS)  # the budget for polls that come before they are due
         self._waiting: Askers[K, V] = {}
         self._due, self._sooner = float("inf"), asyncio.Event()
         self._began = self._ended = -float("inf")  # the last poll

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import enum
 import math
 import random
@@ -52,6 +53,31 @@ class FixedSchedule:
         self._first = False
 
 
+class Pause:
+    """A wait between two status checks, which another task can cut short."""
+
+    _scope: anyio.CancelScope | None = None
+
+    async def take(self, schedule: PollSchedule, expected: Expected, deadline: float = math.inf) -> bool:
+        """Wait for the schedule, at most until the loop's time ``deadline``. Return whether its pause ran out."""
+        with anyio.CancelScope(deadline=deadline) as self._scope:
+            await schedule(expected)
+            return True
+        return False
+
+    def cut_short(self) -> None:
+        """End the pause that is under way, if there is one."""
+        if self._scope:
+            self._scope.cancel()
+
+
+async def ask_briefly(hint: Callable[[], Awaitable[Events]]) -> Events | None:
+    """Read a job's events, which only save a status check. None if they do not come soon."""
+    with anyio.move_on_after(_HINT_PATIENCE), contextlib.suppress(SkyError):
+        return await hint()
+    return None
+
+
 class EventSchedule(FixedSchedule):
     """Polls a cheap ``hint``, and makes the expensive status check due when that changes, or every few intervals.
 
@@ -61,27 +87,33 @@ class EventSchedule(FixedSchedule):
 
     def __init__(self, interval: float, hint: Callable[[], Awaitable[Events]], only_hints: bool = False) -> None:
         super().__init__(math.inf if only_hints else interval)
-        self._hint, self._longest_pause, self._began = hint, interval, anyio.current_time()
+        self._hint, self._only_hints = hint, only_hints
+        self._longest_pause, self._began = interval, anyio.current_time()
         self._last: Events | None = None  # empty if the server keeps no events
         self._rechecks = 0
 
     async def __call__(self, expected: Expected = Expected.NOTHING) -> None:
-        if self._last is None and self._interval == math.inf and not self._first:  # the last hint has failed
-            self._last = await self._ask()
+        if self._last is None and self._only_hints and not self._first:  # the last hint has failed
+            self._last = await ask_briefly(self._hint)
         if expected is not Expected.CLEAN_UP and self._shows_an_end() and self._rechecks < _MOST_RECHECKS:
             self._rechecks += 1  # SkyPilot writes an event before the status, so the last check may have missed it
             await super().__call__(Expected.END)
             return
         if self._first or expected is Expected.CLEAN_UP or not self._last:
             await super().__call__(expected)
-            self._last = self._last if expected is Expected.CLEAN_UP or self._last == [] else await self._ask()
+            if expected is not Expected.CLEAN_UP and self._last != []:
+                self._last = await ask_briefly(self._hint)
             return
-        is_ending, before = expected is Expected.END, self._last
+        await self._await_change(is_ending=expected is Expected.END)
+
+    async def _await_change(self, is_ending: bool) -> None:
+        """Poll the hint until it changes, or a status check is due all the same."""
+        before = self._last
         due = anyio.current_time() + self._interval * (1 if is_ending else _HINTS_PER_CHECK)
         pause = 0.0 if is_ending else self._usual_pause()
         while self._last == before and anyio.current_time() < due:
             await asyncio.sleep(pause * random.uniform(0.9, 1))
-            self._last = await self._ask()
+            self._last = await ask_briefly(self._hint)
             pause = _HURRIED_HINT if is_ending else self._usual_pause()
         self._rechecks = self._rechecks if self._last == before else 0
 
@@ -90,11 +122,3 @@ class EventSchedule(FixedSchedule):
 
     def _usual_pause(self) -> float:
         return min(self._longest_pause, max(1.0, (anyio.current_time() - self._began) / 20))
-
-    async def _ask(self) -> Events | None:
-        with anyio.move_on_after(_HINT_PATIENCE):
-            try:
-                return await self._hint()
-            except SkyError:
-                pass
-        return None

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from airflow_sky.client.rest import RestClient
@@ -18,38 +17,40 @@ class _Closable(Protocol):
     async def aclose(self) -> None: ...
 
 
+B = TypeVar("B")
 C = TypeVar("C", bound=_Closable)
 
+_FEW = 8  # among more jobs than this one is always changing, so nobody hurries
 _POLLER_RETRY_TIMEOUT = 20.0  # after that the poller's watchers get an error, and each decides how long to wait
 
 
 @dataclass
 class _Shared:
+    key: Hashable
     value: Any
     users: int = 0
+
+    def has_few_users(self) -> bool:
+        return self.users <= _FEW
 
 
 _shared: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[Hashable, _Shared]] = WeakKeyDictionary()
 
 
-@contextlib.asynccontextmanager
-async def share(key: Hashable, create: Callable[[], C]) -> AsyncIterator[C]:
-    """Give every user of ``key`` the same object. The first user creates it, and the last one closes it."""
+def _join(key: Hashable, create: Callable[[], _Closable]) -> _Shared:
+    """Count one more user of the object of ``key``. The first user creates it."""
     entries = _shared.setdefault(asyncio.get_running_loop(), {})
-    entry = entries[key] = entries.get(key) or _Shared(create())
+    entry = entries[key] = entries.get(key) or _Shared(key, create())
     entry.users += 1
-    try:
-        yield entry.value
-    finally:
-        entry.users -= 1
-        if not entry.users:
-            del entries[key]
-            await entry.value.aclose()
+    return entry
 
 
-def users_of(key: Hashable) -> int:
-    """Count those who share the object of ``key`` now."""
-    return _shared[asyncio.get_running_loop()][key].users
+async def _leave(entry: _Shared) -> None:
+    """Count one user less. The last one closes the object."""
+    entry.users -= 1
+    if not entry.users:
+        del _shared[asyncio.get_running_loop()][entry.key]
+        await entry.value.aclose()
 
 
 def sharing_key(client: RestClient) -> Hashable:
@@ -57,13 +58,38 @@ def sharing_key(client: RestClient) -> Hashable:
     return client.conn_id, client.server, client.identity
 
 
-@contextlib.asynccontextmanager
-async def shared_client(client: RestClient) -> AsyncIterator[RestClient]:
-    """Give a client that has the log and the masks of ``client``, and shares its HTTP connections."""
-    async with share(sharing_key(client), lambda: client.link) as link:
-        link.has_worked |= client.link.has_worked
-        with freezer:
-            yield client.on_link(link, client.log, client.mask, client.retry_timeout)
+class Sharing(Generic[C, B]):
+    """Gives a backend that shares its HTTP connections and its pollers, for an ``async with`` block.
+
+    :param key: What the users of the same pollers have in common, besides their `sharing_key`.
+    :param new_backend: Takes a client with the log and the masks of ``client``, the pollers, and a function that says
+        whether they have few users.
+    """
+
+    def __init__(
+        self,
+        client: RestClient,
+        key: Hashable,
+        new_pollers: Callable[[RestClient], C],
+        new_backend: Callable[[RestClient, C, Callable[[], bool]], B],
+    ) -> None:
+        self._client, self._key, self._new_pollers, self._new_backend = client, key, new_pollers, new_backend
+
+    async def __aenter__(self) -> B:
+        own, key = self._client, sharing_key(self._client)
+        self._link = _join(key, lambda: own.link)
+        self._link.value.has_worked |= own.link.has_worked
+        client = own.on_link(self._link.value, own.log, own.mask, own.retry_timeout)
+        self._pollers = _join((self._key, key), lambda: self._new_pollers(client))
+        freezer.__enter__()
+        return self._new_backend(client, self._pollers.value, self._pollers.has_few_users)
+
+    async def __aexit__(self, *error: object) -> None:
+        freezer.__exit__()
+        try:
+            await _leave(self._pollers)
+        finally:
+            await _leave(self._link)
 
 
 def for_a_poller(client: RestClient, notes: Notes) -> RestClient:

@@ -1,49 +1,19 @@
-"""One watcher's use of a poller, and the budget within which a few watchers may look sooner than it is due."""
+"""One watcher's use of a poller."""
 
 from __future__ import annotations
 
 import asyncio
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, NamedTuple
+from typing import Generic
 
 import anyio
 
 from airflow_sky.client.retry import Log
 from airflow_sky.errors import SkyError
-from airflow_sky.jobs.polling.poller import Answer, K, Poller, V
+from airflow_sky.jobs.polling.collector import freezer
+from airflow_sky.jobs.polling.poller import SOON, Answer, K, Poller, V
 from airflow_sky.jobs.polling.schedule import Expected, PollSchedule
-
-FEW = 8  # among more jobs than this one is always changing, so nobody hurries
-_SOON = 3.0  # the interval for status checks that cannot wait, such as the one that confirms a cancel
-_EARLY_POLLS = 5  # at once, which is enough for the whole life of a short job
-
-
-class Ration:
-    """Lets ``burst`` callers go at once, and after that one every ``gap`` seconds."""
-
-    def __init__(self, gap: float, burst: int = 1) -> None:
-        self._gap, self._credit = gap, gap * (burst - 1)
-        self._used_until, self._turn = -float("inf"), asyncio.Lock()
-
-    async def take(self) -> None:
-        """Wait for a turn. A caller that is cancelled meanwhile uses none."""
-        async with self._turn:
-            await anyio.sleep_until(self._used_until - self._credit)
-            self._used_until = max(self._used_until, anyio.current_time()) + self._gap
-
-
-class Hurry(NamedTuple):
-    """What lets a watcher bring a poll forward."""
-
-    is_allowed: Callable[[], bool]
-    hints: PollSchedule  # its pause ends when a look is worth while
-    polls: Ration
-
-
-def early_polls() -> Ration:
-    """Return a budget for one poller's polls that come before they are due."""
-    return Ration(_SOON, _EARLY_POLLS)
 
 
 class Subscription(Generic[K, V]):
@@ -54,14 +24,19 @@ class Subscription(Generic[K, V]):
         self._log, self._since = log, anyio.current_time()
         self._fresh: tuple[Sequence[K], Answer[K, V]] | None = None
 
-    def schedule(self, keys: Sequence[K], interval: float, hurry: Hurry | None = None) -> PollSchedule:
-        """Return a schedule whose every pause ends with a poll."""
+    def schedule(
+        self, keys: Sequence[K], interval: float, hints: Callable[[], PollSchedule | None] | None = None
+    ) -> PollSchedule:
+        """Return a schedule whose every pause ends with a poll.
+
+        :param hints: Gives a schedule whose pause ends when an early look is worth while, if the watcher may hurry.
+        """
 
         async def next_poll(expected: Expected = Expected.NOTHING) -> None:
-            if hurry and hurry.is_allowed():
-                self._fresh = keys, await self._ask_sooner_at_a_hint(keys, interval, hurry, expected)
+            if hints and (hint := hints()):
+                self._fresh = keys, await self._ask_sooner_at_a_hint(keys, interval, hint, expected)
             else:
-                self._fresh = keys, await self._ask(keys, interval)
+                self._fresh = keys, await self._poller.ask(keys, interval, self._since)
 
         return next_poll
 
@@ -73,7 +48,8 @@ class Subscription(Generic[K, V]):
     async def read(self, keys: Sequence[K]) -> Mapping[K, V]:
         """Return the values from the poll that has just ended a pause, or else from one that comes soon."""
         fresh, self._fresh = self._fresh, None
-        answer = fresh[1] if fresh and list(fresh[0]) == list(keys) else await self._ask(keys, _SOON)
+        answer = fresh[1] if fresh and list(fresh[0]) == list(keys) else await self._ask(keys, SOON)
+        freezer.step()
         for note in answer.notes:
             self._log.warning("%s", note)
         if isinstance(answer.error, SkyError):  # a copy, since each watcher adds to its traceback
@@ -86,13 +62,13 @@ class Subscription(Generic[K, V]):
         return await self._poller.ask(keys, interval, self._since)
 
     async def _ask_sooner_at_a_hint(
-        self, keys: Sequence[K], interval: float, hurry: Hurry, expected: Expected
+        self, keys: Sequence[K], interval: float, hint: PollSchedule, expected: Expected
     ) -> Answer[K, V]:
         waiting: anyio.CancelScope = anyio.CancelScope()
 
         async def await_hint() -> None:
-            await hurry.hints(expected)
-            await hurry.polls.take()
+            await hint(expected)
+            await self._poller.early_polls.take()
             waiting.cancel()
 
         with waiting:

@@ -13,7 +13,7 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.limits import MAX_RECOVERIES, LimitReached, Limits
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.model import JobState
-from airflow_sky.jobs.polling.schedule import Expected, PollSchedule
+from airflow_sky.jobs.polling.schedule import Expected, Pause, PollSchedule
 from airflow_sky.jobs.watch.silence import LogMarks, SilenceCheck
 from airflow_sky.jobs.watch.spending import SpendingCheck
 
@@ -34,7 +34,7 @@ class LimitCheck:
         self, backend: JobBackend, handle: JobHandle, limits: Limits, marks: LogMarks, slots: LogLimits | None
     ) -> None:
         self._limits, self._slow_at = limits, limits.slow_start_at(handle.launched_at)
-        self._due, self._pause = math.inf, anyio.CancelScope()
+        self._due, self._pause = math.inf, Pause()
         self._spending = self.silence = None
         if limits.max_cost is not None:
             self._spending = SpendingCheck(
@@ -42,7 +42,7 @@ class LimitCheck:
             )
         if limits.no_output_timeout is not None:
             turn = slots.silence if slots else None
-            self.silence = SilenceCheck(backend, limits.no_output_timeout, marks, turn, self._check_now)
+            self.silence = SilenceCheck(backend, limits.no_output_timeout, marks, turn, self._pause.cut_short)
 
     async def update(self, jobs: Sequence[JobState]) -> None:
         """Read whatever `check` needs besides the jobs' states."""
@@ -71,14 +71,10 @@ class LimitCheck:
         """Return a schedule that waits no longer than until a limit is due."""
 
         async def pause(expected: Expected = Expected.NOTHING) -> None:
-            self._pause, self._due = anyio.CancelScope(deadline=self._due), math.inf
-            with self._pause:
-                await schedule(expected)
+            due, self._due = self._due, math.inf
+            await self._pause.take(schedule, expected, due)
 
-        return pause
-
-    def _check_now(self) -> None:
-        self._pause.cancel()
+        return schedule if self._limits == Limits() else pause
 
     def _run_time_left(self, job: JobState) -> float:
         limit = self._limits.run_timeout

@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import anyio
 
@@ -32,6 +32,7 @@ from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, SUCCEEDED, JobState, f
 from airflow_sky.jobs.polling.schedule import Expected, PollSchedule
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.jobs.watch.anomalies import AnomalyCheck
+from airflow_sky.jobs.watch.beside import Beside
 from airflow_sky.jobs.watch.limit_check import LimitCheck
 from airflow_sky.jobs.watch.outcome import Outcome, judge
 from airflow_sky.jobs.watch.silence import LogMarks
@@ -40,6 +41,7 @@ from airflow_sky.remote.values import FILE_CODES
 T = TypeVar("T")
 OnRun = Callable[[list[JobState]], Awaitable[None]]
 
+_NO_DEADLINE = contextlib.nullcontext()
 _CANCEL_WAIT = 120.0
 _LOG_WAIT, _NOTE_WAIT = 60.0, 10.0
 _TRANSIENT_ERRORS = (SkyUnavailableError, SkyRequestError, SkyProtocolError)
@@ -136,16 +138,16 @@ async def watch_to_completion(
     """
     reader = LogReader(backend, None if options.logs == "off" else cursor, log_limits, options.log_limit)
     limits = LimitCheck(backend, handle, options.limits or Limits(), {} if marks is None else marks, log_limits)
-    try:
-        jobs, late, limit = await _wait_for_end(backend, handle, options, reader, limits, on_run), None, None
-        if any(job.cleaning_up for job in jobs):
-            jobs = await _wait_for_clean_up(backend, handle, options, reader, jobs)
-    except SkyTimeoutError as error:
-        jobs, late = await _stop(backend, handle, error)
-        limit = error.name if late and isinstance(error, LimitReached) else None
-    patience = _LOG_WAIT if late else options.retry_timeout
-    for job in _with_logs_to_read(jobs, options):
-        await reader.finish(job, patience)
+    with contextlib.closing(reader):
+        try:
+            jobs, late, limit = await _wait_for_end(backend, handle, options, reader, limits, on_run), None, None
+            if any(job.cleaning_up for job in jobs):
+                jobs = await _wait_for_clean_up(backend, handle, options, reader, jobs)
+        except SkyTimeoutError as error:
+            jobs, late = await _stop(backend, handle, error)
+            limit = error.name if late and isinstance(error, LimitReached) else None
+        for job in _with_logs_to_read(jobs, options):
+            await reader.finish(job, _LOG_WAIT if late else options.retry_timeout)
     explanation = [] if options.logs == "off" else await _explanation(backend, jobs)
     return replace(judge(jobs, reader, explanation, late), limit=limit)
 
@@ -194,8 +196,8 @@ async def _wait_for_end(
 
     following = reader.follow(read_states, options.waits_for_log_slot) if options.logs == "live" else None
     listening = limits.silence.follow() if limits.silence else None
-    async with background_task(following, backend.log), background_task(listening, backend.log):
-        with anyio.move_on_after(None if options.deadline is None else options.deadline - time.time()):
+    async with Beside(backend.log, following, listening):
+        with anyio.move_on_after(options.deadline - time.time()) if options.deadline is not None else _NO_DEADLINE:
             schedule = backend.poll_schedule(handle.job_ids, options.poll_interval)
             schedule = limits.hurrying(reader.hurrying(schedule) if following else schedule)
             return await watch(read_and_check, over, options, backend.log, schedule)
@@ -293,19 +295,3 @@ def _report(before: JobState | None, job: JobState, log: Log) -> None:
     if was is None or (was.index, was.status, was.reason) != (stage.index, stage.status, stage.reason):
         where = f" in stage {stage.name}" if len(job.stages) > 1 and stage.status != "SUCCEEDED" else ""
         log.info("Job %s is %s%s%s", job, stage.status, where, f": {stage.reason}" if stage.reason else ".")
-
-
-@contextlib.asynccontextmanager
-async def background_task(work: Coroutine[Any, Any, None] | None, log: Log) -> AsyncIterator[None]:
-    """Run ``work`` for as long as the block does. Its failure is logged, and is not the block's."""
-    if work is None:
-        yield
-        return
-    task = asyncio.create_task(work)
-    try:
-        yield
-    finally:
-        task.cancel()
-        await asyncio.wait([task], timeout=5)
-        if task.done() and not task.cancelled() and task.exception():
-            log.warning("Work beside the watch stopped early: %r", task.exception())

@@ -179,3 +179,44 @@ def test_the_time_for_the_clean_up_does_not_count_against_the_execution_timeout(
     monkeypatch.setattr("time.time", lambda: 0.0)
     late, outcome = run(Sky(cleaning=100).watch(False, deadline=610, execution_timeout=610))
     assert (outcome.status, outcome.timed_out, late >= 100) == ("SUCCEEDED", False, True)
+
+
+class Readable(Sky):
+    """As the real one, it gives the node's log until the job is marked ended. A read takes 2 s to start."""
+
+    def __init__(self, last="", **options):
+        super().__init__(**options)
+        self.last, self.reads = last, []
+
+    async def logs(self, job_id, follow, **options):
+        if follow:
+            async for chunk in super().logs(job_id, follow):
+                yield chunk
+            return
+        self.reads.append(now())
+        await asyncio.sleep(2)
+        yield START + printed("hello", "::sky-result::42") + self.last + FINISHED
+
+
+@both_modes
+def test_a_log_that_is_whole_at_a_second_look_is_not_read_after_the_jobs_end(shared):
+    sky = Readable()
+    late, outcome = run(sky.watch(shared))
+    assert (outcome.results.last, sky.log.count("hello"), late < 2.5) == (42, 1, True)
+    assert [at < 600 for at in sky.reads] == [True]
+
+
+@both_modes
+@pytest.mark.parametrize("last", [printed("::sky-result::43"), printed("::sky-result::43").rstrip()])
+def test_a_line_that_the_followed_log_lacked_is_not_lost(shared, last):
+    assert run(Readable(last).watch(shared))[1].results.last == 43
+
+
+def test_a_second_look_says_nothing_of_a_job_that_has_recovered_since():
+    class Recovering(Readable):
+        def _row(self, n):
+            return super()._row(n) | {"recovery_count": int(now() >= 600)}
+
+    sky = Recovering()
+    run(sky.watch(False))
+    assert sky.reads[-1] > 600
