@@ -1,5 +1,6 @@
 """What watching jobs costs the server and us, beside SkyPilot's SDK. Give parts by name to run only those."""
 
+import itertools
 import json
 import random
 import statistics
@@ -11,7 +12,7 @@ from contextlib import suppress
 import psutil
 from _common import connect, last_line, sandbox, scratch, sized, start_ours, start_sdk, wait_until_ready
 
-INTERVAL, POLLS = sized(15, 5), sized(3, 1)
+INTERVAL, POLLS = sized(15, 5), sized(5, 1)
 FEWER, MORE, ENDINGS, CLUSTERS = sized((1000, 10_000, 15, 10), (18, 30, 2, 1))
 BASELINE_TASKS = sized(5, 1)  # it keeps up with about this many on two cores
 LONG = "{name: long, run: sleep 3600}"
@@ -51,12 +52,15 @@ class Bench:
         ]
 
     def per_interval(self, begin=lambda: None):
-        """The server's mean CPU time in an interval, and the mean number of requests by route."""
-        spent, before = self.server_cpu(), len(self.proxy.seen)
+        """The server's median CPU time in an interval, and the mean number of requests by route."""
+        spent, before = [self.server_cpu()], len(self.proxy.seen)
         begin()
-        time.sleep(INTERVAL * POLLS)
+        for _ in range(POLLS):
+            time.sleep(INTERVAL)
+            spent.append(self.server_cpu())
         routes = Counter(it.route for it in self.proxy.seen[before:] if it.route not in PLUMBING)
-        return (self.server_cpu() - spent) / POLLS, {route: count / POLLS for route, count in routes.items()}
+        each = statistics.median(after - before for before, after in itertools.pairwise(spent))
+        return each, {route: count / POLLS for route, count in routes.items()}
 
     def watching(self):
         ids = self.fill(FEWER)
