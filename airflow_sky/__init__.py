@@ -7,4 +7,4 @@ The public modules are ``decorators``, ``errors``, ``hooks``, ``operators``, ``s
 Airflow imports this package whenever it looks for providers, so it imports nothing.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

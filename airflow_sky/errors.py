@@ -66,7 +66,7 @@ class SkyNotFoundError(SkyError):
 
 
 class SkyJobFailedError(SkyError):
-    """A job ended without the outcome that was asked for."""
+    """A job ended without the outcome that was asked for, or a service's new version cannot become ready."""
 
 
 class SkyTransferError(SkyJobFailedError):
@@ -74,7 +74,7 @@ class SkyTransferError(SkyJobFailedError):
 
 
 class SkyTimeoutError(SkyError):
-    """A job did not start, print or end in the time allowed."""
+    """A job did not start, print or end in the time allowed, or a service was not ready in it."""
 
 
 class SkySandboxError(SkyError):

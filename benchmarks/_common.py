@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
+
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
 
@@ -66,6 +68,15 @@ def scheduler(root, box, **modules):
             yield airflow
         finally:
             airflow.down()
+
+
+def cpu_of(processes, folder=""):
+    """The CPU time of those processes that work in a folder, and of the children that they have waited for."""
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4]) if process.cwd().startswith(str(folder)) else 0
+    return total
 
 
 def connect(conn_id, conn_type, host):

@@ -6,9 +6,11 @@ The baselines are a task that defers to Airflow's own timer, and the same launch
 import argparse
 import statistics
 import time
+from collections import Counter
 from datetime import datetime
 
-from _common import sandbox, scheduler, scratch, sized, spread
+import psutil
+from _common import cpu_of, sandbox, scheduler, scratch, sized, spread
 
 POOL = "bench"
 # Each kind of task in turn, and after each a task that does nothing. A job outlasts a trigger's hold of 8 s.
@@ -84,13 +86,20 @@ def mapped(case, runs, jobs):
         assert case.wait_for_run(1800) == "success"
         return time.time()
 
+    def cpu():
+        airflow = [it for part in case.airflow.parts for it in case.airflow.family(part)]
+        return cpu_of(airflow), psutil.cpu_times().user + psutil.cpu_times().nice + psutil.cpu_times().system
+
     case.start_dag(MAPPED.format(pool=POOL, jobs=jobs), trigger=False)
     times = {straight: [], through_airflow: []}
     for run in range(runs):
         for side in list(times)[:: -1 if run % 2 else 1]:
-            began = time.time()
+            began, before, seen = time.time(), cpu(), len(case.proxy.seen)
             times[side].append(side() - began)
-            print(f"  {side.__name__}: {times[side][-1]:.0f} s", flush=True)
+            airflow, machine = (now - then for now, then in zip(cpu(), before, strict=True))
+            routes = Counter(it.route for it in case.proxy.seen[seen:] if it.route != "/api/get")
+            spent = f"{machine:.0f} s of CPU, {airflow:.0f} s of it Airflow's"
+            print(f"  {side.__name__}: {times[side][-1]:.0f} s, with {spent}. {dict(routes) or ''}", flush=True)
     ratio = statistics.median(times[through_airflow]) / statistics.median(times[straight])
     print(f"{jobs} jobs: {spread(times[through_airflow])}; straight {spread(times[straight])}; {ratio:.2f} times")
 

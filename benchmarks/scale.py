@@ -7,10 +7,9 @@ import statistics
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
 
 import psutil
-from _common import connect, last_line, sandbox, scratch, sized, start_ours, start_sdk, wait_until_ready
+from _common import connect, cpu_of, last_line, sandbox, scratch, sized, start_ours, start_sdk, wait_until_ready
 
 INTERVAL, POLLS = sized(15, 5), sized(5, 1)
 FEWER, MORE, ENDINGS, CLUSTERS = sized((1000, 10_000, 15, 10), (18, 30, 2, 1))
@@ -31,14 +30,6 @@ class Bench:
         connect("skypilot_default", "skypilot", self.proxy.url)
         connect("skylet_default", "skylet", status.controller_skylet)
 
-    def server_cpu(self):
-        """Of every process in the sandbox's folder, and of the children that they have waited for."""
-        total = 0
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                total += sum(process.cpu_times()[:4]) if process.cwd().startswith(str(self.box.directory)) else 0
-        return total
-
     def fill(self, count):
         from airflow_sky.jobs.owner import Owner
 
@@ -53,11 +44,11 @@ class Bench:
 
     def per_interval(self, begin=lambda: None):
         """The server's median CPU time in an interval, and the mean number of requests by route."""
-        spent, before = [self.server_cpu()], len(self.proxy.seen)
+        spent, before = [cpu_of(psutil.process_iter(), self.box.directory)], len(self.proxy.seen)
         begin()
         for _ in range(POLLS):
             time.sleep(INTERVAL)
-            spent.append(self.server_cpu())
+            spent.append(cpu_of(psutil.process_iter(), self.box.directory))
         routes = Counter(it.route for it in self.proxy.seen[before:] if it.route not in PLUMBING)
         each = statistics.median(after - before for before, after in itertools.pairwise(spent))
         return each, {route: count / POLLS for route, count in routes.items()}

@@ -37,7 +37,7 @@ class RequestForgotten(RequestLost):
 
 
 class ControllerUnreachable(RequestLost):
-    """The request has failed because the jobs controller, which may have live jobs and pools, did not answer."""
+    """The request has failed because a controller, which may have live jobs, pools or services, did not answer."""
 
 
 class NoSuchCluster(SkyRequestError):
@@ -165,8 +165,8 @@ def request_result(response: httpx.Response, what: str, mask: Masker) -> Any:
 def _request_error(error: dict[str, Any], what: str, mask: Masker) -> SkyError:
     kind, said = str(error.get("type", "")), plain(str(error.get("message", "no reason given")))
     message = mask(said).strip()
-    if kind == _NOT_UP and said.startswith("Failed to connect to jobs controller"):
-        return ControllerUnreachable("the API server cannot reach the jobs controller")
+    if kind == _NOT_UP and (found := re.match(r"Failed to connect to (\w+ controller)", said)):
+        return ControllerUnreachable(f"the API server cannot reach the {found[1]}")
     if kind in ("RequestInterruptedError", "ConcurrentWorkerExhaustedError"):
         return RequestLost(one_line(message))
     if kind == "InvalidSkyPilotConfigError" or _BAD_INPUT.match(message):

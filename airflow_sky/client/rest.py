@@ -1,4 +1,4 @@
-"""The API server's routes for managed jobs, pools and clusters."""
+"""The API server's routes for managed jobs, pools, services and clusters."""
 
 from __future__ import annotations
 
@@ -6,34 +6,28 @@ import asyncio
 import contextlib
 import json
 import os
-import re
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from typing import Any, NamedTuple
-
-import yaml
 
 from airflow_sky.client.label import Label
 from airflow_sky.client.replies import ClusterNotUp, ClusterStopped, ControllerIdle, NoSuchCluster, RequestLost, refusal
 from airflow_sky.client.retry import OutcomeUnknown, Refused
+from airflow_sky.client.serve import JOBS_CONTROLLER, POOL, SERVE_CONTROLLER, Kind, pick, read_record, secrets_in
 from airflow_sky.client.transport import QUEUED, Transport
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyProtocolError, SkyRequestError
 
 Row = dict[str, Any]
 
 # What the server calls the requests that we look for again.
-JOB_LAUNCH, POOL_APPLY = "sky.jobs.launch", "sky.jobs.pool_apply"
+JOB_LAUNCH = "sky.jobs.launch"
 CLUSTER_LAUNCH, CLUSTER_START, CLUSTER_DOWN = "sky.launch", "sky.start", "sky.down"
 _JOB_CANCEL, _CLUSTER_CANCEL = "sky.jobs.cancel", "sky.cancel"
 _LATEST_REQUESTS = 1000
 
-_JOBS_CONTROLLER, _SERVE_CONTROLLER = "sky-jobs-controller-", "sky-serve-controller-"
 _BLOCK = 1 << 20
 _IS_DOWN = object()
 
-# The rest of a pool's record holds its YAML, with secrets in clear, and pickled handles.
-_POOL_KEYS = ("name", "status", "version", "target_num_replicas", "requested_resources_str", "user_hash")
-_WORKER_KEYS = ("replica_id", "name", "status", "version", "used_by", "launched_at")
-_COST_KEYS = (  # so does the rest of a row of the cost report
+_COST_KEYS = (  # the rest of a row holds the task, and a pickle
     *("name", "usage_intervals", "duration", "total_cost", "resources_str", "user_hash", "user_name"),
     *("last_event", "last_creation_command", "cloud", "region", "status"),
 )
@@ -188,33 +182,48 @@ class RestClient(Transport):
         what = f"apply pool {name}"
         await self.result(await self.submit("/jobs/pool_apply", body, what, idempotent=False), what)
 
-    async def pool_status(self, names: Sequence[str] | None, wake: bool = False) -> list[Row]:
-        """Read the records of these pools, or of all.
+    async def service_apply(self, name: str, task: str, mode: str | None, blob_id: str | None, config: Row) -> None:
+        """Create a service, or with a ``mode`` update it, and wait for the request, as `pool_apply` does."""
+        body = {"service_name": name, "task": task, "file_mounts_blob_id": blob_id} | ({"mode": mode} if mode else {})
+        body |= {"entrypoint_command": str(Label(name)), **self._with_config(config)}
+        route, what = "/serve/update" if mode else "/serve/up", f"apply service {name}"
+        await self.result(await self.submit(route, body, what, idempotent=False), what)
 
-        A controller does not stop by itself while it has a pool. With ``wake``, it is restarted to make sure.
+    async def serve_status(self, kind: Kind, names: Sequence[str] | None, wake: bool = False) -> dict[str, Row]:
+        """Read the records of those of these pools or services that exist, or of all, by name.
+
+        A controller does not stop by itself while it has one. With ``wake``, a jobs controller is restarted to be sure.
         """
-        return [_pool(record) for record in await self._pools(names, wake)]
+        return {raw["name"]: read_record(kind, raw) for raw in await self._served(kind, names, wake and kind is POOL)}
 
-    async def pool_secrets(self, name: str) -> list[str]:
-        """Read the values of a pool's secrets, to mask them in a worker's log."""
-        found = (_pool_task(record).get("secrets") for record in await self._pools([name]))
-        return [str(value) for secrets in found if isinstance(secrets, dict) for value in secrets.values() if value]
+    async def pool_status(self, names: Sequence[str] | None) -> list[Row]:
+        """List the records of these pools, or of all."""
+        return list((await self.serve_status(POOL, names)).values())
 
-    def pool_logs(self, name: str, worker_id: int) -> AsyncGenerator[str, None]:
-        body = {"pool_name": name, "target": "replica", "worker_id": worker_id, "follow": False}
-        return self.stream("/jobs/pool_logs", body, "read the worker's log")
+    async def serve_secrets(self, kind: Kind, name: str, version: int) -> list[str] | None:
+        """Read the values of a version's secrets, to mask them in a log. SkyPilot shows only the latest version's."""
+        found = (raw for raw in await self._served(kind, [name]) if (raw["name"], raw["version"]) == (name, version))
+        return next(map(secrets_in, found), None)
 
-    async def _pools(self, names: Sequence[str] | None, wake: bool = False) -> list[Row]:
-        body = {"pool_names": names and list(names)}
+    def replica_logs(self, kind: Kind, name: str, replica_id: int) -> AsyncGenerator[str, None]:
+        body = {f"{kind.noun}_name": name, "target": "replica", f"{kind.replica}_id": replica_id, "follow": False}
+        return self.stream(f"{kind.route}logs", body, f"read the {kind.replica}'s log")
+
+    async def terminate_replica(self, service: str, replica_id: int, purge: bool) -> None:
+        body = {"service_name": service, "replica_id": replica_id, "purge": purge}
+        await self.call("/serve/terminate-replica", body, f"take replica {replica_id} down")
+
+    async def serve_down(self, kind: Kind, pattern: str, purge: bool) -> None:
+        """Ask for a down of the pools or services that match. Only their status confirms it."""
+        body = {f"{kind.noun}_names": [pattern], "purge": purge}
+        await self.call(f"{kind.route}down", body, f"take down {kind.noun} {pattern}")
+
+    async def _served(self, kind: Kind, names: Sequence[str] | None, wake: bool = False) -> list[Row]:
+        body, what = {f"{kind.noun}_names": names and list(names)}, f"read {kind.noun} status"
         try:
-            return list(await self._call_controller("/jobs/pool_status", body, "read pool status") or [])
+            return list(await self._call_controller(f"{kind.route}status", body, what, kind.controller) or [])
         except ControllerIdle:
-            return await self._pools(names) if wake and await self._wake_controller() else []
-
-    async def pool_down(self, name: str, purge: bool) -> None:
-        if not name or set(name) & set("*?["):
-            raise SkyConfigError(f"{name!r} is not a pool's name. SkyPilot would take down every pool that it matches.")
-        await self.call("/jobs/pool_down", {"pool_names": [name], "purge": purge}, f"take down pool {name}")
+            return await self._served(kind, names) if wake and await self._wake_controller() else []
 
     async def has_blob(self, blob_id: str) -> bool:
         """Return whether the server has an upload. Asking also keeps the server from deleting it for another hour."""
@@ -281,13 +290,13 @@ class RestClient(Transport):
             for cluster in await self._clusters()
             if cluster.get("status") in ("UP", "INIT")
             and Label.parse(cluster.get("last_use"))
-            and not cluster["name"].startswith((_JOBS_CONTROLLER, _SERVE_CONTROLLER))
+            and not cluster["name"].startswith((JOBS_CONTROLLER, SERVE_CONTROLLER))
             and self.identity.workspace in (None, cluster.get("workspace"))
         ]
 
-    async def jobs_controller(self) -> Row | None:
-        """Read the record of the jobs controller, if that is a cluster of its own and our user may see it."""
-        records = await self._clusters(cluster_names=[f"{_JOBS_CONTROLLER}*"])
+    async def controller(self, prefix: str = JOBS_CONTROLLER) -> Row | None:
+        """Read the record of a controller, if that is a cluster of its own and our user may see it."""
+        records = await self._clusters(cluster_names=[f"{prefix}*"])
         return max(records, key=lambda record: record.get("launched_at") or 0, default=None)
 
     async def cluster_cancel(self, cluster: str, job_ids: Sequence[int]) -> None:
@@ -306,7 +315,7 @@ class RestClient(Transport):
             return []
         body = {"days": days, "cluster_names": names and sorted(names)}
         rows = await self.call("/cost_report", body, "read the cost report") or []
-        return [_pick(row, _COST_KEYS) for row in rows if names is None or row.get("name") in names]
+        return [pick(row, *_COST_KEYS) for row in rows if names is None or row.get("name") in names]
 
     async def _clusters(self, **filters: Any) -> list[Row]:
         body = {"all_users": True, "include_credentials": False, "include_handle": False}  # or it sends SSH keys
@@ -325,15 +334,15 @@ class RestClient(Transport):
         if isinstance(row, dict) and row.get("workspace_name") and row.get("workspace") != self.identity.workspace:
             row["workspace"] = row["workspace_name"]
 
-    async def _call_controller(self, path: str, body: Row, what: str) -> Any:
-        """Make a request that the jobs controller answers. The server has one error for idle and for starting."""
+    async def _call_controller(self, path: str, body: Row, what: str, prefix: str = JOBS_CONTROLLER) -> Any:
+        """Make a request that a controller answers. The server has one error for idle and for starting."""
 
         async def attempt() -> Any:
             if (result := await self._call_if_up(path, body, what)) is not _IS_DOWN:
                 return result
-            record = await self.jobs_controller()
+            record = await self.controller(prefix)
             if record and record["status"] != "STOPPED" and record.get("cluster_ever_up"):
-                raise Refused(f"the jobs controller is {record['status']}, and does not answer yet")
+                raise Refused(f"the {prefix.split('-')[1]} controller is {record['status']}, and does not answer yet")
             raise ControllerIdle("The jobs controller is not up. It stops when no job is live, until a launch.")
 
         return await self.retry(attempt, what)
@@ -342,7 +351,7 @@ class RestClient(Transport):
         """Read the queue, and restart a stopped controller. One that was never up has no rows, and is not awaited."""
         if (result := await self._call_if_up(path, body, what)) is not _IS_DOWN:
             return result
-        record = await self.jobs_controller()
+        record = await self.controller()
         if (not record or record.get("cluster_ever_up")) and await self._wake_controller():
             return await self._call_controller(path, body, what)
         return {"jobs": [], "total": 0, "status_counts": {}}
@@ -375,26 +384,3 @@ def _body(request: Row) -> Row:
     """Return a request's body. It is empty for another user's request, where the server sends null."""
     body = json.loads(request.get("request_body") or "null")
     return body if isinstance(body, dict) else {}
-
-
-def _pool(record: Row) -> Row:
-    task = _pool_task(record)
-    mark = re.fullmatch(r"1-(\w+)", str((task.get("_metadata") or {}).get("airflow_sky_pool")))
-    size = (task.get("service") or {}).get("pool") or task.get("pool")
-    return _pick(record, _POOL_KEYS) | {
-        "replica_info": [_pick(worker, _WORKER_KEYS) for worker in record.get("replica_info") or []],
-        "spec_hash": mark and mark[1],
-        "workers": size.get("workers") if isinstance(size, dict) else None,
-    }
-
-
-def _pool_task(record: Row) -> Row:
-    try:
-        task = yaml.safe_load(record.get("yaml_content") or "")
-    except yaml.YAMLError:
-        return {}
-    return task if isinstance(task, dict) else {}
-
-
-def _pick(record: Row, keys: Sequence[str]) -> Row:
-    return {key: record.get(key) for key in keys}

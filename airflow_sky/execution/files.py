@@ -87,9 +87,25 @@ def with_files(plan: LaunchPlan, task: FileArguments, owner: Owner, store_url: A
         _secret_names(plan.spec, mask),
         _arguments(function, folder, access) if function else {},
     )
+    return replace(_with(plan, files), cache_version=version)
+
+
+def inputs_only(plan: LaunchPlan, inputs: Any, store_url: Any) -> tuple[LaunchPlan, StoreAccess]:
+    """Add a service's inputs to its plan, and return the way to them. Nothing in it differs between runs."""
+    store = None
+    with contextlib.suppress(SkyConfigError):  # it only says which connection reaches its own URLs
+        store = read_store(store_url, "The store")
+    access = StoreAccess(store, plan.credentials, patience=settings.retry_timeout())
+    places = read_inputs(arguments.mapping("inputs", inputs), False, access.for_node)
+    files = Files(_NO_STORE, _NO_STORE, 1, settings.retry_timeout(), places, keeps_result=False)
+    return _with(plan, files) if places else plan, access
+
+
+def _with(plan: LaunchPlan, files: Files) -> LaunchPlan:
+    mask = Masker(plan.secrets)
     if leaked := [path for path, place in files.inputs.items() if mask.is_in(str(place))]:
         raise SkyConfigError(f"The URL of input {mask(leaked[0])} holds a secret. Give access with `credentials`.")
-    return replace(plan, spec=replace(plan.spec, files=files), cache_version=version)
+    return replace(plan, spec=replace(plan.spec, files=files))
 
 
 def _arguments(function: Script, folder: Place, access: StoreAccess) -> dict[str, Place]:

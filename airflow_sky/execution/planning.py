@@ -73,7 +73,7 @@ def plan_task(
     render: Callable[[str, str], str] | None = None,
     resources: Mapping[str, Any] | None = None,
     run: Script | None = None,
-    pool: bool = False,
+    kind: str = "job",
     expects_result: bool = False,
 ) -> LaunchPlan:
     """Read the task's file or spec, apply its overrides, and find what must be masked.
@@ -81,7 +81,7 @@ def plan_task(
     :param render: Renders the file as a template. It takes the text and the file's name.
     :param resources: Overrides that outrank the user's own.
     :param run: Replaces the task's ``run``. With it, a file or a spec is optional.
-    :param pool: The task describes a pool, which outlives the DAG run and so gets none of its variables.
+    :param kind: What the task describes. A pool or a service outlives the DAG run, and so gets none of its variables.
     """
     if task.resources is not None:  # a mapped task's are out of reach when the DAG is parsed
         raise arguments.resources_argument_error()
@@ -97,7 +97,7 @@ def plan_task(
         num_nodes=None if task.num_nodes is None else arguments.whole_number("num_nodes", task.num_nodes, 1),
         prelude=cloud.prelude,
         run=run.text if run else None,
-        run_envs={} if pool else run_variables(context),
+        run_envs=run_variables(context) if kind == "job" else {},
         workdir=task.workdir,
         config=read_config(task.sky_config, "sky_config"),
     )
@@ -110,7 +110,7 @@ def plan_task(
         base_dir=task.base_dir,
         env_file=task.env_file,
         render=render,
-        pool=pool,
+        kind=kind,
     )
     references = {name: template for name, template in templates.items() if is_reference(template)}
     literal = not {*cloud.secrets.values(), *(secrets[name] for name in references)}.issuperset(spec.secrets)

@@ -22,7 +22,7 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.model import CANCELLING, JobState
 from airflow_sky.jobs.orphans import Orphan, last_launch, orphans
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.pools import take_down_once
+from airflow_sky.jobs.serve.pools import take_down_once
 from airflow_sky.runtime import metrics, settings
 from airflow_sky.runtime.accounting import count_stopped
 

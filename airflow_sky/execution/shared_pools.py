@@ -14,7 +14,7 @@ from airflow_sky.execution.pool_users import APPLYING, LEAVING, PoolUsers
 from airflow_sky.hooks.api_server import SkyHook
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.jobs.pools import apply_pool, await_own_jobs, take_down
+from airflow_sky.jobs.serve.pools import apply_pool, await_own_jobs, take_down
 from airflow_sky.runtime import settings
 from airflow_sky.runtime.outage import retry_blocking
 from airflow_sky.runtime.record import POOL, TaskRecord, write_record_for_ui

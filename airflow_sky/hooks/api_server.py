@@ -225,12 +225,13 @@ class SkyHook(SkyBaseHook["RestClient"]):
         :raises SkyTimeoutError: If no apply could be confirmed in ``[skypilot] retry_timeout``.
         """
         from airflow_sky.jobs.launch.source import find_spec
-        from airflow_sky.jobs.pools import UPDATE_MODES, apply_pool
+        from airflow_sky.jobs.serve.common import UPDATE_MODES
+        from airflow_sky.jobs.serve.pools import apply_pool
         from airflow_sky.spec.load import Overrides
 
         arguments.one_of("update_mode", update_mode, UPDATE_MODES)
         resize = yaml_file is None and spec is None
-        pool = None if resize else find_spec(yaml_file, spec, Overrides(), self.log, pool=True)
+        pool = None if resize else find_spec(yaml_file, spec, Overrides(), self.log, kind="pool")
         self.run_with_client(
             lambda client: apply_pool(client, sky_pool, pool, workers, update_mode), pool.secrets if pool else ()
         )
@@ -252,7 +253,10 @@ class SkyHook(SkyBaseHook["RestClient"]):
         :raises SkyConfigError: If the name is empty or has a wildcard.
         :raises SkyUnavailableError: If the server cannot be reached in ``[skypilot] retry_timeout``.
         """
-        self.run_with_client(lambda client: client.pool_down(sky_pool, purge))
+        from airflow_sky.client.serve import POOL
+        from airflow_sky.jobs.serve.common import send_down
+
+        self.run_with_client(lambda client: send_down(client, POOL, sky_pool, purge))
 
     @property
     def _identity(self) -> dict[str, str | None]:

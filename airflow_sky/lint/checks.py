@@ -21,7 +21,8 @@ from airflow_sky.spec.bundle import Bundle, Source
 # What a valid value is like, for the arguments of which nothing is known.
 _IF_UNKNOWN = {
     **dict.fromkeys(("credentials", "env_file", "envs", "inputs", "outputs", "requirements", "sky_config")),
-    **dict.fromkeys(("idle_minutes", "job_id", "max_cost", "min_workers", "num_jobs", "num_nodes", "workers"), 1),
+    **dict.fromkeys(("idle_minutes", "job_id", "max_cost", "num_jobs", "num_nodes"), 1),
+    **dict.fromkeys(("min_replicas", "min_workers", "workers"), 1),
     "fallbacks": None,
     "sky_resources": None,
 }

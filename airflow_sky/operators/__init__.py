@@ -5,6 +5,7 @@ from airflow_sky.operators.cluster import SkyClusterDownOperator, SkyClusterJobO
 from airflow_sky.operators.job import SkyJobOperator
 from airflow_sky.operators.pool import SkyPoolApplyOperator, SkyPoolDownOperator
 from airflow_sky.operators.reap import SkyReapOperator
+from airflow_sky.operators.service import SkyServiceApplyOperator, SkyServiceDownOperator
 from airflow_sky.operators.skylet import SkyletJobOperator
 
 __all__ = [
@@ -15,5 +16,7 @@ __all__ = [
     "SkyPoolApplyOperator",
     "SkyPoolDownOperator",
     "SkyReapOperator",
+    "SkyServiceApplyOperator",
+    "SkyServiceDownOperator",
     "SkyletJobOperator",
 ]

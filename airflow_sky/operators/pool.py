@@ -120,11 +120,12 @@ class SkyPoolApplyOperator(SkyTaskOperator):
         return self.sky_pool
 
     def check_arguments(self, context: Context) -> LaunchPlan | None:
-        from airflow_sky.jobs.pools import UPDATE_MODES, check_pool
+        from airflow_sky.jobs.serve.common import UPDATE_MODES
+        from airflow_sky.jobs.serve.pools import check_pool
 
         arguments.name("sky_pool", self.sky_pool)
         arguments.one_of("update_mode", self.update_mode, UPDATE_MODES)
-        plan = None if self.yaml_file is None and self.spec is None else self._plan_task(context, pool=True)
+        plan = None if self.yaml_file is None and self.spec is None else self._plan_task(context, kind="pool")
         check_pool(plan.spec if plan else None, self._workers)
         return plan
 

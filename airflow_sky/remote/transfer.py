@@ -29,6 +29,10 @@ class TransferError(Exception):
         self.may_pass = may_pass
 
 
+class NothingThere(TransferError):
+    """The store has answered, and does not have the input."""
+
+
 class File(NamedTuple):
     """A file in a manifest."""
 
@@ -135,10 +139,10 @@ class Transfer:
         else:
             whole = self.manifest(output)
             if whole is None:
-                raise TransferError(f"{output} is incomplete or has expired: it has no manifest")
+                raise NothingThere(f"{output} is incomplete or has expired: it has no manifest")
             manifest = whole.within(name)
         if not manifest.files and not manifest.folders:
-            raise TransferError(f"there is nothing at {place}")
+            raise NothingThere(f"there is nothing at {place}")
         return manifest
 
     def is_intact(self, output: Place, digest: str) -> bool:

@@ -76,7 +76,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def name(argument: str, value: Any) -> str:
-    """Read the name of a pool or a cluster."""
+    """Read the name of a pool, a service or a cluster."""
     if not isinstance(value, str) or not re.fullmatch(r"[a-zA-Z]([-_.a-zA-Z0-9]*[a-zA-Z0-9])?", value):
         raise SkyConfigError(f"{argument} must start with a letter, and hold letters, digits and -_. only: {value!r}.")
     return value

@@ -18,7 +18,7 @@ from airflow_sky.jobs.stored import Stored, UnreadableValue
 from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.runtime.xcom_keys import RECORD_KEY, SEEN_KEY
 
-JOB, JOB_SENSOR, POOL = "job", "job_sensor", "pool"  # the kinds of task
+JOB, JOB_SENSOR, POOL, SERVICE = "job", "job_sensor", "pool", "service"  # the kinds of task
 _MOST_SEEN = 100
 
 

@@ -21,7 +21,7 @@ from airflow_sky.sandbox.plugin import ports, processes
 from airflow_sky.sandbox.plugin.layout import HOST, PACKAGE, QUEUE_PORT_VAR, Layout, base_environment, write_private
 
 _START_SECONDS = 180
-_CONFIG = "jobs:\n  controller:\n    consolidation_mode: true\n"
+_CONFIG = "".join(f"{name}:\n  controller:\n    consolidation_mode: true\n" for name in ("jobs", "serve"))
 
 
 def url(state: State) -> str:

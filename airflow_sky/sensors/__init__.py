@@ -2,5 +2,6 @@
 
 from airflow_sky.sensors.job import SkyJobExitCodeSensor, SkyJobStatusSensor
 from airflow_sky.sensors.pool import SkyPoolSensor
+from airflow_sky.sensors.service import SkyServiceSensor
 
-__all__ = ["SkyJobExitCodeSensor", "SkyJobStatusSensor", "SkyPoolSensor"]
+__all__ = ["SkyJobExitCodeSensor", "SkyJobStatusSensor", "SkyPoolSensor", "SkyServiceSensor"]

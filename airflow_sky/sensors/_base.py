@@ -87,7 +87,7 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
         self._selection()
 
     def _selection(self) -> JobSelection:
-        """Read the arguments that say which jobs, or which pool, the sensor is about."""
+        """Read the arguments that say which jobs, pool or service the sensor is about."""
         raise NotImplementedError
 
     def _condition(self) -> SensorCondition:
@@ -163,10 +163,10 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
         return result.value
 
     def _write_record(self, context: Context, result: SensorResult | None = None) -> None:
-        from airflow_sky.runtime.record import JOB_SENSOR, POOL, Ending, TaskRecord, write_record_for_ui
+        from airflow_sky.runtime.record import JOB_SENSOR, POOL, SERVICE, Ending, TaskRecord, write_record_for_ui
 
         selection, ending = self._selection(), Ending(result.job, result.message) if result else None
-        kind = POOL if selection.pool else JOB_SENSOR
+        kind = SERVICE if selection.service else POOL if selection.pool else JOB_SENSOR
         record = TaskRecord(kind, managed=bool(self.managed), job_ids=selection.job_ids, ending=ending)
         if "ti" in context:
             write_record_for_ui(TaskKey.of(context["ti"]), record, self.log)

@@ -42,11 +42,12 @@ def load_spec(
     origin: str = "spec",
     base_dir: Path | None = None,
     render: Callable[[str], str] | None = None,
-    pool: bool = False,
+    kind: str = "job",
 ) -> Spec:
     """Parse and check a spec, and apply the overrides.
 
     ``source`` is a file's bytes, YAML text, a task or a list of them. With no ``base_dir``, no file is uploaded.
+    ``kind`` is what it has to describe: a job, a pool or a service.
     """
     warnings: list[str] = []
     if isinstance(source, bytes):
@@ -61,7 +62,7 @@ def load_spec(
     warnings += doubts.unknown_overrides(overrides.resources)
     for index, task in enumerate(documents):
         task.values = {key: value for key, value in task.values.items() if value is not None or key == "pool"}
-        _check_kind(task, pool)
+        _check_kind(task, kind)
         warnings += doubts.unknown_keys(task)
         envs, secrets = _variables(task, overrides)
         _apply(task, overrides)
@@ -89,10 +90,10 @@ def _header(documents: list[Parsed]) -> Document:
     return documents.pop(0).values
 
 
-def _check_kind(task: Parsed, pool: bool) -> None:
-    if "service" in task.values:
-        raise task.error("this file describes a service, which never ends. Start it with `sky serve up`.", "service")
-    if "pool" in task.values and not pool:
+def _check_kind(task: Parsed, kind: str) -> None:
+    if "service" in task.values and kind != "service":
+        raise task.error("this file describes a service. Apply it with SkyServiceApplyOperator.", "service")
+    if "pool" in task.values and kind != "pool":
         raise task.error("this file describes a pool. Apply it as one, and give the job its name in sky_pool.", "pool")
 
 

@@ -15,7 +15,7 @@ from airflow_sky.remote.values import MARKER, SECRET_NAMES
 from airflow_sky.spec.bundle import Source
 from airflow_sky.spec.files import Files
 from airflow_sky.spec.git import REF_VARIABLES, GitWorkdir
-from airflow_sky.spec.resources import describe
+from airflow_sky.spec.resources import describe, levels
 from airflow_sky.spec.script import Script
 
 Document = dict[str, Any]
@@ -123,10 +123,24 @@ class Spec:
             raise SkyConfigError("A pool needs `workers`, or a `pool:` section in its YAML.")
         return task | {"pool": task["pool"] or {}}
 
-    @staticmethod
-    def to_pool_yaml(pool: Document, digest: str) -> str:
-        """Return a pool's YAML, with its digest in the metadata."""
-        return _dump([pool | {"_metadata": {**pool.get("_metadata", {}), "airflow_sky_pool": f"1-{digest}"}}])
+    def as_service(self) -> Document:
+        """Return the task, if it describes a service."""
+        if len(self.tasks) > 1:
+            raise SkyConfigError("A service is described by one YAML document, not by a pipeline.")
+        [task] = self.tasks
+        section, resources = task.get("service"), list(levels(task.get("resources", {})))
+        if not isinstance(section, dict) or "readiness_probe" not in section:
+            raise SkyConfigError("A service needs a `service:` section with a `readiness_probe`, such as /health.")
+        if not task.get("run"):
+            raise SkyConfigError("A service needs a `run` that starts its server.")
+        if not any(level.get("ports") for level in resources):
+            raise SkyConfigError("A service needs the port that its server listens on, in `resources.ports`.")
+        return task
+
+
+def marked_yaml(task: Document, key: str, digest: str) -> str:
+    """Return the YAML of a pool or a service, with its digest in the metadata."""
+    return _dump([task | {"_metadata": {**task.get("_metadata", {}), key: f"1-{digest}"}}])
 
 
 def masked(value: Any, mask: Callable[[str], str]) -> Any:

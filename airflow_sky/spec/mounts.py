@@ -97,6 +97,8 @@ def _sources(task: Parsed) -> Iterator[tuple[Any, Any, tuple[str, ...]]]:
     """Yield each source as a container and its key there, with the keys that lead to its line."""
     if "workdir" in task.values and not isinstance(task.values["workdir"], dict):
         yield task.values, "workdir", ("workdir",)
+    if isinstance(service := task.values.get("service"), dict) and isinstance(tls := service.get("tls"), dict):
+        yield from ((tls, key, ("service", "tls", key)) for key in ("keyfile", "certfile") if key in tls)
     mounts = task.values.get("file_mounts", {})
     if not isinstance(mounts, dict):
         raise task.error("`file_mounts` must map each path on the node to its source.", "file_mounts")

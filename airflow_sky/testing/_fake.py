@@ -20,7 +20,7 @@ class FakeLaunch:
     :param task_id: The task's id. For a launch by `SkyHook.launch`, it is the job's ``name``.
     :param map_index: The task's map index, or -1.
     :param try_number: The task's try.
-    :param job_ids: The ids of its jobs, one for each rank.
+    :param job_ids: The ids of its jobs, one for each rank. A version of a service has none.
     :param stages: Each stage as SkyPilot would get it, with ``***`` for each secret.
     :param resources: The resources, with their overrides.
     :param envs: The envs, without those that describe the Airflow run.
@@ -71,8 +71,9 @@ class Ending:
 class SkyFake:
     """Records what tasks launch, and ends each job at once. A job with no script succeeds, with empty outputs.
 
-    ``launches`` lists each `FakeLaunch` in order. ``pools`` has the number of workers of each pool that is up, and a
-    test may add one that exists before its DAG runs.
+    ``launches`` lists each `FakeLaunch` in order. ``pools`` has the number of workers of each pool that is up, and
+    ``services`` that of each service's ready replicas. A test may add one that exists before its DAG runs, and may put
+    a service's URL in ``endpoints``.
 
     .. code-block:: python
 
@@ -85,6 +86,8 @@ class SkyFake:
         self.store = store
         self.launches: list[FakeLaunch] = []
         self.pools: dict[str, int] = {}
+        self.services: dict[str, int] = {}
+        self.endpoints: dict[str, str] = {}
         self._endings: dict[tuple[str, int | None], list[Ending]] = {}
 
     def script(
@@ -105,7 +108,7 @@ class SkyFake:
         :param result: The result that the job prints, or the value that its function returns.
         :param outputs: Each output's content, by name: bytes, text, a dict of those for a folder, or a `Path` to copy.
             None leaves the output missing.
-        :param exit_code: The exit code of the job's command.
+        :param exit_code: The exit code of the job's command. For a service, any but 0 fails the new version.
         :param preemptions: How often the job is preempted. A managed job recovers, and a cluster's job is lost.
         :param status: ``RUNNING`` keeps the job live until it is cancelled. ``CANCELLED``, ``FAILED_SETUP``,
             ``FAILED_PRECHECKS``, ``FAILED_NO_RESOURCE`` and ``FAILED_CONTROLLER`` end it that way.

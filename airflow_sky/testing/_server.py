@@ -1,4 +1,4 @@
-"""The fake's side of the backend protocol, and of the few calls that pools and clusters make beside it."""
+"""The fake's side of the backend protocol, and of the few calls that pools, services and clusters make beside it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,12 @@ import yaml
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.retry import Log
+from airflow_sky.client.serve import POOL, Kind
 from airflow_sky.client.server import Identity, Server
 from airflow_sky.client.transport import ServerInfo
 from airflow_sky.errors import SkyConfigError, _MissingConnectionError
+from airflow_sky.execution.files import inputs_only
+from airflow_sky.execution.service import ServiceTask
 from airflow_sky.hooks import SkyHook, SkyletHook, _connection, _connector
 from airflow_sky.jobs.backends import upload
 from airflow_sky.jobs.backends.base import BackendRef, JobBackend, LostNode
@@ -24,10 +27,14 @@ from airflow_sky.jobs.backends.rows import parse_managed_jobs
 from airflow_sky.jobs.model import CLUSTER_STATUSES, MANAGED_STATUSES, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.serve.rollout import Rollout
+from airflow_sky.remote.places import Place
+from airflow_sky.runtime.store import StoreAccess
 from airflow_sky.spec.bundle import Bundle
 from airflow_sky.spec.model import Spec
 from airflow_sky.testing._fake import FakeLaunch, SkyFake
 from airflow_sky.testing._job import FakeJob, play
+from airflow_sky.testing._service import FakeServices
 
 _URL = "http://sky-fake.invalid"
 
@@ -37,8 +44,9 @@ class _State:
     """What the fake server holds."""
 
     fake: SkyFake
+    services: FakeServices
     jobs: dict[int, FakeJob] = field(default_factory=dict)
-    pool_marks: dict[str, str] = field(default_factory=dict)
+    pool_marks: dict[str, Row] = field(default_factory=dict)
 
 
 class FakeClient(RestClient):
@@ -64,26 +72,30 @@ class FakeClient(RestClient):
         if task:
             pool = yaml.safe_load(task)
             workers = pool["pool"].get("workers", pool["pool"].get("min_workers", 1))
-            self.state.pool_marks[name] = pool["_metadata"]["airflow_sky_pool"].partition("-")[2]
+            self.state.pool_marks[name] = pool["_metadata"]
         self.state.fake.pools[name] = workers or 0
 
-    async def pool_status(self, names: Sequence[str] | None, wake: bool = False) -> list[Row]:
-        ready = {"status": "READY", "version": 1}
-        return [
-            {
-                "name": name,
-                "workers": count,
-                "requested_resources_str": None,
-                "spec_hash": self.state.pool_marks.get(name),
-                **ready,
-            }
-            | {"replica_info": [{"replica_id": at + 1, **ready} for at in range(count)]}
-            for name, count in self.state.fake.pools.items()
-            if names is None or name in names
-        ]
+    async def service_apply(self, name: str, task: str, mode: str | None, *more: Any, **options: Any) -> None:
+        self.state.services.apply(name, yaml.safe_load(task))
 
-    async def pool_down(self, name: str, purge: bool) -> None:
-        self.state.fake.pools.pop(name, None)
+    async def terminate_replica(self, service: str, replica_id: int, purge: bool) -> None:
+        self.state.services.try_again(service)
+
+    async def replica_logs(self, kind: Kind, name: str, replica_id: int) -> AsyncGenerator[str, None]:
+        yield self.state.services.log(name)
+
+    async def serve_down(self, kind: Kind, pattern: str, purge: bool) -> None:
+        (self.state.fake.pools if kind is POOL else self.state.fake.services).pop(pattern, None)
+
+    async def _served(self, kind: Kind, names: Sequence[str] | None, wake: bool = False) -> list[Row]:
+        ready = {"status": "READY", "version": 1}
+        pools = [
+            {"name": name, **ready, "replica_info": [{"replica_id": at + 1, **ready} for at in range(count)]}
+            | {"yaml_content": json.dumps({"pool": {"workers": count}, "_metadata": self.state.pool_marks.get(name)})}
+            for name, count in self.state.fake.pools.items()
+        ]
+        records = pools if kind is POOL else self.state.services.records()
+        return [record for record in records if names is None or record["name"] in names]
 
     async def cluster_down(self, cluster: str, purge: bool) -> bool:
         theirs = [job_id for job_id, job in self.state.jobs.items() if job.table == cluster]
@@ -152,7 +164,7 @@ class FakeBackend(JobBackend):
         ending = fake.next_ending(task_id, owner.map_index)
         for rank, job_id in enumerate(job_ids):
             self._state.jobs[job_id] = play(plan, ending, rank, self._table, job_id=job_id, **columns)
-        fake.launches.append(self._launch(plan, spec, replace(owner, task_id=task_id), job_ids))
+        fake.launches.append(launch_of(self.client, plan, spec, replace(owner, task_id=task_id), job_ids, self.cluster))
         return json.dumps(job_ids)
 
     async def launched(self, request_id: str) -> list[int]:
@@ -172,30 +184,35 @@ class FakeBackend(JobBackend):
         rows = [row for job in self._state.jobs.values() if job.table == self._table for row in job.rows]
         return parse_managed_jobs(rows, self.mask)
 
-    def _launch(self, plan: LaunchPlan, sent: Spec, owner: Owner, job_ids: list[int]) -> FakeLaunch:
-        spec, files, identity = plan.spec.hidden(self.mask), plan.spec.files, self.client.identity
-        first = spec.tasks[0]
-        return FakeLaunch(
-            *(owner.dag_id, owner.task_id, owner.map_index, owner.try_number, job_ids),
-            stages=spec.tasks,
-            resources=first.get("resources", {}),
-            envs={name: value for name, value in first.get("envs", {}).items() if name not in spec.run_envs},
-            num_nodes=first.get("num_nodes", 1),
-            run=None if spec.function else first.get("run"),
-            sky_pool=plan.pool,
-            cluster=self.cluster,
-            user_name=identity.name,
-            workspace=identity.workspace,
-            sky_config=sent.config,
-            files=Bundle(spec.sources, lambda warning: None).paths(),
-            inputs={path: str(place) for path, place in files.inputs.items() if place} if files else {},
-            outputs=dict(files.outputs) if files else {},
-        )
+
+def launch_of(
+    client: FakeClient, plan: LaunchPlan, sent: Spec, owner: Owner, job_ids: list[int], cluster: str | None = None
+) -> FakeLaunch:
+    """Describe what a task has sent."""
+    spec, files, identity = plan.spec.hidden(client.mask), plan.spec.files, client.identity
+    first = spec.tasks[0]
+    return FakeLaunch(
+        *(owner.dag_id, owner.task_id, owner.map_index, owner.try_number, job_ids),
+        stages=spec.tasks,
+        resources=first.get("resources", {}),
+        envs={name: value for name, value in first.get("envs", {}).items() if name not in spec.run_envs},
+        num_nodes=first.get("num_nodes", 1),
+        run=None if spec.function else first.get("run"),
+        sky_pool=plan.pool,
+        cluster=cluster,
+        user_name=identity.name,
+        workspace=identity.workspace,
+        sky_config=sent.config,
+        files=Bundle(spec.sources, lambda warning: None).paths(),
+        inputs={path: str(place) for path, place in files.inputs.items() if place} if files else {},
+        outputs=dict(files.outputs) if files else {},
+    )
 
 
 def install(fake: SkyFake, patch: pytest.MonkeyPatch) -> None:
     """Have the hooks open the fake's backends. A connection need not exist, and gives only its user and settings."""
-    state, find_connection = _State(fake), _connection.find_connection
+    state, find_connection = _State(fake, FakeServices(fake)), _connection.find_connection
+    apply_service, content_of = ServiceTask.apply, ServiceTask.content_of
 
     def connection_or_empty(hook: Any, conn_id: str, conn_type: str) -> Any:
         try:
@@ -215,6 +232,14 @@ def install(fake: SkyFake, patch: pytest.MonkeyPatch) -> None:
         table = hook.sky_conn_id if isinstance(hook, SkyletHook) and not ref.managed else ""
         return FakeBackend(create_client(hook, log, mask), table, ref.cluster, ref.down)
 
+    def apply_and_record(task: ServiceTask, name: str, plan: LaunchPlan, inputs: Any, mode: str) -> Rollout:
+        client, whole = create_client(task.hook, task.log, Masker(plan.secrets)), inputs_only(plan, inputs, None)[0]
+        state.services.launch = launch_of(client, whole, upload.with_default_config(client, plan.spec), task.owner, [])
+        return apply_service(task, name, plan, inputs, mode)
+
+    def content_of_a_file(task: ServiceTask, access: StoreAccess, place: Place) -> str:
+        return content_of(task, access, place) if place.scheme == "file" else str(place)  # no bucket is asked
+
     def refuse(*arguments: Any) -> NoReturn:
         raise SkyConfigError("sky_fake does not answer a SkyletHook's own calls. Test them with sky_sandbox.")
 
@@ -225,6 +250,9 @@ def install(fake: SkyFake, patch: pytest.MonkeyPatch) -> None:
     patch.setattr(SkyletHook, "create_client", refuse)
     for hook_class in (SkyHook, SkyletHook):
         patch.setattr(hook_class, "open_backend", open_backend)
+    patch.setattr(ServiceTask, "apply", apply_and_record)
+    patch.setattr(ServiceTask, "content_of", content_of_a_file)
+    patch.setattr("airflow_sky.jobs.sensing.serve_check._SETTLE", 0)
     patch.setattr(upload, "list_refs", lambda *repository: None)
     patch.setattr("airflow_sky.triggers._handover._SOONEST_EVENT", 0)  # `dag.test()` has no scheduler to wait for
     patch.setattr("airflow_sky.execution.pool_users._SETTLE", 0)  # nor another run

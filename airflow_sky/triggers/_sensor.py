@@ -1,4 +1,7 @@
-"""The trigger that a job sensor defers to. Its class path and its arguments are stored formats."""
+"""The trigger that a sensor, or a task that has applied a service, defers to.
+
+Its class path and its arguments are stored formats.
+"""
 
 from __future__ import annotations
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from airflow_sky.client.rest import Row
+from airflow_sky.client.serve import POOL
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.orphans import ENDED_STATES
@@ -25,16 +26,16 @@ _MOST_CLUSTERS = 25  # each needs a status call of its own
 
 
 @dataclass(frozen=True)
-class Pool:
-    """A pool's record, and how far it can be trusted."""
+class Served:
+    """The record of a pool or a service, and how far it can be trusted."""
 
     record: Row
     as_of: float
     is_stale: bool
 
     @classmethod
-    def all_in(cls, reading: Reading[list[Row]]) -> list[Pool]:
-        return [cls(record, reading.at, reading.is_stale) for record in reading.value or ()]
+    def all_in(cls, reading: Reading[dict[str, Row]]) -> list[Served]:
+        return [cls(record, reading.at, reading.is_stale) for record in (reading.value or {}).values()]
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Gathered:
     """Jobs and pools, and the state of the reads behind them."""
 
     lines: dict[Key, Line] = field(default_factory=dict)
-    pools: list[Pool] = field(default_factory=list)
+    pools: list[Served] = field(default_factory=list)
     servers: dict[BackendRef, list[database.Source]] = field(default_factory=dict)  # API servers, with their uses
     pending: bool = False  # whether more is on its way
     loaded: bool = False  # whether each server has answered or failed
@@ -111,12 +112,12 @@ def _lay_over(
 
 
 def _add_pools(found: Gathered, ref: BackendRef, names: set[str], reported: bool) -> None:
-    def identity(pool: Pool) -> object:  # two connections can lead to one server
+    def identity(pool: Served) -> object:  # two connections can lead to one server
         return pool.record["name"], pool.record["spec_hash"], [it["launched_at"] for it in pool.record["replica_info"]]
 
-    reading = found.use(sky.pools(ref), f"The pools of {ref.conn_id}" if reported else None)
+    reading = found.use(sky.served(ref, POOL), f"The pools of {ref.conn_id}" if reported else None)
     known = list(map(identity, found.pools))
-    found.pools += [it for it in Pool.all_in(reading) if it.record["name"] in names and identity(it) not in known]
+    found.pools += [it for it in Served.all_in(reading) if it.record["name"] in names and identity(it) not in known]
 
 
 def _clusters_with_live_jobs(found: Gathered, sources: Sequence[database.Source]) -> list[BackendRef]:

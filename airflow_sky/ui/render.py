@@ -15,6 +15,7 @@ import jinja2
 from airflow_sky.compat import api_root_path
 from airflow_sky.jobs.model import CANCELLED, FAILED, RUNNING, SUCCEEDED
 from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.serve.services import is_loopback
 from airflow_sky.jobs.watch.outcome import ADVICE
 from airflow_sky.ui.database import label
 from airflow_sky.ui.lines import job_query
@@ -90,6 +91,7 @@ def _environment() -> jinja2.Environment:
         "percent": lambda share: f"{share:.0%}" if share >= 0.01 or not share else "<1%",
         "label": label,
         "tone": lambda status: "bad" if FAILED in status else _TONES.get(status, "pending"),
+        "only_on_server": is_loopback,
         "meaning": _MEANINGS.get,
         "iso": lambda moment: datetime.fromtimestamp(moment, timezone.utc).isoformat(timespec="seconds"),
         "hours": lambda hours: f"{hours:,.{2 if hours < 10 else 0}f}" if hours >= 0.005 or not hours else "<0.01",

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.serve import Kind
 from airflow_sky.errors import SkyError, SkyNotFoundError
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import BackendRef, JobBackend
@@ -96,9 +97,9 @@ def old_jobs(ref: BackendRef, job_ids: Sequence[int]) -> Reading[list[JobState]]
     return ask(ref, tuple(job_ids), lambda backend: backend.peek(DETAILED, job_ids=job_ids), _STATUS_AGE)
 
 
-def pools(ref: BackendRef) -> Reading[list[Row]]:
-    """Return a server's pools from the cache."""
-    return ask(ref, "pools", lambda backend: _api_client(backend).pool_status(None), _STATUS_AGE)
+def served(ref: BackendRef, kind: Kind) -> Reading[dict[str, Row]]:
+    """Return a server's pools or services from the cache, by name."""
+    return ask(ref, kind, lambda backend: _api_client(backend).serve_status(kind, None), _STATUS_AGE)
 
 
 def events(ref: BackendRef, job: JobState) -> Reading[list[Row]]:

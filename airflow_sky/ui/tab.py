@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from airflow_sky.client import serve
 from airflow_sky.client.masking import HideAll
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import as_dict, raw_xcom
@@ -19,14 +20,14 @@ from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.runtime import settings
 from airflow_sky.runtime.arguments import text
 from airflow_sky.runtime.job_selection import selection_of
-from airflow_sky.runtime.record import JOB, JOB_SENSOR, POOL, Ending, TaskRecord
+from airflow_sky.runtime.record import JOB, JOB_SENSOR, POOL, SERVICE, Ending, TaskRecord
 from airflow_sky.runtime.secrets import is_reference
 from airflow_sky.runtime.xcom_keys import LINK_KEY, MARKS_KEY
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.costs import with_costs
-from airflow_sky.ui.gather import Pool
+from airflow_sky.ui.gather import Served
 from airflow_sky.ui.gauges import Gauge, gauges
 from airflow_sky.ui.lines import Line, job_query, key_of
 from airflow_sky.ui.records import Records
@@ -41,6 +42,7 @@ _KINDS = {
     **dict.fromkeys(("SkyJobOperator", "SkyClusterJobOperator", "SkyletJobOperator", "@task.sky"), JOB),
     **dict.fromkeys(("SkyJobStatusSensor", "SkyJobExitCodeSensor"), JOB_SENSOR),
     **dict.fromkeys(("SkyPoolApplyOperator", "SkyPoolDownOperator", "SkyPoolSensor"), POOL),
+    **dict.fromkeys(("SkyServiceApplyOperator", "SkyServiceDownOperator", "SkyServiceSensor"), SERVICE),
     **dict.fromkeys(("SkyCancelOperator", "SkyClusterDownOperator", "SkyReapOperator")),
 }
 _SKIP = "This task does not run or watch a SkyPilot job."
@@ -73,7 +75,8 @@ class Tab:
     result: str | None = None
     current: list[Line] = field(default_factory=list)  # the ranks, or the jobs that a sensor watches
     earlier: list[Line] = field(default_factory=list)
-    pools: list[Pool] = field(default_factory=list)
+    pools: list[Served] = field(default_factory=list)
+    services: list[Served] = field(default_factory=list)
 
 
 def tab_of(task: database.Task, viewer: Viewer, chosen: str) -> Tab:
@@ -109,7 +112,9 @@ class _Builder:
     def build(self) -> Tab:
         tab, ref, files = self._tab, self._backend_ref(), self._task.record.files
         if self._kind == POOL:
-            return self._pool(ref)
+            return self._served(ref, serve.POOL, "sky_pool", tab.pools)
+        if self._kind == SERVICE:
+            return self._served(ref, serve.SERVICE, "service", tab.services)
         if files and files.cached_from:
             return self._cached(files.cached_from)
         reading = self._use(sky.listing(ref)) if ref else Reading(error="Airflow no longer knows its server.")
@@ -138,18 +143,18 @@ class _Builder:
         used = {source.ref for source in database.sources(self._task.key.dag_id)}
         return ref if self._launches and replace(ref, cluster=None) in used else None
 
-    def _pool(self, ref: BackendRef | None) -> Tab:
-        tab, name = self._tab, text(self._task.rendered.get("sky_pool"))
+    def _served(self, ref: BackendRef | None, kind: serve.Kind, argument: str, shown: list[Served]) -> Tab:
+        tab, name = self._tab, text(self._task.rendered.get(argument))
         if not (ref and name):
             return Tab(note=_SKIP)
-        reading = self._use(sky.pools(ref))
-        tab.pools, tab.problem = [pool for pool in Pool.all_in(reading) if pool.record["name"] == name], reading.error
+        reading = self._use(sky.served(ref, kind))
+        shown[:], tab.problem = [it for it in Served.all_in(reading) if it.record["name"] == name], reading.error
         if reading.value is None:
             tab.note = _waiting(ref, reading)
         elif reading.is_stale:
             tab.notice = f"{_why_not_live(ref, reading)}, so this is what it said last."
-        if reading.value is not None and not tab.pools:
-            tab.note, tab.read_at = f"Pool {name} does not exist.", reading.at
+        if reading.value is not None and not shown:
+            tab.note, tab.read_at = f"{kind.noun.capitalize()} {name} does not exist.", reading.at
         return tab
 
     def _cached(self, origin: Owner) -> Tab:

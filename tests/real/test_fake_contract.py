@@ -14,9 +14,11 @@ from airflow_sky.operators import (
     SkyletJobOperator,
     SkyPoolApplyOperator,
     SkyPoolDownOperator,
+    SkyServiceApplyOperator,
+    SkyServiceDownOperator,
 )
-from airflow_sky.sensors import SkyJobExitCodeSensor, SkyJobStatusSensor, SkyPoolSensor
-from tests.support import tasks
+from airflow_sky.sensors import SkyJobExitCodeSensor, SkyJobStatusSensor, SkyPoolSensor, SkyServiceSensor
+from tests.support import services, tasks
 from tests.support.virtual_time import Recorder
 from tests.support.waiting import wait_for
 
@@ -151,3 +153,22 @@ def test_a_pool_with_ranks_and_a_function(sky):
     assert tasks.execute(task.operator) == [(1, {2})] * 2
     sky.run(SkyPoolDownOperator, sky_pool="contract")
     assert SkyHook().pool_status("contract") == []
+
+
+def test_a_service_and_a_version_that_fails(sky, tmp_path):
+    def apply(text):
+        inputs = services.model(tmp_path, text)
+        options = {"spec": services.spec(), "inputs": inputs, "poll_interval": 1, "deferrable": True}
+        done = sky.run(SkyServiceApplyOperator, service="served", **options)
+        assert not sky.fake or sky.fake.launch_of("task").inputs == inputs
+        return done
+
+    first = apply("one")
+    assert (first["version"], first["replicas"], apply("one")) == (1, 1, first)
+    sky.script(exit_code=3, log="the model cannot be loaded")
+    for _ in range(2):
+        with pytest.raises(SkyJobFailedError, match=r"(?s)Version 2 .*Version 1 goes on serving.*cannot be loaded"):
+            apply("broken")
+    assert sky.run(SkyServiceSensor, service="served", any_version=True) == first
+    sky.run(SkyServiceDownOperator, service="served")
+    assert "Service served is gone" in sky.log.text

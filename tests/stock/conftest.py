@@ -9,9 +9,10 @@ from tests.stock.case import Case
 from tests.stock.rig import control
 from tests.support.tasks import keep_xcoms_here
 
-# Any order works. In this one the jobs controller is started once, and stopped once.
+# In this order the jobs controller is started once, and stopped once. Services come before it, as the API servers of
+# two controllers would want the same port.
 ORDER = (
-    *("no_controller", "managed_jobs", "store", "functions", "limits", "clusters", "airflow"),
+    *("services", "no_controller", "managed_jobs", "store", "functions", "limits", "clusters", "airflow"),
     *("busy_controller", "stopped_controller", "slow_cloud"),
 )
 

@@ -16,9 +16,12 @@ EXPECTED = {
 }
 # The tasks that end otherwise than in success.
 SKIPPED = {"branch_on_exit_code": {"publish"}, "launch_and_sense": {"give_up"}, "promote_if_better": {"keep"}}
-RETURNED = {"python_functions": {"best": 0.1}}
+RETURNED = {"python_functions": {"best": 0.1}, "staging_service": {"ask": "hello"}}
 QUICK = {"promote_if_better", "reaper", "warm_cluster"}
-WITH_OWN_TEST = {"resume_from_checkpoint", "when_a_job_ends", "lineage", "train_pipeline", "guarded_training"}
+WITH_OWN_TEST = {
+    *("resume_from_checkpoint", "when_a_job_ends", "lineage", "train_pipeline", "guarded_training"),
+    "deploy_if_better",
+}
 
 
 @pytest.mark.side_by_side
@@ -55,6 +58,21 @@ def test_train_pipeline(case):
     assert "are those of run run of sky_train_pipeline.train" in case.log("train")
     launched = sorted(job["owner"]["task_id"] for job in case.jobs())
     assert launched == ["evaluate", "evaluate", "preprocess", "preprocess", "train"]
+
+
+@pytest.mark.full
+@pytest.mark.side_by_side
+def test_deploy_if_better(case):
+    case.use_example("deploy_if_better")
+    states = []
+    for case.run_id in ("run", "no_better"):
+        case.trigger()
+        assert case.wait_for_run(900) == "success"
+        of_run = "SELECT state FROM task_instance WHERE dag_id = %s AND run_id = %s AND task_id IN ('deploy', 'try_it')"
+        states += case.airflow.sql(of_run, case.name, case.run_id)
+    assert states == [("success",)] * 2 + [("skipped",)] * 2
+    assert case.xcom(task="try_it") == [0, 1]
+    case.raw.call("/serve/down", service_names=["classifier"])
 
 
 @pytest.mark.full

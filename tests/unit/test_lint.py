@@ -39,6 +39,9 @@ with DAG("wrong", params={"file": "absent.yaml"}):
     SkyJobOperator.partial(task_id="kw", spec="run: a").expand_kwargs([{"num_nodes": "x"}])  # error: num_nodes must
     SkyClusterJobOperator(task_id="cluster", spec="run: a", cluster="a b")  # error: cluster must start
     SkyPoolApplyOperator(task_id="apply", sky_pool="a", yaml_file="ok.yaml")  # error: A pool needs `workers`
+    SkyServiceApplyOperator(task_id="serve", service="a", yaml_file="ok.yaml")  # error: needs a `service:` section
+    SkyServiceDownOperator(task_id="retire", service="a*")  # error: service must start
+    SkyServiceSensor(task_id="served", service="a", min_replicas=0)  # error: min_replicas must be
     SkyletJobOperator(task_id="command", command=" ")  # error: command must be
     SkyJobExitCodeSensor(task_id="sense", job_id=1, allowed_exit_codes=[])  # error: could never pass
     SkyCancelOperator(task_id="cancel")  # error: exactly one

@@ -19,6 +19,7 @@ from airflow_sky.jobs.stored import Stored
 
 if TYPE_CHECKING:
     from airflow_sky.client.rest import RestClient, Row
+    from airflow_sky.client.serve import Kind
     from airflow_sky.client.skylet import SkyletClient
 
 
@@ -79,10 +80,10 @@ class JobBackend(ABC):
         """List everyone's jobs of this name, by rising id. A backend that is `shared` may leave out old ones."""
         return [job for job in await self.search(name, mine=False) if job.name == name]
 
-    async def pools(self, names: Sequence[str]) -> dict[str, Row]:
-        """Read the records of those of the pools that exist, by name."""
+    async def serve_records(self, kind: Kind, names: Sequence[str]) -> dict[str, Row]:
+        """Read the records of those of the pools or services that exist, by name."""
         assert self.api_client is not None
-        return {record["name"]: record for record in await self.api_client.pool_status(names)}
+        return await self.api_client.serve_status(kind, names)
 
     @abstractmethod
     async def live(self) -> list[JobState]:
@@ -104,8 +105,8 @@ class JobBackend(ABC):
         """Return the cheapest way to wait between two calls of `named`."""
         return FixedSchedule(interval)
 
-    def pool_schedule(self, name: str, interval: float) -> PollSchedule:
-        """Return the cheapest way to wait between two reads of a pool's record."""
+    def serve_schedule(self, kind: Kind, name: str, interval: float) -> PollSchedule:
+        """Return the cheapest way to wait between two calls of `serve_records`."""
         return FixedSchedule(interval)
 
     async def is_in_first_attempt(self, job: JobState) -> bool | None:

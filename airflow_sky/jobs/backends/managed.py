@@ -18,6 +18,7 @@ from airflow_sky.client.label import Label
 from airflow_sky.client.lines import lines_of
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import JOB_LAUNCH, RestClient, Row
+from airflow_sky.client.serve import POOL, SERVICE, Kind
 from airflow_sky.errors import SkyAuthError, SkyRequestError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job, parse_managed_jobs_async
@@ -189,7 +190,7 @@ class ManagedBackend(JobBackend):
 
     async def _may_be_handed_over(self, job: JobState) -> bool:
         try:
-            if not (controller := await self.client.jobs_controller()) or controller["status"] != "UP":
+            if not (controller := await self.client.controller()) or controller["status"] != "UP":
                 return True
             theirs = [
                 parse_cluster_job(row) for row in await self.client.cluster_queue(controller["name"], all_users=True)
@@ -242,26 +243,29 @@ class _Pollers:
     """What the triggers of an event loop share on one server, as one user. ``new_backend`` takes a poller's log."""
 
     def __init__(self, new_backend: Callable[[Notes], ManagedBackend]) -> None:
-        of_jobs, of_pools = Notes(), Notes()
-        self._backend = new_backend(of_jobs)
-        self.states: Poller[int, JobState] = Poller(self._states_by_id, of_jobs)
-        self.names: Poller[str, list[JobState]] = Poller(NameIndex(self._backend).read, of_jobs)
-        self.pools: Poller[str, Row] = Poller(
-            ManagedBackend(for_a_poller(self._backend.client, of_pools)).pools, of_pools
-        )
+        notes = Notes()
+        self._backend = new_backend(notes)
+        self.states: Poller[int, JobState] = Poller(self._states_by_id, notes)
+        self.names: Poller[str, list[JobState]] = Poller(NameIndex(self._backend).read, notes)
+        self.served = {kind: self._serve_poller(kind, Notes()) for kind in (POOL, SERVICE)}
         self.hints = Ration(_HINT_GAP)
 
     async def aclose(self) -> None:
-        for poller in (self.states, self.names, self.pools):
+        await self.states.aclose()
+        await self.names.aclose()
+        for poller in self.served.values():
             await poller.aclose()
         await self._backend.close_own()
+
+    def _serve_poller(self, kind: Kind, notes: Notes) -> Poller[str, Row]:
+        return Poller(partial(for_a_poller(self._backend.client, notes).serve_status, kind), notes)
 
     async def _states_by_id(self, job_ids: list[int]) -> dict[int, JobState]:
         return {job.job_id: job for job in await self._backend.states(job_ids)}
 
 
 class PolledBackend(ManagedBackend):
-    """Managed jobs and pools whose states come from the pollers that all the triggers of an event loop share."""
+    """Managed jobs, pools and services whose states come from the pollers that an event loop's triggers share."""
 
     def __init__(self, client: RestClient, pollers: _Pollers, may_hurry: Callable[[], bool]) -> None:
         super().__init__(client)
@@ -285,8 +289,8 @@ class PolledBackend(ManagedBackend):
     def name_schedule(self, name: str, interval: float) -> PollSchedule:
         return self._names.schedule([name], interval)
 
-    def pool_schedule(self, name: str, interval: float) -> PollSchedule:
-        return self._pools.schedule([name], interval)
+    def serve_schedule(self, kind: Kind, name: str, interval: float) -> PollSchedule:
+        return self._served[kind].schedule([name], interval)
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         jobs = await self._states.read(job_ids)
@@ -295,8 +299,8 @@ class PolledBackend(ManagedBackend):
     async def named(self, name: str) -> list[JobState]:
         return [job.masked(self.mask) for job in (await self._names.read([name]))[name]]
 
-    async def pools(self, names: Sequence[str]) -> dict[str, Row]:
-        records = await self._pools.read(names)
+    async def serve_records(self, kind: Kind, names: Sequence[str]) -> dict[str, Row]:
+        records = await self._served[kind].read(names)
         return {name: records[name] for name in names if name in records}
 
     @cached_property
@@ -308,8 +312,8 @@ class PolledBackend(ManagedBackend):
         return Subscription(self._pollers.names, self.log)
 
     @cached_property
-    def _pools(self) -> Subscription[str, Row]:
-        return Subscription(self._pollers.pools, self.log)
+    def _served(self) -> dict[Kind, Subscription[str, Row]]:
+        return {kind: Subscription(poller, self.log) for kind, poller in self._pollers.served.items()}
 
     async def _latest_event(self, job_id: int) -> list[Row]:
         await self._pollers.hints.take()

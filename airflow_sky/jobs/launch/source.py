@@ -29,7 +29,7 @@ def find_spec(
     base_dir: Any = None,
     env_file: Any = None,
     render: Callable[[str, str], str] | None = None,
-    pool: bool = False,
+    kind: str = "job",
 ) -> Spec:
     """Load a job's spec from ``yaml_file`` or from ``spec``, and log what is probably wrong in it.
 
@@ -42,11 +42,11 @@ def find_spec(
     if env_file is not None:
         overrides = replace(overrides, env_file=read_env_file(*_read("env_file", env_file, folder, log)[:2]))
     if yaml_file is None:
-        found = load_spec(spec, overrides, base_dir=base or Path(folder).absolute(), pool=pool)
+        found = load_spec(spec, overrides, base_dir=base or Path(folder).absolute(), kind=kind)
     else:
         data, origin, beside = _read("yaml_file", yaml_file, folder, log)
         as_template = (lambda text: render(text, origin)) if render else None
-        found = load_spec(data, overrides, origin=origin, base_dir=base or beside, render=as_template, pool=pool)
+        found = load_spec(data, overrides, origin=origin, base_dir=base or beside, render=as_template, kind=kind)
     for warning in map(Masker(found.secrets), found.warnings):
         log.warning("%s", warning)
     return found

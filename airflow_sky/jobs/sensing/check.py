@@ -8,22 +8,26 @@ from datetime import timedelta
 
 import anyio
 
+from airflow_sky.client.serve import POOL, SERVICE
 from airflow_sky.errors import SkyNotFoundError, SkyVersionError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.logs.reader import LogReader
 from airflow_sky.jobs.model import FAILED, SUCCEEDED, JobState
 from airflow_sky.jobs.polling.schedule import FixedSchedule
 from airflow_sky.jobs.sensing.condition import MISSED, SensorCondition, SensorResult
-from airflow_sky.jobs.sensing.pool_check import PoolCheck
 from airflow_sky.jobs.sensing.selection import JobSelection
+from airflow_sky.jobs.sensing.serve_check import CountCheck, RolloutCheck, ServeCheck
 from airflow_sky.jobs.watch.loop import WatchOptions, watch
 
 
-def check_for(backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> JobCheck | PoolCheck:
-    """Return the check that waits for a condition on the selected jobs, or on the selected pool."""
+def check_for(backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> JobCheck | ServeCheck:
+    """Return the check that waits for a condition on the selected jobs, pool or service."""
+    if condition.rollout:
+        return RolloutCheck(backend, condition.rollout)
     if condition.min_workers is None:
         return JobCheck(backend, selection, condition)
-    return PoolCheck(backend, str(selection.pool), condition.min_workers)
+    kind = SERVICE if selection.service else POOL
+    return CountCheck(backend, kind, str(selection.service or selection.pool), condition)
 
 
 class JobCheck:

@@ -9,10 +9,12 @@ from typing import Any
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.model import CANCELLED, FAILED, RUNNING, SUCCEEDED, JobState
+from airflow_sky.jobs.serve.rollout import Rollout
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.jobs.watch.outcome import asks_to_skip, describe
 
 PASSED, SKIPPED, MISSED = "passed", "skipped", "missed"
+REPLACED = "replaced"  # someone else has updated the service, or taken it down
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,14 @@ class SensorResult(Stored):
 
 @dataclass(frozen=True)
 class SensorCondition(Stored):
-    """What a sensor waits for: statuses to reach, exit codes to end with, or a number of workers."""
+    """What a sensor waits for: statuses to reach, exit codes to end with, a number of replicas, or a version."""
 
     statuses: list[str] | None = None
     allowed_codes: list[int] | None = None
     skip_codes: list[int] | None = None
-    min_workers: int | None = None
+    min_workers: int | None = None  # or a service's replicas
+    any_version: bool | None = None
+    rollout: Rollout | None = None
 
     def check(self, backend: JobBackend) -> None:
         """Refuse a status that the backend's jobs never have."""

@@ -15,13 +15,14 @@ from airflow_sky.jobs.stored import Stored
 
 @dataclass(frozen=True)
 class JobSelection(Stored):
-    """Selects jobs by their ids, by a name or by a pool."""
+    """Selects jobs by their ids, by a name or by a pool. A sensor can select a pool itself, or a service."""
 
     job_ids: list[int] | None = None
     name: str | None = None
     submitted_after: float | None = None
     pool: str | None = None
     names: dict[str, str] = field(default_factory=dict)  # what the jobs must be called, by id, where that is known
+    service: str | None = None
 
     async def current(self, backend: JobBackend) -> list[JobState]:
         """Read the jobs with these ids, or the newest of this name if there is one yet."""

@@ -97,7 +97,8 @@ class Sandbox(clouds.Cloud):  # type: ignore[misc]
         return 0.0
 
     def make_deploy_resources_variables(self, resources: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {"region": _REGION, "custom_resources": None, "accelerator_names": list(resources.accelerators or ())}
+        wanted = {"accelerator_names": list(resources.accelerators or ()), "port_ranges": resources.ports or []}
+        return {"region": _REGION, "custom_resources": None, **wanted}
 
 
 registry.CLOUD_REGISTRY.register(Sandbox)

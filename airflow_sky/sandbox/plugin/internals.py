@@ -13,6 +13,7 @@ import hmac
 import importlib
 import json
 import os
+import re
 import socket
 import sys
 import time
@@ -112,6 +113,8 @@ def _refuse(config: dict[str, Any]) -> None:
 def _read_task(original: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     _refuse(config)
     ignored = tasks.ignored(config)
+    if "resources" in config and not tasks.is_service(config):
+        config = config | {"resources": tasks.without_ports(config["resources"])}
     task = original(buckets.with_local_buckets(config), *args, **kwargs)
     _refuse({"file_mounts": task.file_mounts})  # Again, now that variables are expanded.
     if ignored and IGNORED_VAR not in task.envs and not task.managed_job_dag:
@@ -152,6 +155,16 @@ _set(
 after("sky.serve.serve_utils")(lambda utils: _set(utils, _task_fits=lambda _, free: not utils._is_empty_resource(free)))
 
 
+@_wrap(controller_utils, "maybe_translate_local_file_mounts_and_sync_up")
+def _keep_a_services_files(original: Any, task: Any, task_type: str) -> None:
+    """Stand a folder in for the object store through which SkyPilot sends the files of a service's update."""
+    if not task.service or task.service.pool:
+        original(task, task_type)
+        return
+    for kept, uploaded in controller_utils.translate_local_file_mounts_to_two_hop(task).items():
+        runner.copy_or_fail(uploaded, kept)
+
+
 # Nothing outside is contacted, and nothing outside the folder is written.
 
 
@@ -160,14 +173,14 @@ async def _connected() -> None:
 
 
 def _free_port(start_port: int) -> int:
-    """Choose a port for a pool's controller, and keep it from others for as long as this process lives."""
+    """Choose a port for a controller or a load balancer, and keep it from others for as long as this process lives."""
     return _HELD_PORTS.enter_context(ports.reserved())
 
 
 def _resolve_loopback_only(original: Any, host: Any, *args: Any, **kwargs: Any) -> Any:
-    if host not in (HOST, "localhost"):
+    if host != "localhost" and not re.fullmatch(r"127(\.\d+){3}", str(host)):
         raise socket.gaierror(socket.EAI_NONAME, f"The sandbox contacts nothing outside, so not {host}")
-    return original(HOST, *args, **kwargs)
+    return original(HOST if host == "localhost" else host, *args, **kwargs)
 
 
 @_wrap(skypilot_config, "get_nested")
@@ -187,6 +200,9 @@ _set(backend_utils, check_network_connection=_returns(None), async_check_network
 _set(common_utils, find_free_port=_free_port)
 _set(constants, HA_PERSISTENT_RECOVERY_LOG_PATH=f"{_LAYOUT.tmp}/{{}}ha_recovery.log")
 _set(job_constants, SIGNAL_FILE_PREFIX=f"{_LAYOUT.tmp}/controller_signal_{{}}")
+after("sky.serve.load_balancer")(
+    lambda balancer: _wrap(balancer.uvicorn, "run")(lambda run, app, **options: run(app, **options | {"host": HOST}))
+)
 _set_in("sky.server.version_check", get_latest_versions=_returns(None))
 _set_in("sky.server.uvicorn", _GRACEFUL_SHUTDOWN_LOCK_PATH=f"{_LAYOUT.tmp}/shutdown.lock")
 
@@ -321,6 +337,8 @@ _hurry(
     "time",
     _thread_pool_refresher=1,
     _replica_prober=1 if _GRPC else 5,
-    terminate_cluster=0,
+    _job_status_fetcher=3 if _GRPC else 30,
+    terminate_cluster=5,  # for the load balancer to stop sending requests to a replica
 )
+_hurry("sky.serve.load_balancer", "asyncio", _sync_with_controller=1)
 _hurry("sky.serve.service", "time", _cleanup=0.5)

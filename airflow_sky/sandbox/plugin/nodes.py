@@ -9,11 +9,13 @@ from __future__ import annotations
 import contextlib
 import os
 import random
+import shlex
 import shutil
 import sys
 import time
 import uuid
 import venv
+from collections.abc import Collection
 from pathlib import Path
 
 from . import processes
@@ -38,8 +40,6 @@ def every(layout: Layout) -> list[Node]:
 
 def _new_ips(layout: Layout, count: int) -> list[str]:
     """Choose loopback addresses for a cluster's nodes, in a block that no other cluster has if one is left."""
-    if count == 1:
-        return [HOST]
     blocks = {f"127.0.{number}" for number in range(2, 255)}
     block = random.choice(list(blocks - {head.ips[0].rpartition(".")[0] for head in every(layout)} or blocks))
     return [f"{block}.{10 + index}" for index in range(count)]  # Of one length, since SkyPilot sorts them as text.
@@ -95,24 +95,30 @@ class Node:
         """Return the environment variables of a process on this node."""
         return base_environment(self.layout, self.home, self.tmp, os.environ["PATH"]) | {NODE_VAR: self.name}
 
-    def boot(self, cluster: str, files: dict[str, str], count: int = 1) -> None:
-        """Start a head and its workers, on their old disks if they were stopped. ``files`` go into the head's home."""
+    def boot(self, cluster: str, files: dict[str, str], count: int = 1, ports: Collection[int] = ()) -> None:
+        """Start a head and its workers, on their old disks if they were stopped.
+
+        ``files`` go into the head's home. A replica has ``ports``, and then an address of its own to open them on.
+        """
         resuming = self.is_stopped
         try:
             if not resuming:
-                self._create_disks(cluster, count)
+                self._create_disks(cluster, count, ports)
             self._start_skylet(cluster, files)
         except BaseException:  # Also a cancel. SkyPilot would not know that a half-started cluster needs ending.
             (self.stop if resuming else self.destroy)()
             raise
 
-    def _create_disks(self, cluster: str, count: int) -> None:
+    def _create_disks(self, cluster: str, count: int, ports: Collection[int]) -> None:
         self.destroy()
         for node in map(self.sibling, range(count)):
             for folder in (node.tmp, *(node.home / name for name in (".sky/sky_app", "sky_workdir", "sky_logs"))):
                 folder.mkdir(parents=True)
             node._create_python()
-        write_private(self.folder / "ips", "\n".join(_new_ips(self.layout, count)))
+        ips = _new_ips(self.layout, count) if count > 1 or ports else [HOST]
+        write_private(self.folder / "ips", "\n".join(ips))
+        for index, ip in enumerate(ips if ports else ()):
+            self.sibling(index)._listen_on(ip, ports)
         (self.folder / "cluster").write_text(cluster)
 
     def _start_skylet(self, cluster: str, files: dict[str, str]) -> None:
@@ -144,6 +150,14 @@ class Node:
     def _end_processes(self) -> None:
         if self.folder.exists():
             processes.end(lambda: processes.find(self.layout, self.name))
+
+    def _listen_on(self, ip: str, ports: Collection[int]) -> None:
+        """Have any Python server that listens on all addresses, at one of these ports, listen on ``ip`` instead."""
+        (folder := self.disk / "python").mkdir()
+        shutil.copy(Path(__file__).with_name("own_address.py"), folder / "sitecustomize.py")
+        (folder / "address").write_text(" ".join([ip, *map(str, ports)]))
+        with (self.home / ".bashrc").open("a") as bashrc:
+            bashrc.write(f"export PYTHONPATH={shlex.quote(str(folder))}\n")
 
     def _create_python(self) -> None:
         """Give jobs an empty Python of the node's own, and uv, where SkyPilot keeps them on a real machine."""

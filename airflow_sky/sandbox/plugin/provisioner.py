@@ -12,7 +12,7 @@ from typing import Any
 from sky import exceptions, provision, sky_logging
 from sky.provision import common
 from sky.skylet import constants
-from sky.utils import status_lib
+from sky.utils import resources_utils, status_lib
 
 from . import conditions
 from .cloud import NAME
@@ -48,7 +48,7 @@ def run_instances(region: str, cluster_name: str, cluster_name_on_cloud: str, co
             ".sky/sky_ray.yml": json.dumps(description),
             "skypilot-runtime/bin/activate": "",
         }
-        node.boot(cluster_name, files, config.count)
+        node.boot(cluster_name, files, config.count, resources_utils.port_ranges_to_set(config.node_config["ports"]))
     runtime = common.ProvisionRuntimeMetadata(has_ray=False, ssh_available=False, runtime_setup_done=True)
     return common.ProvisionRecord(NAME, region, None, node.name, node.name, resumed, created, runtime)
 
@@ -71,6 +71,10 @@ def _instance_ids(name: str, count: int) -> list[str]:
 
 def wait_instances(*args: Any, **kwargs: Any) -> None:
     """Do nothing, since a node is ready when ``run_instances`` returns."""
+
+
+def open_ports(*args: Any, **kwargs: Any) -> None:
+    """Do nothing, since there is no firewall."""
 
 
 def cleanup_ports(*args: Any, **kwargs: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 MOST_NODES = 32
 # Removed before SkyPilot reads them, since it would look them up in a cloud's catalog or ask for its credentials.
 DROPPED = frozenset(
-    {"infra", "cloud", "region", "zone", "instance_type", "image_id", "accelerator_args", "ports"}
+    {"infra", "cloud", "region", "zone", "instance_type", "image_id", "accelerator_args"}
     | {"disk_tier", "network_tier", "local_disk", "max_hourly_cost"}
 )
 # Left in place, so that the queue shows them, but any node satisfies them.
@@ -18,7 +18,23 @@ _SHOWN = frozenset({"accelerators", "gpus", "cpus", "memory", "use_spot", "disk_
 
 def ignored(task: Mapping[str, Any]) -> list[str]:
     """List the keys of the task's ``resources`` that have no effect here."""
-    return sorted({key for choice in _choices(task.get("resources")) for key in choice if key in DROPPED | _SHOWN})
+    useless = DROPPED | _SHOWN | (set() if is_service(task) else {"ports"})
+    return sorted({key for choice in _choices(task.get("resources")) for key in choice if key in useless})
+
+
+def is_service(task: Mapping[str, Any]) -> bool:
+    """Return whether the task is a service's. A pool's has that section too."""
+    return isinstance(service := task.get("service"), dict) and "pool" not in service
+
+
+def without_ports(resources: Any) -> Any:
+    """Return a task's ``resources`` with no ports, so that its node keeps the usual address."""
+    if isinstance(resources, list):
+        return [without_ports(choice) for choice in resources]
+    if not isinstance(resources, dict):
+        return resources
+    choices = {key: without_ports(resources[key]) for key in ("any_of", "ordered") if key in resources}
+    return {key: value for key, value in resources.items() if key != "ports"} | choices
 
 
 def refusals(task: Mapping[str, Any]) -> list[str]:
@@ -34,8 +50,6 @@ def refusals(task: Mapping[str, Any]) -> list[str]:
             found.append(f"a mount outside the home folder (file_mounts: {target}; use a path under ~)")
     if task.get("volumes") or any(choice.get("volumes") for choice in _choices(task.get("resources"))):
         found.append("a volume (volumes)")
-    if isinstance(service := task.get("service"), dict) and "pool" not in service:
-        found.append("a SkyServe service (service)")
     return found
 
 

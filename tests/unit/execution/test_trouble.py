@@ -16,7 +16,7 @@ from airflow_sky.errors import SkyAuthError, SkyUnavailableError
 from airflow_sky.execution import pool_users
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.pools import _digest
+from airflow_sky.jobs.serve.common import digest_of
 from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.operators import SkyJobOperator
@@ -81,7 +81,7 @@ def test_a_list_of_kubernetes_secrets_in_default_args_is_not_ours():
 
 def test_a_roles_keys_are_no_reason_for_new_workers():
     def digest(**secrets):
-        return _digest({"pool": {}, "secrets": secrets}, None)
+        return digest_of({"pool": {}, "secrets": secrets}, {}, None)
 
     assert digest(AWS_ACCESS_KEY_ID="a", AWS_SESSION_TOKEN="a") == digest(AWS_ACCESS_KEY_ID="b", AWS_SESSION_TOKEN="b")
     assert digest(AWS_ACCESS_KEY_ID="a") != digest(AWS_ACCESS_KEY_ID="b")

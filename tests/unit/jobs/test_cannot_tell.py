@@ -12,10 +12,10 @@ from airflow_sky.jobs.backends.cluster import ClusterBackend
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cancel import cancel_and_confirm
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.pools import apply_pool, take_down
 from airflow_sky.jobs.sensing.check import JobCheck
 from airflow_sky.jobs.sensing.condition import SensorCondition
 from airflow_sky.jobs.sensing.selection import JobSelection
+from airflow_sky.jobs.serve.pools import apply_pool, take_down
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from tests.support.jobs import job, row
 from tests.support.scripted import IDLE, NO_CLUSTER, UNREACHABLE, Failed, Scripted, controller, table

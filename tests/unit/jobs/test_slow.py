@@ -14,7 +14,7 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import Launcher, StillLaunching
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.jobs.pools import apply_pool, take_down
+from airflow_sky.jobs.serve.pools import apply_pool, take_down
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.spec.model import Spec
 from tests.support.jobs import job, row

@@ -69,7 +69,7 @@ def test_a_file_gives_the_same_job_however_it_was_saved(mark, encoding, line_end
         ("envs:\n\tA: b", 2, "indented with a tab"),
         ("run: a\nenvs:\n  A: 1\n  A: 2", 4, "`A` is already on line 3"),
         ("name: p\n---\nrun: a\n---\nenvs:\n  A: 1\n  DAY:\n", 7, "env DAY has no value"),
-        ("run: a\nservice:\n  replicas: 2", 2, "describes a service"),
+        ("run: a\nservice:\n  replicas: 2", 2, "Apply it with SkyServiceApplyOperator"),
         ("setup: a\npool:\n", 2, "describes a pool"),
         ("run: a\nenvs:\n  DAY: 2026-13-45", 3, "no valid timestamp"),
         ("run: a\nname: {{ name }}", 2, "set render_yaml=True"),

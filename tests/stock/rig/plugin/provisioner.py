@@ -46,7 +46,7 @@ def cleanup_ports(*args, **kwargs):
     """Do nothing: there is no firewall."""
 
 
-cleanup_custom_multi_network = cleanup_ports
+cleanup_custom_multi_network = open_ports = cleanup_ports
 
 
 def query_instances(cluster_name, cluster_name_on_cloud, *args, **kwargs):

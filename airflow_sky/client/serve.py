@@ -1,0 +1,90 @@
+"""Reads the records of services and pools. To SkyPilot, a pool is a service whose replicas are called workers.
+
+A raw record holds the YAML, with secrets in clear, and pickled handles. Only the fields named here are passed on.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from typing import Any, NamedTuple
+
+import yaml
+
+Row = dict[str, Any]
+
+JOBS_CONTROLLER, SERVE_CONTROLLER = "sky-jobs-controller-", "sky-serve-controller-"
+
+
+class Kind(NamedTuple):
+    """What differs on the wire between services and pools."""
+
+    noun: str
+    replica: str  # its word for one
+    controller: str  # how its controller's name starts
+    route: str  # how its routes start
+    applies: tuple[str, ...]  # what the server calls the requests that make a version
+
+    @property
+    def mark(self) -> str:
+        """The key in a task's ``_metadata`` under which a version has its hash. It is a stored format."""
+        return f"airflow_sky_{self.noun}"
+
+
+POOL = Kind("pool", "worker", JOBS_CONTROLLER, "/jobs/pool_", ("sky.jobs.pool_apply",))
+SERVICE = Kind("service", "replica", SERVE_CONTROLLER, "/serve/", ("sky.serve.up", "sky.serve.update"))
+
+_KEYS = ("name", "status", "version", "target_num_replicas", "requested_resources_str", "user_hash")
+_REPLICA_KEYS = ("replica_id", "name", "status", "version", "launched_at")
+
+
+def read_record(kind: Kind, raw: Row) -> Row:
+    """Return the parts of a record that hold no secret."""
+    task, replicas = _document(raw.get("yaml_content")), raw.get("replica_info") or []
+    mark = re.fullmatch(r"1-(\w+)", str(_section(task, "_metadata").get(kind.mark)))
+    service = _section(task, "service")
+    if kind is POOL:
+        return pick(raw, *_KEYS) | {
+            "replica_info": [pick(worker, *_REPLICA_KEYS, "used_by") for worker in replicas],
+            "spec_hash": mark and mark[1],
+            "workers": (_section(service, "pool") or _section(task, "pool")).get("workers"),
+        }
+    sent = _section(_document(task.get("_user_specified_yaml")), "service")  # the other has SkyPilot's defaults in it
+    return pick(raw, *_KEYS, "endpoint", "active_versions") | {
+        "replica_info": [pick(replica, *_REPLICA_KEYS, "resources_str", "infra") for replica in replicas],
+        "spec_hash": mark and service_hash(mark[1], sent),
+        "min_replicas": _section(service, "replica_policy").get("min_replicas"),
+    }
+
+
+def service_hash(mark: str, section: Row) -> str:
+    """Return the hash of a whole version, from that of what its replicas run and from its ``service`` section.
+
+    The section is not in the mark, since SkyPilot keeps the replicas of a version that differs in nothing else.
+    """
+    lasting = {key: value for key, value in section.items() if key != "tls"}  # the server rewrites its paths
+    return f"{mark}.{hashlib.sha256(json.dumps(lasting, sort_keys=True, default=str).encode()).hexdigest()[:8]}"
+
+
+def secrets_in(raw: Row) -> list[str] | None:
+    """Return the values of the latest version's secrets. None if its YAML cannot be read."""
+    task = _document(raw.get("yaml_content"))
+    return [str(value) for value in _section(task, "secrets").values() if value] if task else None
+
+
+def pick(record: Row, *keys: str) -> Row:
+    """Return these fields of a record."""
+    return {key: record.get(key) for key in keys}
+
+
+def _document(text: Any) -> Row:
+    try:
+        task = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if isinstance(text, str) else None
+    except yaml.YAMLError:
+        return {}
+    return task if isinstance(task, dict) else {}
+
+
+def _section(document: Row, key: str) -> Row:
+    return value if isinstance(value := document.get(key), dict) else {}

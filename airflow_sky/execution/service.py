@@ -1,0 +1,134 @@
+"""Drives a task that applies a service: sends its version, waits for that, and says what has become of it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from airflow_sky.client.masking import Masker
+from airflow_sky.client.retry import Log
+from airflow_sky.compat import TaskDeferred, TaskKey, redact
+from airflow_sky.errors import SkyConfigError, SkyError, SkyJobFailedError, SkyTimeoutError, SkyUnavailableError
+from airflow_sky.execution.files import inputs_only
+from airflow_sky.hooks._connector import Connector
+from airflow_sky.hooks.api_server import SkyHook
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.background import background
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.sensing.check import check_for
+from airflow_sky.jobs.sensing.condition import PASSED, REPLACED, SensorCondition, SensorResult
+from airflow_sky.jobs.sensing.selection import JobSelection
+from airflow_sky.jobs.serve.rollout import Rollout
+from airflow_sky.jobs.serve.services import apply_service, give_up
+from airflow_sky.remote.places import Place
+from airflow_sky.remote.transfer import NothingThere, TransferError
+from airflow_sky.runtime import arguments, settings
+from airflow_sky.runtime.record import SERVICE, TaskRecord, write_record_for_ui
+from airflow_sky.runtime.store import StoreAccess
+from airflow_sky.triggers._handover import TriggerResult, trigger_timeout
+from airflow_sky.triggers._sensor import SensorTrigger
+
+_NO_LIMIT = 10 * 365 * 86400.0  # a trigger's deadline is a number in JSON
+_GIVE_UP_TIME = 900.0
+
+
+@dataclass(frozen=True)
+class ServiceTask:
+    """One process's part of a try. Nothing that stops the task touches the service.
+
+    :param masks: Gives the values to mask in a replica's log, besides the secrets that SkyPilot has stored.
+    """
+
+    hook: SkyHook
+    owner: Owner
+    poll_interval: float
+    masks: Callable[[], Sequence[str]]
+    log: Log
+
+    def apply(self, name: str, plan: LaunchPlan, inputs: Any, mode: str) -> Rollout:
+        """Create or update the service, and return the version to wait for."""
+        write_record_for_ui(TaskKey.of(self.owner), TaskRecord(SERVICE), self.log)
+        plan, access = inputs_only(plan, inputs, self.hook.store_url())
+        places = plan.spec.files.inputs if plan.spec.files else {}
+        marks = {path: self.content_of(access, place) if place else "" for path, place in places.items()}
+        rollout = self.hook.run_with_client(
+            lambda client: apply_service(client, name, plan.spec, marks, mode), plan.secrets, self.log
+        )
+        return replace(rollout, outage_timeout=settings.outage_timeout())
+
+    def wait(self, rollout: Rollout, deadline: float | None) -> dict[str, Any]:
+        """Wait on the worker until the version serves alone, and return the task's result."""
+
+        async def check(backend: JobBackend) -> SensorResult | None:
+            left = math.inf if deadline is None else max(deadline - time.time(), self.poll_interval)
+            return await check_for(backend, *_goal(rollout)).wait(self.poll_interval, left)
+
+        return self._conclude(rollout, Connector.through(self.hook).run(check, self.log, has_worked=True))
+
+    def defer(self, rollout: Rollout, deadline: float | None) -> NoReturn:
+        """Wait in the triggerer. The task goes on in its method ``_resume``, which calls `resume`."""
+        selection, condition = _goal(rollout)
+        trigger = SensorTrigger(
+            **Connector.through(self.hook).trigger_arguments(),
+            selection=selection.encode(),
+            goal=condition.encode(),
+            interval=self.poll_interval,
+            deadline=deadline or time.time() + _NO_LIMIT,
+        )
+        raise TaskDeferred(
+            trigger=trigger,
+            method_name="_resume",
+            kwargs={"rollout": rollout.encode(), "deadline": deadline},
+            timeout=None if deadline is None else trigger_timeout(deadline),
+        )
+
+    def resume(self, event: Mapping[str, Any], rollout: Mapping[str, Any], deadline: float | None) -> dict[str, Any]:
+        """Go on after the trigger has fired, and return the task's result."""
+        reported, version = TriggerResult.decode(event), Rollout.decode(rollout)
+        if reported.connection_unreadable:
+            self.log.warning("%s The task waits on its worker.", reported.message)
+            return self.wait(version, deadline)
+        reported.raise_error()
+        return self._conclude(version, reported.sensor_result)
+
+    def _conclude(self, rollout: Rollout, result: SensorResult | None) -> dict[str, Any]:
+        if result is None:
+            problem = f"The new version of service {rollout.service} was not ready in the time allowed."
+            raise SkyTimeoutError(self._give_up(rollout, problem))
+        if result.result == REPLACED:  # a retry would undo what someone has done since
+            raise arguments.without_retry(SkyError(result.message))
+        if result.result != PASSED:
+            raise SkyJobFailedError(self._give_up(rollout, result.message))
+        self.log.info("%s", result.message)
+        return dict(result.value)
+
+    def _give_up(self, rollout: Rollout, problem: str) -> str:
+        client = self.hook.create_client(self.log, Masker(self.masks()))
+        try:
+            with background(client.aclose) as loop:
+                state = loop.run(lambda: give_up(client, rollout), timeout=_GIVE_UP_TIME)
+        except (SkyError, TimeoutError) as error:
+            state = f"Its replicas may still be up, as their state could not be read. {error}"
+        return str(redact(f"{problem} {state}".strip()))
+
+    def content_of(self, access: StoreAccess, place: Place) -> str:
+        """Say what an input is, so that new content at an old URL makes a new version."""
+        try:
+            return f"{place} {access.transfer(place).describe(place).digest}"
+        except (SkyConfigError, TransferError) as error:
+            if isinstance(error, TransferError) and error.may_pass:
+                raise SkyUnavailableError(f"Input {place} cannot be read just now: {error}.") from None
+            # A path may be on a volume that only the replicas have.
+            if isinstance(error, NothingThere) and (place.scheme != "file" or Path(place.key).parent.is_dir()):
+                raise SkyConfigError(f"The service is left as it is, as an input is missing: {error}.") from None
+            self.log.warning("Airflow cannot read input %s, so only another URL makes a new version: %s", place, error)
+            return str(place)
+
+
+def _goal(rollout: Rollout) -> tuple[JobSelection, SensorCondition]:
+    return JobSelection(service=rollout.service), SensorCondition(rollout=rollout)

@@ -1,0 +1,129 @@
+"""Waits until a pool has enough workers, a service enough replicas, or a service's new version serves alone."""
+
+from __future__ import annotations
+
+import math
+
+import anyio
+
+from airflow_sky.client.rest import Row
+from airflow_sky.client.serve import POOL, SERVICE, Kind
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.polling.schedule import FixedSchedule
+from airflow_sky.jobs.sensing.condition import MISSED, PASSED, REPLACED, SensorCondition, SensorResult
+from airflow_sky.jobs.serve.common import BROKEN_STATUSES, replica_log
+from airflow_sky.jobs.serve.rollout import Rollout, Version
+from airflow_sky.jobs.serve.services import endpoint_problem
+from airflow_sky.jobs.watch.loop import WatchOptions, retry_through_outage
+
+_SETUP_FAILED = ("FAILED", "FAILED_INITIAL_DELAY")  # a worker that found no machine is tried again; these are not
+# The load balancer and the autoscaler each act every 20 s, and neither can be asked whether it has.
+_SETTLE = 25.0
+_SLOW_STEP = 300.0  # for an endpoint to come, or a failed replica's log to be saved
+
+
+class ServeCheck:
+    """Reads the record of a pool or a service until a subclass has decided."""
+
+    def __init__(self, backend: JobBackend, kind: Kind, name: str, outage_timeout: float | None = None) -> None:
+        assert backend.api_client is not None
+        self._backend, self._client, self._kind, self._name = backend, backend.api_client, kind, name
+        self._title, self._outage_timeout = f"{kind.noun.capitalize()} {name}", outage_timeout or math.inf
+        self._said = ""
+
+    async def wait(self, interval: float, timeout: float, *, once: bool = False) -> SensorResult | None:
+        """Wait for the sensor result, as `JobCheck.wait` does."""
+        backend, options = self._backend, WatchOptions(interval, self._outage_timeout, owns_the_job=False)
+        schedule = FixedSchedule(interval) if once else backend.serve_schedule(self._kind, self._name, interval)
+        decision = None
+        with anyio.move_on_after(timeout):
+            while decision is None:
+                await schedule()
+                decision = await retry_through_outage(self._check, options, backend.log, schedule)
+                if once:
+                    break
+        return decision
+
+    async def _check(self) -> SensorResult | None:
+        record = (await self._backend.serve_records(self._kind, [self._name])).get(self._name)
+        if record and record["status"] in (*BROKEN_STATUSES, "SHUTTING_DOWN"):
+            return SensorResult(MISSED, f"{self._title} is {record['status']}.")
+        return await self._decide(record)
+
+    async def _decide(self, record: Row | None) -> SensorResult | None:
+        raise NotImplementedError
+
+    def _say(self, state: str) -> None:
+        if state != self._said:
+            self._backend.log.info("%s", state)
+            self._said = state
+
+    def _passed(self, record: Row, version: Version, replicas: int) -> SensorResult:
+        if problem := endpoint_problem(record["endpoint"], self._client.server.url):
+            self._backend.log.warning("%s", problem)
+        message = f"{self._title} is at {record['endpoint']}, with {replicas} READY."
+        return SensorResult(PASSED, message, version.result(replicas))
+
+
+class CountCheck(ServeCheck):
+    """Waits until enough replicas of the latest version are READY, or of any version if the condition says so."""
+
+    def __init__(self, backend: JobBackend, kind: Kind, name: str, condition: SensorCondition) -> None:
+        super().__init__(backend, kind, name)
+        self._min, self._any_version = condition.min_workers or 1, bool(condition.any_version)
+
+    async def _decide(self, record: Row | None) -> SensorResult | None:
+        if record is None:
+            self._say(f"{self._title} does not exist.")
+            return None
+        version = Version(record)
+        statuses = [it["status"] for it in version.replicas]
+        self._say(f"{self._title} is {record['status']}, with {self._kind.replica}s {statuses}.")
+        older = version.older if self._any_version else []
+        if (ready := len(version.ready) + len(older)) >= self._min:
+            if self._kind is POOL:
+                return SensorResult(PASSED, f"{self._title} has enough workers: {ready}.", ready)
+            newest = max(it["version"] for it in (*version.ready, *older))
+            return self._passed(record, Version(record | {"version": newest}), ready)
+        failed = version.having(*_SETUP_FAILED)
+        # A service whose version has been ready replaces the replicas that fail.
+        is_stuck = self._kind is POOL or version.has_stopped_scaling
+        if failed and is_stuck and len(version.hopeful) + len(older) < self._min:
+            log = await replica_log(self._client, self._kind, self._name, failed[-1])
+            return SensorResult(MISSED, f"{self._said} It cannot reach {self._min}.\n{log}")
+        return None
+
+
+class RolloutCheck(ServeCheck):
+    """Waits until a service's new version has all its replicas and gets all requests, or cannot become ready."""
+
+    def __init__(self, backend: JobBackend, rollout: Rollout) -> None:
+        super().__init__(backend, SERVICE, rollout.service, rollout.outage_timeout)
+        self._rollout = rollout
+        self._state, self._since = "", 0.0
+
+    async def _decide(self, record: Row | None) -> SensorResult | None:
+        if record is None:
+            return SensorResult(REPLACED, f"{self._title} has been taken down.") if self._lasts("gone") else None
+        if record["spec_hash"] != self._rollout.spec_hash:  # which it also is while an update has no YAML yet
+            message = f"{self._title} has been given another spec, as version {record['version']}."
+            return SensorResult(REPLACED, message) if self._lasts("replaced") else None
+        version = Version(record, self._rollout.earlier_failures)
+        self._say(str(version))
+        if version.serves_alone:
+            patience = _SLOW_STEP if not record["endpoint"] else _SETTLE
+            is_done = self._lasts("ready", patience) or not self._rollout.is_new
+            return self._passed(record, version, len(version.ready)) if is_done else None
+        if version.is_dead or version.keeps_failing:
+            # A replica is also FAILED_CLEANUP from its failure until its down starts.
+            patience = _SLOW_STEP if version.having("FAILED_CLEANUP") else _SETTLE
+            message = f"Version {version.number} of service {self._name} cannot become ready."
+            return SensorResult(MISSED, message) if self._lasts("failed", patience) else None
+        self._state = ""
+        return None
+
+    def _lasts(self, state: str, seconds: float | None = None) -> bool:
+        """Note the state that has just been read, and return whether it has held for so long."""
+        if state != self._state:
+            self._state, self._since = state, anyio.current_time()
+        return anyio.current_time() - self._since >= (_SETTLE if seconds is None else seconds)

@@ -1,0 +1,1 @@
+"""Applies services and pools, follows their versions, and takes them down."""

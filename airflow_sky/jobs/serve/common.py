@@ -1,0 +1,156 @@
+"""What services and pools have in common: applying a version once, reading a replica's log, and going down.
+
+SkyPilot reports success for much that it has not done, so each step is read back.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import re
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+import anyio
+
+from airflow_sky.client.lines import lines_of
+from airflow_sky.client.progress import LongWait
+from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.retry import Log, OutcomeUnknown
+from airflow_sky.client.serve import Kind
+from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError
+from airflow_sky.jobs.logs.framing import OWN_LINE
+from airflow_sky.jobs.logs.printer import head, mask_and_cut
+from airflow_sky.spec.model import Document, secrets_of
+
+UPDATE_MODES = ("rolling", "blue_green")
+BROKEN_STATUSES = ("CONTROLLER_FAILED", "FAILED_CLEANUP")
+HOPEFUL = ("PENDING", "PROVISIONING", "STARTING", "READY", "NOT_READY")  # a replica's statuses
+RESEND_AFTER = 30.0
+ROLE_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_POLL, _LONGEST_POLL = 3.0, 30.0
+_CHANGING = ("SHUTTING_DOWN", "CONTROLLER_INIT")
+_LOG_LINES, _LOG_WIDTH, _LOG_WAIT = 40, 500, 60.0
+
+
+class Waiting(LongWait):
+    """A wait for a service or a pool, which logs what it waits for when that changes."""
+
+    def __init__(self, log: Log) -> None:
+        super().__init__(_POLL, _LONGEST_POLL)
+        self._log = log
+
+    async def saying(self, message: str) -> None:
+        """Pause until the next poll."""
+        if self.should_log(message):
+            self._log.info("%s", message)
+        await self.pause()
+
+
+async def find(client: RestClient, kind: Kind, name: str, wake: bool = False) -> Row | None:
+    """Read one record. A caller that acts when there is none must ``wake`` a stopped jobs controller, to be sure."""
+    return (await client.serve_status(kind, [name], wake)).get(name)
+
+
+def digest_of(task: Document, config: Document, blob_id: str | None) -> str:
+    """Hash a task with its settings and its upload. A role's keys are left out, as they differ at each apply."""
+    lasting = task | {"sky_config": config} if config else dict(task)
+    if ROLE_KEYS[-1] in (secrets := secrets_of(task)):
+        lasting["secrets"] = {name: None if name in ROLE_KEYS else value for name, value in secrets.items()}
+    return hashlib.sha256(json.dumps([lasting, blob_id], default=str).encode()).hexdigest()[:16]
+
+
+def needs_store(kind: Kind) -> str:
+    """Say what a server without an object store cannot do with local files."""
+    return (
+        f"SkyPilot can update or resize such a {kind.noun} only through an object store. Without one, take the "
+        f"{kind.noun} down and apply it again, or fetch the files in its `setup`."
+    )
+
+
+async def apply(client: RestClient, kind: Kind, name: str, change: Callable[[Row | None], Awaitable[None]]) -> None:
+    """Give ``change`` the record once no request of ours can still alter it, and again if its request is in doubt.
+
+    Each apply is a new version, which can restart every replica. So ``change`` sends one only if the record's hash
+    differs from its own.
+    """
+    title, deadline = f"{kind.noun.capitalize()} {name}", None
+    while True:
+        try:
+            await client.await_requests(kind.applies, name.__eq__, f"apply {kind.noun} {name}")
+            wait = Waiting(client.log)
+            while (record := await find(client, kind, name, wake=True)) and record["status"] in _CHANGING:
+                await wait.saying(f"{title} is not applied yet: it is {record['status']}.")
+            return await change(record)
+        except (OutcomeUnknown, SkyRequestError) as error:
+            if "no cloud with object store" in (problem := str(error)):
+                raise SkyConfigError(
+                    f"{title} has local files, and this server has no object store. {needs_store(kind)}"
+                ) from None
+            if isinstance(error, SkyRequestError) and "still initializing" not in problem:
+                raise
+        deadline = deadline or anyio.current_time() + client.retry_timeout
+        if anyio.current_time() > deadline:
+            raise SkyTimeoutError(f"{title} could not be applied in {client.retry_timeout:g} s: {problem}.")
+        client.log.info("%s is not applied yet: %s.", title, problem)
+        await asyncio.sleep(2 * _POLL)
+
+
+async def send_down(client: RestClient, kind: Kind, name: str, purge: bool) -> None:
+    """Ask SkyPilot for a down, unless that would hit others too.
+
+    It looks the name up with SQL's LIKE, in which ``_`` is any character and case may not count.
+    """
+    if not name or set(name) & set("*?[%"):
+        raise SkyConfigError(f"{name!r} is not a {kind.noun}'s name. SkyPilot would take down all that it matches.")
+    pattern = re.compile(".".join(map(re.escape, name.split("_"))), re.IGNORECASE)
+    if others := [it for it in await client.serve_status(kind, None) if it != name and pattern.fullmatch(it)]:
+        raise SkyConfigError(
+            f"SkyPilot would take {kind.noun} {others[0]} down together with {name}, as it ignores case and reads _ "
+            f"as any character. Take {others[0]} down first, or give it another name."
+        )
+    await client.serve_down(kind, name, purge)
+
+
+async def take_down(
+    client: RestClient, kind: Kind, name: str, purge: bool, busy: Callable[[], Awaitable[str | None]] | None = None
+) -> None:
+    """Take a service or a pool down, and wait until it has gone. ``busy`` says why the down has to wait, if it has.
+
+    The shutdown may take any time. Only downs that have no effect are given up on.
+    """
+    title, wait, sent = f"{kind.noun.capitalize()} {name}", Waiting(client.log), list[float]()
+    while record := await find(client, kind, name, wake=True):
+        status = record["status"]
+        if status in BROKEN_STATUSES and not purge:
+            raise SkyError(f"{title} is {status}. Check the cloud for its {kind.replica}s, then use purge=True.")
+        going = status == "SHUTTING_DOWN"
+        if state := None if going or not busy else await busy():
+            sent.clear()
+        elif not sent or (not going and anyio.current_time() - sent[-1] >= RESEND_AFTER):
+            # Not again while it is going: a purge would then forget its replicas half way.
+            if sent and sent[-1] - sent[0] > client.retry_timeout:
+                raise SkyTimeoutError(f"{title} is still {status}, after {len(sent)} downs.")
+            await send_down(client, kind, name, purge)
+            sent.append(anyio.current_time())
+        await wait.saying(f"Taking {kind.noun} {name} down: {state or f'it is {status}'}.")
+    client.log.info("%s is gone.", title)
+
+
+async def replica_log(client: RestClient, kind: Kind, name: str, replica: Row) -> str:
+    """Return the last lines of the log of a replica of the latest version, masked, or say why there are none."""
+    title = f"{kind.replica} {replica['replica_id']}"
+    with anyio.move_on_after(_LOG_WAIT):
+        try:
+            if (secrets := await client.serve_secrets(kind, name, replica["version"])) is None:
+                return f"The log of {title} is not shown, as the secrets of its version could not be read."
+            mask = client.mask.including(secrets)
+            own, other = deque[str](maxlen=_LOG_LINES), deque[str](maxlen=_LOG_LINES)
+            async for line in lines_of(client.replica_logs(kind, name, replica["replica_id"])):
+                (own if OWN_LINE.match(line) or line.startswith("ERROR") else other).append(head(line, _LOG_WIDTH))
+            last = (mask_and_cut(line, _LOG_WIDTH, mask) for line in own or other)
+            return "\n    ".join([f"The log of {title}:", *last])
+        except SkyError as error:
+            return f"The log of {title} could not be read: {error}"
+    return f"The log of {title} did not come in time."

@@ -1,0 +1,123 @@
+"""Applies pools, and takes them down once their jobs have ended."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+import anyio
+
+from airflow_sky.client.replies import ControllerIdle
+from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.serve import POOL
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.rows import FIELDS
+from airflow_sky.jobs.backends.upload import prepare
+from airflow_sky.jobs.cancel import send_cancel
+from airflow_sky.jobs.model import CANCELLING, CLEAN_UP_WAIT, JobState
+from airflow_sky.jobs.serve import common
+from airflow_sky.jobs.serve.common import BROKEN_STATUSES, RESEND_AFTER, Waiting
+from airflow_sky.spec.model import Spec, marked_yaml
+
+_NEWEST = 200
+
+
+class _Needed(Exception):
+    """Ends a down, because others have these live jobs on the pool."""
+
+    def __init__(self, jobs: list[JobState]) -> None:
+        self.jobs = jobs
+
+
+def check_pool(spec: Spec | None, workers: int | None) -> None:
+    """Raise unless a spec and a number of workers describe a pool, or its new size."""
+    if spec:
+        spec.as_pool(workers)
+    elif workers is None:
+        raise SkyConfigError("Give yaml_file or spec, or to resize a pool, workers.")
+
+
+async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: int | None, mode: str) -> str | None:
+    """Create, update or resize a pool, and return the hash of its spec if one is given."""
+    check_pool(spec, workers)
+    text = blob_id = digest = None
+    if spec:
+        ready, blob_id = await prepare(client, spec, f"pool {name}, for each worker")
+        task = ready.as_pool(workers)
+        workers = task["pool"].get("workers")
+        sizeless = {key: value for key, value in task["pool"].items() if key != "workers"}  # no reason for new workers
+        digest = common.digest_of(task | {"pool": sizeless}, spec.config, blob_id)
+        text = marked_yaml(task, POOL.mark, digest)
+
+    async def change(pool: Row | None) -> None:
+        if pool is None and text is None:
+            raise SkyConfigError(f"There is no pool {name} to resize. Give yaml_file or spec to create it.")
+        if pool is None and blob_id:
+            client.log.warning("Pool %s has local files. %s", name, common.needs_store(POOL))
+        if pool is None or pool["status"] in (*BROKEN_STATUSES, "FAILED") or digest not in (None, pool["spec_hash"]):
+            await client.pool_apply(name, text, None if text else workers, mode, blob_id, spec.config if spec else {})
+            client.log.info("Pool %s has been %s.", name, "updated" if pool else "created")
+        elif workers in (None, pool["workers"]):
+            client.log.info("Pool %s is already as asked.", name)
+        else:
+            await client.pool_apply(name, None, workers, mode)
+            client.log.info("Pool %s now asks for %s workers.", name, workers)
+
+    await common.apply(client, POOL, name, change)
+    return digest
+
+
+async def take_down(backend: JobBackend, name: str, purge: bool, is_ours: Callable[[JobState], bool]) -> list[JobState]:
+    """Take a pool down after our own jobs, unless others have live ones there. Return those, or none if it is gone."""
+
+    async def busy() -> str | None:
+        live = await backend.live_on_pool(name)
+        if others := [job for job in live if not is_ours(job) and job.status != CANCELLING]:
+            raise _Needed(others)
+        await _cancel_stranded(backend, live)
+        return f"job {live[0]} is still {live[0].status}" if live else None
+
+    assert backend.api_client is not None
+    try:
+        await common.take_down(backend.api_client, POOL, name, purge, busy)
+    except _Needed as needed:
+        return needed.jobs
+    return []
+
+
+async def take_down_once(client: RestClient, name: str) -> bool:
+    """Send one down, and say whether the pool has gone. A second could hit a new pool of that name."""
+    await common.send_down(client, POOL, name, False)
+    wait, sent_at = Waiting(client.log), anyio.current_time()
+    with anyio.move_on_after(client.retry_timeout):
+        while pool := await common.find(client, POOL, name):
+            if pool["status"] != "SHUTTING_DOWN" and anyio.current_time() > sent_at + RESEND_AFTER:
+                return False
+            await wait.saying(f"Taking pool {name} down: it is {pool['status']}.")
+        return True
+    return False
+
+
+async def await_own_jobs(backend: JobBackend, name: str, is_ours: Callable[[JobState], bool]) -> None:
+    """Wait until no job of ours is live on a pool, however long that takes, and until their logs have been saved."""
+    wait = Waiting(backend.log)
+    while live := [job for job in await backend.live_on_pool(name) if is_ours(job)]:
+        await _cancel_stranded(backend, live)
+        await wait.saying(f"Taking pool {name} down: job {live[0]} is still {live[0].status}.")
+    wait = Waiting(backend.log)
+    with contextlib.suppress(ControllerIdle), anyio.move_on_after(CLEAN_UP_WAIT):
+        while backend.pages_jobs:  # their tasks have not waited for the clean-up, which fails without its worker
+            jobs = await backend.peek(FIELDS, pool_match=name, limit=_NEWEST, page=1)
+            if not (ending := [job for job in jobs if is_ours(job) and job.ended and not job.settled]):
+                break
+            await wait.saying(f"Taking pool {name} down: job {ending[0]} is being cleaned up.")
+
+
+async def _cancel_stranded(backend: JobBackend, jobs: list[JobState]) -> None:
+    """Cancel the jobs that will never be scheduled, since they would keep the pool up for ever."""
+    for job in jobs:
+        if job.owner and not job.handed_over:
+            await backend.await_launches(job.owner.key)
+            if await backend.is_stranded(job):
+                await send_cancel(backend, [job], "it will never start")

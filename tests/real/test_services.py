@@ -1,0 +1,146 @@
+"""Services on the real server, with requests through its load balancer."""
+
+import contextlib
+import ipaddress
+
+import psutil
+import pytest
+from airflow.sdk import DAG
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_sky.errors import SkyJobFailedError, SkyTimeoutError
+from airflow_sky.operators import SkyServiceApplyOperator, SkyServiceDownOperator
+from airflow_sky.sandbox.plugin import processes
+from airflow_sky.sandbox.plugin.layout import Layout
+from airflow_sky.sensors import SkyServiceSensor
+from tests.support.services import ask, model, record, replicas, spec, traffic
+from tests.support.tasks import execute
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.side_by_side
+
+
+def run(case, kind, service=None, **options):
+    return execute(
+        case.log(kind(task_id="task", dag=DAG("dag"), sky_conn_id=case.name, service=service or case.name, **options))
+    )
+
+
+def apply(case, text, **options):
+    (folder := case.sandbox.directory / case.name).mkdir(exist_ok=True)
+    options = {"spec": spec(), "inputs": model(folder, text), "secrets": {"KEY": "planted-key"}, **options}
+    return run(case, SkyServiceApplyOperator, poll_interval=2, **options)
+
+
+def machines(case):
+    return [name for name in case.sandbox.status().clusters if name.startswith(case.name)]
+
+
+def lose_the_reply(exchange):
+    exchange.deliver()
+    exchange.hang_up()
+
+
+def listening(case):
+    found = []
+    for process in processes.find(Layout(case.sandbox.directory)):
+        with contextlib.suppress(psutil.Error):
+            found += [it.laddr for it in process.net_connections("tcp") if it.status == psutil.CONN_LISTEN]
+    return found
+
+
+def test_no_request_is_lost_in_an_update_or_in_one_that_fails(case):
+    case.proxy.on("/serve/up", lose_the_reply, times=1)
+    case.proxy.on("/serve/update", lose_the_reply, times=1)
+    first = apply(case, "one")
+    endpoint = first["endpoint"]
+    assert (first, ask(endpoint)) == ({"service": case.name, "endpoint": endpoint, "version": 1, "replicas": 1}, "one")
+    assert "can be reached only on the machine of the API server" in case.log.text
+    assert 8080 in [it.port for it in listening(case)]
+    assert all(ipaddress.ip_address(it.ip.removeprefix("::ffff:")).is_loopback for it in listening(case))
+    assert (apply(case, "one", deferrable=True), case.proxy.count("/serve/update")) == (first, 0)
+
+    with traffic(endpoint) as answers:
+        assert (apply(case, "two", deferrable=True)["version"], ask(endpoint)) == (2, "two")
+        with pytest.raises(SkyJobFailedError, match=r"(?s)Version 2 goes on serving.*key is \*\*\*.*cannot be loaded"):
+            apply(case, "broken", deferrable=True)
+    assert (set(answers), answers.total() > 100) == ({"one", "two"}, True)
+    assert (replicas(case.raw, case.name), len(machines(case))) == ([(2, "READY"), (3, "FAILED")], 1)
+    assert (case.proxy.count("/serve/up"), case.proxy.count("/serve/update")) == (1, 2)
+
+    with pytest.raises(AirflowFailException, match=r"(?s)cannot reach 1.*key is \*\*\*.*cannot be loaded"):
+        run(case, SkyServiceSensor, poke_interval=1)
+    assert run(case, SkyServiceSensor, any_version=True) == first | {"version": 2}
+    for _ in range(2):
+        run(case, SkyServiceDownOperator)
+        assert (record(case.raw, case.name), machines(case)) == (None, [])
+    assert "planted-key" not in case.log.text
+
+
+@pytest.mark.full
+def test_uploads_more_replicas_and_blue_green(case):
+    (code := case.sandbox.directory / f"{case.name}-code").mkdir()
+    (code / "code").write_text(" a")
+    endpoint = apply(case, "one", workdir=str(code))["endpoint"]
+    assert (ask(endpoint), apply(case, "one", workdir=str(code))["version"]) == ("one a", 1)
+    (code / "code").write_text(" b")
+    with traffic(endpoint) as answers:
+        done = apply(case, "one", workdir=str(code), spec=spec(2), update_mode="blue_green")
+    assert (done["version"], done["replicas"], set(answers), ask(endpoint)) == (2, 2, {"one a", "one b"}, "one b")
+    assert run(case, SkyServiceSensor, min_replicas=2, deferrable=True) == done
+    run(case, SkyServiceDownOperator)
+
+
+@pytest.mark.full
+def test_a_change_of_size_keeps_the_replicas(case):
+    apply(case, "one")
+    [machine] = machines(case)
+    assert (apply(case, "one", spec=spec(2))["replicas"], machine in machines(case)) == (2, True)
+    assert replicas(case.raw, case.name) == [(2, "READY")] * 2
+    run(case, SkyServiceDownOperator)
+
+
+@pytest.mark.full
+def test_a_retry_gives_a_failed_version_new_replicas(case):
+    gate = case.sandbox.directory / f"{case.name}-gate"
+    gated = spec(setup=f"test -e {gate} || {{ echo the hub is down; exit 1; }}")
+    with pytest.raises(SkyJobFailedError, match=r"(?s)No older one serves.*the hub is down"):
+        apply(case, "one", spec=gated)
+    assert machines(case) == []
+    gate.touch()
+    done = apply(case, "one", spec=gated)
+    assert (done["version"], ask(done["endpoint"]), case.proxy.count("/serve/update")) == (1, "one", 0)
+    run(case, SkyServiceDownOperator)
+
+
+@pytest.mark.full
+def test_a_server_that_never_answers_its_probe(case):
+    with pytest.raises(SkyJobFailedError, match=r"(?s)cannot become ready.*my key is \*\*\*"):
+        apply(case, "mute", spec=spec(initial_delay_seconds=10))
+    assert (replicas(case.raw, case.name), machines(case)) == ([(1, "FAILED_INITIAL_DELAY")], [])
+    run(case, SkyServiceDownOperator)
+
+
+@pytest.mark.full
+def test_at_the_timeout_the_rest_of_a_failed_version_is_taken_down(case):
+    half = spec(
+        2, run="echo replica $SKYPILOT_SERVE_REPLICA_ID; [ $SKYPILOT_SERVE_REPLICA_ID = 1 ] && exit 1; sleep 999"
+    )
+    with pytest.raises(SkyTimeoutError, match=r"(?s)not ready in the time allowed.*replaces no replica.*replica 1"):
+        apply(case, "one", spec=half, start_timeout=200, deferrable=True)
+    assert (replicas(case.raw, case.name), machines(case)) == ([(1, "FAILED")], [])
+    run(case, SkyServiceDownOperator)
+
+
+@pytest.mark.full
+def test_a_name_is_never_a_pattern(case):
+    plain, wild = f"{case.name}-a", f"{case.name}_a"
+    for name in (plain, wild):
+        assert apply(case, "one", service=name, spec=spec(0))["replicas"] == 0
+    for name, problem in ((wild, f"would take service {plain} down together"), (f"{case.name}*", "must start with")):
+        with pytest.raises(AirflowFailException, match=problem):
+            run(case, SkyServiceDownOperator, name)
+    assert case.proxy.count("/serve/down") == 0
+    run(case, SkyServiceDownOperator, plain)
+    wait_for(lambda: record(case.raw, wild), "the other service to be there")
+    run(case, SkyServiceDownOperator, wild)

@@ -1,0 +1,31 @@
+"""A service whose controller is a cluster of its own, and whose replicas have SSH and Ray."""
+
+import pytest
+
+from airflow_sky.errors import SkyJobFailedError
+from airflow_sky.operators import SkyServiceApplyOperator, SkyServiceDownOperator
+from tests.support import services
+
+# The rig's nodes share a network, so a replica listens on its own address only.
+RUN = services.RUN.replace("0.0.0.0", "$SKYPILOT_NODE_IPS")
+
+
+def test_a_services_life(alone, rig):
+    def apply(text, **options):
+        options |= {"spec": services.spec(run=RUN), "inputs": services.model(alone.folder, text), "poll_interval": 5}
+        return alone.run(SkyServiceApplyOperator, service=alone.name, secrets={"KEY": "planted-key"}, **options)
+
+    alone.run(SkyServiceDownOperator, service=alone.name)
+    assert (alone.sent("/serve/down"), "is gone" in alone.log.text) == ([], True)
+    first = apply("one")
+    assert (services.ask(first["endpoint"]), apply("one")) == ("one", first)
+    assert "can be reached only" not in alone.log.text
+    with services.traffic(first["endpoint"]) as answers:
+        with pytest.raises(SkyJobFailedError, match=r"(?s)Version 1 goes on serving.*key is \*\*\*.*cannot be loaded"):
+            apply("broken", deferrable=True)
+        assert (apply("two", deferrable=True)["version"], services.ask(first["endpoint"])) == (3, "two")
+    assert (set(answers), rig.on_cloud(f"{alone.name}-2")) == ({"one", "two"}, None)
+    alone.run(SkyServiceDownOperator, service=alone.name)
+    assert [rig.on_cloud(f"{alone.name}-{replica}") for replica in (1, 3)] == [None, None]
+    [controller] = [it["name"] for it in rig.raw.call("/status", all_users=True) if "serve-controller" in it["name"]]
+    rig.raw.call("/down", cluster_name=controller)

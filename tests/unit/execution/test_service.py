@@ -1,0 +1,46 @@
+"""What a task that applies a service does with its inputs."""
+
+import pytest
+from airflow.sdk import DAG
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_sky.operators import SkyServiceApplyOperator
+from tests.support import services, tasks
+from tests.support.virtual_time import Recorder
+
+
+@pytest.fixture
+def apply(sky_fake, monkeypatch):
+    tasks.keep_xcoms_here(monkeypatch.setattr)
+
+    def apply(inputs, log=None, **options):
+        options = {"service": "s", "spec": services.spec(), "inputs": inputs, **options}
+        return tasks.execute((log or Recorder())(SkyServiceApplyOperator(task_id="task", dag=DAG("dag"), **options)))
+
+    return apply
+
+
+def test_what_makes_a_new_version(apply, tmp_path):
+    inputs = services.model(tmp_path, "one")
+    changes = [
+        {},
+        {},
+        {"spec": services.spec(2)},
+        {"envs": {"A": "b"}},
+        {"secrets": {"A": "b"}},
+        {"secrets": {"A": "c"}},
+    ]
+    assert [apply(inputs, **change)["version"] for change in changes] == [1, 1, 2, 3, 4, 5]
+    assert apply(services.model(tmp_path, "another"), **changes[-1])["version"] == 6
+
+
+def test_a_missing_input_leaves_the_service_alone(apply, sky_fake, tmp_path):
+    with pytest.raises(AirflowFailException, match="an input is missing"):
+        apply({"~/model": f"file://{tmp_path}/expired"})
+    assert sky_fake.services == {}
+
+
+def test_an_input_that_only_the_replicas_can_read_counts_by_its_url(apply):
+    log, inputs = Recorder(), {"~/model": "file:///their-volume/model"}
+    assert (apply(inputs, log)["version"], apply(inputs)["version"]) == (1, 1)
+    assert "only another URL makes a new version" in log.text

@@ -1,0 +1,154 @@
+"""Waiting for a service's version, in what the real server does too slowly or too seldom."""
+
+import pytest
+import yaml
+
+from airflow_sky.client.serve import POOL, SERVICE, service_hash
+from airflow_sky.errors import SkyConfigError, SkyUnavailableError
+from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.sensing.serve_check import RolloutCheck
+from airflow_sky.jobs.serve.common import replica_log, send_down
+from airflow_sky.jobs.serve.rollout import Rollout
+from airflow_sky.jobs.serve.services import give_up, take_down
+from airflow_sky.spec.load import load_spec
+from tests.support.scripted import Failed, Scripted
+from tests.support.virtual_time import now, run
+
+ROLLOUT = Rollout("s", service_hash("ours", {}), outage_timeout=3600)
+DAY = 86400
+NOT_UP = Failed("ClusterNotUpError", "No live services.")
+
+
+def service(*replicas, mark="ours", least=1, **more):
+    """Version 2 of a service. A replica is a status, with `old ` before it if it is of version 1."""
+    task = {"_metadata": {SERVICE.mark: f"1-{mark}"}, "service": {"replica_policy": {"min_replicas": least}}}
+    info = [
+        {"replica_id": at, "name": f"s-{at}", "status": it.removeprefix("old "), "version": 2 - it.startswith("old ")}
+        for at, it in enumerate(replicas, 1)
+    ]
+    active = sorted({it["version"] for it in info if it["status"] == "READY"})
+    fields = {"name": "s", "status": "READY", "version": 2, "active_versions": active, "target_num_replicas": least}
+    return [
+        fields | {"endpoint": "http://10.0.0.1:30001", "replica_info": info, "yaml_content": yaml.dump(task)} | more
+    ]
+
+
+def wait(before, after=None, at=1800, **routes):
+    """Return the result, and how long after the service's change it came."""
+    server = Scripted({"/serve/status": lambda body: before if after is None or now() < at else after, **routes})
+
+    async def check():
+        return await RolloutCheck(ManagedBackend(server.client()), ROLLOUT).wait(15, DAY), now() - at
+
+    return run(check())
+
+
+@pytest.mark.parametrize(
+    "meanwhile",
+    [
+        service("old READY"),
+        service("old READY", "PROVISIONING"),
+        service("old READY", "READY"),
+        service("old READY", "FAILED", "STARTING", least=2),
+        service("old READY", "FAILED_PROVISION", "FAILED_PROVISION"),
+        service("READY", "FAILED", least=2),
+        service("READY", target_num_replicas=None),
+        service("READY", active_versions=[1]),
+        Failed("ClusterNotUpError", "Failed to connect to serve controller, please try again later."),
+    ],
+)
+def test_half_an_hour_of_this_decides_nothing(meanwhile):
+    result, late = wait(meanwhile, service("old SHUTTING_DOWN", "READY"))
+    assert (result.result, result.value["version"], 25 <= late < 75) == ("passed", 2, True)
+
+
+@pytest.mark.parametrize(
+    ("state", "result"),
+    [
+        (service("old READY", "FAILED"), "missed"),
+        (service("old READY", "FAILED_INITIAL_DELAY", "FAILED", least=2), "missed"),
+        (service("old READY", "FAILED_CLEANUP"), "missed"),
+        (service(*["FAILED_PROVISION"] * 3, "PROVISIONING"), "missed"),
+        (service(*["FAILED"] * 3, "STARTING"), "missed"),
+        (service(status="CONTROLLER_FAILED"), "missed"),
+        (service("READY", mark="theirs"), "replaced"),
+        ([], "replaced"),
+        (service(least=0), "passed"),
+        (service("READY", endpoint=None), "passed"),
+    ],
+)
+def test_what_ends_the_wait(state, result):
+    assert wait(state)[0].result == result
+
+
+def test_a_failed_replica_is_waited_for_until_it_is_down():
+    assert wait(service("FAILED", "SHUTTING_DOWN", least=2), service("FAILED", "FAILED", least=2))[1] > 0
+
+
+def test_an_outage_ends_the_wait_without_a_verdict():
+    controller = {"name": "sky-serve-controller-1", "status": "INIT", "cluster_ever_up": True}
+    with pytest.raises(SkyUnavailableError, match="outage_timeout"):
+        wait(NOT_UP, **{"/status": [controller]})
+
+
+@pytest.mark.parametrize(("status", "is_gone"), [("STOPPED", True), ("INIT", False), ("UP", False)])
+def test_a_service_is_gone_only_if_its_controller_is_idle(status, is_gone):
+    controller = {"name": "sky-serve-controller-1", "status": status, "cluster_ever_up": True}
+    server = Scripted({"/serve/status": NOT_UP, "/status": [controller]})
+    if is_gone:
+        run(take_down(server.client(), "s", False))
+    else:
+        with pytest.raises(SkyUnavailableError, match="serve controller"):
+            run(take_down(server.client(), "s", False))
+    assert ("is gone" in server.log.text, server.sent("/status")[0]["cluster_names"]) == (
+        is_gone,
+        ["sky-serve-controller-*"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("state", "said"),
+    [
+        (service("old READY", "PROVISIONING"), "Version 1 goes on serving, with 1 READY. SkyPilot goes on starting"),
+        (service("FAILED_CLEANUP"), "No older one serves. Check the cloud for s-1"),
+        (service("READY", "FAILED", "STARTING", least=2), "SkyPilot goes on starting"),
+    ],
+)
+def test_giving_up_ends_no_replica_that_would_be_replaced_or_that_serves(state, said):
+    server = Scripted({"/serve/status": state, "/serve/logs": "(s, pid=1) oh no\n"})
+    assert all(it in run(give_up(server.client(), ROLLOUT)) for it in (said, "oh no"))
+
+
+@pytest.mark.parametrize("changed", [{"version": 3}, {"yaml_content": None}])
+def test_a_log_is_withheld_if_its_secrets_are_not_known(changed):
+    server = Scripted({"/serve/status": service(**changed), "/serve/logs": "(s, pid=1) planted\n"})
+    assert "is not shown" in run(replica_log(server.client(), SERVICE, "s", {"replica_id": 1, "version": 2}))
+
+
+@pytest.mark.parametrize("kind", [POOL, SERVICE])
+@pytest.mark.parametrize(("name", "other"), [("a_b", "a-b"), ("ab", "AB"), ("a%", "ab"), ("a*", "ab")])
+def test_a_down_that_would_hit_another_is_not_sent(kind, name, other):
+    server = Scripted({f"{kind.route}status": [{"name": name}, {"name": other}]})
+    with pytest.raises(SkyConfigError, match="would take"):
+        run(send_down(server.client(), kind, name, False))
+    assert server.sent(f"{kind.route}down") == []
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("run: a", "needs a `service:` section"),
+        ("service: {readiness_probe: /}\nresources: {ports: 80}", "needs a `run`"),
+        ("service: {readiness_probe: /}\nrun: a", "resources.ports"),
+        ("service: {readiness_probe: /}\nrun: a\n---\nrun: b", "not by a pipeline"),
+        ("pool: {workers: 1}", "describes a pool"),
+    ],
+)
+def test_what_is_no_service(text, problem):
+    with pytest.raises(SkyConfigError, match=problem):
+        load_spec(text, kind="service").as_service()
+
+
+def test_tls_files_are_uploaded(tmp_path):
+    spec = load_spec("service: {tls: {keyfile: key, certfile: cert}}", base_dir=tmp_path, kind="service")
+    assert (list(spec.tasks[0]["file_mounts_mapping"]), len(spec.sources)) == (["key", "cert"], 2)
