@@ -15,7 +15,7 @@ from tests.support.pythons import find_python
 PROJECT = Path(__file__).parents[2]
 # Older Airflow breaks on today's releases of its own dependencies, so those are held to its time.
 _THEN = ("--exclude-newer", "2026-03-15")
-_CLIENTS = ("psycopg2-binary>=2.9.9", "asyncpg>=0.29", "statsd>=3.3")
+CLIENTS = ("psycopg2-binary>=2.9.9", "asyncpg>=0.29", "statsd>=3.3")
 _COMPAT_OF_3_0 = "apache-airflow-providers-common-compat==1.7.3"  # as in its constraints
 RECIPES = {
     "3.3": ("3.13", "apache-airflow==3.3.2", "apache-airflow-providers-celery", "apache-airflow-providers-redis"),
@@ -46,7 +46,7 @@ def environment(name, folder):
     python, *arguments = RECIPES[name]
     run_uv("venv", "--quiet", "--python", find_python(python), folder)
     ours = ("--requirements", PROJECT / "pyproject.toml", "--editable", PROJECT)  # the first makes them direct
-    run_uv("pip", "install", "--quiet", "--python", folder, *ours, *_CLIENTS, *arguments)
+    run_uv("pip", "install", "--quiet", "--python", folder, *ours, *CLIENTS, *arguments)
     return folder / "bin"
 
 

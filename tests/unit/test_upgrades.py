@@ -12,7 +12,11 @@ from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.launch.launcher import Launcher
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sensing.events import JobEventReader
-from airflow_sky.operators import SkyJobOperator
+from airflow_sky.operators import SkyJobOperator, SkyServiceApplyOperator
+from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.serve.services import apply_service
+from tests.support.scripted import Scripted
+from tests.support.stored import STORE
 from airflow_sky.runtime.job_selection import selection_of
 from airflow_sky.runtime.record import TaskRecord
 from airflow_sky.sandbox import folder
@@ -96,3 +100,30 @@ def test_a_watcher_finds_its_mark_and_repeats_nothing(stored):
 def test_a_sandbox_folder_opens(stored, tmp_path):
     Layout(tmp_path).state.write_text(json.dumps(stored["sandbox"]))
     assert vars(folder.load(Layout(tmp_path))).items() | {("format", 1)} >= stored["sandbox"].items()
+
+
+def since_0_2(stored, part):
+    return stored[part] if part in stored else pytest.skip(f"that release had no {part}")
+
+
+@pytest.mark.parametrize("fired", ["before the upgrade", "after it"])
+def test_a_service_is_waited_for_and_gets_no_new_version(stored, monkeypatch, fired):
+    old = since_0_2(stored, "service")
+    server = Scripted({"/serve/status": [old["record"]]})
+    tasks.keep_xcoms_here(monkeypatch.setattr)
+    monkeypatch.setattr(Connector, "open", lambda *_, **__: ManagedBackend(server.client()))
+    event = old["event"] if fired == "before the upgrade" else run(tasks._first(revive(old["trigger"]).run())).payload
+    task = SkyServiceApplyOperator(task_id="task", dag=DAG("dag"), **old["arguments"])
+    assert task.resume_execution(old["method"], old["kwargs"] | {"event": event}, tasks.context()) == old["returned"]
+    spec = task.check_arguments(tasks.context()).spec
+    assert not run(apply_service(server.client(), task.service, spec, {}, "rolling")).is_new
+
+
+def test_a_cache_entry_still_hits(stored, sky_fake, monkeypatch):
+    old = json.loads(json.dumps(since_0_2(stored, "store")).replace(STORE, str(sky_fake.store)))
+    for name, text in old["files"].items():
+        (path := sky_fake.store / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    tasks.keep_xcoms_here(monkeypatch.setattr)
+    returned = tasks.execute(SkyJobOperator(task_id="task", dag=DAG("dag"), **old["arguments"]))
+    assert (returned["cached"], returned["result"], returned["outputs"]) == (True, 8, old["returned"]["outputs"])

@@ -1,0 +1,122 @@
+"""Writes fixtures/stored/<version>.json from a run in a sandbox: `python -m tests.support.stored`, at a release."""
+
+import asyncio
+import importlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+FOLDER = Path(__file__).parents[1] / "fixtures/stored"
+URL, STORE = "https://sky.example.com", "/STORE"  # in place of the sandbox's
+SPEC = 'run: echo ::sky-result::7\nenvs: {A: b}\nresources: {accelerators: "L4:1"}\n'
+LIMITS = {"run_timeout": 600, "max_cost": 5, "max_recoveries": 2, "no_output_timeout": 600}
+OPERATOR = {"spec": SPEC, "secrets": {"KEY": "{{ var.value.key }}"}, "deferrable": True, "poll_interval": 1, **LIMITS}
+CACHED = {"spec": "run: echo weights > ~/m; echo ::sky-result::8", "outputs": {"model": "~/m"}, "cache": "v1"}
+WATCHER = {"name_pattern": "dag-*", "target_statuses": ["SUCCEEDED"]}
+
+
+def copied(value):
+    return json.loads(json.dumps(value))
+
+
+def deferred(kind, arguments, run_id="run", **context):
+    """Run a task that defers once, and return all that it stores."""
+    from airflow.sdk import DAG
+    from airflow.sdk.exceptions import TaskDeferred
+
+    from tests.support import tasks
+
+    xcoms = tasks._xcoms[run_id] = {}
+    task, context = kind(task_id="task", dag=DAG("dag"), **arguments), tasks.context(run_id) | context
+    try:
+        task.execute(context)
+    except TaskDeferred as deferral:
+        found = {"trigger": deferral.trigger.serialize(), "method": deferral.method_name, "kwargs": deferral.kwargs}
+    found = copied(found | {"arguments": arguments, "xcoms": {key: json.loads(it) for key, it in xcoms.items()}})
+    module, _, name = found["trigger"][0].rpartition(".")
+    trigger = getattr(importlib.import_module(module), name)(**found["trigger"][1])
+    found["event"] = copied(asyncio.run(tasks._first(trigger.run())).payload)
+    resumed = {**(found["kwargs"] or {}), "event": found["event"]}
+    found["returned"] = task.resume_execution(found["method"], resumed, context)
+    return found | {"xcoms_at_the_end": {key: json.loads(it) for key, it in xcoms.items()}}
+
+
+def watcher():
+    from airflow_sky.client.masking import Masker
+    from airflow_sky.hooks import SkyHook
+    from airflow_sky.jobs.backends.managed import ManagedBackend
+    from airflow_sky.jobs.sensing.events import JobEventReader
+    from airflow_sky.triggers import SkyJobEventTrigger
+    from airflow_sky.triggers._event_stream import CursorStore
+
+    hook, trigger, saved = SkyHook(), SkyJobEventTrigger(**WATCHER), {}
+    reader = JobEventReader(trigger.target_statuses, trigger.name_pattern)
+    mark = asyncio.run(reader.read(ManagedBackend(hook.create_client(hook.log, Masker())), None))[1]
+    CursorStore(trigger.serialize()[1], [type("Store", (), {"set": saved.__setitem__})]).save(mark)
+    [(key, mark)] = saved.items()
+    return {"trigger": trigger.serialize(), "key": key, "mark": mark}
+
+
+def record(box):
+    from airflow.sdk import DAG
+
+    from airflow_sky.hooks import SkyHook
+    from airflow_sky.jobs.backends.rows import FIELDS, parse_managed_jobs
+    from airflow_sky.operators import SkyJobOperator, SkyServiceApplyOperator
+    from airflow_sky.sensors import SkyJobExitCodeSensor
+    from tests.support import services, tasks
+    from tests.support.raw import Raw
+
+    def rows(job_id):
+        return raw.call("/jobs/queue/v2", all_users=True, job_ids=[job_id], fields=list(FIELDS))["jobs"]
+
+    raw, store = Raw(box.status().url), Path(box.status().store.removeprefix("file://"))
+    tasks.keep_xcoms_here(setattr)
+    connect(box)
+    found = {"operator": deferred(SkyJobOperator, OPERATOR, var={"value": {"key": "planted"}})}
+    found["operator"]["rows"] = rows(1)
+    SkyHook().launch(spec="run: sleep 10", name="sensed")
+    found["sensor"] = deferred(SkyJobExitCodeSensor, {"job_id": 2, "deferrable": True, "poke_interval": 1})
+    found["sensor"]["rows"] = rows(2)
+    owner = parse_managed_jobs(found["operator"]["rows"], str)[0].owner
+    found["names"] = {"job": owner.job_name(), "cluster": owner.cluster_name(), "execution_id": owner.execution_id}
+    found["watcher"], found["sandbox"] = watcher(), json.loads((box.directory / "sandbox.json").read_text())
+
+    plain = services.spec(run="python3 -m http.server 8080")
+    found["service"] = deferred(SkyServiceApplyOperator, {"service": "served", "spec": plain, "deferrable": True})
+    whole = services.record(raw, "served")
+    keys = ("name", "status", "version", "active_versions", "target_num_replicas", "endpoint", "yaml_content")
+    replicas = [{key: it[key] for key in ("replica_id", "status", "version")} for it in whole["replica_info"]]
+    found["service"]["record"] = {key: whole[key] for key in keys} | {"replica_info": replicas}
+
+    connect(box, store=box.status().store)
+    returned = tasks.execute(SkyJobOperator(task_id="task", dag=DAG("dag"), poll_interval=1, **CACHED), run_id="cached")
+    files = {str(it.relative_to(store)): it.read_text() for it in sorted(store.rglob("*")) if it.is_file()}
+    found["store"] = {"arguments": CACHED, "returned": returned, "files": files}
+    return json.dumps(found, indent=1).replace(str(store), STORE).replace(box.status().url, URL)
+
+
+def connect(box, **extra):
+    fields = {"conn_type": "skypilot", "host": box.status().url, "extra": extra}
+    os.environ["AIRFLOW_CONN_SKYPILOT_DEFAULT"] = json.dumps(fields)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"AIRFLOW_HOME": folder, "AIRFLOW__SKYPILOT__DEPLOYMENT": "production", "AIRFLOW_VAR_KEY": "planted"}
+        from airflow_sky import __version__
+        from airflow_sky.sandbox import Sandbox
+
+        box = Sandbox(Path(folder, "sky"))
+        try:
+            box.up(port=0)
+            text = record(box)
+        finally:
+            box.down()
+    assert folder not in text
+    (FOLDER / f"{__version__}.json").write_text(text + "\n")
+
+
+if __name__ == "__main__":
+    main()

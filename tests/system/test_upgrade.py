@@ -1,0 +1,84 @@
+"""Tasks that the first release has started finish under this code, after `pip install` on a running deployment."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.airflow import Airflow
+from tests.support.case import Case
+from tests.support.environments import CLIENTS, PROJECT, run_uv
+from tests.support.postgres import database
+from tests.support.waiting import wait_for
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1500)]
+
+RELEASE, VERSION = "c5d1636", "0.1.0"
+TASKS = ("deferred", "retried", "function", "sensor")
+
+
+@pytest.fixture
+def old_airflow(tmp_path, sky_sandbox, warm_cluster):
+    (source := tmp_path / "release").mkdir()
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=PROJECT)
+    subprocess.run(["tar", "x"], input=archive, cwd=source, check=True)
+    run_uv("venv", "--quiet", "--python", sys.executable, env := tmp_path / "env")
+    run_uv("pip", "install", "--quiet", "--python", env, source, "apache-airflow==3.3.2", *CLIENTS)
+    with database() as url:
+        (home := tmp_path / "airflow").mkdir()
+        airflow = Airflow(home, url, sky_sandbox.status().url, warm_cluster, programs=env / "bin")
+        airflow.env["PYTHONPATH"] = str(home / "config")
+        try:
+            airflow.up()
+            yield airflow
+        finally:
+            airflow.down()
+
+
+def version(airflow):
+    return airflow.command("-I", "-c", "import airflow_sky; print(airflow_sky.__version__)", program="python").strip()
+
+
+def test_deferred_tasks_finish_and_a_retry_attaches(old_airflow, sky_sandbox, tmp_path):
+    airflow = old_airflow
+    with Case("upgraded", airflow, sky_sandbox, tmp_path) as case:
+        airflow.set_variable("key", "planted-key")
+        script = case.script("echo before $KEY", "echo after $KEY; echo ::sky-result::7", hold=True)
+        case.start_dag(f"""
+            job = dict(spec={{"run": {script!r}}}, secrets={{"KEY": "{{{{ var.value.key }}}}"}})
+            SkyJobOperator(task_id="deferred", deferrable=True, job_name_prefix="upgraded", **job)
+            SkyJobOperator(task_id="retried", retries=1, job_name_prefix="upgraded", **job)
+            launch = SkyJobOperator(task_id="launch", wait_for_completion=False, job_name_prefix="upgraded", **job)
+            SkyJobExitCodeSensor(task_id="sensor", job_id=launch.output, deferrable=True, poke_interval=2)
+
+            @task.sky(deferrable=True, job_name_prefix="upgraded")
+            def function():
+                import os, time
+                while not os.path.exists("{case.folder}/released"):
+                    time.sleep(1)
+                return {{"sum": 6}}
+
+            function()
+        """)
+        case.wait_for_runs(3)
+        wait_for(lambda: [case.state(it) for it in TASKS] == ["deferred", "running", "deferred", "deferred"], "them")
+        wait_for(lambda: case.output("deferred"), "the first line")
+        assert version(airflow) == VERSION
+
+        for part in ("scheduler", "triggerer"):  # the blocking task dies with its scheduler's workers
+            airflow.stop(part, signal.SIGKILL)
+        for part in list(airflow.processes):
+            airflow.stop(part, signal.SIGTERM)
+        run_uv("pip", "install", "--quiet", "--python", airflow.programs.parent, "--editable", PROJECT)
+        assert version(airflow) != VERSION
+        airflow.env["AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT"] = "60"
+        airflow.up()
+
+        case.wait_for_log("Attaching to try 1's job", "retried")
+        case.release()
+        assert case.wait_for_run() == "success"
+        assert [case.xcom("result", it) for it in TASKS[:2]] == [7, 7]
+        assert (case.xcom(task="function"), case.xcom(task="sensor")) == ({"sum": 6}, [0])
+        assert (case.output("deferred"), case.runs) == (["before ***", "after ***"], 3)
+        assert case.statuses() == ["SUCCEEDED"] * 4
