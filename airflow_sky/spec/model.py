@@ -15,7 +15,7 @@ from airflow_sky.remote.values import MARKER, SECRET_NAMES
 from airflow_sky.spec.bundle import Source
 from airflow_sky.spec.files import Files
 from airflow_sky.spec.git import REF_VARIABLES, GitWorkdir
-from airflow_sky.spec.resources import describe, levels
+from airflow_sky.spec.resources import describe, service_port
 from airflow_sky.spec.script import Script
 
 Document = dict[str, Any]
@@ -124,18 +124,19 @@ class Spec:
         return task | {"pool": task["pool"] or {}}
 
     def as_service(self) -> Document:
-        """Return the task, if it describes a service."""
+        """Return the task, if it describes a service, with the port that gets requests.
+
+        SkyPilot's CLI fills that in. Its server accepts a service without one, and then never starts a replica.
+        """
         if len(self.tasks) > 1:
             raise SkyConfigError("A service is described by one YAML document, not by a pipeline.")
         [task] = self.tasks
-        section, resources = task.get("service"), list(levels(task.get("resources", {})))
+        section = task.get("service")
         if not isinstance(section, dict) or "readiness_probe" not in section:
             raise SkyConfigError("A service needs a `service:` section with a `readiness_probe`, such as /health.")
         if not task.get("run"):
             raise SkyConfigError("A service needs a `run` that starts its server.")
-        if not any(level.get("ports") for level in resources):
-            raise SkyConfigError("A service needs the port that its server listens on, in `resources.ports`.")
-        return task
+        return task | {"service": section | {"ports": service_port(task.get("resources", {}), section.get("ports"))}}
 
 
 def marked_yaml(task: Document, key: str, digest: str) -> str:

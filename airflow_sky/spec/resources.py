@@ -14,6 +14,7 @@ _PLACE = ("cloud", "region", "zone")
 _GROUPS = (("accelerators", "gpus"), ("priority", "priority_class"), _CHOICES)
 SHOWN = (*_GROUPS[0], *_GROUPS[1], *_CHOICES, *_PLACE, "cpus", "infra", "instance_type", "memory", "use_spot")
 _COUNT = re.compile(r"\s*\+?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\+?\s*")
+_PORT_RANGE = re.compile(r"\b(\d{1,5})(?:-(\d{1,5}))?\b")
 _MEMORY = re.compile(r"(?i)\d[\d.]*\s*[kmgtp]?b\+?")  # as in nvidia:80GB+:8
 
 
@@ -71,6 +72,30 @@ def levels(resources: dict[str, Any]) -> Iterator[dict[str, Any]]:
     yield resources
     for choice in _choices(resources):
         yield from levels(choice)
+
+
+def service_port(resources: dict[str, Any], chosen: Any) -> int:
+    """Return the port that a service's requests go to: the one ``chosen``, or else the only one that is opened."""
+    opened = list(_ports(resources, None))
+    if not all(opened):
+        raise SkyConfigError("A service needs the port that its server listens on, in `resources.ports`.")
+    if chosen is None:
+        chosen, *others = set.union(*opened)
+        if others:
+            raise SkyConfigError("The service opens several ports. Name the one that gets requests in `service.ports`.")
+    if not isinstance(chosen, int) or not all(chosen in ports for ports in opened):
+        raise SkyConfigError(f"`service.ports` must be one number that is among `resources.ports`, not {chosen!r}.")
+    return chosen
+
+
+def _ports(level: dict[str, Any], inherited: Any) -> Iterator[set[int]]:
+    """Yield the ports that each candidate opens."""
+    given = level.get("ports", inherited)
+    for choice in _choices(level):
+        yield from _ports(choice, given)
+    if not _choices(level):
+        ranges = _PORT_RANGE.findall(str(given))
+        yield {port for first, last in ranges for port in range(int(first), int(last or first) + 1)}
 
 
 def _choices(level: dict[str, Any]) -> list[dict[str, Any]]:

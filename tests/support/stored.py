@@ -104,7 +104,11 @@ def connect(box, **extra):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        os.environ |= {"AIRFLOW_HOME": folder, "AIRFLOW__SKYPILOT__DEPLOYMENT": "production", "AIRFLOW_VAR_KEY": "planted"}
+        os.environ |= {
+            "AIRFLOW_HOME": folder,
+            "AIRFLOW__SKYPILOT__DEPLOYMENT": "production",
+            "AIRFLOW_VAR_KEY": "planted",
+        }
         from airflow_sky import __version__
         from airflow_sky.sandbox import Sandbox
 

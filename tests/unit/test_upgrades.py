@@ -9,14 +9,12 @@ from airflow.sdk import DAG
 
 from airflow_sky.compat import state
 from airflow_sky.hooks._connector import Connector
+from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.launch.launcher import Launcher
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sensing.events import JobEventReader
-from airflow_sky.operators import SkyJobOperator, SkyServiceApplyOperator
-from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.serve.services import apply_service
-from tests.support.scripted import Scripted
-from tests.support.stored import STORE
+from airflow_sky.operators import SkyJobOperator, SkyServiceApplyOperator
 from airflow_sky.runtime.job_selection import selection_of
 from airflow_sky.runtime.record import TaskRecord
 from airflow_sky.sandbox import folder
@@ -25,6 +23,8 @@ from airflow_sky.sensors import SkyJobExitCodeSensor
 from airflow_sky.triggers._event_stream import CursorStore
 from tests.support import tasks
 from tests.support.jobs import FINISHED, START, PlaybackBackend, job, printed
+from tests.support.scripted import Scripted
+from tests.support.stored import STORE
 from tests.support.virtual_time import Recorder, run
 
 RELEASES = sorted((Path(__file__).parents[1] / "fixtures/stored").glob("*.json"))

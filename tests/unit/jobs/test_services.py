@@ -140,6 +140,11 @@ def test_a_down_that_would_hit_another_is_not_sent(kind, name, other):
         ("run: a", "needs a `service:` section"),
         ("service: {readiness_probe: /}\nresources: {ports: 80}", "needs a `run`"),
         ("service: {readiness_probe: /}\nrun: a", "resources.ports"),
+        ("service: {readiness_probe: /}\nrun: a\nresources: {any_of: [{ports: 80}, {cpus: 1}]}", "resources.ports"),
+        ("service: {readiness_probe: /}\nrun: a\nresources: {ports: 80-81}", "several ports"),
+        ("service: {readiness_probe: /}\nrun: a\nresources: {any_of: [{ports: 80}, {ports: 81}]}", "several ports"),
+        ("service: {readiness_probe: /, ports: 81}\nrun: a\nresources: {ports: 80}", "among `resources.ports`, not 81"),
+        ("service: {readiness_probe: /, ports: [80]}\nrun: a\nresources: {ports: 80}", "must be one number"),
         ("service: {readiness_probe: /}\nrun: a\n---\nrun: b", "not by a pipeline"),
         ("pool: {workers: 1}", "describes a pool"),
     ],
@@ -147,6 +152,21 @@ def test_a_down_that_would_hit_another_is_not_sent(kind, name, other):
 def test_what_is_no_service(text, problem):
     with pytest.raises(SkyConfigError, match=problem):
         load_spec(text, kind="service").as_service()
+
+
+@pytest.mark.parametrize(
+    ("chosen", "resources"),
+    [
+        ("", "{ports: 80}"),
+        ("", "{ports: ['80']}"),
+        ("", "{ports: 80, any_of: [{cpus: 1}, {cpus: 2}]}"),
+        ("", "{ports: 90, ordered: [{ports: 80}, {ports: 80-80}]}"),
+        ("ports: 80", "{ports: [22, 70-90]}"),
+    ],
+)
+def test_the_port_that_gets_requests_is_always_sent(chosen, resources):
+    text = f"service: {{readiness_probe: /, {chosen}}}\nresources: {resources}\nrun: a"
+    assert load_spec(text, kind="service").as_service()["service"]["ports"] == 80
 
 
 def test_tls_files_are_uploaded(tmp_path):
