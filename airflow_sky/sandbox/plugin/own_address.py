@@ -11,7 +11,7 @@ from typing import Any
 
 
 def _install(ip: str, *ports: str) -> None:
-    bind = socket.socket.bind
+    bind, getfqdn = socket.socket.bind, socket.getfqdn
 
     def bind_to_own_address(self: socket.socket, address: Any) -> None:
         if isinstance(address, tuple) and address[0] in ("", "0.0.0.0", "::") and str(address[1]) in ports:
@@ -21,6 +21,8 @@ def _install(ip: str, *ports: str) -> None:
         bind(self, address)
 
     setattr(socket.socket, "bind", bind_to_own_address)  # noqa: B010
+    # `http.server` asks for its address's name, which only a name server outside could give.
+    socket.getfqdn = lambda name="": "localhost" if name.endswith(ip) else getfqdn(name)
 
 
 if __name__ == "sitecustomize":
