@@ -49,7 +49,6 @@ def listening(case):
     return found
 
 
-@pytest.mark.full
 def test_no_request_is_lost_in_an_update_or_in_one_that_fails(case):
     case.proxy.on("/serve/up", lose_the_reply, times=1)
     case.proxy.on("/serve/update", lose_the_reply, times=1)
