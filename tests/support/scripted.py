@@ -40,8 +40,8 @@ class Scripted:
         self.requests, self.forgotten, self.direct, self.request_log = [], 0, {}, lambda: ""
         self.log, self.status_of_requests = Recorder(), "RUNNING"
 
-    def client(self, secrets=(), workspace=None):
-        client = RestClient(Server("http://sky.invalid"), Identity(workspace=workspace), self.log, Masker(secrets))
+    def client(self, secrets=(), workspace=None, url="http://sky.invalid"):
+        client = RestClient(Server(url), Identity(workspace=workspace), self.log, Masker(secrets))
         client.link.info = ServerInfo("0.14.1", 62, "us", "us", authenticated=False)
         client.link._http = httpx.AsyncClient(base_url=client.server.url, transport=httpx.MockTransport(self._serve))
         return client

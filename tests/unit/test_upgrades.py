@@ -28,6 +28,7 @@ from tests.support.stored import STORE
 from tests.support.virtual_time import Recorder, run
 
 RELEASES = sorted((Path(__file__).parents[1] / "fixtures/stored").glob("*.json"))
+FROM_COST_REPORT = ("cost", "cluster", "resources")  # read from the server when the task ends
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
@@ -59,7 +60,11 @@ def test_a_deferred_task_finishes(stored, monkeypatch, name, kind, fired):
     event = old["event"] if fired == "before the upgrade" else run(tasks._first(revive(old["trigger"]).run())).payload
     task = kind(task_id="task", dag=DAG("dag"), **old["arguments"])
     returned = task.resume_execution(old["method"], {"event": event}, tasks.context("run"))
-    assert returned == old["returned"] or returned.items() >= old["returned"].items()
+    if name == "sensor":
+        assert returned == old["returned"]
+    else:
+        kept = {key: value for key, value in old["returned"].items() if key not in FROM_COST_REPORT}
+        assert {key: returned[key] for key in kept} == kept
 
 
 def test_a_retry_knows_its_job_and_takes_its_result(stored):
@@ -116,7 +121,8 @@ def test_a_service_is_waited_for_and_gets_no_new_version(stored, monkeypatch, fi
     task = SkyServiceApplyOperator(task_id="task", dag=DAG("dag"), **old["arguments"])
     assert task.resume_execution(old["method"], old["kwargs"] | {"event": event}, tasks.context()) == old["returned"]
     spec = task.check_arguments(tasks.context()).spec
-    assert not run(apply_service(server.client(), task.service, spec, {}, "rolling")).is_new
+    client = server.client(url="http://localhost")  # as the sandbox's was. Any other URL is passed on to the replicas
+    assert not run(apply_service(client, task.service, spec, {}, "rolling")).is_new
 
 
 def test_a_cache_entry_still_hits(stored, sky_fake, monkeypatch):
