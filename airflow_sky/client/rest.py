@@ -68,6 +68,11 @@ class RestClient(Transport):
         response = await self.post("/validate", body, "validate the task")
         return None if response.status_code == 200 else refusal(response, self.mask)
 
+    async def check_feasible(self, task: str, config: Row) -> None:
+        """Raise if no cloud of the server offers what a task asks for. That says nothing of today's capacity."""
+        body = {"dag": task, "request_options": None, **self._with_config(config)}
+        await self.call("/optimize", body, "find resources for the task")
+
     async def launched(self, request_id: str) -> list[int]:
         """Wait for a launch request, and return the ids of its jobs."""
         result = await self.result(request_id, "launch the job")

@@ -51,7 +51,8 @@ def read_record(kind: Kind, raw: Row) -> Row:
             "workers": (_section(service, "pool") or _section(task, "pool")).get("workers"),
         }
     sent = _section(_document(task.get("_user_specified_yaml")), "service")  # the other has SkyPilot's defaults in it
-    return pick(raw, *_KEYS, "endpoint", "active_versions") | {
+    return pick(raw, *_KEYS, "active_versions") | {
+        "endpoint": None if str(raw.get("endpoint")).endswith("://None") else raw.get("endpoint"),  # no address yet
         "replica_info": [pick(replica, *_REPLICA_KEYS, "resources_str", "infra") for replica in replicas],
         "spec_hash": mark and service_hash(mark[1], sent),
         "min_replicas": _section(service, "replica_policy").get("min_replicas"),

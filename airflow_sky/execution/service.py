@@ -34,7 +34,7 @@ from airflow_sky.triggers._handover import TriggerResult, trigger_timeout
 from airflow_sky.triggers._sensor import SensorTrigger
 
 _NO_LIMIT = 10 * 365 * 86400.0  # a trigger's deadline is a number in JSON
-_GIVE_UP_TIME = 900.0
+_LAST_LOOK_TIME, _GIVE_UP_TIME = 120.0, 900.0
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class ServiceTask:
         return self._conclude(version, reported.sensor_result)
 
     def _conclude(self, rollout: Rollout, result: SensorResult | None) -> dict[str, Any]:
-        if result is None:
+        if (result := result or self._last_look(rollout)) is None:
             problem = f"The new version of service {rollout.service} was not ready in the time allowed."
             raise SkyTimeoutError(self._give_up(rollout, problem))
         if result.result == REPLACED:  # a retry would undo what someone has done since
@@ -106,6 +106,15 @@ class ServiceTask:
             raise SkyJobFailedError(self._give_up(rollout, result.message))
         self.log.info("%s", result.message)
         return dict(result.value)
+
+    def _last_look(self, rollout: Rollout) -> SensorResult | None:
+        """Read the service when the time is up. A version that serves alone by then passes, however briefly it has."""
+
+        async def check(backend: JobBackend) -> SensorResult | None:
+            goal = _goal(replace(rollout, is_new=False))
+            return await check_for(backend, *goal).wait(self.poll_interval, _LAST_LOOK_TIME, once=True)
+
+        return Connector.through(self.hook).run(check, self.log, has_worked=True)
 
     def _give_up(self, rollout: Rollout, problem: str) -> str:
         client = self.hook.create_client(self.log, Masker(self.masks()))

@@ -19,8 +19,8 @@ __all__ = ["SkyServiceSensor"]
 class SkyServiceSensor(SkyBaseSensor):
     """Waits until enough replicas of a service's latest version are READY.
 
-    It returns a dict with ``service``, ``endpoint``, ``version`` and ``replicas``. If that number can no longer be
-    reached, the sensor fails at once, without retries, and shows the log of a failed replica.
+    It returns a dict with ``service``, ``endpoint``, ``version`` and ``replicas``. If every replica has failed
+    and SkyPilot starts no other, the sensor fails without retries, and shows the log of one.
 
     .. code-block:: python
 

@@ -78,6 +78,9 @@ class FakeClient(RestClient):
     async def service_apply(self, name: str, task: str, mode: str | None, *more: Any, **options: Any) -> None:
         self.state.services.apply(name, yaml.safe_load(task))
 
+    async def check_feasible(self, task: str, config: Row) -> None:
+        return None
+
     async def terminate_replica(self, service: str, replica_id: int, purge: bool) -> None:
         self.state.services.try_again(service)
 

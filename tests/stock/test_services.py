@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_sky.errors import SkyJobFailedError
+from airflow_sky.errors import SkyJobFailedError, SkyRequestError
 from airflow_sky.operators import SkyServiceApplyOperator, SkyServiceDownOperator
 from tests.support import services
 
@@ -17,6 +17,9 @@ def test_a_services_life(alone, rig):
 
     alone.run(SkyServiceDownOperator, service=alone.name)
     assert (alone.sent("/serve/down"), "is gone" in alone.log.text) == ([], True)
+    with pytest.raises(SkyRequestError, match="find resources for the task"):
+        apply("one", sky_resources={"cpus": 4096})
+    assert alone.sent("/serve/up") == []
     first = apply("one")
     assert (services.ask(first["endpoint"]), apply("one")) == ("one", first)
     assert "can be reached only" not in alone.log.text

@@ -204,8 +204,10 @@ class LogReader:
         if not (self._second_look and self._job and self._job.job_id == job.job_id):
             return False
         look, self._second_look = self._second_look, None
+        # A failed job's exit codes are printed a while after its status is set, and both reads may come too early.
+        may_be_whole = self._has_one_log(job) and (stage.status == SUCCEEDED or self.exit_codes(job) is not None)
         try:
-            if not (self._has_one_log(job) and (await asyncio.wait([look], timeout=_LOOK_WAIT))[0] and look.result()):
+            if not (may_be_whole and (await asyncio.wait([look], timeout=_LOOK_WAIT))[0] and look.result()):
                 return False
         finally:
             look.cancel()

@@ -11,7 +11,7 @@ from airflow_sky.client.serve import POOL, SERVICE, Kind
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.polling.schedule import FixedSchedule
 from airflow_sky.jobs.sensing.condition import MISSED, PASSED, REPLACED, SensorCondition, SensorResult
-from airflow_sky.jobs.serve.common import BROKEN_STATUSES, replica_log
+from airflow_sky.jobs.serve.common import BROKEN_STATUSES, find, replica_log
 from airflow_sky.jobs.serve.rollout import Rollout, Version
 from airflow_sky.jobs.serve.services import endpoint_problem
 from airflow_sky.jobs.watch.loop import WatchOptions, retry_through_outage
@@ -24,6 +24,8 @@ _SLOW_STEP = 300.0  # for an endpoint to come, or a failed replica's log to be s
 
 class ServeCheck:
     """Reads the record of a pool or a service until a subclass has decided."""
+
+    _when_taken_down = MISSED
 
     def __init__(self, backend: JobBackend, kind: Kind, name: str, outage_timeout: float | None = None) -> None:
         assert backend.api_client is not None
@@ -39,7 +41,7 @@ class ServeCheck:
         with anyio.move_on_after(timeout):
             while decision is None:
                 await schedule()
-                decision = await retry_through_outage(self._check, options, backend.log, schedule)
+                decision = await retry_through_outage(self._check, options, backend.log, schedule, of=self._kind.noun)
                 if once:
                     break
         return decision
@@ -47,7 +49,8 @@ class ServeCheck:
     async def _check(self) -> SensorResult | None:
         record = (await self._backend.serve_records(self._kind, [self._name])).get(self._name)
         if record and record["status"] in (*BROKEN_STATUSES, "SHUTTING_DOWN"):
-            return SensorResult(MISSED, f"{self._title} is {record['status']}.")
+            result = MISSED if record["status"] in BROKEN_STATUSES else self._when_taken_down
+            return SensorResult(result, f"{self._title} is {record['status']}.")
         return await self._decide(record)
 
     async def _decide(self, record: Row | None) -> SensorResult | None:
@@ -86,16 +89,24 @@ class CountCheck(ServeCheck):
             newest = max(it["version"] for it in (*version.ready, *older))
             return self._passed(record, Version(record | {"version": newest}), ready)
         failed = version.having(*_SETUP_FAILED)
-        # A service whose version has been ready replaces the replicas that fail.
-        is_stuck = self._kind is POOL or version.has_stopped_scaling
-        if failed and is_stuck and len(version.hopeful) + len(older) < self._min:
+        if failed and len(version.hopeful) < self._min and (self._kind is POOL or await self._stays_dead(version)):
             log = await replica_log(self._client, self._kind, self._name, failed[-1])
             return SensorResult(MISSED, f"{self._said} It cannot reach {self._min}.\n{log}")
         return None
 
+    async def _stays_dead(self, version: Version) -> bool:
+        """Return whether no replica takes the place of those that have failed, as one would had any been ready."""
+        if not version.is_dead:
+            return False
+        await anyio.sleep(_SETTLE)
+        record = await find(self._client, SERVICE, self._name)
+        return record is not None and (later := Version(record)).number == version.number and later.is_dead
+
 
 class RolloutCheck(ServeCheck):
     """Waits until a service's new version has all its replicas and gets all requests, or cannot become ready."""
+
+    _when_taken_down = REPLACED
 
     def __init__(self, backend: JobBackend, rollout: Rollout) -> None:
         super().__init__(backend, SERVICE, rollout.service, rollout.outage_timeout)
@@ -108,7 +119,7 @@ class RolloutCheck(ServeCheck):
         if record["spec_hash"] != self._rollout.spec_hash:  # which it also is while an update has no YAML yet
             message = f"{self._title} has been given another spec, as version {record['version']}."
             return SensorResult(REPLACED, message) if self._lasts("replaced") else None
-        version = Version(record, self._rollout.earlier_failures)
+        version = self._rollout.version_in(record)
         self._say(str(version))
         if version.serves_alone:
             patience = _SLOW_STEP if not record["endpoint"] else _SETTLE
@@ -116,7 +127,8 @@ class RolloutCheck(ServeCheck):
             return self._passed(record, version, len(version.ready)) if is_done else None
         if version.is_dead or version.keeps_failing:
             # A replica is also FAILED_CLEANUP from its failure until its down starts.
-            patience = _SLOW_STEP if version.having("FAILED_CLEANUP") else _SETTLE
+            is_old = any(it["replica_id"] in self._rollout.earlier_failures for it in version.failed)
+            patience = _SLOW_STEP if is_old or version.having("FAILED_CLEANUP") else _SETTLE
             message = f"Version {version.number} of service {self._name} cannot become ready."
             return SensorResult(MISSED, message) if self._lasts("failed", patience) else None
         self._state = ""

@@ -30,6 +30,7 @@ HOPEFUL = ("PENDING", "PROVISIONING", "STARTING", "READY", "NOT_READY")  # a rep
 RESEND_AFTER = 30.0
 ROLE_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _POLL, _LONGEST_POLL = 3.0, 30.0
+_STUCK_AFTER = 3600.0
 _CHANGING = ("SHUTTING_DOWN", "CONTROLLER_INIT")
 _LOG_LINES, _LOG_WIDTH, _LOG_WAIT = 40, 500, 60.0
 
@@ -66,6 +67,15 @@ def needs_store(kind: Kind) -> str:
     return (
         f"SkyPilot can update or resize such a {kind.noun} only through an object store. Without one, take the "
         f"{kind.noun} down and apply it again, or fetch the files in its `setup`."
+    )
+
+
+def warn_of_kept_settings(client: RestClient, kind: Kind, name: str) -> None:
+    """Say that the settings which are sent with an update have no effect."""
+    client.log.warning(
+        "SkyPilot keeps the sky_config with which %s %s was created. To change a setting, put it in the task's "
+        "`config:`, or take the %s down first.",
+        *(kind.noun, name, kind.noun),
     )
 
 
@@ -118,21 +128,28 @@ async def take_down(
 ) -> None:
     """Take a service or a pool down, and wait until it has gone. ``busy`` says why the down has to wait, if it has.
 
-    The shutdown may take any time. Only downs that have no effect are given up on.
+    The shutdown may take any time. Only downs that have no effect are given up on. A purge makes SkyPilot forget
+    replicas without ending them, so it is sent only for a failure, or for a shutdown that is stuck.
     """
     title, wait, sent = f"{kind.noun.capitalize()} {name}", Waiting(client.log), list[float]()
+    going_since = None
     while record := await find(client, kind, name, wake=True):
         status = record["status"]
         if status in BROKEN_STATUSES and not purge:
             raise SkyError(f"{title} is {status}. Check the cloud for its {kind.replica}s, then use purge=True.")
-        going = status == "SHUTTING_DOWN"
-        if state := None if going or not busy else await busy():
+        state, now = None, anyio.current_time()
+        if status == "SHUTTING_DOWN":
             sent.clear()
-        elif not sent or (not going and anyio.current_time() - sent[-1] >= RESEND_AFTER):
-            # Not again while it is going: a purge would then forget its replicas half way.
+            going_since = now if going_since is None else going_since
+            if purge and now - going_since > _STUCK_AFTER:
+                client.log.warning("%s is stuck, and is purged. Check the cloud for its %ss.", title, kind.replica)
+                await send_down(client, kind, name, purge=True)
+        elif state := busy and await busy():
+            sent.clear()
+        elif not sent or now - sent[-1] >= RESEND_AFTER:
             if sent and sent[-1] - sent[0] > client.retry_timeout:
                 raise SkyTimeoutError(f"{title} is still {status}, after {len(sent)} downs.")
-            await send_down(client, kind, name, purge)
+            await send_down(client, kind, name, purge=status in BROKEN_STATUSES)
             sent.append(anyio.current_time())
         await wait.saying(f"Taking {kind.noun} {name} down: {state or f'it is {status}'}.")
     client.log.info("%s is gone.", title)

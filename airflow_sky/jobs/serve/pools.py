@@ -55,6 +55,8 @@ async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: 
             raise SkyConfigError(f"There is no pool {name} to resize. Give yaml_file or spec to create it.")
         if pool is None and blob_id:
             client.log.warning("Pool %s has local files. %s", name, common.needs_store(POOL))
+        if pool and spec and spec.config and digest != pool["spec_hash"]:
+            common.warn_of_kept_settings(client, POOL, name)
         if pool is None or pool["status"] in (*BROKEN_STATUSES, "FAILED") or digest not in (None, pool["spec_hash"]):
             await client.pool_apply(name, text, None if text else workers, mode, blob_id, spec.config if spec else {})
             client.log.info("Pool %s has been %s.", name, "updated" if pool else "created")

@@ -29,6 +29,11 @@ class Rollout(Stored):
     earlier_failures: list[int] = field(default_factory=list)  # the replicas that had failed by then
     outage_timeout: float | None = None
 
+    def version_in(self, record: Row) -> Version:
+        """Return the latest version. Its earlier failures count only while no replica has taken their place."""
+        version = Version(record, self.earlier_failures)
+        return version if version.replicas else Version(record)
+
 
 class Version:
     """The replicas of a service's latest version, less those that are ``ignored``."""
@@ -67,7 +72,7 @@ class Version:
     @property
     def is_dead(self) -> bool:
         """Whether every replica has failed, and SkyPilot has finished taking them down."""
-        return self.has_stopped_scaling and not self.hopeful and not self.having("SHUTTING_DOWN")
+        return self.has_stopped_scaling and not self.hopeful and not self.having("SHUTTING_DOWN", "PREEMPTED")
 
     @property
     def keeps_failing(self) -> bool:

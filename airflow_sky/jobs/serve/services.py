@@ -29,7 +29,7 @@ async def apply_service(client: RestClient, name: str, spec: Spec, inputs: Mappi
         client.log.warning("The service's AWS keys expire. A replica that starts after that cannot use them.")
     # The steps that fetch the inputs differ between releases, which is no reason for new replicas.
     runs = task | {"service": None, "run": [spec.tasks[0]["run"], sorted(inputs.items())]}
-    mark = common.digest_of(runs, ready.config, blob_id)
+    mark = common.digest_of(runs, {}, blob_id)  # an update cannot change the settings
     wanted, is_new, earlier = service_hash(mark, task["service"]), False, list[int]()
 
     async def change(record: Row | None) -> None:
@@ -39,6 +39,8 @@ async def apply_service(client: RestClient, name: str, spec: Spec, inputs: Mappi
                 f"Service {name} is {record['status']}, and cannot be updated. Check the cloud for its replicas, then "
                 "take it down with purge=True."
             )
+        if record and ready.config:
+            common.warn_of_kept_settings(client, SERVICE, name)
         if record and record["spec_hash"] == wanted:
             client.log.info("Service %s already has this spec, as version %d.", name, record["version"])
             version = Version(record)
@@ -47,6 +49,7 @@ async def apply_service(client: RestClient, name: str, spec: Spec, inputs: Mappi
             return
         is_new = True
         text = marked_yaml(task, SERVICE.mark, mark)
+        await client.check_feasible(text, ready.config)  # SkyPilot would try for ever, and cannot withdraw a version
         await client.service_apply(name, text, mode if record else None, blob_id, ready.config)
         client.log.info("Service %s has been %s.", name, "updated" if record else "created")
 
@@ -68,7 +71,7 @@ async def give_up(client: RestClient, rollout: Rollout) -> str:
     async def read() -> Version | None:
         record = await common.find(client, SERVICE, name)
         is_ours = record and record["spec_hash"] == rollout.spec_hash
-        return Version(record, rollout.earlier_failures) if record and is_ours else None
+        return rollout.version_in(record) if record and is_ours else None
 
     if (version := await read()) is None:
         return ""

@@ -98,6 +98,7 @@ async def retry_through_outage(
     log: Log,
     schedule: PollSchedule,
     may_be_slow: bool = False,
+    of: str = "job",
 ) -> T:
     """Make one status check, repeated through an outage. The job goes on whether we can see it or not.
 
@@ -115,11 +116,12 @@ async def retry_through_outage(
                 if not (options.owns_the_job or isinstance(error, _TRANSIENT_ERRORS)):
                     raise
                 problem = describe_error(error)
-                log.warning("The job's status is not available, and the job is left as it is. %s", problem)
+                log.warning("The %s's status is not available, and the %s is left as it is. %s", of, of, problem)
             give_up_at += max(0.0, anyio.current_time() - began - 2 * options.retry_timeout)
             await schedule()
     raise SkyUnavailableError(
-        f"The job's status has been unavailable for {options.outage_timeout:g} s ([skypilot] outage_timeout): {problem}"
+        f"The {of}'s status has been unavailable for {options.outage_timeout:g} s ([skypilot] outage_timeout): "
+        f"{problem}"
     )
 
 

@@ -1,4 +1,4 @@
-"""What a task that applies a service does with its inputs."""
+"""What a task that applies a service does with its inputs, its settings and its time limit."""
 
 import pytest
 from airflow.sdk import DAG
@@ -44,3 +44,15 @@ def test_an_input_that_only_the_replicas_can_read_counts_by_its_url(apply):
     log, inputs = Recorder(), {"~/model": "file:///their-volume/model"}
     assert (apply(inputs, log)["version"], apply(inputs)["version"]) == (1, 1)
     assert "only another URL makes a new version" in log.text
+
+
+def test_settings_that_an_update_would_ignore_make_no_version_but_a_warning(apply):
+    logs = [Recorder(), Recorder()]
+    done = [apply({}, log, sky_config={"kubernetes.provision_timeout": at}) for at, log in enumerate(logs)]
+    assert [it["version"] for it in done] == [1, 1]
+    assert ["keeps the sky_config" in log.text for log in logs] == [False, True]
+
+
+def test_a_version_that_serves_when_the_time_is_up_has_not_timed_out(apply, monkeypatch):
+    monkeypatch.setattr("airflow_sky.jobs.sensing.serve_check._SETTLE", 25)
+    assert apply({}, start_timeout=0.1, poll_interval=1)["replicas"] == 1

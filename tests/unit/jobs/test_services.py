@@ -1,15 +1,19 @@
 """Waiting for a service's version, in what the real server does too slowly or too seldom."""
 
+from dataclasses import replace
+
 import pytest
 import yaml
 
 from airflow_sky.client.serve import POOL, SERVICE, service_hash
-from airflow_sky.errors import SkyConfigError, SkyUnavailableError
+from airflow_sky.errors import SkyConfigError, SkyRequestError, SkyUnavailableError
 from airflow_sky.jobs.backends.managed import ManagedBackend
-from airflow_sky.jobs.sensing.serve_check import RolloutCheck
+from airflow_sky.jobs.sensing.condition import SensorCondition
+from airflow_sky.jobs.sensing.serve_check import CountCheck, RolloutCheck
+from airflow_sky.jobs.serve import common
 from airflow_sky.jobs.serve.common import replica_log, send_down
 from airflow_sky.jobs.serve.rollout import Rollout
-from airflow_sky.jobs.serve.services import give_up, take_down
+from airflow_sky.jobs.serve.services import apply_service, give_up, take_down
 from airflow_sky.spec.load import load_spec
 from tests.support.scripted import Failed, Scripted
 from tests.support.virtual_time import now, run
@@ -33,14 +37,14 @@ def service(*replicas, mark="ours", least=1, **more):
     ]
 
 
-def wait(before, after=None, at=1800, **routes):
+def wait(before, after=None, at=1800, check=lambda backend: RolloutCheck(backend, ROLLOUT), **routes):
     """Return the result, and how long after the service's change it came."""
     server = Scripted({"/serve/status": lambda body: before if after is None or now() < at else after, **routes})
 
-    async def check():
-        return await RolloutCheck(ManagedBackend(server.client()), ROLLOUT).wait(15, DAY), now() - at
+    async def timed():
+        return await check(ManagedBackend(server.client())).wait(15, DAY), now() - at
 
-    return run(check())
+    return run(timed())
 
 
 @pytest.mark.parametrize(
@@ -73,6 +77,7 @@ def test_half_an_hour_of_this_decides_nothing(meanwhile):
         (service(status="CONTROLLER_FAILED"), "missed"),
         (service("READY", mark="theirs"), "replaced"),
         ([], "replaced"),
+        (service("SHUTTING_DOWN", status="SHUTTING_DOWN"), "replaced"),
         (service(least=0), "passed"),
         (service("READY", endpoint=None), "passed"),
     ],
@@ -85,9 +90,66 @@ def test_a_failed_replica_is_waited_for_until_it_is_down():
     assert wait(service("FAILED", "SHUTTING_DOWN", least=2), service("FAILED", "FAILED", least=2))[1] > 0
 
 
+def test_an_endpoint_with_no_address_is_waited_for():
+    result, late = wait(service("READY", endpoint="http://None"), service("READY"), at=200)
+    assert (result.value["endpoint"], late > 0) == ("http://10.0.0.1:30001", True)
+
+
+def test_a_retry_waits_for_a_purge_but_not_for_one_that_has_no_effect():
+    def retry(backend):
+        return RolloutCheck(backend, replace(ROLLOUT, earlier_failures=[1]))
+
+    assert wait(service("FAILED"), service("FAILED", "READY"), at=200, check=retry)[0].result == "passed"
+    assert wait(service("FAILED"), check=retry)[0].result == "missed"
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "seconds", "result"),
+    [
+        (service("FAILED", "PREEMPTED"), 1800, "passed"),
+        (service("FAILED", "STARTING"), 1800, "passed"),
+        (service("FAILED"), 20, "passed"),
+        (service("FAILED"), 1800, "missed"),
+    ],
+)
+def test_a_sensor_fails_only_if_no_replica_is_replaced(meanwhile, seconds, result):
+    def sensor(backend):
+        return CountCheck(backend, SERVICE, "s", SensorCondition(min_workers=2))
+
+    after = service("FAILED", "READY", "READY")
+    assert wait(meanwhile, after, seconds, sensor, **{"/serve/logs": ""})[0].result == result
+
+
+@pytest.mark.parametrize("kind", [POOL, SERVICE])
+@pytest.mark.parametrize(
+    ("status", "lasts", "purges"),
+    [
+        ("SHUTTING_DOWN", 1800, []),
+        ("SHUTTING_DOWN", DAY, [True]),
+        ("READY", DAY, [False]),
+        ("FAILED_CLEANUP", DAY, [True]),
+    ],
+)
+def test_only_what_has_failed_or_is_stuck_is_purged(kind, status, lasts, purges):
+    def records(body):
+        return [] if now() > lasts or server.sent(f"{kind.route}down") else service(status=status)
+
+    server = Scripted({f"{kind.route}status": records, f"{kind.route}down": None})
+    run(common.take_down(server.client(), kind, "s", purge=True))
+    assert [body["purge"] for body in server.sent(f"{kind.route}down")] == purges
+
+
+def test_resources_that_no_cloud_offers_make_no_version():
+    server = Scripted({"/serve/status": service("READY"), "/optimize": Failed("ResourcesUnavailableError", "No H900")})
+    spec = load_spec("service: {readiness_probe: /}\nrun: a\nresources: {ports: 80}", kind="service")
+    with pytest.raises(SkyRequestError, match="No H900"):
+        run(apply_service(server.client(), "s", spec, {}, "rolling"))
+    assert server.sent("/serve/update") == []
+
+
 def test_an_outage_ends_the_wait_without_a_verdict():
     controller = {"name": "sky-serve-controller-1", "status": "INIT", "cluster_ever_up": True}
-    with pytest.raises(SkyUnavailableError, match="outage_timeout"):
+    with pytest.raises(SkyUnavailableError, match=r"The service's status.*outage_timeout"):
         wait(NOT_UP, **{"/status": [controller]})
 
 

@@ -220,3 +220,15 @@ def test_a_second_look_says_nothing_of_a_job_that_has_recovered_since():
     sky = Recovering()
     run(sky.watch(False))
     assert sky.reads[-1] > 600
+
+
+def test_exit_codes_that_come_after_the_second_look_are_not_lost():
+    class Failing(Readable):
+        async def logs(self, job_id, follow, **options):
+            self.last = "ERROR: Job 1 failed with return code list: [3]\n" if now() >= 600 else ""
+            async for chunk in super().logs(job_id, follow):
+                yield chunk
+
+    sky = Failing()
+    sky.final_status = "FAILED"
+    assert list(run(sky.watch(False))[1].exit_codes) == [3]
