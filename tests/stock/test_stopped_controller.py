@@ -33,4 +33,5 @@ def test_a_sensor_passes_on_a_finished_job(alone, job_id):
 
 def test_reading_a_log_restarts_it(alone, rig, job_id):
     lines = list(SkyHook(alone.conn_id).logs(job_id))
-    assert ([line for line in lines if line.endswith(") all done")] != [], rig.status(CONTROLLER)) == (True, "UP")
+    assert any(line.endswith(") all done") for line in lines)
+    assert rig.status(CONTROLLER) in ("UP", "AUTOSTOPPING")  # it keeps its autostop, which has no delay here
