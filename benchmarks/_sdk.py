@@ -28,6 +28,8 @@ def main(action, *arguments):
             )[0]
             time.sleep(max(0, due - time.monotonic()))
     else:
+        # The reply holds a pickle of the controller's cloud, and this Python lacks the stock tier's.
+        sky.server.requests.serializers.decoders.decode_handle = lambda data: None
         job_ids, _ = sky.get(sky.jobs.launch(sky.Task(run=arguments[0])))
         assert sky.jobs.tail_logs(job_id=job_ids[0], follow=True) == 0
     usage = resource.getrusage(resource.RUSAGE_SELF)
