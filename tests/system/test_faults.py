@@ -299,7 +299,15 @@ def test_trigger_crash(case, variant):
     case.wait_until_watching()
     row = case.jobs()[0] | {"status": "SUCCEEDED", "schedule_state": "DONE", "start_at": "dawn", "end_at": "dusk"}
     nonsense = {"status": "SUCCEEDED", "error": "null", "return_value": json.dumps({"jobs": [row]})}
-    case.proxy.on("/api/get", lambda exchange: exchange.reply(200, nonsense), times=1)
+
+    def spoil_the_next_status(exchange):
+        """Other replies pass, as the trigger also asks for the job's events, and ignores those that it cannot read."""
+        response = exchange.deliver()
+        if is_status := b"jobs.queue" in response.body:
+            case.proxy.heal()
+        exchange.reply(response.status, nonsense if is_status else response.body)
+
+    case.proxy.on("/api/get", spoil_the_next_status)
     case.wait_for_log("waits for job")
     case.release()
     case.expect("success", 1, "SUCCEEDED")
