@@ -72,7 +72,9 @@ def test_deferred_tasks_finish_and_a_retry_attaches(old_airflow, sky_sandbox, tm
             airflow.stop(part, signal.SIGTERM)
         run_uv("pip", "install", "--quiet", "--python", airflow.programs.parent, "--editable", PROJECT)
         assert version(airflow) != VERSION
-        airflow.env["AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT"] = "60"
+        # The new scheduler retries the dead task only once it takes the old scheduler for dead.
+        airflow.env["AIRFLOW__SCHEDULER__SCHEDULER_HEALTH_CHECK_THRESHOLD"] = "45"
+        airflow.env["AIRFLOW__SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL"] = "15"
         airflow.up()
 
         case.wait_for_log("Attaching to try 1's job", "retried")
