@@ -3,7 +3,7 @@
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.auth.managers.simple.simple_auth_manager import SimpleAuthManager
 
-SHOWN = ("routes", "browser", "kinds", "paged")  # the DAGs of other tests have servers that are gone
+SHOWN = ("routes", "browser", "kinds", "paged", "shown")  # the DAGs of other tests have servers that are gone
 
 
 class ByDag(SimpleAuthManager):
