@@ -82,5 +82,6 @@ def test_deferred_tasks_finish_and_a_retry_attaches(old_airflow, sky_sandbox, tm
         assert case.wait_for_run() == "success"
         assert [case.xcom("result", it) for it in TASKS[:2]] == [7, 7]
         assert (case.xcom(task="function"), case.xcom(task="sensor")) == ({"sum": 6}, [0])
-        assert (case.output("deferred"), case.runs) == (["before ***", "after ***"], 3)
+        *before, after = case.output("deferred")  # a new triggerer may repeat the last seconds of output
+        assert (set(before), after, case.runs) == ({"before ***"}, "after ***", 3)
         assert case.statuses() == ["SUCCEEDED"] * 4
