@@ -62,7 +62,7 @@ def main(root, stack):
 
     cold = []
     for _ in range(COLD_STARTS):
-        with web_server(airflow) as web:
+        with web_server(airflow, case.name) as web:
             client, pages = web.client("admin"), []
             first = timed(lambda client=client, pages=pages: pages.append(client.get("/").text))
             assert pages[0].count("paged.score") == 25
@@ -75,7 +75,7 @@ def main(root, stack):
     ):
         print(f"a cold API server shows {name} after {spread(each)}")
 
-    web = stack.enter_context(web_server(airflow))
+    web = stack.enter_context(web_server(airflow, case.name))
     web.page("/", "Costs were read from SkyPilot")
     client = web.client("admin")
     paths = {"the page": "/", "a tab": "/task/paged/job/-1/run", "Airflow's own API": f"{web.url}/api/v2/version"}

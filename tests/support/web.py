@@ -52,8 +52,8 @@ def text_of(page):
 
 
 @contextmanager
-def web_server(airflow, **env):
-    env = {"AIRFLOW__CORE__AUTH_MANAGER": "tests.support.auth.ByDag", **env}
+def web_server(airflow, dag_id, **env):
+    env = {"AIRFLOW__CORE__AUTH_MANAGER": "tests.support.auth.ByDag", "AIRFLOW_SKY_TEST_DAG": dag_id, **env}
     port, passwords = free_port(), airflow.home / "passwords.json"
     passwords.write_text(json.dumps(dict.fromkeys(USERS, PASSWORD)))
     url = f"http://127.0.0.1:{port}/team/airflow"

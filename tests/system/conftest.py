@@ -42,7 +42,7 @@ def scene(request, airflow, new_case):
     if airflow.version < (3, 1):
         pytest.skip("the pages need Airflow 3.1")
     with new_case(request.module.__name__.rpartition("test_")[2]) as case:
-        with web_server(case.airflow) as case.web:
+        with web_server(case.airflow, case.name) as case.web:
             set_the_scene(case)
             yield case
         case.release()

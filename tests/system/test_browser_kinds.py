@@ -55,7 +55,7 @@ def scene(airflow, new_case):
         """)
         for task in ("cached", "function", "cluster", "direct", "mistyped", "ranks"):
             case.wait_for_end(task)
-        with web_server(airflow, AIRFLOW__API__WORKERS="2") as case.web:
+        with web_server(airflow, "kinds", AIRFLOW__API__WORKERS="2") as case.web:
             yield case
         case.release()
         case.wait_for_run()
@@ -152,7 +152,7 @@ def test_rights_by_dag_under_fab(scene, visit, tmp_path):
     airflow.command("fab-db", "migrate", **fab)
     airflow.command("sync-perm", "--include-dags", **fab)
     airflow.command("-c", MAKE_USERS, str(tmp_path / "roles.json"), PASSWORD, program="python", **fab)
-    with web_server(airflow, **fab) as web:
+    with web_server(airflow, "kinds", **fab) as web:
         page, frame = visit("/plugin/skypilot", "team", web)
         expect(frame.locator(".pager").first).to_contain_text("36 jobs")
         expect(frame.locator(".costliest")).to_contain_text("kinds.function")

@@ -31,7 +31,7 @@ def test_a_private_workspace_on_a_server_with_auth(tmp_path, request):
             airflow.up()
             with Case("kinds", airflow, box, tmp_path) as case:
                 case.start(spec={"run": case.script(hold=True)}, sky_conn_id="skypilot_default", deferrable=True)
-                with web_server(airflow) as web, chromium() as browser:
+                with web_server(airflow, case.name) as web, chromium() as browser:
                     page = log_in(browser, web.url, "admin", PASSWORD)
                     frame = page.frame_locator("iframe")
                     page.goto(f"{web.url}/dags/kinds/runs/run/tasks/job/plugin/skypilot-job")

@@ -149,7 +149,7 @@ def test_when_a_job_ends(new_case, request):
         wait_for(lambda: "finetune-unseen" in announced(), "a run for the job that ended meanwhile")
         airflow.api("PATCH", f"/dags/{case.name}", {"is_paused": True})
         assert announced() == ["finetune-seen", "finetune-unseen"]
-        events = airflow.sql("SELECT extra FROM asset_event ORDER BY id")
+        events = airflow.sql("SELECT extra FROM asset_event WHERE source_dag_id IS NULL ORDER BY id")  # no task's
         seen = [(it["payload"]["status"], it["payload"]["exit_codes"], it["payload"]["user_id"]) for (it,) in events]
         assert seen == [("SUCCEEDED", [0], "tester")] * 2
 

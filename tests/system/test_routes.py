@@ -30,7 +30,7 @@ def listed(page):
 
 
 def cancel_body(scene, task):
-    page = scene.web.page("/?dag=routes&status=live", f"routes.{task}")
+    page = scene.web.page("/?dag=routes&status=live", f"routes.{task}", "Read from SkyPilot")
     bodies = [json.loads(html.unescape(it)) for it in re.findall(r'data-cancel="([^"]*)"', page)]
     return next(body for body in bodies if body["job_id"] in job_ids(scene, task))
 
@@ -145,7 +145,7 @@ def test_text_stays_text_and_only_web_links_are_links(scene):
     hostile = dict.fromkeys(("infra", "resources", "user_name", "task_name", "workspace"), HOSTILE)
     tamper(scene, lambda row: row | hostile | {"failure_reason": f"{HOSTILE} {SECRET} {TOKEN}", "links": links})
     # The tamper shows in a job that has ended only at the next whole read, which a server that has just started makes.
-    with web_server(scene.airflow) as web:
+    with web_server(scene.airflow, scene.name) as web:
         web.seen = scene.web.seen
         page = web.page(tab("detached"), f"{HOSTILE} *** ***", f"Infra {HOSTILE}")
         assert [url for url in re.findall(r'<a [^>]*href="([^"]*)"', page) if "/dashboard/" not in url] == [WANDB]
@@ -221,7 +221,7 @@ def test_who_may_cancel_what(scene):
 @pytest.mark.full
 def test_nothing_is_cancelled_without_a_deployment(scene):
     body = cancel_body(scene, "train")
-    with web_server(scene.airflow, AIRFLOW__SKYPILOT__DEPLOYMENT="") as web:
+    with web_server(scene.airflow, scene.name, AIRFLOW__SKYPILOT__DEPLOYMENT="") as web:
         assert web.client("admin").post("/cancel", json=body, headers=OURS).status_code == 409
         assert "data-cancel" not in web.page("/", "deployment is unset")
 
@@ -229,7 +229,7 @@ def test_nothing_is_cancelled_without_a_deployment(scene):
 @pytest.mark.full
 def test_a_server_that_starts_in_an_outage_lists_what_airflow_recorded(scene):
     scene.proxy.on("/api/health", lambda exchange: exchange.reply(503, "Busy"))
-    with web_server(scene.airflow) as web:
+    with web_server(scene.airflow, scene.name) as web:
         assert "broken" in listed(web.client("admin").get("/?dag=routes").text)
         page = web.page("/?dag=routes", "may be out of date", "7 jobs", "Airflow's records of the jobs that have ended")
         assert (text_of(page).count("RUNNING as of"), "Costliest tasks" in page) == (2, True)

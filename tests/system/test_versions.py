@@ -145,7 +145,7 @@ def test_the_pages_or_their_absence(new_case, airflow):
     assert bool(ours.get("external_views")) == (airflow.version >= (3, 1))
     assert f"SkyPilot {sky_release()}" in airflow.command("check", program="airflow-sky")
     if airflow.version >= (3, 1):
-        with new_case("paged") as case, web_server(airflow) as web:
+        with new_case("paged") as case, web_server(airflow, case.name) as web:
             airflow.set_variable(case.name, "planted-value")
             secrets = {"KEY": "{{ var.value.paged }}"}
             case.run_id = "manual__2026-01-01T00:00:00+00:00"
