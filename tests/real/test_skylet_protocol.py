@@ -63,7 +63,7 @@ async def main():
 asyncio.run(main())
 """
     uv = [Path(sys.executable).with_name("uv"), "run", "--quiet", "--no-project", "--isolated", "-p", sys.executable]
-    packages = [f"--with={name}" for name in (f"protobuf=={version}", "grpcio", "tenacity")]
+    packages = [f"--with={name}" for name in (f"protobuf=={version}", "grpcio", "tenacity", "anyio")]
     said = subprocess.check_output([*uv, *packages, "python", "-c", script], cwd=ROOT, text=True).split()
     assert said[0].startswith(version[:-1])
     assert said[1:] == ["CANCELLED", "''", "None"]

@@ -113,7 +113,9 @@ async def send_down(client: RestClient, kind: Kind, name: str, purge: bool) -> N
     It looks the name up with SQL's LIKE, in which ``_`` is any character and case may not count.
     """
     if not name or set(name) & set("*?[%"):
-        raise SkyConfigError(f"{name!r} is not a {kind.noun}'s name. SkyPilot would take down all that it matches.")
+        raise SkyConfigError(
+            f"{name!r} is not a {kind.noun}'s name. SkyPilot would take down every {kind.noun} that it matches."
+        )
     pattern = re.compile(".".join(map(re.escape, name.split("_"))), re.IGNORECASE)
     if others := [it for it in await client.serve_status(kind, None) if it != name and pattern.fullmatch(it)]:
         raise SkyConfigError(
