@@ -251,11 +251,12 @@ class Launcher:
             it for it in submissions if it.owner.generation == self._owner.generation and await self._is_complete(it)
         ]
         newest = min(ours, key=lambda it: (-it.owner.try_number, it.cancelled, it.jobs[0].job_id), default=None)
-        if not (newest and self._is_usable(newest)) or await self._is_being_cancelled(newest):
+        usable = newest is not None and self._is_usable(newest)
+        if not (newest and usable) or await self._is_being_cancelled(newest):
             await self._wait(
                 lambda: self._cancel(_live(submissions), "left by an earlier launch of this task"), here=True
             )
-            return None
+            return await self._adopt_or_cancel() if usable else None  # it may have succeeded before its cancel
         job_ids, first = [job.job_id for job in newest.jobs], newest.jobs[0]
         await self._best_effort(
             lambda: send_cancel(self._backend, _live(submissions, but=job_ids), "surplus"), "for a second job"

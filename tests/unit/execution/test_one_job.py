@@ -225,6 +225,17 @@ def test_the_invariants_hold(schedules):
     explore(schedules)
 
 
+def test_a_job_that_succeeds_while_a_retry_waits_for_its_cancel_is_not_run_again():
+    world = World()
+    world.start(deferrable=False, retries=1, faults=[], hand_over_time=None, execution_timeout=None, pause=6)
+    world.a_person_cancels_in_skypilot(pause=0.3)
+    world.a_process_dies(warned=False, pause=0.3)
+    world.wait(pause=6)
+    world.a_job_ends(status="SUCCEEDED", newest=True, pause=20)
+    world.teardown()
+    assert (world.wrongs, world.airflow.state, len(world.server.sends)) == ([], "success", 1)
+
+
 async def _nothing(*arguments, **options):
     return False
 
