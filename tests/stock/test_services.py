@@ -17,8 +17,8 @@ def test_a_services_life(alone, rig):
 
     alone.run(SkyServiceDownOperator, service=alone.name)
     assert (alone.sent("/serve/down"), "is gone" in alone.log.text) == ([], True)
-    with pytest.raises(SkyRequestError, match=r"(?s)find resources for the task.*NOWHERE"):
-        apply("one", sky_resources={"accelerators": "NOWHERE"})
+    with pytest.raises(SkyRequestError, match=r"(?s)find resources for the task.*4096"):
+        apply("one", sky_resources={"cpus": 4096})
     assert alone.sent("/serve/up") == []
     first = apply("one")
     assert (services.ask(first["endpoint"]), apply("one")) == ("one", first)

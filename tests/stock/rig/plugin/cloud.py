@@ -15,7 +15,7 @@ class Rig(Sandbox):
         return True
 
     def get_feasible_launchable_resources(self, resources, num_nodes=1):
-        """It has any hardware but the accelerator NOWHERE."""
-        if "NOWHERE" in (resources.accelerators or ()):
+        """It has any hardware but 4096 CPUs. An accelerator's name would need SkyPilot's online catalog."""
+        if resources.cpus == "4096":
             return resources_utils.FeasibleResources([], [], None)
         return super().get_feasible_launchable_resources(resources, num_nodes)
