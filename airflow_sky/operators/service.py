@@ -37,7 +37,7 @@ class SkyServiceApplyOperator(SkyTaskOperator):
     .. code-block:: python
 
         SkyServiceApplyOperator(
-            task_id="deploy", service="ranker", yaml_file="serve.yaml", inputs={"~/m": train.output["outputs.model"]}
+            task_id="deploy", service="ranker", yaml_file="serve.yaml", inputs={"~/m": "s3://models/ranker.joblib"}
         )
 
     :param service: The service's name. (templated)

@@ -109,7 +109,7 @@ def test_each_mistake_is_reported_at_its_line_and_nothing_else(tmp_path):
             if expected := re.search(r"# (error|warning|note): (.*)", line):
                 finding = found.pop((name, number), {"severity": None, "message": line})
                 assert (finding["severity"], expected[2] in finding["message"]) == (expected[1], True), finding
-    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 43. Errors: 22. Warnings: 4.\n")
+    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 46. Errors: 25. Warnings: 4.\n")
 
 
 @pytest.mark.parametrize(("options", "code"), [((), 0), (("--strict",), 1)])
