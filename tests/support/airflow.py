@@ -69,6 +69,8 @@ class Airflow:
             "secrets": {"backend": "vault.Vault"},
             "skypilot": {"deployment": deployment},
         }
+        if self.version < (3, 0):  # with StatsD on, its own check of names crashes each task whose id is not ASCII
+            settings["metrics"] |= {"stat_name_handler": "builtins.str"}
         self.env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("GRPC_")},
             "AIRFLOW_HOME": str(home),
