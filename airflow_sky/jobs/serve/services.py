@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import anyio
 
@@ -29,7 +30,8 @@ async def apply_service(client: RestClient, name: str, spec: Spec, inputs: Mappi
         client.log.warning("The service's AWS keys expire. A replica that starts after that cannot use them.")
     # The steps that fetch the inputs differ between releases, which is no reason for new replicas.
     runs = task | {"service": None, "run": [spec.tasks[0]["run"], sorted(inputs.items())]}
-    mark = common.digest_of(runs, {}, blob_id)  # an update cannot change the settings
+    runs["file_mounts"] = [list(it) for it in (task.get("file_mounts") or {}).items()]  # one can overwrite another
+    mark = common.digest_of(_with_sorted_keys(runs), {}, blob_id)  # an update cannot change the settings
     wanted, is_new, earlier = service_hash(mark, task["service"]), False, list[int]()
 
     async def change(record: Row | None) -> None:
@@ -55,6 +57,12 @@ async def apply_service(client: RestClient, name: str, spec: Spec, inputs: Mappi
 
     await common.apply(client, SERVICE, name, change)
     return Rollout(name, wanted, is_new, earlier)
+
+
+def _with_sorted_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_sorted_keys(value[key]) for key in sorted(value, key=str)}
+    return [_with_sorted_keys(it) for it in value] if isinstance(value, list) else value
 
 
 async def _try_again(client: RestClient, name: str, version: Version) -> None:

@@ -34,6 +34,16 @@ def test_what_makes_a_new_version(apply, tmp_path):
     assert apply(services.model(tmp_path, "another"), **changes[-1])["version"] == 6
 
 
+def test_only_the_order_of_file_mounts_makes_a_new_version(apply):
+    def turned(mapping):
+        return dict(reversed(mapping.items()))
+
+    mounts = {"/data": "s3://a", "/data/new": "s3://b"}
+    spec = services.spec(envs={"A": "1", "B": "2"}, resources={"ports": 8080, "cpus": 2}, file_mounts=mounts)
+    same = turned(spec) | {key: turned(spec[key]) for key in ("envs", "resources", "service")}
+    assert [apply({}, spec=it)["version"] for it in (spec, same, spec | {"file_mounts": turned(mounts)})] == [1, 1, 2]
+
+
 def test_a_missing_input_leaves_the_service_alone(apply, sky_fake, tmp_path):
     with pytest.raises(AirflowFailException, match="an input is missing"):
         apply({"~/model": f"file://{tmp_path}/expired"})
