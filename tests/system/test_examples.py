@@ -130,6 +130,8 @@ def test_when_a_job_ends(new_case, request):
         finish("finetune-old")
         case.use_example("when_a_job_ends")
         if airflow.version < (3, 3):  # it has nowhere to keep a mark, so nothing shows when the first look is over
+            # Airflow 3.0 starts a new asset's watcher at the second parse, which here would come after an hour.
+            (airflow.dags / "example_when_a_job_ends/when_a_job_ends.py").touch()
             wait_for(
                 lambda: airflow.sql("SELECT 1 FROM trigger WHERE classpath LIKE '%%Event%%' AND triggerer_id > 0"), ""
             )

@@ -152,11 +152,7 @@ def test_the_pages_or_their_absence(new_case, airflow):
             spec = {"run": "exit 3", "resources": {"accelerators": "L4"}}
             case.start(spec=spec, secrets=secrets, wait_for_completion=False)
             case.wait_for_end()
-            web.page(
-                f"/task/paged/job/{{MAP_INDEX}}/{case.run_id}",
-                "FAILED Job",
-                "user program failure" if sky_release() >= "0.14" else "To see the details",
-                "Infra Sandbox",
-                "L4:1",
-            )
+            # An older SkyPilot's whole reason is advice to run its CLI, which is left out.
+            facts = ["FAILED Job", "Infra Sandbox", "L4:1"] + ["user program failure"] * (sky_release() >= "0.14")
+            assert "sky jobs logs" not in web.page(f"/task/paged/job/{{MAP_INDEX}}/{case.run_id}", *facts)
             web.page("/?dag=paged", "1 job", "Accelerator-hours", user="viewer")
