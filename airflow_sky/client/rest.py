@@ -197,9 +197,9 @@ class RestClient(Transport):
     async def serve_status(self, kind: Kind, names: Sequence[str] | None, wake: bool = False) -> dict[str, Row]:
         """Read the records of those of these pools or services that exist, or of all, by name.
 
-        A controller does not stop by itself while it has one. With ``wake``, a jobs controller is restarted to be sure.
+        A controller that has one does not stop by itself, but its cloud can stop it. ``wake`` restarts it to be sure.
         """
-        return {raw["name"]: read_record(kind, raw) for raw in await self._served(kind, names, wake and kind is POOL)}
+        return {raw["name"]: read_record(kind, raw) for raw in await self._served(kind, names, wake)}
 
     async def pool_status(self, names: Sequence[str] | None) -> list[Row]:
         """List the records of these pools, or of all."""
@@ -228,7 +228,8 @@ class RestClient(Transport):
         try:
             return list(await self._call_controller(f"{kind.route}status", body, what, kind.controller) or [])
         except ControllerIdle:
-            return await self._served(kind, names) if wake and await self._wake_controller() else []
+            restart = self._wake_controller if kind is POOL else self._wake_serve_controller
+            return await self._served(kind, names) if wake and await restart() else []
 
     async def has_blob(self, blob_id: str) -> bool:
         """Return whether the server has an upload. Asking also keeps the server from deleting it for another hour."""
@@ -382,6 +383,19 @@ class RestClient(Transport):
                 "The jobs controller is not up, and SkyPilot does not let a viewer restart it. Give the "
                 "connection's user the role `user`, or turn off the controller's autostop."
             ) from None
+        return True
+
+    async def _wake_serve_controller(self) -> bool:
+        """Restart a serve controller that is not up, and say whether there is one. It has no ``refresh``."""
+        if not (record := await self.controller(SERVE_CONTROLLER)) or not record.get("cluster_ever_up"):
+            return False
+        self.log.info("The serve controller has stopped. It is restarted, since only it knows its services.")
+        where = {"active_workspace": record.get("workspace") or "default"}
+        body = {"cluster_name": record["name"], "override_skypilot_config": where}
+        try:
+            await self.call("/start", body, "restart the serve controller")
+        except NoSuchCluster:
+            return False
         return True
 
 

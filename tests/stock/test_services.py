@@ -2,12 +2,19 @@
 
 import pytest
 
-from airflow_sky.errors import SkyJobFailedError, SkyRequestError
+from airflow_sky.errors import SkyError, SkyJobFailedError, SkyRequestError
 from airflow_sky.operators import SkyServiceApplyOperator, SkyServiceDownOperator
+from tests.stock.rig.control import SERVE_CONTROLLER
 from tests.support import services
 
 # The rig's nodes share a network, so a replica listens on its own address only.
 RUN = services.RUN.replace("0.0.0.0", "$SKYPILOT_NODE_IPS")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _remove_the_controller(rig):
+    yield
+    rig.remove_controller(SERVE_CONTROLLER)
 
 
 def test_a_services_life(alone, rig):
@@ -30,5 +37,15 @@ def test_a_services_life(alone, rig):
     assert (set(answers), rig.on_cloud(f"{alone.name}-2")) == ({"one", "two"}, None)
     alone.run(SkyServiceDownOperator, service=alone.name)
     assert [rig.on_cloud(f"{alone.name}-{replica}") for replica in (1, 3)] == [None, None]
-    [controller] = [it["name"] for it in rig.raw.call("/status", all_users=True) if "serve-controller" in it["name"]]
-    rig.raw.call("/down", cluster_name=controller)
+
+
+def test_a_down_when_the_cloud_has_stopped_the_controller(alone, rig):
+    options = {"spec": services.spec(run=RUN), "inputs": services.model(alone.folder, "one"), "poll_interval": 5}
+    alone.run(SkyServiceApplyOperator, service=alone.name, **options)
+    rig.stop_controller(SERVE_CONTROLLER)
+    with pytest.raises(SkyError, match=r"CONTROLLER_FAILED\. Check the cloud for its replicas"):
+        alone.run(SkyServiceDownOperator, service=alone.name)
+    assert (rig.status(SERVE_CONTROLLER), "is gone" in alone.log.text) == ("UP", False)
+    rig.cloud.terminate(rig.on_cloud(f"{alone.name}-1"))
+    alone.run(SkyServiceDownOperator, service=alone.name, purge=True)
+    assert rig.raw.call("/serve/status", service_names=[alone.name]) == []

@@ -18,7 +18,7 @@ from airflow_sky.client.lines import lines_of
 from airflow_sky.client.progress import LongWait
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.retry import Log, OutcomeUnknown
-from airflow_sky.client.serve import Kind
+from airflow_sky.client.serve import POOL, Kind
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError
 from airflow_sky.jobs.logs.framing import OWN_LINE
 from airflow_sky.jobs.logs.printer import head, mask_and_cut
@@ -50,7 +50,7 @@ class Waiting(LongWait):
 
 
 async def find(client: RestClient, kind: Kind, name: str, wake: bool = False) -> Row | None:
-    """Read one record. A caller that acts when there is none must ``wake`` a stopped jobs controller, to be sure."""
+    """Read one record. A caller that acts when there is none must ``wake`` a stopped controller, to be sure."""
     return (await client.serve_status(kind, [name], wake)).get(name)
 
 
@@ -86,11 +86,12 @@ async def apply(client: RestClient, kind: Kind, name: str, change: Callable[[Row
     differs from its own.
     """
     title, deadline = f"{kind.noun.capitalize()} {name}", None
+    wake = kind is POOL  # creating a service restarts its controller anyway, and is refused if the name is taken
     while True:
         try:
             await client.await_requests(kind.applies, name.__eq__, f"apply {kind.noun} {name}")
             wait = Waiting(client.log)
-            while (record := await find(client, kind, name, wake=True)) and record["status"] in _CHANGING:
+            while (record := await find(client, kind, name, wake)) and record["status"] in _CHANGING:
                 await wait.saying(f"{title} is not applied yet: it is {record['status']}.")
             return await change(record)
         except (OutcomeUnknown, SkyRequestError) as error:

@@ -14,7 +14,7 @@ from tests.stock.rig.plugin import layout
 from tests.support.raw import Raw
 from tests.support.waiting import wait_for
 
-CONTROLLER = "sky-jobs-controller-"
+CONTROLLER, SERVE_CONTROLLER = "sky-jobs-controller-", "sky-serve-controller-"
 PATIENCE = 600  # Bounds every wait. Nothing takes nearly so long unless it is stuck.
 
 
@@ -61,19 +61,19 @@ class Rig:
     def _record(self, part):
         return next((it for it in self.raw.call("/status", all_users=True) if part in it["name"]), {})
 
-    # The jobs controller
+    # Controllers
 
-    def remove_controller(self):
-        if name := self._record(CONTROLLER).get("name"):
+    def remove_controller(self, which=CONTROLLER):
+        if name := self._record(which).get("name"):
             self.raw.call("/down", cluster_name=name)
 
     def start_controller(self):
         if self.status(CONTROLLER) != "UP":
             self.raw.launch({"name": "first", "run": "true"})
 
-    def stop_controller(self):
-        self.cloud.stop(self.on_cloud(CONTROLLER))
-        self._refresh_controller_until("STOPPED")
+    def stop_controller(self, which=CONTROLLER):
+        self.cloud.stop(self.on_cloud(which))
+        self._refresh_controller_until("STOPPED", which)
 
     def launch_is_waiting(self):
         """Whether the API server has put off a launch, as it does with one that meets a lock."""
@@ -124,8 +124,8 @@ class Rig:
         finally:
             layout.HOLD.unlink()
 
-    def _refresh_controller_until(self, status):
-        body = {"cluster_names": [self._record(CONTROLLER)["name"]], "all_users": True, "refresh": "FORCE"}
+    def _refresh_controller_until(self, status, which=CONTROLLER):
+        body = {"cluster_names": [self._record(which)["name"]], "all_users": True, "refresh": "FORCE"}
         wait_for(lambda: self.raw.call("/status", **body)[0]["status"] == status, f"the controller {status}", 240, 2)
 
     # Buckets

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from airflow_sky.client.serve import POOL, SERVICE, service_hash
-from airflow_sky.errors import SkyConfigError, SkyRequestError, SkyUnavailableError
+from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyUnavailableError
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.sensing.condition import SensorCondition
 from airflow_sky.jobs.sensing.serve_check import CountCheck, RolloutCheck
@@ -15,7 +15,7 @@ from airflow_sky.jobs.serve.common import replica_log, send_down
 from airflow_sky.jobs.serve.rollout import Rollout
 from airflow_sky.jobs.serve.services import apply_service, give_up, take_down
 from airflow_sky.spec.load import load_spec
-from tests.support.scripted import Failed, Scripted
+from tests.support.scripted import Failed, Scripted, after
 from tests.support.virtual_time import now, run
 
 ROLLOUT = Rollout("s", service_hash("ours", {}), outage_timeout=3600)
@@ -153,19 +153,50 @@ def test_an_outage_ends_the_wait_without_a_verdict():
         wait(NOT_UP, **{"/status": [controller]})
 
 
-@pytest.mark.parametrize(("status", "is_gone"), [("STOPPED", True), ("INIT", False), ("UP", False)])
-def test_a_service_is_gone_only_if_its_controller_is_idle(status, is_gone):
-    controller = {"name": "sky-serve-controller-1", "status": status, "cluster_ever_up": True}
-    server = Scripted({"/serve/status": NOT_UP, "/status": [controller]})
-    if is_gone:
+def serve_controller(status, ever_up=True):
+    return {"name": "sky-serve-controller-1", "status": status, "cluster_ever_up": ever_up, "workspace": "default"}
+
+
+@pytest.mark.parametrize("controllers", [[], [serve_controller("INIT", ever_up=False)]])
+def test_there_is_no_service_where_no_controller_has_been_up(controllers):
+    server = Scripted({"/serve/status": NOT_UP, "/status": controllers})
+    run(take_down(server.client(), "s", False))
+    assert ("is gone" in server.log.text, server.sent("/start")) == (True, [])
+    assert server.sent("/status")[0]["cluster_names"] == ["sky-serve-controller-*"]
+
+
+@pytest.mark.parametrize("status", ["INIT", "UP"])
+def test_a_service_has_not_gone_because_its_controller_does_not_answer(status):
+    server = Scripted({"/serve/status": NOT_UP, "/status": [serve_controller(status)]})
+    with pytest.raises(SkyUnavailableError, match="serve controller"):
         run(take_down(server.client(), "s", False))
-    else:
-        with pytest.raises(SkyUnavailableError, match="serve controller"):
-            run(take_down(server.client(), "s", False))
-    assert ("is gone" in server.log.text, server.sent("/status")[0]["cluster_names"]) == (
-        is_gone,
-        ["sky-serve-controller-*"],
-    )
+
+
+def stopped_controller(then, start):
+    """A server whose serve controller answers with `then`, once it has taken half an hour to start."""
+    routes = {"/serve/status": lambda body: then if now() > 1800 else NOT_UP, "/start": after(1800, start)}
+    return Scripted(routes | {"/status": [serve_controller("STOPPED")]})
+
+
+def test_a_down_restarts_a_stopped_controller_in_that_clusters_workspace():
+    server = stopped_controller([], None)
+    run(take_down(server.client(workspace="team"), "s", False))
+    [start] = server.sent("/start")
+    assert (start["cluster_name"], "is gone" in server.log.text) == ("sky-serve-controller-1", True)
+    assert start["override_skypilot_config"] == {"active_workspace": "default"}
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [
+        (None, "CONTROLLER_FAILED. Check the cloud for its replicas"),
+        (Failed("ResourcesUnavailableError", "No capacity."), "restart the serve controller.*No capacity"),
+    ],
+)
+def test_a_service_has_not_gone_because_its_controller_was_stopped(start, message):
+    server = stopped_controller(service("READY", status="CONTROLLER_FAILED"), start)
+    with pytest.raises(SkyError, match=message):
+        run(take_down(server.client(), "s", False))
 
 
 @pytest.mark.parametrize(
