@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from airflow_sky.client.rest import MayNotWake
+from airflow_sky.client.controllers import MayNotWake
 from airflow_sky.errors import SkyConfigError, SkyNotFoundError, SkyUnavailableError
 from airflow_sky.jobs.backends.base import JobBackend, require_jobs
 from airflow_sky.jobs.model import UNREADABLE, JobState
