@@ -113,8 +113,8 @@ def table(*rows):
     return {"jobs": [dict(row) for row in rows], "total": len(rows)}
 
 
-def controller(status, ever_up=True):
-    return {"name": "sky-jobs-controller-0b12b3cb", "status": status, "cluster_ever_up": ever_up}
+def controller(status, ever_up=True, name="sky-jobs-controller-0b12b3cb"):
+    return {"name": name, "status": status, "cluster_ever_up": ever_up}
 
 
 def _headers(number):

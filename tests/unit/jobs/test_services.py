@@ -15,7 +15,7 @@ from airflow_sky.jobs.serve.common import replica_log, send_down
 from airflow_sky.jobs.serve.rollout import Rollout
 from airflow_sky.jobs.serve.services import apply_service, give_up, take_down
 from airflow_sky.spec.load import load_spec
-from tests.support.scripted import Failed, Scripted, after
+from tests.support.scripted import Failed, Scripted, after, controller
 from tests.support.virtual_time import now, run
 
 ROLLOUT = Rollout("s", service_hash("ours", {}), outage_timeout=3600)
@@ -147,14 +147,13 @@ def test_resources_that_no_cloud_offers_make_no_version():
     assert server.sent("/serve/update") == []
 
 
-def test_an_outage_ends_the_wait_without_a_verdict():
-    controller = {"name": "sky-serve-controller-1", "status": "INIT", "cluster_ever_up": True}
-    with pytest.raises(SkyUnavailableError, match=r"The service's status.*outage_timeout"):
-        wait(NOT_UP, **{"/status": [controller]})
-
-
 def serve_controller(status, ever_up=True):
-    return {"name": "sky-serve-controller-1", "status": status, "cluster_ever_up": ever_up, "workspace": "default"}
+    return controller(status, ever_up, "sky-serve-controller-1") | {"workspace": "default"}
+
+
+def test_an_outage_ends_the_wait_without_a_verdict():
+    with pytest.raises(SkyUnavailableError, match=r"The service's status.*outage_timeout"):
+        wait(NOT_UP, **{"/status": [serve_controller("INIT")]})
 
 
 @pytest.mark.parametrize("controllers", [[], [serve_controller("INIT", ever_up=False)]])
