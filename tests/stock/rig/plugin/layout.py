@@ -35,6 +35,7 @@ ENVIRONMENT = {
 }
 
 MOST_NODES = 100
+_FIRST_PORT = 11000  # Ray refuses a range with one of its default ports in it, such as 8265 or 10001.
 _PORTS_PER_NODE = 150
 _PORT_VARS = (
     "SKYPILOT_RAY_PORT",
@@ -52,6 +53,6 @@ _PORT_VARS = (
 
 def ports(number):
     """A node's ports, by the variable that holds each. Nodes share one network, and listen on all of its addresses."""
-    first = 2000 + number * _PORTS_PER_NODE
+    first = _FIRST_PORT + number * _PORTS_PER_NODE
     fixed = {name: first + offset for offset, name in enumerate(_PORT_VARS)}
     return fixed | {"RIG_LAST_WORKER_PORT": first + _PORTS_PER_NODE - 1}
