@@ -105,7 +105,7 @@ def ignore(folder, count, runs):
 
     def listed(text):
         (folder / ".skyignore").write_text(text)
-        assert len(Bundle(sources.sources, print).paths()) >= count
+        assert len(Bundle(sources.sources).paths()) >= count
 
     ours, none = medians(runs, lambda: listed(rules), lambda: listed(""))
     print(f"listing {count:,} files: {ours:.2f} s with 150 patterns; {none:.2f} s with none")

@@ -9,6 +9,7 @@ import tempfile
 import pytest
 
 from tests.support.raw import Raw
+from tests.support.stores import NO_METADATA
 from tests.support.virtual_time import Recorder
 
 for name in [name for name in os.environ if name.startswith(("AIRFLOW__", "AIRFLOW_CONN_", "AIRFLOW_VAR_"))]:
@@ -17,6 +18,7 @@ os.environ.pop("AIRFLOW_CONFIG", None)
 os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-sky-tests-")
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # its handlers can crash a child that is started as another user
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
+os.environ |= NO_METADATA
 atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)
 
 pytest_plugins = ["airflow_sky.testing", "tests.support.side_by_side"]

@@ -38,15 +38,17 @@ def _run(args: argparse.Namespace) -> int:
     spec = find_spec(args.file, None, overrides, log, base_dir=args.base_dir, env_file=args.env_file)
     mask = Masker(secret for secret in spec.secrets if len(secret) > 4)  # a secret "1" is not behind every 1
     try:
-        bundle = Bundle(spec.sources, lambda warning: log.warning("%s", mask(warning)))
+        bundle = Bundle(spec.sources)
     except SkyConfigError as error:
         raise SkyConfigError(mask(str(error))) from None
+    for warning in bundle.warnings:
+        log.warning("%s", mask(warning))
     for line in bundle.describe():
         log.info("It would upload %s.", mask(line))
     if args.files:
         text = "".join(f"{mask(path)}\n" for path in bundle.paths())
     else:
-        text = spec.completed({}).hidden(mask).to_yaml("named-after-its-task", {})
+        text = spec.completed().hidden(mask).to_yaml("named-after-its-task", {})
     sys.stdout.buffer.write(text.encode())  # YAML is UTF-8 in any locale
     return 0
 

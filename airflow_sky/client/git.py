@@ -1,4 +1,4 @@
-"""Asks a git repository for the names of its branches and tags."""
+"""Asks a git repository which commits its branches and tags stand for."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import tempfile
 _PATIENCE = 20
 
 
-def list_refs(url: str, token: str | None, ssh_key: str | None) -> frozenset[str] | None:
-    """Return a repository's branches and tags, or None if it cannot be read from here.
+def list_refs(url: str, token: str | None, ssh_key: str | None) -> dict[str, str] | None:
+    """Return the commits of a repository's HEAD, branches and tags, or None if it cannot be read from here.
 
     None says nothing of whether the job's node can clone it.
     """
@@ -22,12 +22,12 @@ def list_refs(url: str, token: str | None, ssh_key: str | None) -> frozenset[str
     with tempfile.NamedTemporaryFile("w") as key:
         key.write(f"{ssh_key}\n")
         key.flush()
-        # SkyPilot's own clone checks no host key either, and all that is learned here is a ref's kind.
+        # SkyPilot's own clone checks no host key either, and all that is learned here is a commit's name.
         options = ("BatchMode=yes", "IdentitiesOnly=yes", "StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null")
         env["GIT_SSH_COMMAND"] = shlex.join(["ssh", "-F", "none", "-i", key.name, *(f"-o{it}" for it in options)])
         try:
             listing = subprocess.check_output(
-                ["git", "-c", "credential.helper=", "ls-remote", "--heads", "--tags", "--", url],
+                ["git", "-c", "credential.helper=", "ls-remote", "--", url, "HEAD", "refs/heads/*", "refs/tags/*"],
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -35,4 +35,5 @@ def list_refs(url: str, token: str | None, ssh_key: str | None) -> frozenset[str
             )
         except (OSError, ValueError, subprocess.SubprocessError):
             return None
-    return frozenset(line.partition("\t")[2] for line in listing.decode(errors="replace").splitlines())
+    lines = (line.partition("\t") for line in listing.decode(errors="replace").splitlines())
+    return {name: commit for commit, _, name in lines}

@@ -35,6 +35,10 @@ class Kind(NamedTuple):
 POOL = Kind("pool", "worker", JOBS_CONTROLLER, "/jobs/pool_", ("sky.jobs.pool_apply",))
 SERVICE = Kind("service", "replica", SERVE_CONTROLLER, "/serve/", ("sky.serve.up", "sky.serve.update"))
 
+# More keys in a version's ``_metadata``, each of which holds JSON. They are stored formats too.
+KEPT = "airflow_sky_kept"  # the hashes of the settings that no update can change, by name
+MADE_OF = "airflow_sky_made_of"  # a pool's description as its jobs' cache keys have it: a key, and its live mounts
+
 _KEYS = ("name", "status", "version", "target_num_replicas", "requested_resources_str", "user_hash")
 _REPLICA_KEYS = ("replica_id", "name", "status", "version", "launched_at")
 
@@ -43,11 +47,15 @@ def read_record(kind: Kind, raw: Row) -> Row:
     """Return the parts of a record that hold no secret."""
     task, replicas = _document(raw.get("yaml_content")), raw.get("replica_info") or []
     mark = re.fullmatch(r"1-(\w+)", str(_section(task, "_metadata").get(kind.mark)))
-    service = _section(task, "service")
+    service, kept = _section(task, "service"), _document(_section(task, "_metadata").get(KEPT))
     if kind is POOL:
+        made_of = _document(_section(task, "_metadata").get(MADE_OF))
         return pick(raw, *_KEYS) | {
             "replica_info": [pick(worker, *_REPLICA_KEYS, "used_by") for worker in replicas],
             "spec_hash": mark and mark[1],
+            "kept": kept,
+            "made_of": made_of.get("key"),
+            "mounts": made_of.get("mounts", []),
             "workers": (_section(service, "pool") or _section(task, "pool")).get("workers"),
         }
     sent = _section(_document(task.get("_user_specified_yaml")), "service")  # the other has SkyPilot's defaults in it
@@ -55,6 +63,7 @@ def read_record(kind: Kind, raw: Row) -> Row:
         "endpoint": None if str(raw.get("endpoint")).endswith("://None") else raw.get("endpoint"),  # no address yet
         "replica_info": [pick(replica, *_REPLICA_KEYS, "resources_str", "infra") for replica in replicas],
         "spec_hash": mark and service_hash(mark[1], sent),
+        "kept": balancer_settings(sent) | ({} if raw.get("tls_encrypted") else {"tls": ""}) | kept,
         "min_replicas": _section(service, "replica_policy").get("min_replicas"),
     }
 
@@ -66,6 +75,15 @@ def service_hash(mark: str, section: Row) -> str:
     """
     lasting = {key: value for key, value in section.items() if key != "tls"}  # the server rewrites its paths
     return f"{mark}.{hashlib.sha256(json.dumps(lasting, sort_keys=True, default=str).encode()).hexdigest()[:8]}"
+
+
+def balancer_settings(section: Row) -> dict[str, str]:
+    """Return those settings of a ``service`` section with which its load balancer is started, once."""
+    policy = str(section.get("load_balancing_policy") or "least_load").lower()
+    return {
+        "load_balancing_policy": policy,
+        "load_balancer": json.dumps(section.get("load_balancer") or {}, sort_keys=True),
+    }
 
 
 def secrets_in(raw: Row) -> list[str] | None:

@@ -20,6 +20,23 @@ def xcom_get(task: TaskKey, key: str, *, in_backend: bool = False) -> Any:
     return _xcom_backend().get_one(key=key, **_address(task))
 
 
+def latest_xcom(task: TaskKey, key: str) -> Any:
+    """Read an XCom that `xcom_set` has written in this run, or else in the latest run before it that has one."""
+    plain = module_since((3, 0), "airflow.sdk.bases.xcom", "airflow.models.xcom").BaseXCom
+    if AIRFLOW_3:
+        return plain.get_one(key=key, include_prior_dates=True, **_address(task))
+    from airflow.utils.session import create_session
+
+    where = {"dag_ids": task.dag_id, "run_id": task.run_id, "task_ids": task.task_id, "map_indexes": task.map_index}
+    with create_session() as session:
+        row = (
+            plain.get_many(key=key, include_prior_dates=True, session=session, **where)
+            .with_entities(plain.value)
+            .first()
+        )
+    return row and plain.deserialize_value(row)
+
+
 def xcom_set(task: TaskKey, key: str, value: Any, *, in_backend: bool = False) -> None:
     """Write an XCom to Airflow's database, where its pages read it. A custom backend keeps each value for ever."""
     plain = module_since((3, 0), "airflow.sdk.bases.xcom", "airflow.models.xcom").BaseXCom

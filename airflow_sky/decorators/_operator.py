@@ -6,19 +6,20 @@ import contextlib
 import inspect
 import json
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_sky.compat import AirflowFailException, DecoratedOperator, plain_xcom_arg, task_decorator_factory
 from airflow_sky.decorators._xcom import allow_classes_of, for_xcom
 from airflow_sky.errors import SkyConfigError, SkyJobFailedError
 from airflow_sky.operators.job import SkyJobOperator
-from airflow_sky.remote.encoding import TAG
+from airflow_sky.remote.encoding import TAG, Uncarriable
 from airflow_sky.remote.values import FAILED_FOR_GOOD
 from airflow_sky.runtime.xcom_value import Value, passed_on
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
+    from airflow_sky.execution.xcoms import TaskXComs
     from airflow_sky.jobs.handle import JobHandle
     from airflow_sky.jobs.plan import LaunchPlan
     from airflow_sky.jobs.watch.outcome import Outcome
@@ -78,19 +79,29 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
         check_airflow_import((plan := super()._plan(context)).spec)
         return plan
 
-    def _conclude(self, handle: JobHandle, outcome: Outcome, summary: Mapping[str, Any], context: Context) -> Any:
-        from airflow_sky.decorators._reply import returned, with_traceback
-
+    def _carry(self, value: Any) -> Any:
         try:
-            super()._conclude(handle, with_traceback(outcome), {**summary, "result": None, "results": []}, context)
+            return for_xcom(value, dict(self.credentials or {}))
+        except Uncarriable:  # only a job can be given it, such as a function
+            return f"<{getattr(value, '__qualname__', type(value).__qualname__)}>"
+
+    def _conclude(self, handle: JobHandle, outcome: Outcome, job: dict[str, Any], xcoms: TaskXComs) -> Any:
+        from airflow_sky.decorators._reply import returned, with_traceback
+        from airflow_sky.execution.xcoms import RESULT_KEYS
+
+        job.update(result=None, results=[])  # the replies are not for users
+        try:
+            super()._conclude(handle, with_traceback(outcome), job, xcoms)
         except SkyJobFailedError as error:
             if any(FAILED_FOR_GOOD in codes for codes in (outcome.exit_codes or (), *outcome.rank_codes)):
                 raise AirflowFailException(str(error)) from None
             raise
-        if summary["cached"]:
-            self._publish({"job_id": summary["job_id"], "cached": True}, context)
+        xcoms.push({key: value for key, value in job.items() if key not in (*RESULT_KEYS, "outputs")})
         values = returned(handle, outcome.results, self._read_value, self.multiple_outputs, self.log)
-        return values[0] if self.num_jobs is None else values
+        job.update(result=values[0] if self.num_jobs is None else values, results=values)
+        # A large value is stored once more only for a task that asks for it under that key.
+        xcoms.push({key: job[key] for key in ("outputs", *xcoms.read_later.intersection(RESULT_KEYS))})
+        return job["result"]
 
     def _read_value(self, node: Any) -> Any:
         """Build a return value for XCom. What is in the store stays there, unless Airflow must look inside it."""

@@ -27,6 +27,7 @@ class _TaskWithSky(TaskDecoratorCollection):
         env_file: str | os.PathLike[str] | None = None,
         workdir: str | os.PathLike[str] | Mapping[str, str] | None = None,
         sky_config: Mapping[str, Any] | None = None,
+        ignore_changes: Collection[str] | None = None,
         render_yaml: bool = False,
         inputs: Mapping[str, Any] | None = None,
         outputs: Mapping[str, str] | None = None,
@@ -92,6 +93,9 @@ class _TaskWithSky(TaskDecoratorCollection):
         :param sky_config: SkyPilot's settings for this launch, as the CLI's ``--config`` gives them, such as
             ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's.
             (templated)
+        :param ignore_changes: The names of what does not matter to ``cache``, such as ``["/checkpoints"]``. A name is a
+            mount's or an input's path, an image, ``"workdir"`` for git, a pool, a secret or a variable of the run.
+            (templated)
         :param render_yaml: Render ``yaml_file`` as a Jinja template.
         :param inputs: What to fetch before ``run`` starts, as ``{path: url}``. A URL is another task's output, or any
             ``s3://``, ``gs://`` or ``file://`` URL. A list of URLs goes to the names ``0``, ``1`` and so on
@@ -99,9 +103,8 @@ class _TaskWithSky(TaskDecoratorCollection):
         :param outputs: The files or folders to save in the connection's store when ``run`` succeeds, as ``{name:
             path}``. Each one's URL is in the XCom ``outputs.<name>``. (templated)
         :param cache: A version text, such as ``"v1"``. The task then launches no job if an earlier success had the same
-            version, spec, envs, uploads, function, arguments and input content, and returns that one's result and
-            outputs. (templated)
-        :param sky_pool: The SkyPilot pool to run on. (templated)
+            version and was made of the same content, and returns that one's result and outputs. (templated)
+        :param sky_pool: The SkyPilot pool to run on. The job can then have no ``setup`` and no mounts. (templated)
         :param num_jobs: Launch this many copies of the job in one request, each with its own ``SKYPILOT_JOB_RANK``.
             The task then returns a list. (templated)
         :param job_name_prefix: The readable part of the job's name. The default is made of the DAG's id and the

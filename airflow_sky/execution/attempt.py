@@ -16,7 +16,7 @@ from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskDeferred, TaskKey, state
 from airflow_sky.errors import SkyConfigError, SkyError, SkyNotFoundError, SkyTimeoutError, SkyUnavailableError
 from airflow_sky.execution.cache import Entry
-from airflow_sky.execution.conclusion import misses_result, summary
+from airflow_sky.execution.conclusion import job_dict, misses_result
 from airflow_sky.execution.files import files_record, output_urls
 from airflow_sky.execution.memory import Memory
 from airflow_sky.execution.record_keeper import RecordKeeper
@@ -24,7 +24,10 @@ from airflow_sky.execution.session import Session, TaskKilled
 from airflow_sky.execution.slow_start import SlowStartAlert
 from airflow_sky.execution.task_store import TaskStore
 from airflow_sky.hooks._connector import Connector
+from airflow_sky.hooks.api_server import SkyHook
 from airflow_sky.jobs.backends.base import LostNode
+from airflow_sky.jobs.backends.upload import pinned
+from airflow_sky.jobs.background import waiting_thread
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.earlier_tries import EarlierTries
@@ -58,6 +61,7 @@ class JobTask:
     """All that an operator tells its try. The plan is read late, because a resumed try seldom needs it."""
 
     connector: Connector
+    hook: SkyHook
     owner: Owner
     read_plan: Callable[[], LaunchPlan]
     add_files: Callable[[LaunchPlan], LaunchPlan]
@@ -83,6 +87,10 @@ class AttemptResult(NamedTuple):
     cached: bool = False
 
 
+class _Cached(Exception):
+    """Ends a launch whose result the cache has. Its arguments are the entry and the plan."""
+
+
 class Attempt:
     """One process's part of a try. Each of its entry points returns, raises, or defers the task."""
 
@@ -93,11 +101,12 @@ class Attempt:
         self._about = TaskRecord(JOB, task.connector.ref, task.owner)  # the part of the record that lasts
         self.records = RecordKeeper(task.owner, task.log)
         self.session = Session(task.connector, task.owner, self.records, task.log, task.is_killed, task.deferrable)
-        self._store = TaskStore(task.owner, task.log, self.session.check_not_killed)
+        self._store = TaskStore(task.hook, task.owner, task.was_cleared, task.log, self.session.check_not_killed)
         self._memory = Memory(task.context, task.owner, task.log)
         self._alert = SlowStartAlert(task.slow_start_callbacks, task.context, self.session, self._memory, task.log)
         self._plan_with_files = functools.cache(lambda: task.add_files(self._read_plan()))
-        self._keyed_plan = functools.cache(lambda: self._store.with_cache_key(self._plan_with_files()))
+        self._pinned_plan = functools.cache(lambda: replace(plan := self._plan_with_files(), spec=pinned(plan.spec)))
+        self._keyed_plan = functools.cache(lambda: self._store.with_cache_key(self._pinned_plan()))
 
     def start(self) -> AttemptResult:
         """Launch the job, or attach to the job of an earlier try, and wait for it."""
@@ -109,7 +118,7 @@ class Attempt:
         plan, options = self._prepare(patience)
         entry, problem = None, None
         try:
-            entry = self._store.find(self._keyed_plan(), self._task.was_cleared)
+            entry = self._store.find(self._keyed_plan())
             if not entry:
                 self._store.upload(self._keyed_plan())
         except SkyError as error:
@@ -119,8 +128,7 @@ class Attempt:
         if entry:
             return self._take_from_cache(entry, self._keyed_plan(), patience)
         with self.session.connected(Masker(plan.secrets), patience):
-            handle = self._attach_or_raise(plan, problem) if problem else self._launch(options)
-            result = self._wait(handle, options)
+            result = self._wait(self._attach_or_raise(plan, problem), options) if problem else self._launch(options)
         return self._record_ending(result)
 
     def is_deferred(self) -> bool:
@@ -147,14 +155,14 @@ class Attempt:
         return self._record_ending(self._take_outcome(record.handle, record.options, event))
 
     def job_so_far(self) -> dict[str, Any] | None:
-        """Return the summary of a job whose end the try has not seen, if it has one."""
+        """Return the dict of a job whose end the try has not seen, if it has one."""
         handle, backend = self.session.handle, getattr(self.session, "backend", None)
-        return summary(handle, backend.url(handle.job_ids[0]) if backend else None) if handle else None
+        return job_dict(handle, backend.url(handle.job_ids[0]) if backend else None) if handle else None
 
     def add_to_cache(self, result: AttemptResult) -> None:
         """Record a success in the cache, if the task has one."""
         if result.outcome and not result.cached:
-            self._store.add(self._about, result.handle, result.url, result.outcome, result.outputs)
+            self._store.add(self._about, result.handle, result.url, result.outcome, result.outputs, self._read_plan)
 
     # The cache
 
@@ -164,12 +172,22 @@ class Attempt:
                 launcher = self.session.new_launcher()
                 self.session.run(lambda: launcher.abandon("no longer needed, as the cache has its result"))
                 self.session.run(self.session.backend.release)
+        return self._cached(entry, plan)
+
+    def _cached(self, entry: Entry, plan: LaunchPlan) -> AttemptResult:
         self.session.check_not_killed()
         ending = Ending(None, f"The cache had the result of {entry.origin}.")
         self.records.keep(replace(self._about, files=files_record(plan, entry.owner), ending=ending))
         return AttemptResult(
             entry.handle, entry.url, entry.outcome, Account(cost=Cost(0.0)), entry.outputs, cached=True
         )
+
+    def _with_fallback(self, plan: LaunchPlan) -> LaunchPlan:
+        """Give a plan that has a fallback the key of what it now runs. Raises `_Cached` if that has a result."""
+        if entry := self._store.find(plan := self._store.with_cache_key(plan)):
+            raise _Cached(entry, plan)
+        self._about = replace(self._about, files=files_record(plan))
+        return plan
 
     def _attach_or_raise(self, plan: LaunchPlan, problem: SkyError) -> JobHandle:
         """Go on with an earlier try's job. Without the store's answer, that is neither cancelled nor launched anew."""
@@ -195,14 +213,24 @@ class Attempt:
                 self.session.new_launcher()
                 raise
 
-    def _launch(self, options: WatchOptions, launcher: Launcher | None = None) -> JobHandle:
+    def _launch(self, options: WatchOptions, launcher: Launcher | None = None) -> AttemptResult:
         chosen = launcher or self.session.new_launcher(may_defer=self._may_defer)
         plan, limit = self._keyed_plan(), options.start_timeout
         self._note_plan(plan)
         if limit is not None and not self.session.backend.provisions_in_launch:
             limit = max(limit, options.retry_timeout)
         self.records.keep(self._about)
-        return self._run_or_defer(lambda: chosen.launch(plan, limit, self._earlier_tries(options).adjust), options)
+        try:
+            handle = self._run_or_defer(lambda: chosen.launch(plan, limit, lambda: self._to_send(options)), options)
+        except _Cached as cached:
+            return self._cached(*cached.args)
+        return self._wait(handle, options)
+
+    async def _to_send(self, options: WatchOptions) -> LaunchPlan:
+        plan = await self._earlier_tries(options).adjust(self._pinned_plan())
+        if plan.fallback and plan.cache_version and (ask := waiting_thread.get()):
+            return await ask(lambda: self._with_fallback(plan))
+        return plan if plan.fallback else self._keyed_plan()
 
     def _earlier_tries(self, options: WatchOptions) -> EarlierTries:
         return EarlierTries(self.session.backend, self._task.owner, options.limits or Limits(), options.start_timeout)
@@ -224,7 +252,7 @@ class Attempt:
             if not (event and (event.launched or event.slow_start)):
                 _raise_if_given_up(launch, options, event)
             handle = self._run_or_defer(launcher.resume, options)
-            return self._wait(handle or self._launch(options, launcher), options)
+            return self._wait(handle, options) if handle else self._launch(options, launcher)
 
     def _note_launch(self, handle: JobHandle, options: WatchOptions) -> WatchOptions:
         """Record the try's jobs, and return the options for watching them."""
@@ -336,6 +364,8 @@ class Attempt:
         return unread and self._task.owner.may_retry
 
     def _record_ending(self, result: AttemptResult) -> AttemptResult:
+        if result.cached:
+            return result
         if result.outcome:
             record, ending = self.records.record or self._about, Ending(result.outcome.job, result.outcome.message)
             jobs = latest([*record.jobs, *result.account.jobs])

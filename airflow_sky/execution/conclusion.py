@@ -17,7 +17,7 @@ from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.runtime.accounting import Account
 
 
-def summary(
+def job_dict(
     handle: JobHandle, url: str | None, outcome: Outcome | None = None, account: Account | None = None
 ) -> dict[str, Any]:
     """Return the task's return value.
@@ -60,7 +60,7 @@ def last_line(handle: JobHandle, outcome: Outcome, account: Account) -> str:
 
 @contextmanager
 def naming_the_job(job: Callable[[], dict[str, Any] | None]) -> Iterator[None]:
-    """Give an error that ends the task the job's summary as its ``job``, for the task's callbacks."""
+    """Give an error that ends the task the job's dict as its ``job``, for the task's callbacks."""
     try:
         yield
     except (SkyError, AirflowFailException, AirflowSkipException, AirflowTaskTimeout) as error:

@@ -22,7 +22,7 @@ from airflow_sky.remote.transfer import TransferError
 from airflow_sky.remote.values import NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.record import FilesRecord
-from airflow_sky.runtime.store import StoreAccess
+from airflow_sky.runtime.store import StoreAccess, optional_store
 from airflow_sky.spec.files import Files, read_inputs, read_outputs, read_store
 from airflow_sky.spec.model import Spec, secrets_of
 from airflow_sky.spec.script import Script
@@ -90,15 +90,12 @@ def with_files(plan: LaunchPlan, task: FileArguments, owner: Owner, store_url: A
     return replace(_with(plan, files), cache_version=version)
 
 
-def inputs_only(plan: LaunchPlan, inputs: Any, store_url: Any) -> tuple[LaunchPlan, StoreAccess]:
-    """Add a service's inputs to its plan, and return the way to them. Nothing in it differs between runs."""
-    store = None
-    with contextlib.suppress(SkyConfigError):  # it only says which connection reaches its own URLs
-        store = read_store(store_url, "The store")
-    access = StoreAccess(store, plan.credentials, patience=settings.retry_timeout())
+def inputs_only(plan: LaunchPlan, inputs: Any, store_url: Any) -> LaunchPlan:
+    """Add a service's inputs to its plan. Nothing in it differs between runs."""
+    access = StoreAccess(optional_store(store_url), plan.credentials)
     places = read_inputs(arguments.mapping("inputs", inputs), False, access.for_node)
     files = Files(_NO_STORE, _NO_STORE, 1, settings.retry_timeout(), places, keeps_result=False)
-    return _with(plan, files) if places else plan, access
+    return _with(plan, files) if places else plan
 
 
 def _with(plan: LaunchPlan, files: Files) -> LaunchPlan:
@@ -154,7 +151,8 @@ def files_record(plan: LaunchPlan, cached_from: Owner | None = None) -> FilesRec
         outputs=list(files.outputs),
         outputs_tag=files.outputs_tag,
         by_rank=files.by_rank,
-        cache_parts=plan.cache_parts,
+        cache_parts=plan.cache_key.parts if plan.cache_key else None,
+        references=list(plan.cache_key.contents) if plan.cache_key else None,
         cached_from=cached_from,
     )
 

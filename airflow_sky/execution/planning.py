@@ -13,18 +13,23 @@ import jinja2
 from airflow_sky.client.masking import Masker
 from airflow_sky.compat import TaskKey, context_to_airflow_vars, mask_secret
 from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.execution.cache_key import EXECUTION_ID
 from airflow_sky.execution.controls import ControlArguments, read_limits
 from airflow_sky.execution.lineage import parent_run
+from airflow_sky.execution.xcoms import as_text
 from airflow_sky.jobs.launch.source import find_spec
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.credentials import credential_masks, credentials_for
+from airflow_sky.runtime.description import secret_mask
 from airflow_sky.runtime.secrets import is_reference, render_secrets, render_text, secrets_in, with_usual_delimiters
 from airflow_sky.runtime.templates import Renderer
 from airflow_sky.spec.config import read_config
+from airflow_sky.spec.fingerprint import hash_of
 from airflow_sky.spec.load import Overrides
+from airflow_sky.spec.model import masked
 from airflow_sky.spec.script import Script
 from airflow_sky.spec.variables import variable_text
 
@@ -46,6 +51,7 @@ class TaskArguments(Protocol):
     env_file: Any
     workdir: Any
     sky_config: Any
+    ignore_changes: Any
     resources: Any
 
     @property
@@ -126,7 +132,9 @@ def plan_task(
         replace(spec, expects_result=expects_result, function=run),
         secrets=masks,
         secret_references=None if literal else list(references.values()),
+        secret_sources=dict.fromkeys(cloud.secrets.keys() - secrets.keys(), "credentials") | references,
         credentials=conn_ids,
+        ignore_changes=arguments.names("ignore_changes", task.ignore_changes),
     )
 
 
@@ -157,6 +165,17 @@ def with_template_secrets(plan: LaunchPlan, lookups: Iterable[tuple[str, str]], 
     if (more := secrets_in(lookups, context)) is None or plan.secret_references is None:
         return replace(plan, secret_references=None)
     return replace(plan, secrets=[*plan.secrets, *more.values()], secret_references=[*plan.secret_references, *more])
+
+
+def with_arguments(plan: LaunchPlan, mapped: Mapping[str, Any], envs: Any, varies_by_try: bool) -> LaunchPlan:
+    """Add the hash of what the job is given to work on. A retry does not attach to a job that was given something else.
+
+    Where a template ``varies_by_try``, a change in the envs or in a function's arguments says nothing.
+    """
+    function = plan.spec.function.parts if plan.spec.function else {}
+    texts = sorted([str(name), variable_text(name, value)] for name, value in (envs or {}).items())
+    given = [] if varies_by_try else [texts, function.get("args"), function.get("kwargs")]
+    return replace(plan, arguments=hash_of([as_text(mapped), masked(given, secret_mask(plan))]))
 
 
 def render_task_file(renderer: Renderer, text: str, origin: str) -> str:
@@ -216,6 +235,6 @@ def run_variables(context: Context) -> dict[str, str]:
     """Return the environment variables that tell a job which Airflow run it belongs to."""
     return {
         **context_to_airflow_vars(context, in_env_var_format=True),
-        "AIRFLOW_SKY_EXECUTION_ID": owner_of(context).execution_id,
+        EXECUTION_ID: owner_of(context).execution_id,
         **parent_run(context["ti"]),
     }

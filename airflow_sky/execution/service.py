@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NoReturn
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskDeferred, TaskKey, redact
-from airflow_sky.errors import SkyConfigError, SkyError, SkyJobFailedError, SkyTimeoutError, SkyUnavailableError
+from airflow_sky.errors import SkyError, SkyJobFailedError, SkyTimeoutError
 from airflow_sky.execution.files import inputs_only
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.hooks.api_server import SkyHook
 from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.upload import pinned
 from airflow_sky.jobs.background import background
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
@@ -25,11 +26,8 @@ from airflow_sky.jobs.sensing.condition import PASSED, REPLACED, SensorCondition
 from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.jobs.serve.rollout import Rollout
 from airflow_sky.jobs.serve.services import apply_service, give_up
-from airflow_sky.remote.places import Place
-from airflow_sky.remote.transfer import NothingThere, TransferError
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.record import SERVICE, TaskRecord, write_record_for_ui
-from airflow_sky.runtime.store import StoreAccess
 from airflow_sky.triggers._handover import TriggerResult, trigger_timeout
 from airflow_sky.triggers._sensor import SensorTrigger
 
@@ -53,11 +51,11 @@ class ServiceTask:
     def apply(self, name: str, plan: LaunchPlan, inputs: Any, mode: str) -> Rollout:
         """Create or update the service, and return the version to wait for."""
         write_record_for_ui(TaskKey.of(self.owner), TaskRecord(SERVICE), self.log)
-        plan, access = inputs_only(plan, inputs, self.hook.store_url())
-        places = plan.spec.files.inputs if plan.spec.files else {}
-        marks = {path: self.content_of(access, place) if place else "" for path, place in places.items()}
+        plan = inputs_only(replace(plan, spec=pinned(plan.spec)), inputs, self.hook.store_url())
+        warn = functools.partial(self.log.warning, "%s")
+        description = self.hook.describe(plan, "service", self.owner.execution_id, warn)
         rollout = self.hook.run_with_client(
-            lambda client: apply_service(client, name, plan.spec, marks, mode), plan.secrets, self.log
+            lambda client: apply_service(client, name, plan.spec, description, mode), plan.secrets, self.log
         )
         return replace(rollout, outage_timeout=settings.outage_timeout())
 
@@ -124,19 +122,6 @@ class ServiceTask:
         except (SkyError, TimeoutError) as error:
             state = f"Its replicas may still be up, as their state could not be read. {error}"
         return str(redact(f"{problem} {state}".strip()))
-
-    def content_of(self, access: StoreAccess, place: Place) -> str:
-        """Say what an input is, so that new content at an old URL makes a new version."""
-        try:
-            return f"{place} {access.transfer(place).describe(place).digest}"
-        except (SkyConfigError, TransferError) as error:
-            if isinstance(error, TransferError) and error.may_pass:
-                raise SkyUnavailableError(f"Input {place} cannot be read just now: {error}.") from None
-            # A path may be on a volume that only the replicas have.
-            if isinstance(error, NothingThere) and (place.scheme != "file" or Path(place.key).parent.is_dir()):
-                raise SkyConfigError(f"The service is left as it is, as an input is missing: {error}.") from None
-            self.log.warning("Airflow cannot read input %s, so only another URL makes a new version: %s", place, error)
-            return str(place)
 
 
 def _goal(rollout: Rollout) -> tuple[JobSelection, SensorCondition]:

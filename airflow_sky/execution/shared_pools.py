@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,8 +14,9 @@ from airflow_sky.errors import SkyUnavailableError
 from airflow_sky.execution.pool_users import APPLYING, LEAVING, PoolUsers
 from airflow_sky.hooks.api_server import SkyHook
 from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.jobs.serve.pools import apply_pool, await_own_jobs, take_down
+from airflow_sky.jobs.serve.pools import await_own_jobs, take_down
 from airflow_sky.runtime import settings
 from airflow_sky.runtime.outage import retry_blocking
 from airflow_sky.runtime.record import POOL, TaskRecord, write_record_for_ui
@@ -32,16 +34,14 @@ class SharedPool:
         self._users = PoolUsers(from_a_task(), hook.create_client(log, Masker()).server.url, name, log)
 
     def apply(
-        self, task: TaskKey | None, plan: LaunchPlan | None, workers: int | None, mode: str, temporary: bool
+        self, owner: Owner | None, plan: LaunchPlan | None, workers: int | None, mode: str, temporary: bool
     ) -> None:
         """Create, update or resize the pool. A ``temporary`` one is meant to go when no run needs it."""
-        if task:
+        if task := owner and TaskKey.of(owner):
             write_record_for_ui(task, TaskRecord(POOL), self._log)
         turn = task and self._if_possible(lambda: self._users.take_turn(task, APPLYING, temporary))
-        spec, secrets = (plan.spec, plan.secrets) if plan else (None, [])
-        spec_hash = self._hook.run_with_client(
-            lambda client: apply_pool(client, self._name, spec, workers, mode), secrets, self._log
-        )
+        execution_id = owner.execution_id if owner else uuid.uuid4().hex
+        spec_hash = self._hook.apply_plan(self._name, plan, workers, mode, execution_id, self._log)
         if turn:
             self._if_possible(lambda: self._users.applied(turn, spec_hash))
 

@@ -14,7 +14,7 @@ import anyio
 
 from airflow_sky.client.retry import Log, describe_error
 from airflow_sky.errors import SkyError
-from airflow_sky.execution.conclusion import summary
+from airflow_sky.execution.conclusion import job_dict
 from airflow_sky.execution.memory import Memory
 from airflow_sky.execution.session import Session
 from airflow_sky.jobs.handle import JobHandle
@@ -72,7 +72,7 @@ class SlowStartAlert:
 
         self._is_done = True
         if text := self._ask(reason, f"Job {handle.job_ids[0]} ({handle.name}) has not started. {_UNKNOWN}"):
-            self._call(text, summary(handle, backend.url(handle.job_ids[0])), handle.send_id)
+            self._call(text, job_dict(handle, backend.url(handle.job_ids[0])), handle.send_id)
 
     def _ask(self, reason: Callable[[], Awaitable[str | None]], otherwise: str) -> str | None:
         async def ask() -> str | None:

@@ -10,15 +10,19 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
 from airflow_sky.errors import SkyError
 from airflow_sky.execution.cache import Cache, Entry
+from airflow_sky.execution.cache_key import with_cache_key
 from airflow_sky.execution.files import lacks_result, place_of, store_errors, stored_results, with_blame
+from airflow_sky.hooks.api_server import SkyHook
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.remote.transfer import TransferError
 from airflow_sky.runtime import settings
+from airflow_sky.runtime.description import variables_of
 from airflow_sky.runtime.record import TaskRecord
 from airflow_sky.runtime.store import StoreAccess
+from airflow_sky.spec.fingerprint import Description
 
 
 class TaskStore:
@@ -27,23 +31,29 @@ class TaskStore:
     :param check_not_killed: Is called between the tries of a call that fails, and raises to end them.
     """
 
-    def __init__(self, owner: Owner, log: Log, check_not_killed: Callable[[], None]) -> None:
-        self._owner, self._log, self._check_not_killed = owner, log, check_not_killed
+    def __init__(
+        self, hook: SkyHook, owner: Owner, was_cleared: bool, log: Log, check_not_killed: Callable[[], None]
+    ) -> None:
+        self._hook, self._owner, self._was_cleared = hook, owner, was_cleared
+        self._log, self._check_not_killed = log, check_not_killed
         self._access: StoreAccess | None = None
 
     def with_cache_key(self, plan: LaunchPlan) -> LaunchPlan:
-        """Return the plan with the parts of its cache key."""
-        cache = self._cache_of(plan)
-        return replace(plan, cache_parts=cache.parts_of(plan)) if cache else plan
+        """Return a pinned plan with its cache key, if it can have one."""
 
-    def find(self, plan: LaunchPlan, was_cleared: bool) -> Entry | None:
+        def describe(plan: LaunchPlan) -> Description:
+            return self._hook.describe(plan, "job", self._owner.execution_id, self._warn)
+
+        return with_cache_key(plan, describe, self._was_cleared, self._log) if plan.cache_version else plan
+
+    def find(self, plan: LaunchPlan) -> Entry | None:
         """Return the earlier success that makes the plan's job needless, if there is one."""
-        if not ((cache := self._cache_of(plan)) and plan.cache_parts):
+        if not (plan.cache_key and plan.spec.files):
             return None
-        if was_cleared:
+        if self._was_cleared:
             self._log.info("Cache miss: the task was cleared, so it runs again.")
             return None
-        return cache.find(plan.cache_parts)
+        return self._cache(str(plan.spec.files.store), plan.credentials).find(plan.cache_key.parts)
 
     def upload(self, plan: LaunchPlan) -> None:
         """Put a function's call in the store, if it is too large to go in its job."""
@@ -54,12 +64,19 @@ class TaskStore:
             self._log.info("The function's call (%.1f MB) goes through %s.", len(function.upload) / 1e6, files.store)
 
     def add(
-        self, record: TaskRecord, handle: JobHandle, url: str | None, outcome: Outcome, outputs: Mapping[str, Any]
+        self,
+        record: TaskRecord,
+        handle: JobHandle,
+        url: str | None,
+        outcome: Outcome,
+        outputs: Mapping[str, Any],
+        read_plan: Callable[[], LaunchPlan],
     ) -> None:
         """Record a success in the cache. The task succeeds even if that fails."""
-        if record.files and record.files.cache_parts:
+        if (files := record.files) and files.cache_parts:
             try:
-                self._cache(record.files.store, record.credentials).add(record.files, handle, url, outcome, outputs)
+                lookup = self._hook.lookup(record.credentials, lambda: variables_of(read_plan().spec), self._warn)
+                self._cache(files.store, record.credentials).add(files, handle, url, outcome, outputs, lookup)
             except (SkyError, TransferError) as error:
                 self._check_not_killed()
                 self._log.warning("This success could not be cached: %s", error)
@@ -80,10 +97,6 @@ class TaskStore:
             if results := stored_results(files, handle, access, masker, self._log):
                 return replace(outcome, results=results)
         return with_blame(outcome, files)
-
-    def _cache_of(self, plan: LaunchPlan) -> Cache | None:
-        files = plan.spec.files
-        return self._cache(str(files.store), plan.credentials) if plan.cache_version and files else None
 
     def _cache(self, store: str | None, credentials: Mapping[str, str]) -> Cache:
         return Cache(place_of(store), self._access_to(store, credentials), self._owner, self._log)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky.errors import SkyConfigError
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
     from airflow_sky.client.rest import RestClient
     from airflow_sky.client.retry import Log
     from airflow_sky.jobs.backends.base import BackendRef, JobBackend
+    from airflow_sky.jobs.plan import LaunchPlan
+    from airflow_sky.runtime.lookup import Lookup
+    from airflow_sky.spec.fingerprint import Description
 
 __all__ = ["SkyHook"]
 
@@ -213,6 +218,7 @@ class SkyHook(SkyBaseHook["RestClient"]):
         spec: SpecSource | None = None,
         workers: int | None = None,
         update_mode: str = "rolling",
+        ignore_changes: Collection[str] | None = None,
     ) -> None:
         """Create, update or resize a pool, without waiting for its workers. The same spec again changes nothing.
 
@@ -221,20 +227,42 @@ class SkyHook(SkyBaseHook["RestClient"]):
         :param spec: Instead of a file: the pool as a dict, or YAML text.
         :param workers: The number of workers. If it is given without ``yaml_file`` or ``spec``, the pool is resized.
         :param update_mode: How an update replaces the workers: ``rolling`` or ``blue_green``.
+        :param ignore_changes: The names of what is no reason for new workers, as for `SkyPoolApplyOperator`.
         :raises SkyConfigError: If the spec is wrong, or there is no pool to resize.
         :raises SkyTimeoutError: If no apply could be confirmed in ``[skypilot] retry_timeout``.
         """
+        import uuid
+
         from airflow_sky.jobs.launch.source import find_spec
+        from airflow_sky.jobs.plan import LaunchPlan
         from airflow_sky.jobs.serve.common import UPDATE_MODES
-        from airflow_sky.jobs.serve.pools import apply_pool
         from airflow_sky.spec.load import Overrides
 
         arguments.one_of("update_mode", update_mode, UPDATE_MODES)
         resize = yaml_file is None and spec is None
         pool = None if resize else find_spec(yaml_file, spec, Overrides(), self.log, kind="pool")
-        self.run_with_client(
-            lambda client: apply_pool(client, sky_pool, pool, workers, update_mode), pool.secrets if pool else ()
-        )
+        ignored = arguments.names("ignore_changes", ignore_changes)
+        plan = LaunchPlan(pool, secrets=pool.secrets, ignore_changes=ignored) if pool else None
+        self.apply_plan(sky_pool, plan, workers, update_mode, uuid.uuid4().hex, self.log)
+
+    def apply_plan(
+        self, pool: str, plan: LaunchPlan | None, workers: int | None, mode: str, execution_id: str, log: Log
+    ) -> str | None:
+        """Apply a pool's plan, or only its size, and return the hash of the version if there is a plan.
+
+        :meta private:
+        """
+        from airflow_sky.jobs.backends.upload import pinned
+        from airflow_sky.jobs.serve.pools import apply_pool, check_pool
+        from airflow_sky.spec.fingerprint import Description
+
+        check_pool(plan.spec if plan else None, workers)
+        spec, secrets, description = None, [], Description()
+        if plan:
+            spec, secrets = pinned(plan.spec), plan.secrets
+            warn = functools.partial(log.warning, "%s")
+            description = self.describe(replace(plan, spec=spec), "pool", execution_id, warn)
+        return self.run_with_client(lambda it: apply_pool(it, pool, spec, description, workers, mode), secrets, log)
 
     def pool_status(self, sky_pool: str | None = None) -> list[dict[str, Any]]:
         """Read the status of one pool, or of all of them.
@@ -275,6 +303,34 @@ class SkyHook(SkyBaseHook["RestClient"]):
         from airflow_sky.hooks._connection import extras
 
         return extras(self._connection()).get("store")
+
+    def describe(self, plan: LaunchPlan, kind: str, execution_id: str, warn: Callable[[str], None]) -> Description:
+        """Return what a pinned plan is made of, when it is sent through this hook.
+
+        :meta private:
+        """
+        from airflow_sky.client.masking import Masker
+        from airflow_sky.runtime.description import describe, variables_of
+
+        lookup = self.lookup(plan.credentials, lambda: variables_of(plan.spec), warn)
+        return describe(plan, kind, execution_id, self.create_client(self.log, Masker()), lookup)
+
+    def lookup(
+        self, credentials: Mapping[str, str], variables: Callable[[], Mapping[str, str]], warn: Callable[[str], None]
+    ) -> Lookup:
+        """Return what looks up the references of a task that has this hook's store and pools.
+
+        :meta private:
+        """
+        from airflow_sky.client.serve import POOL
+        from airflow_sky.jobs.serve.common import find
+        from airflow_sky.runtime.lookup import Lookup
+        from airflow_sky.runtime.store import optional_store
+
+        def read_pool(name: str) -> dict[str, Any] | None:
+            return self.run_with_client(lambda client: find(client, POOL, name))
+
+        return Lookup(optional_store(self.store_url()), credentials, variables, read_pool, warn)
 
     def create_client(self, log: Log, mask: Masker, connection: Any = None) -> RestClient:
         from airflow_sky.client.rest import RestClient

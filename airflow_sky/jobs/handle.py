@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from airflow_sky.errors import SkyNotFoundError, SkyProtocolError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.model import UNREADABLE, JobState
+from airflow_sky.jobs.owner import Fingerprint
 from airflow_sky.jobs.stored import Stored
 
 
@@ -26,6 +27,7 @@ class JobHandle(Stored):
     spec_hash: str = ""  # of what they run, which for an earlier try's jobs may not be what the task now says
     sent_at: float | None = None  # the launch request, which for a cluster is long before `launched_at`
     fallback: str | None = None  # as in `Owner`
+    fingerprint: Fingerprint | None = None  # likewise
 
     @property
     def waited_since(self) -> float:

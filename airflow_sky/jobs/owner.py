@@ -19,6 +19,22 @@ _READABLE_LENGTH = 40
 
 
 @dataclass(frozen=True)
+class Fingerprint(Stored):
+    """Hashes of what a job was launched with. Each is None if it is unknown, or if the job has no such thing."""
+
+    arguments: str | None = None  # with the inputs and the outputs
+    uploads: str | None = None
+    commits: str | None = None
+    cache_key: str | None = None
+    contents: str | None = None  # of the references in that key
+
+    def differs_in(self, other: Fingerprint, *fields: str) -> bool:
+        """Return whether one of these fields is known on both sides, and is not the same."""
+        pairs = ((getattr(self, name), getattr(other, name)) for name in fields)
+        return any(own and others and own != others for own, others in pairs)
+
+
+@dataclass(frozen=True)
 class Owner(Stored):
     """The task instance and the try that launched a job."""
 
@@ -38,6 +54,7 @@ class Owner(Stored):
     sent_at: float = 0.0
     fallback: str | None = None  # what the fallbacks in force have set
     masks: str | None = None  # `masks_digest` of the job's secrets, if they all have references
+    fingerprint: Fingerprint | None = None
 
     @classmethod
     def of_any_try(cls, deployment: str, task: tuple[str, str, str, int]) -> Owner:

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.jobs.owner import Fingerprint
 from airflow_sky.spec.fallback import Fallback
-from airflow_sky.spec.fingerprint import Parts, key_of
+from airflow_sky.spec.fingerprint import Parts, hash_of, key_of
 from airflow_sky.spec.model import Spec
+from airflow_sky.spec.references import Reference
+
+_NOT_ON_A_POOL = ("setup", "file_mounts", "volumes", "volume_mounts")
+
+
+class CacheKey(NamedTuple):
+    """What a job's success is cached under."""
+
+    parts: Parts
+    contents: Mapping[Reference, str]  # of what can still change while the job runs
 
 
 @dataclass(frozen=True)
@@ -22,13 +35,24 @@ class LaunchPlan:
     extra_idle_minutes: int = 0  # added to the spec's autostop. They depend on a setting, so are not in the digest.
     secrets: list[str] = field(default_factory=list, repr=False)  # the values to mask
     secret_references: list[str] | None = field(default_factory=list)  # their templates. None if one has no template.
+    secret_sources: dict[str, str] = field(default_factory=dict)  # what says where a secret is from, by its name
     credentials: dict[str, str] = field(default_factory=dict)  # connection ids, by cloud
     lists_ranks: bool = False  # whether the task asks for ranks, even if only one
     shared_machine: str | None = None  # the pool or the cluster, in words, if other jobs run there too
+    cluster: str | None = None  # if the task names one
+    arguments: str | None = None  # a hash of what the job is given to work on, as opposed to its code
+    ignore_changes: frozenset[str] = frozenset()
     cache_version: str | None = None
-    cache_parts: Parts | None = None
+    cache_key: CacheKey | None = None
     fallbacks: Sequence[Fallback] = ()  # they are not in the digest, so a retry attaches to a job that has one
     fallback: str | None = None  # what those in force have set in `spec`
+
+    def __post_init__(self) -> None:
+        if self.pool and (ignored := [key for key in _NOT_ON_A_POOL if any(it.get(key) for it in self.spec.tasks)]):
+            raise SkyConfigError(
+                f"SkyPilot would ignore the `{'` and `'.join(ignored)}` of a job on pool {self.pool}. Put that in the "
+                "pool's own spec, or else commands in `run` and files in `inputs`."
+            )
 
     def __str__(self) -> str:
         jobs = "a managed job" if self.ranks == 1 else f"{self.ranks} managed jobs"
@@ -37,10 +61,22 @@ class LaunchPlan:
     @property
     def digest(self) -> str:
         """A hash that is the same for two plans that would run the same thing."""
-        ranks = f"x{self.ranks}" if self.ranks > 1 else ""
-        return self.spec.digest + ranks + (cache_tag(self.cache_parts) if self.cache_parts else "")
+        return self.spec.digest + (f"x{self.ranks}" if self.ranks > 1 else "")
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """What the digest does not show, as far as it is known."""
+        spec, key = self.spec, self.cache_key
+        commits = [it.commit for it in spec.repositories.values()]
+        return Fingerprint(
+            self.arguments and hash_of([self.arguments, self.ranks, spec.files.tags if spec.files else ""])[:12],
+            spec.bundle.contents.digest[:12] if spec.bundle and spec.sources else None,
+            hash_of(commits)[:12] if commits and all(commits) else None,
+            key_of(key.parts) if key else None,
+            contents_hash(key.contents) if key else None,
+        )
 
 
-def cache_tag(parts: Parts) -> str:
-    """Return the part of a launch's digest that shows which cache key its job has."""
-    return f".k{key_of(parts)[:12]}"
+def contents_hash(contents: Mapping[Reference, str]) -> str:
+    """Return a hash of what a job's references stand for."""
+    return hash_of(sorted(contents.items()))[:12]

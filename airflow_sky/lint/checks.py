@@ -24,6 +24,7 @@ _IF_UNKNOWN = {
     **dict.fromkeys(("idle_minutes", "job_id", "max_cost", "num_jobs", "num_nodes"), 1),
     **dict.fromkeys(("min_replicas", "min_workers", "workers"), 1),
     "fallbacks": None,
+    "ignore_changes": None,
     "sky_resources": None,
 }
 _MOST_EXPANSIONS = 100
@@ -89,7 +90,7 @@ class Checker:
         if (key := (source.path, source.must_be_folder)) not in self._uploads:
             said = self._uploads[key] = []
             try:
-                Bundle([replace(source, where="")], lambda warning: said.append((WARNING, warning)))
+                said += [(WARNING, warning) for warning in Bundle([replace(source, where="")]).warnings]
             except SkyConfigError as error:
                 said.append((ERROR, str(error)))
         return [(severity, f"{source.where}: {text.removeprefix(': ')}") for severity, text in self._uploads[key]]

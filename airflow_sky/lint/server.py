@@ -26,7 +26,7 @@ def validate(conn_id: str, plans: Sequence[tuple[LaunchPlan, Any, Finding]], log
         client.retry_timeout, answers, found = _RETRY_TIMEOUT, {}, set()
         await client.info()
         for plan, _, place in (it for it in plans if not isinstance(it[1], SkyletJobOperator)):
-            spec = with_default_config(client, plan.spec.completed({}).hidden(Masker(plan.secrets)))
+            spec = with_default_config(client, plan.spec.completed().hidden(Masker(plan.secrets)))
             for task in spec.tasks:
                 task["envs"] = {name: it for name, it in task.get("envs", {}).items() if name not in spec.run_envs}
                 task |= {"run": "true"} if spec.function else {}

@@ -128,4 +128,5 @@ class Placeholders:
 
 def _defaults(task: Any) -> Mapping[str, Any]:
     given = {**task.dag.params.dump(), **task.params.dump()}
-    return {name: value for name, value in given.items() if value is not None}
+    # An empty default asks whoever starts the run for a value.
+    return {name: value for name, value in given.items() if value is not None and value != ""}

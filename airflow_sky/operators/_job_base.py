@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.compat import TRIGGER_FAILED, XCOMS_TAKE_NONE, TaskKey, is_resuming
+from airflow_sky.compat import TRIGGER_FAILED, XCOMS_TAKE_NONE, TaskKey, allow_in_xcom, is_resuming
+from airflow_sky.errors import SkyConfigError
 from airflow_sky.operators._base import SkyBaseOperator
 from airflow_sky.runtime import arguments, settings
+from airflow_sky.runtime.placeholders import Nothing, UnknownResult
 
 if TYPE_CHECKING:
-    from airflow_sky.compat import Context, XComArg
+    from airflow_sky.compat import Context
     from airflow_sky.execution.attempt import Attempt, AttemptResult
+    from airflow_sky.execution.xcoms import TaskXComs
     from airflow_sky.jobs.handle import JobHandle
     from airflow_sky.jobs.owner import Owner
     from airflow_sky.jobs.plan import LaunchPlan
     from airflow_sky.jobs.watch.outcome import Outcome
     from airflow_sky.runtime.record import TaskRecord
+
+# Each process that parses a DAG with these operators can then read what they push.
+allow_in_xcom(Nothing)
+allow_in_xcom(UnknownResult)
 
 
 class SkyJobBaseOperator(SkyBaseOperator):
@@ -27,6 +35,7 @@ class SkyJobBaseOperator(SkyBaseOperator):
 
     ui_color = "#d6ecff"
 
+    envs: Any
     wait_for_completion: bool
     deferrable: bool
     poll_interval: Any
@@ -50,31 +59,25 @@ class SkyJobBaseOperator(SkyBaseOperator):
         self._record: TaskRecord | None = None
         self._output_urls: Mapping[str, Any] = {}
 
-    @property
-    def output(self) -> XComArg:
-        """The task's XCom. Reading ``result`` or ``results`` from it fails if they are unknown."""
-        from airflow_sky.operators._output import JobOutput
-
-        return JobOutput(self)
-
     def execute(self, context: Context) -> Any:
-        with arguments.no_retry_on_bad_input():
-            attempt = self._attempt(context)
-            return self._finish(attempt, attempt.start, context)
+        (xcoms := self._xcoms(context)).reserve()
+        with self._summarizing_failure(xcoms), arguments.no_retry_on_bad_input():
+            attempt = self._attempt(context, xcoms)
+            return self._finish(attempt, attempt.start, context, xcoms)
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         """Go on after a deferral. One that a subclass has made goes to the subclass's method, as usual in Airflow.
 
         If our trigger has crashed or timed out, Airflow would fail the task and leave its job, so we go on here too.
         """
-        kwargs = next_kwargs or {}
+        kwargs, xcoms = next_kwargs or {}, self._xcoms(context)
         if next_method in ("resume_execution", TRIGGER_FAILED):
-            with arguments.no_retry_on_bad_input():
-                attempt = self._attempt(context)
+            with self._summarizing_failure(xcoms), arguments.no_retry_on_bad_input():
+                attempt = self._attempt(context, xcoms)
                 if next_method != TRIGGER_FAILED or attempt.is_deferred():
                     failure = f"{kwargs.get('error')}.\n{''.join(kwargs.get('traceback') or ())}"
-                    return self._finish(attempt, lambda: attempt.resume(kwargs.get("event"), failure), context)
-        return self._pushable(super().resume_execution(next_method, next_kwargs, context), context)
+                    return self._finish(attempt, lambda: attempt.resume(kwargs.get("event"), failure), context, xcoms)
+        return self._pushable(super().resume_execution(next_method, next_kwargs, context), xcoms)
 
     def on_kill(self) -> None:
         # This runs in a signal handler, where a call to Airflow can deadlock. The waiting thread acts on the flag.
@@ -91,6 +94,7 @@ class SkyJobBaseOperator(SkyBaseOperator):
 
         self._backend_options(TaskKey.of(context["ti"]))
         watch_options(self, False)
+        self._check_result_is_read(self._xcoms(context))
         return self._plan(context)
 
     def _plan(self, context: Context) -> LaunchPlan:
@@ -109,34 +113,67 @@ class SkyJobBaseOperator(SkyBaseOperator):
     def _expects_result(self) -> bool:
         return self.expect_result
 
-    def _conclude(self, handle: JobHandle, outcome: Outcome, summary: Mapping[str, Any], context: Context) -> Any:
-        """Return the task's result, or raise its error, now that its jobs have ended."""
+    def _carry(self, value: Any) -> Any:
+        """Return a value that the task was mapped over, and that is not JSON, as its summary has it."""
+        from airflow_sky.execution.xcoms import as_json
+
+        return as_json(value)
+
+    def _conclude(self, handle: JobHandle, outcome: Outcome, job: dict[str, Any], xcoms: TaskXComs) -> Any:
+        """Return the task's result, or raise its error, now that its jobs have ended. ``job`` is their dict."""
         from airflow_sky.execution.conclusion import error_of
 
         skip_codes = arguments.exit_codes("skip_on_exit_code", self.skip_on_exit_code)
         if error := error_of(handle, outcome, skip_codes, self.expect_result):
-            self._publish(summary, context)
+            xcoms.push(job)
             raise error
-        return summary
+        return job
 
-    def _attempt(self, context: Context) -> Attempt:
+    def _xcoms(self, context: Context) -> TaskXComs:
+        from airflow_sky.execution.xcoms import TaskXComs
+
+        return TaskXComs(self, context, self._carry)
+
+    def _summarizing_failure(self, xcoms: TaskXComs) -> AbstractContextManager[None]:
+        def fallback() -> str | None:
+            return self._record.handle.fallback if self._record and self._record.handle else None
+
+        return xcoms.summarizing_failure(lambda: self._killed, fallback)
+
+    def _check_result_is_read(self, xcoms: TaskXComs) -> None:
+        from airflow_sky.execution.xcoms import RESULT_KEYS
+
+        if (self.logs == "off" or not self.wait_for_completion) and xcoms.read_later.intersection(RESULT_KEYS):
+            raise SkyConfigError(
+                'A later task takes this one\'s result, which with logs="off" or wait_for_completion=False is not read.'
+            )
+
+    def _read_plan(self, context: Context, xcoms: TaskXComs) -> LaunchPlan:
+        from airflow_sky.execution.planning import with_arguments, with_template_secrets
+
+        self._check_result_is_read(xcoms)
+        plan = with_template_secrets(self._plan(context), self._lookups, context)
+        return with_arguments(plan, xcoms.arguments, self.envs, self._varies_by_try)
+
+    def _attempt(self, context: Context, xcoms: TaskXComs) -> Attempt:
         from airflow_sky.execution.attempt import Attempt, JobTask
         from airflow_sky.execution.controls import callbacks_of
-        from airflow_sky.execution.planning import owner_of, watch_options, with_template_secrets
+        from airflow_sky.execution.planning import owner_of, watch_options
         from airflow_sky.hooks._connector import Connector
 
         key, owner = TaskKey.of(context["ti"]), owner_of(context, bool(self.wait_for_completion))
         task = JobTask(
-            connector=Connector.through(self._usable_hook(), **self._backend_options(key)),
+            connector=Connector.through(hook := self._usable_hook(), **self._backend_options(key)),
+            hook=hook,
             owner=owner,
-            read_plan=lambda: with_template_secrets(self._plan(context), self._lookups, context),
+            read_plan=lambda: self._read_plan(context, xcoms),
             add_files=lambda plan: self._with_files(plan, owner),
             read_options=lambda plan: watch_options(self, key.map_index >= 0 or plan.ranks > 1),
             deferrable=bool(self.deferrable),
             expects_result=self._expects_result,
             # A clear adds the tries so far to the task's retries.
             was_cleared=owner.try_number > 1 and owner.max_tries != (self.retries or 0),
-            on_launch=lambda handle: self._publish({"job_id": handle.job_ids[0]}, context),
+            on_launch=lambda handle: xcoms.push({"job_id": handle.job_ids[0]}),
             slow_start_callbacks=callbacks_of(self),
             context=context,
             is_killed=lambda: self._killed,
@@ -144,8 +181,8 @@ class SkyJobBaseOperator(SkyBaseOperator):
         )
         return Attempt(task)
 
-    def _finish(self, attempt: Attempt, step: Callable[[], AttemptResult], context: Context) -> Any:
-        from airflow_sky.execution.conclusion import last_line, naming_the_job, summary
+    def _finish(self, attempt: Attempt, step: Callable[[], AttemptResult], context: Context, xcoms: TaskXComs) -> Any:
+        from airflow_sky.execution.conclusion import job_dict, last_line, naming_the_job
         from airflow_sky.execution.lineage import tell_assets
 
         try:
@@ -156,29 +193,23 @@ class SkyJobBaseOperator(SkyBaseOperator):
             if attempt.session.has_left_job and getattr(self, "retry_policy", None):  # it can still refuse a retry
                 self.on_failure_callback = [lambda _: attempt.session.cancel_left_job(), *self.on_failure_callback]
         handle, url, outcome, account, outputs, cached = result
-        values = summary(handle, url, outcome, account) | {"outputs": dict(outputs), "cached": cached}
+        job = job_dict(handle, url, outcome, account) | {"outputs": dict(outputs), "cached": cached}
         if outcome and not cached:
             self.log.info("%s", last_line(handle, outcome, account))
-        with naming_the_job(lambda: values):
-            returned = self._conclude(handle, outcome, values, context) if outcome else values
+        with naming_the_job(lambda: job):
+            returned = self._conclude(handle, outcome, job, xcoms) if outcome else job
         attempt.add_to_cache(result)
         self._output_urls = outputs
-        self._publish({f"outputs.{name}": urls for name, urls in outputs.items()}, context)
+        xcoms.succeed(job, returned, handle.fallback)
         tell_assets(context, self.outlets, outputs)
-        return self._pushable(returned, context)
+        return self._pushable(returned, xcoms)
 
-    def _pushable(self, returned: Any, context: Context) -> Any:
+    def _pushable(self, returned: Any, xcoms: TaskXComs) -> Any:
         """Push a returned dict's keys where Airflow would fail on one that is None. A missing key reads as None."""
         if not XCOMS_TAKE_NONE and self.multiple_outputs and isinstance(returned, Mapping):
-            self._publish(returned, context)
+            xcoms.push(returned)
             self.multiple_outputs = False
         return returned
-
-    def _publish(self, values: Mapping[str, Any], context: Context) -> None:
-        if self.do_xcom_push:
-            for key, value in values.items():
-                if value is not None or XCOMS_TAKE_NONE:
-                    context["ti"].xcom_push(key=key, value=value)
 
     def _render_lookup(self, render: Callable[[], Any], context: Any) -> Any:
         """Wait out an outage of the secrets backend. Airflow renders again at a resume, before any code of ours."""

@@ -58,6 +58,9 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
         ...}`` for git. (templated)
     :param sky_config: SkyPilot's settings for this launch, as the CLI's ``--config`` gives them, such as
         ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's. (templated)
+    :param ignore_changes: The names of what does not matter to ``cache``, such as ``["/checkpoints"]``. A name is a
+        mount's or an input's path, an image, ``"workdir"`` for git, a pool, a cluster, a secret or a variable of the
+        run. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
     :param inputs: What to fetch before ``run`` starts, as ``{path: url}``. A URL is another task's output, or any
         ``s3://``, ``gs://`` or ``file://`` URL. A list of URLs goes to the names ``0``, ``1`` and so on under the
@@ -65,7 +68,7 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
     :param outputs: The files or folders to save in the connection's store when ``run`` succeeds, as ``{name: path}``.
         Each one's URL is in the XCom ``outputs.<name>``. (templated)
     :param cache: A version text, such as ``"v1"``. The task then launches no job if an earlier success had the same
-        version, spec, envs, uploads and input content, and returns that one's result and outputs. (templated)
+        version and was made of the same content, and returns that one's result and outputs. (templated)
     :param cluster: The cluster's name. By default the task has a cluster of its own, with a generated name. (templated)
     :param down: Take the cluster down when the task ends. By default that is done only if its name was generated.
     :param idle_minutes: After this many minutes without a job, the cluster takes itself down if ``down`` is true, and
@@ -111,6 +114,7 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
         env_file: str | os.PathLike[str] | None = None,
         workdir: str | os.PathLike[str] | Mapping[str, str] | None = None,
         sky_config: Mapping[str, Any] | None = None,
+        ignore_changes: Collection[str] | None = None,
         render_yaml: bool = False,
         inputs: Mapping[str, Any] | None = None,
         outputs: Mapping[str, str] | None = None,
@@ -148,6 +152,7 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
         self.env_file = env_file
         self.workdir = workdir
         self.sky_config = sky_config
+        self.ignore_changes = ignore_changes
         self.render_yaml = render_yaml
         self.inputs = inputs
         self.outputs = outputs
@@ -185,6 +190,7 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
             raise SkyConfigError("A cluster runs one task. A pipeline or a job group needs SkyJobOperator.")
         if self.cluster is not None or not self._takes_down:
             plan = replace(plan, shared_machine=f"cluster {self.cluster}" if self.cluster else "the task's cluster")
+            plan = replace(plan, cluster=self.cluster)
         if self.idle_minutes is None and self._takes_down and self.retries:
             # An ended job's log is read again for a while, and the cluster must still be there for the next try.
             return replace(plan, extra_idle_minutes=math.ceil(2 * settings.retry_timeout() / 60))

@@ -32,7 +32,9 @@ class SkyJobOperator(SkyTaskJobOperator):
 
     The task returns a dict of ``job_id``, ``job_ids``, ``name``, ``status``, ``exit_codes``, ``recoveries``,
     ``duration``, ``queue_time``, ``cost``, ``cost_is_estimate``, ``resources``, ``cluster``, ``url``, ``result``,
-    ``results``, ``outputs`` and ``cached``. Each of them is also an XCom key.
+    ``results``, ``outputs`` and ``cached``. Each of them is also an XCom key. However the task ends, the XCom
+    ``summary`` has its ``map_index``, ``arguments``, ``status``, ``result``, ``outputs``, ``cost``, ``cached`` and
+    ``fallback``.
 
     .. code-block:: python
 
@@ -57,6 +59,9 @@ class SkyJobOperator(SkyTaskJobOperator):
         ...}`` for git. (templated)
     :param sky_config: SkyPilot's settings for this launch, as the CLI's ``--config`` gives them, such as
         ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's. (templated)
+    :param ignore_changes: The names of what does not matter to ``cache``, such as ``["/checkpoints"]``. A name is a
+        mount's or an input's path, an image, ``"workdir"`` for git, a pool, a cluster, a secret or a variable of the
+        run. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
     :param inputs: What to fetch before ``run`` starts, as ``{path: url}``. A URL is another task's output, or any
         ``s3://``, ``gs://`` or ``file://`` URL. A list of URLs goes to the names ``0``, ``1`` and so on under the
@@ -64,8 +69,8 @@ class SkyJobOperator(SkyTaskJobOperator):
     :param outputs: The files or folders to save in the connection's store when ``run`` succeeds, as ``{name: path}``.
         Each one's URL is in the XCom ``outputs.<name>``. (templated)
     :param cache: A version text, such as ``"v1"``. The task then launches no job if an earlier success had the same
-        version, spec, envs, uploads and input content, and returns that one's result and outputs. (templated)
-    :param sky_pool: The SkyPilot pool to run on. (templated)
+        version and was made of the same content, and returns that one's result and outputs. (templated)
+    :param sky_pool: The SkyPilot pool to run on. The job can then have no ``setup`` and no mounts. (templated)
     :param num_jobs: Launch this many copies of the job in one request, each with its own ``SKYPILOT_JOB_RANK``.
         (templated)
     :param job_name_prefix: The readable part of the job's name. The default is made of the DAG's id and the task's id.
@@ -119,6 +124,7 @@ class SkyJobOperator(SkyTaskJobOperator):
         env_file: str | os.PathLike[str] | None = None,
         workdir: str | os.PathLike[str] | Mapping[str, str] | None = None,
         sky_config: Mapping[str, Any] | None = None,
+        ignore_changes: Collection[str] | None = None,
         render_yaml: bool = False,
         inputs: Mapping[str, Any] | None = None,
         outputs: Mapping[str, str] | None = None,
@@ -159,6 +165,7 @@ class SkyJobOperator(SkyTaskJobOperator):
         self.env_file = env_file
         self.workdir = workdir
         self.sky_config = sky_config
+        self.ignore_changes = ignore_changes
         self.render_yaml = render_yaml
         self.inputs = inputs
         self.outputs = outputs

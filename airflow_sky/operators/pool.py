@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky.compat import AirflowSkipException, TaskKey
@@ -26,7 +26,8 @@ __all__ = ["SkyPoolApplyOperator", "SkyPoolDownOperator"]
 class SkyPoolApplyOperator(SkyTaskOperator):
     """Creates, updates or resizes a pool, and returns its name.
 
-    Applying the same spec again changes nothing. The task does not wait for the workers: `SkyPoolSensor` does that.
+    Applying the same content again changes nothing, unless its workers have failed to start. The task does not wait for
+    the workers: `SkyPoolSensor` does that.
 
     .. code-block:: python
 
@@ -55,6 +56,8 @@ class SkyPoolApplyOperator(SkyTaskOperator):
         ...}`` for git. (templated)
     :param sky_config: SkyPilot's settings for this launch, as the CLI's ``--config`` gives them, such as
         ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's. (templated)
+    :param ignore_changes: The names of what is no reason for new workers: a mount's path, an image, ``"workdir"`` for
+        git, or ``"sky_config"``. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
     :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
     :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
@@ -82,6 +85,7 @@ class SkyPoolApplyOperator(SkyTaskOperator):
         env_file: str | os.PathLike[str] | None = None,
         workdir: str | os.PathLike[str] | Mapping[str, str] | None = None,
         sky_config: Mapping[str, Any] | None = None,
+        ignore_changes: Collection[str] | None = None,
         render_yaml: bool = False,
         user_id: str | None = None,
         user_name: str | None = None,
@@ -104,6 +108,7 @@ class SkyPoolApplyOperator(SkyTaskOperator):
         self.env_file = env_file
         self.workdir = workdir
         self.sky_config = sky_config
+        self.ignore_changes = ignore_changes
         self.render_yaml = render_yaml
         self.user_id = user_id
         self.user_name = user_name
@@ -111,12 +116,14 @@ class SkyPoolApplyOperator(SkyTaskOperator):
         self.sky_conn_id = sky_conn_id
 
     def execute(self, context: Context) -> str:
+        from airflow_sky.execution.planning import owner_of, with_template_secrets
         from airflow_sky.execution.shared_pools import SharedPool
 
         with arguments.no_retry_on_bad_input():
-            plan, task = self.check_arguments(context), TaskKey.of(context["ti"]) if "ti" in context else None
+            plan, owner = self.check_arguments(context), owner_of(context) if "ti" in context else None
+            plan = plan and with_template_secrets(plan, self._lookups, context)
             pool = SharedPool(self._usable_hook(), self.sky_pool, self.log)
-            pool.apply(task, plan, self._workers, self.update_mode, self._is_temporary)
+            pool.apply(owner, plan, self._workers, self.update_mode, self._is_temporary)
         return self.sky_pool
 
     def check_arguments(self, context: Context) -> LaunchPlan | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +61,8 @@ class SkyServiceApplyOperator(SkyTaskOperator):
         ...}`` for git. (templated)
     :param sky_config: SkyPilot's settings for this launch, as the CLI's ``--config`` gives them, such as
         ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's. (templated)
+    :param ignore_changes: The names of what is no reason for a new version: a mount's or an input's path, an image,
+        ``"workdir"`` for git, or a setting that SkyPilot cannot update. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
     :param inputs: What each replica fetches before its ``run``, as ``{path: URL}``. Other content or another URL makes
         a new version. The files must stay there for as long as the version serves. (templated)
@@ -92,6 +94,7 @@ class SkyServiceApplyOperator(SkyTaskOperator):
         env_file: str | os.PathLike[str] | None = None,
         workdir: str | os.PathLike[str] | Mapping[str, str] | None = None,
         sky_config: Mapping[str, Any] | None = None,
+        ignore_changes: Collection[str] | None = None,
         render_yaml: bool = False,
         inputs: Mapping[str, Any] | None = None,
         deferrable: bool = DEFAULT_DEFERRABLE,
@@ -118,6 +121,7 @@ class SkyServiceApplyOperator(SkyTaskOperator):
         self.env_file = env_file
         self.workdir = workdir
         self.sky_config = sky_config
+        self.ignore_changes = ignore_changes
         self.render_yaml = render_yaml
         self.inputs = inputs
         self.deferrable = deferrable

@@ -96,6 +96,14 @@ def statuses(name: str, value: Any) -> list[str]:
     return sorted({status.strip().upper() for status in given})
 
 
+def names(name: str, value: Any) -> frozenset[str]:
+    """Read one name, several, or None as a set."""
+    given = [value] if isinstance(value, str) else () if value is None else value
+    if not isinstance(given, list | tuple | set | frozenset) or not all(isinstance(it, str) for it in given):
+        raise SkyConfigError(f'{name} must be a list of names, such as ["/data"], not {value!r}.')
+    return frozenset(given)
+
+
 def mapping(name: str, value: Any) -> Mapping[str, Any]:
     """Read a dict. None gives an empty one."""
     if value is not None and not isinstance(value, Mapping):

@@ -63,6 +63,14 @@ def credential_masks(conn_ids: Mapping[str, Any]) -> list[str]:
     return masks
 
 
+def whose_credentials(cloud: str, conn_id: str) -> list[Any]:
+    """Say whose a connection's credentials are, and for which service, in a way that outlasts a rotation."""
+    connection = connection_of(conn_id)
+    if cloud == "aws":
+        return [conn_id, _extra(connection).get("role_arn"), aws_endpoint(conn_id)[0]]
+    return [conn_id, _gcp_key(connection).get("client_email")]
+
+
 _AWS_EXTRAS = ("access_key_id", "secret_access_key", "session_token")
 _GCP_SECRETS = ("private_key", "private_key_id", "client_secret", "refresh_token")
 

@@ -42,6 +42,7 @@ class FilesRecord(Stored):
     outputs_tag: str = ""
     by_rank: bool = False
     cache_parts: dict[str, str] | None = None
+    references: list[tuple[str, str, str]] | None = None  # those of the cache key that are looked up again at the end
     cached_from: Owner | None = None  # the try whose success has made a job needless
 
 

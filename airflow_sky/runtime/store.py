@@ -13,6 +13,7 @@ from airflow_sky.remote.places import Place
 from airflow_sky.remote.stores import GCS, S3, Disk, Store
 from airflow_sky.remote.transfer import Transfer, TransferError
 from airflow_sky.runtime.credentials import aws_endpoint, aws_hook, optional_gcp_key
+from airflow_sky.spec.files import read_store
 
 _CLOUDS = {"s3": "aws", "gs": "gcp"}
 
@@ -52,6 +53,14 @@ class StoreAccess:
     def _conn_id(self, place: Place) -> str | None:
         of_store = self._store.conn_id if self._store and self._store.scheme == place.scheme else None
         return place.conn_id or of_store or self._credentials.get(_CLOUDS.get(place.scheme, ""))
+
+
+def optional_store(url: Any) -> Place | None:
+    """Read a connection's store where it only says which connection reaches its own URLs, so that none is needed."""
+    try:
+        return read_store(url, "The store")
+    except SkyConfigError:
+        return None
 
 
 def try_store(store: Place) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,9 @@ from airflow_sky.compat import XComArg
 from airflow_sky.runtime.secrets import is_template
 
 _NONE, _EMPTY = "airflow_sky_none", "airflow_sky_empty"  # printed in place of those, to find where they end up
+_OF_THE_TRY = re.compile(
+    r"try_number|\b(ti|task_instance)\.(id|start_date|hostname)\b|prev_\w+_success|(now|today|\.time|uuid\d)\(|random\b"
+)
 
 
 @dataclass
@@ -145,6 +149,11 @@ class Renderer:
     @functools.cached_property
     def _environment(self) -> Any:
         return self._dag.get_template_env(force_sandboxed=True)
+
+
+def varies_by_try(template: str) -> bool:
+    """Return whether a template reads something that differs between a task's tries, such as the time."""
+    return any(map(_OF_THE_TRY.search, re.findall(r"\{[{%].*?[%}]\}", template, re.DOTALL) or [template]))
 
 
 def _mark(value: Any) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from airflow_sky.compat import (
     AirflowFailException,
@@ -55,7 +55,7 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
     def poke(self, context: Context) -> bool | PokeReturnValue:
         from airflow_sky.jobs.sensing.check import check_for
 
-        selection, condition = self._selection(), self._condition()
+        selection, condition = self._selection_in(context), self._condition()
         if selection.job_ids == []:
             raise AirflowSkipException("job_id is an empty list, so there is nothing to wait for.")
         if not self._has_record:
@@ -79,7 +79,7 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
         if result:
             return PokeReturnValue(True, self._conclude(result, context))
         if self.deferrable:
-            self._defer_until(deadline)
+            self._defer_until(deadline, selection)
         return False
 
     def check_arguments(self, context: Context) -> None:
@@ -90,36 +90,41 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
         """Read the arguments that say which jobs, pool or service the sensor is about."""
         raise NotImplementedError
 
+    def _selection_in(self, context: Context) -> JobSelection:
+        """Return the selection as it is in this run."""
+        return self._selection()
+
     def _condition(self) -> SensorCondition:
         """Read the arguments that say what the sensor waits for."""
         raise NotImplementedError
 
-    def _defer_until(self, deadline: float) -> None:
+    def _defer_until(self, deadline: float, selection: JobSelection) -> NoReturn:
         from airflow_sky.triggers._handover import trigger_timeout
 
-        self.defer(trigger=self._trigger(deadline), method_name="_resume", timeout=trigger_timeout(deadline))
+        trigger, timeout = self._trigger(deadline, selection), trigger_timeout(deadline)
+        self.defer(trigger=trigger, method_name="_resume", kwargs={"deadline": deadline}, timeout=timeout)
 
-    def _trigger(self, deadline: float) -> SensorTrigger:
+    def _trigger(self, deadline: float, selection: JobSelection) -> SensorTrigger:
         from airflow_sky.triggers._sensor import SensorTrigger
 
         return SensorTrigger(
             **self._connector(self.cluster, self.managed).trigger_arguments(),
-            selection=self._selection().encode(),
+            selection=selection.encode(),
             goal=self._condition().encode(),
             interval=self._interval,
             deadline=deadline,
             silent=self.silent_fail,
         )
 
-    def _resume(self, context: Context, event: Mapping[str, Any]) -> Any:
-        """Go on after the trigger has fired. Deferred tasks have stored this method's name."""
+    def _resume(self, context: Context, event: Mapping[str, Any], deadline: float | None = None) -> Any:
+        """Go on after the trigger has fired. Deferred tasks have stored this method's name and its arguments."""
         from airflow_sky.triggers._handover import TriggerResult
 
-        reported = TriggerResult.decode(event)
+        reported, selection = TriggerResult.decode(event), self._selection_in(context)
         try:
             if reported.connection_unreadable and reported.deadline is not None:
                 self.log.warning("%s", reported.message)
-                result = self._wait_on_worker(reported.deadline)
+                result = self._wait_on_worker(reported.deadline, selection)
             else:
                 reported.raise_error()
                 result = reported.sensor_result
@@ -129,9 +134,11 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
             raise
         if result is None:
             raise AirflowSensorTimeout(f"The sensor has timed out after {self.timeout:g} s.")
+        if deadline and result.job and selection.has_used(result.job):  # by a run that was waiting at the same time
+            self._defer_until(deadline, selection)
         return self._conclude(result, context)
 
-    def _wait_on_worker(self, deadline: float) -> SensorResult | None:
+    def _wait_on_worker(self, deadline: float, selection: JobSelection) -> SensorResult | None:
         """Go on without the triggerer, unless the worker has the same trouble with the connection."""
         from airflow_sky.client.masking import Masker
         from airflow_sky.runtime.outage import await_connection
@@ -140,9 +147,10 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
             return self._connector(self.cluster, self.managed).open(self.log, Masker())
 
         if await_connection(connect, max(1.0, deadline - time.time()), self.log):
-            self._defer_until(deadline)
+            self._defer_until(deadline, selection)
         self.log.info("The sensor waits on its worker.")
-        return self._connector(self.cluster, self.managed).run(self._trigger(deadline).wait, self.log, has_worked=True)
+        wait = self._trigger(deadline, selection).wait
+        return self._connector(self.cluster, self.managed).run(wait, self.log, has_worked=True)
 
     @property
     def _interval(self) -> float:

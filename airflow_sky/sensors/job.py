@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.operators._base import (
     DEFAULT_DEFERRABLE,
     IDENTITY_FIELDS,
 )
-from airflow_sky.runtime import arguments
+from airflow_sky.runtime import arguments, settings
+from airflow_sky.runtime.xcom_keys import SENSED_KEY
 from airflow_sky.sensors._base import SkyBaseSensor
 
 if TYPE_CHECKING:
-    from airflow_sky.jobs.sensing.condition import SensorCondition
+    from airflow_sky.compat import Context
+    from airflow_sky.jobs.sensing.condition import SensorCondition, SensorResult
     from airflow_sky.jobs.sensing.selection import JobSelection
 
 __all__ = ["SkyJobExitCodeSensor", "SkyJobStatusSensor"]
@@ -33,6 +37,37 @@ class _JobSensor(SkyBaseSensor):
 
         return selection_of(self.job_id, self.job_name, self.submitted_after)
 
+    def _selection_in(self, context: Context) -> JobSelection:
+        """Unless told otherwise, a scheduled run wants a job of its own time, and not the one of the run before it."""
+        from airflow_sky.compat import state
+        from airflow_sky.runtime.outage import retry_blocking
+
+        selection = self._selection()
+        if not (key := self._memory_key(context)):
+            return selection
+        run, task = context["dag_run"], TaskKey.of(context["ti"])
+        used = retry_blocking(lambda: state.latest_xcom(task, key), "read XCom", settings.retry_timeout(), self.log)
+        start = run.data_interval_start if run.data_interval_start != run.data_interval_end else None
+        used = (used["job_id"], used["submitted_at"]) if used else None
+        return replace(selection, submitted_after=start.timestamp() if start else None, used=used)
+
+    def _conclude(self, result: SensorResult, context: Context) -> Any:
+        from airflow_sky.compat import state
+
+        if (job := result.job) and (key := self._memory_key(context)):
+            state.xcom_set(TaskKey.of(context["ti"]), key, {"job_id": job.job_id, "submitted_at": job.submitted_at})
+        return super()._conclude(result, context)
+
+    def _memory_key(self, context: Context) -> str | None:
+        """Return the key of the XCom in which each run notes its job for the next, if this is such a run."""
+        from airflow_sky.spec.fingerprint import hash_of
+
+        run_type = getattr(context.get("dag_run"), "run_type", None)
+        is_scheduled = getattr(run_type, "value", run_type) == "scheduled"
+        if not is_scheduled or self.job_name is None or self.submitted_after is not None:
+            return None
+        return f"{SENSED_KEY}_{hash_of([self.job_name, self.sky_conn_id, self.cluster, self.workspace])[:12]}"
+
 
 class SkyJobStatusSensor(_JobSensor):
     """Waits until a job is in a target status, or until its record shows that it was.
@@ -49,6 +84,7 @@ class SkyJobStatusSensor(_JobSensor):
     :param job_id: An id, a list of ids, or the dict that a job operator has returned. (templated)
     :param job_name: Instead of ``job_id``: the newest job with exactly this name. It need not exist yet. (templated)
     :param submitted_after: With ``job_name``, ignore the jobs from before this time. A time without a zone is in UTC.
+        By default, a scheduled run ignores those from before its data interval, and the job of the run before it.
         (templated)
     :param cluster: On a ``skypilot`` connection, mean this cluster's jobs instead of managed jobs. (templated)
     :param managed: On a ``skylet`` connection, mean managed jobs instead of the cluster's own jobs.
@@ -120,6 +156,7 @@ class SkyJobExitCodeSensor(_JobSensor):
     :param job_id: An id, a list of ids, or the dict that a job operator has returned. (templated)
     :param job_name: Instead of ``job_id``: the newest job with exactly this name. It need not exist yet. (templated)
     :param submitted_after: With ``job_name``, ignore the jobs from before this time. A time without a zone is in UTC.
+        By default, a scheduled run ignores those from before its data interval, and the job of the run before it.
         (templated)
     :param cluster: On a ``skypilot`` connection, mean this cluster's jobs instead of managed jobs. (templated)
     :param managed: On a ``skylet`` connection, mean managed jobs instead of the cluster's own jobs.

@@ -22,8 +22,8 @@ __all__ = ["SkyPoolSensor"]
 class SkyPoolSensor(SkyBaseSensor):
     """Waits until enough workers of a pool's latest version are READY, and returns how many are.
 
-    If that number can no longer be reached, the sensor fails at once, without retries, and shows the setup log of a
-    failed worker.
+    After an update it also waits until the older workers have gone, since a job could land on them. If the number can
+    no longer be reached, the sensor fails at once, without retries, and shows the setup log of a failed worker.
 
     .. code-block:: python
 

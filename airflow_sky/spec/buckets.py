@@ -48,8 +48,13 @@ def _mounts(task: Document) -> Iterator[tuple[str, bool, bool]]:
         config: Any = mount.get("config") if isinstance(mount.get("config"), dict) else {}
         read_only = any(isinstance(it, dict) and it.get("read_only") for it in config.values())
         writable = str(mount.get("mode") or "MOUNT").upper() != "COPY" and not read_only
-        if isinstance(mount.get("source"), str) and "://" in mount["source"]:
-            yield mount["source"], True, writable
-        elif mount.get("name") and mount.get("store"):
-            store = str(mount["store"]).lower()
-            yield f"{_SCHEMES.get(store, store)}://{mount['name']}", True, writable
+        if url := mount_url(mount):
+            yield url, True, writable
+
+
+def mount_url(mount: Document) -> str | None:
+    """Return the address of a mount's bucket, unless SkyPilot chooses it."""
+    if isinstance(source := mount.get("source"), str) and "://" in source:
+        return source
+    store = str(mount.get("store") or "").lower()
+    return f"{_SCHEMES.get(store, store)}://{mount['name']}" if store and mount.get("name") else None

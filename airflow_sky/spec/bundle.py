@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import stat
@@ -17,12 +18,15 @@ from airflow_sky.errors import SkyConfigError, SkyError
 from airflow_sky.spec.ignore import Ignored, ignore_rules
 from airflow_sky.spec.reading import in_zip
 from airflow_sky.spec.sensitive import sensitive_files
+from airflow_sky.spec.variables import run_variables_in
 
 MOST_BYTES = 20_000_000_000
 MOST_FILES = 200_000  # and as many folders
 DEEPEST_FOLDER = 500
+BYTECODE = "__pycache__"  # Python makes it wherever it imports a module, which changes nothing
 _BLOCK = 1 << 20
 _SKYIGNORE = ".skyignore"
+_LONGEST_NAME = 100  # of a variable that is found although it lies across two blocks
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,19 @@ class _Entry(NamedTuple):
     size: int = 0
 
 
+class Contents(NamedTuple):
+    """What reading all of an upload has shown."""
+
+    digest: str  # of the names and the content
+    digests: dict[str, str]  # likewise for each source, by its name
+    run_variables: set[str]  # those that the files mention
+
+
 class Bundle:
     """The files of a job's upload. Creating it lists them, and checks the limits on their size and number."""
 
-    def __init__(self, sources: Sequence[Source], warn: Callable[[str], None]) -> None:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.warnings: list[str] = []
         self._entries: list[_Entry] = []
         self._extracted: list[tempfile.TemporaryDirectory[str]] = []  # they are removed with this object
         self.size = self.files = 0
@@ -53,12 +66,12 @@ class Bundle:
         for source in sources:
             first = len(self._entries)
             with _reading(source.where):
-                for entry in _scan(self._on_disk(source), warn):
+                for entry in _scan(self._on_disk(source), self.warnings.append):
                     self._add(entry, source)
             files = [it for it in self._entries[first:] if it.kind != stat.S_IFDIR and it.content != os.devnull]
             self._sizes[source] = {it.name.removeprefix(source.name): it.size for it in files}
             for warning in sensitive_files({it.content: it.size for it in files if it.kind == stat.S_IFREG}):
-                warn(f"{source.where}: {warning}")
+                self.warnings.append(f"{source.where}: {warning}")
 
     def describe(self) -> list[str]:
         """Return a line for each source, with its path, its number of files and its size."""
@@ -71,17 +84,18 @@ class Bundle:
         """List the files by their local paths."""
         return [f"{source.path}{name}" for source, sizes in self._sizes.items() for name in sorted(sizes)]
 
-    def digest(self) -> str:
-        """Return a hash of the files' names and content."""
+    @functools.cached_property
+    def contents(self) -> Contents:
+        """The files as they were when this was first asked for."""
         return self._read(None)
 
-    def write(self, file: IO[bytes], digest: str) -> None:
-        """Write the zip, and raise if its content does not match ``digest``.
+    def write(self, file: IO[bytes]) -> None:
+        """Write the zip, and raise if the files no longer match `contents`.
 
         The server keeps an upload under its digest unchecked, so other content must never be sent with it.
         """
         with zipfile.ZipFile(file, "w") as archive:
-            if self._read(archive) != digest:
+            if self.contents.digest != self._read(archive).digest:
                 raise SkyError("The job's local files changed while they were being packed. Nothing was launched.")
 
     def _on_disk(self, source: Source) -> Source:
@@ -110,16 +124,21 @@ class Bundle:
         if self.size > MOST_BYTES or max(self.files, len(self._entries) - self.files) > MOST_FILES:
             raise _past_the_limit(source)
 
-    def _read(self, archive: zipfile.ZipFile | None) -> str:
-        whole = hashlib.sha256()
+    def _read(self, archive: zipfile.ZipFile | None) -> Contents:
+        whole, mentioned = hashlib.sha256(), set[str]()
+        sources = {source.name.partition("/")[0]: (source.name, hashlib.sha256()) for source in self._sizes}
         for entry in self._entries:
-            own = hashlib.sha256()
+            own, last = hashlib.sha256(), b""
             with _reading("The upload"), _member(archive, entry) as write:
                 for block in _blocks(entry):
                     own.update(block)
                     write(block)
-            whole.update(f"{entry.kind} {entry.name}\0".encode() + own.digest())
-        return whole.hexdigest()
+                    if archive is None:
+                        mentioned |= run_variables_in(last + block)
+                        last = block[-_LONGEST_NAME:]
+            for digest in (whole, sources[entry.name.partition("/")[0]][1]):
+                digest.update(f"{entry.kind} {entry.name}\0".encode() + own.digest())
+        return Contents(whole.hexdigest(), {name: it.hexdigest() for name, it in sources.values()}, mentioned)
 
 
 def _past_the_limit(source: Source) -> SkyConfigError:
@@ -174,7 +193,7 @@ def _walk(source: Source, root: Path, ignored: Ignored) -> Iterator[_Entry]:
             items = sorted(listing, key=lambda item: item.name)
         for item in items:
             inner = (*parts, item.name)
-            if ignored(inner, os.path.isdir(item) if item.is_symlink() else item.is_dir()):
+            if item.name == BYTECODE or ignored(inner, os.path.isdir(item) if item.is_symlink() else item.is_dir()):
                 continue
             name = "/".join((source.name, *inner))
             if item.is_symlink():

@@ -25,6 +25,25 @@ RESOURCE_KEYS = (
     *("use_spot", "volumes", "zone"),
 )
 STORAGE_KEYS = ("config", "mode", "name", "persistent", "source", "store", "type")
+_WORKER_KEYS = ("min_workers", "max_workers", "queue_length_threshold", "workers")
+_DELAY_KEYS = ("downscale_delay_seconds", "upscale_delay_seconds")
+SECTION_KEYS = {
+    ("pool",): (*_WORKER_KEYS, *_DELAY_KEYS),
+    ("service",): (
+        *("load_balancer", "load_balancing_policy", "pool", "ports", "readiness_probe", "replica_policy", "replicas"),
+        *("tls", "workers"),
+    ),
+    ("service", "load_balancer"): ("stream_timeout_seconds",),
+    ("service", "readiness_probe"): (
+        *("consecutive_failure_threshold_timeout", "endpoint_probe_interval_seconds", "headers"),
+        *("initial_delay_seconds", "path", "post_data", "timeout_seconds"),
+    ),
+    ("service", "replica_policy"): (
+        *("base_ondemand_fallback_replicas", "dynamic_ondemand_fallback", "max_replicas", "min_replicas"),
+        *("num_overprovision", "spot_placer", "target_qps_per_replica", *_DELAY_KEYS),
+    ),
+    ("service", "tls"): ("certfile", "keyfile"),
+}
 
 _OF_AIRFLOW = "conn|dag|dag_run|data_interval_end|data_interval_start|ds|ds_nodash|logical_date|macros|params|run_id"
 _TEMPLATE = re.compile(rf"\{{\{{-?\s*({_OF_AIRFLOW}|task|task_instance|ti|ts|ts_nodash|var)\b")
@@ -35,9 +54,14 @@ _MOST_PATHS, _LEVELS_UP = 200, 4
 
 
 def unknown_keys(task: Parsed) -> Iterator[str]:
-    """Yield a warning for each key that SkyPilot does not have, in a task, its resources and its buckets."""
+    """Yield a warning for each key that SkyPilot does not have, in a task, its resources, buckets, service and pool."""
     for key, advice in _unknown(task.values, TASK_KEYS, RESOURCE_KEYS):
         yield f"{task.where(key)}: {advice}"
+    for path, known in SECTION_KEYS.items():
+        section: Any = task.values
+        for name in path:
+            section = section[name] if isinstance(section.get(name), dict) else {}
+        yield from (f"{task.where(*path, key)}: {advice}" for key, advice in _unknown(section, known))
     resources, mounts = task.values.get("resources"), task.values.get("file_mounts")
     for level in levels(resources) if isinstance(resources, dict) else ():
         yield from (f"{task.where('resources', key)}: {advice}" for key, advice in _unknown(level, RESOURCE_KEYS))

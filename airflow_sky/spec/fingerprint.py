@@ -1,27 +1,54 @@
-"""What a cache key is made of: a hash for each part of a job, and the parts whose content cannot be hashed."""
+"""Describes what a job, a pool or a service is made of, by content: a hash for each of its parts."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from airflow_sky.spec.bundle import Bundle
-from airflow_sky.spec.model import Document, Spec, secrets_of
+from airflow_sky.spec.model import Document, Spec
+from airflow_sky.spec.references import Reference
 
 Parts = dict[str, str]  # hashes, by the words for what they are of
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-_RUN_VARIABLE = re.compile(r"AIRFLOW_CTX_\w+")
+
+@dataclass(frozen=True)
+class Description:
+    """What a task is made of. No secret's value is in it.
+
+    :param own: The parts that are sent, and those that say where to.
+    :param contents: What each of its references stands for. For one that is unseen, that is new in each execution.
+    :param unseen: Why a reference's content could not be seen.
+    :param ignored: The names of which the user has said that their content does not matter.
+    """
+
+    own: Parts = field(default_factory=dict)
+    contents: Mapping[Reference, str] = field(default_factory=dict)
+    unseen: Mapping[Reference, str] = field(default_factory=dict)
+    ignored: frozenset[str] = frozenset()
+
+    @property
+    def parts(self) -> Parts:
+        """All of it. Stages can have a reference of the same name each."""
+        named: dict[str, list[str]] = {}
+        for reference, content in self.contents.items():
+            named.setdefault(str(reference), []).append(content)
+        return self.own | {name: hash_of(contents) for name, contents in named.items()}
+
+    def blind_spots(self) -> str:
+        """Say what is unseen, why, and how to name it as not mattering."""
+        causes = "; ".join(f"{reference} ({why})" for reference, why in self.unseen.items())
+        names = list(dict.fromkeys(reference.name for reference in self.unseen))
+        return f"Airflow cannot see a change in {causes}. If none can matter, pass ignore_changes={json.dumps(names)}."
 
 
 def spec_values(spec: Spec) -> dict[str, Any]:
-    """Return each part of a spec, with its uploads' hashes in place of local paths, which differ between checkouts."""
-    uploads = {source.name: Bundle([source], lambda _: None).digest() for source in spec.sources}
+    """Return each part of a pinned spec but its secrets. An upload counts by its content, and not by its path."""
+    uploads = spec.bundle.contents.digests if spec.bundle else {}
     values: dict[str, Any] = {"the pipeline's header": spec.header, "the number of stages": len(spec.tasks)}
-    values |= {"sky_config": spec.config} if spec.config else {}
+    values |= {"sky_config": spec.config}
     for index, task in enumerate(spec.tasks):
         stage = f" of stage {index + 1}" if len(spec.tasks) > 1 else ""
         values |= {f"{name}{stage}": value for name, value in _task_values(task, spec, uploads)}
@@ -30,7 +57,7 @@ def spec_values(spec: Spec) -> dict[str, Any]:
 
 
 def key_of(parts: Parts) -> str:
-    """Return the cache key that these parts make."""
+    """Return the key that these parts make."""
     return hash_of(sorted(parts.items()))
 
 
@@ -44,22 +71,6 @@ def differences(before: Parts, now: Parts) -> list[str]:
     return [name for name in {**now, **before} if before.get(name) != now.get(name)]
 
 
-def unhashable(spec: Spec) -> list[str]:
-    """Name what a job uses by name alone, so that it can change without changing the key."""
-    found = []
-    for index, task in enumerate(spec.tasks):
-        for target, mount in task.get("file_mounts", {}).items():
-            if isinstance(mount, dict) or mount not in task.get("file_mounts_mapping", {}):
-                found.append(f"the bucket mounted at {target}")
-        found += [f"the volume at {target}" for target in task.get("volumes") or ()]
-        if (repository := spec.repositories.get(index)) and not _COMMIT.fullmatch(repository.ref or ""):
-            found.append(f"the git branch or tag {repository.ref or 'HEAD'}")
-        found += [f"the image {image}" for image in _images(task.get("resources")) if "@sha256:" not in image]
-        scripts = (task.get("setup"), spec.function.call if spec.function else task.get("run"))
-        found += [f"the variable {name}" for script in scripts for name in _RUN_VARIABLE.findall(script or "")]
-    return list(dict.fromkeys(found))
-
-
 def _task_values(task: Document, spec: Spec, uploads: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
     content = {written: uploads[name] for written, name in task.get("file_mounts_mapping", {}).items()}
 
@@ -70,20 +81,14 @@ def _task_values(task: Document, spec: Spec, uploads: Mapping[str, str]) -> Iter
 
     for key, value in task.items():
         if key == "envs":
-            yield from ((f"env {name}", text) for name, text in value.items() if name not in spec.run_envs)
-        elif key == "secrets":
-            yield "the names of the secrets", sorted(secrets_of(task) or value)
+            yield from ((f"env {name}", text) for name, text in value.items())
         elif key == "workdir":
             yield "the workdir", by_content(value)
         elif key == "file_mounts":
             yield from ((f"the mount {target}", by_content(mount)) for target, mount in value.items())
-        elif key != "file_mounts_mapping" and not (key == "run" and spec.function):
+            yield "the order of the mounts", list(value)  # one can overwrite another
+        elif key == "service" and isinstance(tls := value.get("tls"), dict):
+            yield "tls", {name: by_content(tls[name]) for name in sorted(tls)}
+            yield "`service`", value | {"tls": None}
+        elif key not in ("file_mounts_mapping", "secrets") and not (key == "run" and spec.function):
             yield f"`{key}`", value
-
-
-def _images(resources: Any) -> Iterator[str]:
-    if isinstance(resources, dict):
-        image = resources.get("image_id")
-        yield from map(str, image.values() if isinstance(image, dict) else filter(None, [image]))
-        for choice in (*(resources.get("any_of") or ()), *(resources.get("ordered") or ())):
-            yield from _images(choice)

@@ -12,7 +12,7 @@ import yaml
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.values import MARKER, SECRET_NAMES
-from airflow_sky.spec.bundle import Source
+from airflow_sky.spec.bundle import Bundle, Source
 from airflow_sky.spec.files import Files
 from airflow_sky.spec.git import REF_VARIABLES, GitWorkdir
 from airflow_sky.spec.resources import describe, service_port
@@ -40,6 +40,7 @@ class Spec:
     files: Files | None = None
     config: Document = field(default_factory=dict, repr=False)  # SkyPilot's settings for the launch
     warnings: list[str] = field(default_factory=list, repr=False)  # about what is probably wrong
+    bundle: Bundle | None = field(default=None, repr=False)  # the sources as they were when the spec was pinned
 
     @property
     def secrets(self) -> list[str]:
@@ -65,14 +66,13 @@ class Spec:
             lines.append(f"{stage}{nodes} node{'' if nodes == 1 else 's'} with {describe(task.get('resources', {}))}")
         return lines
 
-    def completed(self, refs: Mapping[str, frozenset[str] | None], server_url: str | None = None) -> Spec:
-        """Add what is sent and does not count in the digest. ``refs`` are by repository URL."""
+    def completed(self, server_url: str | None = None) -> Spec:
+        """Add what is sent and does not count in the digest."""
         tasks = []
         for index, task in enumerate(self.tasks):
             envs = dict(task.get("envs", {}))
             if repository := self.repositories.get(index):
-                envs = {name: value for name, value in envs.items() if not repository.ref or name not in REF_VARIABLES}
-                envs |= repository.envs(refs.get(repository.url))
+                envs = {name: value for name, value in envs.items() if name not in REF_VARIABLES} | repository.envs()
             if server_url and task.get("api_server_access", True):
                 envs.setdefault("SKYPILOT_API_SERVER_ENDPOINT", server_url)
             if self.function and secrets_of(task):
@@ -139,9 +139,9 @@ class Spec:
         return task | {"service": section | {"ports": service_port(task.get("resources", {}), section.get("ports"))}}
 
 
-def marked_yaml(task: Document, key: str, digest: str) -> str:
-    """Return the YAML of a pool or a service, with its digest in the metadata."""
-    return _dump([task | {"_metadata": {**task.get("_metadata", {}), key: f"1-{digest}"}}])
+def marked_yaml(task: Document, metadata: Mapping[str, str]) -> str:
+    """Return the YAML of a pool or a service, with our own metadata."""
+    return _dump([task | {"_metadata": {**task.get("_metadata", {}), **metadata}}])
 
 
 def masked(value: Any, mask: Callable[[str], str]) -> Any:
@@ -156,9 +156,10 @@ def masked(value: Any, mask: Callable[[str], str]) -> Any:
 def same_digest(stored: str, ours: str) -> bool:
     """Return whether a stored digest counts as equal to ours.
 
-    Release 0.1.0 hashed a function's file and line too, so its digests cannot show that one has changed.
+    Release 0.1.0 hashed a function's file and line too, so its digests cannot show that one has changed. Release 0.2.0
+    put the cache key after ``.k``.
     """
-    return stored == ours or (ours.startswith(_OF_FUNCTION) and not stored.startswith(_OF_FUNCTION))
+    return stored.partition(".k")[0] == ours or (ours.startswith(_OF_FUNCTION) and not stored.startswith(_OF_FUNCTION))
 
 
 def secrets_of(task: Document) -> Mapping[str, str | None]:

@@ -12,6 +12,8 @@ from airflow_sky.spec.parse import Parsed
 
 LONGEST_VARIABLE = 131_070  # bytes of its name and its value. Linux starts no program that is given a longer one.
 _NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
+# Each pattern starts with fixed text, by which it is found at the speed of reading.
+_RUN_VARIABLES = [re.compile(it) for it in (rb"AIRFLOW_(?:CTX|SKY_EXECUTION)_\w*", rb"OPENLINEAGE_\w*PARENT_ID")]
 
 
 def variable_text(name: Any, value: Any) -> str:
@@ -29,6 +31,11 @@ def variable_text(name: Any, value: Any) -> str:
             'fails with "Argument list too long". Put the value in a file, and give that in file_mounts or `inputs`.'
         )
     return text
+
+
+def run_variables_in(text: bytes) -> set[str]:
+    """Return the names in a text that are those of a run's variables, or the start of some."""
+    return {name.decode() for pattern in _RUN_VARIABLES for name in pattern.findall(text)}
 
 
 def name_problem(name: str, section: str) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncGenerator, Collection, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -29,8 +29,9 @@ from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.serve.rollout import Rollout
 from airflow_sky.remote.places import Place
-from airflow_sky.runtime.store import StoreAccess
+from airflow_sky.runtime.lookup import Lookup
 from airflow_sky.spec.bundle import Bundle
+from airflow_sky.spec.fingerprint import hash_of
 from airflow_sky.spec.model import Spec
 from airflow_sky.testing._fake import FakeLaunch, SkyFake
 from airflow_sky.testing._job import FakeJob, play
@@ -206,7 +207,7 @@ def launch_of(
         user_name=identity.name,
         workspace=identity.workspace,
         sky_config=sent.config,
-        files=Bundle(spec.sources, lambda warning: None).paths(),
+        files=Bundle(spec.sources).paths(),
         inputs={path: str(place) for path, place in files.inputs.items() if place} if files else {},
         outputs=dict(files.outputs) if files else {},
     )
@@ -215,7 +216,7 @@ def launch_of(
 def install(fake: SkyFake, patch: pytest.MonkeyPatch) -> None:
     """Have the hooks open the fake's backends. A connection need not exist, and gives only its user and settings."""
     state, find_connection = _State(fake, FakeServices(fake)), _connection.find_connection
-    apply_service, content_of = ServiceTask.apply, ServiceTask.content_of
+    apply_service, listing = ServiceTask.apply, Lookup.listing
 
     def connection_or_empty(hook: Any, conn_id: str, conn_type: str) -> Any:
         try:
@@ -236,12 +237,12 @@ def install(fake: SkyFake, patch: pytest.MonkeyPatch) -> None:
         return FakeBackend(create_client(hook, log, mask), table, ref.cluster, ref.down)
 
     def apply_and_record(task: ServiceTask, name: str, plan: LaunchPlan, inputs: Any, mode: str) -> Rollout:
-        client, whole = create_client(task.hook, task.log, Masker(plan.secrets)), inputs_only(plan, inputs, None)[0]
+        client, whole = create_client(task.hook, task.log, Masker(plan.secrets)), inputs_only(plan, inputs, None)
         state.services.launch = launch_of(client, whole, upload.with_default_config(client, plan.spec), task.owner, [])
         return apply_service(task, name, plan, inputs, mode)
 
-    def content_of_a_file(task: ServiceTask, access: StoreAccess, place: Place) -> str:
-        return content_of(task, access, place) if place.scheme == "file" else str(place)  # no bucket is asked
+    def listing_of_a_file(lookup: Lookup, place: Place, is_input: bool) -> str | Callable[[], str]:
+        return listing(lookup, place, is_input) if place.scheme == "file" else str(place)  # no bucket is asked
 
     def refuse(*arguments: Any) -> NoReturn:
         raise SkyConfigError("sky_fake does not answer a SkyletHook's own calls. Test them with sky_sandbox.")
@@ -254,8 +255,9 @@ def install(fake: SkyFake, patch: pytest.MonkeyPatch) -> None:
     for hook_class in (SkyHook, SkyletHook):
         patch.setattr(hook_class, "open_backend", open_backend)
     patch.setattr(ServiceTask, "apply", apply_and_record)
-    patch.setattr(ServiceTask, "content_of", content_of_a_file)
+    patch.setattr(Lookup, "listing", listing_of_a_file)
+    patch.setattr("airflow_sky.runtime.lookup.image_digest", lambda image, variables: image)
+    patch.setattr(upload, "resolved", lambda repository: replace(repository, commit=hash_of(repository.address)))
     patch.setattr("airflow_sky.jobs.sensing.serve_check._SETTLE", 0)
-    patch.setattr(upload, "list_refs", lambda *repository: None)
     patch.setattr("airflow_sky.triggers._handover._SOONEST_EVENT", 0)  # `dag.test()` has no scheduler to wait for
     patch.setattr("airflow_sky.execution.pool_users._SETTLE", 0)  # nor another run

@@ -17,7 +17,6 @@ from airflow_sky.operators import (
 from airflow_sky.sensors import SkyPoolSensor
 from tests.support.raw import RequestFailed
 from tests.support.tasks import execute
-from tests.support.waiting import wait_for
 
 
 def task(kind, **options):
@@ -78,8 +77,7 @@ def test_a_resize_keeps_workers_and_an_update_replaces_them(sky_sandbox, mode):
     apply(workers=2)
     assert (ready(name, min_workers=2), workers(name)) == (2, {1, 2})
     apply(spec="setup: echo two", workers=1)
-    ready(name)
-    wait_for(lambda: workers(name) == {3}, "the old workers to go", interval=2)
+    assert (ready(name), workers(name)) == (1, {3})
     execute(task(SkyPoolDownOperator, sky_pool=name))
 
 
@@ -90,6 +88,41 @@ def test_a_pool_whose_setup_fails_shows_that_log(sky_sandbox):
     with pytest.raises(AirflowFailException, match=r"(?s)cannot reach 1.*no module named \*\*\*"):
         ready("broken", deferrable=True)
     execute(task(SkyPoolDownOperator, sky_pool="broken", purge=True))
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1200)
+def test_jobs_and_their_cache_follow_a_pools_version_and_an_apply_mends_a_failed_update(sky_sandbox, tmp_path, logged):
+    def apply(model, **options):
+        # Each worker of an update is ready long after the one before it.
+        in_turn = f"flock {tmp_path}/turn sleep {25 * (model != 'old')}"
+        spec = {"setup": f"test ! -e {tmp_path}/broken && {in_turn} && echo {model} > ~/model"}
+        execute(logged(task(SkyPoolApplyOperator, sky_pool="versions", spec=spec, workers=2, **options)))
+
+    def answers():
+        run = 'sleep 3; echo "::sky-result::\\"$(cat ~/model)\\""'
+        job = task(SkyJobOperator, spec={"run": run}, sky_pool="versions", num_jobs=2, cache="v1", poll_interval=1)
+        return (returned := execute(logged(job)))["results"], returned["cached"]
+
+    try:
+        apply("old")
+        ready("versions", min_workers=2)
+        assert [answers(), answers()] == [(["old", "old"], False), (["old", "old"], True)]
+        with pytest.raises(AirflowFailException, match="keeps the `sky_config`"):
+            apply("old", sky_config={"kubernetes.provision_timeout": 60})
+
+        (tmp_path / "broken").touch()
+        apply("new")
+        with pytest.raises(AirflowFailException, match="cannot reach 1"):
+            ready("versions")
+        assert (answers(), "still has workers of an older version" in logged.text) == ((["old", "old"], False), True)
+
+        (tmp_path / "broken").unlink()
+        apply("new")
+        assert ready("versions", deferrable=True) == 2
+        assert [answers(), answers()] == [(["new", "new"], False), (["new", "new"], True)]
+    finally:
+        execute(task(SkyPoolDownOperator, sky_pool="versions", purge=True))
 
 
 def test_a_generated_cluster_goes_with_its_task_even_after_a_lost_reply(proxy, sky_sandbox, tmp_path, logged):

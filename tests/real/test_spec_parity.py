@@ -144,6 +144,8 @@ def test_the_known_keys_are_skypilots(parser):
     ours = doubts.TASK_KEYS, set(doubts.RESOURCE_KEYS) - {"gpus"}, doubts.STORAGE_KEYS
     for known, theirs in zip(ours, parser.ask(keys=True), strict=True):
         assert set(known) == {key for key in theirs if not key.startswith("_")}
+    for section, known in doubts.SECTION_KEYS.items():
+        assert set(known) == set(parser.ask(section=section)), section
 
 
 def test_gits_ignore_rules(parser, tmp_path):

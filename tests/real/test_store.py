@@ -11,7 +11,7 @@ from airflow.sdk import task as decorate
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_sky.cli import main
-from airflow_sky.errors import SkyError, SkyJobFailedError, SkyTransferError, SkyUnavailableError
+from airflow_sky.errors import SkyJobFailedError, SkyTransferError, SkyUnavailableError
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator
 from tests.support.stores import NO_METADATA, gcs_server, s3_server
 from tests.support.tasks import FROM_CACHE, execute
@@ -31,8 +31,8 @@ def job(run, **options):
 
 
 def on_cluster(run, cluster="warm", **options):
-    spec = {"run": run}
-    return SkyClusterJobOperator(task_id="task", dag=DAG("dag"), cluster=cluster, spec=spec, poll_interval=1, **options)
+    options = {"cluster": cluster, "spec": {"run": run}, "ignore_changes": [cluster], **options}
+    return SkyClusterJobOperator(task_id="task", dag=DAG("dag"), poll_interval=1, **options)
 
 
 def launches(proxy):
@@ -81,10 +81,11 @@ def test_a_retry_and_the_job_of_an_earlier_try(store, proxy, raw, tmp_path, logg
 
     def task(name, **options):
         run = f"until [ -e {tmp_path}/{name}$AIRFLOW_CTX_DAG_RUN_ID ]; do sleep 0.2; done; touch ~/out"
-        return logged(job(run, **{"outputs": {"model": "~/out"}, "retries": 1} | options))
+        usual = {"outputs": {"model": "~/out"}, "retries": 1, "ignore_changes": ["AIRFLOW_CTX_DAG_RUN_ID"]}
+        return logged(job(run, **usual | options))
 
-    def leave(name, run_id):
-        return execute(task(name, wait_for_completion=False), run_id=run_id, max_tries=1)["job_id"]
+    def leave(name, run_id, **options):
+        return execute(task(name, wait_for_completion=False, **options), run_id=run_id, max_tries=1)["job_id"]
 
     def retry(name, run_id, **options):
         return execute(task(name, **options), run_id=run_id, try_number=2, max_tries=1)
@@ -102,21 +103,21 @@ def test_a_retry_and_the_job_of_an_earlier_try(store, proxy, raw, tmp_path, logg
     execute(task("hit", cache="v1"), run_id="other")
     assert (retry("hit", "left", cache="v1")["cached"], raw.rows(left)[0]["status"]) == (True, "CANCELLED")
 
-    left = leave("unreadable", "blind")
-    unreadable = {"cache": "v1", "inputs": {"~/in": f"file://{tmp_path}/gone"}}
-    assert retry_and_release("unreadable", "blind", **unreadable)["job_id"] == left
+    (tmp_path / "gone").touch()
+    inputs = {"inputs": {"~/in": f"file://{tmp_path}/gone"}}
+    left = leave("unreadable", "blind", **inputs)
+    wait_for(lambda: "fetched input" in raw.log(left), "the job to have its input", interval=2)
+    (tmp_path / "gone").unlink()
+    assert retry_and_release("unreadable", "blind", cache="v1", **inputs)["job_id"] == left
     before = launches(proxy)
-    with pytest.raises(AirflowFailException, match="cannot read an input"):
-        retry("unreadable", "without a job", **unreadable)
+    with pytest.raises(AirflowFailException, match="an input is missing"):
+        retry("unreadable", "without a job", cache="v1", **inputs)
     assert launches(proxy) == before
 
-    leave("older", "older")
-    assert retry_and_release("older", "older", cache="v1", envs={"NEW": 1})["cached"] is False
-    assert "not cached, as its job was launched before the task changed" in logged.text
-
-    leave("renamed", "renamed")
-    with pytest.raises(SkyError, match="launched before the task's outputs"):
-        retry_and_release("renamed", "renamed", outputs={"other": "~/out"})
+    left = leave("renamed", "renamed")
+    (tmp_path / "renamedrenamed").touch()
+    assert list(retry("renamed", "renamed", outputs={"other": "~/out"})["outputs"]) == ["other"]
+    assert f"Job {left} " in next(line for line in logged.lines if "is replaced" in line)
 
 
 def test_a_missing_output_and_a_failed_transfer_are_told_from_a_failed_program(store, warm_cluster):
@@ -161,6 +162,7 @@ def test_ranks_and_a_function_share_a_pools_worker(store, raw, sky_sandbox, tmp_
         shared = {"sky_pool": "files", "sky_resources": {"cpus": 1}}
         parts = execute(job(run, outputs={"part": "~/out"}, num_jobs=2, **shared))["outputs"]["part"]
         options = {"inputs": {"~/parts": parts}, "outputs": {"sum": "~/out"}, "cache": "v1", "poll_interval": 1}
+        options["ignore_changes"] = ["files"]
         for _ in range(2):
             task = decorate.sky(task_id="task", dag=DAG("dag"), **options, **shared)(total)().operator
             assert execute(task) == [["0", "installed"], ["1", "installed"]]

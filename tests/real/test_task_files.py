@@ -80,7 +80,7 @@ def test_git_workdirs_public_and_private(raw, tmp_path, monkeypatch, logged):
         git("add", ".")
         git("commit", "-qm", version)
         commits.append(git("rev-parse", "HEAD"))
-    git("tag", "20260101", commits[1])  # it looks like a commit
+    git("tag", "-am", "annotated", "20260101", commits[1])  # it looks like a commit
     certificates, sshd = make_certificates(tmp_path), Sshd(tmp_path)
     monkeypatch.setenv("GIT_SSL_CAINFO", str(certificates / "ca.pem"))
     run = 'echo "$(cat version) $GIT_BRANCH/$GIT_TAG/${GIT_COMMIT_HASH:0:7}"'
@@ -97,7 +97,9 @@ def test_git_workdirs_public_and_private(raw, tmp_path, monkeypatch, logged):
             ]
             envs = {"GIT_SSL_CAINFO": certificates / "ca.pem"}
             job = logged(SkyHook()).launch(spec=[stage | {"run": run} for stage in stages], envs=envs)
-            assert printed(raw, job) == ["two /20260101/", "three main//", f"one //{commits[0][:7]}"]
+            assert printed(raw, job) == [
+                f"{it} //{commits[at][:7]}" for it, at in (("two", 1), ("three", 2), ("one", 0))
+            ]
             assert "git cannot read" not in logged.text
             with pytest.raises(SkyConfigError, match="has no branch or tag mian"):
                 SkyHook().launch(spec={"workdir": {"url": f"{url}/public", "ref": "mian"}})

@@ -34,7 +34,7 @@ from airflow_sky.operators import *
 from airflow_sky.sensors import *
 
 defaults = {{"sky_conn_id": {name!r}, "poll_interval": 2, "retry_delay": datetime.timedelta(seconds=1)}}
-with DAG({dag_id!r}, schedule=None, default_args=defaults, **{options!r}):
+with DAG({dag_id!r}, default_args=defaults, **{options!r}):
 {body}
 """
 
@@ -187,7 +187,9 @@ class Case:
 
     def start_dag(self, body, trigger=True, dag_id=None, **options):
         dag_id, body = dag_id or self.name, textwrap.indent(textwrap.dedent(body), "    ")
-        source = _DAG.format(name=self.name, dag_id=dag_id, sdk=self._sdk, options=options, body=body)
+        source = _DAG.format(
+            name=self.name, dag_id=dag_id, sdk=self._sdk, options={"schedule": None} | options, body=body
+        )
         (self.folder / "dag").write_text(source)
         (self.folder / "dag").rename(self.airflow.dags / f"{dag_id}.py")
         self.airflow.wait_for_dag(dag_id, f"{dag_id}.py")

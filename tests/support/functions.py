@@ -96,10 +96,10 @@ class Node:
         from airflow_sky.execution.task_store import TaskStore
 
         plan = self.plan(task, found := context())
-        TaskStore(owner_of(found), self.log, lambda: None).upload(plan)
+        TaskStore(task.hook, owner_of(found), False, self.log, lambda: None).upload(plan)
         [job], files = plan.spec.tasks, plan.spec.files
         env = {"HOME": str(self.home), "PATH": self.path, "AIRFLOW_SKY_PYTHON": str(self.python)}
-        env |= plan.spec.completed({}).tasks[0].get("envs", {}) | job.get("secrets", {})
+        env |= plan.spec.completed().tasks[0].get("envs", {}) | job.get("secrets", {})
         text = files.around(job["run"], 0, 1) if files else job["run"]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
         return lambda: subprocess.run(["bash"], input=text, env=env, cwd=self.home / "workdir", **options)
@@ -124,7 +124,7 @@ def conclude(task, done):
     results = Results(texts or [None], problem_of(texts[0], Masker()) if texts else None)
     status, codes = ("FAILED", [done.returncode]) if done.returncode else ("SUCCEEDED", None)
     outcome = Outcome(status, codes, 0, 1, f"Job 7 ended.\n{LAST_LINES}\n{done.stdout[-3000:]}", results=results)
-    return task._conclude(JobHandle([7], "fit", 0), outcome, {"cached": False}, context())
+    return task._conclude(JobHandle([7], "fit", 0), outcome, {"cached": False, "outputs": {}}, task._xcoms(context()))
 
 
 def stored(value):

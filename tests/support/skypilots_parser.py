@@ -65,6 +65,12 @@ def _serve():
             if "keys" in question:
                 kinds = schemas.get_task_schema(), schemas.get_resources_schema(), schemas.get_storage_schema()
                 answer = [list(kind["properties"]) for kind in kinds]
+            elif "section" in question:
+                schema = {"properties": {"service": (service := schemas.get_service_schema()), **service["properties"]}}
+                for name in question["section"]:
+                    schema = schema["properties"][name]
+                    schema = schema.get("anyOf", [schema])[-1]
+                answer = list(schema["properties"])
             elif "folder" in question:
                 answer = storage_utils.get_excluded_files(question["folder"])
             else:

@@ -1,6 +1,7 @@
 """Runs an operator or a sensor in this process. Kills and clears need the system tier."""
 
 import asyncio
+import collections
 import datetime
 import functools
 import importlib
@@ -17,6 +18,7 @@ FROM_CACHE = {
     **{"cached": True, "cost": 0, "cost_is_estimate": False},
 }
 _xcoms = {}
+pushed = collections.defaultdict(dict)  # the XComs for users, by run id
 
 
 def keep_xcoms_here(patch):
@@ -38,10 +40,14 @@ def where_every_task_is(state):
     return SimpleNamespace(task_state=lambda task: state, variables={}, run_is_live=lambda *run: False)
 
 
-def context(run_id=None, try_number=1, max_tries=0):
-    ti = SimpleNamespace(dag_id="dag", run_id=run_id or uuid.uuid4().hex, task_id="task", map_index=-1)
-    ti.try_number, ti.max_tries, ti.xcom_push = try_number, max_tries, lambda key, value: None
-    return {"ti": ti, "task_instance": ti, "dag_run": SimpleNamespace(start_date=STARTED, run_id=ti.run_id)}
+def context(run_id=None, try_number=1, max_tries=0, map_index=-1, **of_run):
+    from airflow_sky.compat import secret_sources
+
+    ti = SimpleNamespace(dag_id="dag", run_id=run_id or uuid.uuid4().hex, task_id="task", map_index=map_index)
+    ti.try_number, ti.max_tries = try_number, max_tries
+    ti.xcom_push = lambda key, value: pushed[ti.run_id].update({key: value})
+    run = SimpleNamespace(start_date=STARTED, run_id=ti.run_id, **of_run)
+    return {"ti": ti, "task_instance": ti, "dag_run": run, "var": secret_sources()["var"]}
 
 
 def execute(task, **where):

@@ -47,6 +47,88 @@ def test_marked_failed(case, mode):
 
 
 @side_by_side
+def test_the_lists_of_mapped_tasks_stay_in_step(case):
+    (store := case.airflow.home / "store").mkdir(exist_ok=True)
+    extra = json.dumps({"store": f"file://{store}"})
+    case.connect(f"{case.name}_store", conn_type="skypilot", host=case.proxy.url, extra=extra)
+    case.start_dag(f"""
+        stored = {{"outputs": {{"model": "~/model"}}, "sky_conn_id": "{case.name}_store"}}
+
+        @task.sky(deferrable=True, **stored)
+        def trial(rate):
+            import os
+            with open(os.path.expanduser("~/model"), "w") as model:
+                model.write(str(1 / rate))
+            return {{"loss": rate}} if rate > 1 else None
+
+        run = "echo $N > ~/model; echo ::sky-result::$N; exit $((N % 2 * 99))"
+        shards = SkyClusterJobOperator.partial(
+            task_id="shard", cluster="warm", spec={{"run": run}}, skip_on_exit_code=99, **stored
+        ).expand_kwargs(task(lambda: [{{"envs": {{"N": 1}}}}, {{"envs": {{"N": 2}}}}], task_id="numbers")())
+
+        @task(trigger_rule="all_done")
+        def job(summaries, values, models, statuses):
+            def read(url):
+                return url and open(url.removeprefix("file://")).read().strip()
+
+            assert len(summaries) == len(values) == len(models) == len(statuses)
+            return [
+                [it | {{"outputs": read(it["outputs"].get("model")), "cost": type(it["cost"]).__name__}}, *others]
+                for it, *others in zip(summaries, values, map(read, models), statuses)
+            ]
+
+        trials = trial.expand(rate=[1, 0, 2])
+        job(trials["summary"], trials, trials["outputs.model"], trials["status"])
+        job(*(shards.output[key] for key in ("summary", "result", "outputs.model", "status")))
+    """)
+    case.wait_for_run(timeout=580)
+
+    def summary(index, arguments, status, result, model):
+        values = {"map_index": index, "arguments": arguments, "status": status, "result": result, "outputs": model}
+        return values | {"cost": "float", "cached": False, "fallback": None}
+
+    assert case.xcom() == [
+        [summary(0, {"rate": 1}, "SUCCEEDED", None, "1.0"), None, "1.0", "SUCCEEDED"],
+        [summary(1, {"rate": 0}, "FAILED", None, None), None, None, "FAILED"],
+        [summary(2, {"rate": 2}, "SUCCEEDED", {"loss": 2}, "0.5"), {"loss": 2}, "0.5", "SUCCEEDED"],
+    ]
+    skipped, second = case.xcom(task="job__1")
+    assert (skipped[0], skipped[2]) == (summary(0, {"envs": {"N": 1}}, "SKIPPED", None, None), None)
+    assert second == [summary(1, {"envs": {"N": 2}}, "SUCCEEDED", 2, "2"), 2, "2", "SUCCEEDED"]
+
+
+@side_by_side
+@pytest.mark.parametrize("mode", ["reschedule", "deferred"])
+def test_a_scheduled_sensor_does_not_pass_on_the_job_of_the_run_before(case, mode):
+    def states():
+        statement = "SELECT state FROM task_instance WHERE dag_id = %s ORDER BY run_id"
+        return [state for (state,) in case.airflow.sql(statement, case.name)]
+
+    def launch():
+        case.raw.call("/launch", task=f"name: {case.name}\nrun: 'true'", cluster_name="warm")
+
+    launch()
+    how = "deferrable=True" if mode == "deferred" else "mode='reschedule'"
+    case.start_dag(
+        f"""
+        SkyJobStatusSensor(task_id="job", job_name="{case.name}", cluster="warm", poke_interval=3, {how})
+        """,
+        trigger=False,
+        schedule="@daily",
+        start_date=datetime.datetime(2026, 1, 1),
+        end_date=datetime.datetime(2026, 1, 2),
+        catchup=True,
+        max_active_runs=1,
+    )
+    waiting = "deferred" if mode == "deferred" else "up_for_reschedule"
+    wait_for(lambda: states() == ["success", waiting], "the second run to wait", 400, 1)
+    launch()
+    wait_for(lambda: states() == ["success", "success"], "the second run to pass", 400, 1)
+    found = case.airflow.sql("SELECT value FROM xcom WHERE dag_id = %s AND key = 'return_value'", case.name)
+    assert len({case.airflow.xcom_value(value)["job_id"] for (value,) in found}) == 2
+
+
+@side_by_side
 def test_codes_secrets_and_functions(case):
     case.airflow.set_variable(case.name, "planted-value")
     case.start_dag(f"""

@@ -58,10 +58,17 @@ with DAG("wrong", params={"file": "absent.yaml"}):
     SkyJobOperator(task_id="c", spec="run: a", inputs={"m": "data/{{ ds }}.csv"})  # error: must be an s3://
     SkyJobOperator(task_id="d", spec="run: a", envs="{{ var.json.envs }}")  # error: render_template_as_native_obj
     SkyJobOperator(task_id="e", spec="run: a", envs={"A": "{{ var.token }}"})  # warning: no attribute 'token'
+    SkyJobOperator(task_id="f", spec={"setup": "a", "run": "b"}, sky_pool="gpus")  # error: would ignore the `setup`
+    SkyJobOperator(task_id="g", spec="run: a", ignore_changes=5)  # error: must be a list of names
+    unread = SkyJobOperator(task_id="h", spec="run: a", logs="off")  # error: A later task takes this one's result
+    SkyJobOperator(task_id="i", spec="run: a", envs={"A": unread.output["result"]})
+    served = {"service": {"readiness_probe": {"path": "/", "period": 5}}, "resources": {"ports": 80}, "run": "a"}
+    SkyServiceApplyOperator(task_id="probe", service="a", spec=served)  # warning: the key `period` is unknown
     SkyJobOperator(task_id="later", yaml_file="{{ dag_run.conf['file'] }}")  # note: known only when it runs
 """
 RIGHT = """
-with DAG("right", render_template_as_native_obj=NATIVE, params={"n": 2}):
+with DAG("right", render_template_as_native_obj=NATIVE, params={"n": 2, "model": ""}):
+    SkyJobOperator(task_id="asked", spec="run: a", inputs={"~/m": "{{ params.model }}"})
     @task
     def values(): return [{}]
     first = SkyJobOperator(
@@ -109,7 +116,7 @@ def test_each_mistake_is_reported_at_its_line_and_nothing_else(tmp_path):
             if expected := re.search(r"# (error|warning|note): (.*)", line):
                 finding = found.pop((name, number), {"severity": None, "message": line})
                 assert (finding["severity"], expected[2] in finding["message"]) == (expected[1], True), finding
-    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 46. Errors: 25. Warnings: 4.\n")
+    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 53. Errors: 28. Warnings: 5.\n")
 
 
 @pytest.mark.parametrize(("options", "code"), [((), 0), (("--strict",), 1)])

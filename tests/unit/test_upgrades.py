@@ -15,11 +15,16 @@ from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sensing.events import JobEventReader
 from airflow_sky.jobs.serve.services import apply_service
 from airflow_sky.operators import SkyJobOperator, SkyServiceApplyOperator
+from airflow_sky.remote.places import Place
+from airflow_sky.remote.stores import Disk
+from airflow_sky.remote.transfer import Transfer
 from airflow_sky.runtime.job_selection import selection_of
 from airflow_sky.runtime.record import TaskRecord
 from airflow_sky.sandbox import folder
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyJobExitCodeSensor
+from airflow_sky.spec.fingerprint import Description
+from airflow_sky.spec.model import same_digest
 from airflow_sky.triggers._event_stream import CursorStore
 from tests.support import tasks
 from tests.support.jobs import FINISHED, START, PlaybackBackend, job, printed
@@ -122,14 +127,22 @@ def test_a_service_is_waited_for_and_gets_no_new_version(stored, monkeypatch, fi
     assert task.resume_execution(old["method"], old["kwargs"] | {"event": event}, tasks.context()) == old["returned"]
     spec = task.check_arguments(tasks.context()).spec
     client = server.client(url="http://localhost")  # as the sandbox's was. Any other URL is passed on to the replicas
-    assert not run(apply_service(client, task.service, spec, {}, "rolling")).is_new
+    assert not run(apply_service(client, task.service, spec, Description(), "rolling")).is_new
 
 
-def test_a_cache_entry_still_hits(stored, sky_fake, monkeypatch):
+def test_a_cache_entry_is_a_miss_and_its_outputs_still_open(stored, sky_fake, monkeypatch, tmp_path):
     old = json.loads(json.dumps(since_0_2(stored, "store")).replace(STORE, str(sky_fake.store)))
     for name, text in old["files"].items():
         (path := sky_fake.store / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     tasks.keep_xcoms_here(monkeypatch.setattr)
     returned = tasks.execute(SkyJobOperator(task_id="task", dag=DAG("dag"), **old["arguments"]))
-    assert (returned["cached"], returned["result"], returned["outputs"]) == (True, 8, old["returned"]["outputs"])
+    assert returned["cached"] is False  # its key has not said what the job was made of
+    [output] = map(Place.parse, old["returned"]["outputs"].values())
+    Transfer(Disk(), 0, print).fetch(output, tmp_path / "model")
+    assert (tmp_path / "model").read_text() == Path(output.key).read_text()
+
+
+def test_a_retry_takes_the_result_of_a_cached_job_that_had_its_key_in_its_digest():
+    assert same_digest("0123456789ab.o01234567.k0123456789ab", "0123456789ab.o01234567")
+    assert not same_digest("0123456789ab.o01234567.k0123456789ab", "0123456789ab.o76543210")

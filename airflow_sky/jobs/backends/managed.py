@@ -231,12 +231,6 @@ class ManagedBackend(JobBackend):
                 "Write ${SKYPILOT_JOBGROUP_NAME} for that.",
                 *(name, plan.spec.name),
             )
-        ignored = [key for key in ("setup", "file_mounts") if any(task.get(key) for task in plan.spec.tasks)]
-        if plan.pool and ignored:
-            log.warning(
-                "SkyPilot ignores the `%s` of a job that runs on a pool. What the job needs belongs in pool %s itself.",
-                *("` and `".join(ignored), plan.pool),
-            )
 
 
 class _Pollers:

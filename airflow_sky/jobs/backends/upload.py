@@ -1,23 +1,24 @@
-"""Prepares a spec for its launch: uploads its local files, and looks up its git refs."""
+"""Prepares a spec for its launch: pins its local files and its git refs to their content, and uploads the files."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import fcntl
+import functools
 import math
 import os
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
 from airflow_sky.client.git import list_refs
+from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient
-from airflow_sky.client.retry import Log
-from airflow_sky.errors import SkyConfigError, SkyError, SkyUnavailableError
+from airflow_sky.errors import SkyError, SkyUnavailableError
 from airflow_sky.spec.bundle import Bundle
 from airflow_sky.spec.config import overlaid, read_config
 from airflow_sky.spec.git import GitWorkdir
@@ -27,24 +28,46 @@ CHUNK = 95_000_000  # the server assumes this size when it checks an upload agai
 _ROUNDS = 3
 
 
+def pinned(spec: Spec) -> Spec:
+    """Return the spec with its files and its commits as they are now. Whatever is sent of it is then just that."""
+    if spec.bundle or not (spec.sources or spec.repositories):
+        return spec
+    with _masking(Masker(spec.secrets)):
+        bundle, once = Bundle(spec.sources), functools.cache(resolved)  # so that all stages get the same commit
+        bundle.contents  # noqa: B018
+        return replace(spec, bundle=bundle, repositories={at: once(it) for at, it in spec.repositories.items()})
+
+
+def resolved(repository: GitWorkdir) -> GitWorkdir:
+    """Return a git workdir with its commit, if git can read the repository from here."""
+    refs = None if repository.commit else list_refs(repository.url, repository.token, repository.ssh_key)
+    return repository if refs is None else repository.at(refs)
+
+
 async def prepare(client: RestClient, spec: Spec, what: str) -> tuple[Spec, str | None]:
-    """Log what is being sent, upload its files and look up its git refs.
+    """Log what is being sent, and upload its files.
 
     Return the spec to send, and its upload's id if any. ``what`` says in words what is launched, and where.
     """
-    spec = with_default_config(client, spec)
+    spec = with_default_config(
+        client, await asyncio.to_thread(pinned, spec) if spec.sources or spec.repositories else spec
+    )
     workspace = f", in workspace {client.identity.workspace}" if client.identity.workspace else ""
     client.log.info("Sending %s, as user %s%s:", what, (await client.info()).user_name, workspace)
-    for line in (*spec.describe(), *(f"git workdir {it.url}" for it in set(spec.repositories.values()))):
+    for line in spec.describe():
         client.log.info("  %s", client.mask(line))
-    refs = {it.url: await _refs(it, client.log) for it in set(spec.repositories.values()) if it.ref}
+    for it in dict.fromkeys(spec.repositories.values()):
+        client.log.info("  %s", client.mask(f"git workdir {it.address}{f', at {it.commit}' if it.commit else ''}"))
+        if not it.commit:
+            client.log.warning(
+                "git cannot read %s from here, so the node clones what %s is then. If the repository is private, give "
+                "GIT_TOKEN or GIT_SSH_KEY in `secrets`.",
+                *(it.url, it.ref or "HEAD"),
+            )
     local = urlsplit(client.server.url).hostname in ("localhost", "127.0.0.1", "::1")  # no job could reach it there
-    try:
-        blob_id = await _upload(client, spec) if spec.sources else None
-    except SkyError as error:  # a path can hold a secret, by way of a variable
-        error.args = (client.mask(str(error)),)
-        raise
-    return spec.completed(refs, None if local else client.server.url), blob_id
+    with _masking(client.mask):
+        blob_id = await _upload(client, spec.bundle) if spec.bundle and spec.sources else None
+    return spec.completed(None if local else client.server.url), blob_id
 
 
 def with_default_config(client: RestClient, spec: Spec) -> Spec:
@@ -53,34 +76,27 @@ def with_default_config(client: RestClient, spec: Spec) -> Spec:
     return replace(spec, config=overlaid(default, spec.config))
 
 
-async def _refs(repository: GitWorkdir, log: Log) -> frozenset[str] | None:
-    refs = await asyncio.to_thread(list_refs, repository.url, repository.token, repository.ssh_key)
-    if refs is None:
-        kind = "commit" if repository.may_be_commit else "branch"
-        log.warning(
-            "git cannot read %s from here, so %s is taken for a %s. If the repository is private, give GIT_TOKEN or "
-            "GIT_SSH_KEY in `secrets`.",
-            *(repository.url, repository.ref, kind),
-        )
-    elif not repository.may_be_commit and not refs & {f"refs/heads/{repository.ref}", f"refs/tags/{repository.ref}"}:
-        raise SkyConfigError(f"{repository.url} has no branch or tag {repository.ref}.")
-    return refs
+@contextlib.contextmanager
+def _masking(mask: Masker) -> Iterator[None]:
+    try:
+        yield
+    except SkyError as error:  # a path can hold a secret, by way of a variable
+        error.args = (mask(str(error)),)
+        raise
 
 
-async def _upload(client: RestClient, spec: Spec) -> str:
-    warnings: list[str] = []
-    bundle = await asyncio.to_thread(Bundle, spec.sources, warnings.append)
+async def _upload(client: RestClient, bundle: Bundle) -> str:
     for line in bundle.describe():
         client.log.info("  upload %s", client.mask(line))
-    for warning in warnings:
+    for warning in bundle.warnings:
         client.log.warning("%s", client.mask(warning))
-    blob_id = await asyncio.to_thread(bundle.digest)
+    blob_id = bundle.contents.digest
     if not await client.has_blob(blob_id):
         async with _one_at_a_time(blob_id):
             if not await client.has_blob(blob_id):
                 client.log.info("Uploading the job's local files.")
                 with tempfile.TemporaryFile() as file:
-                    await asyncio.to_thread(bundle.write, file, blob_id)
+                    await asyncio.to_thread(bundle.write, file)
                     await _send(client, blob_id, file)
                 return blob_id
     client.log.info("SkyPilot already has the job's local files.")

@@ -27,13 +27,13 @@ from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.submissions import Submission, submissions_of
 from airflow_sky.jobs.model import JobState
-from airflow_sky.jobs.owner import Owner, masks_digest
+from airflow_sky.jobs.owner import Fingerprint, Owner, masks_digest
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.spec.model import same_digest
 
 T = TypeVar("T")
-Adjust = Callable[[LaunchPlan], Awaitable[LaunchPlan]]
+Adjust = Callable[[], Awaitable[LaunchPlan]]
 
 _SHOWS_WITHIN = 1.0  # a launch request that was cut off shows on the server within this time
 _FIRST_PAUSE, _LONGEST_PAUSE = 3.0, 60.0  # after an unclear launch request: it can reach the server after it failed
@@ -61,6 +61,7 @@ class LaunchState(Stored):
     send_id: str = ""
     sent_at: float | None = None
     fallback: str | None = None
+    fingerprint: Fingerprint | None = None  # of the plan, and once that is sent, of what was sent
     time_limit: float | None = None
     deadline: float | None = None  # when that runs out, in seconds since the epoch
 
@@ -118,14 +119,13 @@ class Launcher:
 
         ``adjust`` gives the plan to send, once all earlier jobs have ended.
         """
-        name = self._owner.job_name(plan.name_prefix)
-        self._state = replace(self._state, name=name, spec_hash=plan.digest, time_limit=time_limit)
+        self._state = replace(self._state_for(plan), time_limit=time_limit)
         give_up_at, pause = None, _FIRST_PAUSE
         while True:
             if self._state.in_doubt and (handle := await self._adopt_or_cancel()):
                 return handle
             try:
-                await self._submit(await adjust(plan) if adjust else plan)
+                await self._submit(await adjust() if adjust else plan)
                 return await self._finish()
             except OutcomeUnknown as error:
                 give_up_at = give_up_at or anyio.current_time() + self._patience
@@ -138,7 +138,7 @@ class Launcher:
 
     async def attach(self, plan: LaunchPlan) -> JobHandle | None:
         """Return an earlier try's jobs if this try can go on with them. Nothing is launched."""
-        self._state = replace(self._state, name=self._owner.job_name(plan.name_prefix), spec_hash=plan.digest)
+        self._state = self._state_for(plan)
         return await self._adopt_or_cancel()
 
     async def resume(self) -> JobHandle | None:
@@ -173,6 +173,10 @@ class Launcher:
         await self._backend.await_launches(self.key)
         await self._cancel(_live(await self._read_submissions()), why)
 
+    def _state_for(self, plan: LaunchPlan) -> LaunchState:
+        name = self._owner.job_name(plan.name_prefix)
+        return replace(self._state, name=name, spec_hash=plan.digest, fingerprint=plan.fingerprint)
+
     async def _launched_or_withdrawn(self, request_id: str) -> list[int]:
         with anyio.move_on_after(_QUICK_LAUNCH):
             return await self._backend.launched(request_id)
@@ -181,9 +185,9 @@ class Launcher:
 
     async def _submit(self, plan: LaunchPlan) -> None:
         send_id, sent_at, self._sending = uuid.uuid4().hex[:12], round(time.time(), 3), True
-        owner = replace(self._owner, spec_hash=self._state.spec_hash, send_id=send_id, sent_at=sent_at)
-        owner = replace(owner, fallback=plan.fallback, masks=masks_digest(plan.secret_references, plan.credentials))
-        self._state = replace(self._state, fallback=plan.fallback)
+        self._state = replace(self._state, fallback=plan.fallback, fingerprint=plan.fingerprint)
+        masks = masks_digest(plan.secret_references, plan.credentials)
+        owner = replace(self._sender(), send_id=send_id, sent_at=sent_at, masks=masks)
         try:
             request_id = await self._backend.submit(plan, owner)
             self._state = replace(self._state, request_id=request_id, send_id=send_id, sent_at=sent_at, deadline=None)
@@ -213,9 +217,13 @@ class Launcher:
         if not await self._best_effort(check, "that the launch made no extra rows"):
             self._state = replace(self._state, in_doubt=True)
         name = next((job.name for job in rows if job.job_id in job_ids), self._state.name)
+        return self._handle(self._sender(), job_ids, name, None)
+
+    def _sender(self) -> Owner:
+        """Return the owner of the latest launch request."""
         state = self._state
         sender = replace(self._owner, send_id=state.send_id, spec_hash=state.spec_hash, sent_at=state.sent_at or 0.0)
-        return self._handle(replace(sender, fallback=state.fallback), job_ids, name, None)
+        return replace(sender, fallback=state.fallback, fingerprint=state.fingerprint)
 
     async def _await_unclear_request(self, error: OutcomeUnknown, pause: float) -> None:
         """Give a launch request whose outcome is unknown the time to show in the job table."""
@@ -274,14 +282,25 @@ class Launcher:
         if submission.owner.try_number == self._owner.try_number:
             # Our own request, whose result is ours whatever it is, unless we caught it half made and cancelled it.
             return not any(job.job_id in self._state.cancelled for job in submission.jobs)
-        same_spec = same_digest(submission.owner.spec_hash, self._state.spec_hash)
-        if submission.healthy and submission.live and not same_spec:
-            self._backend.log.warning(
-                "The task's spec has changed since job %s was launched. The job runs the old one: "
-                "clear the task to run the new one.",
-                submission.jobs[0],
+        if not submission.healthy:
+            return False
+        theirs, ours = (it or Fingerprint() for it in (submission.owner.fingerprint, self._state.fingerprint))
+        job, log = submission.jobs[0], self._backend.log
+        if theirs.differs_in(ours, "arguments"):
+            log.warning("Job %s is replaced, as the task now has other inputs, outputs, envs or arguments.", job)
+            return False
+        is_same = same_digest(submission.owner.spec_hash, self._state.spec_hash)
+        if is_same and not theirs.differs_in(ours, "uploads", "commits"):
+            return True
+        if submission.live:
+            log.warning(
+                "The task's code has changed since job %s was launched. The job runs the old code: "
+                "clear the task to run the new.",
+                job,
             )
-        return submission.healthy and (same_spec or submission.live)
+        else:
+            log.info("Job %s has succeeded with code that has since changed, so another is launched.", job)
+        return submission.live
 
     async def _is_being_cancelled(self, submission: Submission) -> bool:
         """Return whether an earlier try's job was cancelled just before this try began. If unknown, it was not."""
@@ -346,7 +365,8 @@ class Launcher:
         self._backend.log.info("%s job %s (%s).", verb, ", ".join(map(str, job_ids)), name)
         now = time.time()  # a launch request's own time is from before its upload
         launched_at = (adopted and owner.sent_at) or now
-        sender = owner.send_id, owner.try_number, owner.spec_hash, owner.sent_at or None, owner.fallback
+        sent = owner.spec_hash, owner.sent_at or None, owner.fallback, owner.fingerprint
+        sender = owner.send_id, owner.try_number, *sent
         return JobHandle(job_ids, name, launched_at, workspace, adopted, self._state.in_doubt, now, *sender)
 
 

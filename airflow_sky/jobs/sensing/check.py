@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
 
 import anyio
 
@@ -70,8 +70,13 @@ class JobCheck:
 
     def _announce(self, jobs: list[JobState]) -> None:
         if not jobs:
-            recent = "" if self._selection.submitted_after is None else " since submitted_after"
-            self._backend.log.info("There is no job named %s on %s%s yet.", self._selection.name, self._backend, recent)
+            selection = self._selection
+            since = selection.submitted_after and datetime.fromtimestamp(selection.submitted_after, timezone.utc)
+            recent = f" since {since:%Y-%m-%d %H:%M} UTC" if since else ""
+            used = f" An earlier run has had job {selection.used[0]}." if selection.used else ""
+            self._backend.log.info(
+                "There is no job named %s on %s%s yet.%s", selection.name, self._backend, recent, used
+            )
             return
         created = jobs[0].created_at
         age = f"submitted {timedelta(seconds=max(0, round(time.time() - created)))} ago" if created else "not yet dated"

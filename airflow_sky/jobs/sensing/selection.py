@@ -23,12 +23,18 @@ class JobSelection(Stored):
     pool: str | None = None
     names: dict[str, str] = field(default_factory=dict)  # what the jobs must be called, by id, where that is known
     service: str | None = None
+    used: tuple[int, float | None] | None = None  # the id and the time of the job that an earlier run has had
 
     async def current(self, backend: JobBackend) -> list[JobState]:
         """Read the jobs with these ids, or the newest of this name if there is one yet."""
         if self.job_ids is not None:
             return await self._by_id(backend, self.job_ids)
-        return [job for job in await self._named(backend) if self._recent(job)][-1:]
+        newest = [job for job in await self._named(backend) if self._recent(job)][-1:]
+        return [job for job in newest if not self.has_used(job)]
+
+    def has_used(self, job: JobState) -> bool:
+        """Return whether an earlier run has had this job. A new job table hands out the same ids again."""
+        return self.used in ((job.job_id, None), (job.job_id, job.submitted_at))
 
     def schedule(self, backend: JobBackend, interval: float) -> PollSchedule:
         """Return the cheapest way to wait between two calls of `current`."""

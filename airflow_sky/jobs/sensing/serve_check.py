@@ -81,9 +81,11 @@ class CountCheck(ServeCheck):
             return None
         version = Version(record)
         statuses = [it["status"] for it in version.replicas]
-        self._say(f"{self._title} is {record['status']}, with {self._kind.replica}s {statuses}.")
+        outdated = version.outdated if self._kind is POOL else []  # a job takes any idle worker, of any version
+        still = f" Jobs could still land on {len(outdated)} of an older version." if outdated else ""
+        self._say(f"{self._title} is {record['status']}, with {self._kind.replica}s {statuses}.{still}")
         older = version.older if self._any_version else []
-        if (ready := len(version.ready) + len(older)) >= self._min:
+        if (ready := len(version.ready) + len(older)) >= self._min and not outdated:
             if self._kind is POOL:
                 return SensorResult(PASSED, f"{self._title} has enough workers: {ready}.", ready)
             newest = max(it["version"] for it in (*version.ready, *older))
@@ -92,6 +94,9 @@ class CountCheck(ServeCheck):
         if failed and len(version.hopeful) < self._min and (self._kind is POOL or await self._stays_dead(version)):
             log = await replica_log(self._client, self._kind, self._name, failed[-1])
             return SensorResult(MISSED, f"{self._said} It cannot reach {self._min}.\n{log}")
+        if outdated and failed and version.keeps_failing:
+            log = await replica_log(self._client, self._kind, self._name, failed[-1])
+            return SensorResult(MISSED, f"{self._said} The workers that are to replace those keep failing.\n{log}")
         return None
 
     async def _stays_dead(self, version: Version) -> bool:

@@ -10,7 +10,8 @@ import hashlib
 import json
 import re
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any
 
 import anyio
 
@@ -22,7 +23,10 @@ from airflow_sky.client.serve import POOL, Kind
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError
 from airflow_sky.jobs.logs.framing import OWN_LINE
 from airflow_sky.jobs.logs.printer import head, mask_and_cut
-from airflow_sky.spec.model import Document, secrets_of
+from airflow_sky.spec.fingerprint import Description, hash_of
+from airflow_sky.spec.git import REF_VARIABLES
+from airflow_sky.spec.model import Document, Spec, secrets_of
+from airflow_sky.spec.references import INPUT
 
 UPDATE_MODES = ("rolling", "blue_green")
 BROKEN_STATUSES = ("CONTROLLER_FAILED", "FAILED_CLEANUP")
@@ -54,12 +58,48 @@ async def find(client: RestClient, kind: Kind, name: str, wake: bool = False) ->
     return (await client.serve_status(kind, [name], wake)).get(name)
 
 
-def digest_of(task: Document, config: Document, blob_id: str | None) -> str:
-    """Hash a task with its settings and its upload. A role's keys are left out, as they differ at each apply."""
+def digest_of(task: Document, spec: Spec, config: Document, blob_id: str | None, description: Description) -> str:
+    """Hash a version: its task, its settings, its upload, and what its references stand for.
+
+    Unlike the description, this has the secrets in it, as the version has. A role's keys differ at each apply, so whose
+    they are stands for them.
+    """
     lasting = task | {"sky_config": config} if config else dict(task)
     if ROLE_KEYS[-1] in (secrets := secrets_of(task)):
         lasting["secrets"] = {name: None if name in ROLE_KEYS else value for name, value in secrets.items()}
+        lasting["credentials"] = description.own.get("the credentials")
+    if spec.repositories:  # the description has the commit, unless that is not to count
+        lasting["envs"] = {name: value for name, value in task["envs"].items() if name not in REF_VARIABLES}
+    if contents := sorted(it for it in description.contents.items() if it[0].kind != INPUT):
+        lasting["references"] = contents
     return hashlib.sha256(json.dumps([lasting, blob_id], default=str).encode()).hexdigest()[:16]
+
+
+def kept_settings(kind: Kind, name: str, record: Row | None, asked: Mapping[str, str], ignored: Collection[str]) -> str:
+    """Return the settings that stay as they were created, for a version's metadata. Raises if one is to change.
+
+    A version that was not applied from here does not say what it has. Then there is no sign of a change.
+    """
+    kept = {**asked, **(record["kept"] if record else {})}
+    if changed := [it for it in asked if asked[it] != kept[it] and it not in ignored]:
+        advice = " A setting in the task's own `config:` can change." if "sky_config" in changed else ""
+        raise SkyConfigError(
+            f"SkyPilot keeps the `{'` and `'.join(changed)}` with which {kind.noun} {name} was created, and would "
+            f"ignore the change. Take the {kind.noun} down first, or go on without that change by passing "
+            f"ignore_changes={json.dumps(changed)}.{advice}"
+        )
+    return json.dumps(kept, sort_keys=True)
+
+
+def settings_hash(config: Document) -> str:
+    """Hash SkyPilot's settings, in whichever order their keys are."""
+    return hash_of(with_sorted_keys(config))[:12]
+
+
+def with_sorted_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: with_sorted_keys(value[key]) for key in sorted(value, key=str)}
+    return [with_sorted_keys(it) for it in value] if isinstance(value, list) else value
 
 
 def needs_store(kind: Kind) -> str:
@@ -67,15 +107,6 @@ def needs_store(kind: Kind) -> str:
     return (
         f"SkyPilot can update or resize such a {kind.noun} only through an object store. Without one, take the "
         f"{kind.noun} down and apply it again, or fetch the files in its `setup`."
-    )
-
-
-def warn_of_kept_settings(client: RestClient, kind: Kind, name: str) -> None:
-    """Say that the settings which are sent with an update have no effect."""
-    client.log.warning(
-        "SkyPilot keeps the sky_config with which %s %s was created. To change a setting, put it in the task's "
-        "`config:`, or take the %s down first.",
-        *(kind.noun, name, kind.noun),
     )
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Callable
 
 import anyio
 
+from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient, Row
-from airflow_sky.client.serve import POOL
+from airflow_sky.client.serve import KEPT, MADE_OF, POOL
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS
@@ -18,7 +20,10 @@ from airflow_sky.jobs.cancel import send_cancel
 from airflow_sky.jobs.model import CANCELLING, CLEAN_UP_WAIT, JobState
 from airflow_sky.jobs.serve import common
 from airflow_sky.jobs.serve.common import BROKEN_STATUSES, RESEND_AFTER, Waiting
+from airflow_sky.jobs.serve.rollout import Version
+from airflow_sky.spec.fingerprint import Description, key_of
 from airflow_sky.spec.model import Spec, marked_yaml
+from airflow_sky.spec.references import LIVE, references_of
 
 _NEWEST = 200
 
@@ -38,36 +43,57 @@ def check_pool(spec: Spec | None, workers: int | None) -> None:
         raise SkyConfigError("Give yaml_file or spec, or to resize a pool, workers.")
 
 
-async def apply_pool(client: RestClient, name: str, spec: Spec | None, workers: int | None, mode: str) -> str | None:
-    """Create, update or resize a pool, and return the hash of its spec if one is given."""
-    check_pool(spec, workers)
-    text = blob_id = digest = None
+async def apply_pool(
+    client: RestClient, name: str, spec: Spec | None, description: Description, workers: int | None, mode: str
+) -> str | None:
+    """Create, update, mend or resize a pool, and return the hash of its version if a spec is given."""
+    task, config, blob_id, digest = {}, {}, None, None
     if spec:
         ready, blob_id = await prepare(client, spec, f"pool {name}, for each worker")
-        task = ready.as_pool(workers)
+        task, config = ready.as_pool(workers), ready.config
         workers = task["pool"].get("workers")
         sizeless = {key: value for key, value in task["pool"].items() if key != "workers"}  # no reason for new workers
-        digest = common.digest_of(task | {"pool": sizeless}, spec.config, blob_id)
-        text = marked_yaml(task, POOL.mark, digest)
+        digest = common.digest_of(task | {"pool": sizeless}, spec, spec.config, blob_id, description)
 
     async def change(pool: Row | None) -> None:
-        if pool is None and text is None:
+        if pool is None and spec is None:
             raise SkyConfigError(f"There is no pool {name} to resize. Give yaml_file or spec to create it.")
         if pool is None and blob_id:
             client.log.warning("Pool %s has local files. %s", name, common.needs_store(POOL))
-        if pool and spec and spec.config and digest != pool["spec_hash"]:
-            common.warn_of_kept_settings(client, POOL, name)
-        if pool is None or pool["status"] in (*BROKEN_STATUSES, "FAILED") or digest not in (None, pool["spec_hash"]):
-            await client.pool_apply(name, text, None if text else workers, mode, blob_id, spec.config if spec else {})
+        asked = {"sky_config": common.settings_hash(config)} if spec else {}
+        kept = common.kept_settings(POOL, name, pool, asked, description.ignored)
+        has_failed = pool and (pool["status"] in BROKEN_STATUSES or Version(pool).has_failed_to_start)
+        if spec and (pool is None or has_failed or digest != pool["spec_hash"]):
+            if pool and description.unseen:
+                await _await_idle_workers(client, name, description)
+            metadata = {POOL.mark: f"1-{digest}", KEPT: kept, MADE_OF: _made_of(spec, description)}
+            await client.pool_apply(name, marked_yaml(task, metadata), None, mode, blob_id, config)
             client.log.info("Pool %s has been %s.", name, "updated" if pool else "created")
-        elif workers in (None, pool["workers"]):
-            client.log.info("Pool %s is already as asked.", name)
-        else:
+        elif has_failed or (pool and workers not in (None, pool["workers"])):
             await client.pool_apply(name, None, workers, mode)
             client.log.info("Pool %s now asks for %s workers.", name, workers)
+        else:
+            client.log.info("Pool %s is already as asked.", name)
 
     await common.apply(client, POOL, name, change)
     return digest
+
+
+def _made_of(spec: Spec, description: Description) -> str:
+    """Return what stands for a version in its jobs' cache keys. The pool's size is no part of that."""
+    parts = {name: it for name, it in description.parts.items() if name != "`pool`"}
+    mounts = [it for it in references_of(spec.hidden(Masker(spec.secrets))) if it.kind in LIVE]
+    return json.dumps({"key": key_of(parts), "mounts": mounts})
+
+
+async def _await_idle_workers(client: RestClient, name: str, description: Description) -> None:
+    """Wait until no job runs on a pool. An update ends its workers' jobs, which a mere doubt must not do."""
+    client.log.warning("Pool %s gets new workers. %s", name, description.blind_spots())
+    wait = Waiting(client.log)
+    while (pool := await common.find(client, POOL, name)) and (
+        jobs := sorted({job for worker in pool["replica_info"] for job in worker["used_by"] or ()})
+    ):
+        await wait.saying(f"Pool {name} is not updated yet: job {jobs[0]} still runs there.")
 
 
 async def take_down(backend: JobBackend, name: str, purge: bool, is_ours: Callable[[JobState], bool]) -> list[JobState]:

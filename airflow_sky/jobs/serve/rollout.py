@@ -43,6 +43,7 @@ class Version:
         every = [it for it in record["replica_info"] if it["replica_id"] not in ignored]
         self.replicas = [it for it in every if it["version"] == self.number]
         self.older = [it for it in every if it["version"] != self.number and it["status"] == "READY"]
+        self.outdated = [it for it in every if it["version"] != self.number and it["status"] in HOPEFUL]
         self.ready, self.hopeful = self.having("READY"), self.having(*HOPEFUL)
         self.failed = [it for it in self.replicas if it["status"].startswith("FAILED")]
 
@@ -53,14 +54,14 @@ class Version:
     @property
     def wanted(self) -> int | None:
         """How many replicas it needs. None while the service's controller does not answer."""
-        target, least = self._record["target_num_replicas"], self._record["min_replicas"]
+        target, least = self._record["target_num_replicas"], self._record.get("min_replicas")
         return None if target is None else max(target, 1 if least is None else least)
 
     @property
     def serves_alone(self) -> bool:
         """Whether it has all its replicas, and no older one gets requests. One that has scaled to zero needs none."""
         if not self.wanted:
-            return self.wanted == 0
+            return self.wanted == 0 and not self.older
         is_active = self.number in (self._record["active_versions"] or ())
         return is_active and len(self.ready) >= self.wanted and not self.older
 
@@ -68,6 +69,11 @@ class Version:
     def has_stopped_scaling(self) -> bool:
         """Whether SkyPilot has probably stopped replacing replicas. It does not say if one has been ready before."""
         return 0 < len(self.having(*_STOPS_SCALING)) < self._most_failures and not self.having("READY", "NOT_READY")
+
+    @property
+    def has_failed_to_start(self) -> bool:
+        """Whether a replica has failed, and none is ready or will be started."""
+        return bool(self.having(*_STOPS_SCALING) or (self.failed and not self.hopeful)) and not self.ready
 
     @property
     def is_dead(self) -> bool:

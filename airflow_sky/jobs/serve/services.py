@@ -3,35 +3,39 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 import anyio
 
 from airflow_sky.client.rest import RestClient, Row
-from airflow_sky.client.serve import SERVICE, service_hash
+from airflow_sky.client.serve import KEPT, SERVICE, balancer_settings, service_hash
 from airflow_sky.errors import SkyConfigError, SkyRequestError
 from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.serve import common
 from airflow_sky.jobs.serve.rollout import Rollout, Version
+from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.model import Spec, marked_yaml, secrets_of
+from airflow_sky.spec.references import INPUT
 
 _STOP_WAIT = 600.0  # SkyPilot drains a replica for two minutes
 
 
-async def apply_service(client: RestClient, name: str, spec: Spec, inputs: Mapping[str, str], mode: str) -> Rollout:
-    """Create or update a service unless it is already as asked, and return the version to wait for.
-
-    :param inputs: What stands for each input's URL and content, by path.
-    """
+async def apply_service(client: RestClient, name: str, spec: Spec, description: Description, mode: str) -> Rollout:
+    """Create or update a service unless it is already as asked, and return the version to wait for."""
     ready, blob_id = await prepare(client, spec, f"service {name}, for each replica")
     task = ready.as_service()
     if common.ROLE_KEYS[-1] in secrets_of(task):
         client.log.warning("The service's AWS keys expire. A replica that starts after that cannot use them.")
     # The steps that fetch the inputs differ between releases, which is no reason for new replicas.
-    runs = task | {"service": None, "run": [spec.tasks[0]["run"], sorted(inputs.items())]}
+    inputs = [
+        (it.name, it.address if content in ("", it.address) else f"{it.address} {content}")
+        for it, content in description.contents.items()
+        if it.kind == INPUT
+    ]
+    runs = task | {"service": None, "run": [spec.tasks[0]["run"], sorted(inputs)]}
     runs["file_mounts"] = [list(it) for it in (task.get("file_mounts") or {}).items()]  # one can overwrite another
-    mark = common.digest_of(_with_sorted_keys(runs), {}, blob_id)  # an update cannot change the settings
+    mark = common.digest_of(common.with_sorted_keys(runs), spec, {}, blob_id, description)
+    fixed = {"sky_config": common.settings_hash(ready.config), "tls": description.own.get("tls", "")}
+    fixed |= balancer_settings(task["service"])
     wanted, is_new, earlier = service_hash(mark, task["service"]), False, list[int]()
 
     async def change(record: Row | None) -> None:
@@ -41,8 +45,7 @@ async def apply_service(client: RestClient, name: str, spec: Spec, inputs: Mappi
                 f"Service {name} is {record['status']}, and cannot be updated. Check the cloud for its replicas, then "
                 "take it down with purge=True."
             )
-        if record and ready.config:
-            common.warn_of_kept_settings(client, SERVICE, name)
+        kept = common.kept_settings(SERVICE, name, record, fixed, description.ignored)
         if record and record["spec_hash"] == wanted:
             client.log.info("Service %s already has this spec, as version %d.", name, record["version"])
             version = Version(record)
@@ -50,19 +53,15 @@ async def apply_service(client: RestClient, name: str, spec: Spec, inputs: Mappi
             await _try_again(client, name, version)
             return
         is_new = True
-        text = marked_yaml(task, SERVICE.mark, mark)
+        if record and description.unseen:
+            client.log.warning("Service %s gets a new version. %s", name, description.blind_spots())
+        text = marked_yaml(task, {SERVICE.mark: f"1-{mark}", KEPT: kept})
         await client.check_feasible(text, ready.config)  # SkyPilot would try for ever, and cannot withdraw a version
         await client.service_apply(name, text, mode if record else None, blob_id, ready.config)
         client.log.info("Service %s has been %s.", name, "updated" if record else "created")
 
     await common.apply(client, SERVICE, name, change)
     return Rollout(name, wanted, is_new, earlier)
-
-
-def _with_sorted_keys(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_sorted_keys(value[key]) for key in sorted(value, key=str)}
-    return [_with_sorted_keys(it) for it in value] if isinstance(value, list) else value
 
 
 async def _try_again(client: RestClient, name: str, version: Version) -> None:

@@ -20,6 +20,7 @@ from airflow_sky.hooks import SkyHook
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.operators import SkyJobOperator
+from airflow_sky.spec.model import Spec
 from tests.support.model.server import RETRY_TIMEOUT, ModelBackend, Quiet
 
 _STARTED = datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc)
@@ -43,11 +44,15 @@ class ModelHook(SkyHook):
         return process.airflow.ask(process.backend)
 
 
+class ModelSpec(Spec):
+    digest = "spec"
+
+
 class ModelOperator(SkyJobOperator):
     hook, log = ModelHook(), Quiet()
 
     def _plan(self, context):
-        return LaunchPlan(SimpleNamespace(digest="spec", tasks=[], files=None, function=None, describe=list))
+        return LaunchPlan(ModelSpec({}, []))
 
 
 class Process:

@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 from airflow.sdk import DAG
@@ -11,21 +12,32 @@ from airflow.sdk import task as decorate
 
 from airflow_sky.execution.planning import owner_of
 from airflow_sky.execution.task_store import TaskStore
-from airflow_sky.operators import SkyJobOperator
+from airflow_sky.jobs.backends.upload import pinned
+from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator
 from airflow_sky.spec.fingerprint import differences, key_of
 from tests.support.tasks import context
 from tests.support.virtual_time import Recorder
 
 
 @pytest.fixture(autouse=True)
-def _store(connect, tmp_path):
-    connect("skypilot_default", conn_type="skypilot", host="127.0.0.1:1", extra={"store": f"file://{tmp_path}"})
+def _store(connect, tmp_path, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_VAR_FIRST", "first-password")
+    monkeypatch.setenv("AIRFLOW_VAR_SECOND", "second-password")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    monkeypatch.setattr("airflow_sky.runtime.lookup._BUCKET_PATIENCE", 0)
+    for name in ("skypilot_default", "other"):
+        connect(name, conn_type="skypilot", host="127.0.0.1:1", extra={"store": f"file://{tmp_path}"})
+
+
+def keyed(task, **where):
+    found, log = context(**where), Recorder()
+    plan = log(task)._with_files(task._plan(found), owner_of(found))
+    store = TaskStore(task._usable_hook(), owner_of(found), False, log, lambda: None)
+    return store.with_cache_key(replace(plan, spec=pinned(plan.spec)))
 
 
 def parts_of(task, **where):
-    found, log = context(**where), Recorder()
-    plan = log(task)._with_files(task._plan(found), owner_of(found))
-    return TaskStore(owner_of(found), log, lambda: None).with_cache_key(plan).cache_parts
+    return keyed(task, **where).cache_key.parts
 
 
 def job(**options):
@@ -48,6 +60,7 @@ def random_job(chance, folder):
     stages = [stage() for _ in range(chance.randint(1, 3))]
     chance.choice(stages).update(workdir="work", file_mounts={"~/m": "mounted", "~/b": "s3://bucket/x"})
     options = {"spec": stages, "base_dir": folder, "cache": word(chance), "envs": {"B": word(chance)}}
+    options["ignore_changes"] = frozenset(["~/b", "p"])
     return options | {"outputs": {"model": "~/out"}, "inputs": {"~/in": f"file://{folder}/input"}}
 
 
@@ -67,12 +80,17 @@ def changes(options):
                 holder = holder[key]
             holder[last] += "x"
             yield changed
-    for more in ({"num_jobs": 1}, {"num_jobs": 2}, {"num_nodes": 2}, {"sky_pool": "p"}, {"logs": "off"}):
+    for more in ({"num_jobs": 1}, {"num_jobs": 2}, {"num_nodes": 2}, {"logs": "off"}):
+        yield options | more
+    for more in ({"sky_conn_id": "other"}, {"workspace": "w"}, {"user_id": "u"}, {"sky_config": {"a": 1}}):
         yield options | more
     yield options | {"expect_result": True}
     yield options | {"sky_resources": {"accelerators": "L4"}}
     yield options | {"envs": {"C": options["envs"]["B"]}}
-    yield options | {"secrets": {"TOKEN": "a-long-secret"}}
+    for first, second in (("A", "B"), ("B", "A")):
+        yield options | {
+            "secrets": {f"KEY_{first}": "{{ var.value.first }}", f"KEY_{second}": "{{ var.value.second }}"}
+        }
     yield options | {"outputs": {"other": "~/out"}}
     yield options | {"inputs": {"~/other": options["inputs"]["~/in"]}}
     yield options | {"inputs": {"~/in": [options["inputs"]["~/in"]]}}
@@ -124,19 +142,98 @@ def test_the_place_of_a_checkout_does_not_count(tmp_path):
     assert first == second
 
 
-def test_no_secret_counts_and_what_cannot_be_hashed_is_named():
-    def task(secret):
-        spec = {
-            "resources": {"any_of": [{"image_id": "docker:torch:latest"}, {"image_id": "docker:a@sha256:00"}]},
-            "workdir": {"url": "https://git.example.com/repo", "ref": "main"},
-            "file_mounts": {"/data": "s3://lake/raw"},
-            "run": "echo $AIRFLOW_CTX_LOGICAL_DATE",
-        }
-        return job(spec=spec, secrets={"KEY": secret}, envs={"URL": f"https://me:{secret}@db"}, sky_pool="gpus")
+def test_the_deployment_and_what_its_connections_lead_to_count(connect, tmp_path, monkeypatch):
+    def key(host="127.0.0.1:1", endpoint="http://127.0.0.1:2", password="a-first-key", **extra):
+        connect("skypilot_default", conn_type="skypilot", host=host, extra={"store": f"file://{tmp_path}", **extra})
+        connect("aws", conn_type="aws", login="an-access-key", password=password, extra={"endpoint_url": endpoint})
+        return key_of(parts_of(job(spec="run: a", credentials={"aws": "aws"})))
 
-    first = task("first-password")
-    assert parts_of(first) == parts_of(task("other-password"))
-    [warning] = [line for line in first.log.lines if "cannot see" in line]
-    named = "the bucket mounted at /data, the git branch or tag main, the image docker:torch:latest, the variable "
-    assert f"{named}AIRFLOW_CTX_LOGICAL_DATE, the secret in env URL, what is installed on pool gpus." in warning
-    assert "password" not in json.dumps(parts_of(first)) + warning
+    keys = [key(), key(host="127.0.0.1:3"), key(endpoint="http://127.0.0.1:3"), key(sky_config={"a": 1})]
+    assert key(password="a-rotated-key") == keys[0]
+    monkeypatch.setenv("AIRFLOW__SKYPILOT__DEPLOYMENT", "staging")
+    assert len({*keys, key()}) == 5
+
+
+def test_a_secrets_value_is_in_no_part(monkeypatch):
+    options = {"spec": "run: a", "secrets": {"KEY": "{{ var.value.first }}"}, "ignore_changes": ["URL"]}
+    first = parts_of(job(**options, envs={"URL": "https://me:first-password@db"}))
+    monkeypatch.setenv("AIRFLOW_VAR_FIRST", "rotated-password")
+    assert parts_of(job(**options, envs={"URL": "https://me:rotated-password@db"})) == first
+    assert "password" not in json.dumps(first)
+
+
+POD = {"spec": {"containers": [{"image": "127.0.0.1:1/side"}], "volumes": [{"name": "shm", "emptyDir": {}}]}}
+NFS = {"kubernetes.pod_config.spec.volumes": [{"name": "nfs", "nfs": {}}]}
+FIRST = {"secrets": {"A": "{{ var.value.first }}"}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "spec", "options"),
+    [
+        ("the volume", "/data", {"volumes": {"/data": "lake", "/tmp": {"size": "1Gi"}}}, {}),
+        ("the bucket mounted at", "/data", {"file_mounts": {"/data": {"name": "lake"}}}, {}),
+        ("the bucket copied to", "/data", {"file_mounts": {"/data": "https://127.0.0.1:1/a.csv"}}, {}),
+        ("the bucket copied to", "/data", {"file_mounts": {"/data": "s3://lake/no-rights"}}, {}),
+        ("the bucket copied to", "/data", {"file_mounts": {"/data": "s3://lake/$OF_THE_SERVER"}}, {}),
+        ("the git", "workdir", {"workdir": {"url": "https://127.0.0.1:1/repo", "ref": "main"}}, {}),
+        ("the image", "docker:127.0.0.1:1/a", {"resources": {"image_id": "docker:127.0.0.1:1/a"}}, {}),
+        ("the image", "skypilot:gpu", {"resources": {"any_of": [{"image_id": "skypilot:gpu"}]}}, {}),
+        ("the image", "127.0.0.1:1/side", {"config": {"kubernetes": {"pod_config": POD}}}, {}),
+        ("the volume", "nfs", {}, {"sky_config": NFS}),
+        ("input", "~/in", {}, {"inputs": {"~/in": "file:///their-volume/data"}}),
+        ("the secret in", "KEY", {}, {"secrets": {"KEY": "written-out-password"}}),
+        ("the secret in", "URL", {"envs": {"URL": "//me:first-password@db"}}, FIRST),
+    ],
+)
+def test_what_cannot_be_seen_leaves_the_job_without_a_key_unless_it_is_named(kind, name, spec, options):
+    task = job(spec={"run": "a", **spec}, **options)
+    plan = keyed(task)
+    [warning] = [line for line in task.log.lines if "cannot see" in line]
+    assert (plan.cache_key, "AIRFLOW_CTX_DAG_RUN_ID" in plan.spec.tasks[0]["envs"]) == (None, True)
+    assert (f"change in {kind} {name} (" in warning, "password" in warning) == (True, False)
+    assert warning.endswith(f'pass ignore_changes=["{name}"].')
+    assert keyed(job(spec={"run": "a", **spec}, **options, ignore_changes=[name])).cache_key
+
+
+def test_a_name_that_cannot_move_needs_no_lookup():
+    images = [{"image_id": "docker:127.0.0.1:1/a@sha256:00"}, {"image_id": {"us-east-1": "ami-0abc"}}]
+    workdir = {"url": "https://127.0.0.1:1/repo", "ref": "a" * 40}
+    assert keyed(job(spec={"run": "a", "resources": {"any_of": images}, "workdir": workdir})).cache_key
+
+
+def test_only_a_cluster_that_others_can_have_used_is_unseen():
+    def key(**options):
+        return keyed(
+            SkyClusterJobOperator(task_id="task", dag=DAG("dag"), spec="run: a", cache="v1", **options)
+        ).cache_key
+
+    assert [bool(key(**it)) for it in ({}, {"down": False}, {"cluster": "warm"})] == [True, True, False]
+    assert key(cluster="a", ignore_changes=["a"]).parts != key(cluster="b", ignore_changes=["b"]).parts
+
+
+def run_variables(plan):
+    return {name: value for name, value in plan.spec.tasks[0]["envs"].items() if name in plan.spec.run_envs}
+
+
+@pytest.mark.parametrize("where", ["run", "a file", "the seam of two blocks", "by its start"])
+def test_a_job_gets_only_the_run_variables_that_are_in_its_key(where, tmp_path):
+    name = "AIRFLOW_CTX_DAG_R" if where == "by its start" else "AIRFLOW_CTX_DAG_RUN_ID"
+    (tmp_path / "code").mkdir()
+    padding = " " * (2**20 - 8) * where.startswith("the seam")
+    (tmp_path / "code/etl.py").write_text("" if where == "run" else f"{padding}{name}")
+    options = {"spec": {"workdir": "code", "run": f"echo ${name}" if where == "run" else "a"}, "base_dir": tmp_path}
+    first, second = (keyed(job(**options), run_id=it) for it in ("monday", "tuesday"))
+    assert set(run_variables(first)) == {"AIRFLOW_CTX_DAG_RUN_ID", "AIRFLOW_SKY_EXECUTION_ID"}
+    assert differences(first.cache_key.parts, second.cache_key.parts) == ["env AIRFLOW_CTX_DAG_RUN_ID"]
+
+
+def test_an_execution_id_is_the_keys_own_unless_it_is_read_or_named():
+    def ids_and_keys(run, **options):
+        plans = [keyed(job(spec={"run": run}, **options), run_id=it) for it in ("monday", "tuesday")]
+        ids = {run_variables(it)["AIRFLOW_SKY_EXECUTION_ID"] for it in plans}
+        return ids, {key_of(it.cache_key.parts) for it in plans}
+
+    reads, named = "echo $AIRFLOW_SKY_EXECUTION_ID", {"ignore_changes": ["AIRFLOW_SKY_EXECUTION_ID"]}
+    found = ids_and_keys("a"), ids_and_keys(reads), ids_and_keys(reads, **named)
+    assert [(len(ids), len(keys)) for ids, keys in found] == [(1, 1), (2, 2), (2, 1)]
+    assert ids_and_keys("a")[0] != ids_and_keys("b")[0]

@@ -1,10 +1,14 @@
 """What a task that applies a service does with its inputs, its settings and its time limit."""
 
+from dataclasses import replace
+
 import pytest
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
+from airflow_sky.jobs.backends import upload
 from airflow_sky.operators import SkyServiceApplyOperator
+from airflow_sky.runtime import lookup
 from tests.support import services, tasks
 from tests.support.virtual_time import Recorder
 
@@ -13,9 +17,10 @@ from tests.support.virtual_time import Recorder
 def apply(sky_fake, monkeypatch):
     tasks.keep_xcoms_here(monkeypatch.setattr)
 
-    def apply(inputs, log=None, **options):
+    def apply(inputs, log=None, where=(), **options):
         options = {"service": "s", "spec": services.spec(), "inputs": inputs, **options}
-        return tasks.execute((log or Recorder())(SkyServiceApplyOperator(task_id="task", dag=DAG("dag"), **options)))
+        task = SkyServiceApplyOperator(task_id="task", dag=DAG("dag"), **options)
+        return tasks.execute((log or Recorder())(task), **dict(where))
 
     return apply
 
@@ -50,17 +55,59 @@ def test_a_missing_input_leaves_the_service_alone(apply, sky_fake, tmp_path):
     assert sky_fake.services == {}
 
 
-def test_an_input_that_only_the_replicas_can_read_counts_by_its_url(apply):
-    log, inputs = Recorder(), {"~/model": "file:///their-volume/model"}
-    assert (apply(inputs, log)["version"], apply(inputs)["version"]) == (1, 1)
-    assert "only another URL makes a new version" in log.text
+@pytest.mark.parametrize(
+    ("name", "inputs", "more"),
+    [
+        ("~/model", {"~/model": "file:///their-volume/model"}, {}),
+        ("/data", {}, {"volumes": {"/data": "models"}}),
+        ("/data", {}, {"file_mounts": {"/data": "r2://models/latest"}}),
+        ("skypilot:gpu", {}, {"resources": {"ports": 8080, "image_id": "skypilot:gpu"}}),
+    ],
+)
+def test_what_cannot_be_seen_makes_a_version_in_each_run_unless_it_is_named(apply, name, inputs, more):
+    log, spec = Recorder(), services.spec(**more)
+    tries = [{"run_id": "monday"}, {"run_id": "monday", "try_number": 2}, {"run_id": "tuesday"}]
+    assert [apply(inputs, log, where, spec=spec)["version"] for where in tries] == [1, 1, 2]
+    assert f'pass ignore_changes=["{name}"]' in log.text
+    assert [apply(inputs, spec=spec, ignore_changes=[name])["version"] for _ in range(2)] == [3, 3]
 
 
-def test_settings_that_an_update_would_ignore_make_no_version_but_a_warning(apply):
-    logs = [Recorder(), Recorder()]
-    done = [apply({}, log, sky_config={"kubernetes.provision_timeout": at}) for at, log in enumerate(logs)]
-    assert [it["version"] for it in done] == [1, 1]
-    assert ["keeps the sky_config" in log.text for log in logs] == [False, True]
+@pytest.mark.parametrize("name", ["workdir", "docker:registry.example.com/serve:latest"])
+def test_a_branch_or_a_tag_that_has_moved_makes_a_new_version(apply, monkeypatch, name):
+    now = {"workdir": "a" * 40, name: "a" * 40}
+    monkeypatch.setattr(upload, "resolved", lambda repository: replace(repository, commit=now["workdir"]))
+    monkeypatch.setattr(lookup, "image_digest", lambda image, variables: now.get(f"docker:{image}", ""))
+    resources = {"ports": 8080, "image_id": "docker:registry.example.com/serve:latest"}
+    spec = services.spec(workdir={"url": "https://git.example.com/a/b", "ref": "main"}, resources=resources)
+
+    def versions(**options):
+        found = []
+        for content in "aab":
+            now[name] = content * 40
+            found.append(apply({}, spec=spec, **options)["version"])
+        return found
+
+    assert (versions(), versions(ignore_changes=[name])) == ([1, 1, 2], [3, 3, 3])
+
+
+@pytest.mark.parametrize("setting", ["sky_config", "tls", "load_balancing_policy", "load_balancer"])
+def test_a_change_that_skypilot_would_ignore_fails_the_task(apply, tmp_path, setting):
+    def options(changed, replicas=1):
+        (tmp_path / "key").write_text(f"key {changed == 'tls'}")
+        spec = services.spec(replicas)
+        spec["service"] |= {
+            "tls": {"keyfile": "key", "certfile": "key"},
+            "load_balancing_policy": "round_robin" if changed == "load_balancing_policy" else "least_load",
+            "load_balancer": {"stream_timeout_seconds": 60 + (changed == "load_balancer")},
+        }
+        config = {"kubernetes.provision_timeout": 60 + (changed == "sky_config")}
+        return {"spec": spec, "base_dir": tmp_path, "sky_config": config}
+
+    assert [apply({}, **options(None, replicas))["version"] for replicas in (1, 2)] == [1, 2]
+    for replicas in (3, 4):  # going on without the change once does not make it the service's setting
+        with pytest.raises(AirflowFailException, match=f"SkyPilot keeps the `{setting}` with which service s was"):
+            apply({}, **options(setting, replicas))
+        assert apply({}, **options(setting, replicas), ignore_changes=[setting])["version"] == replicas
 
 
 def test_a_version_that_serves_when_the_time_is_up_has_not_timed_out(apply, monkeypatch):

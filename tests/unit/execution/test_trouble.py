@@ -20,6 +20,8 @@ from airflow_sky.jobs.serve.common import digest_of
 from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.operators import SkyJobOperator
+from airflow_sky.spec.fingerprint import Description
+from airflow_sky.spec.model import Spec
 from tests.support import tasks
 from tests.support.jobs import PlaybackBackend
 from tests.support.scripted import Scripted
@@ -80,9 +82,12 @@ def test_a_list_of_kubernetes_secrets_in_default_args_is_not_ours():
 
 
 def test_a_roles_keys_are_no_reason_for_new_workers():
-    def digest(**secrets):
-        return digest_of({"pool": {}, "secrets": secrets}, {}, None)
+    def digest(role="first", **secrets):
+        return digest_of(
+            {"pool": {}, "secrets": secrets}, Spec({}, []), {}, None, Description({"the credentials": role})
+        )
 
+    assert digest(AWS_SESSION_TOKEN="a") != digest("another role", AWS_SESSION_TOKEN="a")
     assert digest(AWS_ACCESS_KEY_ID="a", AWS_SESSION_TOKEN="a") == digest(AWS_ACCESS_KEY_ID="b", AWS_SESSION_TOKEN="b")
     assert digest(AWS_ACCESS_KEY_ID="a") != digest(AWS_ACCESS_KEY_ID="b")
     assert digest(HF_TOKEN="a", AWS_SESSION_TOKEN="a") != digest(HF_TOKEN="b", AWS_SESSION_TOKEN="a")

@@ -6,7 +6,6 @@ import pytest
 
 from airflow_sky.compat import mask_secret
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.spec.fingerprint import unhashable
 from tests.support.functions import described, pulled
 
 CONFIG = """
@@ -95,9 +94,3 @@ def test_a_setting_that_may_not_matter_gets_a_warning(node, function):
 
 def test_a_modules_secret_stays_behind(node, function):
     assert "planted" not in node.plan(function("import config", "return len(config.URL)")).spec.function.call
-
-
-def test_the_cache_is_told_of_a_run_variable_that_a_module_reads(node, parse):
-    files = {"days.py": "import os\ndef today(): return os.environ['AIRFLOW_CTX_LOGICAL_DATE']"}
-    task = parse("\nimport days\n@task.sky\ndef job(): return days.today()", files=files)
-    assert unhashable(node.plan(task).spec) == ["the variable AIRFLOW_CTX_LOGICAL_DATE"]

@@ -17,13 +17,14 @@ from airflow_sky.jobs.sensing.condition import SensorCondition
 from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.jobs.serve.pools import apply_pool, take_down
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
+from airflow_sky.spec.fingerprint import Description
 from tests.support.jobs import job, row
 from tests.support.scripted import IDLE, NO_CLUSTER, UNREACHABLE, Failed, Scripted, controller, table
 from tests.support.virtual_time import now, run
 
 QUESTIONS = {
     "pool down": lambda backend: take_down(backend, "p", False, lambda job: True),
-    "resize": lambda backend: apply_pool(backend.client, "p", None, 2, "rolling"),
+    "resize": lambda backend: apply_pool(backend.client, "p", None, Description(), 2, "rolling"),
     "cancel by pool": lambda backend: JobSelection(pool="p").live(backend),
     "pool status": lambda backend: backend.client.pool_status(None),
     "cancel": lambda backend: backend.cancel([7], None),
@@ -192,7 +193,7 @@ def test_a_pool_that_needs_an_object_store_says_so():
     refusal = Failed("NotSupportedError", "Unable to use workdir - no cloud with object store support is enabled.")
     server = Scripted({"/jobs/pool_status": [{"name": "p", "status": "READY"}], "/jobs/pool_apply": refusal})
     with pytest.raises(SkyConfigError, match="take the pool down and apply it again"):
-        run(apply_pool(server.client(), "p", None, 2, "rolling"))
+        run(apply_pool(server.client(), "p", None, Description(), 2, "rolling"))
 
 
 def init_cluster(event, ever_up=True):

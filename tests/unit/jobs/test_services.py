@@ -14,6 +14,7 @@ from airflow_sky.jobs.serve import common
 from airflow_sky.jobs.serve.common import replica_log, send_down
 from airflow_sky.jobs.serve.rollout import Rollout
 from airflow_sky.jobs.serve.services import apply_service, give_up, take_down
+from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.load import load_spec
 from tests.support.scripted import Failed, Scripted, after, controller
 from tests.support.virtual_time import now, run
@@ -143,7 +144,7 @@ def test_resources_that_no_cloud_offers_make_no_version():
     server = Scripted({"/serve/status": service("READY"), "/optimize": Failed("ResourcesUnavailableError", "No H900")})
     spec = load_spec("service: {readiness_probe: /}\nrun: a\nresources: {ports: 80}", kind="service")
     with pytest.raises(SkyRequestError, match="No H900"):
-        run(apply_service(server.client(), "s", spec, {}, "rolling"))
+        run(apply_service(server.client(), "s", spec, Description(), "rolling"))
     assert server.sent("/serve/update") == []
 
 

@@ -16,6 +16,7 @@ from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.serve.pools import apply_pool, take_down
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
+from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.model import Spec
 from tests.support.jobs import job, row
 from tests.support.scripted import NO_CLUSTER, Failed, Scripted, after, table
@@ -179,7 +180,7 @@ def test_a_slow_apply_whose_reply_is_lost_makes_one_version():
 
     server = Scripted({"/jobs/pool_apply": apply, "/jobs/pool_status": []})
     server.direct["/jobs/pool_apply"] = lose_the_reply
-    run(apply_pool(server.client(), "p", SPEC, 1, "rolling"))
+    run(apply_pool(server.client(), "p", SPEC, Description(), 1, "rolling"))
     assert (len(server.sent("/jobs/pool_apply")), server.log.lines[-1]) == (1, "Pool p is already as asked.")
 
 

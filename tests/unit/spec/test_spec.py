@@ -34,7 +34,7 @@ def load(text, folder=None, **overrides):
 
 
 def sent(spec):
-    return list(yaml.safe_load_all(spec.completed({}).to_yaml("job", {})))
+    return list(yaml.safe_load_all(spec.completed().to_yaml("job", {})))
 
 
 def spec_of(context=None, dag=None, **arguments):
@@ -178,11 +178,11 @@ def test_no_source_is_left_for_the_server_to_find(tmp_path):
 
 
 def pack(folder):
-    return bundle.Bundle(load("workdir: .", folder).sources, print)
+    return bundle.Bundle(load("workdir: .", folder).sources)
 
 
 def zipped(packed):
-    packed.write(file := io.BytesIO(), packed.digest())
+    packed.write(file := io.BytesIO())
     return file.getvalue()
 
 
@@ -195,15 +195,14 @@ def test_the_same_content_gives_the_same_upload_wherever_it_lies(tmp_path):
         os.utime(folder / "a", (age, age))
     (tmp_path / "current").symlink_to("two")
     one, two = pack(tmp_path / "one"), pack(tmp_path / "current")
-    assert (one.digest(), zipped(one)) == (two.digest(), zipped(two))
+    assert (one.contents, zipped(one)) == (two.contents, zipped(two))
     archive = zipfile.ZipFile(io.BytesIO(zipped(one)))
     assert {name: archive.read(name) for name in archive.namelist()} == {
         **{"0/": b"", "0/a": b"text", "0/empty/": b"", "0/link": b"a"}
     }
-    before = one.digest()
     (tmp_path / "one/a").write_text("edit")
     with pytest.raises(SkyError, match="changed while"):
-        one.write(io.BytesIO(), before)
+        one.write(io.BytesIO())
 
 
 @pytest.mark.parametrize(
@@ -225,10 +224,10 @@ def test_an_upload_leaves_skypilot_no_rules_to_filter_it_again_by(tmp_path, file
 @pytest.mark.parametrize("code", [0, 3])
 def test_a_job_that_prints_a_result_lingers_and_keeps_its_exit_code(tmp_path, code):
     spec = load(f"run: set -x; echo ::sky-result::1; (exit {code})", tmp_path)
-    script = "sleep() { echo slept; }; " + spec.completed({}).tasks[0]["run"]
+    script = "sleep() { echo slept; }; " + spec.completed().tasks[0]["run"]
     done = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout, "_sky" in done.stderr) == (code, "::sky-result::1\nslept\n", False)
-    assert load("run: echo", tmp_path).completed({}).tasks[0]["run"] == "echo"
+    assert load("run: echo", tmp_path).completed().tasks[0]["run"] == "echo"
 
 
 def test_a_skyignore_may_list_thousands_of_files(tmp_path):
@@ -283,7 +282,7 @@ def test_render_prints_what_would_be_sent_less_its_secrets(tmp_path, capsys):
 
 
 def test_a_job_is_told_where_its_server_is_unless_it_declines():
-    spec = load("run: a\n---\nrun: b\napi_server_access: false").completed({}, "https://sky.example.com")
+    spec = load("run: a\n---\nrun: b\napi_server_access: false").completed("https://sky.example.com")
     assert [task.get("envs") for task in spec.tasks] == [
         {"SKYPILOT_API_SERVER_ENDPOINT": "https://sky.example.com"},
         None,

@@ -24,7 +24,8 @@ def upload(folder, task=None, **options):
     """The files of a task's upload, and its warnings."""
     log = Recorder()
     spec = find_spec(options.pop("yaml_file", None), task, Overrides(**options), log, folder=folder)
-    paths = bundle.Bundle(spec.sources, log.lines.append).paths()
+    packed = bundle.Bundle(spec.sources)
+    paths, log.lines[:] = packed.paths(), [*log.lines, *packed.warnings]
     return sorted(path.removeprefix(f"{folder}/") for path in paths), log.text
 
 
@@ -131,7 +132,7 @@ def test_a_zipped_dag_uploads_what_its_folder_would(tmp_path):
     write(tmp_path / "dags", files)
     zipped = shutil.make_archive(tmp_path / "dags", "zip", tmp_path / "dags")
     one, other = (find_spec("fit.yaml", None, Overrides(), Recorder(), folder=it) for it in (tmp_path / "dags", zipped))
-    assert bundle.Bundle(one.sources, print).digest() == bundle.Bundle(other.sources, print).digest()
+    assert bundle.Bundle(one.sources).contents == bundle.Bundle(other.sources).contents
     with pytest.raises(SkyConfigError, match=r"absent\.yaml cannot be read: the zip has no such file"):
         upload(zipped, yaml_file="absent.yaml")
     with pytest.raises(SkyConfigError, match="does not hold absent"):

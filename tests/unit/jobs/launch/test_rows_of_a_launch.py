@@ -11,7 +11,7 @@ from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import Launcher
 from airflow_sky.jobs.orphans import orphans
-from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.owner import Fingerprint, Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.spec.model import Spec
@@ -85,6 +85,30 @@ def test_extra_rows_never_cost_a_retry_its_job(extra, status, ranks):
     left, real = list(range(1, ranks + 1)), list(range(11, ranks + 11))
     server = server_with(*(ours(n, extra, owner, **INACTIVE) for n in left), *(ours(n, status, owner) for n in real))
     assert (launch(server, RETRY, ranks).job_ids, cancelled(server)) == (real, left if extra == "PENDING" else [])
+
+
+@pytest.mark.parametrize(
+    ("status", "theirs", "attaches"),
+    [
+        ("RUNNING", {"uploads": "older", "commits": "older"}, True),
+        ("RUNNING", {"arguments": "other"}, False),
+        ("RUNNING", {"arguments": None}, True),
+        ("SUCCEEDED", {}, True),
+        ("SUCCEEDED", {"commits": None, "cache_key": "other"}, True),
+        ("SUCCEEDED", {"uploads": "older"}, False),
+        ("SUCCEEDED", {"commits": "older"}, False),
+        ("SUCCEEDED", {"arguments": "other"}, False),
+    ],
+)
+def test_what_keeps_a_retry_from_an_earlier_job(status, theirs, attaches, monkeypatch):
+    monkeypatch.setattr(LaunchPlan, "fingerprint", same := Fingerprint("given", "uploaded", "committed"))
+    server = server_with(ours(1, status, replace(FIRST, fingerprint=replace(same, **theirs))))
+    handle = launch(server, RETRY)
+    assert (handle.job_ids, cancelled(server)) == (
+        [1] if attaches else [99],
+        [1] * (status == "RUNNING" and not attaches),
+    )
+    assert handle.fingerprint == (replace(same, **theirs) if attaches else same)
 
 
 def hand_over_job(status):

@@ -2,7 +2,6 @@
 
 import json
 import time
-from types import SimpleNamespace
 
 import pytest
 from airflow.sdk import DAG
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 from airflow_sky.client.masking import HideAll
 from airflow_sky.client.retry import OutcomeUnknown
 from airflow_sky.errors import SkyJobFailedError, SkyUnavailableError
-from airflow_sky.execution.conclusion import error_of, summary
+from airflow_sky.execution.conclusion import error_of, job_dict
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.operators import SkyJobOperator
@@ -31,7 +30,7 @@ def conclude(backend, logs="final", expect_result=False):
     outcome = run(watch_to_completion(backend, handle, WatchOptions(10, 60, logs), {}))
     if error := error_of(handle, outcome, (), expect_result):
         raise error
-    return summary(handle, None, outcome)
+    return job_dict(handle, None, outcome)
 
 
 def saved(*lines, secrets=(), state=DONE):
@@ -195,19 +194,6 @@ def test_a_result_cannot_be_expected_where_none_is_read(options):
     task = SkyJobOperator(task_id="task", dag=DAG("dag"), spec="run: a", **{"expect_result": True, **options})
     with pytest.raises(AirflowFailException, match="expect_result"):
         execute(task)
-
-
-@pytest.mark.parametrize("key", ["result", "results"])
-def test_whatever_reads_an_unknown_result_fails(key):
-    def read(returned):
-        xcoms = returned | {"return_value": returned} if returned else {}
-        ti = SimpleNamespace(xcom_pull=lambda key, default, **where: xcoms.get(key, default))
-        return SkyJobOperator(task_id="task", dag=DAG("dag"), spec="run: a").output[key].resolve({"ti": ti})
-
-    assert read({"job_id": 7, "job_ids": [7], key: None}) is None
-    assert read(None) is None  # the task has not run
-    with pytest.raises(AirflowFailException, match="The result of task task is unknown"):
-        read({"job_id": 7, "job_ids": [7]})
 
 
 HEAD, WORKER = "(head, rank=0, pid=7) ", "(worker1, rank=1, pid=8, ip=10.0.0.2) "

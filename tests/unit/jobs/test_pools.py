@@ -1,0 +1,104 @@
+"""A pool's versions, in what the real server does too slowly or too seldom."""
+
+import json
+
+import pytest
+import yaml
+
+from airflow_sky.client.serve import MADE_OF, POOL
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.sensing.condition import SensorCondition
+from airflow_sky.jobs.sensing.serve_check import CountCheck
+from airflow_sky.jobs.serve.pools import apply_pool
+from airflow_sky.spec.fingerprint import Description
+from airflow_sky.spec.load import load_spec
+from airflow_sky.spec.references import IMAGE, Reference
+from tests.support.scripted import Scripted
+from tests.support.virtual_time import now, run
+
+SPEC = load_spec("setup: get $KEY\nsecrets: {KEY: planted}\nvolumes: {/data: lake}", kind="pool")
+
+
+def pool(*workers, task=None, used_by=()):
+    """Version 2 of a pool. A worker is a status, with `old ` before it if it is of version 1."""
+    info = [
+        {"replica_id": at, "status": it.removeprefix("old "), "version": 2 - it.startswith("old "), "used_by": used_by}
+        for at, it in enumerate(workers, 1)
+    ]
+    record = {"name": "p", "status": "READY", "version": 2, "target_num_replicas": 2, "replica_info": info}
+    return [record | {"yaml_content": task or "pool: {workers: 2}"}]
+
+
+def apply(status, description=None, spec=SPEC):
+    """Return the tasks that an apply sends, and when it has ended."""
+    server = Scripted({"/jobs/pool_status": status, "/jobs/pool_apply": None})
+
+    async def timed():
+        await apply_pool(server.client(), "p", spec, description or Description(), 2, "rolling")
+        return [body["task"] for body in server.sent("/jobs/pool_apply")], now()
+
+    return run(timed())
+
+
+def sense(before, after):
+    server = Scripted({"/jobs/pool_status": lambda body: before if now() < 1800 else after, "/jobs/pool_logs": ""})
+
+    async def timed():
+        check = CountCheck(ManagedBackend(server.client()), POOL, "p", SensorCondition(min_workers=1))
+        return (await check.wait(15, 86400)).result, now() >= 1800
+
+    return run(timed())
+
+
+@pytest.mark.parametrize("old", ["old READY", "old NOT_READY", "old STARTING"])
+def test_the_sensor_waits_until_no_job_can_land_on_an_older_worker(old):
+    assert sense(pool(old, "READY", "STARTING"), pool("old SHUTTING_DOWN", "old FAILED", "READY")) == ("passed", True)
+
+
+def test_the_sensor_fails_when_older_workers_stay_because_new_ones_keep_failing():
+    assert sense(pool("old READY", "READY", *["FAILED"] * 6, "STARTING"), None) == ("missed", False)
+
+
+@pytest.mark.parametrize(
+    ("workers", "is_sent"),
+    [
+        (("old READY", "FAILED", "FAILED"), True),
+        (("old READY", "FAILED_INITIAL_DELAY", "STARTING"), True),
+        (("old READY", "STARTING"), False),
+        (("old FAILED", "STARTING"), False),
+        (("FAILED_PROVISION", "PROVISIONING"), False),
+        (("FAILED", "READY"), False),
+    ],
+)
+def test_the_same_spec_is_applied_again_only_to_mend_a_version_that_has_failed(workers, is_sent):
+    [task], _ = apply([])
+    assert apply(pool(*workers, task=task))[0] == [task] * is_sent
+    assert apply(pool(*workers, task=task), spec=None)[0] == [None] * is_sent
+
+
+def test_a_doubt_makes_new_workers_only_once_no_job_runs_on_the_old():
+    def unseen(execution_id):
+        return Description({}, {Reference(IMAGE, "private"): execution_id}, {Reference(IMAGE, "private"): "HTTP 401"})
+
+    [task], _ = apply([], unseen("monday"))
+
+    def status(body):
+        return pool("READY", task=task, used_by=[7] * (now() < 1800))
+
+    sent, at = apply(status, unseen("tuesday"))
+    assert (len(sent), at >= 1800, apply(status, unseen("monday"))[0]) == (1, True, [])
+
+
+def test_a_version_says_what_its_jobs_can_still_see_change():
+    [task], _ = apply([])
+    made_of = yaml.safe_load(task)["_metadata"][MADE_OF]
+    assert (json.loads(made_of)["mounts"], "planted" in made_of) == ([["the volume", "/data", ""]], False)
+
+
+@pytest.mark.parametrize("ignored", ["setup: a", "file_mounts: {/a: s3://b}", "volumes: {/a: b}"])
+def test_what_a_pool_would_ignore_of_a_job_is_refused(ignored):
+    spec = load_spec(f"run: a\n---\nrun: b\n{ignored}")
+    with pytest.raises(SkyConfigError, match=f"would ignore the `{ignored.partition(':')[0]}` of a job on pool p"):
+        LaunchPlan(spec, pool="p")
