@@ -53,7 +53,8 @@ from airflow.sdk import DAG
 from airflow_sky.operators import SkyClusterJobOperator
 from tests.support.tasks import execute, keep_xcoms_here
 keep_xcoms_here(setattr)
-task = SkyClusterJobOperator(task_id="task", dag=DAG("dag"), cluster="warm", cache="v1", **json.loads(sys.argv[1]))
+options = {"cluster": "warm", "cache": "v1", "ignore_changes": ["warm"], **json.loads(sys.argv[1])}
+task = SkyClusterJobOperator(task_id="task", dag=DAG("dag"), **options)
 started = time.perf_counter()
 cached = execute(task)["cached"]
 print("\\n", json.dumps([cached, time.perf_counter() - started]))

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 import httpx
+import tenacity
 
-from airflow_sky.errors import SkyError
+from airflow_sky.errors import SkyError, SkyUnavailableError
 
 _PATIENCE = 20
+_PAUSES = (1, 4, 10)  # no longer, since a worker may have no route to the registry at all
 _DOCKER_HUB = "registry-1.docker.io"
 _LOCAL = ("localhost", "127.0.0.1")  # Docker too speaks plain HTTP to these
 _MANIFESTS = (
@@ -20,6 +22,12 @@ _MANIFESTS = (
 _IMAGE = re.compile(r"(?:(localhost|[\w-]+(?=[.:])[\w.-]*(?::\d+)?)/)?([a-z0-9][\w./-]*)(?::([\w.-]+))?")
 
 
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(SkyUnavailableError),
+    wait=tenacity.wait_chain(*map(tenacity.wait_fixed, _PAUSES)),
+    stop=tenacity.stop_after_attempt(len(_PAUSES) + 1) | tenacity.stop_after_delay(2 * _PATIENCE),
+    reraise=True,
+)
 def image_digest(image: str, variables: Mapping[str, str]) -> str:
     """Return the digest of an image, or raise `SkyError` with the reason why it is not to be had.
 
@@ -35,9 +43,16 @@ def image_digest(image: str, variables: Mapping[str, str]) -> str:
             elif challenge and login:
                 reply = http.head(url, auth=login)
     except (httpx.HTTPError, httpx.InvalidURL, KeyError, TypeError, ValueError) as error:
-        raise SkyError(f"its registry could not be asked: {type(error).__name__}") from None
+        may_pass = (
+            _is_busy(error.response)
+            if isinstance(error, httpx.HTTPStatusError)
+            else isinstance(error, httpx.TransportError)
+        )
+        problem = f"its registry could not be asked: {type(error).__name__}"
+        raise (SkyUnavailableError if may_pass else SkyError)(problem) from None
     if reply.status_code != 200 or not (digest := reply.headers.get("Docker-Content-Digest")):
-        raise SkyError(f"its registry has answered HTTP {reply.status_code}, with no digest")
+        problem = f"its registry has answered HTTP {reply.status_code}, with no digest"
+        raise (SkyUnavailableError if _is_busy(reply) else SkyError)(problem)
     return str(digest)
 
 
@@ -54,6 +69,10 @@ def manifest_url(image: str, variables: Mapping[str, str]) -> tuple[str, tuple[s
     if host in ("docker.io", "index.docker.io"):
         host, path = _DOCKER_HUB, path if "/" in path else f"library/{path}"
     return f"{'http' if host.partition(':')[0] in _LOCAL else 'https'}://{host}/v2/{path}/manifests/{tag}", login
+
+
+def _is_busy(reply: httpx.Response) -> bool:
+    return reply.status_code == 429 or reply.is_server_error
 
 
 def _token(http: httpx.Client, challenge: str, login: tuple[str, str] | None) -> str:

@@ -117,9 +117,9 @@ def mask_secret(value: str) -> None:
     _masking().mask_secret(value)
 
 
-def redact(value: Any) -> Any:
-    """Return the value without the secrets that Airflow masks in this process's log."""
-    return _masking().redact(value)
+def redact(value: Any, name: str | None = None) -> Any:
+    """Return the value without the secrets that Airflow masks in this process's log, or by its ``name``."""
+    return _masking().redact(value, name)
 
 
 def _masking() -> Any:

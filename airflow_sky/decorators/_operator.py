@@ -96,12 +96,16 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
             if any(FAILED_FOR_GOOD in codes for codes in (outcome.exit_codes or (), *outcome.rank_codes)):
                 raise AirflowFailException(str(error)) from None
             raise
-        xcoms.push({key: value for key, value in job.items() if key not in (*RESULT_KEYS, "outputs")})
+        xcoms.push({key: value for key, value in self._own_xcoms(job).items() if key not in (*RESULT_KEYS, "outputs")})
         values = returned(handle, outcome.results, self._read_value, self.multiple_outputs, self.log)
         job.update(result=values[0] if self.num_jobs is None else values, results=values)
         # A large value is stored once more only for a task that asks for it under that key.
         xcoms.push({key: job[key] for key in ("outputs", *xcoms.read_later.intersection(RESULT_KEYS))})
         return job["result"]
+
+    def _own_xcoms(self, job: dict[str, Any]) -> dict[str, Any]:
+        """With ``multiple_outputs`` a key such as ``cost`` may be the function's, and the job's must not stand in."""
+        return {"cached": job["cached"]} if self.multiple_outputs else job
 
     def _read_value(self, node: Any) -> Any:
         """Build a return value for XCom. What is in the store stays there, unless Airflow must look inside it."""

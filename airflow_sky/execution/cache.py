@@ -81,7 +81,7 @@ class Cache:
         elif redact(outcome.results.texts) != outcome.results.texts:
             reason = "its result holds a secret"
         elif contents_hash(lookup.contents(used)) != launched.contents:
-            reason = f"what its job uses has changed since the launch ({_some(list(map(str, used)))})"
+            reason = f"what its job uses has changed, or cannot be read again ({_some(list(map(str, used)))})"
             reason += ". If the job itself writes to a mount, name that in ignore_changes"
         else:
             parts = files.cache_parts if files.cache_parts and key_of(files.cache_parts) == launched.cache_key else {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -27,7 +27,6 @@ from airflow_sky.runtime.description import secret_mask
 from airflow_sky.runtime.secrets import is_reference, render_secrets, render_text, secrets_in, with_usual_delimiters
 from airflow_sky.runtime.templates import Renderer
 from airflow_sky.spec.config import read_config
-from airflow_sky.spec.fingerprint import hash_of
 from airflow_sky.spec.load import Overrides
 from airflow_sky.spec.model import masked
 from airflow_sky.spec.script import Script
@@ -167,15 +166,15 @@ def with_template_secrets(plan: LaunchPlan, lookups: Iterable[tuple[str, str]], 
     return replace(plan, secrets=[*plan.secrets, *more.values()], secret_references=[*plan.secret_references, *more])
 
 
-def with_arguments(plan: LaunchPlan, mapped: Mapping[str, Any], envs: Any, varies_by_try: bool) -> LaunchPlan:
-    """Add the hash of what the job is given to work on. A retry does not attach to a job that was given something else.
+def with_arguments(plan: LaunchPlan, mapped: Mapping[str, Any], envs: Any, of_the_try: Collection[str]) -> LaunchPlan:
+    """Add the hashes of what the job is given to work on. A retry does not attach to a job that has something else.
 
-    Where a template ``varies_by_try``, a change in the envs or in a function's arguments says nothing.
+    A change in what is ``of_the_try`` says nothing. That has fields, as in ``envs``, and their items, as in ``envs A``.
     """
-    function = plan.spec.function.parts if plan.spec.function else {}
-    texts = sorted([str(name), variable_text(name, value)] for name, value in (envs or {}).items())
-    given = [] if varies_by_try else [texts, function.get("args"), function.get("kwargs")]
-    return replace(plan, arguments=hash_of([as_text(mapped), masked(given, secret_mask(plan))]))
+    given = {f"envs {name}": variable_text(name, value) for name, value in (envs or {}).items()}
+    given |= {"mapped": as_text(mapped), **(plan.spec.function.given if plan.spec.function else {})}
+    stable, mask = [it for it in given if not {it, it.partition(" ")[0]}.intersection(of_the_try)], secret_mask(plan)
+    return replace(plan, arguments={name: masked(given[name], mask) for name in stable})
 
 
 def render_task_file(renderer: Renderer, text: str, origin: str) -> str:

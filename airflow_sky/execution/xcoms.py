@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -115,9 +116,12 @@ def as_text(value: Any) -> str:
     return json.dumps(value, default=lambda it: getattr(it, "node", None) or type(it).__name__, skipkeys=True)
 
 
-def _without_secrets(value: Any) -> Any:
+def _without_secrets(value: Any, name: str = "") -> Any:
+    if name == "secrets" or (name == "spec" and type(value) is str and "secrets" in value):
+        return "***"
     if type(value) is dict:
-        return {key: "***" if key == "secrets" else _without_secrets(item) for key, item in value.items()}
+        return {key: _without_secrets(item, str(key)) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_without_secrets, value))
-    return redact(value) if type(value) is str else value
+        return type(value)(_without_secrets(item, name) for item in value)
+    # Airflow takes each name that has "token" in it for a secret's, also "tokenizer".
+    return redact(value, re.sub("(?i)token(?=[a-z])", "", name)) if type(value) is str else value

@@ -22,11 +22,16 @@ _READABLE_LENGTH = 40
 class Fingerprint(Stored):
     """Hashes of what a job was launched with. Each is None if it is unknown, or if the job has no such thing."""
 
-    arguments: str | None = None  # with the inputs and the outputs
+    arguments: str | None = None  # hashes of the names and values of what it works on, as in `name=value name=value`
     uploads: str | None = None
     commits: str | None = None
     cache_key: str | None = None
     contents: str | None = None  # of the references in that key
+
+    def has_other_arguments(self, other: Fingerprint) -> bool:
+        """Return whether an argument that both have is not the same. One that has come or gone is new code."""
+        own, others = (dict(re.findall(r"(\w+)=(\w+)", it.arguments or "")) for it in (self, other))
+        return any(others.get(name, value) != value for name, value in own.items())
 
     def differs_in(self, other: Fingerprint, *fields: str) -> bool:
         """Return whether one of these fields is known on both sides, and is not the same."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.owner import Fingerprint
@@ -40,7 +40,7 @@ class LaunchPlan:
     lists_ranks: bool = False  # whether the task asks for ranks, even if only one
     shared_machine: str | None = None  # the pool or the cluster, in words, if other jobs run there too
     cluster: str | None = None  # if the task names one
-    arguments: str | None = None  # a hash of what the job is given to work on, as opposed to its code
+    arguments: Mapping[str, Any] = field(default_factory=dict, repr=False)  # what it works on, as opposed to its code
     ignore_changes: frozenset[str] = frozenset()
     cache_version: str | None = None
     cache_key: CacheKey | None = None
@@ -67,9 +67,10 @@ class LaunchPlan:
     def fingerprint(self) -> Fingerprint:
         """What the digest does not show, as far as it is known."""
         spec, key = self.spec, self.cache_key
+        given = {**self.arguments, "files": [self.ranks, spec.files.tags if spec.files else ""]}
         commits = [it.commit for it in spec.repositories.values()]
         return Fingerprint(
-            self.arguments and hash_of([self.arguments, self.ranks, spec.files.tags if spec.files else ""])[:12],
+            " ".join(f"{hash_of(name)[:6]}={hash_of(value)[:8]}" for name, value in given.items()),
             spec.bundle.contents.digest[:12] if spec.bundle and spec.sources else None,
             hash_of(commits)[:12] if commits and all(commits) else None,
             key_of(key.parts) if key else None,

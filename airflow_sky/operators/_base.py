@@ -13,7 +13,7 @@ from airflow_sky.compat import BaseOperator, conf
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.runtime import arguments
 from airflow_sky.runtime.secrets import is_template, looks_something_up
-from airflow_sky.runtime.templates import Renderer, Slips, varies_by_try
+from airflow_sky.runtime.templates import Renderer, Slips
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
@@ -53,7 +53,6 @@ class SkyBaseOperator(BaseOperator):
     _built_hook: tuple[object, SkyHook | SkyletHook] | None = None
     _lookups: tuple[tuple[str, str], ...] = ()  # the templates that read a Variable or a connection, and their text
     _slips: Slips | None = None
-    _varies_by_try = False  # whether a template gives another value in each try
 
     @property
     def hook(self) -> SkyHook | SkyletHook:
@@ -102,7 +101,6 @@ class SkyBaseOperator(BaseOperator):
         return self._render_noting_lookups(content, render, context) if isinstance(content, str) else render()
 
     def _render_noting_lookups(self, template: str, render: Callable[[], Any], context: Any) -> Any:
-        self._varies_by_try |= varies_by_try(template)
         if not looks_something_up(template):
             return render()
         self._note_lookups(template, rendered := self._render_lookup(render, context))

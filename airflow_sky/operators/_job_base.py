@@ -11,6 +11,7 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.operators._base import SkyBaseOperator
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.placeholders import Nothing, UnknownResult
+from airflow_sky.runtime.templates import varies_by_try
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
@@ -51,6 +52,7 @@ class SkyJobBaseOperator(SkyBaseOperator):
     fallbacks: Any = None
     slow_start_after: Any = None
     on_slow_start_callback: Any = None
+    _of_the_try: frozenset[str] = frozenset()
 
     def __init__(self, **kwargs: Any) -> None:
         kwargs.setdefault("multiple_outputs", True)
@@ -58,6 +60,14 @@ class SkyJobBaseOperator(SkyBaseOperator):
         self._killed = False
         self._record: TaskRecord | None = None
         self._output_urls: Mapping[str, Any] = {}
+
+    def render_template(self, content: Any, context: Any, jinja_env: Any = None, seen_oids: Any = None) -> Any:
+        """Note the envs and a function's arguments whose templates may give something else in each try."""
+        for field in (it for it in ("envs", "op_args", "op_kwargs") if content is getattr(self, it, None)):
+            keyed = dict(enumerate(content)) if type(content) in (list, tuple) else content
+            items = {f"{field} {key}": it for key, it in keyed.items()} if type(keyed) is dict else {field: content}
+            self._of_the_try |= {name for name, it in items.items() if varies_by_try(it, self.get_dag())}
+        return super().render_template(content, context, jinja_env, seen_oids)
 
     def execute(self, context: Context) -> Any:
         (xcoms := self._xcoms(context)).reserve()
@@ -125,8 +135,12 @@ class SkyJobBaseOperator(SkyBaseOperator):
 
         skip_codes = arguments.exit_codes("skip_on_exit_code", self.skip_on_exit_code)
         if error := error_of(handle, outcome, skip_codes, self.expect_result):
-            xcoms.push(job)
+            xcoms.push(self._own_xcoms(job))
             raise error
+        return job
+
+    def _own_xcoms(self, job: dict[str, Any]) -> dict[str, Any]:
+        """Return the keys of a job's dict that the task has as XComs."""
         return job
 
     def _xcoms(self, context: Context) -> TaskXComs:
@@ -153,7 +167,7 @@ class SkyJobBaseOperator(SkyBaseOperator):
 
         self._check_result_is_read(xcoms)
         plan = with_template_secrets(self._plan(context), self._lookups, context)
-        return with_arguments(plan, xcoms.arguments, self.envs, self._varies_by_try)
+        return with_arguments(plan, xcoms.arguments, self.envs, self._of_the_try)
 
     def _attempt(self, context: Context, xcoms: TaskXComs) -> Attempt:
         from airflow_sky.execution.attempt import Attempt, JobTask

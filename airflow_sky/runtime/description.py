@@ -82,11 +82,11 @@ def _unseen_secrets(plan: LaunchPlan, parts: list[str]) -> list[Reference]:
 
 
 def _shared_machine(plan: LaunchPlan, lookup: Lookup) -> list[Reference]:
-    """List a job's named cluster, or its pool with the buckets and volumes that are mounted there."""
+    """List a job's named cluster, or its pool with what that has mounted or has not looked at."""
     if not plan.pool:
         return [Reference(references.CLUSTER, plan.cluster, plan.cluster)] if plan.cluster else []
     record = None if plan.pool in plan.ignore_changes else lookup.read_pool(plan.pool)
     return [
         Reference(references.POOL, plan.pool, plan.pool),
-        *(Reference(*it) for it in (record or {}).get("mounts", ())),
+        *(Reference(*it) for it in (record or {}).get("references", ())),
     ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,11 +22,11 @@ from airflow_sky.spec.bundle import BYTECODE
 from airflow_sky.spec.references import Reference
 
 _BUCKET_PATIENCE = 20.0  # a job can do without Airflow's view of its mounts
-_FIXED_IMAGE = re.compile(r"ami-[0-9a-f]+|ocid1\.image\..+|.+@sha256:[0-9a-f]+")
 _WHY_UNSEEN = {
     references.VOLUME: "only a node can read it",
     references.CLUSTER: "other jobs can have left anything on it",
     references.SECRET: "a secret's value is never hashed, and only a reference in `secrets` can stand for it",
+    references.OF_POOL: "the pool was applied without a look at it",
     references.GIT: "git cannot read it from Airflow's worker",
 }
 
@@ -106,8 +105,6 @@ class Lookup:
         )
 
     def _image(self, image: str) -> str | Callable[[], str]:
-        if _FIXED_IMAGE.fullmatch(image):
-            return image
         if not image.startswith("docker:"):
             return Unseen("only a container's image has a digest")
         variables = self._variables()

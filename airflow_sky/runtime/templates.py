@@ -14,7 +14,8 @@ from airflow_sky.runtime.secrets import is_template
 
 _NONE, _EMPTY = "airflow_sky_none", "airflow_sky_empty"  # printed in place of those, to find where they end up
 _OF_THE_TRY = re.compile(
-    r"try_number|\b(ti|task_instance)\.(id|start_date|hostname)\b|prev_\w+_success|(now|today|\.time|uuid\d)\(|random\b"
+    r"\b(ti|task_instance)\b(?!\.(xcom_pull|dag_id|task_id|run_id|map_index)\b)|try_number|task_reschedule_count"
+    r"|prev_\w+_success|(now|today|\.time|uuid\d)\(|random\b"
 )
 
 
@@ -151,9 +152,15 @@ class Renderer:
         return self._dag.get_template_env(force_sandboxed=True)
 
 
-def varies_by_try(template: str) -> bool:
-    """Return whether a template reads something that differs between a task's tries, such as the time."""
-    return any(map(_OF_THE_TRY.search, re.findall(r"\{[{%].*?[%}]\}", template, re.DOTALL) or [template]))
+def varies_by_try(value: Any, dag: Any) -> bool:
+    """Return whether a value has a template that may give something else in each try, such as the time."""
+    if type(value) in (dict, list, tuple):
+        return any(varies_by_try(it, dag) for it in (value.values() if isinstance(value, dict) else value))
+    if not isinstance(value, str) or not is_template(value, dag):
+        return False
+    code = " ".join(re.findall(r"\{[{%].*?[%}]\}", value, re.DOTALL) or [value])
+    own = {**(getattr(dag, "user_defined_macros", None) or {}), **(getattr(dag, "user_defined_filters", None) or {})}
+    return bool(_OF_THE_TRY.search(code)) or any(callable(own.get(it)) for it in re.findall(r"\w+", code))
 
 
 def _mark(value: Any) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from airflow_sky.spec.model import Document, Spec
@@ -36,6 +36,16 @@ class Description:
         for reference, content in self.contents.items():
             named.setdefault(str(reference), []).append(content)
         return self.own | {name: hash_of(contents) for name, contents in named.items()}
+
+    @property
+    def doubts(self) -> list[Reference]:
+        """The references whose content is not in it."""
+        return [it for it in self.contents if it in self.unseen or it.name in self.ignored]
+
+    def without_doubts(self) -> Description:
+        """Return only what has been seen."""
+        doubts = set(self.doubts)
+        return replace(self, contents={it: content for it, content in self.contents.items() if it not in doubts})
 
     def blind_spots(self) -> str:
         """Say what is unseen, why, and how to name it as not mattering."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,8 +13,10 @@ from airflow_sky.spec.resources import levels
 # The kinds of reference, as messages name them. They are stored in a task's record and in a pool's metadata.
 INPUT, COPIED, MOUNTED, VOLUME = "input", "the bucket copied to", "the bucket mounted at", "the volume"
 GIT, IMAGE, POOL, CLUSTER, SECRET = "the git", "the image", "pool", "cluster", "the secret in"
+OF_POOL = "its pool's"  # what a pool's version was made with, and without a look at its content
 LIVE = (MOUNTED, VOLUME)  # a program reads these as they are now, and not as they were when its machine started
 
+_FIXED_IMAGE = re.compile(r"ami-[0-9a-f]+|ocid1\.image\..+|.+@sha256:[0-9a-f]+")
 _OWN_VOLUMES = {"name", "emptyDir", "ephemeral", "downwardAPI"}  # a pod's volume with no other key starts empty
 
 
@@ -37,7 +40,7 @@ def references_of(spec: Spec) -> list[Reference]:
         if repository := spec.repositories.get(index):
             found.append(Reference(GIT, "workdir", repository.address))
         found += [*_mounts(task), *_in_resources(task.get("resources", {})), *_in_config(task.get("config"))]
-    return list(dict.fromkeys(found))
+    return [it for it in dict.fromkeys(found) if not (it.kind == IMAGE and _FIXED_IMAGE.fullmatch(it.address))]
 
 
 def _mounts(task: Document) -> Iterator[Reference]:

@@ -25,6 +25,7 @@ class Script:
     stored: Mapping[str, str] = field(default_factory=dict)  # the URLs of arguments that are in a store, by SHA-256
     secrets: Mapping[str, str] = field(default_factory=dict)  # templates, by variable
     airflow_import: str | None = None  # where its code imports more of Airflow than a job has
+    given: Mapping[str, Any] = field(default_factory=dict, repr=False)  # each argument, whatever the code around it
 
     @functools.cached_property
     def upload_name(self) -> str:

@@ -110,6 +110,12 @@ class Airflow:
                 command, env=self.env | env, stdout=log, stderr=log, start_new_session=True
             )
 
+    def keep_schedules(self, request):
+        """Run a second scheduler until the test ends. Only such a one makes runs for a schedule or for an asset."""
+        self.sql("UPDATE dag SET is_paused = true WHERE dag_id IN ('sky_train_pipeline', 'sky_reaper')")
+        self.start("planner", "scheduler", AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE="true")
+        request.addfinalizer(lambda: self.stop("planner", signal.SIGTERM))
+
     def family(self, name):
         return [self.processes[name], *self.processes[name].children(recursive=True)]
 

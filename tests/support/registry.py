@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextlib.contextmanager
 def registry(folder, login=None):
-    """Give its host. The image `name:tag` is the file `folder/name/tag`."""
+    """Give its host. The image `name:tag` is the file `folder/name/tag`, and a file `busy` means one 429."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -22,6 +22,9 @@ def registry(folder, login=None):
             path = folder / self.path.removeprefix("/v2/").replace("/manifests", "")
             if self.headers["Authorization"] != "Bearer granted":
                 self.answer(401, {"WWW-Authenticate": f'Bearer realm="http://{host}/token",service="tests"'})
+            elif (folder / "busy").exists():
+                (folder / "busy").unlink()
+                self.answer(429)
             elif path.is_file():
                 self.answer(200, {"Docker-Content-Digest": f"sha256:{hashlib.sha256(path.read_bytes()).hexdigest()}"})
             else:

@@ -123,10 +123,7 @@ def test_when_a_job_ends(new_case, request):
             rows = airflow.sql("SELECT value FROM xcom WHERE dag_id = %s AND key = 'return_value'", case.name)
             return sorted(name for (names,) in rows for name in names)
 
-        # Only a scheduler that keeps schedules makes runs for an asset.
-        airflow.sql("UPDATE dag SET is_paused = true WHERE dag_id IN ('sky_train_pipeline', 'sky_reaper')")
-        airflow.start("planner", "scheduler", AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE="true")
-        request.addfinalizer(lambda: airflow.stop("planner", signal.SIGTERM))
+        airflow.keep_schedules(request)
         finish("finetune-old")
         case.use_example("when_a_job_ends")
         if airflow.version < (3, 3):  # it has nowhere to keep a mark, so nothing shows when the first look is over

@@ -87,11 +87,10 @@ def test_cancelled_in_skypilot(case):
 @pytest.mark.full
 def test_on_a_pool_as_a_user(case):
     case.raw.apply_pool("warm", setup="echo from the pool > ~/mark")
-    case.start(spec={"setup": "echo own > ~/mark", "run": "cat ~/mark"}, sky_pool="warm", user_name="b@example.com")
+    case.start(spec={"run": "cat ~/mark"}, sky_pool="warm", user_name="b@example.com")
     assert case.wait_for_end() == "success"
     [job] = case.jobs()
     assert (job["pool"], job["user_name"], case.output()) == ("warm", "b@example.com", ["from the pool"])
-    assert "SkyPilot ignores the `setup` of a job that runs on a pool" in case.log()
     case.raw.call("/jobs/pool_down", pool_names=["warm"])
 
 

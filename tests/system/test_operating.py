@@ -84,7 +84,7 @@ def test_a_retry_attaches_to_the_job_that_has_a_fallback_and_run_timeout_goes_on
     wait_for(lambda: case.jobs()[1]["job_duration"] > 45, "the job to have run for a while", interval=2)
     case.signal_worker("SIGKILL")
     case.expect("failed", 1, "FAILED", "CANCELLED")
-    assert ("run_timeout" in case.error(), "spec has changed" in case.log()) == (True, False)
+    assert ("run_timeout" in case.error(), "code has changed" in case.log()) == (True, False)
     assert case.jobs()[1]["job_duration"] < 130
     assert metrics(case, "jobs.ended.cancelled")["jobs.launched"] == [1, 1]
 

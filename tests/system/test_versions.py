@@ -98,37 +98,6 @@ def test_the_lists_of_mapped_tasks_stay_in_step(case):
 
 
 @side_by_side
-@pytest.mark.parametrize("mode", ["reschedule", "deferred"])
-def test_a_scheduled_sensor_does_not_pass_on_the_job_of_the_run_before(case, mode):
-    def states():
-        statement = "SELECT state FROM task_instance WHERE dag_id = %s ORDER BY run_id"
-        return [state for (state,) in case.airflow.sql(statement, case.name)]
-
-    def launch():
-        case.raw.call("/launch", task=f"name: {case.name}\nrun: 'true'", cluster_name="warm")
-
-    launch()
-    how = "deferrable=True" if mode == "deferred" else "mode='reschedule'"
-    case.start_dag(
-        f"""
-        SkyJobStatusSensor(task_id="job", job_name="{case.name}", cluster="warm", poke_interval=3, {how})
-        """,
-        trigger=False,
-        schedule="@daily",
-        start_date=datetime.datetime(2026, 1, 1),
-        end_date=datetime.datetime(2026, 1, 2),
-        catchup=True,
-        max_active_runs=1,
-    )
-    waiting = "deferred" if mode == "deferred" else "up_for_reschedule"
-    wait_for(lambda: states() == ["success", waiting], "the second run to wait", 400, 1)
-    launch()
-    wait_for(lambda: states() == ["success", "success"], "the second run to pass", 400, 1)
-    found = case.airflow.sql("SELECT value FROM xcom WHERE dag_id = %s AND key = 'return_value'", case.name)
-    assert len({case.airflow.xcom_value(value)["job_id"] for (value,) in found}) == 2
-
-
-@side_by_side
 def test_codes_secrets_and_functions(case):
     case.airflow.set_variable(case.name, "planted-value")
     case.start_dag(f"""
@@ -238,3 +207,35 @@ def test_the_pages_or_their_absence(new_case, airflow):
             facts = ["FAILED Job", "Infra Sandbox", "L4:1"] + ["user program failure"] * (sky_release() >= "0.14")
             assert "sky jobs logs" not in web.page(f"/task/paged/job/{{MAP_INDEX}}/{case.run_id}", *facts)
             web.page("/?dag=paged", "1 job", "Accelerator-hours", user="viewer")
+
+
+def test_a_scheduled_sensor_does_not_pass_on_the_job_of_the_run_before(new_case, request):
+    with new_case("scheduled") as case:
+
+        def states():
+            statement = "SELECT state FROM task_instance WHERE dag_id = %s ORDER BY run_id, task_id"
+            return [state for (state,) in case.airflow.sql(statement, case.name)]
+
+        def launch():
+            case.raw.call("/launch", task="name: nightly\nrun: 'true'", cluster_name="warm")
+
+        case.airflow.keep_schedules(request)
+        launch()
+        case.start_dag(
+            """
+            for name, how in {"deferred": {"deferrable": True}, "rescheduled": {"mode": "reschedule"}}.items():
+                SkyJobStatusSensor(task_id=name, job_name="nightly", cluster="warm", poke_interval=3, **how)
+            """,
+            trigger=False,
+            schedule="@daily",
+            start_date=datetime.datetime(2026, 1, 1),
+            end_date=datetime.datetime(2026, 1, 2),
+            catchup=True,
+            max_active_runs=1,
+        )
+        waiting = ["success", "success", "deferred", "up_for_reschedule"]
+        wait_for(lambda: states() == waiting, "the second run to wait", 400, 1)
+        launch()
+        wait_for(lambda: states() == ["success"] * 4, "the second run to pass", 400, 1)
+        found = case.airflow.sql("SELECT value FROM xcom WHERE dag_id = %s AND key = 'return_value'", case.name)
+        assert len({case.airflow.xcom_value(value)["job_id"] for (value,) in found}) == 2

@@ -286,7 +286,7 @@ class Launcher:
             return False
         theirs, ours = (it or Fingerprint() for it in (submission.owner.fingerprint, self._state.fingerprint))
         job, log = submission.jobs[0], self._backend.log
-        if theirs.differs_in(ours, "arguments"):
+        if theirs.has_other_arguments(ours):
             log.warning("Job %s is replaced, as the task now has other inputs, outputs, envs or arguments.", job)
             return False
         is_same = same_digest(submission.owner.spec_hash, self._state.spec_hash)

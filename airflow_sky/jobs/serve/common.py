@@ -58,13 +58,13 @@ async def find(client: RestClient, kind: Kind, name: str, wake: bool = False) ->
     return (await client.serve_status(kind, [name], wake)).get(name)
 
 
-def digest_of(task: Document, spec: Spec, config: Document, blob_id: str | None, description: Description) -> str:
-    """Hash a version: its task, its settings, its upload, and what its references stand for.
+def digest_of(task: Document, spec: Spec, blob_id: str | None, description: Description) -> str:
+    """Hash a version: its task, its upload, and what its references stand for.
 
     Unlike the description, this has the secrets in it, as the version has. A role's keys differ at each apply, so whose
     they are stands for them.
     """
-    lasting = task | {"sky_config": config} if config else dict(task)
+    lasting = dict(task)
     if ROLE_KEYS[-1] in (secrets := secrets_of(task)):
         lasting["secrets"] = {name: None if name in ROLE_KEYS else value for name, value in secrets.items()}
         lasting["credentials"] = description.own.get("the credentials")
@@ -75,11 +75,10 @@ def digest_of(task: Document, spec: Spec, config: Document, blob_id: str | None,
     return hashlib.sha256(json.dumps([lasting, blob_id], default=str).encode()).hexdigest()[:16]
 
 
-def kept_settings(kind: Kind, name: str, record: Row | None, asked: Mapping[str, str], ignored: Collection[str]) -> str:
-    """Return the settings that stay as they were created, for a version's metadata. Raises if one is to change.
-
-    A version that was not applied from here does not say what it has. Then there is no sign of a change.
-    """
+def kept_settings(
+    kind: Kind, name: str, record: Row | None, asked: Mapping[str, str], ignored: Collection[str]
+) -> dict[str, str]:
+    """Return the settings that stay as they were created, for a version's metadata. Raises if one is to change."""
     kept = {**asked, **(record["kept"] if record else {})}
     if changed := [it for it in asked if asked[it] != kept[it] and it not in ignored]:
         advice = " A setting in the task's own `config:` can change." if "sky_config" in changed else ""
@@ -88,12 +87,23 @@ def kept_settings(kind: Kind, name: str, record: Row | None, asked: Mapping[str,
             f"ignore the change. Take the {kind.noun} down first, or go on without that change by passing "
             f"ignore_changes={json.dumps(changed)}.{advice}"
         )
-    return json.dumps(kept, sort_keys=True)
+    return kept
+
+
+def needs_recording(log: Log, kind: Kind, record: Row | None, kept: Mapping[str, str]) -> bool:
+    """Return whether a new version has to record a setting, without which a later change to it would not show."""
+    if unknown := [name for name, value in kept.items() if value and record and name not in record["kept"]]:
+        log.warning(
+            "The %s does not say which `%s` it was created with. A new version records this one. If it is not the "
+            "same, take the %s down, since SkyPilot keeps the first.",
+            *(kind.noun, "` and `".join(unknown), kind.noun),
+        )
+    return bool(unknown)
 
 
 def settings_hash(config: Document) -> str:
     """Hash SkyPilot's settings, in whichever order their keys are."""
-    return hash_of(with_sorted_keys(config))[:12]
+    return hash_of(with_sorted_keys(config))[:12] if config else ""
 
 
 def with_sorted_keys(value: Any) -> Any:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable
+from dataclasses import replace
 
 import anyio
 
@@ -12,7 +14,7 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.serve import KEPT, MADE_OF, POOL
-from airflow_sky.errors import SkyConfigError
+from airflow_sky.errors import SkyConfigError, SkyTimeoutError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS
 from airflow_sky.jobs.backends.upload import prepare
@@ -21,11 +23,12 @@ from airflow_sky.jobs.model import CANCELLING, CLEAN_UP_WAIT, JobState
 from airflow_sky.jobs.serve import common
 from airflow_sky.jobs.serve.common import BROKEN_STATUSES, RESEND_AFTER, Waiting
 from airflow_sky.jobs.serve.rollout import Version
-from airflow_sky.spec.fingerprint import Description, key_of
+from airflow_sky.spec.fingerprint import Description, Parts, key_of
 from airflow_sky.spec.model import Spec, marked_yaml
-from airflow_sky.spec.references import LIVE, references_of
+from airflow_sky.spec.references import LIVE, OF_POOL, Reference, references_of
 
 _NEWEST = 200
+_IDLE_WAIT = 3600.0  # meanwhile no other run can apply the pool
 
 
 class _Needed(Exception):
@@ -47,13 +50,15 @@ async def apply_pool(
     client: RestClient, name: str, spec: Spec | None, description: Description, workers: int | None, mode: str
 ) -> str | None:
     """Create, update, mend or resize a pool, and return the hash of its version if a spec is given."""
-    task, config, blob_id, digest = {}, {}, None, None
+    task, config, blob_id, digest, seen = {}, {}, None, None, {}
     if spec:
         ready, blob_id = await prepare(client, spec, f"pool {name}, for each worker")
         task, config = ready.as_pool(workers), ready.config
         workers = task["pool"].get("workers")
         sizeless = {key: value for key, value in task["pool"].items() if key != "workers"}  # no reason for new workers
-        digest = common.digest_of(task | {"pool": sizeless}, spec, spec.config, blob_id, description)
+        hash_with = functools.partial(common.digest_of, task | {"pool": sizeless}, spec, blob_id)
+        digest = hash_with(description)
+        seen = {"": hash_with(replace(description, contents={}))} | replace(description, own={}).without_doubts().parts
 
     async def change(pool: Row | None) -> None:
         if pool is None and spec is None:
@@ -63,10 +68,12 @@ async def apply_pool(
         asked = {"sky_config": common.settings_hash(config)} if spec else {}
         kept = common.kept_settings(POOL, name, pool, asked, description.ignored)
         has_failed = pool and (pool["status"] in BROKEN_STATUSES or Version(pool).has_failed_to_start)
-        if spec and (pool is None or has_failed or digest != pool["spec_hash"]):
-            if pool and description.unseen:
+        is_unrecorded = common.needs_recording(client.log, POOL, pool, kept)
+        if spec and (pool is None or has_failed or is_unrecorded or digest != pool["spec_hash"]):
+            if pool and not has_failed and not _has_surely_changed(pool, seen):
                 await _await_idle_workers(client, name, description)
-            metadata = {POOL.mark: f"1-{digest}", KEPT: kept, MADE_OF: _made_of(spec, description)}
+            metadata = {KEPT: json.dumps(kept, sort_keys=True), MADE_OF: _made_of(spec, description, kept, seen)}
+            metadata[POOL.mark] = f"1-{digest}"
             await client.pool_apply(name, marked_yaml(task, metadata), None, mode, blob_id, config)
             client.log.info("Pool %s has been %s.", name, "updated" if pool else "created")
         elif has_failed or (pool and workers not in (None, pool["workers"])):
@@ -79,21 +86,35 @@ async def apply_pool(
     return digest
 
 
-def _made_of(spec: Spec, description: Description) -> str:
-    """Return what stands for a version in its jobs' cache keys. The pool's size is no part of that."""
-    parts = {name: it for name, it in description.parts.items() if name != "`pool`"}
-    mounts = [it for it in references_of(spec.hidden(Masker(spec.secrets))) if it.kind in LIVE]
-    return json.dumps({"key": key_of(parts), "mounts": mounts})
+def _made_of(spec: Spec, description: Description, kept: Parts, seen: Parts) -> str:
+    """Return what stands for a version in its jobs' cache keys. The pool's size is no part of that.
+
+    What the pool has not looked at may still matter to a job, so each job has to name that for itself.
+    """
+    parts = {name: it for name, it in description.without_doubts().parts.items() if name != "`pool`"} | kept
+    references = [it for it in references_of(spec.hidden(Masker(spec.secrets))) if it.kind in LIVE]
+    references += [Reference(OF_POOL, it.name) for it in description.doubts]
+    return json.dumps({"key": key_of(parts), "references": references, "seen": seen})
+
+
+def _has_surely_changed(pool: Row, seen: Parts) -> bool:
+    """Return whether a part differs that both the pool's version and this apply have seen."""
+    before = pool["seen"] or {"": pool["spec_hash"]}
+    return any(before.get(name, now) != now for name, now in seen.items())
 
 
 async def _await_idle_workers(client: RestClient, name: str, description: Description) -> None:
     """Wait until no job runs on a pool. An update ends its workers' jobs, which a mere doubt must not do."""
-    client.log.warning("Pool %s gets new workers. %s", name, description.blind_spots())
+    doubt = description.blind_spots() if description.unseen else "Its version does not show all that it is made of."
+    client.log.warning("Pool %s gets new workers. %s", name, doubt)
     wait = Waiting(client.log)
-    while (pool := await common.find(client, POOL, name)) and (
-        jobs := sorted({job for worker in pool["replica_info"] for job in worker["used_by"] or ()})
-    ):
-        await wait.saying(f"Pool {name} is not updated yet: job {jobs[0]} still runs there.")
+    with anyio.move_on_after(_IDLE_WAIT):
+        while (pool := await common.find(client, POOL, name)) and (
+            jobs := sorted({job for worker in pool["replica_info"] for job in worker["used_by"] or ()})
+        ):
+            await wait.saying(f"Pool {name} is not updated yet: job {jobs[0]} still runs there.")
+        return
+    raise SkyTimeoutError(f"Pool {name} is not updated, as new workers would end jobs that still run there. {doubt}")
 
 
 async def take_down(backend: JobBackend, name: str, purge: bool, is_ours: Callable[[JobState], bool]) -> list[JobState]:

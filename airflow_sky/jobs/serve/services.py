@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 
 import anyio
@@ -33,7 +34,7 @@ async def apply_service(client: RestClient, name: str, spec: Spec, description: 
     ]
     runs = task | {"service": None, "run": [spec.tasks[0]["run"], sorted(inputs)]}
     runs["file_mounts"] = [list(it) for it in (task.get("file_mounts") or {}).items()]  # one can overwrite another
-    mark = common.digest_of(common.with_sorted_keys(runs), spec, {}, blob_id, description)
+    mark = common.digest_of(common.with_sorted_keys(runs), spec, blob_id, description)
     fixed = {"sky_config": common.settings_hash(ready.config), "tls": description.own.get("tls", "")}
     fixed |= balancer_settings(task["service"])
     wanted, is_new, earlier = service_hash(mark, task["service"]), False, list[int]()
@@ -46,7 +47,7 @@ async def apply_service(client: RestClient, name: str, spec: Spec, description: 
                 "take it down with purge=True."
             )
         kept = common.kept_settings(SERVICE, name, record, fixed, description.ignored)
-        if record and record["spec_hash"] == wanted:
+        if not common.needs_recording(client.log, SERVICE, record, kept) and record and record["spec_hash"] == wanted:
             client.log.info("Service %s already has this spec, as version %d.", name, record["version"])
             version = Version(record)
             is_new, earlier[:] = is_new or not version.serves_alone, [it["replica_id"] for it in version.failed]
@@ -55,7 +56,7 @@ async def apply_service(client: RestClient, name: str, spec: Spec, description: 
         is_new = True
         if record and description.unseen:
             client.log.warning("Service %s gets a new version. %s", name, description.blind_spots())
-        text = marked_yaml(task, {SERVICE.mark: f"1-{mark}", KEPT: kept})
+        text = marked_yaml(task, {SERVICE.mark: f"1-{mark}", KEPT: json.dumps(kept, sort_keys=True)})
         await client.check_feasible(text, ready.config)  # SkyPilot would try for ever, and cannot withdraw a version
         await client.service_apply(name, text, mode if record else None, blob_id, ready.config)
         client.log.info("Service %s has been %s.", name, "updated" if record else "created")

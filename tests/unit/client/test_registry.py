@@ -33,6 +33,7 @@ def test_where_an_image_is_and_who_gets_the_login(image, variables, url, logs_in
 def test_a_private_registry_needs_the_tasks_login(tmp_path):
     (tmp_path / "train").mkdir()
     (tmp_path / "train/v1").write_bytes(b"layers")
+    (tmp_path / "busy").touch()
     with registry(tmp_path, "me:hunter2") as host:
         assert image_digest("train:v1", login(host)) == f"sha256:{hashlib.sha256(b'layers').hexdigest()}"
         with pytest.raises(SkyError, match="HTTP 404"):

@@ -110,6 +110,16 @@ def test_a_change_that_skypilot_would_ignore_fails_the_task(apply, tmp_path, set
         assert apply({}, **options(setting, replicas), ignore_changes=[setting])["version"] == replicas
 
 
+def test_a_service_that_does_not_say_what_it_was_created_with_gets_one_version_that_does(apply, monkeypatch):
+    first, second = ({"sky_config": {"kubernetes.provision_timeout": it}} for it in (1, 2))
+    with monkeypatch.context() as patch:
+        patch.setattr("airflow_sky.jobs.serve.services.KEPT", "elsewhere")
+        apply({}, **first)
+    assert [apply({}, **first)["version"] for _ in range(2)] == [2, 2]
+    with pytest.raises(AirflowFailException, match="SkyPilot keeps the `sky_config`"):
+        apply({}, **second)
+
+
 def test_a_version_that_serves_when_the_time_is_up_has_not_timed_out(apply, monkeypatch):
     monkeypatch.setattr("airflow_sky.jobs.sensing.serve_check._SETTLE", 25)
     assert apply({}, start_timeout=0.1, poll_interval=1)["replicas"] == 1

@@ -1,6 +1,7 @@
 """The XComs of a job's task: its summary, its place in a list, and a result that is unknown."""
 
 import datetime
+import itertools
 import json
 
 import pytest
@@ -84,7 +85,7 @@ def test_a_job_that_succeeds_does_not_make_its_failed_tasks_summary_say_so():
 def test_the_arguments_are_what_the_task_was_mapped_over():
     day = datetime.date(2026, 1, 2)
     with DAG("dag"):
-        envs, secrets = [{"DAY": day, "RATE": 0.5}], [{"KEY": "a-planted-secret"}]
+        envs, secrets = [{"DAY": day, "TOKENIZER": "bpe", "DB_PASSWORD": "planted"}], [{"KEY": "a-planted-secret"}]
         operator = SkyJobOperator.partial(task_id="task", spec="run: a").expand(envs=envs, secrets=secrets)
     with DAG("dag"):
         sky = task.sky(task_id="task")
@@ -99,7 +100,8 @@ def test_the_arguments_are_what_the_task_was_mapped_over():
     def arguments(operator, index):
         return pulled(xcoms_of(operator, index, run_id=str(id(operator)))["summary"])["arguments"]
 
-    assert arguments(operator, 0) == {"envs": {"DAY": "2026-01-02", "RATE": 0.5}, "secrets": "***"}
+    envs = {"DAY": "2026-01-02", "TOKENIZER": "bpe", "DB_PASSWORD": "***"}
+    assert arguments(operator, 0) == {"envs": envs, "secrets": "***"}
     assert arguments(function, 1) == {"rate": 0.5, "day": day, "shape": (1, 2)}
     assert arguments(dag.get_task("task"), 1) == {"rate": 2}
 
@@ -116,11 +118,11 @@ def test_a_mapped_task_keeps_its_place_in_each_list_that_is_read(sky_fake, monke
             pass
 
         trials = trial.expand(rate=[1, 2])
-        task(lambda a, b: None, task_id="plain")([trials], b={"b": trials["loss"]})
+        task(lambda a, b: None, task_id="plain")([trials], b={"b": trials["cost"]})
         task(lambda a, b: None, task_id="mapped").partial(a=trials["outputs.model"]).expand(b=[1])
     found = xcoms_of(trials.operator, 0, raises=SkyError if exit_code else ())
-    assert [pulled(found[key]) is None for key in ("return_value", "loss", "outputs.model")] == [True, True, exit_code]
-    assert isinstance(found["loss"], Nothing) != takes_none
+    assert [pulled(found[key]) is None for key in ("return_value", "cost", "outputs.model")] == [True, True, exit_code]
+    assert isinstance(found["cost"], Nothing) != takes_none
 
 
 def test_whatever_reads_an_unknown_result_fails(monkeypatch):
@@ -139,6 +141,14 @@ def test_whatever_reads_an_unknown_result_fails(monkeypatch):
         ({"envs": {"A": 1, "B": 2}}, {"envs": {"B": "2", "A": 1}}, 1),
         ({"envs": {"A": "{{ params.start_date }}"}, "params": {"start_date": 1}}, {"params": {"start_date": 2}}, 2),
         ({"envs": {"A": "try {{ ti.try_number }}"}}, {}, 1),
+        ({"envs": {"A": "try {{ ti['try_' ~ 'number'] }}"}}, {}, 1),
+        ({"envs": {"A": "try {{ counted() }}"}}, {}, 1),
+        (
+            {"envs": {"A": "{{ ti.try_number }}", "MODEL": "7b"}},
+            {"envs": {"A": "{{ ti.try_number }}", "MODEL": "70b"}},
+            2,
+        ),
+        ({"envs": {"A": 1}}, {"envs": {"A": 1, "NEW": 2}, "spec": "run: echo {{ ti.try_number }}"}, 1),
         ({"inputs": {"~/in": "s3://a/first"}}, {"inputs": {"~/in": "s3://a/second"}}, 2),
         ({}, {"outputs": {"model": "~/m"}}, 2),
         ({}, {"num_jobs": 2}, 2),
@@ -147,9 +157,10 @@ def test_whatever_reads_an_unknown_result_fails(monkeypatch):
 )
 def test_a_retry_replaces_a_live_job_only_if_that_was_given_something_else(sky_fake, first, second, launches):
     sky_fake.script("task", status="RUNNING")
+    counted = itertools.count().__next__
     for number, options in enumerate((first, first | second), 1):
         options = {"spec": "run: a", "wait_for_completion": False, "retries": 1} | options
-        operator = SkyJobOperator(task_id="task", dag=DAG("dag"), **options)
+        operator = SkyJobOperator(task_id="task", dag=DAG("dag", user_defined_macros={"counted": counted}), **options)
         where = {"run_id": "run", "try_number": number, "max_tries": 1}
         operator.render_template_fields(tasks.context(**where) | {"params": options.get("params")})
         tasks.execute(Recorder()(operator), **where)

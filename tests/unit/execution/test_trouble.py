@@ -83,9 +83,7 @@ def test_a_list_of_kubernetes_secrets_in_default_args_is_not_ours():
 
 def test_a_roles_keys_are_no_reason_for_new_workers():
     def digest(role="first", **secrets):
-        return digest_of(
-            {"pool": {}, "secrets": secrets}, Spec({}, []), {}, None, Description({"the credentials": role})
-        )
+        return digest_of({"pool": {}, "secrets": secrets}, Spec({}, []), None, Description({"the credentials": role}))
 
     assert digest(AWS_SESSION_TOKEN="a") != digest("another role", AWS_SESSION_TOKEN="a")
     assert digest(AWS_ACCESS_KEY_ID="a", AWS_SESSION_TOKEN="a") == digest(AWS_ACCESS_KEY_ID="b", AWS_SESSION_TOKEN="b")

@@ -1,12 +1,13 @@
 """A pool's versions, in what the real server does too slowly or too seldom."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import yaml
 
 from airflow_sky.client.serve import MADE_OF, POOL
-from airflow_sky.errors import SkyConfigError
+from airflow_sky.errors import SkyConfigError, SkyTimeoutError
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.sensing.condition import SensorCondition
@@ -14,7 +15,7 @@ from airflow_sky.jobs.sensing.serve_check import CountCheck
 from airflow_sky.jobs.serve.pools import apply_pool
 from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.load import load_spec
-from airflow_sky.spec.references import IMAGE, Reference
+from airflow_sky.spec.references import IMAGE, OF_POOL, Reference
 from tests.support.scripted import Scripted
 from tests.support.virtual_time import now, run
 
@@ -78,23 +79,64 @@ def test_the_same_spec_is_applied_again_only_to_mend_a_version_that_has_failed(w
     assert apply(pool(*workers, task=task), spec=None)[0] == [None] * is_sent
 
 
-def test_a_doubt_makes_new_workers_only_once_no_job_runs_on_the_old():
-    def unseen(execution_id):
-        return Description({}, {Reference(IMAGE, "private"): execution_id}, {Reference(IMAGE, "private"): "HTTP 401"})
+def image(content, **doubt):
+    return Description({}, {Reference(IMAGE, "private"): content}, **doubt)
 
-    [task], _ = apply([], unseen("monday"))
+
+def unseen(execution_id):
+    return image(execution_id, unseen={Reference(IMAGE, "private"): "HTTP 401"})
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "setup", "waits"),
+    [
+        (unseen("monday"), unseen("tuesday"), "a", True),
+        (image("first"), unseen("tuesday"), "a", True),
+        (unseen("monday"), image("first"), "a", True),
+        (image("first"), image("private", ignored=frozenset(["private"])), "a", True),
+        (image("first"), image("second"), "a", False),
+        (unseen("monday"), unseen("tuesday"), "b", False),
+    ],
+)
+def test_a_mere_doubt_makes_new_workers_only_once_no_job_runs_on_the_old(before, after, setup, waits):
+    first, second = (load_spec(f"setup: {it}", kind="pool") for it in ("a", setup))
+    [task], _ = apply([], before, first)
 
     def status(body):
         return pool("READY", task=task, used_by=[7] * (now() < 1800))
 
-    sent, at = apply(status, unseen("tuesday"))
-    assert (len(sent), at >= 1800, apply(status, unseen("monday"))[0]) == (1, True, [])
+    sent, at = apply(status, after, second)
+    assert (len(sent), at >= 1800, apply(status, before, first)[0]) == (1, waits, [])
 
 
-def test_a_version_says_what_its_jobs_can_still_see_change():
-    [task], _ = apply([])
-    made_of = yaml.safe_load(task)["_metadata"][MADE_OF]
-    assert (json.loads(made_of)["mounts"], "planted" in made_of) == ([["the volume", "/data", ""]], False)
+def test_a_pool_that_is_never_idle_fails_a_doubtful_apply_and_not_one_that_mends_it():
+    [task], _ = apply([], unseen("monday"))
+    with pytest.raises(SkyTimeoutError, match=r'would end jobs that still run there.*ignore_changes=\["private"\]'):
+        apply(pool("READY", task=task, used_by=[7]), unseen("tuesday"))
+    assert len(apply(pool("old READY", "FAILED", "FAILED", task=task, used_by=[7]), unseen("tuesday"))[0]) == 1
+
+
+def test_a_version_says_what_its_jobs_cannot_take_for_granted():
+    def made_of(description):
+        return json.loads(yaml.safe_load(apply([], description)[0][0])["_metadata"][MADE_OF])
+
+    found = [made_of(it) for it in (unseen("monday"), image("private", ignored=frozenset(["private"])))]
+    assert [it["references"] for it in found] == [[["the volume", "/data", ""], [OF_POOL, "private", ""]]] * 2
+    assert (found[0]["key"] == found[1]["key"] != made_of(image("first"))["key"], "planted" in str(found)) == (
+        True,
+        False,
+    )
+
+
+def test_a_setting_that_cannot_change_is_recorded_once_and_is_no_reason_for_new_workers():
+    first, second = (replace(SPEC, config={"kubernetes": {"provision_timeout": it}}) for it in (1, 2))
+    unrecorded = yaml.safe_load(apply([], spec=first)[0][0])
+    unrecorded["_metadata"] = {POOL.mark: unrecorded["_metadata"][POOL.mark]}
+    [task], _ = apply(pool("READY", task=yaml.safe_dump(unrecorded)), spec=first)
+    assert apply(pool("READY", task=task), spec=first)[0] == []
+    assert apply(pool("READY", task=task), Description(ignored=frozenset(["sky_config"])), second)[0] == []
+    with pytest.raises(SkyConfigError, match="keeps the `sky_config` with which pool p was created"):
+        apply(pool("READY", task=task), spec=second)
 
 
 @pytest.mark.parametrize("ignored", ["setup: a", "file_mounts: {/a: s3://b}", "volumes: {/a: b}"])

@@ -91,17 +91,17 @@ def test_extra_rows_never_cost_a_retry_its_job(extra, status, ranks):
     ("status", "theirs", "attaches"),
     [
         ("RUNNING", {"uploads": "older", "commits": "older"}, True),
-        ("RUNNING", {"arguments": "other"}, False),
+        ("RUNNING", {"arguments": "a=other"}, False),
         ("RUNNING", {"arguments": None}, True),
         ("SUCCEEDED", {}, True),
         ("SUCCEEDED", {"commits": None, "cache_key": "other"}, True),
         ("SUCCEEDED", {"uploads": "older"}, False),
         ("SUCCEEDED", {"commits": "older"}, False),
-        ("SUCCEEDED", {"arguments": "other"}, False),
+        ("SUCCEEDED", {"arguments": "a=other"}, False),
     ],
 )
 def test_what_keeps_a_retry_from_an_earlier_job(status, theirs, attaches, monkeypatch):
-    monkeypatch.setattr(LaunchPlan, "fingerprint", same := Fingerprint("given", "uploaded", "committed"))
+    monkeypatch.setattr(LaunchPlan, "fingerprint", same := Fingerprint("a=given", "uploaded", "committed"))
     server = server_with(ours(1, status, replace(FIRST, fingerprint=replace(same, **theirs))))
     handle = launch(server, RETRY)
     assert (handle.job_ids, cancelled(server)) == (
