@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -49,11 +50,18 @@ def returned(
         except Exception as error:
             log.info("%s", shown(reply[RETURNED]))
             raise AirflowFailException(f"{job} has run, but its return value cannot be built here: {error}.") from error
-        if multiple_outputs and not isinstance(value, dict | None):
+        if multiple_outputs and value is not None and (problem := _why_not_split(value)):
             log.info("%s", shown(value))
-            raise AirflowFailException(f"{job} returned a {type(value).__name__}, and multiple_outputs needs a dict.")
+            raise AirflowFailException(f"{job} returned {problem}.")
         values.append(value)
     return values
+
+
+def _why_not_split(value: Any) -> str | None:
+    if not isinstance(value, Mapping):
+        return f"a {type(value).__name__}, and multiple_outputs needs a dict"
+    twice = [name for name, count in Counter(iter(value)).items() if count > 1]
+    return f"two keys that are both {twice[0]!r} as text, which multiple_outputs cannot tell apart" if twice else None
 
 
 def _check(reply: Any, job: str) -> None:

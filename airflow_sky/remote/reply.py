@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
 import reprlib
 from pathlib import Path
@@ -35,7 +36,7 @@ class Reply(Encoder):
     """
 
     def __init__(self, job: Path | None, renamed: dict[str, str], need: Callable[[str], object]) -> None:
-        super().__init__(need)
+        super().__init__(need, math.inf)
         self._job, self._renamed = job, renamed
         self._plan = json.loads((job / "plan.json").read_text()) if job else {}
         names = [*self._plan.get("secrets", ()), *os.environ.get(SECRET_NAMES, "").split()]
@@ -76,7 +77,7 @@ class Reply(Encoder):
     def _fitted(self, node: Any) -> Any:
         """Put each piece of bytes in the result or in a file, and then as much of the rest in files as is needed."""
         tags = list(tags_in(node))
-        tables = {tag[1][TAG][1] for tag in tags if tag[0] in ("frame", "series")}
+        tables = {tag[1][TAG][1] for tag in tags if tag[0] == "table" and tag[1]}
         is_large = sum(map(len, self._contents)) * 2 + len(json.dumps(node)) > _ROOM
         for tag in (it for it in tags if it[0] == "pending"):
             content = self._contents[tag[1]]
@@ -96,7 +97,8 @@ class Reply(Encoder):
         text, parts = json.dumps(node), [tag[1:] for tag in tags_in(node) if tag[0] == "stored"]
         if holds_a_secret(text, self._secrets):
             raise _Refused("its return value holds a secret, which the store would keep in clear")
-        return tagged("json", self._file(text.encode()), parts)
+        names = sorted({tuple(tag[1:]) for tag in tags_in(node) if tag[0] == "class"})
+        return tagged("json", self._file(text.encode()), [[*it, tagged("class", *it)] for it in names], parts)
 
     def _file(self, content: bytes) -> Any:
         digest = hashlib.sha256(content).hexdigest()

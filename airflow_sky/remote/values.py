@@ -12,6 +12,7 @@ MARKER = "::sky-result::"
 GCP_KEY = "AIRFLOW_SKY_GCP_KEY"  # the secret that holds the key of a Google connection
 SECRET_NAMES = "AIRFLOW_SKY_SECRET_NAMES"  # tells a function's job which of its variables are secrets
 LARGEST = 1 << 20  # bytes of JSON
+LARGEST_CALL = 1 << 30  # bytes of a function's arguments, constants and files
 # The exit codes of a job whose files have failed it: before its program, or after that has succeeded.
 NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED = 240, 241, 242
 FILE_CODES = frozenset({NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED})

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import hashlib
 import importlib
-import importlib.util
 import logging
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from airflow_sky.errors import SkyError, SkyUnavailableError
-from airflow_sky.remote.decoding import Decoder
-from airflow_sky.remote.encoding import TAG
+from airflow_sky.remote.decoding import Absent, Decoder
+from airflow_sky.remote.encoding import TAG, is_bulky, tags_in
+from airflow_sky.remote.forms import Lacking
 from airflow_sky.remote.places import Place
 from airflow_sky.remote.rebuild import MODULE
 from airflow_sky.remote.transfer import TransferError
 from airflow_sky.runtime import settings
 from airflow_sky.spec.function.folders import is_users_own
 
-_LIBRARIES = {"array": "numpy", "items": "numpy", "frame": "pandas pyarrow", "series": "pandas pyarrow"}
+_COLLECTIONS = ("defaultdict", "deque", "dict", "frozenset", "mapping", "namedtuple", "set", "tuple")
 log = logging.getLogger(__name__)
 
 
 class ValueReader(Decoder):
     """Reads one value. A class is looked up only among the user's own modules, and those that are already imported.
 
-    :param leave: Makes what stands for an array, a table or a stored part. Without it, they are loaded.
+    :param leave: Makes what stands for a part that is bulky, or that this process lacks the means to build.
     :param namespace: The globals of the DAG file that the job's function is in.
     """
 
@@ -40,31 +42,21 @@ class ValueReader(Decoder):
         self._credentials, self._leave, self._namespace = credentials, leave, namespace or {}
 
     def decode(self, node: Any) -> Any:
-        kind = node[TAG][0] if isinstance(node, dict) and TAG in node else None
-        if self._leave and (kind in _LIBRARIES or kind in ("stored", "json")):
-            return self._leave(node)
-        if missing := [it for it in _LIBRARIES.get(kind or "", "").split() if not importlib.util.find_spec(it)]:
-            raise SkyError(
-                f"To read this value of a @task.sky function, Airflow's worker needs {' and '.join(missing)}."
-            )
-        return super().decode(node)
+        if not self._leave or not isinstance(node, dict) or _is_collection(node) or node[TAG][0] == "class":
+            return super().decode(node)
+        classes = [self._class(*tag[1:]) for tag in tags_in(node) if tag[0] == "class"]
+        if not (is_bulky(node) or any(isinstance(it, Absent) for it in classes)):
+            with contextlib.suppress(Lacking):
+                return type(self)(self._credentials, None, self._namespace).decode(node)
+        node = copy.deepcopy(node)
+        for tag in (it for it in tags_in(node) if it[0] == "class"):
+            if tag[1] == MODULE:  # the task that reads it does not have the namespace
+                tag[1] = self._namespace.get("__name__", MODULE)
+        return self._leave(node)
 
-    def _class(self, module: str, qualname: str) -> type | None:
-        first, *rest = qualname.split(".")
-        namespace = self._namespace if module == MODULE else self._module_namespace(module)
-        found = functools.reduce(lambda it, name: getattr(it, name, None), rest, namespace.get(first))
-        if isinstance(found, type):
-            return found
-        self._warn_once(qualname)
-        return None
-
-    @functools.cached_property
-    def _warn_once(self) -> Callable[[str], None]:
-        return functools.cache(
-            lambda name: log.warning("Airflow does not have the class %s, so it gets plain data.", name)
-        )
-
-    def _module_namespace(self, module: str) -> Mapping[str, Any]:
+    def _namespace_of(self, module: str) -> Mapping[str, Any]:
+        if module == MODULE:
+            return self._namespace
         try:
             return vars(sys.modules[module] if not is_users_own(module) else importlib.import_module(module))
         except Exception:  # such as for a package that only the job has
@@ -83,3 +75,24 @@ class ValueReader(Decoder):
         if content is None or hashlib.sha256(content).hexdigest() != digest:
             raise SkyError(f"The value at {url} {'has expired' if content is None else 'is damaged'}. Clear its task.")
         return content
+
+
+class FirstVersionReader(ValueReader):
+    """Reads an XCom of version 0.2.0, which does not say where the classes of a DAG file are."""
+
+    def _without_class(self, cls: Any, plain: Any) -> Any:
+        _warn_once(cls.qualname if isinstance(cls, Absent) else cls.__qualname__)
+        return plain
+
+
+@functools.cache
+def _warn_once(name: str) -> None:
+    log.warning("Airflow does not have the class %s, so it gets plain data.", name)
+
+
+def _is_collection(node: Any) -> bool:
+    """Return whether a value only holds its parts, so that it can be built with some of them left as they are."""
+    if not (isinstance(node, dict) and TAG in node):
+        return isinstance(node, dict | list)
+    kind, *fields = node[TAG]
+    return kind in _COLLECTIONS or (kind == "subclass" and fields[-1] and _is_collection(fields[1]))

@@ -29,7 +29,7 @@ from airflow_sky.spec.shell import write_bytes, write_remote_package, zipped
 
 _MODULES = (
     *("call", "decoding", "encoding", "habits", "installers", "machine", "packages", "places", "rebuild", "reply"),
-    *("start", "values"),
+    *("start", "values", "arrays", "classes", "columns", "forms", "sameness", "tables", "times"),
 )
 # It uses neither `trap` nor `exit`, which would undo what is put around it. `_sky_job` is set if there is a store.
 _SCRIPT = """\

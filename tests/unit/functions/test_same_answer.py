@@ -1,4 +1,4 @@
-"""Each task of the bundle gives the same answer under `@task.sky` as under `@task`."""
+"""Each task of the bundle gives the next task, under `@task.sky`, what its function returns under `@task`."""
 
 import re
 import sys
@@ -56,7 +56,8 @@ def test_the_same_answer(bundle, node, name, request):
             node.run(sky)
         assert str(error) in node.output  # noqa: PT017
     else:
-        assert described(pulled(node.run(sky))) == described(expected if name in BEYOND_XCOM else pulled(expected))
+        expected = pulled(expected) if name == "times" else expected  # XCom has one object for every library's UTC
+        assert described(pulled(node.run(sky))) == described(expected)
 
 
 @pytest.mark.parametrize("name", sorted(BEYOND_XCOM))
