@@ -124,7 +124,7 @@ class Tables(Columns, Arrays):
         if dtype == "O":
             cells = column.to_numpy().astype(object)
             cells[column.is_null().to_numpy().astype(bool)] = gap
-            if hasattr(column.type, "value_type"):
+            if hasattr(column.type, "value_type"):  # each cell is a view of Arrow's memory
                 for at, cell in enumerate(cells):
                     cells[at] = cell.copy() if hasattr(cell, "copy") else cell
             return cells

@@ -100,9 +100,18 @@ def test_a_stored_table_is_parquet_with_every_column_that_parquet_keeps(node, st
 
 
 def test_a_table_that_has_arrived_can_be_changed():
-    frame = Decoder().decode(written(pd.DataFrame({"n": [1.0], "day": [pd.Timestamp(0)], "row": [np.ones(2)]})))
-    frame.loc[0, "n"], frame.loc[0, "day"], frame.loc[0, "row"][0] = 2, pd.Timestamp(5), 3
-    assert [frame.n[0], frame.day[0].value, frame.row[0].tolist()] == [2, 5, [3, 1]]
+    columns = {
+        "n": [1.0, 2],
+        "gaps": pd.array([1, 2]),
+        "day": pd.to_datetime([0, 1], utc=True),
+        "kind": pd.Categorical([1, 2]),
+    }
+    frame = Decoder().decode(written(pd.DataFrame({**columns, "row": list(np.eye(2))})))
+    for name in columns:
+        frame.loc[0, name] = frame.loc[1, name]
+        assert frame[name].nunique() == 1
+    frame.loc[0, "row"][0] = 3
+    assert frame.row[0].tolist() == [3, 0]
 
 
 class Summers(dt.tzinfo):
