@@ -10,9 +10,10 @@ import uuid
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from .folders import remove, walk
+from .folders import make_folder, remove, walk
 
 FILES_AT_ONCE = 8
+GZIPPED = " gzip"  # ends the version of a file whose stored bytes have to be unpacked
 _PARTS_AT_ONCE = 8
 _PART = 8 << 20
 _BLOCK = 1 << 20
@@ -38,6 +39,10 @@ class Store:
         """List a folder's files by their names in it, or a file under the name ""."""
         raise NotImplementedError
 
+    def item(self, key: str) -> Item | None:
+        """Return a file as a listing has it, or None if there is no such file."""
+        raise NotImplementedError
+
     def read(self, key: str) -> bytes | None:
         """Return a small file's content, or None if there is no such file."""
         raise NotImplementedError
@@ -49,7 +54,8 @@ class Store:
     def upload(self, path: Path, key: str) -> None:
         raise NotImplementedError
 
-    def download(self, key: str, sink: Sink, size: int) -> None:
+    def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
+        """Pass on a file's stored bytes. Return False if a version is given, and they may be of another."""
         raise NotImplementedError
 
     def remove(self, key: str) -> None:
@@ -67,8 +73,13 @@ class Disk(Store):
     def list(self, key: str) -> dict[str, Item]:
         if not os.path.exists(key):
             return {}
-        stats = {name: path.stat() for name, path, is_file in walk(Path(key)) if is_file}
-        return {name: Item(it.st_size, f"{it.st_mtime_ns} {it.st_ctime_ns}") for name, it in stats.items()}
+        return {name: _on_disk(path.stat()) for name, path, is_file in walk(Path(key)) if is_file}
+
+    def item(self, key: str) -> Item | None:
+        try:
+            return _on_disk(os.stat(key))
+        except FileNotFoundError:
+            return None
 
     def read(self, key: str) -> bytes | None:
         try:
@@ -78,17 +89,18 @@ class Disk(Store):
 
     def write(self, key: str, content: bytes) -> None:
         draft = Path(f"{key}.{uuid.uuid4().hex}.draft")
-        draft.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(draft.parent)
         draft.write_bytes(content)
         draft.replace(key)
 
     def upload(self, path: Path, key: str) -> None:
-        os.makedirs(os.path.dirname(key), exist_ok=True)
+        make_folder(os.path.dirname(key))
         shutil.copyfile(path, key)
 
-    def download(self, key: str, sink: Sink, size: int) -> None:
+    def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
         with open(key, "rb") as file:
             shutil.copyfileobj(file, sink, _BLOCK)
+            return version in (None, _on_disk(os.fstat(file.fileno())).version)
 
     def remove(self, key: str) -> None:
         remove(Path(key))
@@ -120,8 +132,12 @@ class S3(Store):
         pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
         found = (it for page in pages for it in page.get("Contents", ()) if not it["Key"].endswith("/"))
         files = {it["Key"][len(prefix) :]: Item(it["Size"], it["ETag"]) for it in found}
-        head = None if files or not key else self._if_there(self._client.head_object, key)
-        return {"": Item(head["ContentLength"], head["ETag"])} if head else files
+        single = None if files or not key else self.item(key)
+        return {"": single} if single else files
+
+    def item(self, key: str) -> Item | None:
+        head = self._if_there(self._client.head_object, key)
+        return Item(head["ContentLength"], head["ETag"]) if head else None
 
     def read(self, key: str) -> bytes | None:
         reply = self._if_there(self._client.get_object, key)
@@ -137,12 +153,19 @@ class S3(Store):
         with path.open("rb") as file:  # the other call starts threads of its own, which costs more than a small file
             self._client.put_object(Bucket=self._bucket, Key=key, Body=file)
 
-    def download(self, key: str, sink: Sink, size: int) -> None:
-        if size > _PART:
+    def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
+        if size <= _PART:
+            reply = self._client.get_object(Bucket=self._bucket, Key=key)
+            shutil.copyfileobj(reply["Body"], sink, _BLOCK)
+            return version is None or _bare(reply["ETag"]) == _bare(version)
+        try:
             with self._one_large_file:
                 self._client.download_fileobj(self._bucket, key, sink, Config=self._in_parts)
-        else:
-            shutil.copyfileobj(self._client.get_object(Bucket=self._bucket, Key=key)["Body"], sink, _BLOCK)
+        except Exception:  # a recent boto3 stops at a part of another version, and an older one goes on
+            if self._still_has(key, version):
+                raise
+            return False
+        return self._still_has(key, version)
 
     def remove(self, key: str) -> None:
         for name in self.list(key):
@@ -158,6 +181,12 @@ class S3(Store):
             return status >= 500 or status in (408, 429) or _code(cause) == "RequestTimeout"
         lasting = (exceptions.NoCredentialsError, exceptions.ParamValidationError, exceptions.SSLError, UnicodeError)
         return not isinstance(cause, lasting) and not _is_about_a_local_file(error)
+
+    def _still_has(self, key: str, version: str | None) -> bool:
+        if version is None:
+            return True
+        item = self.item(key)
+        return item is not None and _bare(item.version) == _bare(version)
 
     def _if_there(self, call: Any, key: str) -> Any:
         try:
@@ -181,12 +210,14 @@ class GCS(Store):
 
     def list(self, key: str) -> dict[str, Item]:
         prefix = f"{key}/" if key else ""
-        blobs = {it.name[len(prefix) :]: it for it in self._bucket.list_blobs(prefix=prefix) if it.name[-1] != "/"}
-        single = None if blobs or not key else self._bucket.get_blob(key)
-        return {
-            name: Item(blob.size, blob.md5_hash or str(blob.generation))
-            for name, blob in ({"": single} if single else blobs).items()
-        }
+        blobs = (it for it in self._bucket.list_blobs(prefix=prefix) if it.name[-1] != "/")
+        files = {it.name[len(prefix) :]: _of_blob(it) for it in blobs}
+        single = None if files or not key else self.item(key)
+        return {"": single} if single else files
+
+    def item(self, key: str) -> Item | None:
+        blob = self._bucket.get_blob(key)
+        return _of_blob(blob) if blob else None
 
     def read(self, key: str) -> bytes | None:
         with contextlib.suppress(self._not_found):
@@ -199,8 +230,11 @@ class GCS(Store):
     def upload(self, path: Path, key: str) -> None:
         self._bucket.blob(key, chunk_size=_PART).upload_from_filename(str(path))
 
-    def download(self, key: str, sink: Sink, size: int) -> None:
-        self._bucket.blob(key).download_to_file(sink, raw_download=True)
+    def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
+        blob = self._bucket.blob(key)
+        blob.download_to_file(sink, raw_download=True)  # it checks the bytes, and keeps the reply's headers
+        sent = {str(it) for it in (blob.md5_hash, blob.generation) if it}
+        return version is None or not sent or version.split()[0] in sent or self.item(key) == (size, version)
 
     def remove(self, key: str) -> None:
         for name in self.list(key):
@@ -215,6 +249,20 @@ class GCS(Store):
         if isinstance(error, RefreshError):
             return bool(error.retryable)
         return not isinstance(error, UnicodeError) and not _is_about_a_local_file(error)
+
+
+def _on_disk(stat: os.stat_result) -> Item:
+    return Item(stat.st_size, f"{stat.st_mtime_ns} {stat.st_ctime_ns}")
+
+
+def _of_blob(blob: Any) -> Item:
+    packing = GZIPPED if (blob.content_encoding or "").lower() == "gzip" else ""
+    return Item(blob.size, f"{blob.md5_hash or blob.generation}{packing}")
+
+
+def _bare(etag: str) -> str:
+    """Return an ETag without its quotes and its mark of weakness, which some services give only in some replies."""
+    return etag.replace("W/", "", 1).strip('"')
 
 
 def _code(error: Any) -> str:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import gzip
 import hashlib
 import json
+import os
+import shutil
+import threading
 import time
+import zlib
+from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, Callable, Iterable, NamedTuple, TypeVar
 
-from .folders import walk
+from .folders import make_folder, remove, walk
 from .places import Place, enclosing_output, manifest_file
-from .stores import FILES_AT_ONCE, Store
+from .stores import FILES_AT_ONCE, GZIPPED, Item, Store
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -19,6 +25,8 @@ U = TypeVar("U")
 _MANIFEST_FORMAT = 1
 _BLOCK = 1 << 20
 _LONGEST_PAUSE = 30.0
+_MOST_FETCHES = 3  # of an input that keeps changing
+_MOST_INDEXED = 500_000  # names, of all the manifests that are kept in memory
 
 
 class TransferError(Exception):
@@ -31,6 +39,10 @@ class TransferError(Exception):
 
 class NothingThere(TransferError):
     """The store has answered, and does not have the input."""
+
+
+class _Changed(TransferError):
+    """A file is no longer the one that was listed."""
 
 
 class File(NamedTuple):
@@ -58,12 +70,20 @@ class Manifest(NamedTuple):
         count = len(self.files)
         return f"{count:,} file{'' if count == 1 else 's'}, {sum(it.size for it in self.files.values()) / 1e6:,.1f} MB"
 
+
+class _Index:
+    """Finds a part of a manifest without going through all of it."""
+
+    def __init__(self, whole: Manifest, item: Item) -> None:
+        self._whole, self.item = whole, item
+        self.names = sorted(f"{name}/" for name in (*whole.files, *whole.folders))
+
     def within(self, name: str) -> Manifest:
         """Return the part that is this file, or is in this folder."""
-        prefix = f"{name}/" if name else ""
-        files = {it[len(prefix) :]: file for it, file in self.files.items() if f"{it}/".startswith(prefix)}
-        folders = [it[len(prefix) :] for it in self.folders if f"{it}/".startswith(prefix)]
-        return Manifest(files, folders, self.try_number)
+        start, end = (bisect_left(self.names, name + it) for it in "/0")  # "0" is the character after "/"
+        found = {it[len(name) + 1 : -1]: self._whole.files.get(it[:-1]) for it in self.names[start:end]}
+        files = {it: file for it, file in found.items() if file}
+        return Manifest(files, [it for it in found if it not in files], self._whole.try_number)
 
 
 class _HashingSink:
@@ -78,10 +98,16 @@ class _HashingSink:
 
 
 class Transfer:
-    """Moves files to and from one store. A call that fails is repeated for ``patience`` seconds, if that can help."""
+    """Moves files to and from one store. A call that fails is repeated for ``patience`` seconds, if that can help.
+
+    Threads may share one, and inputs that are parts of one output should, as it keeps that output's manifest.
+    """
 
     def __init__(self, store: Store, patience: float, warn: Callable[[str], None]) -> None:
         self._store, self._patience, self._warn = store, patience, warn
+        self._indexes: dict[str, _Index] = {}
+        self._indexed = 0
+        self._locks: dict[str, threading.Lock] = {}
 
     def read(self, place: Place) -> bytes | None:
         """Return a small file's content, or None if there is no such file."""
@@ -133,17 +159,7 @@ class Transfer:
 
     def describe(self, place: Place) -> Manifest:
         """Return what an input holds: by its manifest if it is an output, and otherwise by the store's listing."""
-        output, name = enclosing_output(place) or (None, "")
-        if output is None:
-            manifest = Manifest({name: File(*item) for name, item in self._list(place).items()}, [])
-        else:
-            whole = self.manifest(output)
-            if whole is None:
-                raise NothingThere(f"{output} is incomplete or has expired: it has no manifest")
-            manifest = whole.within(name)
-        if not manifest.files and not manifest.folders:
-            raise NothingThere(f"there is nothing at {place}")
-        return manifest
+        return self._find(place)[1]
 
     def is_intact(self, output: Place, digest: str) -> bool:
         """Return whether an output still has this content's manifest, and each of its files at its size."""
@@ -154,30 +170,79 @@ class Transfer:
         return all(sizes.get(name) == file.size for name, file in manifest.files.items())
 
     def fetch(self, place: Place, path: Path) -> Manifest:
-        """Put an input at a path, and check each of its files."""
-        manifest = self.describe(place)
+        """Put an input at a path where nothing is yet, and check each of its files."""
+        if os.path.lexists(path):
+            raise TransferError(f"there is already something at {path}")
+        for _ in range(_MOST_FETCHES - 1):
+            try:
+                return self._fetch(*self._find(place), path)
+            except _Changed as error:
+                self._warn(f"{error}. Starting again.")
+                remove(path)
+        return self._fetch(*self._find(place), path)
+
+    def _find(self, place: Place) -> tuple[Place, Manifest]:
+        """Describe an input. Spaces at the end of its URL are part of its name only if something has that name."""
+        for key in dict.fromkeys((place.key, (Place.parse(str(place).rstrip()) or place).key)):
+            source = place._replace(key=key)
+            manifest = self._holdings(source)
+            if manifest.files or manifest.folders:
+                return source, manifest
+        raise NothingThere(f"there is nothing at {place}")
+
+    def _holdings(self, place: Place) -> Manifest:
+        output, name = enclosing_output(place) or (None, "")
+        if output is None:
+            return Manifest({name: File(*item) for name, item in self._list(place).items()}, [])
+        manifest = self._part(output, name) if name else self.manifest(output)
+        if manifest is None:
+            raise NothingThere(f"{output} is incomplete or has expired: it has no manifest")
+        return manifest
+
+    def _part(self, output: Place, name: str) -> Manifest | None:
+        """Return a part of an output's manifest, which is read again only if the store has another by now."""
+        file = manifest_file(output)
+        item = self._call(file, lambda: self._store.item(file.key))
+        with self._locks.setdefault(output.key, threading.Lock()):
+            index = self._indexes.get(output.key)
+            if index is None or index.item != item:
+                whole = self.manifest(output)
+                if whole is None or item is None:
+                    return None
+                if self._indexed > _MOST_INDEXED:
+                    self._indexes, self._indexed = {}, 0
+                index = self._indexes[output.key] = _Index(whole, item)
+                self._indexed += len(index.names)
+        return index.within(name)
+
+    def _fetch(self, place: Place, manifest: Manifest, path: Path) -> Manifest:
         for name in (*manifest.files, *manifest.folders):
             if name and (name.startswith("/") or ".." in name.split("/")):
                 raise TransferError(f"{place} holds the name {name!r}, which leads out of its folder")
         for folder in {*(path / name for name in manifest.folders), *((path / name).parent for name in manifest.files)}:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_folder(folder)
 
         def download(name: str) -> None:
             source, target, file = place / name, path / name, manifest.files[name]
-            checksum = self._call(source, lambda: self._download(source, target, file.size))
+            version = None if manifest.try_number else file.checksum
+            checksum = self._call(source, lambda: self._download(source, target, file.size, version))
+            if checksum is None:
+                raise _Changed(f"{source} changed while it was being fetched")
             if target.stat().st_size != file.size or (manifest.try_number and checksum != file.checksum):
                 raise TransferError(f"{source} is damaged: its content is not what was saved")
+            if file.checksum.endswith(GZIPPED):
+                _unpack(source, target)
             if file.executable:
                 target.chmod(0o755)
 
         _each(download, manifest.files)
         return manifest
 
-    def _download(self, source: Place, target: Path, size: int) -> str:
+    def _download(self, source: Place, target: Path, size: int, version: str | None) -> str | None:
+        """Download a file. Return its SHA-256, or None if it is not of this version."""
         with target.open("wb") as file:
             sink = _HashingSink(file)
-            self._store.download(source.key, sink, size)
-        return sink.digest.hexdigest()
+            return sink.digest.hexdigest() if self._store.download(source.key, sink, size, version) else None
 
     def _list(self, place: Place) -> dict[str, Any]:
         return self._call(place, lambda: self._store.list(place.key))
@@ -215,6 +280,16 @@ def _each(work: Callable[[U], None], items: Iterable[U]) -> None:
     with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
         for running in [threads.submit(drain) for _ in range(min(FILES_AT_ONCE, len(left)))]:
             running.result()
+
+
+def _unpack(source: Place, path: Path) -> None:
+    try:
+        with gzip.open(path) as packed:
+            path.unlink()
+            with path.open("wb") as file:
+                shutil.copyfileobj(packed, file, _BLOCK)
+    except (EOFError, gzip.BadGzipFile, zlib.error):
+        raise TransferError(f"{source} is damaged: its Content-Encoding is gzip, and it cannot be unpacked") from None
 
 
 def _sha256(path: Path) -> str:

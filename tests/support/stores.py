@@ -59,8 +59,8 @@ class S3Store:
     def get(self, url):
         return self._bucket.Object(_key(url)).get()["Body"].read()
 
-    def put(self, url, content):
-        self._bucket.Object(_key(url)).put(Body=content)
+    def put(self, url, content, encoding=None):
+        self._bucket.Object(_key(url)).put(Body=content, **({"ContentEncoding": encoding} if encoding else {}))
 
     def delete(self, url):
         self._bucket.Object(_key(url)).delete()
@@ -83,8 +83,10 @@ class GcsStore:
     def get(self, url):
         return self._bucket.blob(_key(url)).download_as_bytes()
 
-    def put(self, url, content):
-        self._bucket.blob(_key(url)).upload_from_string(content)
+    def put(self, url, content, encoding=None):
+        blob = self._bucket.blob(_key(url))
+        blob.content_encoding = encoding
+        blob.upload_from_string(content)
 
     def delete(self, url):
         self._bucket.delete_blob(_key(url))
