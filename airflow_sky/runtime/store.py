@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
+import re
+import threading
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +14,7 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.places import Place
 from airflow_sky.remote.stores import GCS, S3, Disk, Store
 from airflow_sky.remote.transfer import Transfer, TransferError
-from airflow_sky.runtime.credentials import aws_endpoint, aws_hook, optional_gcp_key
+from airflow_sky.runtime.credentials import aws_endpoint, aws_hook, connection_of, optional_gcp_key
 
 _CLOUDS = {"s3": "aws", "gs": "gcp"}
 
@@ -21,7 +23,8 @@ class StoreAccess:
     """Reaches a task's store and its inputs.
 
     A URL is reached through the connection that it names, or else the store's, or else the one in ``credentials``.
-    With none of those, the worker's own identity is used.
+    With none of those, the worker's own identity is used. S3's bucket names are per service, so for another bucket
+    than its own, the store's connection counts only if the node's keys are known to be for the same service.
     """
 
     def __init__(
@@ -32,7 +35,9 @@ class StoreAccess:
         patience: float = 0,
     ) -> None:
         self._store, self._credentials, self._warn, self._patience = store, credentials, warn, patience
-        self._endpoint, self._open = functools.cache(aws_endpoint), functools.cache(_open)
+        self._endpoint, self._access_key = functools.cache(aws_endpoint), functools.cache(_access_key)
+        self._transfers: dict[tuple[str, str, str | None], Transfer] = {}
+        self._lock = threading.Lock()
 
     def for_node(self, place: Place) -> Place:
         """Return the place with the endpoint and the region of its connection. No key goes with it."""
@@ -46,12 +51,35 @@ class StoreAccess:
         store = self._store
         if store and store.scheme == place.scheme == "file" and not os.path.isdir(store.key):
             raise TransferError(f"Airflow's worker has no folder {store.key}")
-        opened = self._open(place.scheme, place.bucket, self._conn_id(place))
-        return Transfer(opened, self._patience, self._warn)
+        with self._lock:
+            way = place.scheme, place.bucket, self._conn_id(place)
+            if way not in self._transfers:
+                self._transfers[way] = Transfer(_open(*way), self._patience, self._warn)
+            return self._transfers[way]
 
     def _conn_id(self, place: Place) -> str | None:
-        of_store = self._store.conn_id if self._store and self._store.scheme == place.scheme else None
-        return place.conn_id or of_store or self._credentials.get(_CLOUDS.get(place.scheme, ""))
+        store, of_task = self._store, self._credentials.get(_CLOUDS.get(place.scheme, ""))
+        if place.conn_id or not (store and store.conn_id and store.scheme == place.scheme):
+            return place.conn_id or of_task
+        if place.scheme != "s3" or place.bucket == store.bucket:
+            return store.conn_id
+        service = self._service(of_task) if of_task else ""
+        if service == self._service(store.conn_id):
+            return store.conn_id
+        if of_task:
+            if not (key := self._access_key(of_task)) or key != self._access_key(store.conn_id):
+                return of_task
+            if not service:  # it has the store's keys, and leaves the endpoint to the store
+                return store.conn_id
+        raise SkyConfigError(
+            f"The bucket {place.bucket} may be at the service of the store's connection, or at another. Write "
+            f"s3://{store.conn_id}@{place.bucket} for the store's service, or s3://conn_id@{place.bucket} for another."
+        )
+
+    def _service(self, conn_id: str) -> str:
+        """Return the endpoint of a connection's service, or "" for AWS itself."""
+        endpoint = self._endpoint(conn_id)[0].rstrip("/").lower()
+        return "" if re.fullmatch(r"https://([\w-]+\.)*s3[\w.-]*\.amazonaws\.com", endpoint) else endpoint
 
 
 def try_store(store: Place) -> None:
@@ -63,6 +91,11 @@ def try_store(store: Place) -> None:
             raise TransferError(f"{store} does not give back what was written to it")
     finally:
         transfer.remove(folder)
+
+
+def _access_key(conn_id: str) -> str | None:
+    connection = connection_of(conn_id)
+    return connection.login or connection.extra_dejson.get("aws_access_key_id") or None
 
 
 def _open(scheme: str, bucket: str, conn_id: str | None) -> Store:
@@ -79,13 +112,14 @@ def _open(scheme: str, bucket: str, conn_id: str | None) -> Store:
 
 def _s3_client(conn_id: str | None) -> Any:
     import boto3
+    from botocore.config import Config
 
     if conn_id is None:
         return boto3.Session().client("s3", config=S3.settings())
     hook = aws_hook(conn_id, "s3")
     settings = S3.settings().merge(hook.config)
     if hook.conn_config.endpoint_url and hasattr(settings, "request_checksum_calculation"):
-        settings.request_checksum_calculation = "when_required"  # as on a node
+        settings = settings.merge(Config(request_checksum_calculation="when_required"))  # as on a node
     return hook.get_client_type(config=settings)
 
 
