@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
-import shlex
 import sys
 import time
 from pathlib import Path
 from typing import Any, Iterator
 
 from .access import open_store
-from .folders import remove
-from .home import mirror, remove_after
+from .folders import make_folder, overlap
+from .home import OwnHome
+from .inputs import Spot
 from .machine import cache_folder
 from .places import RETURN_VALUE, Place, result_file
-from .transfer import Transfer, TransferError
+from .transfer import Manifest, Transfer, TransferError
 from .values import FILE_CODES, NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED, holds_a_secret
 
 _RESULT_FORMAT = 1
 _RESULT_PATIENCE = 15.0  # the log has it too
+# With the plan, these tell a job's start from any other, and are the same on all its nodes.
+_OF_A_RUN = ("SKYPILOT_TASK_ID", "SKYPILOT_INTERNAL_JOB_ID", "SKYPILOT_NODE_IPS")
 _LOG_DELAY = 2.0  # Ray's driver waits only half a second for a job's last lines
 
 
@@ -35,6 +38,7 @@ class Job:
         self._is_head = os.environ.get("SKYPILOT_NODE_RANK", "0") == "0"
         self._has_own_home = self._plan["shared"] and self._has_files
         self._home = cache_folder() / "homes" / scratch.name if self._has_own_home else Path.home()
+        self._transfer = functools.lru_cache(maxsize=None)(self._open)
 
     @property
     def _has_files(self) -> bool:
@@ -42,32 +46,29 @@ class Job:
 
     def before(self, shell: int) -> None:
         """Fetch the inputs, and make sure that the outputs can be saved before any time is spent on them."""
+        inputs = self._inputs()
         if self._has_own_home:
             with _failing(NOT_READY, "the job's own home could not be made"):
-                self._make_home(shell)
-        if self._plan["outputs"] and self._is_head:
+                self._make_home(shell, [*inputs, *self._plan["outputs"].values()])
+        saves = self._plan["outputs"] and self._is_head
+        if saves:
             with _failing(NOT_READY, "the store cannot be written"):
                 self._to_store(self._plan["patience"]).write(self._folder / self._rank / "started.json", b"{}")
-                for written in self._plan["outputs"].values():
-                    self._path(written).parent.mkdir(parents=True, exist_ok=True)
-        for written, fields in self._plan["inputs"].items():
-            with _failing(NOT_READY, f"input {written} could not be fetched"):
-                if fields is None:  # an empty list
-                    self._path(written).mkdir(parents=True, exist_ok=True)
-                    continue
-                place = Place(*fields)
-                manifest = Transfer(open_store(place), self._plan["patience"], _say).fetch(place, self._path(written))
-                _say(f"fetched input {written} ({manifest.amount}) from {place}")
+        self._fetch_inputs(inputs)
+        for name, written in self._plan["outputs"].items() if saves else ():
+            with _failing(NOT_READY, f"the folder for output {name} could not be made"):
+                make_folder(self._path(written).parent)
         for name, fields in self._plan["arguments"].items():
             with _failing(NOT_READY, "the function's arguments could not be fetched"):
-                place = Place(*fields)
-                Transfer(open_store(place), self._plan["patience"], _say).fetch(place, self._scratch / "given" / name)
+                self._fetch(Place(*fields), self._scratch / "given" / name)
 
     def after(self, code: int) -> int:
         """Save the outputs and the result of a run that has succeeded, and return the job's exit code."""
         if code in FILE_CODES and self._has_files:
             _say(f"the program exited with {code}, which is kept for inputs and outputs, so the job exits with 1.")
             return 1
+        if code == 0:
+            self._check_inputs()
         if code == 0 and self._is_head:
             if not (self._scratch / "skipped").exists():
                 self._save_outputs()
@@ -77,16 +78,79 @@ class Job:
 
     def clean_up(self) -> None:
         if self._has_own_home:
-            with contextlib.suppress(OSError):  # it is tried again when the job has ended
-                remove(self._home)
+            OwnHome(self._home).give_up(_say)
 
-    def _make_home(self, shell: int) -> None:
-        self._home.mkdir(parents=True)
-        remove_after(shell, [self._home, self._scratch])
-        paths = [self._path(written) for written in (*self._plan["inputs"], *self._plan["outputs"].values())]
-        mirror(Path.home(), self._home, [path.relative_to(self._home).parts for path in paths])
-        home, workdir = shlex.quote(str(self._home)), shlex.quote(str(self._path(".")))
-        (self._scratch / "enter").write_text(f"export HOME={home}; cd {workdir}\n")
+    def _make_home(self, shell: int, private: list[str]) -> None:
+        home = OwnHome(self._home)
+        home.give_up_after(shell, self._scratch)
+        home.make([self._path(written) for written in private], self._path("."), (self._scratch / "run").read_bytes())
+        (self._scratch / "enter").write_bytes(os.fsencode(home.way_in(self._path("."))))
+
+    def _inputs(self) -> dict[str, dict[str, Place | None]]:
+        """Return what each key of ``inputs`` gets, by its name in there. Only a list has other names than ""."""
+        inputs: dict[str, dict[str, Place | None]] = {written: {} for written in self._plan["lists"]}
+        for written, fields in self._plan["inputs"].items():
+            outer = written
+            while outer not in inputs and "/" in outer:
+                outer = outer.rpartition("/")[0]
+            key = outer if outer in inputs else written
+            inputs.setdefault(key, {})[written[len(key) + 1 :]] = fields and Place(*fields)
+        return inputs
+
+    def _fetch_inputs(self, inputs: dict[str, dict[str, Place | None]]) -> None:
+        if self._has_own_home:  # where nothing is at their paths, and nobody else looks
+            for written, places in inputs.items():
+                self._fill(written, places, self._path(written))
+            return
+        spots = {written: Spot(self._path(written)) for written in inputs}
+        both = overlap((written, str(spot.path)) for written, spot in spots.items())
+        if both:
+            _fail(NOT_READY, f"the inputs {both[0]} and {both[1]} would overwrite each other")
+        run = [self._folder, self._rank, self._plan["try_number"], self._plan["stage"], *map(os.getenv, _OF_A_RUN)]
+        receipts = {}
+        for written, places in inputs.items():
+            with _failing(NOT_READY, f"input {written} could not be fetched"):
+                receipts[written] = spots[written].provide(
+                    [run, places],
+                    functools.partial(self._describe, places),
+                    functools.partial(self._fill, written, places),
+                    _say,
+                )
+        (self._scratch / "receipts.json").write_text(json.dumps(receipts))
+
+    def _describe(self, places: dict[str, Place | None]) -> object:
+        return [
+            (name, place, place and self._transfer(place._replace(key="")).describe(place).digest)
+            for name, place in places.items()
+        ]
+
+    def _fill(self, written: str, places: dict[str, Place | None], path: Path) -> object:
+        """Fetch a key of ``inputs`` to a path, and return what `_describe` would have."""
+        content: list[object] = []
+        for name, place in places.items():
+            shown, digest = f"{written}/{name}" if name else written, None
+            with _failing(NOT_READY, f"input {shown} could not be fetched"):
+                if place is None:  # an empty list
+                    make_folder(path / name)
+                else:
+                    manifest = self._fetch(place, path / name)
+                    digest = manifest.digest
+                    _say(f"fetched input {shown} ({manifest.amount}) from {place}")
+            content.append((name, place, digest))
+        return content
+
+    def _fetch(self, place: Place, path: Path) -> Manifest:
+        return self._transfer(place._replace(key="")).fetch(place, path)
+
+    def _open(self, bucket: Place) -> Transfer:
+        return Transfer(open_store(bucket), self._plan["patience"], _say)
+
+    def _check_inputs(self) -> None:
+        """Fail if another job that shares a disk with this one has put something else at an input's path."""
+        kept = self._scratch / "receipts.json"
+        for written, receipt in json.loads(kept.read_text()).items() if kept.exists() else ():
+            if Spot.was_replaced(*receipt):
+                _fail(1, f"another job replaced input {written} while this one ran. Give each job a path of its own")
 
     def _path(self, written: str) -> Path:
         if written.startswith("~/"):

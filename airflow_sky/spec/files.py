@@ -12,12 +12,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.remote.folders import overlap
 from airflow_sky.remote.places import OUTPUT_NAME, RETURN_VALUE, Place
 from airflow_sky.remote.values import NOT_READY
 from airflow_sky.spec.shell import REMOTE_PACKAGE, write_remote_package, write_text
 
 MOST_INPUTS = 10_000
-_MODULES = ("access", "folders", "home", "machine", "places", "relay", "steps", "stores", "transfer", "values")
+_WORKDIR = "~/sky_workdir"
+_MODULES = (
+    *("access", "folders", "home", "imports", "inputs", "machine", "places", "relay"),
+    *("scripts", "steps", "stores", "transfer", "values"),
+)
 _START = "import sys, pathlib; job = pathlib.Path(sys.argv[1]); sys.path.append(str(job / 'code.zip'))"
 _STEP = f"{_START}; from {REMOTE_PACKAGE}.steps import run; run(sys.argv[2], job, int(sys.argv[3]))"
 _RELAY = f"{_START}; from {REMOTE_PACKAGE}.relay import relay; relay(job / 'result')"
@@ -41,6 +46,12 @@ _sky_code=$?; rm -rf "$_sky_job"; (exit $_sky_code)
 _NO_PYTHON = f"echo 'airflow-sky: inputs and outputs need Python 3.8 or later on the node.'; (exit {NOT_READY})"
 
 
+class Inputs(dict[str, Place | None]):
+    """What goes to each path. ``lists`` has the paths that were given a list, and hold nothing but its items."""
+
+    lists: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class Files:
     """What a job takes from a store, and what it leaves there."""
@@ -56,6 +67,17 @@ class Files:
     keeps_result: bool = True
     secret_names: Sequence[str] = ()  # the variables that a result must not repeat
     arguments: Mapping[str, Place] = field(default_factory=dict)  # what a function's call needs, by SHA-256
+
+    def __post_init__(self) -> None:
+        if not (self.outputs and self.store.scheme == "s3" and self.store.conn_id):
+            return
+        for path, place in self.inputs.items():
+            if place and place.scheme == "s3" and not place.conn_id and place.endpoint != self.store.endpoint:
+                raise SkyConfigError(
+                    f"Input {path} is at the service of the task's `credentials`, and the outputs go to the store, "
+                    "which is at another. A node has one set of AWS keys, so copy the input to the store's service. "
+                    f"If it is there already, write s3://{self.store.conn_id}@{place.bucket}."
+                )
 
     @property
     def tags(self) -> str:
@@ -75,6 +97,7 @@ class Files:
             "store": self.store,
             "folder": self.folder,
             "inputs": self.inputs,
+            "lists": self.inputs.lists if isinstance(self.inputs, Inputs) else [],
             "outputs": self.outputs,
             "arguments": self.arguments,
             "shared": self.shared,
@@ -126,18 +149,18 @@ def read_outputs(given: Mapping[Any, Any], shared: bool) -> dict[str, str]:
     return {name: _path(path, f"The path of output {name}", shared) for name, path in given.items()}
 
 
-def read_inputs(given: Mapping[Any, Any], shared: bool, locate: Callable[[Place], Place]) -> dict[str, Place | None]:
+def read_inputs(given: Mapping[Any, Any], shared: bool, locate: Callable[[Place], Place]) -> Inputs:
     """Check the argument ``inputs``, and return what goes to each path. A list's items go to ``0``, ``1`` and so on."""
     paths = [_path(path, "A key of inputs", shared) for path in given]
-    for at, path in enumerate(paths):
-        if other := next((it for it in paths[:at] if _is_within(it, path) or _is_within(path, it)), None):
-            raise SkyConfigError(f"The inputs {other} and {path} would overwrite each other.")
-    found: dict[str, Place | None] = {}
+    if both := overlap((path, posixpath.join("" if path.startswith("~/") else _WORKDIR, path)) for path in paths):
+        raise SkyConfigError(f"The inputs {both[0]} and {both[1]} would overwrite each other.")
+    found = Inputs()
     for path, value in zip(paths, given.values(), strict=True):
         for inner, place in _places(path, value):
             found[inner] = place and locate(place)
             if len(found) > MOST_INPUTS:
                 raise SkyConfigError(f"inputs has over {MOST_INPUTS:,} URLs. Give the URL of a folder that holds them.")
+    found.lists = [path for path in paths if path not in found]
     return found
 
 
@@ -152,7 +175,8 @@ def _places(path: str, value: Any) -> Iterator[tuple[str, Place | None]]:
     if value is None or value in ("", "None"):
         raise SkyConfigError(f"Input {path} has no URL. Check that the task before it declares an output of that name.")
     text = str(value) if isinstance(value, str) or hasattr(value, "protocol") else ""  # as an ObjectStoragePath has
-    if not (place := Place.parse(text.strip())):
+    line = re.sub(r"[\r\n]\s*\Z", "", text.lstrip())  # a name may end in a space, which the store's listing shows
+    if not (place := Place.parse(line) or Place.parse(line.rstrip())):
         raise SkyConfigError(
             f"Input {path} must be an s3://, gs:// or file:/// URL with no key in it, or a list of those. "
             "For a local file, use file_mounts."
@@ -173,10 +197,6 @@ def _path(given: Any, what: str, shared: bool) -> str:
             "On a pool or a shared cluster, use a path under ~ or one that is relative to the workdir."
         )
     return path
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder}/")
 
 
 def _short_hash(value: Any) -> str:

@@ -1,13 +1,9 @@
 """The steps around a job's `run`, in a real shell, against a disk, S3 and Google's storage."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
-import sys
-import uuid
-from pathlib import Path
 from types import SimpleNamespace
 
 import boto3
@@ -17,84 +13,17 @@ from botocore.config import Config
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote import transfer
-from airflow_sky.remote.places import Place, execution_folder
+from airflow_sky.remote.places import Place
 from airflow_sky.remote.stores import S3, Disk, Item
 from airflow_sky.remote.transfer import Transfer, TransferError
-from airflow_sky.spec.files import Files, read_inputs, read_outputs, read_store
+from airflow_sky.spec.files import read_inputs, read_outputs, read_store
 from tests.support.pythons import find_python
-from tests.support.stores import DiskStore, gcs_server, s3_server
 from tests.support.waiting import wait_for
 
 every_store = pytest.mark.parametrize("kind", ["disk", "s3", pytest.param("gcs", marks=pytest.mark.full)])
 MAKE = """mkdir -p ~/out/{deep/er,empty} && cd ~/out
 echo a > 'deep/er/é $(x) 100%.txt'; printf '#!/bin/sh\\necho ran' > tool; chmod +x tool; : > .nothing; ln -s tool link
 head -c 17000000 /dev/urandom > large; cksum large > sum; echo one > ~/single"""
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with s3_server() as store:
-        yield store
-
-
-@pytest.fixture(scope="module")
-def gcs():
-    with gcs_server() as store:
-        yield store
-
-
-@pytest.fixture
-def disk(tmp_path):
-    (tmp_path / "store").mkdir()
-    return DiskStore(tmp_path / "store")
-
-
-@pytest.fixture
-def kind():
-    return "disk"
-
-
-@pytest.fixture
-def node(request, kind, tmp_path):
-    return Node(request.getfixturevalue(kind), tmp_path)
-
-
-class Node:
-    """Runs the jobs of one execution. Each gets a new home, unless it is given one."""
-
-    def __init__(self, store, folder):
-        self.store, self.folder, self.endpoint = store, folder, store.endpoint
-        self.execution = execution_folder(self.place(store.url), "dag", "task", uuid.uuid4().hex[:16])
-        self.python = Path(sys.executable)
-
-    def place(self, url):
-        return Place.parse(url)._replace(endpoint=self.endpoint)
-
-    def url(self, name, rank=0):
-        return str(self.execution / rank / name)
-
-    def start(self, run, inputs=None, outputs=None, home=None, env=None, stage=(0, 1), **options):
-        self.home = home or self.folder / uuid.uuid4().hex
-        for name in ("sky_workdir", "tmp"):
-            (self.home / name).mkdir(parents=True, exist_ok=True)
-        places = read_inputs(inputs or {}, False, lambda place: self.place(str(place)))
-        options = {"try_number": 1, "patience": 0, "inputs": places, "outputs": outputs or {}} | options
-        script = Files(self.place(self.store.url), self.execution, **options).around(run, *stage)
-        (path := self.folder / uuid.uuid4().hex).write_text(script)
-        own = {"HOME": str(self.home), "TMPDIR": str(self.home / "tmp"), "PATH": f"{self.python.parent}:/usr/bin:/bin"}
-        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-        env = own | self.store.env | (env or {})
-        return subprocess.Popen(["bash", path], env=env, cwd=self.home / "sky_workdir", **streams)
-
-    def run(self, *arguments, code=0, **options):
-        job = self.start(*arguments, **options)
-        said, _ = job.communicate(timeout=120)
-        assert job.returncode == code, said
-        assert list((self.home / "tmp").iterdir()) == []
-        return said
-
-    def result(self):
-        return json.loads(self.store.get(self.url("result.1.0.json")))["text"]
 
 
 @every_store
@@ -269,6 +198,8 @@ def test_a_cancelled_program_can_still_say_goodbye(node):
         (lambda: read_inputs({"~/a": "data.csv"}, False, str), "use file_mounts"),
         (lambda: read_inputs({"~/a": "s3://id:hunter2@a/b"}, False, str), "no key in it"),
         (lambda: read_inputs({"~/a": "s3://a", "~/a/b/": "s3://b"}, False, str), "overwrite each other"),
+        (lambda: read_inputs(dict.fromkeys(["a/b", "a.b", "a"], "s3://a"), False, str), "inputs a and a/b would"),
+        (lambda: read_inputs({"a": "s3://a", "~/sky_workdir/a/b": "s3://b"}, False, str), "overwrite each other"),
         (lambda: read_inputs({"~/a": ["s3://a"] * 10_001}, False, str), "over 10,000"),
         (lambda: read_store("s3://a/b?secret=hunter2", "store"), "no key or options"),
         (lambda: read_store("/mnt/store", "store"), "file:///mnt/folder"),

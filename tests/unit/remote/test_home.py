@@ -1,0 +1,168 @@
+"""A job on a pool or a shared cluster finds its own files, however its code looks for them."""
+
+import os
+import signal
+import subprocess
+import venv
+
+import pytest
+
+from airflow_sky.remote.home import OwnHome
+from tests.support.pythons import find_python
+from tests.support.waiting import wait_for
+
+COPY = """import os, pathlib, sys
+root = {root}
+(root / "out").write_text((root / "data/x").read_text())"""
+RESOLVED = "pathlib.Path(__file__).resolve().parents[{}]".format
+
+
+@pytest.mark.parametrize(
+    ("script", "root", "run", "folder"),
+    [
+        ("sky_workdir/train.py", RESOLVED(0), "python3 train.py", ""),
+        ("sky_workdir/train.py", "pathlib.Path(sys.path[0])", "python3 train.py", ""),
+        ("sky_workdir/src/train.py", RESOLVED(1), "python3 -m src.train", ""),
+        ("sky_workdir/src/train.py", "pathlib.Path('..')", "cd src; python3 train.py", ""),
+        ("sky_workdir/train.py", RESOLVED(1), "python3 train.py", "~/"),
+        ("repo/src/lib/train.py", RESOLVED(2), "cd ~/repo/src/lib; python3 train.py", "~/repo/"),
+        ("repo/src/train.py", RESOLVED(2), "cd ~/repo/src; python3 train.py", "~/"),
+        ("repo/src/train.py", RESOLVED(1), "python3 ~/absolute; python3 ~/relative", "~/repo/"),
+        ("repo/src/train.py", RESOLVED(1), "python3 -m train", "~/repo/"),
+        (".hidden/train.py", RESOLVED(1), "python3 $HOME/.hidden/train.py", "~/"),
+    ],
+)
+def test_a_script_reads_and_writes_the_jobs_own_files_beside_itself(node, script, root, run, folder):
+    node.python, real = find_python("3.8"), folder.removeprefix("~/") if folder else "sky_workdir/"
+    home = node.home_with({script: COPY.format(root=root), f"{real}data/x": "the pool's"})
+    (home / "absolute").symlink_to(home / script)
+    (home / "relative").symlink_to(script)
+    files = {f"{folder}data": node.source("in", {"x": "the input"})}, {"out": f"{folder}out"}
+    node.run(run, *files, home, {"PYTHONPATH": f"{home}/repo/src"}, shared=True)
+    assert node.store.get(node.url("out")) == b"the input"
+    assert ((home / real / "data/x").read_text(), (home / real / "out").exists()) == ("the pool's", False)
+
+
+FINDER = """import importlib.util, sys
+MAPPING = {{"train": "{}/train"}}
+class Finder:
+    def find_spec(name, *_):
+        return importlib.util.spec_from_file_location(name, MAPPING[name] + ".py") if name in MAPPING else None
+sys.meta_path.append(Finder)"""
+
+
+@pytest.mark.parametrize("way", ["path file", "finder", "PATH"])
+def test_code_that_setup_has_installed_in_place_finds_the_jobs_own_files(node, way):
+    script = "#!/usr/bin/env python3\n" + COPY.format(root=RESOLVED(1))
+    home = node.home_with({"repo/src/train.py": script, "repo/data/x": "the pool's"})
+    (home / "repo/src/train.py").chmod(0o755)
+    venv.create(home / "venv", symlinks=True)
+    [site], source = home.glob("venv/lib/*/site-packages"), home / "repo/src"
+    (site / "__editable___repo_finder.py").write_text(FINDER.format(source))
+    (site / "repo.pth").write_text("import __editable___repo_finder" if way == "finder" else str(source))
+    (site / "sitecustomize.py").write_text("print('customized')")
+    run = "train.py" if way == "PATH" else "~/venv/bin/python -c 'import train'"
+    env = {"PATH": f"{node.python.parent}:{source}:/usr/bin:/bin", "PYTHONPATH": str(site)}
+    files = {"~/repo/data": node.source("in", {"x": "the input"})}, {"out": "~/repo/out"}
+    assert node.printed(run, *files, home, env, shared=True) == ["customized"]
+    assert node.store.get(node.url("out")) == b"the input"
+
+
+def test_a_lists_folder_has_only_its_items(node):
+    home = node.home_with({"parts/0": "the pool's", "parts/1": "the pool's"})
+    inputs = {"~/parts": [node.source("in", {"x": "the input"}) + "/x"]}
+    assert node.printed("cat ~/parts/*", inputs, home=home, shared=True) == ["the input"]
+
+
+def test_a_running_job_keeps_its_code_when_another_workdir_is_synced(node):
+    names = ["train.py", "src/model.py", "configs/a.yaml"]
+    home = node.home_with({f"sky_workdir/{name}": "first\n" for name in names})
+    with node.paused("true", "cat $(find . -type f); touch ~/out", {}, {"out": "~/out"}, home, shared=True) as job:
+        for name in [*names, "configs/b.yaml"]:
+            (home / "draft").write_text("second\n")
+            (home / "draft").replace(home / "sky_workdir" / name)  # as rsync does
+    assert job.said.startswith("first\nfirst\nfirst\nairflow-sky: saved")
+    assert {it.read_text() for it in (home / "sky_workdir").rglob("*.*")} == {"second\n"}
+
+
+def test_what_a_job_does_in_a_folder_with_code_reaches_the_real_one(node):
+    names = ["train.py", "edited", "appended", "removed", "old/removed"]
+    home = node.home_with({f"sky_workdir/{it}": "a\n" for it in names} | {"repo/a.py": "kept", "gone/a.py": "kept"})
+    run = """sed -i s/a/b/ edited; echo b >> appended; rm -r removed old; mkdir -p logs/1 venv; echo c > logs/1/new
+    ln -s "$PWD/logs/1" latest; touch venv/pyvenv.cfg ~/out
+    rm -r ~/repo ~/gone; mkdir ~/repo; echo own > ~/repo/a.py"""
+    node.run(run, outputs={"out": "~/out"}, home=home, shared=True)
+    workdir = home / "sky_workdir"
+    assert sorted(os.listdir(workdir)) == ["appended", "edited", "latest", "logs", "train.py"]
+    assert [(workdir / it).read_text() for it in ("edited", "appended", "latest/new")] == ["b\n", "a\nb\n", "c\n"]
+    assert [(home / it / "a.py").read_text() for it in ("repo", "gone")] == ["kept", "kept"]
+
+
+def test_a_killed_job_leaves_its_checkpoint_in_the_workdir(node):
+    home = node.home_with({"sky_workdir/train.py": ""})
+    with node.paused("echo 7 > checkpoint", "true", {}, {"out": "~/out"}, home, shared=True) as job:
+        os.killpg(job.pid, signal.SIGKILL)
+    wait_for(lambda: not list(home.glob(".cache/airflow-sky/homes/*")), "the job's home to go", 30)
+    assert sorted(os.listdir(home / "sky_workdir")) == ["checkpoint", "train.py"]
+
+
+def test_a_repository_stays_in_step_with_its_history(node):
+    home, git = node.home_with({"repo/a.py": "1", "repo/b.py": "1"}), "git -c user.name=a -c user.email=a@b.example"
+    subprocess.run(f"git init -q; git add .; {git} commit -qm first", shell=True, cwd=home / "repo", check=True)
+    run = f"cd ~/repo; git status --short; git mv b.py c.py; {git} commit -qm second; touch ~/out"
+    assert node.printed(run, outputs={"out": "~/out"}, home=home, shared=True) == []
+    state = subprocess.check_output("git status --short; git log --format=%s; ls", shell=True, cwd=home / "repo")
+    assert state.split() == [b"second", b"first", b"a.py", b"c.py"]
+
+
+@pytest.fixture
+def make(tmp_path, monkeypatch):
+    """Make a job's home in this process, from the names of the real home's files."""
+
+    def make(names):
+        for name in names:
+            (tmp_path / "real" / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "real" / name).touch()
+        monkeypatch.setenv("HOME", str(tmp_path / "real"))
+        (own := tmp_path / "own").mkdir()
+        OwnHome(own).make([own / "in"], own / "sky_workdir", b"")
+        return own
+
+    return make
+
+
+def test_environments_and_datasets_are_one_link_each_and_are_not_read_through(make, monkeypatch):
+    class Counted:
+        def __init__(self, path):
+            self.listing = scandir(path)
+
+        def __enter__(self):
+            return (read.append(it) or it for it in self.listing)
+
+        def __exit__(self, *error):
+            self.listing.close()
+
+    scandir, read = os.scandir, []
+    monkeypatch.setattr(os, "scandir", Counted)
+    monkeypatch.setattr("airflow_sky.remote.scripts._MOST_NAMES", 100)
+    bulk = {
+        "venv": ["pyvenv.cfg", *(f"lib/{it}.py" for it in range(500))],
+        "sky_workdir/.venv": ["pyvenv.cfg", *(f"lib/{it}.py" for it in range(500))],
+        "sky_workdir/flat": [f"{it}.jpg" for it in range(500)],
+        "repo/classes": [f"{it // 20}/{it}.jpg" for it in range(500)],
+    }
+    own = make(["repo/src/lib/a.py", *(f"{folder}/{it}" for folder, names in bulk.items() for it in names)])
+    assert ([it for it in bulk if not (own / it).is_symlink()], len(read) < 400) == ([], True)
+    assert (own / "repo/src/lib/a.py").resolve() == own / "repo/src/lib/a.py"
+
+
+def test_a_script_that_cannot_have_a_hard_link_is_copied(make, monkeypatch, tmp_path):
+    def refuse(*paths):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", refuse)
+    own = make(["sky_workdir/a.py", "sky_workdir/b.py"])
+    assert (own / "sky_workdir/a.py").resolve() == own / "sky_workdir/a.py"
+    (own / "sky_workdir/b.py").write_text("edited")
+    OwnHome(own).give_up(pytest.fail)
+    assert ((tmp_path / "real/sky_workdir/b.py").read_text(), own.exists()) == ("edited", False)
