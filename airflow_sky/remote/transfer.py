@@ -277,6 +277,8 @@ def _each(work: Callable[[U], None], items: Iterable[U]) -> None:
         finally:
             left.clear()
 
+    if len(left) == 1:  # a thread costs more than a small file
+        return drain()
     with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
         for running in [threads.submit(drain) for _ in range(min(FILES_AT_ONCE, len(left)))]:
             running.result()
