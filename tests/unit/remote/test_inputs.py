@@ -81,6 +81,7 @@ def test_a_job_fails_if_another_has_replaced_its_input_on_a_volume(node):
     assert "0/out" not in node.store.names(str(node.execution))
 
 
+@pytest.mark.full
 def test_an_input_goes_into_a_folder_that_cannot_be_replaced_unless_that_holds_other_files(node):
     home = node.home_with({})
     for name in "ab":
@@ -97,6 +98,7 @@ def test_inputs_and_outputs_may_lie_in_each_other(node):
     assert (node.store.names(node.url("outer")), (volume / DESK).is_dir()) == (["in/a"], True)
 
 
+@pytest.mark.full
 def test_two_names_for_one_path_are_refused(node):
     home, source = node.home_with({}), node.source("in", {"a": "1"})
     assert "overwrite each other" in node.run("true", {"~/a": source, f"{home}/a/b": source}, home=home, code=240)
@@ -118,7 +120,8 @@ def test_a_space_at_the_end_of_a_url_counts_only_if_the_name_has_it(node):
     assert node.printed("cat in/[0-4] in/5/c in/6/*", {"in": urls}) == ["spaced", "spaced", "bare", "c", "d", "c", "d"]
 
 
-@pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("shared", [False, True])
 def test_a_deep_tree_is_saved_fetched_and_removed(node, shared):
     deep, files = "d/" * 1100, {"outputs": {"out": "~/out"}, "shared": shared}
     try:
