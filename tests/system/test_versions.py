@@ -80,6 +80,10 @@ def test_the_lists_of_mapped_tasks_stay_in_step(case):
         trials = trial.expand(rate=[1, 0, 2])
         job(trials["summary"], trials, trials["outputs.model"], trials["status"])
         job(*(shards.output[key] for key in ("summary", "result", "outputs.model", "status")))
+        SkyClusterJobOperator(
+            task_id="merge", cluster="warm", spec="run: echo ::sky-result::$(ls ~/parts)", trigger_rule="all_done",
+            inputs={{"~/parts": shards.output["outputs.model"]}}, sky_conn_id="{case.name}_store", expect_result=True,
+        )
     """)
     case.wait_for_run(timeout=580)
 
@@ -92,6 +96,7 @@ def test_the_lists_of_mapped_tasks_stay_in_step(case):
         [summary(1, {"rate": 0}, "FAILED", None, None), None, None, "FAILED"],
         [summary(2, {"rate": 2}, "SUCCEEDED", {"loss": 2}, "0.5"), {"loss": 2}, "0.5", "SUCCEEDED"],
     ]
+    assert case.xcom("result", task="merge") == 1
     skipped, second = case.xcom(task="job__1")
     assert (skipped[0], skipped[2]) == (summary(0, {"envs": {"N": 1}}, "SKIPPED", None, None), None)
     assert second == [summary(1, {"envs": {"N": 2}}, "SUCCEEDED", 2, "2"), 2, "2", "SUCCEEDED"]
