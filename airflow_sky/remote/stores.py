@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import shutil
 import threading
@@ -34,6 +35,8 @@ class Sink(Protocol):
 
 class Store:
     """One bucket, or the disk. A call raises its library's own errors."""
+
+    most_listed: int | None = None  # a bucket's listing ends there
 
     def list(self, key: str) -> dict[str, Item]:
         """List a folder's files by their names in it, or a file under the name ""."""
@@ -131,7 +134,9 @@ class S3(Store):
         prefix = f"{key}/" if key else ""
         pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
         found = (it for page in pages for it in page.get("Contents", ()) if not it["Key"].endswith("/"))
-        files = {it["Key"][len(prefix) :]: Item(it["Size"], it["ETag"]) for it in found}
+        files = {
+            it["Key"][len(prefix) :]: Item(it["Size"], it["ETag"]) for it in itertools.islice(found, self.most_listed)
+        }
         single = None if files or not key else self.item(key)
         return {"": single} if single else files
 
@@ -211,7 +216,7 @@ class GCS(Store):
     def list(self, key: str) -> dict[str, Item]:
         prefix = f"{key}/" if key else ""
         blobs = (it for it in self._bucket.list_blobs(prefix=prefix) if it.name[-1] != "/")
-        files = {it.name[len(prefix) :]: _of_blob(it) for it in blobs}
+        files = {it.name[len(prefix) :]: _of_blob(it) for it in itertools.islice(blobs, self.most_listed)}
         single = None if files or not key else self.item(key)
         return {"": single} if single else files
 

@@ -22,6 +22,7 @@ from airflow_sky.spec.bundle import BYTECODE
 from airflow_sky.spec.references import Reference
 
 _BUCKET_PATIENCE = 20.0  # a job can do without Airflow's view of its mounts
+_MOST_MOUNTED = 100_000  # files. Listing more would take minutes for each task.
 _WHY_UNSEEN = {
     references.VOLUME: "only a node can read it",
     references.CLUSTER: "other jobs can have left anything on it",
@@ -53,7 +54,7 @@ class Lookup:
         self._store, self._credentials = store, credentials
         self._variables, self.read_pool = variables, functools.cache(read_pool)
         self._inputs = StoreAccess(store, credentials, warn, settings.retry_timeout())
-        self._buckets = StoreAccess(None, {}, warn, _BUCKET_PATIENCE)
+        self._buckets = StoreAccess(None, {}, warn, _BUCKET_PATIENCE, _MOST_MOUNTED + 1)
 
     def contents(self, wanted: Iterable[Reference]) -> dict[Reference, str]:
         """Return what each stands for, or an `Unseen`. Raises for an input that is missing, or for an outage."""
@@ -88,11 +89,14 @@ class Lookup:
 
         def read() -> str:
             try:
-                return _without_bytecode(transfer.describe(place)).digest
+                found = transfer.describe(place)
             except TransferError as error:
                 if is_input:
                     _raise_unless_only_a_node_can_read(place, error)
                 return "" if isinstance(error, NothingThere) and not is_input else Unseen(error)
+            if not is_input and len(found.files) > _MOST_MOUNTED:
+                return Unseen(f"it has over {_MOST_MOUNTED:,} files")
+            return _without_bytecode(found).digest
 
         return read
 

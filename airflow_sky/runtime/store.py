@@ -34,11 +34,12 @@ class StoreAccess:
         credentials: Mapping[str, str],
         warn: Callable[[str], None] = lambda message: None,
         patience: float = 0,
+        most_listed: int | None = None,
     ) -> None:
         self._store, self._credentials, self._warn, self._patience = store, credentials, warn, patience
         self._endpoint, self._access_key = functools.cache(aws_endpoint), functools.cache(_access_key)
         self._transfers: dict[tuple[str, str, str | None], Transfer] = {}
-        self._lock = threading.Lock()
+        self._lock, self._most_listed = threading.Lock(), most_listed
 
     def for_node(self, place: Place) -> Place:
         """Return the place with the endpoint and the region of its connection. No key goes with it."""
@@ -55,7 +56,8 @@ class StoreAccess:
         with self._lock:
             way = place.scheme, place.bucket, self._conn_id(place)
             if way not in self._transfers:
-                self._transfers[way] = Transfer(_open(*way), self._patience, self._warn)
+                (opened := _open(*way)).most_listed = self._most_listed
+                self._transfers[way] = Transfer(opened, self._patience, self._warn)
             return self._transfers[way]
 
     def _conn_id(self, place: Place) -> str | None:

@@ -10,11 +10,13 @@ import pytest
 from airflow.sdk import DAG
 from airflow.sdk import task as decorate
 
+from airflow_sky.client.registry import image_digest
 from airflow_sky.execution.planning import owner_of
 from airflow_sky.execution.task_store import TaskStore
 from airflow_sky.jobs.backends.upload import pinned
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator
 from airflow_sky.spec.fingerprint import differences, key_of
+from tests.support.stores import s3_server
 from tests.support.tasks import context
 from tests.support.virtual_time import Recorder
 
@@ -25,6 +27,7 @@ def _store(connect, tmp_path, monkeypatch):
     monkeypatch.setenv("AIRFLOW_VAR_SECOND", "second-password")
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
     monkeypatch.setattr("airflow_sky.runtime.lookup._BUCKET_PATIENCE", 0)
+    monkeypatch.setattr(image_digest.retry, "sleep", lambda seconds: None)
     for name in ("skypilot_default", "other"):
         connect(name, conn_type="skypilot", host="127.0.0.1:1", extra={"store": f"file://{tmp_path}"})
 
@@ -193,6 +196,18 @@ def test_what_cannot_be_seen_leaves_the_job_without_a_key_unless_it_is_named(kin
     assert (f"change in {kind} {name} (" in warning, "password" in warning) == (True, False)
     assert warning.endswith(f'pass ignore_changes=["{name}"].')
     assert keyed(job(spec={"run": "a", **spec}, **options, ignore_changes=[name])).cache_key
+
+
+def test_a_bucket_with_too_many_files_is_not_listed_to_its_end(monkeypatch):
+    monkeypatch.setattr("airflow_sky.runtime.lookup._MOST_MOUNTED", 2)
+    with s3_server() as bucket:
+        for name, value in (bucket.env | {"AWS_ENDPOINT_URL": bucket.endpoint}).items():
+            monkeypatch.setenv(name, value)
+        keys = []
+        for name in "abcd":
+            bucket.put(f"{bucket.url}/{name}", b"")
+            keys.append(keyed(task := job(spec={"run": "a", "file_mounts": {"/data": bucket.url}})).cache_key)
+    assert (list(map(bool, keys)), "over 2 files" in str(task.log.lines)) == ([True, True, False, False], True)
 
 
 def test_a_name_that_cannot_move_needs_no_lookup():
