@@ -76,7 +76,13 @@ def _advice(error: Exception) -> str:
         return "Add the module's package to the task's `requirements`, or a local module to its `include`.\n"
     if isinstance(error, FileNotFoundError) and str(FOLDER) in str(error):
         return "A data file goes to the job only if it is in the task's `include`.\n"
+    if isinstance(error, RecursionError) and _is_in_imports(error):
+        return "The modules import each other deeper than Python can. Move some of the imports into functions.\n"
     return ""
+
+
+def _is_in_imports(error: Exception) -> bool:
+    return sum(frame.f_code.co_name == "<module>" for frame, _ in traceback.walk_tb(error.__traceback__)) > 50
 
 
 def _shortened(text: str) -> str:

@@ -32,7 +32,10 @@ def compile_definition(source: str, name: str, cells: list[str] | None, file: st
     :param lazy: Whether its file postpones annotations.
     """
     is_indented = source[0].isspace()
-    tree: Any = ast.parse(("\n" * (line - 2) + "if 1:\n" if is_indented else "\n" * (line - 1)) + source, file)
+    try:
+        tree: Any = ast.increment_lineno(ast.parse("if 1:\n" * is_indented + source, file), line - 1 - is_indented)
+    except SyntaxError as error:  # in the job, whose Python may be an earlier one
+        raise SyntaxError(error.msg, (file, (error.lineno or 1) + line - 1 - is_indented, None, None)) from None
     tree.body = tree.body[0].body if is_indented else tree.body
     if cells is not None:
         statements, tree = tree.body, ast.parse(f"def _sky({', '.join(cells)}):\n def _sky(): return {name}")

@@ -57,7 +57,16 @@ class Call:
 
 def script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
     """Build a script that makes the call and needs only Python, or raise an error that says what prevents it."""
+    try:
+        return _script(call, log, is_secret)
+    except RecursionError:
+        raise SkyConfigError(
+            "The function cannot be sent to a job: what it uses is nested too deep, as in a long chain of base "
+            "classes, defaults or objects. Move that to a module beside the DAG, which is sent whole."
+        ) from None
 
+
+def _script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
     def holds_secret(node: Any) -> bool:
         return any(map(is_secret, texts_in(node)))
 

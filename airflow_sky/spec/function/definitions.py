@@ -19,11 +19,12 @@ from airflow_sky.remote.rebuild import compile_definition
 from airflow_sky.spec.function import names
 from airflow_sky.spec.function.kept import environment_reads, is_data
 from airflow_sky.spec.function.modules import Code, LocalModules, is_airflows
-from airflow_sky.spec.function.source import Function, assigned, in_scope, is_literal, kept_expression, parameters
+from airflow_sky.spec.function.source import Function, assigned, is_literal, kept_expression, parameters
 from airflow_sky.spec.function.steps import Steps
 
 _VALUE = "_sky_value"
 _READS_ANNOTATIONS = re.compile(r"get_type_hints|get_annotations|__annotations__|signature\(")
+_FINDS_SUBCLASSES = re.compile("__init_subclass__|__subclasses__|metaclass=(?!(abc.)?ABCMeta)")
 _MISSING = object()
 
 
@@ -49,6 +50,7 @@ class Definitions:
         self._code, self._source, self._namespace = code, code.source, namespace
         self._steps, self._modules, self._values = steps, modules, values
         self._reads_annotations = bool(_READS_ANNOTATIONS.search(self._source.text))
+        self._finds_subclasses = bool(_FINDS_SUBCLASSES.search(self._source.text))
 
     def owns(self, value: Any) -> bool:
         """Return whether a value is a function that is written in the file."""
@@ -57,11 +59,8 @@ class Definitions:
 
     def node_of(self, function: Any) -> Any:
         """Return the `def` or the lambda of a function that the file owns."""
-        code, found = function.__code__, []
-        for node in ast.walk(self._source.tree):
-            if isinstance(node, Function | ast.Lambda) and getattr(node, "name", "<lambda>") == code.co_name:
-                first = min(it.lineno for it in (node, *getattr(node, "decorator_list", ())))
-                found += [node] if first == code.co_firstlineno else []
+        code = function.__code__
+        found = self._source.definitions[code.co_name, code.co_firstlineno]
         if not found:
             raise SkyConfigError(f"{code.co_name} is no longer at its place in {code.co_filename}. Run the task again.")
         if len(found) > 1:  # lambdas, which Python 3.10 cannot tell apart
@@ -104,8 +103,8 @@ class Definitions:
     def add_class(self, cls: type) -> bool:
         """Add a class, if the file has a `class` statement for it."""
         methods = [it for member in vars(cls).values() for it in _functions(member) if self.owns(it)]
-        nodes = [it for it in ast.walk(self._source.tree) if isinstance(it, ast.ClassDef)]
-        nodes = [it for it in nodes if it.name == cls.__name__ and self._source.qualname(it) == cls.__qualname__]
+        nodes = self._source.definitions[cls.__name__, None]
+        nodes = [it for it in nodes if self._source.qualname(it) == cls.__qualname__]
         if len(nodes) > 1:
             lines = {it.__code__.co_firstlineno for it in methods}
             nodes = [it for it in nodes if any(it.lineno < line <= _end(it)[0] for line in lines)]
@@ -114,11 +113,11 @@ class Definitions:
         if not nodes:
             return False
         self._define(cls, node := nodes[0], self._members(node, cls), methods, node.decorator_list)
-        stores = (it for it in in_scope(self._source.tree) if isinstance(it, ast.Attribute))
-        added = [it.attr for it in stores if isinstance(it.ctx, ast.Store) and ast.unparse(it.value) == cls.__name__]
+        above: list[Any] = [self._source.parents[it] for it in self._source.reads(self._source.tree)[cls.__name__]]
+        added = [it.attr for it in above if isinstance(it, ast.Attribute) and isinstance(it.ctx, ast.Store)]
         more = {"__qualname__": cls.__qualname__} if "." in cls.__qualname__ else {}
         self._set_attributes(cls, {name: vars(cls)[name] for name in added if name in vars(cls)} | more)
-        if re.search("__init_subclass__|__subclasses__|metaclass=(?!(abc.)?ABCMeta)", self._source.text):
+        if self._finds_subclasses:
             children: list[type] = type.__subclasses__(cls)
             for child in (it for it in children if it.__module__ == cls.__module__):
                 self._steps.when_possible(functools.partial(self._values.encode, child))  # a registry may hold it
@@ -126,7 +125,7 @@ class Definitions:
 
     def add_assignment(self, value: Any, name: str, statements: list[Any]) -> bool:
         """Add an object that cannot be sent by the assignment that has made it, if that alone has."""
-        if not (expression := assigned(statements)) or names.is_assigned_in_a_function(self._source, name):
+        if not (expression := assigned(statements)) or name in self._source.declared_global:
             return False
         self.check_unchanged(name, statements[0])
         self._define(value, expression, {}, [], [])
@@ -173,13 +172,14 @@ class Definitions:
             bind(use)
         for use in self._annotation_uses(node, isinstance(node, Function) and bool(decorators)):
             self._steps.when_possible(functools.partial(self._bind_global, use))
+        if not isinstance(node, Function | ast.Lambda) or decorators or any(it.is_early for it in uses):
+            self._steps.catch_up()
         self._steps.add("define", value, text, name, numbers if cells else None)
         self._steps.lines.append(line)
         self._modules.read(self._code, [*decorators, *node.body] if isinstance(node, Function) else [node])
         if self._namespace.get(name) is value:  # so that `pickle` finds it, for another process of the job
             uses.append(names.Use(name, line, False, False))
-        for use in (it for it in uses if not it.is_early):
-            self._steps.when_possible(functools.partial(bind, use))
+        self._steps.later([functools.partial(bind, it) for it in uses if not it.is_early])
 
     def _bind_global(self, use: names.Use) -> None:
         name = use.name
@@ -188,7 +188,7 @@ class Definitions:
             self._steps.bind(
                 "global", name, lambda: self._values.named(name, self._namespace[name], statements, use.line)
             )
-        elif not hasattr(builtins, name) and not names.is_assigned_in_a_function(self._source, name):
+        elif not hasattr(builtins, name) and name not in self._source.declared_global:
             raise SkyConfigError(f"{self._source.path}, line {use.line}: the name {name} is not defined.")
 
     def _cell_value(self, use: names.Use, cell: CellType | None, statements: list[Any]) -> Any:
@@ -244,7 +244,7 @@ class Definitions:
         """Return what to put in place of expressions. One whose value cannot be sent is left to run again."""
         replacements = {}
         for expression, value in (it for it in pairs if not is_literal(*it)):
-            with contextlib.suppress(Uncarriable), self._steps.trial():
+            with contextlib.suppress(Uncarriable), self._steps.trial(Uncarriable):
                 replacements[expression] = kept_expression(self._steps.keep(self._values.encode(value)))
         return replacements
 

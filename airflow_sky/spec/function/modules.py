@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import importlib.util
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from airflow_sky.remote import habits
 from airflow_sky.spec.function.folders import CodeFolders, LocalFile
 from airflow_sky.spec.function.source import Function, SourceFile, absolute
 
-_NEVER_TRUE = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
+NEVER_TRUE = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
 _CATCH_IMPORTS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 
 
@@ -44,33 +44,30 @@ class LocalModules:
         self.texts: set[str] = set()  # the short texts that such code has
         self.stand_ins: set[str] = set()  # Airflow's modules from which only what `habits` has is imported
         self.airflow_import: str | None = None
-        self._run: set[str] = set()
+        self.run: set[str] = set()  # the shipped modules that code which may run imports
         self._unmentioned: dict[str, list[tuple[Code, Any]]] = defaultdict(list)
+        self._unread: deque[Code] = deque()  # the modules whose imports are still to be shipped
+        self._unvisited: list[tuple[Code, Any, bool]] = []  # each node with whether its imports may fail
+        self._needs_airflow: dict[str, bool] = {}
 
     def needs_airflow(self, module: str) -> bool:
         """Return whether importing a module imports Airflow. This ships nothing."""
-        (trial := LocalModules(self._folders, "")).use(module, [], "")
-        return trial.airflow_import is not None
+        if module not in self._needs_airflow:
+            (trial := LocalModules(self._folders, "")).use(module, [], "")
+            self._needs_airflow[module] = trial.airflow_import is not None
+            self._needs_airflow |= dict.fromkeys(() if trial.airflow_import else trial.run, False)
+        return self._needs_airflow[module]
 
-    def use(self, module: str, names: Sequence[str], where: str, is_optional: bool = False) -> None:
+    def use(self, module: str, names: Sequence[str], where: str) -> None:
         """Note an import that runs."""
-        self.mention(names)
-        self.imported.add(module.partition(".")[0])
-        if is_airflows(module):
-            self._use_airflow(module, names, where, is_optional)
-            return
-        if not (found := self._ship(module, names)) and not is_optional:
-            self.packages |= {module.partition(".")[0]} - sys.stdlib_module_names
-        for name in found:
-            if name not in self._run and (code := self.shipped[name][1]):
-                self._run.add(name)
-                self._visit(code, code.source.tree.body, is_optional)
+        self._use(module, names, where, False)
+        self._follow()
 
-    def read(self, code: Code, nodes: Iterable[Any]) -> None:
+    def read(self, code: Code, nodes: Sequence[Any]) -> None:
         """Note the imports in a part of the DAG file, all of which may run."""
-        for node in nodes:
-            self.mention(it.name for it in ast.walk(node) if isinstance(it, Function))
-            self._visit(code, [node], False)
+        self._mention(it.name for node in nodes for it in ast.walk(node) if isinstance(it, Function))
+        self._visit_next(code, nodes, False)
+        self._follow()
 
     def include(self, file: LocalFile) -> None:
         """Ship what an included Python file imports."""
@@ -78,12 +75,35 @@ class LocalModules:
             if file.path.startswith(f"{root.path}/") and file.path.endswith(".py"):
                 name = file.path[len(root.path) + 1 : -3].removesuffix("/__init__").replace("/", ".")
                 self._ship(name, [])
+        self._follow()
 
-    def mention(self, names: Iterable[str]) -> None:
+    def _follow(self) -> None:
+        while self._unvisited:
+            self._visit(*self._unvisited.pop())
+        while self._unread:
+            code = self._unread.popleft()
+            for module, names in (it for node in ast.walk(code.source.tree) for it in _imports(node, code.package)):
+                if not is_airflows(module):
+                    self._ship(module, names)
+
+    def _use(self, module: str, names: Sequence[str], where: str, is_optional: bool) -> None:
+        self._mention(names)
+        self.imported.add(module.partition(".")[0])
+        if is_airflows(module):
+            self._use_airflow(module, names, where, is_optional)
+            return
+        if not (found := self._ship(module, names)) and not is_optional:
+            self.packages |= {module.partition(".")[0]} - sys.stdlib_module_names
+        for name in reversed(found):
+            if name not in self.run and (code := self.shipped[name][1]):
+                self.run.add(name)
+                self._visit_next(code, code.source.tree.body, is_optional)
+
+    def _mention(self, names: Iterable[str]) -> None:
         for name in names:
             self.mentions.add(name)
             for code, function in self._unmentioned.pop(name, ()):
-                self._visit(code, function.body, False)
+                self._visit_next(code, function.body, False)
 
     def _ship(self, module: str, names: Sequence[str]) -> list[str]:
         """Ship the local modules that an import loads, and return their names."""
@@ -112,29 +132,28 @@ class LocalModules:
             return
         code = Code(source, name if file.path.endswith("/__init__.py") else name.rpartition(".")[0])
         self.shipped[name] = file, code
-        for node in ast.walk(source.tree):
-            for module, names in _imports(node, code.package):
-                if not is_airflows(module):
-                    self._ship(module, names)
+        self._unread.append(code)
 
-    def _visit(self, code: Code, nodes: Iterable[Any], is_optional: bool) -> None:
-        for node in nodes:
-            for module, names in _imports(node, code.package):
-                self.use(module, names, code.source.where(node), is_optional)
-            inner = list(ast.iter_child_nodes(node))
-            if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
-                self.mention([node.id if isinstance(node, ast.Name) else node.attr])
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and 0 < len(node.value) < 200:
-                self.texts.add(node.value)
-            elif isinstance(node, Function) and node.name not in self.mentions and not node.name.startswith("__"):
-                self._unmentioned[node.name].append((code, node))
-                inner = [*node.decorator_list, node.args]
-            elif isinstance(node, ast.If) and ast.unparse(node.test) in _NEVER_TRUE:
-                inner = list(node.orelse)
-            elif isinstance(node, ast.Try) and any(map(_catches_imports, node.handlers)):
-                self._visit(code, node.body, True)
-                inner = [*node.handlers, *node.orelse, *node.finalbody]
-            self._visit(code, inner, is_optional)
+    def _visit_next(self, code: Code, nodes: Sequence[Any], is_optional: bool) -> None:
+        self._unvisited += [(code, node, is_optional) for node in reversed(nodes)]
+
+    def _visit(self, code: Code, node: Any, is_optional: bool) -> None:
+        for module, names in _imports(node, code.package):
+            self._use(module, names, code.source.where(node), is_optional)
+        inner, tried = list(ast.iter_child_nodes(node)), []
+        if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+            self._mention([node.id if isinstance(node, ast.Name) else node.attr])
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and 0 < len(node.value) < 200:
+            self.texts.add(node.value)
+        elif isinstance(node, Function) and node.name not in self.mentions and not node.name.startswith("__"):
+            self._unmentioned[node.name].append((code, node))
+            inner = [*node.decorator_list, node.args]
+        elif isinstance(node, ast.If) and ast.unparse(node.test) in NEVER_TRUE:
+            inner = list(node.orelse)
+        elif isinstance(node, ast.Try) and any(map(_catches_imports, node.handlers)):
+            inner, tried = [*node.handlers, *node.orelse, *node.finalbody], node.body
+        self._visit_next(code, inner, is_optional)
+        self._visit_next(code, tried, True)
 
     def _use_airflow(self, module: str, names: Sequence[str], where: str, is_optional: bool) -> None:
         for name in names or [""]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
-from airflow_sky.spec.function.source import SourceFile, in_scope
+from airflow_sky.spec.function.source import SourceFile
 
 _MODULES_OWN = {"__annotations__", "__builtins__", "__doc__", "__file__", "__name__", "__package__"}
 _ONLY_READ = {"get", "items", "keys", "values"}
@@ -67,16 +67,10 @@ def names_in_queries(node: ast.AST) -> Iterator[str]:
             yield from re.findall(r"@(\w+)", ast.unparse(call.args[0]))
 
 
-def is_assigned_in_a_function(source: SourceFile, name: str) -> bool:
-    return any(isinstance(it, ast.Global) and name in it.names for it in ast.walk(source.tree))
-
-
 def first_change(source: SourceFile, name: str, statement: Any, namespace: dict[str, Any]) -> Any:
     """Return a node of the statement's scope that may change the object of this name, if there is one."""
     scope = next(it for it in source.around(statement) if isinstance(it, ast.Module | ast.FunctionDef))
-    for node in in_scope(scope):
-        if not (isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load)):
-            continue
+    for node in source.reads(scope)[name]:
         outer: Any = node
         while isinstance(above := source.parents[outer], ast.Attribute | ast.Subscript) and above.value is outer:
             outer = above

@@ -99,7 +99,7 @@ class Objects(Encoder):
             found = getattr(found, attribute, None) if attribute else found
             if found is None or not (value is _ANY or found is value):
                 continue
-            if attribute and self.modules.needs_airflow(module) and is_data(found):
+            if attribute and is_data(found) and self.modules.needs_airflow(module):
                 return super().encode(found)
             self._where = self.source.where(statement)
             return self._import(module, attribute, submodules)
@@ -108,7 +108,7 @@ class Objects(Encoder):
     def _in_slot(self, value: Any, name: str, statements: list[Any]) -> Any:
         def make() -> None:
             try:
-                with self.steps.trial():
+                with self.steps.trial(Uncarriable):
                     self._make(value, name, statements)
             except _OfAirflow:
                 raise
@@ -178,7 +178,9 @@ class Objects(Encoder):
         return super()._object(value)
 
     def _class(self, cls: type) -> Any:
-        return self.part(cls, "'s class")
+        node = self.part(cls, "'s class")
+        self.steps.catch_up()  # an instance may be hashed, or made by the class's own code
+        return node
 
     def _fields(self, value: Any) -> Iterable[str]:
         return dict.fromkeys([*super()._fields(value), *getattr(value, "__dict__", ())])
@@ -203,7 +205,9 @@ class Objects(Encoder):
                 tagged("dict", self._items(state), [self.part(it, ".{}", key) for key, it in state.items()])
             )
         fields = make, list(arguments or ()), state, list(items or ()), [list(it) for it in pairs or ()]
-        return tagged("copy", *map(self.encode, fields))
+        node = tagged("copy", *map(self.encode, fields))
+        self.steps.catch_up()
+        return node
 
 
 def _import_of(

@@ -21,7 +21,7 @@ class SourceFile:
     def __init__(self, path: str, text: str) -> None:
         self.path, self.text, self.tree = path, text, ast.parse(text, path)
         self._lines = text.encode().split(b"\n")  # a node's columns count bytes
-        self.bindings = functools.cache(self._bindings)
+        self.bindings, self.reads = functools.cache(self._bindings), functools.cache(self._reads)
 
     @functools.cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
@@ -31,6 +31,21 @@ class SourceFile:
     def postpones_annotations(self) -> bool:
         futures = (it for it in self.tree.body if isinstance(it, ast.ImportFrom) and it.module == "__future__")
         return any(alias.name == "annotations" for it in futures for alias in it.names)
+
+    @functools.cached_property
+    def definitions(self) -> dict[tuple[str, int | None], list[Any]]:
+        """The functions and lambdas by name and first line, and the classes by name and None."""
+        found: dict[tuple[str, int | None], list[Any]] = defaultdict(list)
+        for node in ast.walk(self.tree):
+            if isinstance(node, Function | ast.Lambda | ast.ClassDef):
+                line = None if isinstance(node, ast.ClassDef) else first_line(node)
+                found[getattr(node, "name", "<lambda>"), line].append(node)
+        return found
+
+    @functools.cached_property
+    def declared_global(self) -> set[str]:
+        """The globals that a function may assign to."""
+        return {name for it in ast.walk(self.tree) if isinstance(it, ast.Global) for name in it.names}
 
     def where(self, node: Any) -> str:
         return f"{self.path}, line {node.lineno}"
@@ -73,6 +88,19 @@ class SourceFile:
             elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
                 found[node.id].append(next(it for it in self.around(node) if isinstance(it, ast.stmt)))
         return dict(found)
+
+    def _reads(self, scope: Any) -> dict[str, list[ast.Name]]:
+        """Return, by name, the nodes that read it in a scope's own body."""
+        found: dict[str, list[ast.Name]] = defaultdict(list)
+        for node in in_scope(scope):
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+                found[node.id].append(node)
+        return found
+
+
+def first_line(node: Any) -> int:
+    """Return the line on which a node starts, with its decorators."""
+    return int(min(it.lineno for it in (node, *getattr(node, "decorator_list", ()))))
 
 
 def in_scope(scope: Any) -> Iterator[Any]:

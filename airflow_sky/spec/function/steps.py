@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from airflow_sky.remote.encoding import Uncarriable, tagged
+from airflow_sky.remote.encoding import tagged
 
 
 class Cycle(Exception):
     """An object is needed while it is being made."""
+
+
+class _Work(NamedTuple):
+    """The top of a stack that is never changed, so that a trial can put it back at no cost."""
+
+    do: Callable[[], object]
+    below: Any
 
 
 class Steps:
@@ -23,9 +29,11 @@ class Steps:
         self.kept: dict[str, Any] = {}
         self._slots: dict[int, tuple[int, Any]] = {}  # by id. The object stays alive, or its id would be used again.
         self._cells: dict[Any, int] = {}
-        self._bound: set[tuple[str, Any]] = set()
+        self._bound: dict[tuple[str, Any], None] = {}
         self._postponed: list[Callable[[], object]] = []
         self._open: set[int] = set()
+        self._work: _Work | None = None
+        self._floor: _Work | None = None  # the work that was waiting when the current piece began
 
     def has(self, value: Any) -> bool:
         return id(value) in self._slots
@@ -51,7 +59,7 @@ class Steps:
         if (step, target) not in self._bound:
             node = encode()
             if (step, target) not in self._bound:
-                self._bound.add((step, target))
+                self._bound[step, target] = None
                 self.steps.append([step, target, node])
 
     def cell(self, key: Any) -> int:
@@ -69,16 +77,40 @@ class Steps:
         except Cycle:
             self._postponed.append(work)
 
+    def later(self, work: list[Callable[[], object]]) -> None:
+        """Do this work before any that is waiting, and before the user's code next runs. No stack grows by it."""
+        for do in reversed(work):
+            self._work = _Work(do, self._work)
+
+    def catch_up(self) -> None:
+        """Do what the current piece of work has left for later. This comes before a step that runs the user's code."""
+        floor = self._floor
+        try:
+            while self._work and self._work is not floor:
+                do, self._work = self._work
+                self._floor = self._work
+                self.when_possible(do)
+        finally:
+            self._floor = floor
+
     def finish(self) -> None:
+        self.catch_up()
         while self._postponed:
-            self._postponed.pop(0)()
+            work, self._postponed = self._postponed, []
+            for do in work:
+                do()
+                self.catch_up()
 
     @contextlib.contextmanager
-    def trial(self) -> Iterator[None]:
-        """Take back all that is added in the block if a value turns out to be uncarriable."""
-        before = {name: copy.copy(value) for name, value in vars(self).items() if name != "_open"}
+    def trial(self, *errors: type[Exception]) -> Iterator[None]:
+        """Take back all that is added in the block if it raises one of these errors."""
+        grown: list[Any] = [self.steps, self.lines, self.kept, self._slots, self._cells, self._bound, self._postponed]
+        sizes, work = list(map(len, grown)), self._work
         try:
             yield
-        except Uncarriable:
-            vars(self).update(before)
+        except errors:
+            for part, size in zip(grown, sizes, strict=True):
+                while len(part) > size:
+                    part.popitem() if isinstance(part, dict) else part.pop()
+            self._work = work
             raise
