@@ -1,6 +1,6 @@
 """CPU time to send a function and to start it, by the number of helpers or local modules that it uses.
 
-Each helper, or module, calls the next one. The baseline is Python's own parse of the DAG file and import of the modules.
+Each helper, or module, calls the next one. The baseline is Python's own import of the DAG file and the modules.
 """
 
 import argparse

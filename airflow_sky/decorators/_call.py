@@ -14,7 +14,7 @@ from airflow_sky.runtime.xcom_value import passed_on
 from airflow_sky.spec.function.build import Call, script
 from airflow_sky.spec.function.environment import Environment, read_python_version, read_requirements
 from airflow_sky.spec.function.folders import CodeFolders
-from airflow_sky.spec.model import Spec
+from airflow_sky.spec.model import Document, Spec, secrets_of
 from airflow_sky.spec.script import Script
 
 if TYPE_CHECKING:
@@ -34,19 +34,39 @@ def call_script(task: Any, context: Context) -> Script:
     with passed_on():
         args, kwargs = _loaded(list(task.op_args)), _loaded(dict(task.op_kwargs))
     included = folders.included(_texts("include", task.include), start)
-    call = Call(function, folders, args, kwargs, context, included, environment)
+    variables = [name for given in (task.envs, task.secrets) if isinstance(given, Mapping) for name in given]
+    call = Call(function, folders, args, kwargs, context, included, environment, variables)
     return script(call, task.log, _holds_secret)
 
 
 def check_airflow_import(spec: Spec) -> None:
-    """Refuse a function whose code imports Airflow, unless the task shows that its job has that."""
-    if not (spec.function and spec.function.airflow_import):
+    """Refuse a function that needs what the whole task shows its job to lack: Airflow, a variable or a local path."""
+    if spec.function:
+        _check_airflow(spec.function, *spec.tasks)
+        _check_variables(spec.function, *spec.tasks)
+
+
+def _check_variables(function: Script, task: Document) -> None:
+    given = {**task.get("envs", {}), **secrets_of(task)}
+    for name, where in function.unsent_variables.items():
+        if name not in given:
+            raise SkyConfigError(
+                f"{where} may set the variable {name}, which is not sent to a job. Pass it in `envs` or `secrets`."
+            )
+    for name, value in function.variables.items():
+        if str(given.get(name, value)) != value:
+            raise SkyConfigError(
+                f"The DAG file and the task's file give {name} different values. Choose one in `envs`."
+            )
+
+
+def _check_airflow(function: Script, task: Document) -> None:
+    if not function.airflow_import:
         return
-    [task] = spec.tasks
-    installs = f"{task.get('setup')} {spec.function.parts['requirements']}".replace("_", "-").lower()
+    installs = f"{task.get('setup')} {function.parts['requirements']}".replace("_", "-").lower()
     if "apache-airflow" not in installs and "airflow" not in str(task.get("resources", {}).get("image_id")):
         raise SkyConfigError(
-            f"{spec.function.airflow_import}, and a job has no Airflow. Move what the function uses to a module that "
+            f"{function.airflow_import}, and a job has no Airflow. Move what the function uses to a module that "
             "does not import it, and pass what comes from Airflow as an argument or in `secrets`."
         )
 

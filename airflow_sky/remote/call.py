@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import inspect
 import json
 import os
@@ -13,11 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from . import habits
-from .rebuild import FOLDER, MODULE, current_call, set_up_imports
+from .encoding import tagged
+from .rebuild import FOLDER, MODULE, current_call, set_up
 from .reply import FORMAT, RAISED, SKIPPED, Reply
 from .values import FAILED_FOR_GOOD, MARKER, checksum
+from .withheld import unused
 
 _LONGEST_TRACEBACK = 20_000
+
+
+class _Reply(Reply):
+    def _class(self, cls: type) -> Any:
+        is_of_the_file = cls.__module__ == current_call().plan["module"]
+        return tagged("class", MODULE, cls.__qualname__) if is_of_the_file else super()._class(cls)
 
 
 def main() -> None:
@@ -25,12 +32,14 @@ def main() -> None:
     plan, job = current_call().plan, Path(sys.argv[2]) if sys.argv[2] else None
     sys.argv, output, process = [plan["file"]], os.dup(1), os.getpid()
     renamed = {str(FOLDER / shipped): real for shipped, real in plan["folders"].items()}
-    is_head, reply = os.environ.get("SKYPILOT_NODE_RANK", "0") == "0", Reply(job, renamed, current_call().library)
-    set_up_imports()
+    renamed = {current_call().file: plan["file"], **renamed}
+    is_head, reply = os.environ.get("SKYPILOT_NODE_RANK", "0") == "0", _Reply(job, renamed, current_call().library)
+    set_up()
     habits.show_logging()
     value, code = None, 0
     try:
-        value, outcome = _call(), None
+        with unused(current_call().placeholders):
+            value, outcome = _call(), None
     except Exception as error:
         outcome, code = _outcome_of(error, renamed, job)
     if is_head and os.getpid() == process:
@@ -42,7 +51,7 @@ def main() -> None:
 
 def _call() -> Any:
     call = current_call()
-    importlib.import_module(MODULE)
+    call.make_module()
     given = call.decode(json.loads((FOLDER / "arguments.json").read_text()))
     habits.context.update(given["context"])
     kwargs = {**{name: given["context"][name] for name in given["from_context"]}, **dict(given["kwargs"])}
@@ -61,7 +70,7 @@ def _outcome_of(error: Exception, renamed: dict[str, str], job: Path | None) -> 
             (job / "skipped").touch()
         return (SKIPPED, True), 0
     frames = error.__traceback__
-    while frames and not frames.tb_frame.f_code.co_filename.startswith((current_call().plan["file"], *renamed)):
+    while frames and not frames.tb_frame.f_code.co_filename.startswith(tuple(renamed)):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)) + _advice(error)
     for here, real in renamed.items():
@@ -74,8 +83,6 @@ def _outcome_of(error: Exception, renamed: dict[str, str], job: Path | None) -> 
 def _advice(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError):
         return "Add the module's package to the task's `requirements`, or a local module to its `include`.\n"
-    if isinstance(error, FileNotFoundError) and str(FOLDER) in str(error):
-        return "A data file goes to the job only if it is in the task's `include`.\n"
     if isinstance(error, RecursionError) and _is_in_imports(error):
         return "The modules import each other deeper than Python can. Move some of the imports into functions.\n"
     return ""

@@ -25,6 +25,10 @@ class Script:
     stored: Mapping[str, str] = field(default_factory=dict)  # the URLs of arguments that are in a store, by SHA-256
     secrets: Mapping[str, str] = field(default_factory=dict)  # templates, by variable
     airflow_import: str | None = None  # where its code imports more of Airflow than a job has
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # that the DAG file sets, and so does it
+    unsent_variables: Mapping[str, str] = field(
+        default_factory=dict
+    )  # that it reads, each with where the parse sets it
 
     @functools.cached_property
     def upload_name(self) -> str:

@@ -10,26 +10,31 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.encoding import tagged, tags_in
+from airflow_sky.remote.rebuild import OF_A_DAG_FILE
 from airflow_sky.remote.start import COMMAND
 from airflow_sky.remote.values import LARGEST, texts_in
 from airflow_sky.spec.function.context import carried, wanted_keys
 from airflow_sky.spec.function.environment import Environment
 from airflow_sky.spec.function.files import ShippedFiles
 from airflow_sky.spec.function.folders import LARGEST_CALL, CodeFolders, LocalFile
-from airflow_sky.spec.function.left_behind import check_registries, check_setup, unsent_files
 from airflow_sky.spec.function.objects import Objects
+from airflow_sky.spec.function.registries import check_registries
+from airflow_sky.spec.function.set_up_lines import Parse
+from airflow_sky.spec.function.settings import Settings
+from airflow_sky.spec.function.spares import Spares
+from airflow_sky.spec.function.variables import variables
 from airflow_sky.spec.script import Script
 from airflow_sky.spec.shell import write_bytes, write_remote_package, zipped
 
 _MODULES = (
     *("call", "decoding", "encoding", "habits", "installers", "machine", "packages", "places", "rebuild", "reply"),
-    *("start", "values"),
+    *("start", "values", "withheld"),
 )
 # It uses neither `trap` nor `exit`, which would undo what is put around it. `_sky_job` is set if there is a store.
 _SCRIPT = """\
@@ -53,6 +58,7 @@ class Call:
     context: Mapping[str, Any] = field(default_factory=dict)
     included: Sequence[LocalFile] = ()
     environment: Environment = field(default_factory=Environment)
+    variables: Collection[str] = ()  # those that the task's arguments give the job
 
 
 def script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
@@ -71,27 +77,36 @@ def _script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
         return any(map(is_secret, texts_in(node)))
 
     _check_kind(call.function)
-    objects = Objects(call.function, call.folders)
-    function = objects.send(call.function, "it")
+    objects = Objects(call.function, call.folders, holds_secret)
+    plan = {"function": objects.send(call.function, "it")}
     arguments = _arguments(call, objects)
-    stored = _take_urls([arguments, objects.steps.steps])
-    files = ShippedFiles(call.folders, objects.modules, call.included, holds_secret)
-    _check_constants(objects, holds_secret)
     _check_syntax(objects, call.environment.python_version)
+    spares, plan["spare"] = Spares(objects), len(objects.steps.steps)
+    spares.add_used_unseen()
+    parse, held = Parse(objects, call.folders), _held([arguments, objects.steps.steps], spares.may_unpickle)
+    spares.add_settings(Settings(parse, objects, held).to_run())
+    plan["on_demand"] = len(objects.steps.steps)
+    spares.add_pickled()
+    has_dotenv = any(it.name.endswith(".env") for it in call.included)
+    plan["variables"], needed = variables(parse.lines, objects, call.variables, has_dotenv)
+    arguments |= _context(call, objects)
+    stored = _take_urls([arguments, objects.steps.steps])
+    values = [arguments, objects.steps.steps, objects.steps.kept]
+    files = ShippedFiles(call.folders, objects.modules, call.included, values, holds_secret)
+    _check_constants(objects, holds_secret)
     steps, kept = files.relocated(objects.steps.steps), files.relocated(objects.steps.kept | files.kept)
     arguments = files.relocated(arguments, is_argument=True)
     check_registries(objects)
-    warnings = list(check_setup(objects, inspect.unwrap(call.function).__globals__))
-    files.left_out += unsent_files(objects, call.folders, files.sent, files.has_paths)
-    plan = {"function": function, "steps": steps, "kept": kept, "lazy": objects.source.postpones_annotations}
+    plan |= {"steps": steps, "kept": kept, "lazy": objects.source.postpones_annotations}
     plan |= {"libraries": _libraries([arguments, steps, kept], objects.modules.mentions), "package": objects.package}
+    places = _places(objects, call.folders, files) | _module(objects, call.folders, spares.may_unpickle)
     environment = {name: value for name, value in dataclasses.asdict(call.environment).items() if name != "secrets"}
-    documents = {"call": plan | _places(objects, call.folders), "arguments": arguments, "environment": environment}
+    documents = {"call": plan | places, "arguments": arguments, "environment": environment}
     contents = {f"{name}.json": json.dumps(value).encode() for name, value in documents.items()}
     if sum(map(len, [*contents.values(), *files.contents.values()])) > LARGEST_CALL:
         raise SkyConfigError("A function's arguments and files are over 1 GB. Give such data in `inputs`.")
     text, upload = _text(zipped(contents | files.contents | files.generated()))
-    _tell(log, objects, files, warnings)
+    _tell(log, objects, files)
     context = arguments["context"]
     of_try = {key: value for key, value in context.items() if key.startswith(_OF_THE_TRY)}
     parts = {
@@ -103,6 +118,7 @@ def _script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
         **environment,
         "run variables": sorted(it for it in objects.modules.texts if it.startswith("AIRFLOW_CTX_")),
         **{f"file {name.split('/', 2)[2]}": _hash(content) for name, content in files.contents.items()},
+        **({"files that stay behind": files.listed} if files.listed else {}),
     }
     return Script(
         text,
@@ -112,6 +128,8 @@ def _script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
         stored,
         call.environment.secrets,
         objects.modules.airflow_import,
+        plan["variables"],
+        needed,
     )
 
 
@@ -125,23 +143,26 @@ def _check_kind(function: Any) -> None:
 
 
 def _arguments(call: Call, objects: Objects) -> dict[str, Any]:
-    function, signature = call.function, inspect.signature(call.function)
-    names = [it.name for it in signature.parameters.values() if it.kind != it.VAR_POSITIONAL][: len(call.args)]
-    node = objects.definitions.node_of(inspect.unwrap(function))
-    wanted = wanted_keys(function, node, list(call.context), [*names, *call.kwargs], objects.modules.mentions)
-    try:
-        bound = signature.bind(*call.args, **dict.fromkeys(wanted.as_arguments), **call.kwargs)
-    except TypeError as error:
-        raise SkyConfigError(f"{node.name} cannot be called with its arguments: {error}.") from None
-    labels = [*bound.arguments][: len(call.args)]
+    parameters = inspect.signature(call.function).parameters.values()
+    labels = [it.name for it in parameters if it.kind not in (it.KEYWORD_ONLY, it.VAR_KEYWORD)] or ["list"]
     return {
         "args": [
             objects.send(it, f"its argument {labels[min(at, len(labels) - 1)]}") for at, it in enumerate(call.args)
         ],
         "kwargs": [[name, objects.send(it, f"its argument {name}")] for name, it in call.kwargs.items()],
-        "context": carried(call.context, wanted, objects.source, objects.send),
-        "from_context": wanted.as_arguments,
     }
+
+
+def _context(call: Call, objects: Objects) -> dict[str, Any]:
+    function, signature = call.function, inspect.signature(call.function)
+    names = [it.name for it in signature.parameters.values() if it.kind != it.VAR_POSITIONAL][: len(call.args)]
+    node = objects.definitions.node_of(inspect.unwrap(function))
+    wanted = wanted_keys(function, node, list(call.context), [*names, *call.kwargs], objects.modules.mentions)
+    try:
+        signature.bind(*call.args, **dict.fromkeys(wanted.as_arguments), **call.kwargs)
+    except TypeError as error:
+        raise SkyConfigError(f"{node.name} cannot be called with its arguments: {error}.") from None
+    return {"context": carried(call.context, wanted, objects.source, objects.send), "from_context": wanted.as_arguments}
 
 
 def _take_urls(node: Any) -> dict[str, str]:
@@ -169,11 +190,13 @@ def _check_constants(objects: Objects, holds_secret: Callable[[Any], bool]) -> N
 def _check_syntax(objects: Objects, python_version: str) -> None:
     if "." not in python_version or (version := (3, int(python_version.split(".")[1]))) >= sys.version_info:
         return
-    for step, line in zip((it for it in objects.steps.steps if it[0] == "define"), objects.steps.lines, strict=True):
+    for step, defined in zip(
+        (it for it in objects.steps.steps if it[0] == "define"), objects.steps.defined, strict=True
+    ):
         try:
             ast.parse(f"{'if 1:' if step[2][0].isspace() else ''}\n{step[2]}", feature_version=version)
         except SyntaxError as error:
-            where = f"{objects.source.path}, line {line + (error.lineno or 2) - 2}"
+            where = f"{objects.source.path}, line {defined.line + (error.lineno or 2) - 2}"
             raise SkyConfigError(
                 f"{where}: python_version is {python_version}, which lacks this: {error.msg}."
             ) from None
@@ -191,22 +214,45 @@ def _libraries(node: Any, mentions: set[str]) -> list[str]:
     return ["pendulum"] if mentions & own.difference(dir(datetime.datetime), dir(datetime.timedelta)) else []
 
 
-def _places(objects: Objects, folders: CodeFolders) -> dict[str, Any]:
+def _held(node: Any, may_unpickle: bool) -> set[str]:
+    """Name the libraries whose objects the function may get without importing them."""
+    kinds = {tag[0] for tag in tags_in(node)}
+    return {"pandas"} if may_unpickle or kinds & {"frame", "json", "series"} else set()
+
+
+def _places(objects: Objects, folders: CodeFolders, files: ShippedFiles) -> dict[str, Any]:
     """Return where the code is written, which is no part of what the call does."""
     file, shipped = folders.find(objects.source.path), objects.modules.shipped
+    name = file.shipped if file else f"files/own/{os.path.basename(objects.source.path)}"
     tops = {
-        name: it.shipped.removesuffix("/__init__.py")
-        for name, (it, code) in shipped.items()
-        if code and "." not in name
+        top: it.shipped.removesuffix("/__init__.py") for top, (it, code) in shipped.items() if code and "." not in top
     }
     return {
         "file": objects.source.path,
-        "lines": objects.steps.lines,
-        "shipped_file": file.shipped if file else os.path.basename(objects.source.path),
+        "lines": [it.line for it in objects.steps.defined],
+        "shipped_file": name,
+        "shown": None if name in files.contents else objects.source.excerpt(it[:2] for it in objects.steps.defined),
+        "placeholders": sorted(files.placeholders),
         "folders": {it.shipped: it.path for it in folders.folders},
         "roots": [it.shipped for it in folders.roots],
         # A function that imports only inside itself may mean the copy in its workdir, with the data files beside it.
         "workdir_first": {} if objects.imports_local_modules else tops,
+    }
+
+
+def _module(objects: Objects, folders: CodeFolders, may_unpickle: bool) -> dict[str, Any]:
+    """Return the names of the file's module and of what it defines, which are no part of what the call does."""
+    source, found = objects.source, OF_A_DAG_FILE.fullmatch(objects.module_name)
+    base, bindings = os.path.basename(source.path), source.bindings(source.tree)
+    defined = (name for name, it in bindings.items() if not isinstance(it[0], ast.Import | ast.ImportFrom))
+    # Another checkout's name for the file cannot be told from the name of another file with the same stem.
+    is_unique = may_unpickle and sum(base in names for _, _, names in os.walk(folders.folders[0].path)) <= 1
+    return {
+        "module": objects.module_name,
+        "stem": found[1] if found and is_unique else None,
+        "is_importable": objects.is_importable,
+        "is_name_taken": base.removesuffix(".py") in objects.modules.imported,
+        "names": [name for name in defined if name in objects.namespace and not name.startswith("__")],
     }
 
 
@@ -217,7 +263,7 @@ def _text(archive: bytes) -> tuple[str, bytes | None]:
     return _SCRIPT.format(code=code, call=call, start=COMMAND.format("start")), None if fits else archive
 
 
-def _tell(log: Any, objects: Objects, files: ShippedFiles, warnings: list[str]) -> None:
+def _tell(log: Any, objects: Objects, files: ShippedFiles) -> None:
     if names := [name.split("/", 2)[2] for name in files.contents]:
         more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
         log.info("These files go with the function: %s%s.", ", ".join(names[:10]), more)
@@ -225,10 +271,8 @@ def _tell(log: Any, objects: Objects, files: ShippedFiles, warnings: list[str]) 
         log.info("These keep the values that they got in Airflow: %s.", ", ".join(files.kept))
     if packages := sorted(objects.modules.packages):
         log.info("The job needs, from its image or from `requirements`: %s.", ", ".join(packages))
-    for warning in warnings:
-        log.warning("%s", warning)
     for path in dict.fromkeys(files.left_out):
-        log.warning("The function has the path %s, which the job will not. To send it, add it to `include`.", path)
+        log.warning("%s is not sent, so the job fails if it reads it. To send it, add it to `include`.", path)
 
 
 def _hash(content: bytes) -> str:

@@ -10,17 +10,17 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterator
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any, Protocol
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.remote.encoding import Uncarriable
+from airflow_sky.remote.encoding import Uncarriable, tagged
 from airflow_sky.remote.rebuild import compile_definition
 from airflow_sky.spec.function import names
 from airflow_sky.spec.function.kept import environment_reads, is_data
 from airflow_sky.spec.function.modules import Code, LocalModules, is_airflows
 from airflow_sky.spec.function.source import Function, assigned, is_literal, kept_expression, parameters
-from airflow_sky.spec.function.steps import Steps
+from airflow_sky.spec.function.steps import Defined, Steps
 
 _VALUE = "_sky_value"
 _READS_ANNOTATIONS = re.compile(r"get_type_hints|get_annotations|__annotations__|signature\(")
@@ -30,6 +30,8 @@ _MISSING = object()
 
 class Values(Protocol):
     """Encodes the values that definitions use."""
+
+    is_spare: bool
 
     def encode(self, value: Any) -> Any: ...
 
@@ -49,6 +51,7 @@ class Definitions:
     ) -> None:
         self._code, self._source, self._namespace = code, code.source, namespace
         self._steps, self._modules, self._values = steps, modules, values
+        self._quoted: set[Any] = set()
         self._reads_annotations = bool(_READS_ANNOTATIONS.search(self._source.text))
         self._finds_subclasses = bool(_FINDS_SUBCLASSES.search(self._source.text))
 
@@ -131,6 +134,11 @@ class Definitions:
         self._define(value, expression, {}, [], [])
         return True
 
+    def add_global(self, name: str) -> None:
+        """Add a global that no definition shows the need for."""
+        statements = self._source.bindings(self._source.tree).get(name)
+        self._bind_global(names.Use(name, statements[0].lineno if statements else 1, False, False))
+
     def check_unchanged(self, name: str, statement: Any) -> None:
         if change := names.first_change(self._source, name, statement, self._namespace):
             raise SkyConfigError(
@@ -175,7 +183,7 @@ class Definitions:
         if not isinstance(node, Function | ast.Lambda) or decorators or any(it.is_early for it in uses):
             self._steps.catch_up()
         self._steps.add("define", value, text, name, numbers if cells else None)
-        self._steps.lines.append(line)
+        self._steps.defined.append(Defined(node, line, value, frozenset(self._quoted.intersection(replacements))))
         self._modules.read(self._code, [*decorators, *node.body] if isinstance(node, Function) else [node])
         if self._namespace.get(name) is value:  # so that `pickle` finds it, for another process of the job
             uses.append(names.Use(name, line, False, False))
@@ -188,7 +196,7 @@ class Definitions:
             self._steps.bind(
                 "global", name, lambda: self._values.named(name, self._namespace[name], statements, use.line)
             )
-        elif not hasattr(builtins, name) and name not in self._source.declared_global:
+        elif not (hasattr(builtins, name) or self._values.is_spare) and name not in self._source.declared_global:
             raise SkyConfigError(f"{self._source.path}, line {use.line}: the name {name} is not defined.")
 
     def _cell_value(self, use: names.Use, cell: CellType | None, statements: list[Any]) -> Any:
@@ -200,6 +208,8 @@ class Definitions:
             return self._values.named(use.name, value, statements, use.line)
         if imported := self._values.imported(use.name, statements):
             return imported
+        if self._values.is_spare:
+            return tagged("standin", f"{use.name} was a variable of a function that has ended.", None)
         raise SkyConfigError(
             f"{self._source.path}, line {use.line}: {use.name} was a variable of a function that has ended, so its "
             "value is gone. Define it at the top level of the file."
@@ -208,20 +218,21 @@ class Definitions:
     def _annotation_uses(self, node: Any, has_decorators: bool) -> list[names.Use]:
         found = list(names.annotation_names(node))
         if self._reads_annotations or has_decorators:
-            written = (getattr(it, "annotation", None) or getattr(it, "returns", None) for it in ast.walk(node))
-            found += [name for it in written if it for name in names.names_in_annotation(it)]
-        known = [name for name in found if not is_airflows(_module_of(self._namespace.get(name)))]
+            found += names.in_annotations(node)
+        known = [name for name in found if not is_of_airflow(self._namespace.get(name))]
         return [names.Use(name, node.lineno, False, False) for name in known if name in self._namespace]
 
     def _signature(self, node: Any, function: Any, may_quote: bool) -> dict[Any, str]:
-        """Keep the defaults' values. Turn annotations that nothing reads into text, so that they need no import."""
+        """Keep the defaults' values. Turn annotations that the file does not read into text, which cannot fail."""
         keywords = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
         defaults = [*zip(node.args.defaults, function.__defaults__ or (), strict=False)]
         defaults += [(it, function.__kwdefaults__[argument.arg]) for argument, it in keywords if it]
         replacements = self._kept(defaults)
         if may_quote and not self._reads_annotations and not self._source.postpones_annotations:
             written = [*(it.annotation for it in parameters(node)), getattr(node, "returns", None)]
-            replacements |= {it: repr(ast.unparse(it)) for it in written if it and not isinstance(it, ast.Constant)}
+            quoted = {it: repr(ast.unparse(it)) for it in written if it and not isinstance(it, ast.Constant)}
+            replacements |= quoted
+            self._quoted.update(quoted)
         return replacements
 
     def _members(self, node: ast.ClassDef, cls: type) -> dict[Any, str]:
@@ -263,11 +274,14 @@ class Definitions:
         value = self._namespace.get(first)
         value = value.func if isinstance(value, functools.partial) else value
         mentions_sky = "sky" in getattr(getattr(value, "__code__", None), "co_names", ())
-        return mentions_sky or is_airflows(_module_of(value)) or ".sky" in ast.unparse(decorator).partition("(")[0]
+        return mentions_sky or is_of_airflow(value) or ".sky" in ast.unparse(decorator).partition("(")[0]
 
 
-def _module_of(value: Any) -> str | None:
-    return value.__module__ if isinstance(value, type | FunctionType) else type(value).__module__
+def is_of_airflow(value: Any) -> bool:
+    """Return whether a value is one of Airflow's modules, classes, functions or objects."""
+    if isinstance(value, ModuleType):
+        return is_airflows(value.__name__)
+    return is_airflows(value.__module__ if isinstance(value, type | FunctionType) else type(value).__module__)
 
 
 def _layers(value: Any) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import importlib.util
 import os
@@ -16,6 +17,8 @@ from typing import Any, NamedTuple
 from airflow_sky.errors import SkyConfigError
 
 LARGEST_CALL = 1 << 30  # bytes
+_DEEPEST = 100  # folders
+_LONGEST_NAME = 255  # bytes
 
 
 class LocalFile(NamedTuple):
@@ -38,17 +41,37 @@ class LocalFile(NamedTuple):
         except OSError as error:
             raise SkyConfigError(f"{self.path} cannot be read: {error.strerror or 'there is no such file'}.") from None
 
-    def children(self) -> list[LocalFile]:
-        """List a folder, without bytecode and hidden names."""
-        names = sorted(it.name for it in self.handle.iterdir()) if self.handle.is_dir() else []
-        return [self / name for name in names if name != "__pycache__" and not name.startswith(".")]
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
 
-    def files(self) -> Iterator[LocalFile]:
-        """Yield this file, or the files in this folder."""
-        if self.handle.is_file():
+    @property
+    def flaw(self) -> str | None:
+        """Why a job could not have a file of this name."""
+        names = self.shipped.split("/")[2:]
+        if any("\ud800" <= it <= "\udfff" for it in self.shipped):
+            return "its name is not UTF-8"
+        if any(len(it.encode()) > _LONGEST_NAME for it in names):
+            return f"its name is over {_LONGEST_NAME} bytes long"
+        return f"it is over {_DEEPEST} folders deep" if len(names) > _DEEPEST else None
+
+    def exists(self) -> bool:
+        with contextlib.suppress(OSError, ValueError):
+            return bool(self.handle.exists())
+        return False
+
+    def children(self, hidden: bool = False) -> list[LocalFile]:
+        """List a folder, without bytecode, and without hidden names unless they are asked for."""
+        names = sorted(it.name for it in self.handle.iterdir()) if self.handle.is_dir() else []
+        return [self / name for name in names if name != "__pycache__" and (hidden or not name.startswith("."))]
+
+    def files(self, above: tuple[str, ...] = ()) -> Iterator[LocalFile]:
+        """Yield this file, or the files in this folder. ``above`` are the real paths of the folders on the way."""
+        if self.handle.is_file() or self.shipped.count("/") > _DEEPEST + 1:
             yield self
-        for child in self.children():
-            yield from child.files()
+        elif (real := os.path.realpath(self.path)) not in above:
+            for child in self.children():
+                yield from child.files((*above, real))
 
 
 class CodeFolders:
@@ -73,7 +96,7 @@ class CodeFolders:
 
     def module(self, name: str) -> LocalFile | None:
         """Return a local module's file, or a namespace package's folder. Nothing is imported."""
-        if not is_users_own(name, default=True):
+        if not all(map(str.isprintable, name)) or len(name) > _LONGEST_NAME - 3 or not is_users_own(name, default=True):
             return None
         places = [root / name.replace(".", "/") for root in self.roots]
         files = (it for at in places for it in (at / "__init__.py", self.find(f"{at.path}.py")))
@@ -85,9 +108,16 @@ class CodeFolders:
         """Return the files that ``include`` names, from the folder ``start``."""
         found, size = {}, 0
         for pattern in patterns:
-            if not (files := list(self._matching(posixpath.normpath(posixpath.join(start, pattern)), pattern))):
+            try:
+                files = list(self._matching(posixpath.normpath(posixpath.join(start, pattern)), pattern))
+            except (OSError, ValueError) as error:
+                cause = getattr(error, "strerror", None) or error
+                raise SkyConfigError(f"include has {_shown(pattern)}, which cannot be read: {cause}.") from None
+            if not files:
                 raise SkyConfigError(f"include has {pattern!r}, which matches no file from {start}.")
             for file in files:
+                if file.flaw:
+                    raise SkyConfigError(f"include has {_shown(file.path)}, which cannot be sent: {file.flaw}.")
                 found[file.shipped], size = file, size + file.size
                 if size > LARGEST_CALL:
                     raise SkyConfigError("The files of include are over 1 GB. Give such data in `inputs`.")
@@ -98,7 +128,14 @@ class CodeFolders:
         if not (base := self.find(fixed)):
             raise SkyConfigError(f"include has {pattern!r}, which is outside the DAG's bundle. Give it in `inputs`.")
         wanted = base.path + path[len(fixed) :].replace("**/", "*")
-        return (it for it in base.files() if path == fixed or fnmatch.fnmatchcase(it.path, wanted.replace("[", "[[]")))
+        for file in base.files():  # a folder among them is too deep to search
+            if path == fixed or fnmatch.fnmatchcase(file.path, wanted.replace("[", "[[]")) or file.handle.is_dir():
+                yield file
+
+
+def _shown(path: str) -> str:
+    """Return a path as text that is short, and that a log can hold."""
+    return repr(path if len(path) < 200 else f"{path[:120]}...{path[-60:]}")
 
 
 def is_installed(path: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib.util
+import re
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
@@ -11,9 +12,11 @@ from typing import Any, NamedTuple
 
 from airflow_sky.remote import habits
 from airflow_sky.spec.function.folders import CodeFolders, LocalFile
+from airflow_sky.spec.function.names import searched_module, searched_name
 from airflow_sky.spec.function.source import Function, SourceFile, absolute
 
 NEVER_TRUE = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
+_TAKES_A_MODULE = re.compile(r"(\bimport_module|^files|\bresources\.(files|path|read_\w+)|\bpkgutil\.get_data)$")
 _CATCH_IMPORTS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 
 
@@ -40,8 +43,10 @@ class LocalModules:
         self.shipped: dict[str, tuple[LocalFile, Code | None]] = {}  # by module. Code is None if it cannot be parsed.
         self.mentions: set[str] = set()
         self.packages: set[str] = set()  # the other top-level modules, which the job must have
-        self.imported: set[str] = set()  # every top-level module that code which may run imports
+        self.imported: set[str] = set()  # every module that code which may run imports, and its top-level one
         self.texts: set[str] = set()  # the short texts that such code has
+        self.searched: set[str] = set()  # the files and the names whose attributes it reads by computed names
+        self.assigned: set[str] = set()  # the attributes that it assigns to
         self.stand_ins: set[str] = set()  # Airflow's modules from which only what `habits` has is imported
         self.airflow_import: str | None = None
         self.run: set[str] = set()  # the shipped modules that code which may run imports
@@ -88,7 +93,7 @@ class LocalModules:
 
     def _use(self, module: str, names: Sequence[str], where: str, is_optional: bool) -> None:
         self._mention(names)
-        self.imported.add(module.partition(".")[0])
+        self.imported |= {module, module.partition(".")[0]}
         if is_airflows(module):
             self._use_airflow(module, names, where, is_optional)
             return
@@ -111,7 +116,7 @@ class LocalModules:
         if "*" in names and (folder := self._folders.module(module)) and folder.path.endswith("/__init__.py"):
             beside = self._folders.find(folder.path.removesuffix("/__init__.py"))
             for child in beside.children() if beside else ():
-                self._ship(module, [child.handle.name.removesuffix(".py")])
+                self._ship(module, [child.name.removesuffix(".py")])
         for name in [".".join(parts[: at + 1]) for at in range(len(parts))] + [f"{module}.{it}" for it in names]:
             if (
                 name not in self.shipped
@@ -140,6 +145,7 @@ class LocalModules:
     def _visit(self, code: Code, node: Any, is_optional: bool) -> None:
         for module, names in _imports(node, code.package):
             self._use(module, names, code.source.where(node), is_optional)
+        self._note_unseen(code.source, node)
         inner, tried = list(ast.iter_child_nodes(node)), []
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
             self._mention([node.id if isinstance(node, ast.Name) else node.attr])
@@ -154,6 +160,15 @@ class LocalModules:
             inner, tried = [*node.handlers, *node.orelse, *node.finalbody], node.body
         self._visit_next(code, inner, is_optional)
         self._visit_next(code, tried, True)
+
+    def _note_unseen(self, source: SourceFile, node: Any) -> None:
+        """Note what a node may read or change without naming it as a global."""
+        if name := searched_name(node):
+            self.searched.add(source.aliases.get(name, name))
+        if whose := searched_module(node):
+            self.searched |= {source.path, *([self.dag_file] if whose == "any" else ())}
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            self.assigned.add(node.attr)
 
     def _use_airflow(self, module: str, names: Sequence[str], where: str, is_optional: bool) -> None:
         for name in names or [""]:
@@ -170,8 +185,8 @@ def _imports(node: Any, package: str | None) -> list[tuple[str, list[str]]]:
         return [(alias.name, []) for alias in node.names]
     if isinstance(node, ast.ImportFrom):
         return [(absolute(node.module, node.level, package), [alias.name for alias in node.names])]
-    if isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) == "import_module":
-        return [(it.value, []) for it in node.args[:1] if isinstance(it, ast.Constant) and isinstance(it.value, str)]
+    if isinstance(node, ast.Call) and node.args and isinstance(name := getattr(node.args[0], "value", None), str):
+        return [(name, [])] if _TAKES_A_MODULE.search(ast.unparse(node.func)) else []
     return []
 
 

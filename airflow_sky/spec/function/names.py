@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 from airflow_sky.spec.function.source import SourceFile
 
-_MODULES_OWN = {"__annotations__", "__builtins__", "__doc__", "__file__", "__name__", "__package__"}
+_MODULES_OWN = {"__annotations__", "__builtins__", "__file__", "__loader__", "__name__", "__package__", "__spec__"}
+_FIND_A_MODULE = ("__import__", "get", "import_module")
+_SEARCH = ("getattr", "getmembers", "vars")
 _ONLY_READ = {"get", "items", "keys", "values"}
 
 
@@ -51,6 +53,12 @@ def annotation_names(node: ast.AST) -> Iterator[str]:
             yield from names_in_annotation(field.annotation)
 
 
+def in_annotations(node: ast.AST) -> list[str]:
+    """Return the names in all the annotations of a definition."""
+    written = (getattr(it, "annotation", None) or getattr(it, "returns", None) for it in ast.walk(node))
+    return [name for it in written if it for name in names_in_annotation(it)]
+
+
 def names_in_annotation(annotation: ast.AST) -> Iterator[str]:
     for node in ast.walk(annotation):
         if isinstance(node, ast.Name):
@@ -65,6 +73,36 @@ def names_in_queries(node: ast.AST) -> Iterator[str]:
     for call in ast.walk(node):
         if isinstance(call, ast.Call) and getattr(call.func, "attr", "") in ("eval", "query") and call.args:
             yield from re.findall(r"@(\w+)", ast.unparse(call.args[0]))
+
+
+def searched_module(node: ast.AST) -> str | None:
+    """Say whose globals a node gets at by names that the source may not show: its "own" module's, or "any" one's."""
+    key: Any = None
+    if isinstance(node, ast.Call):
+        called = _last_name(node.func)
+        if isinstance(node.func, ast.Name) and (called, len(node.args)) in (("eval", 1), ("exec", 1), ("globals", 0)):
+            return "own"
+        if called == "getmodule":
+            return "any"
+        key = node.args[0] if node.args and called in _FIND_A_MODULE else None
+    elif isinstance(node, ast.Subscript) and _last_name(node.value) == "modules":
+        key = node.slice
+    elif getattr(node, "attr", "") in ("__globals__", "f_globals"):
+        return "any"
+    return {"__module__": "any", "__name__": "own" if isinstance(key, ast.Name) else None}.get(_last_name(key))
+
+
+def _last_name(node: Any) -> str:
+    return str(getattr(node, "id", getattr(node, "attr", "")))
+
+
+def searched_name(node: ast.AST) -> str:
+    """Return the name of an object whose attributes a node reads by names that the source may not show."""
+    searched = node.value if isinstance(node, ast.Attribute) and node.attr == "__dict__" else None
+    if isinstance(node, ast.Call) and _last_name(node.func) in _SEARCH:
+        is_written_out = any(isinstance(it, ast.Constant) for it in node.args[1:2])
+        searched = node.args[0] if node.args and not is_written_out else None
+    return _last_name(searched)
 
 
 def first_change(source: SourceFile, name: str, statement: Any, namespace: dict[str, Any]) -> Any:

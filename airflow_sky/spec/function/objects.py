@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import copyreg
 import functools
 import inspect
 import linecache
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.remote import habits
 from airflow_sky.remote.encoding import Encoded, Encoder, Uncarriable, tagged, type_name
-from airflow_sky.remote.rebuild import MODULE
-from airflow_sky.spec.function.definitions import Definitions
-from airflow_sky.spec.function.folders import CodeFolders
-from airflow_sky.spec.function.kept import is_data
+from airflow_sky.remote.rebuild import MODULE, OF_A_DAG_FILE
+from airflow_sky.remote.values import texts_in
+from airflow_sky.spec.function.definitions import Definitions, is_of_airflow
+from airflow_sky.spec.function.folders import CodeFolders, is_users_own
+from airflow_sky.spec.function.kept import LARGEST_KEPT, is_data, looks_secret
 from airflow_sky.spec.function.modules import Code, LocalModules, is_airflows
-from airflow_sky.spec.function.source import SourceFile, absolute
+from airflow_sky.spec.function.source import SourceFile, absolute, is_over
 from airflow_sky.spec.function.steps import Cycle, Steps
 
 _SCALARS = (type(None), bool, int, float, str)
+_BUILT_IN = (*_SCALARS, bytes, dict, frozenset, list, set, tuple)
 _ANY = object()
 
 
@@ -34,23 +38,36 @@ class _OfAirflow(Uncarriable):
 class Objects(Encoder):
     """Encodes values for a job, exactly, and gathers the code that they need."""
 
-    def __init__(self, function: Any, folders: CodeFolders) -> None:
+    def __init__(self, function: Any, folders: CodeFolders, holds_secret: Callable[[Any], bool]) -> None:
         super().__init__()
+        self.holds_secret = holds_secret
+        self.is_spare = False  # whether what is added now is only what the function may use
         self._function, self._folders, self._inner = function, folders, inspect.unwrap(function)
-        self._namespace: dict[str, Any] = self._inner.__globals__
-        self._module = self._namespace.get("__name__")
+        self.namespace: dict[str, Any] = self._inner.__globals__
+        self._module = str(self.namespace.get("__name__"))
         self.source = _source_of(self._inner)
-        self.package = self._namespace.get("__package__") or None
+        self.package = self.namespace.get("__package__") or None
         self.steps, self.modules = Steps(), LocalModules(folders, self.source.path)
         self.imports_local_modules = False  # at the file's top level
-        self.definitions = Definitions(Code(self.source, self.package), self._namespace, self.steps, self.modules, self)
+        self.definitions = Definitions(Code(self.source, self.package), self.namespace, self.steps, self.modules, self)
         bound = self.source.bindings(self.source.tree)
         self._names = {
             id(value): name
-            for name, value in sorted(self._namespace.items(), key=lambda it: it[0] in bound)
+            for name, value in sorted(self.namespace.items(), key=lambda it: it[0] in bound)
             if not name.startswith("__") and type(value) not in _SCALARS
         }
         self._where = self.source.path
+
+    @property
+    def module_name(self) -> str:
+        """The name of the file's module in the job. It is the real one, unless that would hide another module."""
+        return self._module if self.is_importable or OF_A_DAG_FILE.fullmatch(self._module) else MODULE
+
+    @property
+    def is_importable(self) -> bool:
+        """Whether the file is a local module, which the job rebuilds in part."""
+        file = self._folders.module(self._module)
+        return bool(file and file.path == self.source.path and self.modules.dag_file)
 
     def send(self, value: Any, name: str) -> Any:
         """Encode the function or one of its arguments, or raise an error that names the part at fault."""
@@ -68,7 +85,8 @@ class Objects(Encoder):
 
     def encode(self, value: Any) -> Any:
         if type(value) in _SCALARS:
-            return super().encode(MODULE if value == self._module else value)  # as a logger's name, it holds a path
+            is_name = value == self._module and OF_A_DAG_FILE.fullmatch(value)  # such as a logger's. It holds a path.
+            return tagged("home") if is_name else super().encode(value)
         if name := self._names.get(id(value)):
             return self._in_slot(value, name, self.source.bindings(self.source.tree).get(name, []))
         if self.steps.has(value) or isinstance(value, type | FunctionType) or value is self._function:
@@ -76,7 +94,26 @@ class Objects(Encoder):
         return super().encode(value)
 
     def named(self, name: str, value: Any, statements: list[Any], line: int) -> Any:
-        """Encode the value of a global or of a closure's variable."""
+        """Encode the value of a global or of a closure's variable. A spare one that cannot go gets a stand-in."""
+        if not self.is_spare:
+            return self._named(name, value, statements, line)
+        first, kept = len(self.steps.steps), len(self.steps.kept)
+        with contextlib.suppress(SkyConfigError), self.steps.trial(SkyConfigError):
+            if not (is_over(value, LARGEST_KEPT) or self._is_airflows_own(value)):
+                node = self._named(name, value, statements, line)
+                defaults = [self.steps.kept[str(at)] for at in range(kept, len(self.steps.kept))]
+                written = [node, [it[2:] for it in self.steps.steps[first:]], defaults]
+                if self.holds_secret(written) or _may_be_secret(name, value, written):
+                    raise SkyConfigError(name)
+                return node
+        kind = "object" if is_of_airflow(value) else type(value).__name__ if type(value) in _BUILT_IN else None
+        return tagged("standin", f"{name} was not sent to the job. Name it in the function's code.", kind)
+
+    def _is_airflows_own(self, value: Any) -> bool:
+        """Return whether a value is of Airflow, and a job has nothing in its place."""
+        return is_of_airflow(value) and getattr(value, "__name__", None) not in habits.__all__
+
+    def _named(self, name: str, value: Any, statements: list[Any], line: int) -> Any:
         if is_airflows(type(value).__module__) and getattr(value, "function", None) is self._function:
             value, statements = self._function, []  # it calls itself
         self._where = f"{self.source.path}, line {line}"
@@ -147,7 +184,7 @@ class Objects(Encoder):
             return None
         first, _, rest = path.partition(".")
         is_home = module == self._module
-        owner = self._namespace.get(first) if is_home else getattr(sys.modules.get(module), first, None)
+        owner = self.namespace.get(first) if is_home else getattr(sys.modules.get(module), first, None)
         if functools.reduce(lambda it, part: getattr(it, part, None), path.split(".")[1:], owner) is not value:
             return None
         if is_home and not self._goes_whole:
@@ -157,9 +194,9 @@ class Objects(Encoder):
     @functools.cached_property
     def _goes_whole(self) -> bool:
         """Whether the function is a part of an ordinary local module, which has only been handed to the decorator."""
-        file = self._folders.module(str(self._module))
-        is_there = self._namespace.get(self._inner.__name__) is self._function
-        if not (file and file.path == self.source.path and is_there) or self.modules.needs_airflow(str(self._module)):
+        file = self._folders.module(self._module)
+        is_there = self.namespace.get(self._inner.__name__) is self._function
+        if not (file and file.path == self.source.path and is_there) or self.modules.needs_airflow(self._module):
             return False
         self.modules.dag_file = ""
         return True
@@ -208,6 +245,13 @@ class Objects(Encoder):
         node = tagged("copy", *map(self.encode, fields))
         self.steps.catch_up()
         return node
+
+
+def _may_be_secret(name: str, value: Any, written: Any) -> bool:
+    if isinstance(value, type) and is_users_own(value.__module__):
+        return any(isinstance(it, str) and looks_secret(member, it) for member, it in vars(value).items())
+    texts = set() if callable(value) or isinstance(value, ModuleType) else texts_in(written)
+    return any(looks_secret(name, it) or looks_secret(it, "") for it in texts)
 
 
 def _import_of(

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from airflow_sky.spec.shell import REMOTE_PACKAGE
 
 REBUILD = f"__import__('{REMOTE_PACKAGE}.rebuild', fromlist=['kept'])"  # that module, in a job's code
+WITHHELD = REBUILD.replace("rebuild", "withheld")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _SCOPES = Function | ast.ClassDef | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
@@ -43,9 +45,19 @@ class SourceFile:
         return found
 
     @functools.cached_property
-    def declared_global(self) -> set[str]:
-        """The globals that a function may assign to."""
-        return {name for it in ast.walk(self.tree) if isinstance(it, ast.Global) for name in it.names}
+    def declared_global(self) -> dict[str, set[str]]:
+        """The globals that functions may assign to, each with the names of those functions."""
+        found: dict[str, set[str]] = {}
+        for node in (it for it in ast.walk(self.tree) if isinstance(it, ast.Global)):
+            for name in node.names:
+                found.setdefault(name, set()).update(it.name for it in self.around(node) if isinstance(it, Function))
+        return found
+
+    @functools.cached_property
+    def aliases(self) -> dict[str, str]:
+        """What each ``as`` of an import stands for, by the last part of its name."""
+        found = (it for it in ast.walk(self.tree) if isinstance(it, ast.alias))
+        return {it.asname: it.name.rpartition(".")[2] for it in found if it.asname}
 
     def where(self, node: Any) -> str:
         return f"{self.path}, line {node.lineno}"
@@ -68,6 +80,32 @@ class SourceFile:
             pieces += [self._cut(start, (part.lineno, part.col_offset)), f"({replacements[part]}{lines})"]
             start = part.end_lineno, part.end_col_offset
         return "".join([*pieces, self._cut(start, (node.end_lineno, node.end_col_offset))])
+
+    def excerpt(self, parts: Iterable[tuple[Any, int]]) -> str:
+        """Return a file that has only these nodes, each from a line on, at their places and in their scopes."""
+        lines: dict[int, str] = {}
+        for node, line in sorted(parts, key=lambda it: (it[1], -it[0].end_lineno)):
+            if line in lines:
+                continue
+            statements = [it for it in (node, *self.around(node)) if isinstance(it, ast.stmt)]
+            if isinstance(node, ast.expr):
+                text = f"{self._indent(statements[0])}({self.between((line, node.col_offset), node, {})})"
+            else:
+                text = b"\n".join(self._lines[line - 1 : node.end_lineno]).decode()
+            lines |= enumerate(text.split("\n"), line)
+            for inner, outer in itertools.pairwise(statements):
+                if self._indent(inner) != self._indent(outer):
+                    holder = self.parents[inner]
+                    bodies = (getattr(holder, it, ()) for it in ("orelse", "finalbody", "body"))
+                    first = next(it[0] for it in bodies if it and it[0].lineno <= inner.lineno)
+                    head = f"{'class' if isinstance(outer, ast.ClassDef) else 'def'} {getattr(outer, 'name', '')}():"
+                    head = head if hasattr(outer, "name") else "if True:"
+                    lines.setdefault(first_line(first) - 1, self._indent(outer) + head)
+        return "".join(f"{lines.get(at + 1, '')}\n" for at in range(max(lines, default=1)))
+
+    def _indent(self, statement: Any) -> str:
+        line: bytes = self._lines[statement.lineno - 1]
+        return line[: len(line) - len(line.lstrip())].decode()
 
     def _cut(self, start: tuple[int, int], end: tuple[int, int]) -> str:
         lines = self._lines[start[0] - 1 : end[0]]
@@ -128,9 +166,24 @@ def assigned(statements: list[Any]) -> ast.expr | None:
 def is_literal(node: ast.expr, value: Any) -> bool:
     """Return whether an expression simply writes this value out."""
     try:
-        return repr(ast.literal_eval(node)) == repr(value)
+        written = repr(ast.literal_eval(node))
+        return not is_over(value, len(written)) and written == repr(value)
     except (TypeError, ValueError):
         return False
+
+
+def is_over(value: Any, limit: int) -> bool:
+    """Return whether a value surely takes more characters than this. It is neither copied nor read to its end."""
+    left = [value]
+    while left and limit >= 0:
+        item = left.pop()
+        if isinstance(item, str | bytes | bytearray | dict | list | tuple | set | frozenset):
+            limit -= len(item)
+            if limit >= 0 and not isinstance(item, str | bytes | bytearray):
+                left += [*item, *item.values()] if isinstance(item, dict) else item
+        elif type(item).__module__.startswith(("numpy", "pandas")) and isinstance(getattr(item, "size", None), int):
+            limit -= item.size
+    return limit < 0
 
 
 def kept_expression(key: str) -> str:

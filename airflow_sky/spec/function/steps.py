@@ -13,6 +13,15 @@ class Cycle(Exception):
     """An object is needed while it is being made."""
 
 
+class Defined(NamedTuple):
+    """A definition that is sent. Its line is apart from its step, as moving a function does not change it."""
+
+    node: Any
+    line: int
+    value: Any
+    quoted: frozenset[Any]  # the annotations that it has as text
+
+
 class _Work(NamedTuple):
     """The top of a stack that is never changed, so that a trial can put it back at no cost."""
 
@@ -25,7 +34,7 @@ class Steps:
 
     def __init__(self) -> None:
         self.steps: list[list[Any]] = []
-        self.lines: list[int] = []  # of the definitions. They are apart, as moving a function does not change it.
+        self.defined: list[Defined] = []
         self.kept: dict[str, Any] = {}
         self._slots: dict[int, tuple[int, Any]] = {}  # by id. The object stays alive, or its id would be used again.
         self._cells: dict[Any, int] = {}
@@ -104,7 +113,7 @@ class Steps:
     @contextlib.contextmanager
     def trial(self, *errors: type[Exception]) -> Iterator[None]:
         """Take back all that is added in the block if it raises one of these errors."""
-        grown: list[Any] = [self.steps, self.lines, self.kept, self._slots, self._cells, self._bound, self._postponed]
+        grown: list[Any] = [self.steps, self.defined, self.kept, self._slots, self._cells, self._bound, self._postponed]
         sizes, work = list(map(len, grown)), self._work
         try:
             yield

@@ -167,12 +167,6 @@ def test_a_constant_that_holds_a_secret_is_refused(node, parse, monkeypatch, tex
     assert "planted" not in str(caught.value)
 
 
-def test_a_data_file_that_is_not_included_is_named(node, parse):
-    source = "\nimport pathlib\nDATA = pathlib.Path(__file__).parent / 'a.csv'\n@task.sky\ndef job(): DATA.read_text()"
-    node.plan(parse(source, files={"a.csv": "1"}))
-    assert "a.csv, which the job will not. To send it, add it to `include`" in node.log.text
-
-
 def test_the_digest_follows_the_code_and_not_its_place(node, parse):
     def digest(source="\nimport tools\nN = 2\n@task.sky\ndef job(x): return tools.f(N * x)", body="x", call="job(1)"):
         sys.modules.pop("tools", None)

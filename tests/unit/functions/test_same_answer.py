@@ -67,8 +67,9 @@ def test_what_is_said_to_be_beyond_xcom_is(bundle, name):
 
 
 def test_logging_from_info_up_is_shown(bundle, node):
-    node.run(bundle[1].get_task("logs"))
-    assert node.output.split() == ["INFO:airflow_sky_function:from", "a", "logger", "INFO:root:from", "the", "root"]
+    node.run(task := bundle[1].get_task("logs"))
+    name = task.python_callable.__module__
+    assert node.output.split() == [f"INFO:{name}:from", "a", "logger", "INFO:root:from", "the", "root"]
 
 
 def test_a_traceback_has_the_real_files_and_lines(bundle, node):

@@ -31,7 +31,7 @@ def calls_made_by(work):
     return counted[0]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [KINDS[0], *(pytest.param(it, marks=pytest.mark.full) for it in KINDS[1:])])
 def test_a_chain_of_a_thousand(node, dags, kind):
     assert node.run(chain(dags, kind, 1000)) == 1000
 
