@@ -12,7 +12,7 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.runtime.credentials import connection_of
 from airflow_sky.runtime.xcom_value import passed_on
 from airflow_sky.spec.function.build import Call, script
-from airflow_sky.spec.function.environment import Environment, read_python_version, read_requirements
+from airflow_sky.spec.function.environment import Environment, check_local_paths, read_python_version, read_requirements
 from airflow_sky.spec.function.folders import CodeFolders
 from airflow_sky.spec.model import Document, Spec, secrets_of
 from airflow_sky.spec.script import Script
@@ -29,7 +29,7 @@ def call_script(task: Any, context: Context) -> Script:
     file = os.path.abspath(task.dag.fileloc)
     folders, start = CodeFolders(_code_folders(task.dag, file)), os.path.dirname(file)
     indexes, secrets = _indexes(_texts("index_urls_from_connection_ids", task.index_urls_from_connection_ids))
-    requirements = read_requirements(task.requirements, start)
+    requirements = read_requirements(task.requirements, start, folders)
     environment = Environment(*requirements, read_python_version(task.python_version), indexes, secrets)
     with passed_on():
         args, kwargs = _loaded(list(task.op_args)), _loaded(dict(task.op_kwargs))
@@ -44,6 +44,7 @@ def check_airflow_import(spec: Spec) -> None:
     if spec.function:
         _check_airflow(spec.function, *spec.tasks)
         _check_variables(spec.function, *spec.tasks)
+        check_local_paths(spec)
 
 
 def _check_variables(function: Script, task: Document) -> None:

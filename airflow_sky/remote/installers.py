@@ -30,9 +30,15 @@ class InstallError(Exception):
 
 
 def install(
-    python: str, wanted: list[str], around_uv: Callable[[], ContextManager[None]] = contextlib.nullcontext
+    python: str,
+    wanted: list[str],
+    around_uv: Callable[[], ContextManager[None]] = contextlib.nullcontext,
+    is_fresh: bool = False,
 ) -> None:
-    """Install packages for a Python. ``wanted`` are arguments that both installers take."""
+    """Install packages for a Python. ``wanted`` are arguments that both installers take.
+
+    :param is_fresh: Whether the installer's cache may hold an outdated copy of one of them.
+    """
     uv, urls, settings = find_uv(), _index_urls(), _pip_settings()
     # In variables, since anyone on the machine can read a command's arguments.
     indexes = {"INDEX_URL": urls[0], "EXTRA_INDEX_URL": " ".join(urls[1:])} if urls else {}
@@ -43,13 +49,19 @@ def install(
         if urls:
             env.pop("UV_DEFAULT_INDEX", None)
         with around_uv():
-            if _run([uv, "pip", "install", "--python", python, "--compile-bytecode", *wanted], env):
+            if _run(
+                [uv, "pip", "install", "--python", python, "--compile-bytecode", *["--refresh"] * is_fresh, *wanted],
+                env,
+            ):
                 return
         if subprocess.run([python, "-c", "import pip"], capture_output=True).returncode:
             raise InstallError("uv has failed. See above.")
         print("uv has failed, so pip is tried.", flush=True)
     pip = [python, "-m", "pip", "install", "--disable-pip-version-check", "--no-input", "--progress-bar=off"]
-    if not _run([*pip, *wanted], {**os.environ, **{f"PIP_{name}": url for name, url in indexes.items()}}):
+    if not _run(
+        [*pip, *["--no-cache-dir"] * is_fresh, *wanted],
+        {**os.environ, **{f"PIP_{name}": url for name, url in indexes.items()}},
+    ):
         raise InstallError("pip has failed. See above.")
 
 

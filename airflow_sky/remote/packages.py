@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import importlib
 import importlib.util
 import json
@@ -13,20 +14,52 @@ import site
 import subprocess
 import sys
 from pathlib import Path
-from typing import Iterator
+from typing import Iterator, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from .installers import InstallError, install
 from .machine import built_once, find_uv
+
+_OPTION = re.compile(r"(--editable|--find-links|--requirement|--constraint|-[efrc])[\s=]*(.*)")
+_ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_PINNED = re.compile(r"[0-9a-f]{40}|\.whl(#|\?|$)|-\d+(\.\w+)+\.tar\.gz$")
+
+
+class Source(NamedTuple):
+    """A path or a URL among requirements."""
+
+    place: str
+    is_local: bool
+    is_search: bool  # it is where to look for packages, and no package itself
+
+
+def sources_of(requirements: str) -> Iterator[Source]:
+    """Yield the paths and URLs that the lines of a requirements file name, other than indexes."""
+    for written in requirements.replace("\\\n", "").splitlines():
+        line = re.sub(r"(^|\s)#.*|\s--(hash|config-settings)\b.*|;\s.*|;\w+\s*[=<>!].*", "", written).strip()
+        option = _OPTION.fullmatch(line)
+        if line.startswith("-") and not option:
+            continue
+        named = re.fullmatch(r"[\w.-]+\s*(?:\[[^]]*\])?\s*@\s*(.*)", option[2] if option else line)
+        place = re.sub(r"\[[\w, .-]*\]$", "", (named[1] if named else option[2] if option else line).strip("'\""))
+        is_search = bool(option and option[1] in ("-f", "--find-links"))
+        if place.startswith("file:"):
+            yield Source(unquote(urlsplit(place).path), True, is_search)
+        elif "://" in place:
+            yield Source(place, False, is_search)
+        elif option or named or "/" in place or place.startswith(".") or place.endswith(_ARCHIVES):
+            yield Source(place, True, is_search)
 
 
 def environment(requirements: str, constraints: str, python_version: str, indexes: list[object]) -> Path | None:
     """Return the programs of a virtual environment that has the requirements, or None if this Python will do.
 
-    A pool's worker keeps the environment between jobs.
+    A pool's worker keeps the environment between jobs, unless there is no telling whether a requirement has changed.
     """
     is_ours = ".".join(map(str, sys.version_info)).startswith(f"{python_version}.") or not python_version
     if is_ours and not requirements:
         return None
+    versions = list(map(_version_of, sources_of(f"{requirements}\n{constraints}")))
 
     def build(folder: Path) -> None:
         print("Installing the function's requirements.", flush=True)
@@ -35,10 +68,18 @@ def environment(requirements: str, constraints: str, python_version: str, indexe
             (folder / name).write_text(text, encoding="utf-8")
         if requirements:
             wanted = ["-r", str(folder / "requirements.txt"), "-c", str(folder / "constraints.txt")]
-            install(str(folder / "bin" / "python"), wanted, lambda: _shown_to_uv(folder, below))
+            install(str(folder / "bin" / "python"), wanted, lambda: _shown_to_uv(folder, below), None in versions)
 
     try:
-        recipe = [requirements, constraints, "" if is_ours else python_version, json.dumps(indexes)]
+        if None in versions:
+            build(folder := Path(__file__).parents[2] / "environment")  # it goes with the call's folder
+            return folder / "bin"
+        recipe = [
+            *map(os.path.expandvars, (requirements, constraints)),
+            "" if is_ours else python_version,
+            json.dumps(indexes),
+        ]
+        recipe += filter(None, versions)
         folder, is_new = built_once("requirements", recipe, build)
     except (InstallError, subprocess.CalledProcessError) as error:
         sys.exit(f"The function's requirements could not be installed: {error}")
@@ -56,6 +97,45 @@ def add_library(name: str) -> None:
 
     sys.path.append(str(built_once("libraries", name, build)[0]))
     importlib.invalidate_caches()
+
+
+def _version_of(source: Source) -> str | None:
+    """Return what stands for a source's content today, which is empty if its name does, or None if nothing does."""
+    place = os.path.expandvars(source.place)
+    if source.is_local:
+        path = Path(place).expanduser()
+        if not (source.is_search or path.name.endswith(_ARCHIVES)) or not path.exists():
+            return None
+        return " ".join(map(_hash, sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]))
+    if source.is_search or _PINNED.search(place):
+        return ""
+    return _commit_of(place[4:].partition("#")[0]) if place.startswith("git+") else None
+
+
+def _hash(path: Path) -> str:
+    digest = hashlib.sha256(os.fsencode(path.name))
+    with open(path, "rb") as file:
+        if path.suffix == ".whl":  # the end of a zip has a checksum of each file, and a wheel can have gigabytes
+            import zipfile
+
+            with contextlib.suppress(zipfile.BadZipFile):
+                digest.update(ascii([(it.filename, it.CRC) for it in zipfile.ZipFile(file).infolist()]).encode())
+        else:
+            for piece in iter(lambda: file.read(1 << 20), b""):
+                digest.update(piece)
+    return digest.hexdigest()
+
+
+def _commit_of(url: str) -> str | None:
+    """Return what a git branch or tag points at. Nothing is shown, as the URL may hold a token."""
+    path, _, ref = urlsplit(url).path.partition("@")
+    repository = url[: url.rindex("@")] if ref and path else url
+    command, env = ["git", "ls-remote", "--", repository, ref or "HEAD"], {**os.environ, "GIT_TERMINAL_PROMPT": "0"}
+    try:
+        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout if done.stdout and not done.returncode else None
 
 
 def _on_top_of_this_python(folder: Path) -> list[str]:

@@ -10,11 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.remote.packages import sources_of
+from airflow_sky.spec.function.folders import CodeFolders
+from airflow_sky.spec.model import Spec
 from airflow_sky.spec.parse import decode
 from airflow_sky.spec.reading import read_file
 
 _OTHER_FILE = re.compile(r"\s*(-r|-c|--requirement|--constraint)[\s=]*(\S.*?)\s*(?:\s#.*)?")
 _OLDEST_PYTHON = (3, 8)
+_MAKES_FILES = re.compile(r"(?m)^(?!\s*(#|$|(sudo )?(apt|conda|echo|export|pip3? install|uv pip install)[^&;|>]*$))")
+_ADVICE = "Give the project's folder as `workdir`, and the path from there. The DAG's own modules need no such line."
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Environment:
     secrets: dict[str, str] = field(default_factory=dict)  # templates, by variable
 
 
-def read_requirements(given: Any, start: str) -> tuple[str, str]:
+def read_requirements(given: Any, start: str, folders: CodeFolders) -> tuple[str, str]:
     """Return the requirements and the constraints, with the files that they name written out."""
     lines = [given] if isinstance(given, str | os.PathLike) else given or []
     if not isinstance(lines, list | tuple) or not all(isinstance(line, str | os.PathLike) for line in lines):
@@ -57,7 +62,32 @@ def read_requirements(given: Any, start: str) -> tuple[str, str]:
         if is_file and os.path.isabs(line):
             _read(line)
         add(f"-r {line}" if is_file else line, start, False, ())
+    for source in sources_of("\n".join([*found[False], *found[True]])):
+        if source.is_local and os.path.isabs(source.place) and folders.find(source.place):
+            raise SkyConfigError(f"requirements has {source.place}, which is on Airflow's worker. {_ADVICE}")
     return "\n".join(found[False]).strip(), "\n".join(found[True]).strip()
+
+
+def check_local_paths(spec: Spec) -> None:
+    """Refuse a requirement that is a relative path, unless the task's workdir has it or its `setup` may make it."""
+    [task], parts = spec.tasks, spec.function.parts if spec.function else {}
+    uploaded = task.get("file_mounts_mapping", {}).get(str(task.get("workdir")))
+    workdir = next((it.path for it in spec.sources if it.name == uploaded), None)
+    targets = [it.removeprefix("~/sky_workdir/") for it in task.get("file_mounts", {})]
+    mounted = {os.path.normpath(it).partition("/")[0] for it in targets}
+    for source in sources_of(f"{parts['requirements']}\n{parts['constraints']}"):
+        path = os.path.normpath(source.place)
+        if not source.is_local or path.startswith(("/", "~", "$")) or path.partition("/")[0] in mounted:
+            continue
+        if path.startswith("..") and mounted:
+            continue
+        if workdir and workdir.is_dir():
+            ends = ("pyproject.toml", "setup.py") if os.path.isdir(workdir / path) and not source.is_search else ("",)
+            is_there = not path.startswith("..") and any(os.path.exists(workdir / path / it) for it in ends)
+        else:
+            is_there = bool(task.get("workdir") or spec.repositories)
+        if not (is_there or _MAKES_FILES.search(task.get("setup") or "")):
+            raise SkyConfigError(f"requirements has the path {source.place!r}, which the job will not have. {_ADVICE}")
 
 
 def read_python_version(given: Any) -> str:

@@ -3,6 +3,7 @@
 import base64
 import functools
 import http.server
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import uv
 
+from airflow_sky.errors import SkyConfigError
 from tests.support import functions
 from tests.support.pythons import bare_python, find_python, wheel
 
@@ -20,6 +22,22 @@ VERSIONS = """
         import above
         return [above.VERSION, bool(importlib.util.find_spec("below")), list(sys.version_info[:2])]
 """
+
+# A project that is built with no other package.
+PROJECT = {
+    "pyproject.toml": "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']",
+    "backend.py": """
+        import zipfile
+        def build_wheel(folder, config_settings=None, metadata_directory=None):
+            with zipfile.ZipFile(f"{folder}/above-1.0-py3-none-any.whl", "w") as wheel:
+                wheel.writestr("above.py", open("source.txt").read())
+                wheel.writestr("above-1.0.dist-info/METADATA", "Metadata-Version: 2.1\\nName: above\\nVersion: 1.0")
+                wheel.writestr("above-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true")
+                wheel.writestr("above-1.0.dist-info/RECORD", "")
+            return "above-1.0-py3-none-any.whl"
+        build_editable = build_wheel
+    """,
+}
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +98,52 @@ def test_a_private_index_gets_its_password_as_a_secret(node, installer, parse, c
     spec = node.plan(task).spec
     assert list(spec.tasks[0]["secrets"].values()) == ["pl@nted/word"]
     assert "nted" not in f"{node.done.stdout} {node.log.text} {spec.function.call}"
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        *((it, "") for it in ("-e .", ".[gpu]  # ours", "--editable=../lib", "a-1-py3-none-any.whl", "-f wheels")),
+        *((it, "") for it in ("a @ file:lib", "./lib ; python_version > '3'", "{dags}/lib", "a @ file://{dags}")),
+        *((it, "workdir='.'") for it in ("./absent", "-e .")),
+        ("-e .", "spec={'setup': 'pip install six'}"),
+    ],
+)
+def test_a_local_path_that_the_job_will_not_have_is_refused(node, parse, dags, line, options):
+    files = {"needs.txt": f"six==1.17.0\n{line.format(dags=dags)}\n", "lib/setup.py": ""}
+    with pytest.raises(SkyConfigError, match="Give the project's folder as `workdir`"):
+        node.plan(parse(VERSIONS.format(f"requirements='needs.txt', {options}"), files=files))
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("a[b]>=1,<2 ; platform_release != '1/2' --hash=sha256:00", ""),
+        ("--extra-index-url https://example.invalid/simple", ""),
+        ("-e git+https://example.invalid/a.git@main#egg=a", ""),
+        ("/opt/in-the-image", ""),
+        ("-e ./lib", "spec={'setup': 'git clone $URL lib'}"),
+        ("-e ./lib", "workdir='.'"),
+    ],
+)
+def test_other_requirements_are_not(node, parse, line, options):
+    task = parse(VERSIONS.format(f"requirements=[{line!r}], {options}"), files={"lib/setup.py": ""})
+    assert node.plan(task).spec.function.parts["requirements"] == line
+
+
+@pytest.mark.parametrize("kind", ["workdir", pytest.param("branch", marks=pytest.mark.full)])
+@pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.full)], indirect=True)
+def test_a_machine_does_not_keep_a_requirement_that_has_changed(node, installer, parse, tmp_path, kind):
+    project = node.home / "workdir" if kind == "workdir" else tmp_path / "repository"
+    line = "-e ." if kind == "workdir" else f"git+file://{project}@main#egg=above"
+    task = parse(VERSIONS.format(f"requirements=[{line!r}], workdir='.'"), files=PROJECT)
+    for version in (1, 2):
+        functions.write(project, PROJECT | {"source.txt": f"VERSION = {version}"})
+        commit = "git init -qb main; git add .; git -c user.name=a -c user.email=a@b commit -qm a"
+        subprocess.run(commit, shell=True, cwd=project, check=True, capture_output=True)
+        assert node.run(task)[0] == version
+    if kind == "branch":
+        assert (node.run(task)[0], "already installed" in node.output) == (2, True)
 
 
 @pytest.mark.full
