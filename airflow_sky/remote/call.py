@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from . import habits
-from .encoding import tagged
+from .encoding import tags_in
 from .rebuild import FOLDER, MODULE, current_call, set_up
 from .reply import FORMAT, RAISED, SKIPPED, Reply
 from .values import FAILED_FOR_GOOD, MARKER, checksum
@@ -22,9 +22,14 @@ _LONGEST_TRACEBACK = 20_000
 
 
 class _Reply(Reply):
-    def _class(self, cls: type) -> Any:
-        is_of_the_file = cls.__module__ == current_call().plan["module"]
-        return tagged("class", MODULE, cls.__qualname__) if is_of_the_file else super()._class(cls)
+    """Names the DAG file's classes in a way that another checkout understands too."""
+
+    def encode(self, value: Any) -> Any:
+        node = super().encode(value)
+        for tag in () if self._depth else tags_in(node):
+            if tag[:2] == ["class", current_call().plan["module"]]:
+                tag[1] = MODULE
+        return node
 
 
 def main() -> None:

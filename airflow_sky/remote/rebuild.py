@@ -76,7 +76,7 @@ class Call(Decoder):
         loader = importlib.machinery.SourceFileLoader(name, self.file)
         spec: Any = importlib.util.spec_from_file_location(name, self.file, loader=loader)
         self.module = sys.modules[name] = sys.modules[MODULE] = importlib.util.module_from_spec(spec)
-        vars(self.module).update(__package__=plan["package"], __getattr__=self._missing)
+        vars(self.module).update(__package__=plan["package"], __getattr__=self._look_up)
         sys.meta_path.append(self)
         self.placeholders.guard()
         self._run_steps(plan["spare"])
@@ -100,7 +100,7 @@ class Call(Decoder):
             add_library(name)
         return super().library(name, is_needed)
 
-    def _missing(self, name: str) -> Any:
+    def _look_up(self, name: str) -> Any:
         """Return a name of the module that only something outside the function's code asks for, such as a pickle."""
         if name not in self.plan["names"] or not self._is_made:
             raise AttributeError(f"module {self.plan['module']!r} has no attribute {name!r}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import contextlib
 import functools
 import inspect
 import os
@@ -255,8 +254,12 @@ class Definitions:
         """Return what to put in place of expressions. One whose value cannot be sent is left to run again."""
         replacements = {}
         for expression, value in (it for it in pairs if not is_literal(*it)):
-            with contextlib.suppress(Uncarriable), self._steps.trial(Uncarriable):
-                replacements[expression] = kept_expression(self._steps.keep(self._values.encode(value)))
+            try:
+                with self._steps.trial(Uncarriable):
+                    replacements[expression] = kept_expression(self._steps.keep(self._values.encode(value)))
+            except Uncarriable as error:
+                if type(error) is not Uncarriable and is_data(value):  # it is too large, and may not come out the same
+                    raise
         return replacements
 
     def _set_attributes(self, owner: Any, attributes: dict[str, Any]) -> None:

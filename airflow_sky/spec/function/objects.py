@@ -147,10 +147,8 @@ class Objects(Encoder):
             try:
                 with self.steps.trial(Uncarriable):
                     self._make(value, name, statements)
-            except _OfAirflow:
-                raise
-            except Uncarriable:
-                if not self.definitions.add_assignment(value, name, statements):
+            except Uncarriable as error:  # its subclasses are for what making the value anew would not mend
+                if type(error) is not Uncarriable or not self.definitions.add_assignment(value, name, statements):
                     raise
 
         return self.steps.slot(value, make)

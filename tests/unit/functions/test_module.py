@@ -133,6 +133,12 @@ def test_a_pickle_comes_from_another_checkout_but_not_from_another_file(node, ta
             node.run(job)
 
 
+def test_a_returned_instance_is_read_in_another_checkout(node, tasks):
+    node.run(tasks("return [Model(1)]")["job"])
+    other = tasks("return [Model(1)]")["job"]
+    assert functions.conclude(other, node.done) == other.python_callable()
+
+
 def test_a_function_of_a_local_module_keeps_that_name_in_a_new_process(node, parse):
     module = """
         import multiprocessing

@@ -84,6 +84,7 @@ def function(parse, monkeypatch):
         (f"{SET_SEED}set_seed(5)\nFIRST = random.random()", "set_seed(6); return random.random()"),
         ("import decimal\ndecimal.getcontext().prec = 5", "return str(decimal.Decimal(1) / 3)"),
         ("import os\nos.environ['MODE'] = 'a'\nos.environ.update(N='1')", "return os.path.expandvars('$MODE $N')"),
+        (f"{PANDAS}GAPS = [pd.NA, pd.NaT]", "return repr(GAPS)"),
         ("import drawn", "return drawn.draw()"),
         ("import moded, os", "return os.getenv('MODE')"),
         ("import hooks as h\nh.RATE = 2\nh.NEW = 3", "return [getattr(h, it.upper()) for it in ('rate', 'new')]"),
