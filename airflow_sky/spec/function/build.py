@@ -83,7 +83,8 @@ def _script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
     _check_syntax(objects, call.environment.python_version)
     spares, plan["spare"] = Spares(objects), len(objects.steps.steps)
     spares.add_used_unseen()
-    parse, held = Parse(objects, call.folders), _held([arguments, objects.steps.steps], spares.may_unpickle)
+    parse = Parse(objects, call.folders)
+    held = {"pandas"} if objects.may_hold_tables or spares.may_unpickle else set()
     spares.add_settings(Settings(parse, objects, held).to_run())
     plan["on_demand"] = len(objects.steps.steps)
     spares.add_pickled()
@@ -212,12 +213,6 @@ def _libraries(node: Any, mentions: set[str]) -> list[str]:
     pendulum = sys.modules.get("pendulum")
     own = {name for kind in ("DateTime", "Interval") for name in dir(getattr(pendulum, kind, None))}
     return ["pendulum"] if mentions & own.difference(dir(datetime.datetime), dir(datetime.timedelta)) else []
-
-
-def _held(node: Any, may_unpickle: bool) -> set[str]:
-    """Name the libraries whose objects the function may get without importing them."""
-    kinds = {tag[0] for tag in tags_in(node)}
-    return {"pandas"} if may_unpickle or kinds & {"frame", "json", "series"} else set()
 
 
 def _places(objects: Objects, folders: CodeFolders, files: ShippedFiles) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Objects(Encoder):
     def __init__(self, function: Any, folders: CodeFolders, holds_secret: Callable[[Any], bool]) -> None:
         super().__init__()
         self.holds_secret = holds_secret
+        self.may_hold_tables = False  # whose methods use pandas, even if nothing imports that
         self.is_spare = False  # whether what is added now is only what the function may use
         self._function, self._folders, self._inner = function, folders, inspect.unwrap(function)
         self.namespace: dict[str, Any] = self._inner.__globals__
@@ -210,6 +211,7 @@ class Objects(Encoder):
     def _object(self, value: Any) -> Any:
         if is_airflows(type(value).__module__) and not isinstance(value, Encoded):
             raise _OfAirflow(f"is Airflow's own {type(value).__name__}, which cannot go to a job")
+        self.may_hold_tables |= isinstance(value, Encoded) or type(value).__module__.startswith("pandas")
         return super()._object(value)
 
     def _class(self, cls: type) -> Any:
