@@ -74,9 +74,9 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
         return call_script(self, context)
 
     def _plan(self, context: Context) -> LaunchPlan:
-        from airflow_sky.decorators._call import check_airflow_import
+        from airflow_sky.decorators._call import check_needs
 
-        check_airflow_import((plan := super()._plan(context)).spec)
+        check_needs((plan := super()._plan(context)).spec)
         return plan
 
     def _carry(self, value: Any) -> Any:

@@ -27,6 +27,7 @@ _WHY_UNSEEN = {
     references.VOLUME: "only a node can read it",
     references.CLUSTER: "other jobs can have left anything on it",
     references.SECRET: "a secret's value is never hashed, and only a reference in `secrets` can stand for it",
+    references.REQUIREMENT: "its URL has no commit or version in it",
     references.OF_POOL: "the pool was applied without a look at it",
     references.GIT: "git cannot read it from Airflow's worker",
 }

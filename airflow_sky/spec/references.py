@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from airflow_sky.remote.packages import PINNED, sources_of
 from airflow_sky.spec.buckets import mount_url
 from airflow_sky.spec.model import Document, Spec
 from airflow_sky.spec.resources import levels
@@ -13,6 +14,7 @@ from airflow_sky.spec.resources import levels
 # The kinds of reference, as messages name them. They are stored in a task's record and in a pool's metadata.
 INPUT, COPIED, MOUNTED, VOLUME = "input", "the bucket copied to", "the bucket mounted at", "the volume"
 GIT, IMAGE, POOL, CLUSTER, SECRET = "the git", "the image", "pool", "cluster", "the secret in"
+REQUIREMENT = "the requirement"
 OF_POOL = "its pool's"  # what a pool's version was made with, and without a look at its content
 LIVE = (MOUNTED, VOLUME)  # a program reads these as they are now, and not as they were when its machine started
 
@@ -36,6 +38,9 @@ def references_of(spec: Spec) -> list[Reference]:
     inputs = spec.files.inputs if spec.files else {}
     found = [Reference(INPUT, path, str(place or "")) for path, place in inputs.items()]
     found += _in_config(spec.config)
+    if spec.function:
+        urls = [it.place for it in sources_of(spec.function.parts["requirements"]) if not (it.is_local or it.is_search)]
+        found += [Reference(REQUIREMENT, url) for url in urls if not PINNED.search(url)]
     for index, task in enumerate(spec.tasks):
         if repository := spec.repositories.get(index):
             found.append(Reference(GIT, "workdir", repository.address))

@@ -210,6 +210,33 @@ def test_a_bucket_with_too_many_files_is_not_listed_to_its_end(monkeypatch):
     assert (list(map(bool, keys)), "over 2 files" in str(task.log.lines)) == ([True, True, False, False], True)
 
 
+@pytest.mark.parametrize(
+    ("url", "is_fixed"),
+    [("git+https://h/a@main", False), ("https://h/main.zip", False), (f"git+https://h/a@{'0' * 40}", True)],
+)
+def test_a_requirement_that_can_move_cannot_be_seen(url, is_fixed):
+    def key(**options):
+        @decorate.sky(task_id="task", dag=DAG("dag"), cache="v1", requirements=["numpy", f"a @ {url}"], **options)
+        def function():
+            pass
+
+        return keyed(function().operator).cache_key
+
+    assert (bool(key()), bool(key(ignore_changes=[url]))) == (is_fixed, True)
+
+
+def test_a_function_gets_the_variables_of_its_run_that_its_files_mention(tmp_path):
+    (tmp_path / "etl.sh").write_text("load /data/$AIRFLOW_CTX_DAG_RUN_ID")
+    (dag := DAG("dag")).fileloc = str(tmp_path / "dag.py")
+
+    @decorate.sky(task_id="task", dag=dag, cache="v1", include=["etl.sh"])
+    def function():
+        pass
+
+    task = function().operator
+    assert differences(*(parts_of(task, run_id=it) for it in "ab")) == ["env AIRFLOW_CTX_DAG_RUN_ID"]
+
+
 def test_a_name_that_cannot_move_needs_no_lookup():
     images = [{"image_id": "docker:127.0.0.1:1/a@sha256:00"}, {"image_id": {"us-east-1": "ami-0abc"}}]
     workdir = {"url": "https://127.0.0.1:1/repo", "ref": "a" * 40}

@@ -1,5 +1,6 @@
 """The XComs of a job's task: its summary, its place in a list, and a result that is unknown."""
 
+import dataclasses
 import datetime
 import itertools
 import json
@@ -166,3 +167,32 @@ def test_a_retry_replaces_a_live_job_only_if_that_was_given_something_else(sky_f
         tasks.execute(Recorder()(operator), **where)
     live = [it["status"] for it in operator.hook.queue()["jobs"] if it["status"] == "RUNNING"]
     assert (len(sky_fake.launches), len(live)) == (launches, second.get("num_jobs", 1))
+
+
+@dataclasses.dataclass
+class Settings:
+    rate: float
+
+
+def same(value):
+    return value
+
+
+def plain(settings, note):
+    return settings.rate
+
+
+def edited(settings, note):
+    return same(settings.rate)
+
+
+@pytest.mark.parametrize(("function", "rate", "launches"), [(edited, 1, 1), (plain, 2, 2)])
+def test_a_retry_replaces_a_functions_job_for_an_argument_and_not_for_its_code(sky_fake, function, rate, launches):
+    sky_fake.script("task", status="RUNNING")
+    for number, (code, settings) in enumerate([(plain, Settings(1)), (function, Settings(rate))], 1):
+        sky = task.sky(task_id="task", dag=DAG("dag"), retries=1, wait_for_completion=False)
+        operator = sky(code)(settings, note="{{ ti.try_number }}").operator
+        where = {"run_id": "run", "try_number": number, "max_tries": 1}
+        operator.render_template_fields(tasks.context(**where))
+        tasks.execute(Recorder()(operator), **where)
+    assert len(sky_fake.launches) == launches
