@@ -95,7 +95,7 @@ def test_a_failed_setup(sky):
 
 
 def test_outputs_inputs_and_the_cache(sky):
-    on_warm = {"kind": SkyClusterJobOperator, "cluster": "warm"}
+    on_warm = {"kind": SkyClusterJobOperator, "cluster": "warm", "ignore_changes": ["warm"]}
     make = {"spec": {"run": "mkdir ~/m; printf w > ~/m/w"}, "outputs": {"model": "~/m"}, "cache": "contract"}
     sky.script(outputs={"model": {"w": "w"}})
     sky.script(outputs={"model": None})
