@@ -20,11 +20,12 @@ from typing import Callable, Dict, List, Sequence
 from .folders import entries_in, is_folder, make_folder, remove
 from .imports import in_own_home, own_copy
 from .machine import cache_folder
-from .scripts import CODE, SMALL, Survey, is_code, is_installed, scripts_named
+from .scripts import CODE, SMALL, Survey, is_code, is_environment, scripts_named
 
 _WATCH_INTERVAL = 0.5
 _MOST_ROUNDS = 120
 _LARGEST_COPY = 1 << 20  # of a file that cannot have a hard link
+_OURS = 0o1000  # the sticky bit tells our folder from one made in its place, which may have the same inode
 
 # For each name: the inode that was made, its time unless it is a hard link, and the inode of the real file if that is
 # not only pointed to. For a folder, nothing.
@@ -62,7 +63,7 @@ class OwnHome:
                     self._make_way(name)
                     left += [(name, in_code, None)] if entry.is_dir() else []
                 elif entry.is_dir(follow_symlinks=False) and survey.kind(entry.path, siblings) in kinds:
-                    os.mkdir(self._own + name)
+                    os.mkdir(self._own + name, 0o777 | (_OURS if tree is None else 0))
                     made = trees.setdefault(name, {}) if tree is None else tree
                     made[name] = []
                     left.append((name, in_code, made))
@@ -166,8 +167,10 @@ class OwnHome:
         return text if f"{os.path.normpath(path)}/".startswith(f"{self._real}/") else path
 
     def _hand_back(self, top: str, made: Made) -> None:
+        if not is_folder(self._own + top):
+            return
         files = [_is_unchanged(self._own + name, mark) for name, mark in made.items() if mark]
-        if not is_folder(self._own + top) or (files and not any(files)):
+        if files and not any(files) and not os.stat(self._own + top).st_mode & _OURS:
             return  # the job has put something of its own in the folder's place
         for name in reversed(made):
             if not os.path.lexists(self._own + name):
@@ -177,7 +180,7 @@ class OwnHome:
             folder = left.pop()
             entries = entries_in(self._own + folder)
             if made.get(folder) != []:  # the job has made it
-                if any(map(is_installed, entries)):
+                if any(map(is_environment, entries)):
                     continue  # an environment has this home's path in its files
                 if folder in made and not is_folder(self._real + folder):
                     remove(Path(self._real + folder))

@@ -29,6 +29,11 @@ def is_installed(entry: os.DirEntry[str]) -> bool:
     return bool(_INSTALLED.fullmatch(entry.name))
 
 
+def is_environment(entry: os.DirEntry[str]) -> bool:
+    """Return whether a folder's entry shows the folder to be an environment, which cannot be moved."""
+    return entry.name in ("pyvenv.cfg", "conda-meta")
+
+
 def scripts_named(run: str, home: str, workdir: str) -> Iterator[str]:
     """Yield the scripts that a job's ``run`` names by a path from its home or its workdir."""
     for word in set(re.findall(r"[\w~${}./+-]{1,1000}", run)):

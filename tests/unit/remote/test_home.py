@@ -98,6 +98,21 @@ def test_what_a_job_does_in_a_folder_with_code_reaches_the_real_one(node):
     assert [(home / it / "a.py").read_text() for it in ("repo", "gone")] == ["kept", "kept"]
 
 
+@pytest.mark.parametrize("out", ["out", "~/out"])
+@pytest.mark.parametrize("new", ["1.pt", "2.pt"])
+def test_a_checkpoint_that_takes_the_place_of_a_folders_only_file_is_kept(node, out, new):
+    home = node.home_with({"sky_workdir/saved/1.pt": "old"})
+    run = f"cd saved; printf new > draft; rm 1.pt; mv draft {new}; exit 3"
+    node.run(run, outputs={"out": out}, home=home, shared=True, code=3)
+    assert {it.name: it.read_text() for it in (home / "sky_workdir/saved").iterdir()} == {new: "new"}
+
+
+def test_a_new_cache_of_downloads_is_kept(node):
+    home = node.home_with({"sky_workdir/train.py": ""})
+    node.run("mkdir hub; touch hub/CACHEDIR.TAG hub/model ~/out", outputs={"out": "~/out"}, home=home, shared=True)
+    assert (home / "sky_workdir/hub/model").exists()
+
+
 def test_a_killed_job_leaves_its_checkpoint_in_the_workdir(node):
     home = node.home_with({"sky_workdir/train.py": ""})
     with node.paused("echo 7 > checkpoint", "true", {}, {"out": "~/out"}, home, shared=True) as job:
