@@ -13,13 +13,16 @@ from typing import Any
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.spec.function.folders import CodeFolders, LocalFile
+from airflow_sky.spec.function.kept import spells_a_secret
 from airflow_sky.spec.ignore import Ignored, ignore_rules
 from airflow_sky.spec.sensitive import sensitive_files
 
 LARGEST_FILE, LARGEST_DATA = 100_000, 500_000  # bytes
 _MOST_LISTED = 5_000
 _BYTECODE, _CODE = (".pyc", ".pyo"), (".py", ".pyi")
-_FOR_SECRETS = re.compile(r"(?i)\.env$|(^|[._-])(api_?keys?|credentials?|passw(or)?ds?|secrets?|token)[._-]")
+_FOR_SECRETS = re.compile(r"(?i)\.env$|(^|[._-])(api_?keys?|credentials?|passw(or)?ds?|secrets?|token)([._-]|$)")
+_SECRETS_FOLDERS = {"credentials", "secrets"}
+_LOG = re.compile(r"\.log(\.[\d_-]+)?$")  # a parse may write to it, and would change the cache key each time
 
 
 class Surroundings:
@@ -45,9 +48,10 @@ class Surroundings:
         """Return the packages' small data files. If there are too many, those that the code names come first."""
         named, room, taken = {text.rpartition("/")[2] for text in texts}, LARGEST_DATA, {}
         for _, size, _, file in sorted((it.name not in named, it.size, it.shipped, it) for it in self._data):
-            if size <= min(room, LARGEST_FILE) and not self._is_private(file):
+            if size <= min(room, LARGEST_FILE) and not _LOG.search(file.name) and not self._is_private(file):
                 with contextlib.suppress(SkyConfigError):  # it cannot be read under `@task` either
-                    if b"PRIVATE KEY" not in (content := file.read()) and not holds_secret(content.decode("latin-1")):
+                    text = (content := file.read()).decode("latin-1")
+                    if not ("PRIVATE KEY" in text or spells_a_secret(text) or holds_secret(text)):
                         taken[file.shipped], room = content, room - size
                         del self.files[file.shipped]
         return dict(sorted(taken.items()))
@@ -91,7 +95,7 @@ class Surroundings:
         _, at, *parts = file.shipped.split("/")
         folder, real = self._folders.folders[int(at)], os.path.realpath(file.path)
         is_inside = Path(real).is_relative_to(os.path.realpath(folder.path)) and file.handle.is_file()
-        if not is_inside or file.name.startswith(".") or _FOR_SECRETS.search(file.name):
+        if not is_inside or file.name.startswith(".") or _FOR_SECRETS.search(file.name) or _SECRETS_FOLDERS & {*parts}:
             return True
         for start, name in enumerate(parts):
             for is_ignored in self._rules(folder.shipped, folder.path):

@@ -19,6 +19,7 @@ OF_NO_WEIGHT = ("airflow", "airflow_sky", "builtins", "logging", "socket", "sys"
 _SETS_UP = re.compile(r"(?:^|\.)(?:\w*seed\w*|set_?[a-z_]+|(?:use|enable|disable)_\w+|style\.use|config\.update)$")
 _SETS_VARIABLES = re.compile(r"\benviron(\.update$|\.setdefault$|\[)|load_dotenv$")
 _ONLY_TALKS = re.compile(r"warn|logg|verbos|progress|display|chained")
+_ONLY_SHOWS = re.compile(r"set_option\('(display\.|mode\.chained_assignment)|set_printoptions\(")
 
 
 class Line(NamedTuple):
@@ -35,6 +36,11 @@ class Line(NamedTuple):
     @property
     def sets_variables(self) -> bool:
         return bool(_SETS_VARIABLES.search(self.target))
+
+    @property
+    def only_shows(self) -> bool:
+        """Whether it only says how values are printed, so that a job can do without it."""
+        return bool(_ONLY_SHOWS.search(ast.unparse(self.statement)))
 
     @property
     def library(self) -> str | None:

@@ -56,7 +56,7 @@ class Settings:
                 continue
             if self._can_run(line.top, is_seed):
                 found[line.top] = found.get(line.top, True) and not is_for_others
-            elif not self._makes_it_too(line) and (not is_seed or self._may_draw(libraries)):
+            elif not (line.only_shows or self._makes_it_too(line)) and (not is_seed or self._may_draw(libraries)):
                 raise SkyConfigError(
                     f"{line.source.where(line.statement)}: a job cannot run {line.target} as the parse did, and the "
                     "function may depend on it. Move it into the function."

@@ -18,7 +18,8 @@ _OF_A_MACHINE = re.compile(
     r"(?i)^_?(AIRFLOW|SKYPILOT|LD_|LC_|PYTHON)|^(HOME|HOSTNAME|LANG|PATH|PWD|SHELL|TERM|USER)$"
     r"|_(PROXY|PROFILE|THREADS|VISIBLE_DEVICES)$"
 )
-_MAY_BE_SECRET = re.compile(r"(?i)(^|_)(auth|dsn|key|pass|pwd|webhook)(_|$)")
+_MAY_BE_SECRET = re.compile(r"(?i)(^|_)(auth|dsn|key|pat|pwd|webhook)(_|$)|pass(_|$)|passw|conn(ection)?_?str")
+_OF_A_SERVICE = re.compile(r"\w+(_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)|_PORT=(tcp|udp):)")  # Kubernetes sets these
 
 
 def variables(
@@ -37,6 +38,7 @@ def variables(
             continue
         if (names := _variables_set(line)) is None:  # such as those of a `.env`, any of which may be a secret
             libraries = (it for it in os.environ if it.partition("_")[0].lower() in modules.packages)
+            libraries = (it for it in libraries if not _OF_A_SERVICE.match(f"{it}={os.environ[it]}"))
             unsent = [it for it in {*read(), *libraries} if not _OF_A_MACHINE.search(it)]
         else:
             names = [it for it in names if it in os.environ and it not in given]

@@ -48,9 +48,9 @@ def test_what_is_private_or_too_large_stays(node, parse, dags):
     mask_secret("planted-in-a-file")
     private = {".hidden": "", ".cache/a": "", "split.pyc": "", "__pycache__/a.nbi": "", "large": "x" * 100_001}
     private |= {"key.yaml": KEY, "store.p12": "", "prod.env": "", "credentials.json": "", "db": "planted-in-a-file"}
-    private |= {"a.log": "", "out/a": "", "by_git": "", ".gitignore": "out/", "other/b.py": "", "other/its_data": ""}
+    private |= {"a.tmp": "", "out/a": "", "by_git": "", ".gitignore": "out/", "other/b.py": "", "other/its_data": ""}
     files = {f"corp/vision/{name}": text for name, text in {**private, "sent": ""}.items()}
-    task = reading(parse, "a", files | {".skyignore": "*.log", "../outside": "", "../.gitignore": "by_git"})
+    task = reading(parse, "a", files | {".skyignore": "*.tmp", "../outside": "", "../.gitignore": "by_git"})
     (dags / "corp/vision/link").symlink_to(dags / "../outside")
 
     def sent():
@@ -60,6 +60,24 @@ def test_what_is_private_or_too_large_stays(node, parse, dags):
     (dags / ".skyignore").rename(dags / "corp/.skyignore")
     subprocess.run(["git", "init", "-q", dags.parent], check=True)
     assert sent() == {"split.py", "sent"}
+
+
+def test_a_packages_logins_and_logs_stay_and_its_settings_go(node, parse):
+    private = {
+        "database.ini": "[db]\npassword=planted",
+        "db.yaml": "url: postgresql://user:planted@db/main",
+        "kaggle.json": '{"username": "a", "key": "0123456789abcdef0123"}',
+        "settings.py.bak": "API_KEY = 'planted-0123456789'",
+        **dict.fromkeys(["secrets/db.yaml", "token", "credentials", "app.log", "app.log.1"], "planted"),
+    }
+    public = {
+        "a.yaml": "password: ${DB_PASS}\napi_key: null\npassword:\nkey: customer_account_number\nin: s3://conn@bucket",
+        "b.sql": "select 1 from users where password = :password",
+        "tokenizer.json": '{"pad_token": "<pad>", "max_token": 512, "password": null}',
+    }
+    task = reading(parse, "a", {f"corp/vision/{name}": text for name, text in (private | public).items()})
+    sent = {name.rpartition("/")[2] for name in node.plan(task).spec.function.parts if name.startswith("file ")}
+    assert sent == {"split.py", *public}
 
 
 def test_of_too_many_files_those_that_the_code_names_go_first(node, parse):

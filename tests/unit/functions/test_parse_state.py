@@ -35,6 +35,7 @@ FILES = {
     "registry.py": "MODELS = {}\ndef register(it):\n MODELS[it.__name__] = it\n return it",
     "more_models.py": "from registry import register\n@register\ndef big(): pass",
     "data/a.csv": "1",
+    "report.py": "import numpy, pandas\npandas.set_option('display.width', 80)\nnumpy.set_printoptions(precision=8)",
     "seeded.py": "import random\nrandom.seed(4)",
     "drawn.py": "import random\nrandom.seed(4)\nFIRST = random.random()\ndef draw(): return [FIRST, random.random()]",
     "moded.py": "import os\nos.environ['MODE'] = 'b'\ndef load_dotenv(): os.environ['FROM_FILE'] = 'c'",
@@ -85,6 +86,7 @@ def function(parse, monkeypatch):
         ("import decimal\ndecimal.getcontext().prec = 5", "return str(decimal.Decimal(1) / 3)"),
         ("import os\nos.environ['MODE'] = 'a'\nos.environ.update(N='1')", "return os.path.expandvars('$MODE $N')"),
         (f"{PANDAS}GAPS = [pd.NA, pd.NaT]", "return repr(GAPS)"),
+        (f"{PANDAS}import report", "return int(pd.Series([1]).sum())"),
         ("import drawn", "return drawn.draw()"),
         ("import moded, os", "return os.getenv('MODE')"),
         ("import hooks as h\nh.RATE = 2\nh.NEW = 3", "return [getattr(h, it.upper()) for it in ('rate', 'new')]"),
@@ -145,6 +147,8 @@ def test_or_the_job_fails(node, function, top, body, cause):
     [
         "import random\nrandom.seed(1)\nA = random.random()",
         "import os\nos.environ['NO_PROXY'] = '*'\nos.environ['HF_TOKEN'] = 'planted'\nos.environ['CACHE'] = '/tmp'",
+        "import os\nos.environ.update(PGPASSWORD='planted', GITHUB_PAT='planted', DB_CONNECTION_STRING='planted')",
+        "import os\nos.environ.update(DB='host=a password=planted', CHAT='https://hooks.slack.com/services/planted')",
         "import moded\nmoded.load_dotenv()",
         "import warnings, logging\nwarnings.simplefilter('default')\nlogging.getLogger('a').setLevel(10)",
     ],
@@ -201,6 +205,15 @@ def test_a_module_that_reads_a_dotenv_needs_its_variables_or_that_file(node, par
         plan("")
     assert plan("spec={'envs': {'STAGE': 'a'}}").tasks[0]["envs"]["STAGE"] == "a"
     assert "file .env" in plan("include=['.env']").function.parts
+
+
+def test_a_dotenv_is_not_taken_to_have_set_what_kubernetes_has(node, function):
+    os.environ.update(NUMPY_SERVICE_HOST="a", NUMPY_PORT="tcp://a:80", NUMPY_PORT_80_TCP_ADDR="a")
+    task = function("import moded, numpy\nmoded.load_dotenv()", "return numpy.pi")
+    node.plan(task)
+    os.environ["NUMPY_MODE"] = "a"
+    with pytest.raises(SkyConfigError, match="may set the variable NUMPY_MODE"):
+        node.plan(task)
 
 
 def test_a_library_that_the_job_lacks_needs_no_seed(node, function, tmp_path):
