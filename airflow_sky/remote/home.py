@@ -8,6 +8,7 @@ rsync and git replace a file, and do not write into it. Every other folder is on
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import json
 import os
 import pkgutil
@@ -97,7 +98,7 @@ class OwnHome:
             trees = {}
         for top, made in trees.items():
             try:
-                self._hand_back(top, made)
+                self._hand_back(top, made, say)
             except OSError as error:
                 say(f"what the job has changed in ~{top} could not all be kept on this machine: {error}.")
         with contextlib.suppress(OSError):  # it is tried again when the job has ended
@@ -166,7 +167,7 @@ class OwnHome:
         path = os.path.join(os.path.dirname(link), text)
         return text if f"{os.path.normpath(path)}/".startswith(f"{self._real}/") else path
 
-    def _hand_back(self, top: str, made: Made) -> None:
+    def _hand_back(self, top: str, made: Made, say: Callable[[str], None]) -> None:
         if not is_folder(self._own + top):
             return
         files = [_is_unchanged(self._own + name, mark) for name, mark in made.items() if mark]
@@ -190,7 +191,17 @@ class OwnHome:
                 if entry.is_dir(follow_symlinks=False):
                     left.append(name)
                 elif not _is_unchanged(entry.path, made.get(name)):
+                    self._keep_namesake(name, made, say)
                     self._move_to_real(name)
+
+    def _keep_namesake(self, name: str, made: Made, say: Callable[[str], None]) -> None:
+        """Put aside a small file that another job has made meanwhile. Both may have meant to append to one file."""
+        own, real = self._own + name, self._real + name
+        if name in made or "/__pycache__/" in name or "/.git/" in name or not all(map(os.path.isfile, (own, real))):
+            return
+        if os.path.getsize(real) <= _LARGEST_COPY and not filecmp.cmp(own, real, shallow=False):
+            os.replace(real, f"{real}.{os.getpid()}")
+            say(f"another job has also made ~{name}. That one is now ~{name}.{os.getpid()}.")
 
     def _remove_real(self, name: str, mark: list[int]) -> None:
         with contextlib.suppress(OSError):  # it is gone, or holds what another job has put there

@@ -205,8 +205,8 @@ def test_a_bucket_with_too_many_files_is_not_listed_to_its_end(monkeypatch):
             monkeypatch.setenv(name, value)
         keys = []
         for name in "abcd":
-            bucket.put(f"{bucket.url}/{name}", b"")
-            keys.append(keyed(task := job(spec={"run": "a", "file_mounts": {"/data": bucket.url}})).cache_key)
+            bucket.put(f"{bucket.url}/many/{name}", b"")
+            keys.append(keyed(task := job(spec={"run": "a", "file_mounts": {"/data": f"{bucket.url}/many"}})).cache_key)
     assert (list(map(bool, keys)), "over 2 files" in str(task.log.lines)) == ([True, True, False, False], True)
 
 

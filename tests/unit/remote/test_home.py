@@ -107,6 +107,13 @@ def test_a_checkpoint_that_takes_the_place_of_a_folders_only_file_is_kept(node, 
     assert {it.name: it.read_text() for it in (home / "sky_workdir/saved").iterdir()} == {new: "new"}
 
 
+def test_a_file_that_another_job_has_made_meanwhile_is_not_lost(node):
+    home = node.home_with({"sky_workdir/train.py": ""})
+    run = f"echo own >> results.csv; echo other >> {home}/sky_workdir/results.csv; touch ~/out"
+    node.run(run, outputs={"out": "~/out"}, home=home, shared=True)
+    assert [it.read_text() for it in sorted(home.glob("sky_workdir/results.csv*"))] == ["own\n", "other\n"]
+
+
 def test_a_new_cache_of_downloads_is_kept(node):
     home = node.home_with({"sky_workdir/train.py": ""})
     node.run("mkdir hub; touch hub/CACHEDIR.TAG hub/model ~/out", outputs={"out": "~/out"}, home=home, shared=True)
