@@ -86,6 +86,7 @@ def with_files(plan: LaunchPlan, task: FileArguments, owner: Owner, store_url: A
         and not any(mask.is_in(function.call if function else it.get("run", "")) for it in plan.spec.tasks),
         _secret_names(plan.spec, mask),
         _arguments(function, folder, access) if function else {},
+        on_cluster=shared and not plan.pool,
     )
     return replace(_with(plan, files), cache_version=version)
 

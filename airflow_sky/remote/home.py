@@ -3,34 +3,32 @@
 A script that follows a symlink to itself would find the real home's files beside it. So the workdir and other folders
 with code are made anew, with hard links to their files. That also keeps the code as it was at the job's start, since
 rsync and git replace a file, and do not write into it. Every other folder is one symlink.
+
+On a cluster, all that the job has made reaches the real home in the end. A pool's workers are nobody's own, so there
+that holds only for the folders with code, and one job's leftovers are not the next one's checkpoint.
 """
 
 from __future__ import annotations
 
 import contextlib
-import filecmp
 import json
 import os
 import pkgutil
 import shlex
 import shutil
+import socket
 import time
 from pathlib import Path
-from typing import Callable, Dict, List, Sequence
+from typing import Callable, Sequence
 
-from .folders import entries_in, is_folder, make_folder, remove
+from .folders import entries_in, make_folder, remove
+from .hand_back import LARGEST_COPY, OURS, HandBack, Made
 from .imports import in_own_home, own_copy
 from .machine import cache_folder
-from .scripts import CODE, SMALL, Survey, is_code, is_environment, scripts_named
+from .scripts import CODE, SMALL, Survey, is_code, scripts_named
 
 _WATCH_INTERVAL = 0.5
 _MOST_ROUNDS = 120
-_LARGEST_COPY = 1 << 20  # of a file that cannot have a hard link
-_OURS = 0o1000  # the sticky bit tells our folder from one made in its place, which may have the same inode
-
-# For each name: the inode that was made, its time unless it is a hard link, and the inode of the real file if that is
-# not only pointed to. For a folder, nothing.
-Made = Dict[str, List[int]]
 
 
 class OwnHome:
@@ -42,16 +40,23 @@ class OwnHome:
         self._ours = path / ".airflow-sky-home"
         self._record = self._ours / "made.json"
 
-    def make(self, private: Sequence[Path], workdir: Path, run: bytes) -> None:
-        """Fill it with all that the real home holds, except at the ``private`` paths."""
-        hidden, start = {str(path)[len(self._own) :] for path in private}, str(workdir)[len(self._own) :]
+    @staticmethod
+    def path_for(scratch: Path) -> Path:
+        """Return where the job with this scratch folder has its home."""
+        return scratch.resolve().parent.parent / "homes" / scratch.name
+
+    def make(
+        self, inputs: Sequence[Path], outputs: Sequence[Path], *, workdir: Path, run: bytes, keeps_all: bool
+    ) -> None:
+        """Fill it with all that the real home holds, except at the paths of the inputs and the outputs."""
+        hidden, start = {self._name(path) for path in (*inputs, *outputs)}, self._name(workdir)
         on_the_way = {name[:at] for name in hidden for at, letter in enumerate(name) if letter == "/"}
         survey = Survey(self._real, bulk=str(cache_folder()))
         survey.note_code(self._real + start)
         for script in scripts_named(os.fsdecode(run), self._real, self._real + start):
             survey.note_code(os.path.dirname(script))
-        trees: dict[str, Made] = {}  # the folders that are not on the way, so that what the job does there counts
-        left: list[tuple[str, bool, Made | None]] = [("", False, None)]
+        trees: dict[str, Made] = {"": {"": []}} if keeps_all else {}  # the folders in which what the job does counts
+        left: list[tuple[str, bool, Made | None]] = [("", False, trees.get(""))]
         while left:
             folder, in_code, tree = left.pop()
             entries = [it for it in entries_in(self._real + folder) if f"{folder}/{it.name}" not in hidden]
@@ -62,9 +67,10 @@ class OwnHome:
                 name = f"{folder}/{entry.name}"
                 if name in on_the_way:
                     self._make_way(name)
-                    left += [(name, in_code, None)] if entry.is_dir() else []
+                    left += [(name, in_code, tree)] if entry.is_dir() else []
+                    ({} if tree is None else tree)[name] = []
                 elif entry.is_dir(follow_symlinks=False) and survey.kind(entry.path, siblings) in kinds:
-                    os.mkdir(self._own + name, 0o777 | (_OURS if tree is None else 0))
+                    os.mkdir(self._own + name, 0o777 | (OURS if tree is None else 0))
                     made = trees.setdefault(name, {}) if tree is None else tree
                     made[name] = []
                     left.append((name, in_code, made))
@@ -74,7 +80,9 @@ class OwnHome:
         self._ours.mkdir()
         call = f"redirect({self._names!a}, {self._own!a})\n".encode()
         (self._ours / "sitecustomize.py").write_bytes((pkgutil.get_data(__package__, "imports.py") or b"") + call)
-        self._record.write_text(json.dumps(trees))
+        made_by_job = [self._name(path) for path in outputs]
+        borrowed = [self._name(self._ours), *hidden.difference(made_by_job)]
+        self._record.write_text(json.dumps([_this_start(), trees, borrowed, made_by_job]))
 
     def way_in(self, workdir: Path) -> str:
         """Return the shell lines that move a job into it."""
@@ -90,19 +98,28 @@ class OwnHome:
         return "".join(f"{line}\n" for line in lines)
 
     def give_up(self, say: Callable[[str], None]) -> None:
-        """Hand what the job has done in the folders with code to the real home, and remove this one."""
+        """Hand what the job has done to the real home, and remove this one. What cannot be handed over is set aside."""
         try:
-            trees = json.loads(self._record.read_text())
+            _, trees, borrowed, outputs = json.loads(self._record.read_text())
             self._record.unlink()  # a second time, what has been removed here would look like the job's doing
         except (OSError, ValueError):
-            trees = {}
-        for top, made in trees.items():
-            try:
-                self._hand_back(top, made, say)
-            except OSError as error:
-                say(f"what the job has changed in ~{top} could not all be kept on this machine: {error}.")
+            trees, borrowed, outputs = {}, [], []
         with contextlib.suppress(OSError):  # it is tried again when the job has ended
+            errors = HandBack(self._own, self._real, borrowed, outputs, say).run(trees)
+            if errors:
+                os.rename(self._own, f"{self._own}.left")
+                say(f"some of the job's files could not be moved to ~: {errors[0]}. They are in {self._own}.left.")
             remove(Path(self._own))
+
+    def give_up_abandoned(self, say: Callable[[str], None]) -> None:
+        """Give up the homes of the jobs that were running when this machine was last stopped."""
+        host, boot = _this_start()
+        for entry in entries_in(os.path.dirname(self._own)):
+            other = OwnHome(Path(entry.path))
+            with contextlib.suppress(OSError, ValueError):  # it is being made, or has just gone
+                its_host, its_boot = json.loads(other._record.read_text())[0]
+                if its_host == host and its_boot != boot:
+                    other.give_up(say)
 
     def give_up_after(self, process: int, scratch: Path) -> None:
         """Make the empty home, and give it up with a scratch folder once a process has ended, however it ends.
@@ -134,6 +151,9 @@ class OwnHome:
                 return
             time.sleep(_WATCH_INTERVAL)
 
+    def _name(self, path: Path) -> str:
+        return str(path)[len(self._own) :]
+
     def _make_way(self, name: str) -> None:
         real = self._real + name
         if os.path.islink(real) or os.path.ismount(real):  # the job's other writes would not reach it
@@ -152,7 +172,7 @@ class OwnHome:
                 os.link(entry.path, own)
                 inode = os.lstat(own).st_ino
                 return [inode, 0, inode]
-            if entry.stat().st_size <= _LARGEST_COPY and os.access(entry.path, os.R_OK):
+            if entry.stat().st_size <= LARGEST_COPY and os.access(entry.path, os.R_OK):
                 shutil.copy2(entry.path, own)
             else:
                 os.symlink(entry.path, own)
@@ -167,70 +187,11 @@ class OwnHome:
         path = os.path.join(os.path.dirname(link), text)
         return text if f"{os.path.normpath(path)}/".startswith(f"{self._real}/") else path
 
-    def _hand_back(self, top: str, made: Made, say: Callable[[str], None]) -> None:
-        if not is_folder(self._own + top):
-            return
-        files = [_is_unchanged(self._own + name, mark) for name, mark in made.items() if mark]
-        if files and not any(files) and not os.stat(self._own + top).st_mode & _OURS:
-            return  # the job has put something of its own in the folder's place
-        for name in reversed(made):
-            if not os.path.lexists(self._own + name):
-                self._remove_real(name, made[name])
-        left = [top]
-        while left:
-            folder = left.pop()
-            entries = entries_in(self._own + folder)
-            if made.get(folder) != []:  # the job has made it
-                if any(map(is_environment, entries)):
-                    continue  # an environment has this home's path in its files
-                if folder in made and not is_folder(self._real + folder):
-                    remove(Path(self._real + folder))
-                make_folder(self._real + folder)
-            for entry in entries:
-                name = f"{folder}/{entry.name}"
-                if entry.is_dir(follow_symlinks=False):
-                    left.append(name)
-                elif not _is_unchanged(entry.path, made.get(name)):
-                    self._keep_namesake(name, made, say)
-                    self._move_to_real(name)
 
-    def _keep_namesake(self, name: str, made: Made, say: Callable[[str], None]) -> None:
-        """Put aside a small file that another job has made meanwhile. Both may have meant to append to one file."""
-        own, real = self._own + name, self._real + name
-        if name in made or "/__pycache__/" in name or "/.git/" in name or not all(map(os.path.isfile, (own, real))):
-            return
-        if os.path.getsize(real) <= _LARGEST_COPY and not filecmp.cmp(own, real, shallow=False):
-            os.replace(real, f"{real}.{os.getpid()}")
-            say(f"another job has also made ~{name}. That one is now ~{name}.{os.getpid()}.")
-
-    def _remove_real(self, name: str, mark: list[int]) -> None:
-        with contextlib.suppress(OSError):  # it is gone, or holds what another job has put there
-            if not mark:
-                os.rmdir(self._real + name)
-            elif os.lstat(self._real + name).st_ino == mark[2]:
-                os.unlink(self._real + name)
-
-    def _move_to_real(self, name: str) -> None:
-        own, real = self._own + name, self._real + name
-        if os.path.islink(own):
-            target = os.readlink(own).replace(self._own, self._real, 1)
-            if os.path.realpath(os.path.join(os.path.dirname(real), target)) == os.path.realpath(real):
-                return
-            os.unlink(own)
-            os.symlink(target, own)
-        make_folder(os.path.dirname(real))
-        try:
-            os.replace(own, real)
-        except OSError:  # the homes may be on two disks
-            shutil.copy2(own, f"{real}.{os.getpid()}.new", follow_symlinks=False)
-            os.replace(f"{real}.{os.getpid()}.new", real)
-
-
-def _is_unchanged(path: str, mark: list[int] | None) -> bool:
-    if not mark or not os.path.lexists(path):
-        return False
-    stat = os.lstat(path)
-    return stat.st_ino == mark[0] and mark[1] in (0, stat.st_mtime_ns)
+def _this_start() -> list[str]:
+    """Return what tells this machine from others that share its home, and from itself before a restart."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return [socket.gethostname(), boot.read_text() if boot.exists() else ""]
 
 
 def _has_ended(process: int) -> bool:

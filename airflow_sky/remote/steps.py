@@ -15,7 +15,6 @@ from .access import open_store
 from .folders import make_folder, overlap
 from .home import OwnHome
 from .inputs import Spot
-from .machine import cache_folder
 from .places import RETURN_VALUE, Place, result_file
 from .transfer import Manifest, Transfer, TransferError
 from .values import FILE_CODES, NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED, holds_a_secret
@@ -37,7 +36,7 @@ class Job:
         self._rank = os.environ.get("SKYPILOT_JOB_RANK") or "0"
         self._is_head = os.environ.get("SKYPILOT_NODE_RANK", "0") == "0"
         self._has_own_home = self._plan["shared"] and self._has_files
-        self._home = cache_folder() / "homes" / scratch.name if self._has_own_home else Path.home()
+        self._home = OwnHome.path_for(scratch) if self._has_own_home else Path.home()
         self._transfer = functools.lru_cache(maxsize=None)(self._open)
 
     @property
@@ -49,7 +48,7 @@ class Job:
         inputs = self._inputs()
         if self._has_own_home:
             with _failing(NOT_READY, "the job's own home could not be made"):
-                self._make_home(shell, [*inputs, *self._plan["outputs"].values()])
+                self._make_home(shell, list(inputs))
         saves = self._plan["outputs"] and self._is_head
         if saves:
             with _failing(NOT_READY, "the store cannot be written"):
@@ -80,10 +79,12 @@ class Job:
         if self._has_own_home:
             OwnHome(self._home).give_up(_say)
 
-    def _make_home(self, shell: int, private: list[str]) -> None:
-        home = OwnHome(self._home)
+    def _make_home(self, shell: int, inputs: list[str]) -> None:
+        home, run = OwnHome(self._home), (self._scratch / "run").read_bytes()
         home.give_up_after(shell, self._scratch)
-        home.make([self._path(written) for written in private], self._path("."), (self._scratch / "run").read_bytes())
+        home.give_up_abandoned(_say)
+        private = ([self._path(written) for written in it] for it in (inputs, self._plan["outputs"].values()))
+        home.make(*private, workdir=self._path("."), run=run, keeps_all=self._plan["on_cluster"])
         (self._scratch / "enter").write_bytes(os.fsencode(home.way_in(self._path("."))))
 
     def _inputs(self) -> dict[str, dict[str, Place | None]]:

@@ -15,12 +15,12 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.folders import overlap
 from airflow_sky.remote.places import OUTPUT_NAME, RETURN_VALUE, Place
 from airflow_sky.remote.values import NOT_READY
-from airflow_sky.spec.shell import REMOTE_PACKAGE, write_remote_package, write_text
+from airflow_sky.spec.shell import NEW_FOLDER, REMOTE_PACKAGE, write_remote_package, write_text
 
 MOST_INPUTS = 10_000
 _WORKDIR = "~/sky_workdir"
 _MODULES = (
-    *("access", "folders", "home", "imports", "inputs", "machine", "places", "relay"),
+    *("access", "folders", "hand_back", "home", "imports", "inputs", "machine", "places", "relay"),
     *("scripts", "steps", "stores", "transfer", "values"),
 )
 _START = "import sys, pathlib; job = pathlib.Path(sys.argv[1]); sys.path.append(str(job / 'code.zip'))"
@@ -28,7 +28,7 @@ _STEP = f"{_START}; from {REMOTE_PACKAGE}.steps import run; run(sys.argv[2], job
 _RELAY = f"{_START}; from {REMOTE_PACKAGE}.relay import relay; relay(job / 'result')"
 # The job's own script runs in a subshell, so it keeps the shell's functions, and may use `exit`, `exec` and `trap`.
 _SCRIPT = """\
-_sky_job=$(mktemp -d); : > "$_sky_job/enter"
+_sky_job={new_folder}; : > "$_sky_job/enter"
 {files}
 for _sky_python in python3 "$(cat "${{SKY_RUNTIME_DIR:-$HOME}}/.sky/python_path" 2>/dev/null)" ""; do
   "$_sky_python" -IS -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null && break
@@ -67,6 +67,7 @@ class Files:
     keeps_result: bool = True
     secret_names: Sequence[str] = ()  # the variables that a result must not repeat
     arguments: Mapping[str, Place] = field(default_factory=dict)  # what a function's call needs, by SHA-256
+    on_cluster: bool = False  # whether the shared machine is a cluster, where users look for files, or a pool's worker
 
     def __post_init__(self) -> None:
         if not (self.outputs and self.store.scheme == "s3" and self.store.conn_id):
@@ -101,6 +102,7 @@ class Files:
             "outputs": self.outputs,
             "arguments": self.arguments,
             "shared": self.shared,
+            "on_cluster": self.on_cluster,
             "try_number": self.try_number,
             "patience": self.patience,
             "stage": stage,
@@ -117,6 +119,7 @@ class Files:
         ]
         step = f'"$_sky_python" -I -c "{_STEP}" "$_sky_job"'
         return _SCRIPT.format(
+            new_folder=NEW_FOLDER,
             files="\n".join(files),
             without_python=_NO_PYTHON if moves_files else '( . "$_sky_job/run" )',
             before=f"{step} before $$" if moves_files or self.arguments else "true",

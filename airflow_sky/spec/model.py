@@ -15,6 +15,7 @@ from airflow_sky.remote.values import MARKER, SECRET_NAMES
 from airflow_sky.spec.bundle import Bundle, Source
 from airflow_sky.spec.files import Files
 from airflow_sky.spec.git import REF_VARIABLES, GitWorkdir
+from airflow_sky.spec.once import once
 from airflow_sky.spec.resources import describe, service_port
 from airflow_sky.spec.script import Script
 
@@ -98,9 +99,15 @@ class Spec:
     def to_yaml(self, name: str, metadata: Mapping[str, str]) -> str:
         """Return the YAML of a managed job's launch.
 
-        Only a header names a job, and any key that SkyPilot does not expect there makes the header a task.
+        Only a header names a job, and any key that SkyPilot does not expect there makes the header a task. Without
+        ``metadata`` the YAML is only to be read or checked, and each ``run`` stays as it is.
         """
-        marked = [task | {"_metadata": {**task.get("_metadata", {}), **metadata}} for task in self.tasks]
+        marked = [
+            task
+            | {"_metadata": {**task.get("_metadata", {}), **metadata}}
+            | ({"run": once(task["run"], (name, metadata))} if task.get("run") else {})
+            for task in self.tasks
+        ]
         return _dump([{"name": name, **self.header}, *(marked if metadata else self.tasks)])
 
     def to_cluster_yaml(self, name: str, metadata: Mapping[str, str], more_idle_minutes: int = 0) -> str:

@@ -9,15 +9,24 @@ import zipfile
 from collections.abc import Mapping
 from importlib import resources
 
+from airflow_sky.remote.values import OWN_FOLDER
+
 REMOTE_PACKAGE = "_airflow_sky"
+# Makes a folder for a job's own use, in the one of the steps around it if there are any.
+NEW_FOLDER = f'$(_sky=${{_sky_job:-~/{OWN_FOLDER}/jobs}}; mkdir -p "$_sky" && mktemp -d "$_sky/XXXXXXXXXX")'
+
+
+def here_document(text: str, then: str = "") -> str:
+    """Return the redirection that gives a command this text and a line end. ``then`` is the rest of its line."""
+    end = "END_OF_FILE"
+    while end in text:
+        end += "_"
+    return f"<<'{end}'{then}\n{text}\n{end}"
 
 
 def write_text(path: str, text: str) -> str:
     """Return a command that writes text, with a line end after it, to a path. The shell expands only the path."""
-    end = "END_OF_FILE"
-    while end in text:
-        end += "_"
-    return f"cat > \"{path}\" <<'{end}'\n{text}\n{end}"
+    return f'cat > "{path}" {here_document(text)}'
 
 
 def zipped(files: Mapping[str, bytes]) -> bytes:

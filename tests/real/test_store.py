@@ -168,7 +168,7 @@ def test_ranks_and_a_function_share_a_pools_worker(store, raw, sky_sandbox, tmp_
             assert execute(task) == [["0", "installed"], ["1", "installed"]]
         assert task._record.files.cached_from
         [home] = (sky_sandbox.directory / "run/nodes").glob("files-*/home")
-        assert [*home.glob("out"), *home.glob("parts"), *home.glob(".cache/airflow-sky/homes/*")] == []
+        assert [*home.glob("out"), *home.glob("parts"), *home.glob(".airflow-sky/homes/*")] == []
     finally:
         raw.call("/jobs/pool_down", pool_names=["files"])
 

@@ -63,7 +63,7 @@ def test_both_nodes_of_a_shared_cluster_get_an_input_and_a_cancel_leaves_nothing
 
     def homes():
         nodes = case.rig.cloud.nodes(case.rig.on_cloud(warm))
-        return [name for node in nodes for name in os.listdir(f"{node['home']}/.cache/airflow-sky/homes")]
+        return [name for node in nodes for name in os.listdir(f"{node['home']}/.airflow-sky/homes")]
 
     make = task("head -c 40000000 /dev/urandom > ~/out; cksum < ~/out | sed 's/^/sum /'", outputs={"data": "~/out"})
     url = case.start(make).result()["outputs"]["data"]

@@ -31,7 +31,7 @@ from airflow_sky.spec.function.settings import Settings
 from airflow_sky.spec.function.spares import Spares
 from airflow_sky.spec.function.variables import variables
 from airflow_sky.spec.script import Script
-from airflow_sky.spec.shell import write_bytes, write_remote_package, zipped
+from airflow_sky.spec.shell import NEW_FOLDER, write_bytes, write_remote_package, zipped
 from airflow_sky.spec.variables import run_variables_in
 
 _MODULES = (
@@ -40,7 +40,7 @@ _MODULES = (
 )
 # It uses neither `trap` nor `exit`, which would undo what is put around it. `_sky_job` is set if there is a store.
 _SCRIPT = """\
-_sky_call=$(mktemp -d)
+_sky_call={new_folder}
 {code}
 {call}
 "${{AIRFLOW_SKY_PYTHON:-$(command -v python3 || echo python)}}" -c "{start}" "$_sky_call" "${{_sky_job:-}}"
@@ -265,7 +265,8 @@ def _text(archive: bytes) -> tuple[str, bytes | None]:
     path, fits = "$_sky_call/call.zip", len(archive) <= LARGEST
     call = write_bytes(path, archive) if fits else f'mv "$_sky_job/given/{_hash(archive)}" "{path}"'
     code = write_remote_package("$_sky_call/code.zip", *_MODULES)
-    return _SCRIPT.format(code=code, call=call, start=COMMAND.format("start")), None if fits else archive
+    script = _SCRIPT.format(new_folder=NEW_FOLDER, code=code, call=call, start=COMMAND.format("start"))
+    return script, None if fits else archive
 
 
 def _tell(log: Any, objects: Objects, files: ShippedFiles) -> None:

@@ -73,7 +73,7 @@ class Node:
         job = self.start(*arguments, **options)
         said, _ = job.communicate(timeout=120)
         assert job.returncode == code, said
-        assert list((self.home / "tmp").iterdir()) == []
+        assert [*self.home.glob("tmp/*"), *self.home.glob(".airflow-sky/jobs/*")] == []
         return said
 
     def source(self, name, files):

@@ -133,7 +133,7 @@ def test_jobs_on_one_machine_see_only_their_own_files_and_leave_none(node):
     assert [job.communicate(timeout=60)[0].partition("\n")[0] for job in jobs] == ["report", "report", ""]
     for rank in range(2):
         assert node.store.get(node.url("out/report", rank)).decode() == f"job {rank}\nthe worker's\nthe worker's\n"
-    ours = {home / it for it in (".cache", ".cache/airflow-sky", ".cache/airflow-sky/homes", "tmp")}
+    ours = {home / it for it in (".airflow-sky", ".airflow-sky/jobs", ".airflow-sky/homes", "tmp")}
     wait_for(lambda: sorted(set(home.rglob("*")) - ours) == before, "the killed job's files to go", 30)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import venv
 
@@ -124,8 +125,65 @@ def test_a_killed_job_leaves_its_checkpoint_in_the_workdir(node):
     home = node.home_with({"sky_workdir/train.py": ""})
     with node.paused("echo 7 > checkpoint", "true", {}, {"out": "~/out"}, home, shared=True) as job:
         os.killpg(job.pid, signal.SIGKILL)
-    wait_for(lambda: not list(home.glob(".cache/airflow-sky/homes/*")), "the job's home to go", 30)
+    wait_for(lambda: not list(home.glob(".airflow-sky/homes/*")), "the job's home to go", 30)
     assert sorted(os.listdir(home / "sky_workdir")) == ["checkpoint", "train.py"]
+
+
+def files_in(home):
+    return {str(it.relative_to(home)): it.read_text() for it in home.rglob("*") if it.is_file()}
+
+
+@pytest.mark.parametrize("code", [0, 3])
+@pytest.mark.parametrize("out", ["~/out", "out", "~/runs/1/out", "~/repo/out"])
+def test_a_cluster_ends_up_as_it_would_without_inputs_and_outputs(node, tmp_path, out, code):
+    before = {"sky_workdir/train.py": "", "runs/0": "old", "old.txt": "old", "repo/a.py": "", "gone/a.py": ""}
+    before |= {f"{out[2:] if out[0] == '~' else 'sky_workdir/out'}/{name}": "old" for name in ("older", "model")}
+    run = f"""mkdir -p ~/ckpt/1 {out} logs; rm -r ~/old.txt ~/gone; mkdir ~/gone
+    for it in ~/ckpt/1/weights {out}/model logs/a notes ~/notes ~/runs/0 ~/runs/2 ~/gone/b.py; do echo new > $it; done
+    exit {code}"""
+    plain = node.home_with(before).rename(tmp_path / "plain")
+    subprocess.run(["bash", "-c", run], cwd=plain / "sky_workdir", env={"HOME": str(plain)})
+    home, inputs = node.home_with(before), {"~/data": node.source("in", {"x": "the input"})}
+    node.run(run, inputs, {"out": out}, home, shared=True, on_cluster=True, code=code)
+    assert files_in(home) == files_in(plain)
+    assert files_in(home)["ckpt/1/weights"] == "new\n"
+
+
+def test_a_pools_worker_does_not_pass_one_jobs_checkpoint_to_the_next(node):
+    home = node.home_with({"sky_workdir/train.py": ""})
+    node.run("touch ~/ckpt ~/out", outputs={"out": "~/out"}, home=home, shared=True)
+    assert list(files_in(home)) == ["sky_workdir/train.py"]
+
+
+def test_a_file_that_cannot_be_moved_costs_neither_itself_nor_the_others(node):
+    home = node.home_with({"sky_workdir/train.py": ""})
+    run = f"echo own | tee ~/a ~/b ~/c ~/out; mkdir {home}/b; touch {home}/b/x; touch -d 2001-01-01 {home}/b"
+    said = node.run(run, outputs={"out": "~/out"}, home=home, shared=True, on_cluster=True)
+    [left] = home.glob(".airflow-sky/homes/*")
+    assert f"They are in {left}." in said
+    assert [it.read_text() for it in (home / "a", left / "b", home / "c")] == ["own\n"] * 3
+
+
+def test_a_job_on_a_restarted_cluster_finds_what_the_stopped_one_had_written(make, tmp_path, monkeypatch):
+    own = make(["sky_workdir/train.py", "later"], keeps_all=True)
+    for name in ("ckpt", "later"):
+        (own / name).unlink(missing_ok=True)
+        (own / name).write_text("from the job")
+    (real := tmp_path / "real/later").write_text("since the restart")
+    os.utime(real, (0, (own / "later").stat().st_ctime + 60))
+    for start, kept in [(None, False), (["another", "boot"], False), ([socket.gethostname(), "boot"], True)]:
+        if start:
+            monkeypatch.setattr("airflow_sky.remote.home._this_start", lambda start=start: start)
+        OwnHome(own.with_name("next")).give_up_abandoned(pytest.fail)
+        assert ((tmp_path / "real/ckpt").exists(), own.exists()) == (kept, not kept)
+    assert real.read_text() == "since the restart"
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_program_may_empty_the_temporary_folder_and_the_cache(node, shared):
+    home = node.home_with({"sky_workdir/train.py": "", ".cache/pip/x": ""})
+    node.run("rm -rf $TMPDIR/* ~/.cache/*; printf made > ~/out", outputs={"out": "~/out"}, home=home, shared=shared)
+    assert node.store.get(node.url("out")) == b"made"
 
 
 def test_a_repository_stays_in_step_with_its_history(node):
@@ -141,13 +199,13 @@ def test_a_repository_stays_in_step_with_its_history(node):
 def make(tmp_path, monkeypatch):
     """Make a job's home in this process, from the names of the real home's files."""
 
-    def make(names):
+    def make(names, keeps_all=False):
         for name in names:
             (tmp_path / "real" / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "real" / name).touch()
         monkeypatch.setenv("HOME", str(tmp_path / "real"))
         (own := tmp_path / "own").mkdir()
-        OwnHome(own).make([own / "in"], own / "sky_workdir", b"")
+        OwnHome(own).make([own / "in"], [], workdir=own / "sky_workdir", run=b"", keeps_all=keeps_all)
         return own
 
     return make

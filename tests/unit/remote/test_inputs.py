@@ -131,7 +131,7 @@ def test_a_deep_tree_is_saved_fetched_and_removed(node, shared):
         subprocess.run(["mkdir", "-p", f"{home}/sky_workdir/{deep}"], check=True)
         run = f"cat ~/in/{deep}f; ls ~/in/{deep}; touch {deep}new"
         assert node.printed(run, {"~/in": node.url("out")}, home=home, shared=shared) == ["second", "empty", "f"]
-        assert (os.listdir(f"{home}/sky_workdir/{deep}"), list(home.glob(".cache/airflow-sky/homes/*"))) == (
+        assert (os.listdir(f"{home}/sky_workdir/{deep}"), list(home.glob(".airflow-sky/homes/*"))) == (
             ["new"],
             [],
         )
