@@ -13,6 +13,7 @@ from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.operators import SkyClusterJobOperator, SkyletJobOperator
 from airflow_sky.sensors import SkyJobExitCodeSensor
+from airflow_sky.spec.once import once
 from tests.stock import scripts, uploads
 from tests.stock.case import Case
 from tests.support.tasks import where_every_task_is
@@ -155,3 +156,17 @@ def test_a_kept_cluster_that_has_lost_a_worker_is_listed_by_the_reaper_and_start
     assert ([job_id for job_id in jobs if jobs[job_id] == "SUCCEEDED"], max(jobs)) == ([max(jobs)], returned["job_id"])
     assert len(case.sent("/start")) == 1
     case.raw.call("/down", cluster_name=case.name)
+
+
+def test_cancelling_the_second_start_of_a_job_stops_the_first(case):
+    spec = {"run": once(case.script(hold=True), case.name), "envs": {"SKYPILOT_TASK_ID": "sky-managed-now_job_7-0"}}
+    with _turn:
+        first = case.start(case.task(SkyClusterJobOperator, cluster="warm", spec=spec))
+        case.wait_for(lambda: case.runs, "the job to run", first)
+        second = case.start(case.task(SkyClusterJobOperator, task_id="again", cluster="warm", spec=spec))
+        case.wait_for(lambda: "started this job again" in case.log.text, "the second start", first, second)
+    rows = case.raw.call("/queue", cluster_name="warm", all_users=True)
+    case.raw.call("/cancel", cluster_name="warm", job_ids=[it["job_id"] for it in rows if "again" in it["job_name"]])
+    with pytest.raises(SkyJobFailedError):
+        first.result()
+    assert len(case.runs) == 1
