@@ -45,8 +45,6 @@ SECTION_KEYS = {
     ("service", "tls"): ("certfile", "keyfile"),
 }
 
-_OF_AIRFLOW = "conn|dag|dag_run|data_interval_end|data_interval_start|ds|ds_nodash|logical_date|macros|params|run_id"
-_TEMPLATE = re.compile(rf"\{{\{{-?\s*({_OF_AIRFLOW}|task|task_instance|ti|ts|ts_nodash|var)\b")
 _RELATIVE_PATH = re.compile(r"(?<![^\s='\"])(?:\./)?(\w[\w.-]*(?:/[\w.-]+)+|\w[\w-]*\.\w+)(?![^\s'\";&|)])")
 _MODULE = re.compile(r"\s-m\s+(\w+)")
 _INSTALLS_ITSELF = re.compile(r"pip3? install\s+(?:-\S+\s+)*['\"]?\.(?![\w./])|uv sync")
@@ -73,17 +71,6 @@ def unknown_keys(task: Parsed) -> Iterator[str]:
 def unknown_overrides(resources: Iterable[Any]) -> Iterator[str]:
     """Yield a warning for each key of ``sky_resources`` that SkyPilot does not have."""
     return (f"sky_resources: {advice}" for _, advice in _unknown(resources, RESOURCE_KEYS))
-
-
-def unrendered_template(text: str, origin: str) -> Iterator[str]:
-    """Yield a warning if a file that is not rendered uses one of Airflow's template variables."""
-    for number, line in enumerate(text.splitlines(), 1):
-        if (found := _TEMPLATE.search(line)) and not line.lstrip().startswith("#"):
-            yield (
-                f"{origin}, line {number}: the job gets the template of `{found[1]}` as it is, with its braces. "
-                "Pass the value in `envs`, or set render_yaml=True."
-            )
-            return
 
 
 def wrong_workdir(task: Parsed, workdir: Path) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,12 @@ from airflow_sky.spec.mounts import Mounts, expand
 from airflow_sky.spec.parse import Parsed
 from airflow_sky.spec.resources import bad_accelerator, override
 from airflow_sky.spec.variables import merge_variables
+
+_OF_AIRFLOW = (  # other tools' templates have `var(...)`, and a bare `task` or `params`
+    r"(?:dag_run|data_interval_end|data_interval_start|ds|ds_nodash|logical_date|run_id|task_instance|ts|ts_nodash)\b"
+    r"|(?:conn|dag|macros|params|task|ti|var)(?=[.\[])"
+)
+_TEMPLATE = re.compile(rf"\{{\{{-?\s*({_OF_AIRFLOW})")
 
 
 @dataclass(frozen=True)
@@ -52,8 +59,7 @@ def load_spec(
     warnings: list[str] = []
     if isinstance(source, bytes):
         source = parse.decode(source, origin)
-        warnings += () if render else doubts.unrendered_template(source, origin)
-        source = render(source) if render else source
+        source = render(source) if render else _without_template(source, origin)
     documents = parse.parse_text(source, origin) if isinstance(source, str) else parse.parse_values(source, origin)
     header, overrides = _header(documents), overrides or Overrides()
     if overrides.run is not None and len(documents) > 1:
@@ -143,3 +149,14 @@ def _repository(task: Parsed, variables: Mapping[str, str]) -> GitWorkdir:
     if repository is None:
         raise task.error("a git workdir needs a `url`, as https://host/repo or git@host:repo.", "workdir", "url")
     return repository
+
+
+def _without_template(text: str, origin: str) -> str:
+    """Return a file's text, unless it uses one of Airflow's template variables, which would reach the job as braces."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if (found := _TEMPLATE.search(line)) and not line.lstrip().startswith("#"):
+            raise SkyConfigError(
+                f"{origin}, line {number}: the job would get the template of `{found[1]}` as it is, with its braces. "
+                "Pass the value in `envs`, or set render_yaml=True, under which {% raw %} keeps braces."
+            )
+    return text

@@ -123,7 +123,6 @@ def test_every_way_to_name_an_accelerator_passes(plan, given):
 @pytest.mark.parametrize(
     ("text", "warning"),
     [
-        ("run: x\nenvs:\n  DAY: '{{ ds }}'", "line 3: the job gets the template of `ds` as it is"),
         (
             "run: x\nresources:\n  acelerators: L4",
             "line 3: the key `acelerators` is unknown. Did you mean `accelerators`?",

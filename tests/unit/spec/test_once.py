@@ -46,9 +46,7 @@ def runs(home):
     return len((home / "runs").read_text().split())
 
 
-@pytest.mark.parametrize(
-    ("end", "code"), [("", 0), ("exec sh -c 'exit 200'", 200), ("set -e; false; :", 1)]
-)
+@pytest.mark.parametrize(("end", "code"), [("", 0), ("exec sh -c 'exit 200'", 200), ("set -e; false; :", 1)])
 def test_copies_that_meet_run_once_and_all_end_alike(start, tmp_path, end, code):
     copies = [start(f"{WAITS}echo ::sky-result::1 >&2; {end}") for _ in range(4)]
     for copy in copies:

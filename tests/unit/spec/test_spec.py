@@ -147,9 +147,13 @@ def test_a_file_is_a_template_only_if_asked(tmp_path):
         "context": {"ds": "today"},
         "envs": {"C": "prod.yaml", "N": "007"},
     }
-    plain = spec_of(dag={"render_template_as_native_obj": True}, **options).tasks[0]
+    with pytest.raises(SkyConfigError, match=r"t\.yaml, line 2: the job would get the template of `ds` as it is"):
+        spec_of(**options)
+    (tmp_path / "dbt.yaml").write_text("run: |\n  echo {{ var('a') }} {{ name }}\n")
+    of_dbt = options | {"yaml_file": str(tmp_path / "dbt.yaml")}
+    plain = spec_of(dag={"render_template_as_native_obj": True}, **of_dbt).tasks[0]
     own = {name: value for name, value in plain.pop("envs").items() if not name.startswith("AIRFLOW_")}
-    assert (plain, own) == ({"run": "echo {{ ds }}\n"}, {"C": "prod.yaml", "N": "007"})
+    assert (plain, own) == ({"run": "echo {{ var('a') }} {{ name }}\n"}, {"C": "prod.yaml", "N": "007"})
     assert spec_of(render_yaml=True, **options).tasks[0]["run"] == "echo today\n"
     with pytest.raises(SkyConfigError, match=r"t\.yaml, line 2: .*'ds' is undefined"):
         spec_of(render_yaml=True, **options | {"context": {}})
