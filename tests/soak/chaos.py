@@ -13,19 +13,19 @@ import psutil
 _WEIGHTS = {
     **{"kill_a_worker": 4, "restart_the_triggerer": 2, "restart_the_scheduler": 1, "restart_the_api_server": 1},
     **{"restart_skypilot": 1, "drop_replies": 3, "refuse_the_token": 2, "rotate_the_token": 2},
-    **{"preempt": 3, "clear": 3, "mark": 3},
+    **{"preempt": 3, "clear": 3, "mark": 3, "unmount_the_store": 4},
 }
 
 
 class Chaos:
     """The seed decides the faults, their times and their choices. What they meet depends on the machine's speed."""
 
-    def __init__(self, case, ledger, seed):
+    def __init__(self, case, ledger, store, seed):
         self.case, self.airflow, self.ledger, self.random = case, case.airflow, ledger, random.Random(seed)
-        self.tokens = case.require_token("token-0")
+        self.store, self.tokens = store, case.require_token("token-0")
         self.done, self.errors = Counter(), []
         self.cleared, self.marked, self.killed = Counter(), set(), set()  # by run and task
-        self._locks = {name: threading.Lock() for name in ("token", "skypilot", *case.airflow.parts)}
+        self._locks = {name: threading.Lock() for name in ("token", "skypilot", "store", *case.airflow.parts)}
         self._threads, self._deck = [], []
 
     def strike(self):
@@ -88,6 +88,10 @@ class Chaos:
             time.sleep(dice.uniform(0, 15))
             with self._locks["api"]:
                 self.case.set_token(token)
+
+    def unmount_the_store(self, dice):
+        with self._locks["store"], self.store.unmounted():
+            time.sleep(dice.uniform(1, 15))
 
     def preempt(self, dice):
         with self._locks["skypilot"]:

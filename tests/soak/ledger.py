@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass
 
+from tests.soak.outputs import MAKE
+
 LINES = 60
 
 
@@ -37,6 +39,7 @@ class Ledger:
                 [ -e {self.holds}/$SKYPILOT_MANAGED_JOB_ID -o -e {self.holds}/$AIRFLOW_CTX_DAG_RUN_ID.$AIRFLOW_CTX_TASK_ID ] || break
                 touch $entry; sleep 1
             done
+            {MAKE}
             echo "::sky-result::\\"$name\\""; echo {code} >> $entry; (exit {code})
         """  # noqa: E501
 
