@@ -53,9 +53,11 @@ def test_the_same_answers(new_case, tmp_path):
         plain, sky = found
         assert len(sky) > 40
         differing = {name for name in sky if sky[name] != plain[name]}
-        assert {plain[name][0] for name in differing} == {"failed"}, json.dumps(found)
-        assert differing - functions.BEYOND_XCOM <= {"text_enum"}  # under `@task`, rendering makes plain text of it
-        assert sky["text_enum"] == ("success", 1, "tuple('adam', 'ADAM')")
-        assert {sky[name][0] for name in functions.BEYOND_XCOM} == {"success"}
+        # Under `@task` these change on their way, as tuples that become lists do. The unit tests compare their values.
+        inexact = {"text_enum", "standard_types", "other_keys", "collections_"}
+        assert {plain[name][0] for name in differing - inexact} == {"failed"}, json.dumps(found)
+        assert differing - inexact <= functions.BEYOND_XCOM
+        assert sky["text_enum"] == ("success", 1, "tuple(Optimizer.ADAM, 'ADAM')")
+        assert {sky[name][0] for name in functions.BEYOND_XCOM | inexact} == {"success"}
         assert "'loss', 'nan'" in sky["not_a_number"][2]
         assert "from a logger" in case.log("logs")
