@@ -73,7 +73,8 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
     :param down: Take the cluster down when the task ends. By default that is done only if its name was generated.
     :param idle_minutes: After this many minutes without a job, the cluster takes itself down if ``down`` is true, and
         otherwise stops. With ``down`` the default is 10, plus the time for a retry to come. Without it, the task file's
-        own autostop applies. -1 turns autostop off, for a cloud that has none. (templated)
+        own autostop applies, or the cluster's. A cluster that a task has created gets 60, if it can be stopped. -1
+        turns autostop off, to keep the cluster up or for a cloud that has no autodown. (templated)
     :param wait_for_completion: If False, the task ends as soon as the job is launched, and the job runs on.
     :param deferrable: Wait in the triggerer, and free the worker.
     :param poll_interval: Seconds between two checks of the job's status.

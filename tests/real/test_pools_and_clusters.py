@@ -4,7 +4,7 @@ import pytest
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
-from airflow_sky.errors import SkyJobFailedError
+from airflow_sky.errors import SkyError, SkyJobFailedError
 from airflow_sky.hooks import SkyHook, SkyletHook
 from airflow_sky.operators import (
     SkyClusterDownOperator,
@@ -144,12 +144,59 @@ def test_a_named_cluster_is_reused_and_stays(raw, sky_sandbox):
         return cluster["autostop"], cluster["to_down"]
 
     first, retry = (run(run_id="same", try_number=number, max_tries=1) for number in (1, 2))
-    assert ([first["job_id"], retry["job_id"]], first["exit_codes"], autostop()) == ([1, 1], [0], (-1, False))
+    assert ([first["job_id"], retry["job_id"]], first["exit_codes"], autostop()) == ([1, 1], [0], (60, False))
     detached = task(SkyClusterJobOperator, cluster="named", spec="run: echo", down=True, wait_for_completion=False)
     assert (execute(detached)["job_id"], autostop()) == (2, (10, True))
     for _ in range(2):
         execute(task(SkyClusterDownOperator, cluster="named"))
     assert "named" not in sky_sandbox.status().clusters
+
+
+@pytest.mark.full
+def test_a_stopped_cluster_keeps_its_autostop_its_files_and_its_jobs_result(raw, tmp_path):
+    def run(command, cluster="rests", idle_minutes=None, **where):
+        options = {"cluster": cluster, "idle_minutes": idle_minutes, "spec": {"run": command}, "poll_interval": 1}
+        return execute(task(SkyClusterJobOperator, **options), **where)["job_id"], autostop(cluster)
+
+    def autostop(cluster):
+        return raw.call("/status", cluster_names=[cluster], all_users=True)[0]["autostop"]
+
+    train = f"echo ran | tee ~/model >> {tmp_path}/runs"
+    try:
+        for number in (1, 2):
+            assert run(train, run_id="same", try_number=number, max_tries=1) == (1, 60)
+            raw.call("/stop", cluster_name="rests")
+        assert (run("cat ~/model"), (tmp_path / "runs").read_text()) == ((2, 60), "ran\n")
+        assert [run("true", idle_minutes=-1), run("true")] == [(3, -1), (4, -1)]
+
+        raw.call("/launch", task="run: 'true'", cluster_name="theirs")
+        assert run("true", "theirs") == (2, -1)
+        raw.call("/autostop", cluster_name="theirs", idle_minutes=200)
+        raw.call("/stop", cluster_name="theirs")
+        assert run("true", "theirs") == (3, 200)
+    finally:
+        for cluster in ("rests", "theirs"):
+            execute(task(SkyClusterDownOperator, cluster=cluster))
+
+
+@pytest.mark.full
+def test_a_retry_whose_cluster_cannot_restart_fails_and_launches_nothing(raw, proxy, sky_sandbox):
+    def attempt(number):
+        options = {"cluster": "scarce", "spec": "run: echo", "sky_resources": {"accelerators": "Scarce:1"}}
+        return execute(
+            task(SkyClusterJobOperator, poll_interval=1, **options), run_id="r", try_number=number, max_tries=2
+        )
+
+    try:
+        attempt(1)
+        raw.call("/stop", cluster_name="scarce")
+        sky_sandbox.set(out_of_stock=["Scarce"])
+        with pytest.raises(SkyError, match=r"(?s)could not start cluster scarce.*is not launched"):
+            attempt(2)
+        assert (proxy.count("/start"), proxy.count("/launch")) == (1, 1)
+    finally:
+        sky_sandbox.set(out_of_stock=[])
+        execute(task(SkyClusterDownOperator, cluster="scarce"))
 
 
 def test_a_cluster_that_is_also_used_through_its_skylet(raw, sky_sandbox, connect):

@@ -153,5 +153,6 @@ def test_a_kept_cluster_that_has_lost_a_worker_is_listed_by_the_reaper_and_start
     returned = retry.result()
     jobs = {it["job_id"]: it["status"] for it in case.raw.call("/queue", cluster_name=case.name, all_users=True)}
     assert ([job_id for job_id in jobs if jobs[job_id] == "SUCCEEDED"], max(jobs)) == ([max(jobs)], returned["job_id"])
-    assert len(case.sent("/start")) == 1
+    [record] = case.raw.call("/status", cluster_names=[case.name], all_users=True)
+    assert (len(case.sent("/start")), record["autostop"], record["to_down"]) == (1, 60, False)
     case.raw.call("/down", cluster_name=case.name)

@@ -155,9 +155,17 @@ class JobBackend(ABC):
         """Wait until no request for this owner key is in flight that may still make a job."""
         return None
 
-    async def wake(self, name: str) -> bool:
-        """Start whatever must run before the job table can be read. Return whether a request was sent for that."""
-        return False
+    async def wake(self, name: str) -> str | None:
+        """Start whatever must run before the job table can be read. Return the request's id, if one was sent."""
+        return None
+
+    async def woken(self, request_id: str) -> None:
+        """Wait for the request that `wake` has sent, and raise if it has failed or is lost."""
+        return None
+
+    async def stop_when_idle(self) -> None:
+        """Give a cluster that a task has created and keeps the default autostop, unless it has one."""
+        return None
 
     async def is_stranded(self, job: JobState) -> bool:
         """Return whether a job whose launch has ended will certainly never reach the scheduler."""

@@ -6,12 +6,14 @@ import asyncio
 import contextlib
 import math
 import re
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from urllib.parse import quote
 
 from airflow_sky.client.label import Label
-from airflow_sky.client.replies import ClusterNotUp
+from airflow_sky.client.progress import LongWait
+from airflow_sky.client.replies import ClusterNotUp, NoSuchCluster
 from airflow_sky.client.rest import CLUSTER_DOWN, CLUSTER_LAUNCH, CLUSTER_START, RestClient, Row
 from airflow_sky.client.text import one_line
 from airflow_sky.errors import SkyError, SkyRequestError
@@ -25,20 +27,30 @@ from airflow_sky.jobs.polling.poller import Notes, Poller
 from airflow_sky.jobs.polling.schedule import FixedSchedule, PollSchedule
 from airflow_sky.jobs.polling.shared import Sharing, for_a_poller
 from airflow_sky.jobs.polling.subscription import Subscription
+from airflow_sky.spec.model import Spec
+from airflow_sky.spec.resources import levels
 
-_GOES_WITH_TASK = "down"  # in a launch's label
+# In a launch's label. The second is handed on from launch to launch, until one sets an autostop of its own.
+_GOES_WITH_TASK, _STOPS_WHEN_IDLE = "down", "idle"
+_IDLE_MINUTES = 60
 # Of SkyPilot's reasons for INIT, these are the cloud's own word. One such as "ray cluster is unhealthy" is also given
 # when the API server cannot reach a cluster that is well.
 _LOST_NODE = re.compile(r"Cluster is abnormal because.*(?:nodes terminated|all nodes are stopped|Evicted|OOMKilled)")
 # While Ray still counts a lost node, a start assumes that Ray is complete, and never joins the new node to it.
 _RAY_NOTICES_WITHIN = 90.0
+_STOP_POLL = 5.0
 _AUTOSTOP_REFUSED = re.compile(r"(?i)support.{0,60}(?:auto-?)?(?:stop|down)|(?:auto-?(?:stop|down)).{0,60}support")
 
 
 def goes_with_its_task(record: Row) -> bool:
     """Return whether the last launch on a cluster was by a task that was to take it down."""
+    return _GOES_WITH_TASK in _marks(record)
+
+
+def _marks(record: Row) -> Mapping[str, str]:
+    """Return the values in the label of a cluster's last launch. There are none if that was not ours."""
     label = Label.parse(record.get("last_use"))
-    return label is not None and _GOES_WITH_TASK in label.values
+    return label.values if label else {}
 
 
 def _lost_node(record: Row | None) -> str | None:
@@ -82,8 +94,11 @@ class ClusterBackend(JobBackend):
         spec, blob_id = await prepare(self.client, plan.spec, f"a job for cluster {self.cluster}")
         self.log.info("Launching on cluster %s. Machines can take minutes to start.", self.cluster)
         name = owner.job_name(plan.name_prefix)
+        marks = {_GOES_WITH_TASK: "1"} if self.owns_cluster else {}
+        if not any("autostop" in level for level in levels(spec.tasks[0].get("resources", {}))):
+            spec, marks = _without_own_autostop(spec, await self.client.cluster(self.cluster))
         task = spec.to_cluster_yaml(name, owner.to_metadata(), plan.extra_idle_minutes)
-        label = Label(name, owner.to_metadata() | ({_GOES_WITH_TASK: "1"} if self.owns_cluster else {}))
+        label = Label(name, owner.to_metadata() | marks)
         return await self.client.submit_cluster_launch(task, label, self.cluster, blob_id, spec.config)
 
     async def launched(self, request_id: str) -> list[int]:
@@ -106,18 +121,43 @@ class ClusterBackend(JobBackend):
         kinds = CLUSTER_LAUNCH, CLUSTER_START, CLUSTER_DOWN
         await self.client.await_requests(kinds, lambda name: name.endswith(key), f"change cluster {self.cluster}")
 
-    async def wake(self, name: str) -> bool:
-        # A cluster that was up and is now INIT still has its jobs, which only a start makes readable.
-        if not _hides_jobs(await self.client.cluster(self.cluster)):
-            return False
-        if not (record := await self.client.cluster(self.cluster, refresh=True)) or not _hides_jobs(record):
-            return False
-        self.log.info("Cluster %s is INIT. Starting it, to learn what has become of its jobs.", self.cluster)
+    async def wake(self, name: str) -> str | None:
+        # A cluster that was up and is now INIT or stopped still has its jobs, which only a start makes readable.
+        wait, record = LongWait(_STOP_POLL, 6 * _STOP_POLL), await self.client.cluster(self.cluster)
+        if record and (record["status"] != "UP" or record.get("autostop", -1) >= 0):  # it may have stopped unseen
+            while (record := await self.client.cluster(self.cluster, True)) and record["status"] == "AUTOSTOPPING":
+                await wait.pause()
+        if not (record and (_hides_jobs(record) or record["status"] == "STOPPED")):
+            return None
+        self.log.info(
+            "Cluster %s is %s. Starting it, to learn what has become of its jobs.", self.cluster, record["status"]
+        )
         if _lost_node(record):
             await asyncio.sleep(_RAY_NOTICES_WITHIN)
-        last = Label.parse(record.get("last_use"))  # a start replaces it, and the reaper goes by it
-        await self.client.submit_cluster_start(self.cluster, Label(name, last.values if last else {}))
-        return True
+        # A start replaces the label, and the reaper goes by it.
+        return await self.client.submit_cluster_start(self.cluster, Label(name, _marks(record)))
+
+    async def woken(self, request_id: str) -> None:
+        with contextlib.suppress(NoSuchCluster):  # its jobs have gone with it
+            await self.client.result(request_id, f"start cluster {self.cluster}")
+
+    async def stop_when_idle(self) -> None:
+        # In the launch, an autostop would rule out Kubernetes, and be taken where it cannot work, as on AWS spot.
+        record = None if self.owns_cluster else await self.client.cluster(self.cluster)
+        if not record or _STOPS_WHEN_IDLE not in _marks(record) or record["autostop"] >= 0:
+            return
+        try:
+            await self.client.cluster_autostop(self.cluster, _IDLE_MINUTES)
+            self.log.info("Cluster %s stops after %d idle minutes, and keeps its disk.", self.cluster, _IDLE_MINUTES)
+        except SkyRequestError as error:
+            if error.kind != "NotSupportedError":
+                raise
+            self.log.warning(
+                "Cluster %s cannot be stopped, so it keeps its files and bills until it is taken down. Add a "
+                'SkyClusterDownOperator, or sky_resources={"autostop": {"idle_minutes": 60, "down": True}}. '
+                "To keep it up on purpose, pass idle_minutes=-1.",
+                self.cluster,
+            )
 
     async def is_stranded(self, job: JobState) -> bool:
         return True
@@ -221,6 +261,16 @@ class _PolledCluster(ClusterBackend):
         if not self._table.has_answer:  # such as the read before a cancel, which must not wait for anyone else's
             return await super()._everyones()
         return (await self._table.read([self.cluster]))[self.cluster]
+
+
+def _without_own_autostop(spec: Spec, record: Row | None) -> tuple[Spec, dict[str, str]]:
+    """Return the spec and the label's marks for a launch that says nothing of autostop, on a cluster as it is now."""
+    if record is None or (record["status"] == "AUTOSTOPPING" and record["to_down"]):
+        return spec, {_STOPS_WHEN_IDLE: "1"}
+    if record["status"] in ("STOPPED", "AUTOSTOPPING") and record["autostop"] >= 0:  # the restart would cancel it
+        [task], kept = spec.tasks, {"idle_minutes": record["autostop"], "down": record["to_down"]}
+        spec = replace(spec, tasks=[task | {"resources": {**task.get("resources", {}), "autostop": kept}}])
+    return spec, {name: value for name, value in _marks(record).items() if name == _STOPS_WHEN_IDLE}
 
 
 def _hides_jobs(record: Row | None) -> bool:

@@ -18,14 +18,14 @@ from typing import TypeVar
 
 import anyio
 
-from airflow_sky.client.replies import RequestForgotten
+from airflow_sky.client.replies import RequestForgotten, RequestLost
 from airflow_sky.client.retry import OutcomeUnknown, note_retry
 from airflow_sky.client.transport import SLOW_REQUEST
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError, SkyUnavailableError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.launch.submissions import Submission, submissions_of
+from airflow_sky.jobs.launch.submissions import Submission, live_jobs, submissions_of
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import Fingerprint, Owner, masks_digest
 from airflow_sky.jobs.plan import LaunchPlan
@@ -55,6 +55,7 @@ class LaunchState(Stored):
     spec_hash: str = ""
     in_doubt: bool = False  # there may be a job that SkyPilot has not reported to us
     woken: bool = False
+    wake_id: str | None = None  # the request for that
     lost: int = 0  # launches that were lost while the task was deferred
     cancelled: list[int] = field(default_factory=list)
     request_id: str | None = None  # the launch request that SkyPilot has accepted, and that we have not seen end
@@ -156,10 +157,11 @@ class Launcher:
         return handle
 
     async def cancel_surplus(self, handle: JobHandle) -> None:
-        """Cancel the jobs of launch requests that arrived after we had given up on them."""
+        """Cancel the jobs of launch requests that arrived after we had given up on them, and make up for any check."""
         if handle.in_doubt:
             await self._backend.await_launches(self.key)
-            await self._cancel(_live(await self._read_submissions(), but=handle.job_ids), "surplus")
+            await self._cancel(live_jobs(await self._read_submissions(), but=handle.job_ids), "surplus")
+            await self._stop_when_idle()
 
     async def abandon(self, why: str = "no longer wanted") -> None:
         """Cancel whatever this try and earlier ones have launched, quickest first: the process may have seconds."""
@@ -171,7 +173,8 @@ class Launcher:
         elif self._sending:
             await asyncio.sleep(_SHOWS_WITHIN)
         await self._backend.await_launches(self.key)
-        await self._cancel(_live(await self._read_submissions()), why)
+        await self._cancel(live_jobs(await self._read_submissions()), why)
+        await self._stop_when_idle()
 
     def _state_for(self, plan: LaunchPlan) -> LaunchState:
         name = self._owner.job_name(plan.name_prefix)
@@ -214,7 +217,7 @@ class Launcher:
             extra = [job for job in ours if job.job_id not in job_ids and not job.ended]
             await send_cancel(self._backend, extra, "SkyPilot ran the launch twice, and this row will never start")
 
-        if not await self._best_effort(check, "that the launch made no extra rows"):
+        if not await self._best_effort(check, "that the launch made no extra rows") or not await self._stop_when_idle():
             self._state = replace(self._state, in_doubt=True)
         name = next((job.name for job in rows if job.job_id in job_ids), self._state.name)
         return self._handle(self._sender(), job_ids, name, None)
@@ -250,9 +253,7 @@ class Launcher:
     async def _adopt_or_cancel(self) -> JobHandle | None:
         """Choose the launch request to continue with, if there is one, and stop every other."""
         await self._wait(lambda: self._backend.await_launches(self.key))
-        if not self._state.woken and await self._backend.wake(self._state.name):
-            self._state = replace(self._state, woken=True)
-            await self._wait(lambda: self._backend.await_launches(self.key))
+        failed_start = await self._wake()
         submissions = await self._read_submissions()
         # Only the latest try's launch counts. Of its requests the first complete one does, unless it was cancelled.
         ours = [
@@ -260,16 +261,42 @@ class Launcher:
         ]
         newest = min(ours, key=lambda it: (-it.owner.try_number, it.cancelled, it.jobs[0].job_id), default=None)
         usable = newest is not None and self._is_usable(newest)
+        if failed_start and not (newest and usable and not newest.live):
+            # SkyPilot can go on calling a job RUNNING that the restart has left without its nodes.
+            await self._wait(
+                lambda: self._cancel(live_jobs(submissions), "its cluster's restart has failed"), here=True
+            )
+            raise SkyError(f"{failed_start}\nJob {self._state.name} is not launched. Check the cluster, and retry.")
         if not (newest and usable) or await self._is_being_cancelled(newest):
             await self._wait(
-                lambda: self._cancel(_live(submissions), "left by an earlier launch of this task"), here=True
+                lambda: self._cancel(live_jobs(submissions), "left by an earlier launch of this task"), here=True
             )
             return await self._adopt_or_cancel() if usable else None  # it may have succeeded before its cancel
         job_ids, first = [job.job_id for job in newest.jobs], newest.jobs[0]
         await self._best_effort(
-            lambda: send_cancel(self._backend, _live(submissions, but=job_ids), "surplus"), "for a second job"
+            lambda: send_cancel(self._backend, live_jobs(submissions, but=job_ids), "surplus"), "for a second job"
         )
+        await self._stop_when_idle()
         return self._handle(newest.owner, job_ids, first.name, first.workspace)
+
+    async def _wake(self) -> SkyRequestError | None:
+        """Restart the jobs' cluster if they cannot be read otherwise, and return the error if that has failed."""
+        if not self._state.woken and (sent := await self._wait(lambda: self._backend.wake(self._state.name), True)):
+            self._state = replace(self._state, woken=True, wake_id=sent)
+        if request_id := self._state.wake_id:
+            try:
+                await self._wait(lambda: self._backend.woken(request_id))
+            except SkyRequestError as error:
+                self._backend.log.warning("%s", error)  # the job table may fail next, with less to say
+                return error
+            except RequestLost:  # the cluster's status says whether another is needed
+                self._state = replace(self._state, woken=False, wake_id=None)
+                await asyncio.sleep(_LONGEST_PAUSE)
+                return await self._wake()
+        return None
+
+    async def _stop_when_idle(self) -> bool:
+        return await self._best_effort(self._backend.stop_when_idle, "that the cluster stops when it is idle")
 
     async def _is_complete(self, submission: Submission) -> bool:
         """Return whether a launch request has all its jobs, and nothing shows that they will never be scheduled."""
@@ -368,7 +395,3 @@ class Launcher:
         sent = owner.spec_hash, owner.sent_at or None, owner.fallback, owner.fingerprint
         sender = owner.send_id, owner.try_number, *sent
         return JobHandle(job_ids, name, launched_at, workspace, adopted, self._state.in_doubt, now, *sender)
-
-
-def _live(submissions: Sequence[Submission], but: Sequence[int] = ()) -> list[JobState]:
-    return [job for submission in submissions for job in submission.rows if not job.ended and job.job_id not in but]

@@ -6,7 +6,7 @@ handed to the scheduler.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 from airflow_sky.jobs.model import CANCELLED, CANCELLING, SUCCEEDED, JobState
@@ -48,6 +48,11 @@ def submissions_of(owner: Owner, rows: Iterable[JobState]) -> list[Submission]:
         if (its := job.owner or _presumed_owner(owner, job)) and its.key == owner.key:
             submissions.setdefault(its.send_id, Submission(its)).rows.append(job)
     return list(submissions.values())
+
+
+def live_jobs(submissions: Iterable[Submission], but: Collection[int] = ()) -> list[JobState]:
+    """List the rows that have not ended."""
+    return [job for submission in submissions for job in submission.rows if not job.ended and job.job_id not in but]
 
 
 def _presumed_owner(owner: Owner, job: JobState) -> Owner | None:

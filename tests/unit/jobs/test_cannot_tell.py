@@ -217,9 +217,9 @@ def test_only_the_clouds_word_makes_a_cluster_that_is_init_lost(event, error):
     for question in (lambda: backend.states([1]), lambda: backend.search("key", mine=True)):
         with pytest.raises(error):
             run(question())
-    assert (run(backend.wake("job")), len(server.sent("/start"))) == (True, 1)
+    assert (bool(run(backend.wake("job"))), len(server.sent("/start"))) == (True, 1)
 
 
 def test_a_cluster_that_has_never_been_up_has_no_jobs():
     _, backend = init_cluster("Provisioning on AWS in us-east-1", ever_up=False)
-    assert (run(backend.search("key", mine=True)), run(backend.wake("job"))) == ([], False)
+    assert (run(backend.search("key", mine=True)), run(backend.wake("job"))) == ([], None)
