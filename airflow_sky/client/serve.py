@@ -60,7 +60,7 @@ def read_record(kind: Kind, raw: Row) -> Row:
             "workers": (_section(service, "pool") or _section(task, "pool")).get("workers"),
         }
     sent = _section(_document(task.get("_user_specified_yaml")), "service")  # the other has SkyPilot's defaults in it
-    return pick(raw, *_KEYS, "active_versions") | {
+    return pick(raw, *_KEYS, "active_versions", "uptime") | {
         "endpoint": None if str(raw.get("endpoint")).endswith("://None") else raw.get("endpoint"),  # no address yet
         "replica_info": [pick(replica, *_REPLICA_KEYS, "resources_str", "infra") for replica in replicas],
         "spec_hash": mark and service_hash(mark[1], sent),

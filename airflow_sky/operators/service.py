@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +33,8 @@ class SkyServiceApplyOperator(SkyTaskOperator):
 
     It returns a dict with ``service``, ``endpoint``, ``version`` and ``replicas``, the number that are READY. Applying
     the same spec and files again changes nothing. A version that cannot become ready fails the task with a replica's
-    log, and the version before it goes on serving. The service outlives the task, even one that is killed.
+    log. The version before it goes on serving, and a new service that has never served is taken down. Otherwise the
+    service outlives the task, even one that is killed.
 
     .. code-block:: python
 
@@ -134,11 +136,15 @@ class SkyServiceApplyOperator(SkyTaskOperator):
 
     def execute(self, context: Context) -> dict[str, Any]:
         with arguments.no_retry_on_bad_input():
-            plan, task, deadline = self.check_arguments(context), self._task(context), self._deadline()
-            rollout = task.apply(self.service, plan, self.inputs, self.update_mode)
-            if self.deferrable and rollout.is_new:
-                task.defer(rollout, deadline)
-            return self._pushable(task.wait(rollout, deadline))
+            return self._deploy(context, self._deadline())
+
+    def _deploy(self, context: Context, deadline: float | None, is_tried: bool = False) -> dict[str, Any]:
+        plan, task = self.check_arguments(context), replace(self._task(context), is_tried=is_tried)
+        rollout = task.apply(self.service, plan, self.inputs, self.update_mode)
+        if self.deferrable and rollout.is_new:
+            task.defer(rollout, deadline)
+        result = task.wait(rollout, deadline)
+        return self._deploy(context, deadline, is_tried=True) if rollout.is_trial else self._pushable(result)
 
     def check_arguments(self, context: Context) -> LaunchPlan:
         from airflow_sky.execution.planning import with_template_secrets
@@ -156,7 +162,12 @@ class SkyServiceApplyOperator(SkyTaskOperator):
 
     def _resume(self, context: Context, event: Any, rollout: Any, deadline: float | None) -> dict[str, Any]:
         """Go on after the trigger has fired. Deferred tasks have stored this method's name and its arguments."""
-        return self._pushable(self._task(context).resume(event, rollout, deadline))
+        from airflow_sky.jobs.serve.rollout import Rollout
+
+        with arguments.no_retry_on_bad_input():
+            result = self._task(context).resume(event, rollout, deadline)
+            is_trial = Rollout.decode(rollout).is_trial
+            return self._deploy(context, deadline, is_tried=True) if is_trial else self._pushable(result)
 
     def _deadline(self) -> float | None:
         """Return when the wait ends. Airflow times a blocking task by itself, but on Airflow 3 not a deferred one."""

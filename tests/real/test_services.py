@@ -13,7 +13,7 @@ from airflow_sky.operators import SkyServiceApplyOperator, SkyServiceDownOperato
 from airflow_sky.sandbox.plugin import processes
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyServiceSensor
-from tests.support.services import ask, model, record, replicas, spec, traffic
+from tests.support.services import ask, model, record, replicas, scaling_to_zero, spec, traffic
 from tests.support.tasks import execute
 from tests.support.waiting import wait_for
 
@@ -104,20 +104,31 @@ def test_a_change_of_size_keeps_the_replicas(case):
 def test_a_retry_gives_a_failed_version_new_replicas(case):
     gate = case.sandbox.directory / f"{case.name}-gate"
     gated = spec(setup=f"test -e {gate} || {{ echo the hub is down; exit 1; }}")
+    apply(case, "zero", spec=spec(0))
     with pytest.raises(SkyJobFailedError, match=r"(?s)No older one serves.*the hub is down"):
         apply(case, "one", spec=gated)
     assert machines(case) == []
     gate.touch()
     done = apply(case, "one", spec=gated)
-    assert (done["version"], ask(done["endpoint"]), case.proxy.count("/serve/update")) == (1, "one", 0)
+    assert (done["version"], ask(done["endpoint"]), case.proxy.count("/serve/update")) == (2, "one", 1)
     run(case, SkyServiceDownOperator)
 
 
 @pytest.mark.full
-def test_a_server_that_never_answers_its_probe(case):
-    with pytest.raises(SkyJobFailedError, match=r"(?s)cannot become ready.*my key is \*\*\*"):
+def test_a_new_service_that_never_answers_its_probe_is_taken_down(case):
+    with pytest.raises(SkyJobFailedError, match=r"(?s)1 FAILED_INITIAL_DELAY.*has been taken down.*my key is \*\*\*"):
         apply(case, "mute", spec=spec(initial_delay_seconds=10))
-    assert (replicas(case.raw, case.name), machines(case)) == ([(1, "FAILED_INITIAL_DELAY")], [])
+    assert (record(case.raw, case.name), machines(case)) == (None, [])
+
+
+@pytest.mark.full
+def test_a_version_that_scales_to_zero_is_tried_first(case):
+    done = apply(case, "one", spec=scaling_to_zero(), deferrable=True)
+    assert (done["version"], bool(record(case.raw, case.name)["uptime"])) == (2, True)
+    wait_for(lambda: record(case.raw, case.name)["target_num_replicas"] == 0, "the replica to go", interval=5)
+    assert apply(case, "one", spec=scaling_to_zero())["version"] == 2
+    with pytest.raises(SkyJobFailedError, match=r"(?s)Version 3 .*cannot be loaded"):
+        apply(case, "broken", spec=scaling_to_zero())
     run(case, SkyServiceDownOperator)
 
 
@@ -126,9 +137,10 @@ def test_at_the_timeout_the_rest_of_a_failed_version_is_taken_down(case):
     half = spec(
         2, run="echo replica $SKYPILOT_SERVE_REPLICA_ID; [ $SKYPILOT_SERVE_REPLICA_ID = 1 ] && exit 1; sleep 999"
     )
+    apply(case, "zero", spec=spec(0))
     with pytest.raises(SkyTimeoutError, match=r"(?s)not ready in the time allowed.*replaces no replica.*replica 1"):
         apply(case, "one", spec=half, start_timeout=200, deferrable=True)
-    assert (replicas(case.raw, case.name), machines(case)) == ([(1, "FAILED")], [])
+    assert (replicas(case.raw, case.name), machines(case)) == ([(2, "FAILED")], [])
     run(case, SkyServiceDownOperator)
 
 

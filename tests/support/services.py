@@ -26,6 +26,11 @@ def spec(replicas=1, initial_delay_seconds=300, **more):
     } | more
 
 
+def scaling_to_zero(**more):
+    policy = {"min_replicas": 0, "max_replicas": 1, "target_qps_per_replica": 1, "downscale_delay_seconds": 20}
+    return spec(service={"readiness_probe": "/", "replica_policy": policy}, **more)
+
+
 def model(folder, text):
     """Write a model, always to the same URL, and return the argument `inputs` for it."""
     if not (path := folder / "model").exists() or path.read_text() != text:

@@ -12,11 +12,10 @@ from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.polling.schedule import FixedSchedule
 from airflow_sky.jobs.sensing.condition import MISSED, PASSED, REPLACED, SensorCondition, SensorResult
 from airflow_sky.jobs.serve.common import BROKEN_STATUSES, find, replica_log
-from airflow_sky.jobs.serve.rollout import Rollout, Version
+from airflow_sky.jobs.serve.rollout import SETUP_FAILED, Rollout, Version
 from airflow_sky.jobs.serve.services import endpoint_problem
 from airflow_sky.jobs.watch.loop import WatchOptions, retry_through_outage
 
-_SETUP_FAILED = ("FAILED", "FAILED_INITIAL_DELAY")  # a worker that found no machine is tried again; these are not
 # The load balancer and the autoscaler each act every 20 s, and neither can be asked whether it has.
 _SETTLE = 25.0
 _SLOW_STEP = 300.0  # for an endpoint to come, or a failed replica's log to be saved
@@ -90,13 +89,20 @@ class CountCheck(ServeCheck):
                 return SensorResult(PASSED, f"{self._title} has enough workers: {ready}.", ready)
             newest = max(it["version"] for it in (*version.ready, *older))
             return self._passed(record, Version(record | {"version": newest}), ready)
-        failed = version.having(*_SETUP_FAILED)
-        if failed and len(version.hopeful) < self._min and (self._kind is POOL or await self._stays_dead(version)):
-            log = await replica_log(self._client, self._kind, self._name, failed[-1])
-            return SensorResult(MISSED, f"{self._said} It cannot reach {self._min}.\n{log}")
-        if outdated and failed and version.keeps_failing:
-            log = await replica_log(self._client, self._kind, self._name, failed[-1])
-            return SensorResult(MISSED, f"{self._said} The workers that are to replace those keep failing.\n{log}")
+        if (problem := await self._problem(version, bool(outdated))) and (replica := version.most_telling):
+            log = await replica_log(self._client, self._kind, self._name, replica)
+            return SensorResult(MISSED, f"{self._said} {problem}\n{log}")
+        return None
+
+    async def _problem(self, version: Version, has_outdated: bool) -> str | None:
+        """Say why more waiting will not help, if that is so."""
+        has_failed = self._kind is POOL and version.having(*SETUP_FAILED)
+        if len(version.hopeful) < self._min and (has_failed or await self._stays_dead(version)):
+            return f"It cannot reach {self._min}."
+        if has_outdated and has_failed and version.keeps_failing:
+            return "The workers that are to replace those keep failing."
+        if version.is_failing_now and version.having("PENDING", "PROVISIONING") and not version.having("STARTING"):
+            return f"Its {self._kind.replica}s keep failing. SkyPilot starts more until it is updated or taken down."
         return None
 
     async def _stays_dead(self, version: Version) -> bool:
@@ -104,7 +110,7 @@ class CountCheck(ServeCheck):
         if not version.is_dead:
             return False
         await anyio.sleep(_SETTLE)
-        record = await find(self._client, SERVICE, self._name)
+        record = await find(self._client, self._kind, self._name)
         return record is not None and (later := Version(record)).number == version.number and later.is_dead
 
 
@@ -134,7 +140,7 @@ class RolloutCheck(ServeCheck):
             # A replica is also FAILED_CLEANUP from its failure until its down starts.
             is_old = any(it["replica_id"] in self._rollout.earlier_failures for it in version.failed)
             patience = _SLOW_STEP if is_old or version.having("FAILED_CLEANUP") else _SETTLE
-            message = f"Version {version.number} of service {self._name} cannot become ready."
+            message = f"Version {version.number} of service {self._name} cannot become ready. {version}"
             return SensorResult(MISSED, message) if self._lasts("failed", patience) else None
         self._state = ""
         return None

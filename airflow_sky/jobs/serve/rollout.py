@@ -9,13 +9,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from airflow_sky.client.rest import Row
 from airflow_sky.jobs.serve.common import HOPEFUL
 from airflow_sky.jobs.stored import Stored
 
-_STOPS_SCALING = ("FAILED", "FAILED_INITIAL_DELAY", "FAILED_CLEANUP")
+SETUP_FAILED = ("FAILED", "FAILED_INITIAL_DELAY")  # a replica whose launch has failed is tried again; these are not
+_STOPS_SCALING = (*SETUP_FAILED, "FAILED_CLEANUP")
 _MOST_FAILURES = 3  # for each replica that is wanted, where SkyPilot would go on replacing them for ever
 
 
@@ -28,6 +30,7 @@ class Rollout(Stored):
     is_new: bool = True  # otherwise it was already serving alone when the task came
     earlier_failures: list[int] = field(default_factory=list)  # the replicas that had failed by then
     outage_timeout: float | None = None
+    is_trial: bool = False  # it has one replica in place of none, and the task applies again once that is ready
 
     def version_in(self, record: Row) -> Version:
         """Return the latest version. Its earlier failures count only while no replica has taken their place."""
@@ -68,12 +71,15 @@ class Version:
     @property
     def has_stopped_scaling(self) -> bool:
         """Whether SkyPilot has probably stopped replacing replicas. It does not say if one has been ready before."""
-        return 0 < len(self.having(*_STOPS_SCALING)) < self._most_failures and not self.having("READY", "NOT_READY")
+        # FAILED_CLEANUP hides what has failed. If that was the launch, SkyPilot goes on.
+        stops = self.having(*SETUP_FAILED) if self.keeps_failing else self.having(*_STOPS_SCALING)
+        return 0 < len(stops) < self._most_failures and not self.having("READY", "NOT_READY")
 
     @property
     def has_failed_to_start(self) -> bool:
-        """Whether a replica has failed, and none is ready or will be started."""
-        return bool(self.having(*_STOPS_SCALING) or (self.failed and not self.hopeful)) and not self.ready
+        """Whether no replica is ready, and after a failure none is likely to be."""
+        is_hopeless = self.having(*_STOPS_SCALING) or (self.failed and not self.hopeful) or self.is_failing_now
+        return bool(is_hopeless) and not self.ready
 
     @property
     def is_dead(self) -> bool:
@@ -83,7 +89,27 @@ class Version:
     @property
     def keeps_failing(self) -> bool:
         """Whether so many replicas have failed that more tries are not worth waiting for."""
-        return len(self.failed) >= self._most_failures and not self.has_stopped_scaling
+        return len(self.failed) >= self._most_failures
+
+    @property
+    def is_failing_now(self) -> bool:
+        """Whether as many have failed in a row. SkyPilot keeps old failures, but no replica that was scaled down."""
+        statuses = {it["replica_id"]: it["status"] for it in self.replicas}
+        newest_first = (statuses.get(number, "READY") for number in range(max(statuses, default=0), 0, -1))
+        since_success = takewhile(lambda status: status not in ("READY", "NOT_READY"), newest_first)
+        return sum(status.startswith("FAILED") for status in since_success) >= self._most_failures
+
+    @property
+    def has_never_served(self) -> bool:
+        """Whether it is the service's first version, and no replica has ever been ready."""
+        return self.number == 1 and not self._record["uptime"] and not self.having("READY", "NOT_READY")
+
+    @property
+    def most_telling(self) -> Row | None:
+        """The replica whose log best says what is wrong. That of one which is FAILED_CLEANUP may not be saved yet."""
+        cleaned = [it for it in self.failed if it["status"] != "FAILED_CLEANUP"]
+        candidates = self.having(*SETUP_FAILED) or cleaned or self.failed or self.replicas
+        return max(candidates, key=lambda it: it["replica_id"], default=None)
 
     @property
     def _most_failures(self) -> int:

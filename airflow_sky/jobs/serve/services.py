@@ -4,28 +4,37 @@ from __future__ import annotations
 
 import json
 import re
+from dataclasses import replace
 
 import anyio
 
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.serve import KEPT, SERVICE, balancer_settings, service_hash
-from airflow_sky.errors import SkyConfigError, SkyRequestError
+from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError
 from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.serve import common
 from airflow_sky.jobs.serve.rollout import Rollout, Version
 from airflow_sky.spec.fingerprint import Description
-from airflow_sky.spec.model import Spec, marked_yaml, secrets_of
+from airflow_sky.spec.model import Document, Spec, marked_yaml, secrets_of
 from airflow_sky.spec.references import INPUT
 
 _STOP_WAIT = 600.0  # SkyPilot drains a replica for two minutes
 
 
-async def apply_service(client: RestClient, name: str, spec: Spec, description: Description, mode: str) -> Rollout:
-    """Create or update a service unless it is already as asked, and return the version to wait for."""
+async def apply_service(
+    client: RestClient, name: str, spec: Spec, description: Description, mode: str, is_tried: bool = False
+) -> Rollout:
+    """Create or update a service unless it is already as asked, and return the version to wait for.
+
+    :param is_tried: Whether the task has just seen the trial of a version that scales to zero succeed.
+    """
+    if secrets_of(spec.tasks[0]).get(common.ROLE_KEYS[-1]):
+        raise SkyConfigError(
+            f"The AWS keys of service {name} expire, and a replica that starts after that could not use them. Give the "
+            "replicas an identity of their own, such as an instance role, or `credentials` with keys that last."
+        )
     ready, blob_id = await prepare(client, spec, f"service {name}, for each replica")
     task = ready.as_service()
-    if common.ROLE_KEYS[-1] in secrets_of(task):
-        client.log.warning("The service's AWS keys expire. A replica that starts after that cannot use them.")
     # The steps that fetch the inputs differ between releases, which is no reason for new replicas.
     inputs = [
         (it.name, it.address if content in ("", it.address) else f"{it.address} {content}")
@@ -37,32 +46,51 @@ async def apply_service(client: RestClient, name: str, spec: Spec, description: 
     mark = common.digest_of(common.with_sorted_keys(runs), spec, blob_id, description)
     fixed = {"sky_config": common.settings_hash(ready.config), "tls": description.own.get("tls", "")}
     fixed |= balancer_settings(task["service"])
-    wanted, is_new, earlier = service_hash(mark, task["service"]), False, list[int]()
+    rollout = Rollout(name, "", is_new=False)
 
     async def change(record: Row | None) -> None:
-        nonlocal is_new
+        nonlocal rollout
         if record and record["status"] in common.BROKEN_STATUSES:
             raise SkyConfigError(
                 f"Service {name} is {record['status']}, and cannot be updated. Check the cloud for its replicas, then "
                 "take it down with purge=True."
             )
         kept = common.kept_settings(SERVICE, name, record, fixed, description.ignored)
+        section = task["service"]
+        if not is_tried and not (record and record["spec_hash"] == service_hash(mark, section)):
+            section = _for_a_trial(client, section, can_update=bool(record) or not blob_id)
+        wanted = service_hash(mark, section)
+        rollout = replace(rollout, spec_hash=wanted, is_trial=section != task["service"])
         if not common.needs_recording(client.log, SERVICE, record, kept) and record and record["spec_hash"] == wanted:
             client.log.info("Service %s already has this spec, as version %d.", name, record["version"])
             version = Version(record)
-            is_new, earlier[:] = is_new or not version.serves_alone, [it["replica_id"] for it in version.failed]
+            earlier = [it["replica_id"] for it in version.failed]
+            rollout = replace(rollout, is_new=rollout.is_new or not version.serves_alone, earlier_failures=earlier)
             await _try_again(client, name, version)
             return
-        is_new = True
+        rollout = replace(rollout, is_new=True)
         if record and description.unseen:
             client.log.warning("Service %s gets a new version. %s", name, description.blind_spots())
-        text = marked_yaml(task, {SERVICE.mark: f"1-{mark}", KEPT: json.dumps(kept, sort_keys=True)})
+        marks = {SERVICE.mark: f"1-{mark}", KEPT: json.dumps(kept, sort_keys=True)}
+        text = marked_yaml(task | {"service": section}, marks)
         await client.check_feasible(text, ready.config)  # SkyPilot would try for ever, and cannot withdraw a version
         await client.service_apply(name, text, mode if record else None, blob_id, ready.config)
         client.log.info("Service %s has been %s.", name, "updated" if record else "created")
 
     await common.apply(client, SERVICE, name, change)
-    return Rollout(name, wanted, is_new, earlier)
+    return rollout
+
+
+def _for_a_trial(client: RestClient, asked: Document, can_update: bool) -> Document:
+    """Return a ``service`` section that asks for one replica in place of none, to show that the version works."""
+    policy = asked.get("replica_policy")
+    if not isinstance(policy, dict) or policy.get("min_replicas") != 0 or not policy.get("max_replicas"):
+        return asked
+    if not can_update:  # the trial's replica might have to stay for ever
+        client.log.warning("No replica is tried. A new service with local files may not be able to scale back to zero.")
+        return asked
+    client.log.info("One replica is tried first. Once it is ready, the service gets min_replicas: 0.")
+    return asked | {"replica_policy": policy | {"min_replicas": 1}}
 
 
 async def _try_again(client: RestClient, name: str, version: Version) -> None:
@@ -83,9 +111,11 @@ async def give_up(client: RestClient, rollout: Rollout) -> str:
 
     if (version := await read()) is None:
         return ""
-    telling = next(reversed(version.failed or version.replicas), None)
+    telling = version.most_telling
     log = await common.replica_log(client, SERVICE, name, telling) if telling else ""
-    if (version := await read()) and version.has_stopped_scaling:  # then nothing takes their place
+    if (version := await read()) and version.has_never_served:
+        return "\n".join(filter(None, [await _take_down_unused(client, name), log]))
+    if version and version.has_stopped_scaling:  # then nothing takes their place
         for replica in version.hopeful:
             await _terminate(client, name, replica, purge=False)
         stopping = {it["replica_id"] for it in (*version.hopeful, *version.having("SHUTTING_DOWN"))}
@@ -94,6 +124,18 @@ async def give_up(client: RestClient, rollout: Rollout) -> str:
                 await wait.saying(f"Waiting until the replicas of version {version.number} have been taken down.")
                 version = await read()
     return "\n".join(filter(None, [_state_after_failure(version) if version else "", log]))
+
+
+async def _take_down_unused(client: RestClient, name: str) -> str:
+    """Take down a service that has never served, which would keep its controller up, and say how that has ended."""
+    problem = "Its shutdown has not ended yet."
+    with anyio.move_on_after(_STOP_WAIT):
+        try:
+            await common.take_down(client, SERVICE, name, purge=False)
+            return "The service has never served, so it has been taken down."
+        except SkyError as error:
+            problem = str(error)
+    return f"The service has never served, so it is to be taken down, but its replicas may still be up. {problem}"
 
 
 async def _terminate(client: RestClient, name: str, replica: Row, purge: bool) -> None:

@@ -6,6 +6,7 @@ import pytest
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
+from airflow_sky.errors import SkyJobFailedError
 from airflow_sky.jobs.backends import upload
 from airflow_sky.operators import SkyServiceApplyOperator
 from airflow_sky.runtime import lookup
@@ -118,6 +119,28 @@ def test_a_service_that_does_not_say_what_it_was_created_with_gets_one_version_t
     assert [apply({}, **first)["version"] for _ in range(2)] == [2, 2]
     with pytest.raises(AirflowFailException, match="SkyPilot keeps the `sky_config`"):
         apply({}, **second)
+
+
+def test_keys_that_expire_are_refused(apply, sky_fake):
+    with pytest.raises(AirflowFailException, match="AWS keys of service s expire"):
+        apply({}, secrets={"AWS_SESSION_TOKEN": "of-a-role"})
+    assert sky_fake.services == {}
+
+
+@pytest.mark.parametrize("deferrable", [False, True])
+def test_a_version_that_scales_to_zero_is_tried_on_one_replica(apply, sky_fake, deferrable):
+    options = {"spec": services.scaling_to_zero(), "deferrable": deferrable, "poll_interval": 0.01}
+    assert [(it["version"], it["replicas"]) for it in (apply({}, **options), apply({}, **options))] == [(2, 0)] * 2
+    sky_fake.script("task", exit_code=3, log="no model")
+    with pytest.raises(SkyJobFailedError, match=r"(?s)cannot become ready.*no model"):
+        apply({}, envs={"MODEL": "broken"}, **options)
+
+
+def test_there_is_one_trial_of_a_service_whose_mount_keeps_changing(apply, monkeypatch):
+    listings = iter("abc")
+    monkeypatch.setattr(lookup.Lookup, "listing", lambda *arguments, **options: next(listings))
+    done = apply({}, spec=services.scaling_to_zero(file_mounts={"/logs": "s3://logs"}))
+    assert (done["version"], done["replicas"]) == (2, 0)
 
 
 def test_a_version_that_serves_when_the_time_is_up_has_not_timed_out(apply, monkeypatch):

@@ -62,6 +62,28 @@ def test_the_sensor_fails_when_older_workers_stay_because_new_ones_keep_failing(
     assert sense(pool("old READY", "READY", *["FAILED"] * 6, "STARTING"), None) == ("missed", False)
 
 
+SIX_FAILURES = ["FAILED_CLEANUP", *["FAILED_PROVISION"] * 5]
+
+
+def without(worker, records):
+    return [it | {"replica_info": [at for at in it["replica_info"] if at["replica_id"] != worker]} for it in records]
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "result"),
+    [
+        (pool(*SIX_FAILURES, "PROVISIONING"), "missed"),
+        (pool("FAILED_CLEANUP"), "missed"),
+        (pool(*SIX_FAILURES[1:], "PROVISIONING"), "passed"),
+        (pool(*SIX_FAILURES, "STARTING", "PROVISIONING"), "passed"),
+        (pool(*SIX_FAILURES, "NOT_READY", "PROVISIONING"), "passed"),
+        (without(7, pool(*SIX_FAILURES, "READY", "PROVISIONING")), "passed"),
+    ],
+)
+def test_the_sensor_fails_when_workers_keep_failing_but_not_for_old_failures(meanwhile, result):
+    assert sense(meanwhile, pool("READY")) == (result, result == "passed")
+
+
 @pytest.mark.parametrize(
     ("workers", "is_sent"),
     [
@@ -70,6 +92,7 @@ def test_the_sensor_fails_when_older_workers_stay_because_new_ones_keep_failing(
         (("old READY", "STARTING"), False),
         (("old FAILED", "STARTING"), False),
         (("FAILED_PROVISION", "PROVISIONING"), False),
+        ((*["FAILED_PROVISION"] * 6, "PROVISIONING"), True),
         (("FAILED", "READY"), False),
     ],
 )

@@ -1,5 +1,6 @@
 """Waiting for a service's version, in what the real server does too slowly or too seldom."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -75,6 +76,8 @@ def test_half_an_hour_of_this_decides_nothing(meanwhile):
         (service("old READY", "FAILED_CLEANUP"), "missed"),
         (service(*["FAILED_PROVISION"] * 3, "PROVISIONING"), "missed"),
         (service(*["FAILED"] * 3, "STARTING"), "missed"),
+        (service("old READY", "FAILED_CLEANUP", *["FAILED_PROVISION"] * 2, "PROVISIONING"), "missed"),
+        (service("FAILED", *["FAILED_PROVISION"] * 5, "PROVISIONING", least=2), "missed"),
         (service(status="CONTROLLER_FAILED"), "missed"),
         (service("READY", mark="theirs"), "replaced"),
         ([], "replaced"),
@@ -111,9 +114,11 @@ def test_a_retry_waits_for_a_purge_but_not_for_one_that_has_no_effect():
         (service("FAILED", "STARTING"), 1800, "passed"),
         (service("FAILED"), 20, "passed"),
         (service("FAILED"), 1800, "missed"),
+        (service("FAILED_CLEANUP"), 1800, "missed"),
+        (service(*["FAILED_PROVISION"] * 3, "PROVISIONING"), 1800, "missed"),
     ],
 )
-def test_a_sensor_fails_only_if_no_replica_is_replaced(meanwhile, seconds, result):
+def test_a_sensor_fails_only_if_no_replica_is_replaced_or_each_one_fails(meanwhile, seconds, result):
     def sensor(backend):
         return CountCheck(backend, SERVICE, "s", SensorCondition(min_workers=2))
 
@@ -205,11 +210,44 @@ def test_a_service_has_not_gone_because_its_controller_was_stopped(start, messag
         (service("old READY", "PROVISIONING"), "Version 1 goes on serving, with 1 READY. SkyPilot goes on starting"),
         (service("FAILED_CLEANUP"), "No older one serves. Check the cloud for s-1"),
         (service("READY", "FAILED", "STARTING", least=2), "SkyPilot goes on starting"),
+        (service("old READY", "FAILED_CLEANUP", *["FAILED_PROVISION"] * 2, "PROVISIONING"), "goes on starting"),
     ],
 )
 def test_giving_up_ends_no_replica_that_would_be_replaced_or_that_serves(state, said):
     server = Scripted({"/serve/status": state, "/serve/logs": "(s, pid=1) oh no\n"})
     assert all(it in run(give_up(server.client(), ROLLOUT)) for it in (said, "oh no"))
+
+
+def first_version(*replicas, **more):
+    return service(*(f"old {it}" for it in replicas), version=1, **more)
+
+
+@pytest.mark.parametrize(
+    ("state", "after_the_down", "said"),
+    [
+        (first_version("FAILED"), [], "never served, so it has been taken down"),
+        (first_version("PROVISIONING"), [], "never served, so it has been taken down"),
+        (first_version("FAILED_CLEANUP"), service(status="FAILED_CLEANUP"), "may still be up.*Check the cloud"),
+        (first_version("FAILED"), service(status="SHUTTING_DOWN"), "may still be up. Its shutdown has not ended"),
+        (first_version("FAILED", uptime=1_700_000_000), None, "No older one serves"),
+        (first_version("READY", "FAILED", least=2), None, "goes on starting"),
+        (service("old FAILED", "FAILED"), None, "No older one serves"),
+    ],
+)
+def test_giving_up_takes_down_only_a_first_version_that_has_never_served(state, after_the_down, said):
+    def once_down(before, after):
+        return lambda body: after if server.sent("/serve/down") else before
+
+    routes = {"/serve/status": once_down(state, after_the_down), "/serve/logs": once_down("(s, pid=1) oh no\n", "")}
+    server = Scripted(routes | {"/serve/down": None})
+    assert re.search(f"(?s){said}.*oh no", run(give_up(server.client(), ROLLOUT)))
+    assert [it["purge"] for it in server.sent("/serve/down")] == [False] * (after_the_down is not None)
+
+
+def test_the_log_shown_is_that_of_the_replica_that_says_most():
+    state = service("old READY", "FAILED_PROVISION", "FAILED_PROVISION", "FAILED_CLEANUP", "PROVISIONING")
+    server = Scripted({"/serve/status": state, "/serve/logs": lambda body: f"no image for {body['replica_id']}\n"})
+    assert run(give_up(server.client(), ROLLOUT)).endswith("no image for 3")
 
 
 @pytest.mark.parametrize("changed", [{"version": 3}, {"yaml_content": None}])
