@@ -67,7 +67,8 @@ class SkyServiceApplyOperator(SkyTaskOperator):
         ``"workdir"`` for git, or a setting that SkyPilot cannot update. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
     :param inputs: What each replica fetches before its ``run``, as ``{path: URL}``. Other content or another URL makes
-        a new version. The files must stay there for as long as the version serves. (templated)
+        a new version. A task's output is served from a copy that does not expire. Other files must stay where they are
+        for as long as the version serves. (templated)
     :param deferrable: Wait for the replicas in the triggerer, and free the worker.
     :param poll_interval: Seconds between two status checks.
     :param start_timeout: Fail the task if the version is not ready within this time. By default there is no limit.

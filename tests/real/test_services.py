@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import shutil
 
 import psutil
 import pytest
@@ -9,7 +10,7 @@ from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_sky.errors import SkyJobFailedError, SkyTimeoutError
-from airflow_sky.operators import SkyServiceApplyOperator, SkyServiceDownOperator
+from airflow_sky.operators import SkyClusterJobOperator, SkyServiceApplyOperator, SkyServiceDownOperator
 from airflow_sky.sandbox.plugin import processes
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyServiceSensor
@@ -88,6 +89,21 @@ def test_uploads_more_replicas_and_blue_green(case):
         done = apply(case, "one", workdir=str(code), spec=spec(2), update_mode="blue_green")
     assert (done["version"], done["replicas"], set(answers), ask(endpoint)) == (2, 2, {"one a", "one b"}, "one b")
     assert run(case, SkyServiceSensor, min_replicas=2, deferrable=True) == done
+    run(case, SkyServiceDownOperator)
+
+
+@pytest.mark.full
+def test_a_replica_starts_after_the_output_that_it_serves_has_expired(case, tmp_path):
+    case.connect(store=f"file://{tmp_path}")
+    trained = case.run("printf one > ~/model", SkyClusterJobOperator, outputs={"model": "~/model"})
+    endpoint = apply(case, "", inputs={"~/model": trained["outputs"]["model"]})["endpoint"]
+    shutil.rmtree(tmp_path / "runs")
+    case.sandbox.preempt(*machines(case))
+
+    def is_replaced():
+        return [it["status"] for it in record(case.raw, case.name)["replica_info"] if it["replica_id"] > 1] == ["READY"]
+
+    wait_for(lambda: is_replaced() and ask(endpoint) == "one", "another replica to answer", 300, interval=5)
     run(case, SkyServiceDownOperator)
 
 
