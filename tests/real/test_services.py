@@ -93,11 +93,12 @@ def test_uploads_more_replicas_and_blue_green(case):
 
 
 @pytest.mark.full
-def test_a_replica_starts_after_the_output_that_it_serves_has_expired(case, tmp_path):
-    case.connect(store=f"file://{tmp_path}")
+def test_a_replica_starts_after_the_output_that_it_serves_has_expired(case):
+    (store := case.sandbox.directory / f"{case.name}-store").mkdir()
+    case.connect(store=f"file://{store}")
     trained = case.run("printf one > ~/model", SkyClusterJobOperator, outputs={"model": "~/model"})
     endpoint = apply(case, "", inputs={"~/model": trained["outputs"]["model"]})["endpoint"]
-    shutil.rmtree(tmp_path / "runs")
+    shutil.rmtree(store / "runs")
     case.sandbox.preempt(*machines(case))
 
     def is_replaced():
