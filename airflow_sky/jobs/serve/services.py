@@ -15,7 +15,7 @@ from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.serve import common
 from airflow_sky.jobs.serve.rollout import Rollout, Version
 from airflow_sky.spec.fingerprint import Description
-from airflow_sky.spec.model import Document, Spec, marked_yaml, secrets_of
+from airflow_sky.spec.model import Document, Spec, marked_yaml
 from airflow_sky.spec.references import INPUT
 
 _STOP_WAIT = 600.0  # SkyPilot drains a replica for two minutes
@@ -28,11 +28,6 @@ async def apply_service(
 
     :param is_tried: Whether the task has just seen the trial of a version that scales to zero succeed.
     """
-    if secrets_of(spec.tasks[0]).get(common.ROLE_KEYS[-1]):
-        raise SkyConfigError(
-            f"The AWS keys of service {name} expire, and a replica that starts after that could not use them. Give the "
-            "replicas an identity of their own, such as an instance role, or `credentials` with keys that last."
-        )
     ready, blob_id = await prepare(client, spec, f"service {name}, for each replica")
     task = ready.as_service()
     # The steps that fetch the inputs differ between releases, which is no reason for new replicas.

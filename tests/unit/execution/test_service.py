@@ -121,12 +121,6 @@ def test_a_service_that_does_not_say_what_it_was_created_with_gets_one_version_t
         apply({}, **second)
 
 
-def test_keys_that_expire_are_refused(apply, sky_fake):
-    with pytest.raises(AirflowFailException, match="AWS keys of service s expire"):
-        apply({}, secrets={"AWS_SESSION_TOKEN": "of-a-role"})
-    assert sky_fake.services == {}
-
-
 @pytest.mark.parametrize("deferrable", [False, True])
 def test_a_version_that_scales_to_zero_is_tried_on_one_replica(apply, sky_fake, deferrable):
     options = {"spec": services.scaling_to_zero(), "deferrable": deferrable, "poll_interval": 0.01}
