@@ -182,7 +182,7 @@ def test_a_stopped_cluster_keeps_its_autostop_its_files_and_its_jobs_result(raw,
 @pytest.mark.full
 def test_a_retry_whose_cluster_cannot_restart_fails_and_launches_nothing(raw, proxy, sky_sandbox):
     def attempt(number):
-        options = {"cluster": "scarce", "spec": "run: echo", "sky_resources": {"accelerators": "Scarce:1"}}
+        options = {"cluster": "scarce", "spec": "run: echo", "sky_resources": {"accelerators": "Recalled:1"}}
         return execute(
             task(SkyClusterJobOperator, poll_interval=1, **options), run_id="r", try_number=number, max_tries=2
         )
@@ -190,7 +190,7 @@ def test_a_retry_whose_cluster_cannot_restart_fails_and_launches_nothing(raw, pr
     try:
         attempt(1)
         raw.call("/stop", cluster_name="scarce")
-        sky_sandbox.set(out_of_stock=["Scarce"])
+        sky_sandbox.set(out_of_stock=["Recalled"])
         with pytest.raises(SkyError, match=r"(?s)could not start cluster scarce.*is not launched"):
             attempt(2)
         assert (proxy.count("/start"), proxy.count("/launch")) == (1, 1)
