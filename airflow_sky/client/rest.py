@@ -261,9 +261,13 @@ class RestClient(ControllerClient):
         body |= self._with_config(config)
         return await self.submit("/launch", body, f"launch on cluster {cluster}", idempotent=False)
 
-    async def submit_cluster_start(self, cluster: str, label: Label) -> None:
+    async def submit_cluster_start(self, cluster: str, label: Label) -> str:
         body = {"cluster_name": cluster, "entrypoint_command": str(label)}
-        await self.submit("/start", body, f"start cluster {cluster}", idempotent=True)
+        return await self.submit("/start", body, f"start cluster {cluster}", idempotent=True)
+
+    async def cluster_autostop(self, cluster: str, idle_minutes: int) -> None:
+        body = {"cluster_name": cluster, "idle_minutes": idle_minutes, "down": False}
+        await self.call("/autostop", body, f"set the autostop of cluster {cluster}")
 
     async def cluster_down(self, cluster: str, purge: bool) -> bool:
         """Take a cluster down, and say whether there was one. A second down would break the lock of the first."""

@@ -5,11 +5,17 @@ import yaml
 
 from tests.support.waiting import wait_for
 
-pytestmark = [pytest.mark.full, pytest.mark.side_by_side]
+pytestmark = pytest.mark.full
 
 
-def test_the_command_runs_once_and_each_copy_has_its_outcome(case, tmp_path_factory):
-    folder, raw = tmp_path_factory.mktemp("twice"), case.raw
+@pytest.fixture
+def own(new_case):
+    with new_case('started twice') as case:
+        yield case
+
+
+def test_the_command_runs_once_and_each_copy_has_its_outcome(own, tmp_path):
+    case, folder, raw = own, tmp_path, own.raw
     raw.apply_pool(case.name, setup="true", resources={"cpus": 4})
     try:
         run = f"cd {folder}; echo $SKYPILOT_TASK_ID >> runs; until [ -e go ]; do sleep 0.2; done; echo ::sky-result::7"
