@@ -36,7 +36,7 @@ class Masker:
         if not self.secrets:
             return text
         patterns = [spell(part) for part, clue, spell in self._wanted if clue in text and len(part) <= len(text)]
-        return _any_of(*patterns, *self._shapes).sub("***", text) if patterns or self._shapes else text
+        return hide(text, [*patterns, *self._shapes])
 
     def including(self, secrets: Iterable[str]) -> Masker:
         """Return a masker that also hides these secrets."""
@@ -75,6 +75,22 @@ class HideAll(Masker):
         return self
 
 
+def hide(text: str, patterns: Iterable[str]) -> str:
+    """Replace all that any pattern matches with ``***``. Matches that overlap, also of one pattern, are one."""
+    spans = []
+    for pattern in map(_any_of, patterns):
+        found = pattern.search(text)
+        while found:
+            spans.append(found.span())
+            found = pattern.search(text, found.start() + 1)
+    shown, at = [], 0
+    for start, end in sorted(spans):
+        if start >= at:
+            shown += [text[at:start], "***"]
+        at = max(at, end)
+    return "".join([*shown, text[at:]])
+
+
 def _lines(secret: str) -> list[str]:
     return [line.strip() for line in secret.splitlines() if line.strip()]
 
@@ -84,7 +100,7 @@ def _clue(text: str) -> str:
     return max(re.findall(r"[A-Za-z0-9]+", text), key=len, default="")
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns) or "(?!)")
 

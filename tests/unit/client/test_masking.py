@@ -1,5 +1,6 @@
 """A secret stays hidden however it is quoted, and harmless text is not taken for one."""
 
+import asyncio
 import json
 import shlex
 import subprocess
@@ -7,9 +8,12 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 import yaml
+from airflow.sdk._shared.secrets_masker import _secrets_masker
 
 from airflow_sky.cli import main
+from airflow_sky.client.lines import lines_of
 from airflow_sky.client.masking import Masker
+from airflow_sky.compat import mask_secret, redact
 from airflow_sky.jobs.logs.printer import mask_and_cut
 from airflow_sky.runtime.credentials import _AWS_SHAPES
 
@@ -57,6 +61,46 @@ def test_no_form_of_a_secret_shows(secret, form):
     assert "w0rd" in text
     shown = "\n".join(mask(f"(job, pid=1) {line}") for line in text.split("\n"))
     assert ("pa55" in shown, "w0rd" in shown, "***" in shown) == (False, False, True), shown
+
+
+OVERLAPS = [
+    (["abcdefgh", "efghijkl"], "abcdefghijkl"),
+    (["abcdefgh", "ghijklmnopqr", "qrstuvwx"], "abcdefghijklmnopqrstuvwx"),
+    (["abcdefgh", "abcdefgh-and-more"], "abcdefgh-and-more"),
+    (["xyz1xyz1xy"], "xyz1xyz1xyz1xy"),
+]
+
+
+@pytest.mark.parametrize(
+    ("secrets", "text"),
+    [
+        *OVERLAPS,
+        (["ab/cd/ef", "cd/ef/gh"], "ab%2Fcd%2Fef%2Fgh"),
+        (["first\nabcdefgh", "efghijkl"], "abcdefghijkl"),
+        (["key=ASIAABCD", *_AWS_SHAPES], "key=ASIAABCDEFGHIJKLMNOP"),
+    ],
+)
+def test_secrets_that_overlap_are_masked_whole_wherever_a_chunk_or_a_cut_falls(secrets, text):
+    async def read(*chunks):
+        async def stream():
+            for chunk in chunks:
+                yield chunk
+
+        return [mask(it) async for it in lines_of(stream())]
+
+    mask, line = Masker(secrets), f"< {text} >"
+    for at in range(len(line)):
+        assert asyncio.run(read(line[:at], line[at:], "\n")) == ["< *** >"]
+        for before in (100 - at, 16_100 - at):  # where the line is cut, and where it stops being read
+            assert {*mask_and_cut("." * before + line + "." * 20_000, 100, mask).partition(" [line")[0]} <= {*".< *>"}
+
+
+@pytest.mark.parametrize(("secrets", "text"), OVERLAPS)
+def test_so_are_those_that_only_airflow_knows(secrets, text, request):
+    request.addfinalizer(_secrets_masker().reset_masker)
+    for secret in secrets:
+        mask_secret(secret)
+    assert redact({"stages": [f"< {text} >"]}) == {"stages": ["< *** >"]}
 
 
 def test_a_short_line_of_a_secret_is_not_hidden_in_other_text():
