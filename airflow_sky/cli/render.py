@@ -41,8 +41,6 @@ def _run(args: argparse.Namespace) -> int:
         bundle = Bundle(spec.sources)
     except SkyConfigError as error:
         raise SkyConfigError(mask(str(error))) from None
-    for warning in bundle.warnings:
-        log.warning("%s", mask(warning))
     for line in bundle.describe():
         log.info("It would upload %s.", mask(line))
     if args.files:

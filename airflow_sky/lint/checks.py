@@ -90,7 +90,7 @@ class Checker:
         if (key := (source.path, source.must_be_folder)) not in self._uploads:
             said = self._uploads[key] = []
             try:
-                said += [(WARNING, warning) for warning in Bundle([replace(source, where="")]).warnings]
+                Bundle([replace(source, where="")])
             except SkyConfigError as error:
                 said.append((ERROR, str(error)))
         return [(severity, f"{source.where}: {text.removeprefix(': ')}") for severity, text in self._uploads[key]]

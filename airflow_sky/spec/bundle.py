@@ -17,7 +17,7 @@ from typing import IO, NamedTuple
 from airflow_sky.errors import SkyConfigError, SkyError
 from airflow_sky.spec.ignore import Ignored, ignore_rules
 from airflow_sky.spec.reading import in_zip
-from airflow_sky.spec.sensitive import sensitive_files
+from airflow_sky.spec.sensitive import Sensitive
 from airflow_sky.spec.variables import run_variables_in
 
 MOST_BYTES = 20_000_000_000
@@ -26,6 +26,7 @@ DEEPEST_FOLDER = 500
 BYTECODE = "__pycache__"  # Python makes it wherever it imports a module, which changes nothing
 _BLOCK = 1 << 20
 _SKYIGNORE = ".skyignore"
+_HOW_TO_IGNORE = "Move that out of the folder, or list it in a .skyignore there, which replaces any .gitignore."
 _LONGEST_NAME = 100  # of a variable that is found although it lies across two blocks
 
 
@@ -37,6 +38,7 @@ class Source:
     name: str  # its place in the zip
     where: str  # the file and line that ask for it
     must_be_folder: bool = False
+    is_key: bool = False  # a service's TLS key, which is meant to be uploaded
 
 
 class _Entry(NamedTuple):
@@ -55,23 +57,24 @@ class Contents(NamedTuple):
 
 
 class Bundle:
-    """The files of a job's upload. Creating it lists them, and checks the limits on their size and number."""
+    """The files of a job's upload. Creating it lists them, checks the limits, and refuses keys and credentials."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
-        self.warnings: list[str] = []
         self._entries: list[_Entry] = []
         self._extracted: list[tempfile.TemporaryDirectory[str]] = []  # they are removed with this object
         self.size = self.files = 0
         self._sizes: dict[Source, dict[str, int]] = {}  # by the end of each file's path
+        sensitive = Sensitive()
         for source in sources:
             first = len(self._entries)
             with _reading(source.where):
-                for entry in _scan(self._on_disk(source), self.warnings.append):
+                for entry in _scan(self._on_disk(source)):
                     self._add(entry, source)
             files = [it for it in self._entries[first:] if it.kind != stat.S_IFDIR and it.content != os.devnull]
             self._sizes[source] = {it.name.removeprefix(source.name): it.size for it in files}
-            for warning in sensitive_files({it.content: it.size for it in files if it.kind == stat.S_IFREG}):
-                self.warnings.append(f"{source.where}: {warning}")
+            advice = _HOW_TO_IGNORE if "" not in self._sizes[source] else "Remove the mount."
+            plain = {it.content: it.size for it in files if it.kind == stat.S_IFREG}
+            sensitive.check(plain, source.where, advice, source.is_key)
 
     def describe(self) -> list[str]:
         """Return a line for each source, with its path, its number of files and its size."""
@@ -106,6 +109,8 @@ class Bundle:
             members = [it for it in archive.infolist() if Path(it.filename).is_relative_to(found[1])]
             if not members:
                 raise SkyConfigError(f"{source.where}: {found[0]} does not hold {found[1]}.")
+            above = {str(it / ".gitignore") for it in Path(found[1]).parents}
+            members += [it for it in archive.infolist() if it.filename in above]
             if sum(it.file_size for it in members) > MOST_BYTES or len(members) > 2 * MOST_FILES:
                 raise _past_the_limit(source)
             self._extracted.append(tempfile.TemporaryDirectory())
@@ -152,17 +157,28 @@ def _amount(size: int) -> str:
     return f"{size / 1e3:,.1f} kB" if size < 1e6 else f"{size / 1e6:,.1f} MB"
 
 
-def _scan(source: Source, warn: Callable[[str], None]) -> Iterator[_Entry]:
+def _scan(source: Source) -> Iterator[_Entry]:
     path = Path(os.path.realpath(source.path))
     if path.is_dir():
+        ignored = ignore_rules(path)
+        _check_not_all_ignored(source, path, ignored)
         yield _Entry(f"{source.name}/", stat.S_IFDIR, "")
-        yield from _unfiltered(source, _walk(source, path, ignore_rules(path, warn)))
+        yield from _unfiltered(source, _walk(source, path, ignored))
     elif path.is_file() and not source.must_be_folder:
         yield _Entry(source.name, stat.S_IFREG, str(path), path.stat().st_size)
     else:
         problem = "does not exist" if not path.exists() else "is no folder" if path.is_file() else "is no plain file"
         raise SkyConfigError(
             f"{source.where}: {source.path} {problem}. A relative path starts at base_dir, or else the file's folder."
+        )
+
+
+def _check_not_all_ignored(source: Source, folder: Path, ignored: Ignored) -> None:
+    """Refuse a folder of data that is kept out of git, since the job would find it empty."""
+    names = {*os.listdir(folder)} - {".gitignore", ".gitkeep", BYTECODE}
+    if names and not (folder / _SKYIGNORE).exists() and all(ignored((it,), (folder / it).is_dir()) for it in names):
+        raise SkyConfigError(
+            f"{source.where}: git's rules ignore all of {source.path}. To upload it, add an empty .skyignore."
         )
 
 

@@ -90,7 +90,8 @@ class Mounts:
         # A bucket's list of sources keeps each one's last name. The workdir's differs from one checkout to the next.
         name = str(len(self.sources)) + ("" if folder else f"/{local.name or 'root'}")
         where = "workdir" if folder and self._workdir_base else task.where(*path)
-        return self.sources.setdefault((local, folder), Source(local, name, where, folder))
+        is_key = path[:2] == ("service", "tls")  # a certificate's file may have the key too
+        return self.sources.setdefault((local, folder), Source(local, name, where, folder, is_key))
 
 
 def _sources(task: Parsed) -> Iterator[tuple[Any, Any, tuple[str, ...]]]:

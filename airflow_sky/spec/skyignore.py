@@ -1,4 +1,4 @@
-"""Matches paths against a .skyignore, by git's rules and without letting through what SkyPilot's rules leave out.
+"""Matches paths by git's rules, and for a .skyignore without letting through what SkyPilot's rules leave out.
 
 pathspec reads each name of a pattern. They are matched a folder at a time, since its expression for a whole path takes
 time that grows exponentially with the number of ``**``.
@@ -31,20 +31,26 @@ class _Pattern(NamedTuple):
 class SkyIgnore:
     """Says whether a path is ignored. The last pattern that matches it decides."""
 
-    def __init__(self, text: str, origin: str) -> None:
-        lines = [line for line in map(str.lstrip, text.splitlines()) if line and not line.startswith("#")]
+    def __init__(self, text: str, origin: str, as_git: bool = False) -> None:
+        written = re.split(r"\r*\n|\r+$", text) if as_git else map(str.lstrip, text.splitlines())
+        lines = [line for line in written if line and not line.startswith("#")]
         if len(lines) > MOST_PATTERNS:
             raise SkyConfigError(f"{origin} is past the limit of {MOST_PATTERNS:,} patterns.")
-        self._patterns = [pattern for line in lines for pattern in _patterns(line) if pattern.names]
+        read = _gits_patterns if as_git else _patterns
+        self._patterns = [pattern for line in lines for pattern in read(line) if pattern.names]
         self._folders: dict[tuple[str, ...], _Positions] = {}
         self._folders[()] = self._skipping((at, 0) for at in range(len(self._patterns)))
         self._name = functools.cache(_name)
         self._deciders, self._steps = functools.cache(self._new_deciders), functools.cache(self._new_steps)
 
     def __call__(self, path: tuple[str, ...], is_dir: bool) -> bool:
+        return bool(self.verdict(path, is_dir))
+
+    def verdict(self, path: tuple[str, ...], is_dir: bool) -> bool | None:
+        """Return whether a path is ignored, or None if no pattern matches it."""
         name = f"{path[-1]}/"
         anything, runs = self._deciders(self._positions(path[:-1]), is_dir)
-        return bool(anything.match(name)) and next((ignores for ignores, run in runs if run.match(name)), False)
+        return next(ignores for ignores, run in runs if run.match(name)) if anything.match(name) else None
 
     def _positions(self, folder: tuple[str, ...]) -> _Positions:
         if folder not in self._folders:
@@ -83,6 +89,13 @@ def _patterns(line: str) -> Iterator[_Pattern]:
     if line.startswith("!") or "\\" in line or "[^" in line:
         yield _pattern(plain.replace("\\", "\\\\").replace("[^", "[\\^"), ignores=True)
     yield _pattern(line.removeprefix("!"), ignores=not line.startswith("!"))
+
+
+def _gits_patterns(line: str) -> Iterator[_Pattern]:
+    """Yield a line as git reads it. One with ``./`` or ``//`` in it matches nothing."""
+    glob = re.sub(r"(?<!\\) +$", "", line).removeprefix("!")
+    if not {"", "."} & {*glob.removeprefix("/").removesuffix("/").split("/")}:
+        yield _pattern(glob, ignores=False)._replace(ignores=not line.startswith("!"))
 
 
 def _pattern(line: str, ignores: bool) -> _Pattern:

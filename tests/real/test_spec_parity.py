@@ -116,7 +116,7 @@ def compare_kept(parser, folder, names=TREE, may_leave_out_more=False):
         return [it for it in paths if not any(is_ignored(it[:n], n < len(it)) for n in range(1, len(it) + 1))]
 
     theirs = {Path(name).parts for name in parser.ask(folder=str(folder))}
-    ours, skypilots = kept(ignore_rules(folder, print)), kept(lambda path, is_dir: path in theirs)
+    ours, skypilots = kept(ignore_rules(folder)), kept(lambda path, is_dir: path in theirs)
     assert set(ours) <= set(skypilots) if may_leave_out_more else ours == skypilots
     return {"/".join(path) for path in ours}
 
@@ -156,7 +156,7 @@ def test_gits_ignore_rules(parser, tmp_path):
     library, project = plant(tmp_path / "library"), plant(tmp_path / "project")
     for folder, rules in ((library, ".env"), (project, "*.log\n!/a.log\ndeep/\n/src")):
         (folder / ".gitignore").write_text(rules)
-    assert compare_kept(parser, project) == set(TREE)
+    outside_a_checkout = compare_kept(parser, project, may_leave_out_more=True)
     for folder in (library, project):
         git(folder, "init")
         git(folder, "add", ".")
@@ -164,6 +164,6 @@ def test_gits_ignore_rules(parser, tmp_path):
     git(project, "submodule", "add", library, "lib")
     (project / "lib/.env").touch()
     kept = compare_kept(parser, project, [*TREE, "lib/.env", "lib/data/x.log"])
-    assert kept == {"a.py", "a.log", ".env", "data/.keep", "lib/data/x.log"}
+    assert kept == {"a.py", "a.log", ".env", "data/.keep", "lib/data/x.log"} == {*outside_a_checkout, "lib/data/x.log"}
     assert compare_kept(parser, project / "data", ["x.log", ".keep"]) == {".keep"}
     assert compare_kept(parser, project / "src", ["data"]) == {"data"}

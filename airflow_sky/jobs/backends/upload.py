@@ -88,8 +88,6 @@ def _masking(mask: Masker) -> Iterator[None]:
 async def _upload(client: RestClient, bundle: Bundle) -> str:
     for line in bundle.describe():
         client.log.info("  upload %s", client.mask(line))
-    for warning in bundle.warnings:
-        client.log.warning("%s", client.mask(warning))
     blob_id = bundle.contents.digest
     if not await client.has_blob(blob_id):
         async with _one_at_a_time(blob_id):

@@ -14,13 +14,16 @@ from typing import Any
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.spec.function.folders import CodeFolders, LocalFile
 from airflow_sky.spec.function.kept import spells_a_secret
-from airflow_sky.spec.ignore import Ignored, ignore_rules
-from airflow_sky.spec.sensitive import sensitive_files
+from airflow_sky.spec.ignore import Ignored, gitignore, ignore_rules
+from airflow_sky.spec.parse import decode
+from airflow_sky.spec.sensitive import Sensitive, is_a_key
 
 LARGEST_FILE, LARGEST_DATA = 100_000, 500_000  # bytes
 _MOST_LISTED = 5_000
 _BYTECODE, _CODE = (".pyc", ".pyo"), (".py", ".pyi")
-_FOR_SECRETS = re.compile(r"(?i)\.env$|(^|[._-])(api_?keys?|credentials?|passw(or)?ds?|secrets?|token)([._-]|$)")
+_FOR_SECRETS = re.compile(
+    r"(?i)\.(env|jks|p12|pfx)$|(^|[._-])(api_?keys?|credentials?|passw(or)?ds?|secrets?|token)([._-]|$)"
+)
 _SECRETS_FOLDERS = {"credentials", "secrets"}
 _LOG = re.compile(r"\.log(\.[\d_-]+)?$")  # a parse may write to it, and would change the cache key each time
 
@@ -51,7 +54,7 @@ class Surroundings:
             if size <= min(room, LARGEST_FILE) and not _LOG.search(file.name) and not self._is_private(file):
                 with contextlib.suppress(SkyConfigError):  # it cannot be read under `@task` either
                     text = (content := file.read()).decode("latin-1")
-                    if not ("PRIVATE KEY" in text or spells_a_secret(text) or holds_secret(text)):
+                    if not ("PRIVATE KEY" in text or is_a_key(content) or spells_a_secret(text) or holds_secret(text)):
                         taken[file.shipped], room = content, room - size
                         del self.files[file.shipped]
         return dict(sorted(taken.items()))
@@ -104,18 +107,21 @@ class Surroundings:
                 ):
                     return True
             folder /= name
-        return any(sensitive_files({real: file.size}))
+        return self._sensitive.is_own(real, file.size)
+
+    @functools.cached_property
+    def _sensitive(self) -> Sensitive:
+        return Sensitive()
 
     def _new_rules(self, shipped: str, path: str) -> list[Ignored]:
         """Return the rules that start in a folder. Those of its .gitignore also hold where there is no git."""
         from airflow_sky.spec.skyignore import SkyIgnore  # no trigger needs pathspec
 
-        listings = [self._folders.find(f"{path}/{name}") for name in (".gitignore", ".skyignore")]
-        rules: list[Ignored] = [
-            SkyIgnore(it.read().decode(errors="replace"), it.path) for it in listings if it and it.exists()
-        ]
+        gits, skys = (self._folders.find(f"{path}/{name}") for name in (".gitignore", ".skyignore"))
+        rules: list[Ignored] = [gitignore(gits.read(), gits.path)] if gits and gits.exists() else []
+        rules += [SkyIgnore(decode(skys.read(), skys.path), skys.path)] if skys and skys.exists() else []
         is_top = shipped.count("/") == 1 and os.path.isdir(path)
-        return [*rules, ignore_rules(Path(path), lambda _: None)] if is_top else rules
+        return [*rules, ignore_rules(Path(path))] if is_top else rules
 
 
 def _is_loop(path: str) -> bool:

@@ -15,6 +15,7 @@ from airflow_sky.spec.function.data import Surroundings
 from airflow_sky.spec.function.folders import CodeFolders, LocalFile
 from airflow_sky.spec.function.kept import with_kept_values
 from airflow_sky.spec.function.modules import LocalModules
+from airflow_sky.spec.sensitive import Sensitive
 from airflow_sky.spec.shell import REMOTE_PACKAGE
 
 _FINDS_FILES = {"__file__", "__path__", "__spec__", "getfile", "getsourcefile"}
@@ -42,6 +43,9 @@ class ShippedFiles:
         for file in included:
             modules.include(file)
         self.contents = {file.shipped: file.read() for file in included}
+        if included:
+            real = {os.path.realpath(it.path): len(self.contents[it.shipped]) for it in included}
+            Sensitive().check(real, "include", "Leave that out of `include`.")
         self.kept: dict[str, Any] = {}
         self.left_out: list[str] = []  # the files that a value names, and that are not shipped
         for name, (file, code) in modules.shipped.items():

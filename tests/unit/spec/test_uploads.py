@@ -17,15 +17,13 @@ from tests.support.functions import write
 from tests.support.virtual_time import Recorder
 
 TREE = ["a.py", "a.log", ".env", "data/x.log", "data/.keep", "data/deep/a.py", ".git2/a.log", "src/data", "src/[1].txt"]
-KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\n" + "A" * 70
 
 
 def upload(folder, task=None, **options):
     """The files of a task's upload, and its warnings."""
     log = Recorder()
     spec = find_spec(options.pop("yaml_file", None), task, Overrides(**options), log, folder=folder)
-    packed = bundle.Bundle(spec.sources)
-    paths, log.lines[:] = packed.paths(), [*log.lines, *packed.warnings]
+    paths = bundle.Bundle(spec.sources).paths()
     return sorted(path.removeprefix(f"{folder}/") for path in paths), log.text
 
 
@@ -68,6 +66,71 @@ def test_otherwise_the_rules_are_gits(tmp_path, lines):
     assert ours == sorted(set(listed) - {".skyignore"})
 
 
+GIT_LINES = st.builds(
+    "{}{}{}".format,
+    st.sampled_from(["", "", "/", "**/", "!", "!/", " ", "./", "#"]),
+    st.lists(PARTS, min_size=1, max_size=2).map("/".join),
+    st.sampled_from(["", "/", " ", "\r"]),
+)
+
+
+@seed(18)
+@settings(max_examples=100, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(rules=st.fixed_dictionaries({it: st.lists(GIT_LINES, max_size=3) for it in (".", "data", "data/deep")}))
+def test_outside_a_checkout_each_gitignore_counts_as_it_would_in_one(tmp_path, rules):
+    write(tree := tmp_path / "tree", dict.fromkeys([*TREE, "src/data2/deep/a.py"], ""))
+    write(tree, {f"{folder}/.gitignore": "\n".join([*lines, "!/a.py"]).encode() for folder, lines in rules.items()})
+    git = ["git", f"--git-dir={tmp_path}/git", f"--work-tree={tree}"]
+    if not (tmp_path / "git").exists():
+        subprocess.run([*git, "init", "-q"], check=True)
+    listed = subprocess.check_output([*git, "ls-files", "-o", "--exclude-per-directory=.gitignore"], text=True).split()
+    assert upload(tree, {"workdir": "."})[0] == sorted(listed)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_gitignore_counts_as_windows_saves_it(tmp_path, encoding):
+    write(tmp_path, {".gitignore": ".env\r\n# clé\r\n*.log\r\n".encode(encoding), ".env": "", "a.log": "", "a.py": ""})
+    assert upload(tmp_path, {"workdir": "."})[0] == [".gitignore", "a.py"]
+
+
+@pytest.mark.parametrize("git", ["is installed", "is missing"])
+def test_the_gitignore_above_a_workdir_counts_in_git_syncs_worktree(tmp_path, monkeypatch, git):
+    files = {".git": "gitdir: /absent/.git/worktrees/abc", ".gitignore": ".env\n/dags/code/out", "dags/code/a.py": ""}
+    write(tmp_path / ".worktrees/abc", files | {"dags/code/.env": "", "dags/code/out": "", "dags/code/in/out": ""})
+    write(tmp_path, {".gitignore": "*.py"})  # of no concern to the repository
+    (tmp_path / "repo").symlink_to(".worktrees/abc")
+    if git == "is missing":
+        monkeypatch.setenv("PATH", "")
+    assert upload(tmp_path / "repo/dags", {"workdir": "code"})[0] == ["code/a.py", "code/in/out"]
+
+
+def test_a_checkout_inside_an_upload_has_its_own_rules(tmp_path):
+    write(
+        tmp_path,
+        {"lib/.gitignore": "*.env", "lib/a.env": "", "lib/tracked.env": "", "lib/new/b.env": "", "lib/new/c": ""},
+    )
+    subprocess.run("git init -q && git add -f tracked.env", shell=True, cwd=tmp_path / "lib", check=True)
+    for _ in ("outside another", "inside another"):
+        found = [it for it in upload(tmp_path, {"workdir": "."})[0] if ".git" not in it]
+        assert found == ["lib/new/c", "lib/tracked.env"]
+        subprocess.run(["git", "init", "-q", tmp_path], check=True)
+
+
+def test_an_ignored_folder_that_is_asked_for_is_never_sent_empty(tmp_path):
+    write(tmp_path, {".gitignore": "data/", "data/a": "", "models/.gitignore": "*", "models/a": ""})
+    assert upload(tmp_path, {"file_mounts": {"/a": "data"}})[0] == ["data/a"]
+    with pytest.raises(SkyConfigError, match=r"ignore all of .*models\. To upload it, add an empty \.skyignore"):
+        upload(tmp_path, {"file_mounts": {"/a": "models"}})
+    (tmp_path / "models/.skyignore").touch()
+    assert "models/a" in upload(tmp_path, {"file_mounts": {"/a": "models"}})[0]
+
+
+def test_the_gitignore_at_the_top_of_a_zipped_dag_counts(tmp_path):
+    write(tmp_path / "dags", {".gitignore": ".env", "code/.env": "", "code/a.py": ""})
+    zipped = shutil.make_archive(tmp_path / "dags", "zip", tmp_path / "dags")
+    assert upload(zipped, {"workdir": "code"})[0] == ["code/a.py"]
+
+
 @pytest.mark.timeout(60)
 def test_many_double_stars_in_a_deep_tree_end(tmp_path):
     deep = "a/" * 200
@@ -98,15 +161,6 @@ def test_what_is_past_a_limit_is_refused(tmp_path, monkeypatch):
     assert len(kept(tmp_path, "", ["a/1", "c/2", "d/3"])) == 3  # folders do not count as files
     (tmp_path / "one more").touch()
     refused("4 files")
-
-
-def test_a_private_key_or_the_workers_credentials_get_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    files = {"home/.ssh/id_rsa": KEY, "home/.aws/config": "", "w/deploy": KEY, "w/ca.pem": KEY.replace("PRIVATE", "A")}
-    write(tmp_path, files | {"w/sa.json": repr(KEY)})
-    said = upload(tmp_path, {"workdir": "w", "file_mounts": {"/k": "~/.ssh/id_rsa", "/a": "~/.aws"}})[1].splitlines()
-    assert f"looks like a private key: {tmp_path}/w/deploy, {tmp_path}/w/sa.json. List it" in said[0]
-    assert ["the Airflow worker's own credentials" in line for line in said] == [False, True, True]
 
 
 @pytest.mark.parametrize("run", ["python src/train.py --a=1", "python -m src.train", "pip install -e . && train"])
