@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +28,8 @@ _GCP_PRELUDE = (
     '_sky_key=$(mktemp); trap \'rm -f "$_sky_key"\' EXIT; printenv AIRFLOW_SKY_GCP_KEY > "$_sky_key"; '
     'export GOOGLE_APPLICATION_CREDENTIALS="$_sky_key" CLOUDSDK_AUTH_CREDENTIAL_FILE_OVERRIDE="$_sky_key"; '
 )
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+_CA_PRELUDE = 'export AWS_CA_BUNDLE=$(mktemp); echo {} | base64 -d > "$AWS_CA_BUNDLE"; '
 
 
 @dataclass
@@ -59,7 +63,8 @@ def credential_masks(conn_ids: Mapping[str, Any]) -> list[str]:
             masks += [*(() if fixed else _AWS_SHAPES), *(str(value) for value in stored if value)]
         else:
             key = _gcp_key(connection)
-            masks += [json.dumps(key), *(str(key[name]) for name in _GCP_SECRETS if key.get(name))]
+            parts = key, key.get("source_credentials") or {}
+            masks += [json.dumps(key), *(str(it[name]) for it in parts for name in _GCP_SECRETS if it.get(name))]
     return masks
 
 
@@ -72,7 +77,14 @@ def whose_credentials(cloud: str, conn_id: str) -> list[Any]:
 
 
 _AWS_EXTRAS = ("access_key_id", "secret_access_key", "session_token")
-_GCP_SECRETS = ("private_key", "private_key_id", "client_secret", "refresh_token")
+_GCP_SECRETS = ("private_key", "private_key_id", "client_secret", "refresh_token", "access_token", "token")
+_GCP_KEYS = ("keyfile_dict", "key_path", "credential_config_file")
+# Each of these says whom Google's hook signs in as, in a way that only that hook can follow.
+_GCP_OF_THE_HOOK = ("impersonation_chain", "key_secret_name", "idp_issuer_url", "is_anonymous")
+_GCP_NO_IDENTITY = (
+    *("project", "quota_project_id", "scope", "num_retries"),
+    *("api_resource_configs", "labels", "location", "priority", "use_legacy_sql"),  # BigQuery's
+)
 
 
 def connection_of(conn_id: Any) -> Any:
@@ -102,14 +114,56 @@ def aws_endpoint(conn_id: str) -> tuple[str, str]:
     """Return an AWS connection's endpoint for S3 and its region. Each is empty if the connection does not set it."""
     extra = _extra(connection_of(conn_id))
     of_s3 = ((extra.get("service_config") or {}).get("s3") or {}).get("endpoint_url")
-    return str(of_s3 or extra.get("endpoint_url") or ""), str(extra.get("region_name") or "")
+    endpoint, region = _of_profile(conn_id, extra["profile_name"]) if extra.get("profile_name") else ("", "")
+    return str(of_s3 or extra.get("endpoint_url") or endpoint), str(extra.get("region_name") or region)
+
+
+def _of_profile(conn_id: str, name: str) -> tuple[str, str]:
+    """Return the endpoint and the region that a profile has on the worker, since no node has that profile."""
+    from botocore.session import Session
+
+    config = Session().full_config
+    if (profile := config["profiles"].get(name)) is None:
+        raise SkyConfigError(f"Connection {conn_id!r} names the AWS profile {name!r}, which the worker does not have.")
+    of_s3 = config.get("services", {}).get(profile.get("services"), {}).get("s3", {})
+    return of_s3.get("endpoint_url") or profile.get("endpoint_url", ""), profile.get("region", "")
+
+
+def aws_client_settings(conn_id: str) -> dict[str, Any]:
+    """Return an AWS connection's ``verify`` and ``config_kwargs`` for a node. A CA's file is given by its content."""
+    extra = _extra(connection_of(conn_id))
+    config = dict(extra.get("config_kwargs") or {})
+    if config.get("client_cert") or config.get("proxies_config") or "@" in str(config.get("proxies")):
+        raise SkyConfigError(
+            f"Connection {conn_id!r} has a certificate or a proxy's login in its config_kwargs, which cannot go to a "
+            "node. Name a connection without that, and give the job its proxy as HTTPS_PROXY in `secrets`."
+        )
+    return {"verify": _verify(conn_id, extra.get("verify")), "config": config}
+
+
+def _verify(conn_id: str, given: Any) -> bool | str | None:
+    if given is None or isinstance(given, bool):
+        return given
+    try:
+        found = _CERTIFICATE.findall(Path(given).read_text("latin-1"))  # the file may have a key too
+    except (OSError, TypeError, ValueError):
+        found = []
+    if not found:
+        raise SkyConfigError(
+            f"The extra `verify` of connection {conn_id!r} must be true, false, or a CA's file on the worker."
+        )
+    return "\n".join([*found, ""])
 
 
 def optional_gcp_key(conn_id: str) -> dict[str, Any] | None:
     """Return a Google connection's key, or None if it stands for the machine's own identity."""
     connection = connection_of(conn_id)
-    is_plain = not any(_extra(connection).get(name) for name in ("keyfile_dict", "key_path", "impersonation_chain"))
+    is_plain = all(name in _GCP_NO_IDENTITY or not _is_set(value) for name, value in _extra(connection).items())
     return None if is_plain else _gcp_key(connection)
+
+
+def _is_set(value: Any) -> bool:
+    return bool(value) and str(value).lower() != "false"  # a connection's URI gives text
 
 
 def _aws_hook(connection: Any, service: str) -> Any:
@@ -128,27 +182,40 @@ def _add_aws(found: Credentials, connection: Any) -> None:
         raise SkyError(f"Connection {connection.conn_id!r} gave no AWS credentials: {type(error).__name__}.") from error
     values = {"ACCESS_KEY_ID": keys.access_key, "SECRET_ACCESS_KEY": keys.secret_key, "SESSION_TOKEN": keys.token}
     found.secrets |= {f"AWS_{name}": value for name, value in values.items() if value}
-    if region := hook.conn_config.region_name:
-        found.envs["AWS_DEFAULT_REGION"] = region
+    extra, (of_s3, region) = _extra(connection), aws_endpoint(connection.conn_id)
+    endpoints = {name: it.get("endpoint_url") for name, it in (extra.get("service_config") or {}).items() if it}
+    endpoints["s3"] = of_s3
+    named = {f"AWS_ENDPOINT_URL_{name.upper().replace('-', '_')}": it for name, it in endpoints.items()}
+    envs = {"AWS_DEFAULT_REGION": region, "AWS_ENDPOINT_URL": extra.get("endpoint_url"), **named}
+    found.envs |= {name: value for name, value in envs.items() if value}
+    if isinstance(certificates := _verify(connection.conn_id, extra.get("verify")), str):
+        found.prelude += _CA_PRELUDE.format(base64.b64encode(certificates.encode()).decode())
 
 
 def _add_gcp(found: Credentials, connection: Any) -> None:
     key = _gcp_key(connection)
     found.secrets[GCP_KEY] = json.dumps(key)
-    found.prelude = _GCP_PRELUDE
+    found.prelude += _GCP_PRELUDE
     if project := _extra(connection).get("project") or key.get("project_id"):
         found.envs |= {"GOOGLE_CLOUD_PROJECT": project, "CLOUDSDK_CORE_PROJECT": project}
+    if billed := _extra(connection).get("quota_project_id"):
+        found.envs |= {"GOOGLE_CLOUD_QUOTA_PROJECT": billed, "CLOUDSDK_BILLING_QUOTA_PROJECT": billed}
 
 
 def _gcp_key(connection: Any) -> dict[str, Any]:
     extra, name = _extra(connection), f"Connection {connection.conn_id!r}"
-    if extra.get("impersonation_chain"):
-        raise SkyConfigError(f"{name} impersonates another account. Its own key would give the job other rights.")
+    if other := next((it for it in _GCP_OF_THE_HOOK if _is_set(extra.get(it))), None):
+        raise SkyConfigError(
+            f"{name} has {other}, which is not followed here, and without it the rights would be another account's. "
+            "Name a connection that has the account's own key, or none, for each machine's own identity."
+        )
     try:
-        key = extra.get("keyfile_dict") or (extra.get("key_path") and Path(extra["key_path"]).read_text())
+        key = next(filter(None, map(extra.get, _GCP_KEYS)), None)
+        is_path = key and isinstance(key, str) and not extra.get("keyfile_dict") and not key.lstrip().startswith("{")
+        key = Path(str(key)).read_text() if is_path else key
         key = json.loads(key) if key and isinstance(key, str) else key
     except (OSError, ValueError) as error:
         raise SkyConfigError(f"{name} has a key that cannot be read as JSON ({type(error).__name__}).") from None
     if not key or not isinstance(key, dict):
-        raise SkyConfigError(f"{name} has no key to hand to a job. Fill in its Keyfile JSON or its Keyfile Path.")
+        raise SkyConfigError(f"{name} has no key that can be used here. Fill in its Keyfile JSON or its Keyfile Path.")
     return key

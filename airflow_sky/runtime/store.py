@@ -14,7 +14,7 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.places import Place
 from airflow_sky.remote.stores import GCS, S3, Disk, Store
 from airflow_sky.remote.transfer import Transfer, TransferError
-from airflow_sky.runtime.credentials import aws_endpoint, aws_hook, connection_of, optional_gcp_key
+from airflow_sky.runtime.credentials import aws_client_settings, aws_endpoint, aws_hook, connection_of, optional_gcp_key
 from airflow_sky.spec.files import read_store
 
 _CLOUDS = {"s3": "aws", "gs": "gcp"}
@@ -40,12 +40,18 @@ class StoreAccess:
         self._endpoint, self._access_key = functools.cache(aws_endpoint), functools.cache(_access_key)
         self._transfers: dict[tuple[str, str, str | None], Transfer] = {}
         self._lock, self._most_listed = threading.Lock(), most_listed
+        self.clients: dict[str, dict[str, Any]] = {}  # how a node reaches each bucket that `for_node` has been given
 
     def for_node(self, place: Place) -> Place:
-        """Return the place with the endpoint and the region of its connection. No key goes with it."""
+        """Return the place with the endpoint and the region of its connection, and add to `clients`. No key goes."""
         if place.scheme != "s3" or not (conn_id := self._conn_id(place)):
             return place
         endpoint, region = self._endpoint(conn_id)
+        if (bucket := str(place._replace(key=""))) not in self.clients:
+            self.clients[bucket] = aws_client_settings(conn_id)
+            # The job has the endpoint of its `credentials` in a variable, which is not for another connection.
+            if not endpoint and (of_task := self._credentials.get("aws")) and self._endpoint(of_task)[0]:
+                self.clients[bucket]["config"]["ignore_configured_endpoint_urls"] = True
         return place._replace(endpoint=endpoint, region=region)
 
     def transfer(self, place: Place) -> Transfer:
@@ -128,10 +134,10 @@ def _s3_client(conn_id: str | None) -> Any:
     if conn_id is None:
         return boto3.Session().client("s3", config=S3.settings())
     hook = aws_hook(conn_id, "s3")
-    settings = S3.settings().merge(hook.config)
-    if hook.conn_config.endpoint_url and hasattr(settings, "request_checksum_calculation"):
+    settings = S3.settings()
+    if aws_endpoint(conn_id)[0] and hasattr(settings, "request_checksum_calculation"):
         settings = settings.merge(Config(request_checksum_calculation="when_required"))  # as on a node
-    return hook.get_client_type(config=settings)
+    return hook.get_client_type(config=settings.merge(hook.config))
 
 
 def _gcs(bucket: str, conn_id: str | None) -> Store:

@@ -291,7 +291,11 @@ def test_a_job_is_told_where_its_server_is_unless_it_declines():
 
 @pytest.mark.parametrize(
     ("connection", "cause"),
-    [({}, "has no key"), ({"keyfile_dict": "{hunter2"}, "as JSON"), ({"impersonation_chain": "a"}, "impersonates")],
+    [
+        ({}, "has no key"),
+        ({"keyfile_dict": "{hunter2"}, "as JSON"),
+        ({"impersonation_chain": "a"}, "impersonation"),
+    ],
 )
 def test_credentials_that_cannot_be_handed_over(connect, connection, cause):
     connect("cloud", conn_type="google_cloud_platform", extra=connection)
