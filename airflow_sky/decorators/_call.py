@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.compat import conf, redact
+from airflow_sky.compat import conf
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.runtime.credentials import connection_of
+from airflow_sky.runtime.exposure import holds_secret
 from airflow_sky.runtime.xcom_value import passed_on
 from airflow_sky.spec.function.build import Call, script
 from airflow_sky.spec.function.environment import Environment, check_local_paths, read_python_version, read_requirements
@@ -19,8 +20,6 @@ from airflow_sky.spec.script import Script
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
-
-_SHORTEST_SECRET = 8  # Airflow also masks such passwords as "airflow", which a constant can be by chance
 
 
 def call_script(task: Any, context: Context) -> Script:
@@ -36,7 +35,7 @@ def call_script(task: Any, context: Context) -> Script:
     included = folders.included(_texts("include", task.include), start)
     variables = [name for given in (task.envs, task.secrets) if isinstance(given, Mapping) for name in given]
     call = Call(function, folders, args, kwargs, context, included, environment, variables)
-    return script(call, task.log, _holds_secret)
+    return script(call, task.log, holds_secret)
 
 
 def check_needs(spec: Spec) -> None:
@@ -70,18 +69,6 @@ def _check_airflow(function: Script, task: Document) -> None:
             f"{function.airflow_import}, and a job has no Airflow. Move what the function uses to a module that "
             "does not import it, and pass what comes from Airflow as an argument or in `secrets`."
         )
-
-
-def _holds_secret(text: str) -> bool:
-    if len(text) < _SHORTEST_SECRET or (shown := redact(text)) == text:
-        return False
-    first, *pieces = shown.split("***")
-    at = len(first)
-    for piece in pieces[:-1]:  # each stands after a masked part, whose length shows in where it is found
-        if (found := text.find(piece, at + 1)) - at >= _SHORTEST_SECRET:
-            return True
-        at = found + len(piece)
-    return len(text) - len(pieces[-1]) - at >= _SHORTEST_SECRET
 
 
 def _code_folders(dag: Any, file: str) -> list[str]:

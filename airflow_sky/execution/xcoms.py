@@ -14,6 +14,7 @@ from airflow_sky.compat import XCOMS_TAKE_NONE, AirflowSkipException, TaskDeferr
 from airflow_sky.jobs.launch.launcher import Superseded
 from airflow_sky.jobs.model import FAILED, SUCCEEDED
 from airflow_sky.remote.values import flaw
+from airflow_sky.runtime.exposure import value_holds_secret
 from airflow_sky.runtime.placeholders import Nothing, UnknownResult
 from airflow_sky.runtime.xcom_value import passed_on
 
@@ -92,7 +93,9 @@ class TaskXComs:
 
     def _argument(self, value: Any) -> Any:
         carried = self._carry(value) if flaw(value, "") else value
-        return carried if len(as_text(carried)) <= _LARGEST_ARGUMENT else f"<a large {type(value).__name__}>"
+        if len(text := as_text(carried)) > _LARGEST_ARGUMENT:
+            return f"<a large {type(value).__name__}>"
+        return "***" if value_holds_secret(json.loads(text)) else carried  # as in a key, a set or a dataclass
 
     @contextmanager
     def _best_effort(self) -> Iterator[None]:

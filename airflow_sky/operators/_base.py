@@ -189,6 +189,8 @@ class SkyTaskOperator(SkyBaseOperator):
     def _plan_task(self, context: Context, **options: Any) -> LaunchPlan:
         """Read the task's definition. ``options`` are those of `plan_task`."""
         from airflow_sky.execution.planning import plan_task, render_task_file
+        from airflow_sky.runtime.expiry import check_keys_for_replacements
+        from airflow_sky.runtime.exposure import without_open_secrets
 
         def render(text: str, origin: str) -> str:
             self._note_lookups(text, rendered := render_task_file(self._renderer(context), text, origin))
@@ -196,4 +198,8 @@ class SkyTaskOperator(SkyBaseOperator):
             return rendered
 
         self._tell_slips()
-        return plan_task(self, context, render=render if self.render_yaml else None, **options)
+        plan = plan_task(self, context, render=render if self.render_yaml else None, **options)
+        if (kind := options.get("kind", "job")) == "job":  # it is checked with its files, before a launch only
+            return plan
+        check_keys_for_replacements(plan, kind)
+        return without_open_secrets(plan)

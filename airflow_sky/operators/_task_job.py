@@ -30,5 +30,9 @@ class SkyTaskJobOperator(SkyTaskOperator, SkyJobBaseOperator):
 
     def _with_files(self, plan: LaunchPlan, owner: Owner) -> LaunchPlan:
         from airflow_sky.execution.files import with_files
+        from airflow_sky.runtime.expiry import check_keys_for_files
+        from airflow_sky.runtime.exposure import without_open_secrets
 
-        return with_files(plan, self, owner, self._usable_hook().store_url())
+        plan = with_files(without_open_secrets(plan), self, owner, self._usable_hook().store_url())
+        check_keys_for_files(plan)
+        return plan

@@ -12,6 +12,7 @@ from typing import Any, Callable
 
 from .encoding import TAG, Encoder, Uncarriable, tagged, tags_in
 from .places import RETURN_VALUE, Place
+from .tables import unpacked
 from .values import LARGEST, SECRET_NAMES, flaw, holds_a_secret, secret_parts
 
 # The result is {"function": FORMAT, <kind>: ..., "checksum": ...}. A later release must read what this one prints.
@@ -69,7 +70,8 @@ class Reply(Encoder):
         return super().encode(value)
 
     def _bytes(self, content: bytes) -> Any:
-        if any(len(it) >= _SHORTEST_IN_BYTES and it.encode(errors="replace") in content for it in self._secret_parts):
+        secrets = [it.encode(errors="replace") for it in self._secret_parts if len(it) >= _SHORTEST_IN_BYTES]
+        if secrets and any(it in part for part in unpacked(content) for it in secrets):
             raise _Refused("its return value holds a secret, which Airflow or the store would keep")
         self._contents.append(content)
         return tagged("pending", len(self._contents) - 1)

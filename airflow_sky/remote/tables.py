@@ -9,7 +9,7 @@ import contextlib
 import importlib
 import io
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from .arrays import Arrays
 from .columns import Columns, frequency_of, values_of
@@ -59,6 +59,19 @@ def _described(vector: Any) -> list[Any]:
     if isinstance(dtype, sys.modules["pandas"].StringDtype):
         return [dtype, dtype.na_value]
     return [dtype, *(vector.to_numpy()[sys.modules["numpy"].asarray(vector.isna())][:1] if dtype == "O" else ())]
+
+
+def unpacked(content: bytes) -> Iterator[bytes]:
+    """Yield the bytes, and if they are Parquet, its cells without the compression, so that a secret in them is seen."""
+    yield content
+    if content.startswith(b"PAR1"):
+        with contextlib.suppress(ImportError, OSError, ValueError):  # they may be any bytes of the user's
+            import pyarrow.parquet
+
+            for batch in pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches():
+                with pyarrow.ipc.new_stream(cells := io.BytesIO(), batch.schema) as stream:
+                    stream.write_batch(batch)
+                yield cells.getvalue()
 
 
 def _parquet(columns: list[tuple[Any, Any]], index: Any, has_index: bool) -> bytes:

@@ -23,6 +23,7 @@ Document = dict[str, Any]
 # Ray's driver waits only half a second for a job's last lines, and a result is often the very last.
 _LINGER = "\n\n{ _sky_code=$?; set +x; } 2>/dev/null; sleep 2; (exit $_sky_code)\n"
 _OF_FUNCTION = "fn-"
+_DOCKER = ("SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER", "SKYPILOT_DOCKER_USERNAME")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Spec:
     config: Document = field(default_factory=dict, repr=False)  # SkyPilot's settings for the launch
     warnings: list[str] = field(default_factory=list, repr=False)  # about what is probably wrong
     bundle: Bundle | None = field(default=None, repr=False)  # the sources as they were when the spec was pinned
+    secret_envs: frozenset[str] = frozenset()  # the envs that hold a secret, and so are sent among the secrets
 
     @property
     def secrets(self) -> list[str]:
@@ -83,7 +85,7 @@ class Spec:
                 run = self.files.around(run, index, len(self.tasks))
             if run:
                 task = task | {"run": run + _LINGER if lingers else run}
-            tasks.append(task | {"envs": envs} if envs else task)
+            tasks.append(_as_secrets(task | {"envs": envs}, self.secret_envs) if envs else task)
         return replace(self, tasks=tasks)
 
     def hidden(self, mask: Callable[[str], str]) -> Spec:
@@ -137,6 +139,16 @@ class Spec:
         if not task.get("run"):
             raise SkyConfigError("A service needs a `run` that starts its server.")
         return task | {"service": section | {"ports": service_port(task.get("resources", {}), section.get("ports"))}}
+
+
+def _as_secrets(task: Document, names: frozenset[str]) -> Document:
+    """Move these envs to the secrets. SkyPilot wants all of a registry's login in one of the two."""
+    has_login = any(name.startswith(_DOCKER) for name in names)
+    moved = {name: it for name, it in task["envs"].items() if name in names or (has_login and name.startswith(_DOCKER))}
+    if not moved:
+        return task
+    envs = {name: value for name, value in task["envs"].items() if name not in moved}
+    return task | {"envs": envs, "secrets": {**moved, **(secrets_of(task) or dict.fromkeys(task.get("secrets") or ()))}}
 
 
 def marked_yaml(task: Document, metadata: Mapping[str, str]) -> str:

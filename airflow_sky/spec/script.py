@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import io
 import json
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,15 +26,11 @@ class Script:
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # that the DAG file sets, and so does it
     unsent_variables: Mapping[str, str] = field(default_factory=dict)  # that it reads, with where the parse sets each
     given: Mapping[str, str] = field(default_factory=dict)  # a hash of each argument, whatever the code around it
+    values: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as they are sent, by what an error calls each
 
     @functools.cached_property
     def upload_name(self) -> str:
         return hashlib.sha256(self.upload or b"").hexdigest()
-
-    def uploaded_values(self) -> list[str]:
-        """Return the constants and the arguments in ``upload``, as JSON."""
-        with zipfile.ZipFile(io.BytesIO(self.upload or b"")) as archive:
-            return [archive.read(name).decode() for name in ("call.json", "arguments.json")]
 
     @property
     def call(self) -> str:

@@ -134,7 +134,18 @@ def _script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
         plan["variables"],
         needed,
         _given(arguments),
+        _values(arguments, [[it for it in steps if it[0] != "define"], kept, plan["variables"]], environment),
     )
+
+
+def _values(arguments: Mapping[str, Any], constants: Any, environment: Any) -> dict[str, Any]:
+    return {
+        **{f"The function's argument {at + 1}": it for at, it in enumerate(arguments["args"])},
+        **{f"The function's argument {name}": it for name, it in arguments["kwargs"]},
+        **{f"The context's {key}": it for key, it in arguments["context"].items()},
+        "A value that the function uses": constants,
+        "A requirement": environment,
+    }
 
 
 def _given(arguments: Mapping[str, Any]) -> dict[str, str]:

@@ -130,6 +130,8 @@ def test_a_secret_does_not_pass_as_bytes_or_as_a_large_argument(node, returning,
     options = "secrets={'KEY': '{{ var.value.key }}'}"
     with pytest.raises(AirflowFailException, match="holds a secret"):
         node.run(returning("np.array([os.environb[b'KEY']])", options))
+    with pytest.raises(AirflowFailException, match="holds a secret"):
+        node.run(returning("pd.DataFrame({'a': [os.environ['KEY'][:-1], os.environ['KEY'], 'z']})", options))
     request.getfixturevalue("store")
-    with pytest.raises(SkyError, match="An argument holds a secret"):
+    with pytest.raises(SkyError, match="argument 1 holds a secret"):
         node.plan(returning("1", options, "job(['planted-in-a-value', os.urandom(2**21)])"))
