@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from airflow_sky.client.retry import describe_error
-from airflow_sky.compat import XCOMS_TAKE_NONE, AirflowSkipException, TaskDeferred, TaskKey, mapping, redact
+from airflow_sky.compat import XCOMS_TAKE_NONE, AirflowSkipException, TaskDeferred, TaskKey, mapping, redact, serde
 from airflow_sky.jobs.launch.launcher import Superseded
 from airflow_sky.jobs.model import FAILED, SUCCEEDED
 from airflow_sky.remote.values import flaw
@@ -95,7 +95,8 @@ class TaskXComs:
         carried = self._carry(value) if flaw(value, "") else value
         if len(text := as_text(carried)) > _LARGEST_ARGUMENT:
             return f"<a large {type(value).__name__}>"
-        return "***" if value_holds_secret(json.loads(text)) else carried  # as in a key, a set or a dataclass
+        # Airflow masks nothing in a key, a set, a dataclass or a table.
+        return "***" if value_holds_secret([json.loads(text), serde().serialize(carried)]) else carried
 
     @contextmanager
     def _best_effort(self) -> Iterator[None]:
