@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import json
 import os
 import shutil
@@ -116,5 +117,6 @@ def _google() -> None:
         from google.oauth2 import service_account  # noqa: F401
 
         storage.Client.create_anonymous_client()
+        importlib.import_module("google_crc32c")  # only what is imported is copied, and this is only for a large file
 
     provide("google-cloud-storage>=2.14,<4", load)
