@@ -6,7 +6,9 @@ Airflow's common-compat provider is not used, because managed services pin relea
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
+import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow import __version__ as _version
@@ -119,7 +121,27 @@ def mask_secret(value: str) -> None:
 
 def redact(value: Any, name: str | None = None) -> Any:
     """Return the value without the secrets that Airflow masks in this process's log, or by its ``name``."""
+    from airflow_sky.client.masking import hide
+
+    if type(value) is str:  # of two secrets that overlap, Airflow hides only one
+        value = hide(value, [re.escape(it) for it in masked_values() if it in value])
+    elif type(value) is list:
+        value = [redact(it) for it in value]
+    elif type(value) is dict:
+        value = {key: redact(it) for key, it in value.items()}
     return _masking().redact(value, name)
+
+
+def masked_values() -> tuple[str, ...]:
+    """Return the secrets that Airflow masks in this process's log."""
+    old = "airflow.sdk.execution_time.secrets_masker" if AIRFLOW_3 else "airflow.utils.log.secrets_masker"
+    masker = module_since((3, 1), "airflow.sdk._shared.secrets_masker", old)._secrets_masker()  # noqa: SLF001
+    return _unescaped(frozenset(masker.patterns))
+
+
+@functools.lru_cache(maxsize=1)
+def _unescaped(patterns: frozenset[str]) -> tuple[str, ...]:
+    return tuple(re.sub(r"(?s)\\(.)", r"\1", it) for it in patterns)
 
 
 def _masking() -> Any:

@@ -100,6 +100,7 @@ class SkyHook(SkyBaseHook["RestClient"]):
         from airflow_sky.jobs.launch.source import find_spec
         from airflow_sky.jobs.owner import Owner
         from airflow_sky.jobs.plan import LaunchPlan
+        from airflow_sky.runtime.exposure import without_open_secrets
         from airflow_sky.runtime.metrics import count_launches
         from airflow_sky.spec.load import Overrides
 
@@ -109,7 +110,7 @@ class SkyHook(SkyBaseHook["RestClient"]):
 
         async def launch(client: RestClient) -> int:
             launcher = Launcher(self.managed_jobs(client), owner, client.retry_timeout)
-            handle = await launcher.launch(LaunchPlan(job, name_prefix=name, pool=sky_pool))
+            handle = await launcher.launch(without_open_secrets(LaunchPlan(job, name_prefix=name, pool=sky_pool)))
             count_launches(1, None)
             await launcher.cancel_surplus(handle)
             return handle.job_ids[0]
@@ -236,13 +237,17 @@ class SkyHook(SkyBaseHook["RestClient"]):
         from airflow_sky.jobs.launch.source import find_spec
         from airflow_sky.jobs.plan import LaunchPlan
         from airflow_sky.jobs.serve.common import UPDATE_MODES
+        from airflow_sky.runtime.expiry import check_keys_for_replacements
+        from airflow_sky.runtime.exposure import without_open_secrets
         from airflow_sky.spec.load import Overrides
 
         arguments.one_of("update_mode", update_mode, UPDATE_MODES)
         resize = yaml_file is None and spec is None
         pool = None if resize else find_spec(yaml_file, spec, Overrides(), self.log, kind="pool")
         ignored = arguments.names("ignore_changes", ignore_changes)
-        plan = LaunchPlan(pool, secrets=pool.secrets, ignore_changes=ignored) if pool else None
+        plan = without_open_secrets(LaunchPlan(pool, secrets=pool.secrets, ignore_changes=ignored)) if pool else None
+        if plan:
+            check_keys_for_replacements(plan, "pool")
         self.apply_plan(sky_pool, plan, workers, update_mode, uuid.uuid4().hex, self.log)
 
     def apply_plan(

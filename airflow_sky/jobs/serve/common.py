@@ -25,14 +25,13 @@ from airflow_sky.jobs.logs.framing import OWN_LINE
 from airflow_sky.jobs.logs.printer import head, mask_and_cut
 from airflow_sky.spec.fingerprint import Description, hash_of
 from airflow_sky.spec.git import REF_VARIABLES
-from airflow_sky.spec.model import Document, Spec, secrets_of
+from airflow_sky.spec.model import Document, Spec
 from airflow_sky.spec.references import INPUT
 
 UPDATE_MODES = ("rolling", "blue_green")
 BROKEN_STATUSES = ("CONTROLLER_FAILED", "FAILED_CLEANUP")
 HOPEFUL = ("PENDING", "PROVISIONING", "STARTING", "READY", "NOT_READY")  # a replica's statuses
 RESEND_AFTER = 30.0
-ROLE_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _POLL, _LONGEST_POLL = 3.0, 30.0
 _STUCK_AFTER = 3600.0
 _CHANGING = ("SHUTTING_DOWN", "CONTROLLER_INIT")
@@ -61,13 +60,9 @@ async def find(client: RestClient, kind: Kind, name: str, wake: bool = False) ->
 def digest_of(task: Document, spec: Spec, blob_id: str | None, description: Description) -> str:
     """Hash a version: its task, its upload, and what its references stand for.
 
-    Unlike the description, this has the secrets in it, as the version has. A role's keys differ at each apply, so whose
-    they are stands for them.
+    Unlike the description, this has the secrets in it, as the version has.
     """
     lasting = dict(task)
-    if ROLE_KEYS[-1] in (secrets := secrets_of(task)):
-        lasting["secrets"] = {name: None if name in ROLE_KEYS else value for name, value in secrets.items()}
-        lasting["credentials"] = description.own.get("the credentials")
     if spec.repositories:  # the description has the commit, unless that is not to count
         lasting["envs"] = {name: value for name, value in task["envs"].items() if name not in REF_VARIABLES}
     if contents := sorted(it for it in description.contents.items() if it[0].kind != INPUT):

@@ -81,14 +81,11 @@ def test_a_list_of_kubernetes_secrets_in_default_args_is_not_ours():
         assert SkyJobOperator(task_id="task", spec="run: ls").secrets is None
 
 
-def test_a_roles_keys_are_no_reason_for_new_workers():
-    def digest(role="first", **secrets):
-        return digest_of({"pool": {}, "secrets": secrets}, Spec({}, []), None, Description({"the credentials": role}))
+def test_another_secret_is_a_reason_for_new_workers():
+    def digest(**secrets):
+        return digest_of({"pool": {}, "secrets": secrets}, Spec({}, []), None, Description({}))
 
-    assert digest(AWS_SESSION_TOKEN="a") != digest("another role", AWS_SESSION_TOKEN="a")
-    assert digest(AWS_ACCESS_KEY_ID="a", AWS_SESSION_TOKEN="a") == digest(AWS_ACCESS_KEY_ID="b", AWS_SESSION_TOKEN="b")
-    assert digest(AWS_ACCESS_KEY_ID="a") != digest(AWS_ACCESS_KEY_ID="b")
-    assert digest(HF_TOKEN="a", AWS_SESSION_TOKEN="a") != digest(HF_TOKEN="b", AWS_SESSION_TOKEN="a")
+    assert digest(HF_TOKEN="a") == digest(HF_TOKEN="a") != digest(HF_TOKEN="b")
 
 
 def test_a_job_that_has_gone_before_its_task_reads_the_log_has_still_succeeded(monkeypatch):
