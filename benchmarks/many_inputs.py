@@ -10,8 +10,10 @@ from pathlib import Path
 
 from _common import scratch, sized
 
+from airflow_sky.remote.parts import FILES_AT_ONCE
 from airflow_sky.remote.places import Place, execution_folder
-from airflow_sky.remote.stores import FILES_AT_ONCE, Disk
+from airflow_sky.remote.saving import save_alone
+from airflow_sky.remote.stores import Disk
 from airflow_sky.remote.transfer import Transfer
 from airflow_sky.spec.files import Files, read_inputs
 
@@ -46,8 +48,9 @@ def on_node(store, inputs, home, shared):
 
 def many(root, store, count):
     folder = fill(root / f"files{count}", map(str, range(count)))
-    output = execution_folder(store, "dag", "task", uuid.uuid4().hex[:16]) / 0 / "out"
-    Transfer(Disk(), 0, print).save(folder, output, 1)
+    rank = execution_folder(store, "dag", "task", uuid.uuid4().hex[:16]) / 0
+    output = rank / "out"
+    save_alone(Transfer(Disk(), 0, print), rank, {"out": folder})
     for title, given in {
         "keys of inputs": {f"~/in/{it}": f"file://{folder}/{it}" for it in range(count)},
         "files picked from one output, as a list": {"~/in": [str(output / it) for it in range(count)]},

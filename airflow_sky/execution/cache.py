@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import redact
-from airflow_sky.execution.files import every_url, place_of, store_errors
+from airflow_sky.execution.files import every_url, folder_of, place_of, store_errors
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.owner import Fingerprint, Owner
 from airflow_sky.jobs.plan import contents_hash
@@ -39,6 +39,7 @@ class Entry(Stored):
     url: str | None = None
     outputs: dict[str, str | list[str]] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)  # of the outputs' content, by URL
+    stamps: dict[str, str] = field(default_factory=dict)  # of their files in the store, likewise
 
     @property
     def origin(self) -> str:
@@ -64,7 +65,7 @@ class Cache:
                 self._log.info("Cache miss: %s.", self._what_differs(parts))
                 return None
             if gone := self._first_gone(entry):
-                self._log.info("Cache miss: %s had the same key, but its output %s is gone.", entry.origin, gone)
+                self._log.info("Cache miss: %s had the same key, but %s has changed or is gone.", entry.origin, gone)
                 return None
         self._log.info("Cache hit: no job is launched. The result and the outputs are those of %s.", entry.origin)
         return entry
@@ -86,11 +87,13 @@ class Cache:
         else:
             parts = files.cache_parts if files.cache_parts and key_of(files.cache_parts) == launched.cache_key else {}
             bare = replace(outcome, message="", job=None)
-            values = (str(place_of(files.folder) / rank / RETURN_VALUE) for rank in range(len(handle.job_ids)))
+            values = (str(folder_of(files, handle) / rank / RETURN_VALUE) for rank in range(len(handle.job_ids)))
             texts = " ".join(filter(None, outcome.results.texts))
             urls = every_url(outputs) + [it for it in values if json.dumps(it)[:-1] in texts]
             digests = {it: self._digest(place_of(it)) for it in urls}
-            content = json.dumps(Entry(parts, self._owner, time.time(), handle, bare, url, outputs, digests).encode())
+            stamps = {it: self._stamp(it, digest) or "" for it, digest in digests.items()}
+            entry = Entry(parts, self._owner, time.time(), handle, bare, url, outputs, digests, stamps)
+            content = json.dumps(entry.encode())
             for place in (self._entry_file(launched.cache_key), *([self._latest_file()] if parts else ())):
                 self._access.transfer(place).write(place, content.encode())
             return
@@ -99,15 +102,18 @@ class Cache:
     def _digest(self, output: Place) -> str:
         return self._access.transfer(output).describe(output).digest
 
+    def _stamp(self, url: str, digest: str) -> str | None:
+        return self._access.transfer(output := place_of(url)).stamp(output, digest)
+
     def _first_gone(self, entry: Entry) -> str | None:
         for url, digest in entry.digests.items():
             try:
-                if not self._access.transfer(output := place_of(url)).is_intact(output, digest):
+                if not (stamp := self._stamp(url, digest)) or stamp != entry.stamps.get(url, stamp):
                     return url
             except TransferError as error:
                 if error.may_pass:
                     raise
-                return f"{url} is damaged or"
+                return url
         return None
 
     def _what_differs(self, parts: Parts) -> str:

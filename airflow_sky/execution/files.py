@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
@@ -14,17 +15,20 @@ from airflow_sky.errors import SkyConfigError, SkyError, SkyUnavailableError
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.logs.result import Results, problem_of
 from airflow_sky.jobs.model import FAILED, SUCCEEDED
-from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.owner import Fingerprint, Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.outcome import Outcome
-from airflow_sky.remote.places import Place, execution_folder, result_file
-from airflow_sky.remote.transfer import TransferError
+from airflow_sky.remote.parts import each
+from airflow_sky.remote.places import Place, enclosing_output, execution_folder, launch_folder, result_file
+from airflow_sky.remote.transfer import NothingThere, TransferError
 from airflow_sky.remote.values import NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.record import FilesRecord
 from airflow_sky.runtime.store import StoreAccess, optional_store
 from airflow_sky.spec.files import Files, read_inputs, read_outputs, read_store
+from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.model import Spec, secrets_of
+from airflow_sky.spec.references import INPUT
 from airflow_sky.spec.script import Script
 
 _NO_STORE = Place("file", "", "")  # of a job that only has inputs
@@ -72,12 +76,13 @@ def with_files(plan: LaunchPlan, task: FileArguments, owner: Owner, store_url: A
         raise SkyConfigError("An argument holds a secret, which the store would keep. Read it from os.environ.")
     store = access.for_node(store) if store else _NO_STORE
     folder = execution_folder(store, owner.dag_id, owner.task_id, owner.execution_id)
+    places = read_inputs(inputs, shared, access.for_node)
     files = Files(
         store,
         folder,
         owner.try_number,
         settings.retry_timeout(),
-        read_inputs(inputs, shared, access.for_node),
+        places,
         outputs,
         shared,
         plan.lists_ranks,
@@ -87,7 +92,39 @@ def with_files(plan: LaunchPlan, task: FileArguments, owner: Owner, store_url: A
         _secret_names(plan.spec, mask),
         _arguments(function, folder, access) if function else {},
     )
+    watched = [place for path, place in places.items() if place and path not in plan.ignore_changes]
+    files = replace(files, digests=_digests(watched, store, access), landmark=_landmark(store))
     return replace(_with(plan, files), cache_version=version)
+
+
+def _digests(inputs: list[Place], store: Place, access: StoreAccess) -> dict[str, str]:
+    """Read the digests of the inputs that are outputs in the store. The worker need not have access, so none waits."""
+    digests: dict[str, str] = {}
+    outputs = [it for it in inputs if it[:2] == store[:2] and enclosing_output(it)]
+
+    def read(place: Place) -> None:
+        with contextlib.suppress(NothingThere):  # its job may still be running
+            digests[str(place)] = transfers[place].describe(place).digest
+
+    with contextlib.suppress(SkyConfigError, TransferError):
+        transfers = {it: access.transfer(it) for it in outputs}  # only this thread may call Airflow
+        each(read, outputs)
+    return dict(sorted(digests.items()))
+
+
+def _landmark(store: Place) -> str | None:
+    """Return what tells a store on a disk from the bare folder that it is mounted on, if the worker can see that."""
+    runs = (store / "runs").key
+    return runs if store.scheme == "file" and store.key and os.path.isdir(runs) else None
+
+
+def as_described(plan: LaunchPlan, description: Description) -> LaunchPlan:
+    """Hold each input that is an output to the content that it has in a description, whenever it is fetched."""
+    if not (files := plan.spec.files):
+        return plan
+    seen = {it.name: digest for it, digest in description.without_doubts().contents.items() if it.kind == INPUT}
+    digests = {str(it): seen[path] for path, it in files.inputs.items() if it and path in seen and enclosing_output(it)}
+    return replace(plan, spec=replace(plan.spec, files=replace(files, digests=digests)))
 
 
 def inputs_only(plan: LaunchPlan, inputs: Any, store_url: Any) -> LaunchPlan:
@@ -173,6 +210,11 @@ def place_of(url: str | None) -> Place:
     return place
 
 
+def folder_of(files: FilesRecord, handle: JobHandle) -> Place:
+    """Return the folder that these jobs write to."""
+    return launch_folder(place_of(files.folder), (handle.fingerprint or Fingerprint()).launch_id)
+
+
 def output_urls(files: FilesRecord | None, handle: JobHandle) -> dict[str, Any]:
     """Return the URLs of the outputs that these jobs save."""
     if not (files and files.outputs):
@@ -182,7 +224,7 @@ def output_urls(files: FilesRecord | None, handle: JobHandle) -> dict[str, Any]:
             f"Job {handle.job_ids[0]} was launched before the task's outputs or its store were changed, so it does not "
             "save what the task now declares. A retry or a clear launches one that does."
         )
-    folder = place_of(files.folder)
+    folder = folder_of(files, handle)
     urls = {name: [str(folder / rank / name) for rank in range(len(handle.job_ids))] for name in files.outputs}
     return urls if files.by_rank else {name: url for name, [url] in urls.items()}
 
@@ -218,7 +260,7 @@ def stored_results(
     files: FilesRecord, handle: JobHandle, access: StoreAccess, masker: Callable[[], Masker | None], log: Log
 ) -> Results | None:
     """Read the result of every stage of every job from the store. Return None unless it has them all."""
-    folder, texts = place_of(files.folder), []
+    folder, texts = folder_of(files, handle), []
     try:
         transfer = access.transfer(folder)
         for rank in range(len(handle.job_ids)):

@@ -13,7 +13,7 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskDeferred, TaskKey, redact
 from airflow_sky.errors import SkyError, SkyJobFailedError, SkyTimeoutError
-from airflow_sky.execution.files import inputs_only
+from airflow_sky.execution.files import as_described, inputs_only
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.hooks.api_server import SkyHook
 from airflow_sky.jobs.backends.base import JobBackend
@@ -54,8 +54,9 @@ class ServiceTask:
         plan = inputs_only(replace(plan, spec=pinned(plan.spec)), inputs, self.hook.store_url())
         warn = functools.partial(self.log.warning, "%s")
         description = self.hook.describe(plan, "service", self.owner.execution_id, warn)
+        spec = as_described(plan, description).spec
         rollout = self.hook.run_with_client(
-            lambda client: apply_service(client, name, plan.spec, description, mode), plan.secrets, self.log
+            lambda client: apply_service(client, name, spec, description, mode), plan.secrets, self.log
         )
         return replace(rollout, outage_timeout=settings.outage_timeout())
 

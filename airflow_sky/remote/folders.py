@@ -2,47 +2,88 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import errno
+import math
 import os
+import stat
 import uuid
 from pathlib import Path
-from typing import Iterable, Iterator
+from typing import Callable, Iterable, Iterator
 
 DESK = ".airflow-sky-inputs"  # the folder that `inputs.py` works in. It is no part of an input or an output.
+_MOST_SEARCHED = 100_000  # of the old files and folders behind one link
 _LONG_PATH = 2000  # half of what the system takes
 
 
-def walk(path: Path) -> Iterator[tuple[str, Path, bool]]:
+def _refuse(problem: str, is_lost: bool) -> None:
+    raise OSError(problem)
+
+
+def walk(
+    path: Path, leave_out: Callable[[str, bool], None] = _refuse, since: float = math.inf
+) -> Iterator[tuple[str, Path, bool]]:
     """Yield each file and each empty folder: its name, its path, and whether it is a file. ``path`` is named "".
 
-    A symlink counts as what it leads to, which must be inside ``path``. Sockets and pipes are left out.
+    A symlink counts as what it leads to. Outside ``path`` only what has been written ``since`` counts, so that a link
+    brings in a job's own work, and not a machine's keys or a mounted data set. Sockets and pipes hold nothing.
+
+    :param leave_out: Is told of all else that is not yielded, and whether that may have content that is now lost.
     """
-    root = Path(os.path.realpath(path))
-    if root.is_file():
-        yield "", root, True
+    root = os.path.realpath(path)
+    if os.path.isfile(root):
+        yield "", Path(root), True
         return
-    left: list[tuple[str, tuple[Path, ...]]] = [("", (root,))]
+    left: list[tuple[str, tuple[str, ...], str]] = [("", (root,), "")]  # the last is the link that has led out
+    old: collections.Counter[str] = collections.Counter()
     while left:
-        name, trail = left.pop()
-        with os.scandir(trail[-1]) as listing:
-            entries = [entry for entry in listing if entry.is_symlink() or entry.is_dir() or entry.is_file()]
-        entries = [entry for entry in entries if entry.name != DESK]
-        if not entries:
-            yield name, trail[-1], False
+        name, trail, way_out = left.pop()
+        try:
+            entries = [entry for entry in entries_in(trail[-1]) if entry.name != DESK]
+        except OSError as error:
+            leave_out(str(error), not (way_out or isinstance(error, FileNotFoundError)))
+            continue
+        is_empty = not way_out
         for entry in entries:
             inner = f"{name}/{entry.name}" if name else entry.name
-            target = _link_target(entry.path, trail) if entry.is_symlink() else Path(entry.path)
-            if entry.is_dir():
-                left.append((inner, (*trail, target)))
-            elif entry.is_file():
-                yield inner, target, True
+            target = os.path.realpath(entry.path) if entry.is_symlink() else entry.path
+            found = _content_of(entry, target, trail, leave_out, is_ours=not way_out)
+            if found is None:
+                continue
+            link = "" if target.startswith(f"{root}/") else way_out or inner
+            is_old = link and max(found.st_mtime, found.st_ctime) < since
+            if is_old:
+                old[link] += 1
+            if is_old and (stat.S_ISREG(found.st_mode) or old[link] > _MOST_SEARCHED):
+                what = "what this job has not written there is left out. To keep that, copy it with `cp -L`"
+                leave_out(f"{root}/{link} leads out of {root}, and {what}", False)
+            elif stat.S_ISDIR(found.st_mode):
+                is_empty = is_empty and bool(link)
+                left.append((inner, (*trail, target), link))
+            else:
+                is_empty = False
+                yield inner, Path(target), True
+        if is_empty:
+            yield name, Path(trail[-1]), False
 
 
-def _link_target(link: str, trail: tuple[Path, ...]) -> Path:
-    target = Path(os.path.realpath(link))
-    if trail[0] not in target.parents or target in trail or not os.path.exists(link):
-        raise OSError(f"the symlink {link} leads to {target}, not to something else in {trail[0]}. Copy with `cp -L`")
-    return target
+def _content_of(
+    entry: os.DirEntry[str], target: str, trail: Iterable[str], leave_out: Callable[[str, bool], None], is_ours: bool
+) -> os.stat_result | None:
+    """Return the status of the file or the folder that an entry is or leads to, if there is one to go on with."""
+    try:
+        found = entry.stat()
+    except OSError as error:
+        if is_ours and error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            leave_out(str(error), True)
+        elif entry.is_symlink():
+            leave_out(f"{entry.path} is left out, as it leads to nothing", False)
+        return None
+    if entry.is_symlink() and any(f"{it}/".startswith(f"{target.rstrip('/')}/") for it in trail):
+        leave_out(f"{entry.path} is left out, as it leads to a folder that holds it", False)
+        return None
+    return found if stat.S_ISDIR(found.st_mode) or stat.S_ISREG(found.st_mode) else None
 
 
 def entries_in(path: str | Path) -> list[os.DirEntry[str]]:
@@ -56,10 +97,10 @@ def is_folder(path: str | Path) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
-def make_folder(path: str | Path) -> None:
-    """Make a folder and those that lead to it, unless they are there."""
+def make_folder(path: str | Path, inside: str = "") -> None:
+    """Make a folder and those that lead to it, unless they are there. The folder ``inside`` is never made."""
     missing, folder = [], os.fspath(path)
-    while folder and not os.path.isdir(folder):
+    while folder not in ("", inside) and not os.path.isdir(folder):
         missing.append(folder)
         folder = os.path.dirname(folder)
     for folder in reversed(missing):

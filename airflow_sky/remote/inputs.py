@@ -17,11 +17,28 @@ import uuid
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
+from .access import open_store
 from .folders import DESK, entries_in, is_folder, make_folder, remove
+from .places import Place
+from .stores import GCS, S3, Store
 from .transfer import TransferError
 
 _NOT_CONTENT = (DESK, "lost+found")
 _ABANDONED = 24 * 3600  # the age of a draft that a killed job must have left
+
+
+def open_source(bucket: Place, say: Callable[[str], None]) -> Store:
+    """Open the bucket or the disk that inputs come from. A node without an identity can still read a public bucket."""
+    try:
+        store = open_store(bucket)
+        if not (isinstance(store, S3) and store.do_without_keys()):
+            return store
+    except Exception as error:
+        if type(error).__name__ != "DefaultCredentialsError":  # whose library may be absent
+            raise
+        store = GCS(None, bucket.bucket, is_anonymous=True)
+    say(f"this node has no credentials for {bucket}, so it can read only what is public there.")
+    return store
 
 
 class Spot:

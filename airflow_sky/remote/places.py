@@ -8,7 +8,8 @@ from typing import NamedTuple
 OUTPUT_NAME = r"[A-Za-z_][A-Za-z0-9_-]{0,99}"
 RETURN_VALUE = "_return_value"  # the output that holds a function's DataFrames and large values
 _URL = re.compile(r"(s3|gs)://(?:([^/@:]+)@)?([\w.-]+)(?:/(.*))?|(file)://(/.*)", re.DOTALL)
-_IN_OUTPUT = re.compile(rf"((?:.*/)?runs/[^/]+/[^/]+/execution-[0-9a-f]{{16}}/\d+/{OUTPUT_NAME})(?:/(.+))?", re.DOTALL)
+_OUTPUT = rf"(?:.*/)?runs/[^/]+/[^/]+/execution-[0-9a-f]{{16}}/\d+/{OUTPUT_NAME}(?:\.node-\d+)?"
+_IN_OUTPUT = re.compile(rf"({_OUTPUT})(?:/(.+))?", re.DOTALL)
 
 
 class Place(NamedTuple):
@@ -46,6 +47,16 @@ def execution_folder(store: Place, dag_id: str, task_id: str, execution_id: str)
     """Return the folder of one execution. It has a folder for each rank, with that job's outputs and results."""
     dag, task = (re.sub(r"^\.|/", "_", name) for name in (dag_id, task_id))
     return store / "runs" / dag / task / f"execution-{execution_id}"
+
+
+def launch_folder(execution: Place, launch_id: str | None) -> Place:
+    """Return the folder that takes an execution's place for one launch. Up to release 0.2.0, launches had no id."""
+    return execution._replace(key=f"{execution.key.rpartition('-')[0]}-{launch_id}") if launch_id else execution
+
+
+def of_node(output: str, rank: int) -> str:
+    """Return the name of the output that has a node's files whose names a lower rank has taken."""
+    return f"{output}.node-{rank}"
 
 
 def result_file(folder: Place, rank: int | str, try_number: int, stage: int) -> Place:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import sys
@@ -14,16 +15,17 @@ from typing import Any, Iterator
 from .access import open_store
 from .folders import make_folder, overlap
 from .home import OwnHome
-from .inputs import Spot
+from .inputs import Spot, open_source
 from .machine import cache_folder
 from .places import RETURN_VALUE, Place, result_file
+from .saving import Record, Saving, Stage
+from .stores import Disk
 from .transfer import Manifest, Transfer, TransferError
-from .values import FILE_CODES, NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED, holds_a_secret
+from .turns import Node
+from .values import FILE_CODES, MARKER, NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED, holds_a_secret
 
 _RESULT_FORMAT = 1
 _RESULT_PATIENCE = 15.0  # the log has it too
-# With the plan, these tell a job's start from any other, and are the same on all its nodes.
-_OF_A_RUN = ("SKYPILOT_TASK_ID", "SKYPILOT_INTERNAL_JOB_ID", "SKYPILOT_NODE_IPS")
 _LOG_DELAY = 2.0  # Ray's driver waits only half a second for a job's last lines
 
 
@@ -50,17 +52,23 @@ class Job:
         if self._has_own_home:
             with _failing(NOT_READY, "the job's own home could not be made"):
                 self._make_home(shell, [*inputs, *self._plan["outputs"].values()])
-        saves = self._plan["outputs"] and self._is_head
-        if saves:
-            with _failing(NOT_READY, "the store cannot be written"):
-                self._to_store(self._plan["patience"]).write(self._folder / self._rank / "started.json", b"{}")
+        if self._plan["outputs"]:
+            with _failing(NOT_READY, "the store cannot be used for the outputs"):
+                saving = self._begin()
+                if saving.record():
+                    (self._scratch / "run").write_text("")
+                    return _say("an earlier start of this job has run to its end, so the program is not run again.")
+                saving.rehearse(self._scratch / "plan.json")
         self._fetch_inputs(inputs)
-        for name, written in self._plan["outputs"].items() if saves else ():
+        for name, written in self._plan["outputs"].items():
             with _failing(NOT_READY, f"the folder for output {name} could not be made"):
                 make_folder(self._path(written).parent)
         for name, fields in self._plan["arguments"].items():
             with _failing(NOT_READY, "the function's arguments could not be fetched"):
-                self._fetch(Place(*fields), self._scratch / "given" / name)
+                self._fetch(Place(*fields), path := self._scratch / "given" / name)
+                if hashlib.sha256(path.read_bytes()).hexdigest() != name:
+                    raise TransferError(f"{Place(*fields)} is not the value that the task was given")
+        (self._scratch / "began").touch()
 
     def after(self, code: int) -> int:
         """Save the outputs and the result of a run that has succeeded, and return the job's exit code."""
@@ -69,11 +77,7 @@ class Job:
             return 1
         if code == 0:
             self._check_inputs()
-        if code == 0 and self._is_head:
-            if not (self._scratch / "skipped").exists():
-                self._save_outputs()
-            self._save_return_value()
-            self._save_result()
+            self._save()
         return code
 
     def clean_up(self) -> None:
@@ -106,7 +110,7 @@ class Job:
         both = overlap((written, str(spot.path)) for written, spot in spots.items())
         if both:
             _fail(NOT_READY, f"the inputs {both[0]} and {both[1]} would overwrite each other")
-        run = [self._folder, self._rank, self._plan["try_number"], self._plan["stage"], *map(os.getenv, _OF_A_RUN)]
+        run = [self._folder, self._rank, self._plan["try_number"], self._plan["stage"], *_of_this_start()]
         receipts = {}
         for written, places in inputs.items():
             with _failing(NOT_READY, f"input {written} could not be fetched"):
@@ -119,10 +123,10 @@ class Job:
         (self._scratch / "receipts.json").write_text(json.dumps(receipts))
 
     def _describe(self, places: dict[str, Place | None]) -> object:
-        return [
-            (name, place, place and self._transfer(place._replace(key="")).describe(place).digest)
-            for name, place in places.items()
-        ]
+        def digest(place: Place) -> str:
+            return self._transfer(place._replace(key="")).describe(place, self._plan["digests"].get(str(place))).digest
+
+        return [(name, place, place and digest(place)) for name, place in places.items()]
 
     def _fill(self, written: str, places: dict[str, Place | None], path: Path) -> object:
         """Fetch a key of ``inputs`` to a path, and return what `_describe` would have."""
@@ -136,14 +140,16 @@ class Job:
                     manifest = self._fetch(place, path / name)
                     digest = manifest.digest
                     _say(f"fetched input {shown} ({manifest.amount}) from {place}")
+                    for note in manifest.notes:
+                        _say(f"when input {shown} was saved: {note}.")
             content.append((name, place, digest))
         return content
 
     def _fetch(self, place: Place, path: Path) -> Manifest:
-        return self._transfer(place._replace(key="")).fetch(place, path)
+        return self._transfer(place._replace(key="")).fetch(place, path, self._plan["digests"].get(str(place)))
 
     def _open(self, bucket: Place) -> Transfer:
-        return Transfer(open_store(bucket), self._plan["patience"], _say)
+        return Transfer(open_source(bucket, _say), self._plan["patience"], _say)
 
     def _check_inputs(self) -> None:
         """Fail if another job that shares a disk with this one has put something else at an input's path."""
@@ -159,50 +165,99 @@ class Job:
             return self._home / Path.cwd().relative_to(Path.home().resolve()) / written
         return Path.cwd() / written
 
-    def _to_store(self, patience: float) -> Transfer:
+    def _to_store(self, patience: float, anchor: Place | None = None) -> Transfer:
         store = Place(*self._plan["store"])
-        if store.scheme == "file" and not os.path.isdir(store.key):  # or the files would go with the node's own disk
-            raise TransferError(f"this node has no folder {store.key}. Mount the store's volume there")
-        return Transfer(open_store(store), patience, _say)
+        if store.scheme != "file":
+            return Transfer(open_store(store), patience, _say)
+        if not (anchor or os.path.isdir(self._plan["landmark"])):  # or the files would go with the node's own disk
+            raise TransferError(f"this node has no folder {self._plan['landmark']}. Mount the store's volume there")
+        return Transfer(Disk(anchor.key if anchor else self._plan["landmark"]), patience, _say)
 
-    def _save_outputs(self) -> None:
-        """Save the outputs that this stage has made. The last stage checks that some stage has made each."""
-        missing = []
-        for name, written in self._plan["outputs"].items():
-            place, try_number = self._folder / self._rank / name, self._plan["try_number"]
-            with _failing(OUTPUT_NOT_SAVED, f"output {name} could not be saved"):
-                transfer = self._to_store(self._plan["patience"])
-                if self._path(written).exists():
-                    manifest = transfer.save(self._path(written), place, try_number)
-                    _say(f"saved output {name} ({manifest.amount}) to {place}")
-                elif self._plan["is_last"] and getattr(transfer.manifest(place), "try_number", None) != try_number:
-                    missing.append(f"output {name} is missing: there is nothing at {written}")
-        if missing:
-            _fail(OUTPUT_MISSING, "; ".join(missing))
+    def _begin(self) -> Saving:
+        self._to_store(self._plan["patience"]).write(self._folder / self._rank / "started.json", b"{}")
+        return self._saving()
 
-    def _save_return_value(self) -> None:
-        """Save the parts of a function's return value that its result only refers to."""
-        folder = self._scratch / RETURN_VALUE
-        if not folder.exists():
-            return
-        place, shown = self._folder / self._rank / RETURN_VALUE, (self._scratch / "shown").read_text("utf-8")
-        with _failing(OUTPUT_NOT_SAVED, f"{shown}\nThis return value could not be saved"):
-            manifest = self._to_store(self._plan["patience"]).save(folder, place, self._plan["try_number"])
-            _say(f"saved the return value ({manifest.amount}) to {place}")
+    def _saving(self) -> Saving:
+        plan, folder = self._plan, self._folder / self._rank
+        stage = Stage(folder, plan["try_number"], plan["stage"], plan["is_last"])
+        return Saving(self._to_store(plan["patience"], folder), stage, self._node)
 
-    def _save_result(self) -> None:
+    @property
+    def _node(self) -> Node:
+        if not self._plan["outputs"]:  # only the node of rank 0 has anything to save
+            return Node()
+        start = hashlib.sha256(json.dumps(_of_this_start()).encode()).hexdigest()[:16]
+        return Node(int(os.getenv("SKYPILOT_NODE_RANK", "0")), int(os.getenv("SKYPILOT_NUM_NODES", "1")), start)
+
+    def _save(self) -> None:
+        """Save the outputs and a function's large values, and then the result. The last stage checks that all exist."""
+        outputs, value, began = self._plan["outputs"], self._scratch / RETURN_VALUE, self._scratch / "began"
+        paths = {name: self._path(written) for name, written in outputs.items()}
+        if self._is_head:
+            paths = {} if (self._scratch / "skipped").exists() else paths
+            paths.update({RETURN_VALUE: value} if value.exists() else {})
+        result = self._result() if self._is_head else []
+        if outputs or paths:
+            shown = f"{(self._scratch / 'shown').read_text('utf-8')}\n" if RETURN_VALUE in paths else ""
+            with _failing(OUTPUT_NOT_SAVED, f"{shown}{'the outputs' if outputs else 'this value'} could not be saved"):
+                saving = self._saving() if outputs else self._begin()
+                record = saving.save(paths, began.stat().st_mtime if began.exists() else time.time(), result)
+            if record:
+                self._report(record, shown)
+                result = result if record.start == saving.start else self._result_of(record)
+        if self._is_head:
+            self._save_result(result)
+
+    def _report(self, record: Record, shown: str) -> None:
+        """Say what has become of each output, and fail unless all are whole."""
+        folder, titles = self._folder / self._rank, {RETURN_VALUE: "the return value"}
+        for name, stored in record.outputs.items():
+            manifest, title = Manifest.decode(stored), titles.get(name, f"output {name}")
+            _say(f"saved {title} ({manifest.amount}) to {folder / name}")
+            for note in manifest.notes:
+                _say(f"{title}: {note}.")
+        problems = [f"output {it} is missing: there is nothing at {self._plan['outputs'][it]}" for it in record.missing]
+        for name, flaws in record.failed.items():
+            title = f"{shown}this value" if name == RETURN_VALUE else f"output {name}"
+            problems.append(f"{title} could not be saved: {'; '.join(flaws)}. Any other files are at {folder / name}")
+        if problems:
+            _fail(OUTPUT_NOT_SAVED if record.failed else OUTPUT_MISSING, "; ".join(problems))
+
+    def _result(self) -> list[str | None]:
+        """Return the result as a `Record` has it."""
         kept = self._scratch / "result"
-        text = kept.read_text("utf-8", "replace") if kept.exists() else None
-        if not self._plan["keeps_result"] or (text is None and not self._plan["keeps_no_result"]):
-            return
-        if text is not None and holds_a_secret(text, [os.environ.get(name, "") for name in self._plan["secrets"]]):
+        if not kept.exists():
+            return [None]
+        text = kept.read_text("utf-8", "replace")
+        if self._plan["keeps_result"] and holds_a_secret(text, [os.getenv(it, "") for it in self._plan["secrets"]]):
             _say("the result is not kept in the store, as it may hold a secret.")
+            return []
+        return [text] if self._plan["keeps_result"] else []
+
+    def _result_of(self, record: Record) -> list[str | None]:
+        """Print the result of the start whose outputs count."""
+        _say("these are the outputs and the result of another start of this job, which has saved them first.")
+        if not record.result:
+            _fail(OUTPUT_NOT_SAVED, "the result of that start is not in the store. A retry runs the job again")
+        if record.result[0] is not None:
+            sys.stdout.buffer.write(f"{MARKER}{record.result[0]}\n".encode())
+        return record.result
+
+    def _save_result(self, result: list[str | None]) -> None:
+        if not (self._plan["keeps_result"] and result) or (result == [None] and not self._plan["keeps_no_result"]):
             return
         place = result_file(self._folder, self._rank, self._plan["try_number"], self._plan["stage"])
         try:
-            self._to_store(_RESULT_PATIENCE).write(place, json.dumps({"format": _RESULT_FORMAT, "text": text}).encode())
+            content = json.dumps({"format": _RESULT_FORMAT, "text": result[0]}).encode()
+            self._to_store(_RESULT_PATIENCE).write(place, content)
         except Exception as error:
             _say(f"the result is only in the log, as the store cannot be written: {error}.")
+
+
+def _of_this_start() -> list[str | None]:
+    """Return what, with the plan, tells a job's start from any other, and is the same on all its nodes."""
+    machines = os.getenv("SLURM_JOB_ID") or os.getenv("SKYPILOT_NODE_IPS")  # on Slurm, each node looks the IPs up
+    return [os.getenv("SKYPILOT_TASK_ID"), os.getenv("SKYPILOT_INTERNAL_JOB_ID"), machines]
 
 
 @contextlib.contextmanager

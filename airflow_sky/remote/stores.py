@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import itertools
+import mimetypes
 import os
 import shutil
 import threading
 import uuid
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Protocol, TypeVar
 
 from .folders import make_folder, remove, walk
+from .parts import FILES_AT_ONCE, PART, PARTS_AT_ONCE, Repeat, to_gcs, to_s3
 
-FILES_AT_ONCE = 8
+T = TypeVar("T")
+
 GZIPPED = " gzip"  # ends the version of a file whose stored bytes have to be unpacked
-_PARTS_AT_ONCE = 8
-_PART = 8 << 20
 _BLOCK = 1 << 20
+
+
+class Taken(Exception):
+    """There is already a file where one was to be created."""
 
 
 class Item(NamedTuple):
@@ -50,11 +57,12 @@ class Store:
         """Return a small file's content, or None if there is no such file."""
         raise NotImplementedError
 
-    def write(self, key: str, content: bytes) -> None:
-        """Write a small file. A reader sees it whole or not at all."""
+    def write(self, key: str, content: bytes, once: bool = False) -> None:
+        """Write a small file. A reader sees it whole or not at all. With ``once``, raise `Taken` if it exists."""
         raise NotImplementedError
 
-    def upload(self, path: Path, key: str) -> None:
+    def upload(self, path: Path, key: str, repeat: Repeat) -> None:
+        """Create a file in parts, or raise `Taken`. Each part is a call of its own, so a break costs only that."""
         raise NotImplementedError
 
     def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
@@ -62,7 +70,7 @@ class Store:
         raise NotImplementedError
 
     def remove(self, key: str) -> None:
-        """Remove a file or a folder, if it is there."""
+        """Remove a file if it is there, and on a disk also a folder."""
         raise NotImplementedError
 
     def may_pass(self, error: Exception) -> bool:
@@ -71,34 +79,48 @@ class Store:
 
 
 class Disk(Store):
-    """A volume or a shared disk."""
+    """A volume or a shared disk.
+
+    :param anchor: A folder that is there for as long as the disk is mounted. It is never made, since files would then
+        go to the machine's own disk, and without it no file counts as absent.
+    """
+
+    def __init__(self, anchor: str = "") -> None:
+        self._anchor = anchor
 
     def list(self, key: str) -> dict[str, Item]:
-        if not os.path.exists(key):
-            return {}
-        return {name: _on_disk(path.stat()) for name, path, is_file in walk(Path(key)) if is_file}
+        found = walk(Path(key)) if self.item(key) else ()
+        return {name: item for name, path, is_file in found if is_file and (item := self.item(str(path)))}
 
     def item(self, key: str) -> Item | None:
-        try:
-            return _on_disk(os.stat(key))
-        except FileNotFoundError:
-            return None
+        return self._if_there(lambda: _on_disk(os.stat(key)))
 
     def read(self, key: str) -> bytes | None:
+        return self._if_there(Path(key).read_bytes)
+
+    def write(self, key: str, content: bytes, once: bool = False) -> None:
+        draft = Path(key).with_name(f".{uuid.uuid4().hex}.draft")
+        make_folder(draft.parent, self._anchor)
         try:
-            return Path(key).read_bytes()
-        except FileNotFoundError:
-            return None
+            draft.write_bytes(content)
+            if once:
+                with contextlib.suppress(OSError):  # it exists, or the disk has no hard links
+                    return os.link(draft, key)
+                if os.path.lexists(key):
+                    raise Taken(f"{key} exists")
+            draft.replace(key)
+        finally:
+            remove(draft)
 
-    def write(self, key: str, content: bytes) -> None:
-        draft = Path(f"{key}.{uuid.uuid4().hex}.draft")
-        make_folder(draft.parent)
-        draft.write_bytes(content)
-        draft.replace(key)
+    def upload(self, path: Path, key: str, repeat: Repeat) -> None:
+        def copy() -> None:
+            make_folder(os.path.dirname(key), self._anchor)
+            if os.path.lexists(key):
+                raise Taken(f"{key} exists")
+            with path.open("rb") as source, open(key, "xb") as target:
+                shutil.copyfileobj(source, target, _BLOCK)
 
-    def upload(self, path: Path, key: str) -> None:
-        make_folder(os.path.dirname(key))
-        shutil.copyfile(path, key)
+        repeat(copy)
 
     def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
         with open(key, "rb") as file:
@@ -109,7 +131,17 @@ class Disk(Store):
         remove(Path(key))
 
     def may_pass(self, error: Exception) -> bool:
-        return False
+        if not (self._anchor and isinstance(error, OSError)):
+            return False
+        is_gone = error.errno == errno.ENOENT and f"{error.filename}/".startswith(f"{self._anchor}/")
+        return is_gone or error.errno in (errno.ESTALE, errno.ENOTCONN) or not os.path.isdir(self._anchor)
+
+    def _if_there(self, call: Callable[[], T]) -> T | None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return call()
+        if self._anchor and not os.path.isdir(self._anchor):
+            raise FileNotFoundError(errno.ENOENT, "The store's volume seems to be unmounted", self._anchor)
+        return None
 
 
 class S3(Store):
@@ -119,7 +151,8 @@ class S3(Store):
         from boto3.s3.transfer import TransferConfig
 
         self._client, self._bucket = client, bucket
-        self._in_parts = TransferConfig(_PART, _PARTS_AT_ONCE, _PART, max_io_queue=16)
+        self._in_parts = TransferConfig(PART, PARTS_AT_ONCE, PART, max_io_queue=16)
+        self._has_conditions = True  # until the library or the service turns one down
         self._one_large_file = threading.Lock()  # its parts wait in memory until they are in order
 
     @staticmethod
@@ -127,18 +160,26 @@ class S3(Store):
         """Return the settings for a client."""
         from botocore.config import Config
 
-        connections = FILES_AT_ONCE * _PARTS_AT_ONCE
+        connections = FILES_AT_ONCE * PARTS_AT_ONCE
         return Config(max_pool_connections=connections, connect_timeout=10, retries={"mode": "standard"})
+
+    def do_without_keys(self) -> bool:
+        """Send requests unsigned, as for a public bucket, if there are no keys. Return whether that is so."""
+        from botocore import exceptions, handlers
+
+        try:
+            self._client.generate_presigned_url("list_buckets")  # this sends nothing
+        except exceptions.NoCredentialsError:
+            self._client.meta.events.register("choose-signer.s3.*", handlers.disable_signing)
+            return True
+        return False
 
     def list(self, key: str) -> dict[str, Item]:
         prefix = f"{key}/" if key else ""
         pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
-        found = (it for page in pages for it in page.get("Contents", ()) if not it["Key"].endswith("/"))
-        files = {
-            it["Key"][len(prefix) :]: Item(it["Size"], it["ETag"]) for it in itertools.islice(found, self.most_listed)
-        }
-        single = None if files or not key else self.item(key)
-        return {"": single} if single else files
+        found = (it for page in pages for it in page.get("Contents", ()))
+        files = ((it["Key"][len(prefix) :], Item(it["Size"], it["ETag"])) for it in found)
+        return _listing(self, key, files, self._client.exceptions.ClientError)
 
     def item(self, key: str) -> Item | None:
         head = self._if_there(self._client.head_object, key)
@@ -148,18 +189,18 @@ class S3(Store):
         reply = self._if_there(self._client.get_object, key)
         return bytes(reply["Body"].read()) if reply else None
 
-    def write(self, key: str, content: bytes) -> None:
-        self._client.put_object(Bucket=self._bucket, Key=key, Body=content)
+    def write(self, key: str, content: bytes, once: bool = False) -> None:
+        if once:
+            self._create(self._client.put_object, Bucket=self._bucket, Key=key, Body=content)
+        else:
+            self._client.put_object(Bucket=self._bucket, Key=key, Body=content)
 
-    def upload(self, path: Path, key: str) -> None:
-        if path.stat().st_size > _PART:
-            self._client.upload_file(str(path), self._bucket, key, Config=self._in_parts)
-            return
-        with path.open("rb") as file:  # the other call starts threads of its own, which costs more than a small file
-            self._client.put_object(Bucket=self._bucket, Key=key, Body=file)
+    def upload(self, path: Path, key: str, repeat: Repeat) -> None:
+        complete = functools.partial(self._create, self._client.complete_multipart_upload)
+        to_s3(self._client, path, {"Bucket": self._bucket, "Key": key}, complete, repeat)
 
     def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
-        if size <= _PART:
+        if size <= PART:
             reply = self._client.get_object(Bucket=self._bucket, Key=key)
             shutil.copyfileobj(reply["Body"], sink, _BLOCK)
             return version is None or _bare(reply["ETag"]) == _bare(version)
@@ -173,19 +214,34 @@ class S3(Store):
         return self._still_has(key, version)
 
     def remove(self, key: str) -> None:
-        for name in self.list(key):
-            self._client.delete_object(Bucket=self._bucket, Key=f"{key}/{name}" if name else key)
+        self._if_there(self._client.delete_object, key)
 
     def may_pass(self, error: Exception) -> bool:
-        from boto3.exceptions import S3UploadFailedError
         from botocore import exceptions
 
-        cause = error.__context__ if isinstance(error, S3UploadFailedError) else error
-        if isinstance(cause, exceptions.ClientError):
-            status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-            return status >= 500 or status in (408, 429) or _code(cause) == "RequestTimeout"
+        if isinstance(error, exceptions.ClientError):
+            passing = ("RequestTimeout", "ConditionalRequestConflict")
+            return _status(error) >= 500 or _status(error) in (408, 429) or _code(error) in passing
         lasting = (exceptions.NoCredentialsError, exceptions.ParamValidationError, exceptions.SSLError, UnicodeError)
-        return not isinstance(cause, lasting) and not _is_about_a_local_file(error)
+        return not isinstance(error, lasting) and not _is_about_a_local_file(error)
+
+    def _create(self, call: Any, **arguments: Any) -> None:
+        """Make a call on the condition that its key is free. Older libraries and some services have no conditions."""
+        from botocore.exceptions import ClientError, ParamValidationError
+
+        if self._has_conditions:
+            try:
+                call(IfNoneMatch="*", **arguments)
+                return
+            except ParamValidationError:
+                pass
+            except ClientError as error:
+                if _status(error) == 412:
+                    raise Taken(f"{arguments['Key']} exists") from None
+                if _status(error) != 501 and _code(error) != "NotImplemented":
+                    raise
+        call(**arguments)
+        self._has_conditions = False
 
     def _still_has(self, key: str, version: str | None) -> bool:
         if version is None:
@@ -205,35 +261,46 @@ class S3(Store):
 class GCS(Store):
     """A bucket of Google Cloud Storage. Without a ``key``, the machine's own identity is used."""
 
-    def __init__(self, key: dict[str, Any] | None, bucket: str) -> None:
+    def __init__(self, key: dict[str, Any] | None, bucket: str, is_anonymous: bool = False) -> None:
         import google.auth
-        from google.api_core.exceptions import NotFound
+        from google.api_core import exceptions
         from google.cloud import storage
 
         credentials = google.auth.load_credentials_from_dict(key)[0] if key else None
-        self._bucket, self._not_found = storage.Client(None, credentials).bucket(bucket), NotFound
+        client = storage.Client.create_anonymous_client() if is_anonymous else storage.Client(None, credentials)
+        self._bucket, self._errors = client.bucket(bucket), exceptions
 
     def list(self, key: str) -> dict[str, Item]:
         prefix = f"{key}/" if key else ""
-        blobs = (it for it in self._bucket.list_blobs(prefix=prefix) if it.name[-1] != "/")
-        files = {it.name[len(prefix) :]: _of_blob(it) for it in itertools.islice(blobs, self.most_listed)}
-        single = None if files or not key else self.item(key)
-        return {"": single} if single else files
+        files = ((it.name[len(prefix) :], _of_blob(it)) for it in self._bucket.list_blobs(prefix=prefix))
+        return _listing(self, key, files, self._errors.ClientError)
 
     def item(self, key: str) -> Item | None:
         blob = self._bucket.get_blob(key)
         return _of_blob(blob) if blob else None
 
     def read(self, key: str) -> bytes | None:
-        with contextlib.suppress(self._not_found):
+        with contextlib.suppress(self._errors.NotFound):
             return bytes(self._bucket.blob(key).download_as_bytes())
         return None
 
-    def write(self, key: str, content: bytes) -> None:
-        self._bucket.blob(key).upload_from_string(content, "application/octet-stream")
+    def write(self, key: str, content: bytes, once: bool = False) -> None:
+        with self._creating(key):
+            self._bucket.blob(key).upload_from_string(
+                content, _media_type(key), if_generation_match=0 if once else None
+            )
 
-    def upload(self, path: Path, key: str) -> None:
-        self._bucket.blob(key, chunk_size=_PART).upload_from_filename(str(path))
+    def upload(self, path: Path, key: str, repeat: Repeat) -> None:
+        def begin(size: int) -> str:
+            with self._creating(key):
+                blob = self._bucket.blob(key)
+                return str(blob.create_resumable_upload_session(_media_type(key), size, if_generation_match=0))
+
+        def refuse(status: int, text: str) -> None:
+            with self._creating(key):
+                raise self._errors.from_http_status(status, text)
+
+        to_gcs(path, begin, refuse, repeat)
 
     def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
         blob = self._bucket.blob(key)
@@ -242,18 +309,44 @@ class GCS(Store):
         return version is None or not sent or version.split()[0] in sent or self.item(key) == (size, version)
 
     def remove(self, key: str) -> None:
-        for name in self.list(key):
-            self._bucket.delete_blob(f"{key}/{name}" if name else key)
+        with contextlib.suppress(self._errors.NotFound):
+            self._bucket.delete_blob(key)
 
     def may_pass(self, error: Exception) -> bool:
-        from google.api_core.exceptions import ClientError
         from google.auth.exceptions import RefreshError
 
-        if isinstance(error, ClientError):
+        if isinstance(error, self._errors.ClientError):
             return error.code in (408, 429)
         if isinstance(error, RefreshError):
             return bool(error.retryable)
         return not isinstance(error, UnicodeError) and not _is_about_a_local_file(error)
+
+    @contextlib.contextmanager
+    def _creating(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except self._errors.PreconditionFailed:
+            raise Taken(f"{key} exists") from None
+
+
+def _listing(store: Store, key: str, found: Iterable[tuple[str, Item]], refusal: type[Exception]) -> dict[str, Item]:
+    """Return a bucket's listing without the markers of folders, or else the file itself, which takes fewer rights."""
+    try:
+        files = dict(itertools.islice((it for it in found if it[0][-1:] not in "/"), store.most_listed))
+    except refusal as error:
+        with contextlib.suppress(refusal):
+            if key and not store.may_pass(error) and (single := store.item(key)):
+                return {"": single}
+        raise
+    if not files and key and (single := store.item(key)):
+        return {"": single}
+    folders = {name[:at] for name in files for at, letter in enumerate(name) if letter == "/"}
+    is_cut = len(files) == store.most_listed  # which only its length shows
+    return {name: item for name, item in files.items() if item.size or is_cut or name not in folders}
+
+
+def _media_type(key: str) -> str:
+    return mimetypes.guess_type(key)[0] or "application/octet-stream"
 
 
 def _on_disk(stat: os.stat_result) -> Item:
@@ -268,6 +361,10 @@ def _of_blob(blob: Any) -> Item:
 def _bare(etag: str) -> str:
     """Return an ETag without its quotes and its mark of weakness, which some services give only in some replies."""
     return etag.replace("W/", "", 1).strip('"')
+
+
+def _status(error: Any) -> int:
+    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500))
 
 
 def _code(error: Any) -> str:

@@ -1,30 +1,33 @@
-"""Saves outputs and fetches inputs. An output counts only once it has a manifest, which is written last."""
+"""Moves files to and from a store. An output counts only once it has a manifest, which is written last, and once."""
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import hashlib
 import json
 import os
+import re
 import shutil
 import threading
 import time
 import zlib
 from bisect import bisect_left
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO, Callable, Iterable, NamedTuple, TypeVar
+from typing import Any, BinaryIO, Callable, Mapping, NamedTuple, Sequence, TypeVar
 
-from .folders import make_folder, remove, walk
+from .folders import make_folder, remove
+from .parts import each
 from .places import Place, enclosing_output, manifest_file
-from .stores import FILES_AT_ONCE, GZIPPED, Item, Store
+from .stores import GZIPPED, Item, Store, Taken
 
 T = TypeVar("T")
-U = TypeVar("U")
+Hold = Callable[[], None]  # is called before each try of a call that changes the store, and raises to stop it
 
 _MANIFEST_FORMAT = 1
 _BLOCK = 1 << 20
 _LONGEST_PAUSE = 30.0
+_LISTING_LAG = 90.0  # a network disk can take a minute to show what another node has written
 _MOST_FETCHES = 3  # of an input that keeps changing
 _MOST_INDEXED = 500_000  # names, of all the manifests that are kept in memory
 
@@ -59,6 +62,15 @@ class Manifest(NamedTuple):
     files: dict[str, File]
     folders: list[str]  # the empty ones
     try_number: int = 0  # of the launch that has saved it. It is 0 for what is no output.
+    notes: Sequence[str] = ()  # about what has been left out of an output
+
+    @classmethod
+    def decode(cls, stored: Any) -> Manifest:
+        files, notes = {name: File(*fields[:3]) for name, fields in stored["files"].items()}, stored.get("notes", ())
+        return cls(files, list(map(str, stored["folders"])), max(1, stored["try_number"]), tuple(map(str, notes)))
+
+    def encode(self) -> dict[str, Any]:
+        return {"format": _MANIFEST_FORMAT, **self._asdict()}
 
     @property
     def digest(self) -> str:
@@ -113,35 +125,37 @@ class Transfer:
         """Return a small file's content, or None if there is no such file."""
         return self._call(place, lambda: self._store.read(place.key))
 
-    def write(self, place: Place, content: bytes) -> None:
-        self._call(place, lambda: self._store.write(place.key, content))
+    def write(self, place: Place, content: bytes, once: bool = False, hold: Hold | None = None) -> None:
+        """Write a small file. With ``once``, raise `Taken` if it exists."""
+        self._call(place, lambda: self._store.write(place.key, content, once), hold)
 
-    def remove(self, place: Place) -> None:
-        self._call(place, lambda: self._store.remove(place.key))
+    def upload(self, path: Path, place: Place, hold: Hold | None = None) -> None:
+        """Create a large file, or raise `Taken`. Each part has the whole patience."""
+        self._store.upload(path, place.key, lambda call: self._call(place, call, hold))
 
-    def save(self, path: Path, output: Place, try_number: int) -> Manifest:
-        """Save a file or a folder as an output, in place of whatever an interrupted job has left there."""
-        found = list(walk(path))
-        paths = {name: file for name, file, is_file in found if is_file}
-        before = {name: file.stat() for name, file in paths.items()}
-        self.remove(manifest_file(output))
-        self.remove(output)
+    def remove(self, place: Place, hold: Hold | None = None) -> None:
+        """Remove a file or a folder, if it is there."""
 
-        def upload(name: str) -> None:
-            self._call(output / name, lambda: self._store.upload(paths[name], (output / name).key))
+        def remove_one(name: str) -> None:
+            self._call(place / name, lambda: self._store.remove((place / name).key), hold)
 
-        with ThreadPoolExecutor(1) as beside:
-            checksums = beside.submit(lambda: {name: _sha256(file) for name, file in paths.items()})
-            _each(upload, paths)
-        files = {}
-        for name, checksum in checksums.result().items():
-            was, now = before[name], paths[name].stat()
-            if (was.st_size, was.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
-                raise TransferError(f"{paths[name]} changed while it was being saved")
-            files[name] = File(now.st_size, checksum, bool(now.st_mode & 0o100))
-        manifest = Manifest(files, [name for name, _, is_file in found if not is_file], try_number)
-        self.write(manifest_file(output), json.dumps({"format": _MANIFEST_FORMAT, **manifest._asdict()}).encode())
-        return manifest
+        each(remove_one, filter(None, self._list(place)))
+        remove_one("")
+
+    def lacks(self, folder: Place, sizes: Mapping[str, int]) -> list[str]:
+        """Return those of a folder's files that the store does not list at these sizes."""
+        listed = {name: item.size for name, item in self._list(folder).items()}
+        return [name for name, size in sizes.items() if listed.get(name) != size]
+
+    def publish(self, output: Place, manifest: Manifest) -> None:
+        """Write an output's manifest, if it has none, and if the store has each of its files."""
+        give_up_at = time.monotonic() + min(self._patience, _LISTING_LAG)
+        while lacking := self.lacks(output, {name: file.size for name, file in manifest.files.items()}):
+            if time.monotonic() >= give_up_at:
+                raise TransferError(f"{output / lacking[0]} is no longer in the store")
+            time.sleep(1)
+        with contextlib.suppress(Taken):
+            self.write(manifest_file(output), json.dumps(manifest.encode()).encode(), once=True)
 
     def manifest(self, output: Place) -> Manifest | None:
         """Return an output's manifest, or None if it has none."""
@@ -152,41 +166,44 @@ class Transfer:
             stored = json.loads(content)
             if stored["format"] != _MANIFEST_FORMAT:
                 raise TransferError(f"{output} was saved by a later release. Upgrade airflow-sky")
-            files = {name: File(*fields[:3]) for name, fields in stored["files"].items()}
-            return Manifest(files, list(map(str, stored["folders"])), max(1, stored["try_number"]))
+            return Manifest.decode(stored)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise TransferError(f"{manifest_file(output)} is damaged") from None
 
-    def describe(self, place: Place) -> Manifest:
+    def describe(self, place: Place, digest: str | None = None) -> Manifest:
         """Return what an input holds: by its manifest if it is an output, and otherwise by the store's listing."""
-        return self._find(place)[1]
+        return self._find(place, digest)[1]
 
-    def is_intact(self, output: Place, digest: str) -> bool:
-        """Return whether an output still has this content's manifest, and each of its files at its size."""
-        manifest = self.manifest(output)
+    def stamp(self, output: Place, digest: str) -> str | None:
+        """Return what changes with any of an output's files, or None unless it has this digest and all of them."""
+        manifest, listed = self.manifest(output), self._list(output)
         if manifest is None or manifest.digest != digest:
-            return False
-        sizes = {name: item.size for name, item in self._list(output).items()}
-        return all(sizes.get(name) == file.size for name, file in manifest.files.items())
+            return None
+        if any(name not in listed or listed[name].size != file.size for name, file in manifest.files.items()):
+            return None
+        versions = [listed[name].version.split()[0] for name in sorted(manifest.files)]  # a chown is no change
+        return hashlib.sha256(json.dumps(versions).encode()).hexdigest()
 
-    def fetch(self, place: Place, path: Path) -> Manifest:
-        """Put an input at a path where nothing is yet, and check each of its files."""
+    def fetch(self, place: Place, path: Path, digest: str | None = None) -> Manifest:
+        """Put an input at a path where nothing is yet, and check each of its files, and any ``digest``."""
         if os.path.lexists(path):
             raise TransferError(f"there is already something at {path}")
         for _ in range(_MOST_FETCHES - 1):
             try:
-                return self._fetch(*self._find(place), path)
+                return self._fetch(*self._find(place, digest), path)
             except _Changed as error:
                 self._warn(f"{error}. Starting again.")
                 remove(path)
-        return self._fetch(*self._find(place), path)
+        return self._fetch(*self._find(place, digest), path)
 
-    def _find(self, place: Place) -> tuple[Place, Manifest]:
+    def _find(self, place: Place, digest: str | None) -> tuple[Place, Manifest]:
         """Describe an input. Spaces at the end of its URL are part of its name only if something has that name."""
         for key in dict.fromkeys((place.key, (Place.parse(str(place).rstrip()) or place).key)):
             source = place._replace(key=key)
             manifest = self._holdings(source)
             if manifest.files or manifest.folders:
+                if digest not in (None, manifest.digest):
+                    raise TransferError(f"{source} no longer has the content that it had when this task was launched")
                 return source, manifest
         raise NothingThere(f"there is nothing at {place}")
 
@@ -235,7 +252,7 @@ class Transfer:
             if file.executable:
                 target.chmod(0o755)
 
-        _each(download, manifest.files)
+        each(download, manifest.files)
         return manifest
 
     def _download(self, source: Place, target: Path, size: int, version: str | None) -> str | None:
@@ -247,41 +264,24 @@ class Transfer:
     def _list(self, place: Place) -> dict[str, Any]:
         return self._call(place, lambda: self._store.list(place.key))
 
-    def _call(self, place: Place, call: Callable[[], T]) -> T:
+    def _call(self, place: Place, call: Callable[[], T], hold: Hold | None = None) -> T:
         give_up_at, pause = None, 1.0
         while True:
+            if hold:
+                hold()
             try:
                 return call()
+            except Taken:
+                raise
             except Exception as error:
-                problem, may_pass = f"{place}: {error}".rstrip("."), self._store.may_pass(error)
+                said = re.sub(r"upload_id=[\w%-]+", "upload_id=***", str(error))  # with it, anyone could go on
+                problem, may_pass = f"{place}: {said}".rstrip("."), self._store.may_pass(error)
             give_up_at = give_up_at or time.monotonic() + self._patience  # a slow call that fails still gets its turn
             if not may_pass or time.monotonic() + pause > give_up_at:
                 raise TransferError(problem, may_pass)
             self._warn(f"{problem}. Trying again in {pause:g} s.")
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-
-
-def _each(work: Callable[[U], None], items: Iterable[U]) -> None:
-    """Do the work for several items at once, and start no more after one has failed."""
-    left = list(items)
-
-    def drain() -> None:
-        try:
-            while True:
-                try:
-                    item = left.pop()
-                except IndexError:
-                    return
-                work(item)
-        finally:
-            left.clear()
-
-    if len(left) == 1:  # a thread costs more than a small file
-        return drain()
-    with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-        for running in [threads.submit(drain) for _ in range(min(FILES_AT_ONCE, len(left)))]:
-            running.result()
 
 
 def _unpack(source: Place, path: Path) -> None:
@@ -292,11 +292,3 @@ def _unpack(source: Place, path: Path) -> None:
                 shutil.copyfileobj(packed, file, _BLOCK)
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise TransferError(f"{source} is damaged: its Content-Encoding is gzip, and it cannot be unpacked") from None
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        for block in iter(lambda: file.read(_BLOCK), b""):
-            digest.update(block)
-    return digest.hexdigest()

@@ -11,8 +11,8 @@ from airflow_sky.client.registry import image_digest
 from airflow_sky.client.rest import Row
 from airflow_sky.errors import SkyConfigError, SkyError, SkyUnavailableError
 from airflow_sky.jobs.serve.rollout import Version
+from airflow_sky.remote.parts import FILES_AT_ONCE
 from airflow_sky.remote.places import Place
-from airflow_sky.remote.stores import FILES_AT_ONCE
 from airflow_sky.remote.transfer import Manifest, NothingThere, TransferError
 from airflow_sky.runtime import settings
 from airflow_sky.runtime.credentials import aws_endpoint
@@ -97,7 +97,7 @@ class Lookup:
                 return "" if isinstance(error, NothingThere) and not is_input else Unseen(error)
             if not is_input and len(found.files) > _MOST_MOUNTED:
                 return Unseen(f"it has over {_MOST_MOUNTED:,} files")
-            return _without_bytecode(found).digest
+            return (found if found.try_number else _without_bytecode(found)).digest  # a node checks an output's
 
         return read
 

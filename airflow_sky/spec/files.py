@@ -13,7 +13,7 @@ from typing import Any
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.folders import overlap
-from airflow_sky.remote.places import OUTPUT_NAME, RETURN_VALUE, Place
+from airflow_sky.remote.places import OUTPUT_NAME, RETURN_VALUE, Place, launch_folder
 from airflow_sky.remote.values import NOT_READY
 from airflow_sky.spec.shell import REMOTE_PACKAGE, write_remote_package, write_text
 
@@ -22,6 +22,7 @@ _WORKDIR = "~/sky_workdir"
 _MODULES = (
     *("access", "folders", "home", "imports", "inputs", "machine", "places", "relay"),
     *("scripts", "steps", "stores", "transfer", "values"),
+    *("made", "parts", "saving", "turns"),
 )
 _START = "import sys, pathlib; job = pathlib.Path(sys.argv[1]); sys.path.append(str(job / 'code.zip'))"
 _STEP = f"{_START}; from {REMOTE_PACKAGE}.steps import run; run(sys.argv[2], job, int(sys.argv[3]))"
@@ -67,6 +68,9 @@ class Files:
     keeps_result: bool = True
     secret_names: Sequence[str] = ()  # the variables that a result must not repeat
     arguments: Mapping[str, Place] = field(default_factory=dict)  # what a function's call needs, by SHA-256
+    digests: Mapping[str, str] = field(default_factory=dict)  # what inputs must hold, by URL
+    launch_id: str | None = None  # names the folder that the job writes to, so that no other launch does
+    landmark: str | None = None  # a folder in a store on a disk, by which a node knows that it has the right disk
 
     def __post_init__(self) -> None:
         if not (self.outputs and self.store.scheme == "s3" and self.store.conn_id):
@@ -78,6 +82,11 @@ class Files:
                     "which is at another. A node has one set of AWS keys, so copy the input to the store's service. "
                     f"If it is there already, write s3://{self.store.conn_id}@{place.bucket}."
                 )
+
+    @property
+    def own_folder(self) -> Place:
+        """The folder that the job writes to."""
+        return launch_folder(self.folder, self.launch_id)
 
     @property
     def tags(self) -> str:
@@ -95,7 +104,9 @@ class Files:
         moves_files = bool(self.inputs or self.outputs)
         plan = {
             "store": self.store,
-            "folder": self.folder,
+            "landmark": self.landmark or self.store.key,
+            "folder": self.own_folder,
+            "digests": self.digests,
             "inputs": self.inputs,
             "lists": self.inputs.lists if isinstance(self.inputs, Inputs) else [],
             "outputs": self.outputs,

@@ -15,6 +15,7 @@ from airflow_sky.jobs.logs.framing import START
 from airflow_sky.jobs.model import FAILED, RUNNING, SUCCEEDED
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.remote.reply import FORMAT, Reply
+from airflow_sky.remote.saving import save_alone
 from airflow_sky.remote.stores import Disk
 from airflow_sky.remote.transfer import Transfer, TransferError
 from airflow_sky.remote.values import MARKER, NOT_READY, OUTPUT_MISSING, checksum
@@ -82,7 +83,7 @@ def _lacks_input(files: Files) -> bool:
     try:
         for place in files.inputs.values():
             if place and place.scheme == "file":
-                Transfer(Disk(), 0, print).describe(place)
+                Transfer(Disk(), 0, print).describe(place, files.digests.get(str(place)))
     except TransferError:
         return True
     return False
@@ -93,10 +94,10 @@ def _save_outputs(files: Files, contents: Mapping[str, Any], rank: int) -> int:
     if None in contents.values():
         return OUTPUT_MISSING
     with tempfile.TemporaryDirectory() as folder:
-        for name in files.outputs:
-            content = contents.get(name, b"")
-            path = content if isinstance(content, Path) else _write(Path(folder, name), content)
-            Transfer(Disk(), 0, print).save(path, files.folder / rank / name, files.try_number)
+        given = {name: contents.get(name, b"") for name in files.outputs}
+        paths = {name: it if isinstance(it, Path) else _write(Path(folder, name), it) for name, it in given.items()}
+        if paths:
+            save_alone(Transfer(Disk(), 0, print), files.own_folder / rank, paths, files.try_number)
     return 0
 
 

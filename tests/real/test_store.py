@@ -144,6 +144,7 @@ def test_a_pipeline_of_two_nodes_and_its_results_outlive_the_log(store, proxy, l
     }
     returned = execute(logged(job(spec, **files, expect_result=True, logs="final", deferrable=True)))
     assert [ObjectStoragePath(url).read_text() for url in returned["outputs"].values()] == ["7 0\n", "7"]
+    assert ObjectStoragePath(returned["outputs"]["a"] + ".node-1").read_text() == "7 1\n"
     assert (returned["results"], "read from the store" in logged.text) == ([1, None], True)
 
 

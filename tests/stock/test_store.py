@@ -65,6 +65,10 @@ def test_both_nodes_of_a_shared_cluster_get_an_input_and_a_cancel_leaves_nothing
         nodes = case.rig.cloud.nodes(case.rig.on_cloud(warm))
         return [name for node in nodes for name in os.listdir(f"{node['home']}/.cache/airflow-sky/homes")]
 
+    shard = "mkdir ~/out; echo $SKYPILOT_NODE_RANK > ~/out/$SKYPILOT_NODE_RANK"
+    shards = case.start(task(shard, outputs={"shards": "~/out"}, num_nodes=2)).result()["outputs"]["shards"]
+    assert [case.bucket.get(f"{shards}/{it}") for it in case.bucket.names(shards)] == [b"0\n", b"1\n"]
+
     make = task("head -c 40000000 /dev/urandom > ~/out; cksum < ~/out | sed 's/^/sum /'", outputs={"data": "~/out"})
     url = case.start(make).result()["outputs"]["data"]
     case.start(task("cksum < data | sed 's/^/sum /'", inputs={"data": url}, num_nodes=2)).result()

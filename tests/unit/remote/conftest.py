@@ -7,9 +7,12 @@ import sys
 import uuid
 from pathlib import Path
 
+import boto3
 import pytest
+from botocore.config import Config
 
-from airflow_sky.remote.places import Place, execution_folder
+from airflow_sky.remote.places import Place, execution_folder, launch_folder
+from airflow_sky.remote.stores import GCS, S3, Disk
 from airflow_sky.spec.files import Files, read_inputs
 from tests.support.stores import DiskStore, gcs_server, s3_server
 
@@ -42,8 +45,19 @@ def node(request, kind, tmp_path):
     return Node(request.getfixturevalue(kind), tmp_path)
 
 
+@pytest.fixture
+def opened(node, kind, monkeypatch):
+    """The node's store, as our code opens it."""
+    for name, value in node.store.env.items():
+        monkeypatch.setenv(name, value)
+    if kind == "s3":
+        once = Config(retries={"max_attempts": 0})
+        return S3(boto3.Session().client("s3", **node.store.connection["extra"], config=once), "store")
+    return GCS(node.store.key, "store") if kind == "gcs" else Disk()
+
+
 class Node:
-    """Runs the jobs of one execution. Each gets a new home, unless it is given one."""
+    """Runs the jobs of one launch, until one has saved its outputs. Each gets a new home, unless it is given one."""
 
     def __init__(self, store, folder):
         self.store, self.folder, self.endpoint = store, folder, store.endpoint
@@ -56,7 +70,11 @@ class Node:
     def url(self, name, rank=0):
         return str(self.execution / rank / name)
 
-    def start(self, run, inputs=None, outputs=None, home=None, env=None, stage=(0, 1), **options):
+    def start(self, run, inputs=None, outputs=None, home=None, env=None, stage=(0, 1), again=False, **options):
+        """With `again`, it is another start of a job that has saved its outputs."""
+        record = f"{(env or {}).get('SKYPILOT_JOB_RANK', 0)}/saved.{stage[0]}.json"
+        if outputs and not again and record in self.store.names(str(self.execution)):
+            self.execution = launch_folder(self.execution, uuid.uuid4().hex[:16])
         self.home = home or self.folder / uuid.uuid4().hex
         for name in ("sky_workdir", "tmp"):
             (self.home / name).mkdir(parents=True, exist_ok=True)

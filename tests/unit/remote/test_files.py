@@ -1,20 +1,14 @@
 """The steps around a job's `run`, in a real shell, against a disk, S3 and Google's storage."""
 
-import contextlib
 import os
 import signal
 import subprocess
-from types import SimpleNamespace
 
-import boto3
 import pytest
-from botocore.awsrequest import AWSResponse
-from botocore.config import Config
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.remote import transfer
 from airflow_sky.remote.places import Place
-from airflow_sky.remote.stores import S3, Disk, Item
+from airflow_sky.remote.stores import Disk, Item
 from airflow_sky.remote.transfer import Transfer, TransferError
 from airflow_sky.spec.files import read_inputs, read_outputs, read_store
 from tests.support.pythons import find_python
@@ -49,8 +43,6 @@ def test_an_output_that_is_damaged_or_incomplete_stops_the_job_before_its_progra
     assert ("started" in said, f"input ~/model could not be fetched: {model}/a is damaged" in said) == (False, True)
     node.store.delete(f"{model}.manifest.json")
     assert "is incomplete or has expired" in node.run("true", {"~/b": f"{model}/b"}, code=240)
-    node.run("mkdir ~/out; echo again > ~/out/a", outputs={"model": "~/out"})
-    assert node.store.names(model) == ["a"]
 
 
 def test_a_failed_program_keeps_its_exit_code_and_saves_nothing(node):
@@ -64,13 +56,11 @@ def test_the_last_stage_names_an_output_that_no_stage_of_this_launch_has_made(no
     outputs = {"model": "~/model", "report": "~/report"}
     node.run("touch ~/model", outputs=outputs, stage=(0, 2))
     node.run("touch ~/report", outputs=outputs, stage=(1, 2))
-    said = node.run("touch ~/report", outputs=outputs, stage=(1, 2), try_number=2, code=241)
+    said = node.run("touch ~/report", outputs=outputs, stage=(1, 2), code=241)
     assert "output model is missing: there is nothing at ~/model." in said
 
 
-def test_only_node_0_saves_and_each_rank_has_its_own_folder(node):
-    node.run("touch ~/out", outputs={"model": "~/out"}, env={"SKYPILOT_NODE_RANK": "1"})
-    assert node.store.names(str(node.execution)) == []
+def test_each_rank_has_its_own_folder(node):
     node.run("echo third > ~/out", outputs={"model": "~/out"}, env={"SKYPILOT_JOB_RANK": "2"})
     assert node.store.get(node.url("model", 2)) == b"third\n"
 
@@ -82,12 +72,6 @@ def test_a_store_that_is_not_mounted_stops_the_job_before_its_program(node):
     assert "the result is only in the log" in node.run("echo ::sky-result::1")
 
 
-def test_a_link_cannot_bring_in_a_file_from_outside_an_output(node):
-    said = node.run("mkdir ~/out; touch ~/key; ln -s ~/key ~/out/a", outputs={"model": "~/out"}, code=242)
-    assert "output model could not be saved: the symlink" in said
-    assert node.store.names(str(node.execution)) == ["0/started.json"]
-
-
 @pytest.mark.parametrize("name", ["../escaped", "a/../../escaped", "/escaped"])
 def test_a_name_cannot_leave_an_inputs_folder(name, tmp_path):
     class Hostile(Disk):
@@ -97,22 +81,6 @@ def test_a_name_cannot_leave_an_inputs_folder(name, tmp_path):
     with pytest.raises(TransferError, match="leads out of its folder"):
         Transfer(Hostile(), 0, print).fetch(Place.parse("file:///input"), tmp_path / "input")
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.parametrize(("status", "pauses"), [(503, [1, 2]), (403, [])])
-def test_an_outage_of_the_store_is_waited_out_and_a_refusal_is_not(s3, status, pauses, tmp_path, monkeypatch):
-    def refuse(request, **_):
-        if len(slept) < 2:
-            return AWSResponse(request.url, status, {}, SimpleNamespace(stream=lambda: [b""]))
-
-    client = boto3.Session().client("s3", **s3.connection["extra"], config=Config(retries={"max_attempts": 0}))
-    client.meta.events.register("before-send.s3.PutObject", refuse)
-    slept, output = [], Place.parse(f"{s3.url}/{status}/model")
-    monkeypatch.setattr(transfer, "time", SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept)))
-    (tmp_path / "out").write_text("kept")
-    with contextlib.nullcontext() if pauses else pytest.raises(TransferError, match="403"):
-        Transfer(S3(client, "store"), 60, print).save(tmp_path / "out", output, 1)
-    assert (slept, s3.names(f"{s3.url}/{status}")) == (pauses, ["model", "model.manifest.json"] if pauses else [])
 
 
 def test_jobs_on_one_machine_see_only_their_own_files_and_leave_none(node):

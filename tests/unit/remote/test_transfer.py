@@ -2,30 +2,21 @@
 
 import gzip
 import json
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import boto3
 import pytest
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote import steps
 from airflow_sky.remote.places import Place, execution_folder
-from airflow_sky.remote.stores import GCS, S3, Disk
+from airflow_sky.remote.saving import save_alone
+from airflow_sky.remote.stores import Disk
 from airflow_sky.remote.transfer import File, Manifest, NothingThere, Transfer, TransferError
 from airflow_sky.runtime.store import StoreAccess
 from airflow_sky.spec.files import Files, read_inputs
 from tests.support.stores import AWS_KEYS, NO_METADATA
-
-
-@pytest.fixture
-def opened(node, kind, monkeypatch):
-    """The node's store, as our code opens it."""
-    for name, value in node.store.env.items():
-        monkeypatch.setenv(name, value)
-    if kind == "s3":
-        return S3(boto3.Session().client("s3", **node.store.connection["extra"]), "store")
-    return GCS(node.store.key, "store") if kind == "gcs" else Disk()
 
 
 @pytest.mark.parametrize("kind", ["disk", "s3", "gcs"])
@@ -94,7 +85,8 @@ def save(node, names, text="", folders=()):
         (folder / name).mkdir(parents=True)
     for name in names:
         (folder / name).write_text(text)
-    Transfer(Disk(), 0, print).save(folder, node.execution / 0 / "out", 1)
+    shutil.rmtree(node.execution.key, ignore_errors=True)  # as someone who restores another backup does
+    save_alone(Transfer(Disk(), 0, print), node.execution / 0, {"out": folder})
     return node.execution / 0 / "out"
 
 
