@@ -106,7 +106,7 @@ def _digests(inputs: list[Place], store: Place, access: StoreAccess) -> dict[str
         with contextlib.suppress(NothingThere):  # its job may still be running
             digests[str(place)] = transfers[place].describe(place).digest
 
-    with contextlib.suppress(SkyConfigError, TransferError):
+    with contextlib.suppress(Exception):  # such as from a role that only the node may assume
         transfers = {it: access.transfer(it) for it in outputs}  # only this thread may call Airflow
         each(read, outputs)
     return dict(sorted(digests.items()))

@@ -47,7 +47,8 @@ def to_gcs(path: Path, begin: Callable[[int], str], refuse: Callable[[int, str],
     """Upload a file to the URL that ``begin`` gives for its size. ``refuse`` raises the error for a reply."""
     import requests
 
-    size, checksum = path.stat().st_size, importlib.import_module("google_crc32c").Checksum()
+    size, crc32c = path.stat().st_size, importlib.import_module("google_crc32c")
+    checksum = crc32c.Checksum() if crc32c.implementation == "c" else None  # in Python it would take hours
     url, done, is_sure = repeat(lambda: begin(size)), 0, True
 
     def send() -> tuple[Any, int]:
@@ -69,10 +70,10 @@ def to_gcs(path: Path, begin: Callable[[int], str], refuse: Callable[[int, str],
     with path.open("rb") as file, requests.Session() as http:
         while done < size:
             reply, arrived = repeat(send)
-            checksum.update(os.pread(file.fileno(), arrived - done, done))
+            if checksum:
+                checksum.update(os.pread(file.fileno(), arrived - done, done))
             done = arrived
-    ours = base64.b64encode(checksum.digest()).decode()
-    if reply.json().get("crc32c", ours) != ours:
+    if checksum and reply.json().get("crc32c") not in (None, base64.b64encode(checksum.digest()).decode()):
         raise _changed(path)
 
 

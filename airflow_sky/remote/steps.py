@@ -174,7 +174,8 @@ class Job:
         return Transfer(Disk(anchor.key if anchor else self._plan["landmark"]), patience, _say)
 
     def _begin(self) -> Saving:
-        self._to_store(self._plan["patience"]).write(self._folder / self._rank / "started.json", b"{}")
+        mark = "started.json" if self._is_head else f"started.{self._node.rank}.json"
+        self._to_store(self._plan["patience"]).write(self._folder / self._rank / mark, b"{}")
         return self._saving()
 
     def _saving(self) -> Saving:

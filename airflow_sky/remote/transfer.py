@@ -148,7 +148,11 @@ class Transfer:
         return [name for name, size in sizes.items() if listed.get(name) != size]
 
     def publish(self, output: Place, manifest: Manifest) -> None:
-        """Write an output's manifest, if it has none, and if the store has each of its files."""
+        """Write an output's manifest, if it has none, once the store has each of its files and no other."""
+        if self.read(manifest_file(output)) is not None:
+            return
+        for name in self._list(output).keys() - {"", *manifest.files}:  # left by a call that was cut off
+            self.remove(output / name)
         give_up_at = time.monotonic() + min(self._patience, _LISTING_LAG)
         while lacking := self.lacks(output, {name: file.size for name, file in manifest.files.items()}):
             if time.monotonic() >= give_up_at:

@@ -2,6 +2,7 @@
 
 A job starts again after a preemption, and the start before it may be dead, or only cut off. So a turn is a numbered
 file, which the node of rank 0 creates and keeps rewriting. One that has stayed the same for a while is overtaken.
+None is ever removed, since the next number is what tells a start that it has been overtaken.
 """
 
 from __future__ import annotations
@@ -59,10 +60,10 @@ class Turn:
             ended.set()
         renewal.join()
         with contextlib.suppress(TransferError, TurnLost):  # the next start then only has to wait
-            if self._is_done():
-                self._transfer.remove(self._folder)
-            else:
+            if not self._is_done():
                 self._write(None)
+            elif self._node.of > 1:
+                self._transfer.remove(self._folder / "meetings")
 
     def hold(self) -> None:
         """Raise `TurnLost` unless the turn is still ours. This comes before each call that changes the store."""
@@ -79,7 +80,7 @@ class Turn:
         :param decide: Runs on the node of rank 0, and gives an answer for each message.
         """
         self._meetings += 1
-        folder = self._folder / f"{self._token}.{self._meetings}"
+        folder = self._folder / "meetings" / f"{self._token}.{self._meetings}"
         if self._node.rank:
             self._send(folder / self._node.rank, [self._own, message])
             return self._receive(folder / self._own)[0]
@@ -99,7 +100,7 @@ class Turn:
                 with contextlib.suppress(Taken):  # which may be our own doing, if a reply was lost
                     self._transfer.write(self._folder / self._number, self._content(self._own), once=True)
                 self.hold()
-                if self._is_done():  # just now, by a start that has then removed its own turn
+                if self._is_done():  # just now, by the start that seemed to be dead
                     raise TurnLost
                 return
 
