@@ -72,8 +72,6 @@ def with_files(plan: LaunchPlan, task: FileArguments, owner: Owner, store_url: A
     if not (inputs or outputs or version or keeps_result or (function and function.stored)):
         return plan
     access, mask = StoreAccess(store, plan.credentials), Masker(plan.secrets)
-    if function and function.upload and mask.is_in(*function.uploaded_values()):
-        raise SkyConfigError("An argument holds a secret, which the store would keep. Read it from os.environ.")
     store = access.for_node(store) if store else _NO_STORE
     folder = execution_folder(store, owner.dag_id, owner.task_id, owner.execution_id)
     places = read_inputs(inputs, shared, access.for_node)
@@ -91,6 +89,7 @@ def with_files(plan: LaunchPlan, task: FileArguments, owner: Owner, store_url: A
         and not any(mask.is_in(function.call if function else it.get("run", "")) for it in plan.spec.tasks),
         _secret_names(plan.spec, mask),
         _arguments(function, folder, access) if function else {},
+        access.clients,
         on_cluster=shared and not plan.pool,
     )
     watched = [place for path, place in places.items() if place and path not in plan.ignore_changes]
@@ -132,7 +131,7 @@ def inputs_only(plan: LaunchPlan, inputs: Any, store_url: Any) -> LaunchPlan:
     """Add a service's inputs to its plan. Nothing in it differs between runs."""
     access = StoreAccess(optional_store(store_url), plan.credentials)
     places = read_inputs(arguments.mapping("inputs", inputs), False, access.for_node)
-    files = Files(_NO_STORE, _NO_STORE, 1, settings.retry_timeout(), places, keeps_result=False)
+    files = Files(_NO_STORE, _NO_STORE, 1, settings.retry_timeout(), places, keeps_result=False, clients=access.clients)
     return _with(plan, files) if places else plan
 
 

@@ -14,6 +14,7 @@ from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskDeferred, TaskKey, redact
 from airflow_sky.errors import SkyError, SkyJobFailedError, SkyTimeoutError
 from airflow_sky.execution.files import as_described, inputs_only
+from airflow_sky.execution.served_inputs import with_served_inputs
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.hooks.api_server import SkyHook
 from airflow_sky.jobs.backends.base import JobBackend
@@ -47,16 +48,18 @@ class ServiceTask:
     poll_interval: float
     masks: Callable[[], Sequence[str]]
     log: Log
+    is_tried: bool = False  # as for `apply_service`
 
     def apply(self, name: str, plan: LaunchPlan, inputs: Any, mode: str) -> Rollout:
         """Create or update the service, and return the version to wait for."""
         write_record_for_ui(TaskKey.of(self.owner), TaskRecord(SERVICE), self.log)
         plan = inputs_only(replace(plan, spec=pinned(plan.spec)), inputs, self.hook.store_url())
         warn = functools.partial(self.log.warning, "%s")
+        plan = with_served_inputs(plan, name, self.hook.store_url(), warn)
         description = self.hook.describe(plan, "service", self.owner.execution_id, warn)
         spec = as_described(plan, description).spec
         rollout = self.hook.run_with_client(
-            lambda client: apply_service(client, name, spec, description, mode), plan.secrets, self.log
+            lambda client: apply_service(client, name, spec, description, mode, self.is_tried), plan.secrets, self.log
         )
         return replace(rollout, outage_timeout=settings.outage_timeout())
 

@@ -27,6 +27,7 @@ class Fingerprint(Stored):
     commits: str | None = None
     cache_key: str | None = None
     contents: str | None = None  # of the references in that key
+    launch_id: str | None = None  # names the folder in the store that only this launch writes to
 
     def has_other_arguments(self, other: Fingerprint) -> bool:
         """Return whether an argument that both have is not the same. One that has come or gone is new code."""

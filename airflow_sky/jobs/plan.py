@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from airflow_sky.errors import SkyConfigError
@@ -58,6 +59,11 @@ class LaunchPlan:
         jobs = "a managed job" if self.ranks == 1 else f"{self.ranks} managed jobs"
         return f"{jobs} for pool {self.pool}" if self.pool else jobs
 
+    def for_one_launch(self) -> LaunchPlan:
+        """Return the plan with a folder in the store that no other launch has, of this Airflow or of any other."""
+        files = self.spec.files and replace(self.spec.files, launch_id=uuid.uuid4().hex[-16:])
+        return replace(self, spec=replace(self.spec, files=files))
+
     @property
     def digest(self) -> str:
         """A hash that is the same for two plans that would run the same thing."""
@@ -75,6 +81,7 @@ class LaunchPlan:
             hash_of(commits)[:12] if commits and all(commits) else None,
             key_of(key.parts) if key else None,
             contents_hash(key.contents) if key else None,
+            spec.files.launch_id if spec.files else None,
         )
 
 

@@ -97,8 +97,11 @@ class OwnHome:
                 lines.append('PATH=${PATH/"$_sky_old"/$_sky_new}; PATH=${PATH:1:${#PATH}-2}')
         return "".join(f"{line}\n" for line in lines)
 
-    def give_up(self, say: Callable[[str], None]) -> None:
-        """Hand what the job has done to the real home, and remove this one. What cannot be handed over is set aside."""
+    def give_up(self, say: Callable[[str], None], is_wanted: bool = False) -> None:
+        """Hand what the job has done to the real home, and remove this one.
+
+        It is set aside instead if something cannot be handed over, or if it ``is_wanted`` for outputs that are not saved.
+        """
         try:
             _, trees, borrowed, outputs = json.loads(self._record.read_text())
             self._record.unlink()  # a second time, what has been removed here would look like the job's doing
@@ -106,9 +109,12 @@ class OwnHome:
             trees, borrowed, outputs = {}, [], []
         with contextlib.suppress(OSError):  # it is tried again when the job has ended
             errors = HandBack(self._own, self._real, borrowed, outputs, say).run(trees)
-            if errors:
-                os.rename(self._own, f"{self._own}.left")
-                say(f"some of the job's files could not be moved to ~: {errors[0]}. They are in {self._own}.left.")
+            if errors or is_wanted:
+                os.rename(self._own, left := f"{self._own}.left")
+                what = f"some files could not be moved to ~: {errors[0]}" if errors else "the outputs stay on this machine"
+                say(f"{what}. They are in {left}.")
+                for name in borrowed:
+                    remove(Path(left + name))
             remove(Path(self._own))
 
     def give_up_abandoned(self, say: Callable[[str], None]) -> None:

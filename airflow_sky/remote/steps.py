@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any, Iterator
 
-from .access import open_store
+from .access import check_keys_last, open_store, set_up
 from .folders import make_folder, overlap
 from .home import OwnHome
 from .inputs import Spot, open_source
@@ -40,6 +40,7 @@ class Job:
         self._has_own_home = self._plan["shared"] and self._has_files
         self._home = OwnHome.path_for(scratch) if self._has_own_home else Path.home()
         self._transfer = functools.lru_cache(maxsize=None)(self._open)
+        set_up(scratch, self._plan["clients"])
 
     @property
     def _has_files(self) -> bool:
@@ -53,6 +54,7 @@ class Job:
                 self._make_home(shell, list(inputs))
         if self._plan["outputs"]:
             with _failing(NOT_READY, "the store cannot be used for the outputs"):
+                check_keys_last(self._folder)
                 saving = self._begin()
                 if saving.record():
                     (self._scratch / "run").write_text("")
@@ -79,9 +81,9 @@ class Job:
             self._save()
         return code
 
-    def clean_up(self) -> None:
-        if self._has_own_home:
-            OwnHome(self._home).give_up(_say)
+    def clean_up(self, code: object) -> None:
+        if self._has_own_home:  # a cluster keeps the outputs in any case
+            OwnHome(self._home).give_up(_say, is_wanted=code == OUTPUT_NOT_SAVED and not self._plan["on_cluster"])
 
     def _make_home(self, shell: int, inputs: list[str]) -> None:
         home, run = OwnHome(self._home), (self._scratch / "run").read_bytes()
@@ -290,4 +292,4 @@ def run(step: str, scratch: Path, number: int) -> None:
     try:
         sys.exit(job.after(number))
     finally:
-        job.clean_up()
+        job.clean_up(getattr(sys.exc_info()[1], "code", None))

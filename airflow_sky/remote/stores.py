@@ -65,6 +65,14 @@ class Store:
         """Create a file in parts, or raise `Taken`. Each part is a call of its own, so a break costs only that."""
         raise NotImplementedError
 
+    def copy(self, source: str, key: str) -> None:
+        """Copy a file within the store. A bucket does that without sending it here."""
+        raise NotImplementedError
+
+    def expiry(self, key: str) -> str:
+        """Return what the store says of a rule that will delete a file, if it says."""
+        return ""
+
     def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
         """Pass on a file's stored bytes. Return False if a version is given, and they may be of another."""
         raise NotImplementedError
@@ -121,6 +129,12 @@ class Disk(Store):
                 shutil.copyfileobj(source, target, _BLOCK)
 
         repeat(copy)
+
+    def copy(self, source: str, key: str) -> None:
+        draft = Path(key).with_name(f".{uuid.uuid4().hex}.draft")
+        make_folder(draft.parent, self._anchor)
+        shutil.copyfile(source, draft)
+        draft.replace(key)
 
     def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
         with open(key, "rb") as file:
@@ -198,6 +212,12 @@ class S3(Store):
     def upload(self, path: Path, key: str, repeat: Repeat) -> None:
         complete = functools.partial(self._create, self._client.complete_multipart_upload)
         to_s3(self._client, path, {"Bucket": self._bucket, "Key": key}, complete, repeat)
+
+    def copy(self, source: str, key: str) -> None:
+        self._client.copy({"Bucket": self._bucket, "Key": source}, self._bucket, key)
+
+    def expiry(self, key: str) -> str:
+        return str(self._client.head_object(Bucket=self._bucket, Key=key).get("Expiration", ""))
 
     def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
         if size <= PART:
@@ -301,6 +321,11 @@ class GCS(Store):
                 raise self._errors.from_http_status(status, text)
 
         to_gcs(path, begin, refuse, repeat)
+
+    def copy(self, source: str, key: str) -> None:
+        token = self._bucket.blob(key).rewrite(self._bucket.blob(source))[0]
+        while token:
+            token = self._bucket.blob(key).rewrite(self._bucket.blob(source), token)[0]
 
     def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
         blob = self._bucket.blob(key)

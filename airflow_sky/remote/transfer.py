@@ -161,6 +161,12 @@ class Transfer:
         with contextlib.suppress(Taken):
             self.write(manifest_file(output), json.dumps(manifest.encode()).encode(), once=True)
 
+    def copy(self, source: Place, place: Place) -> None:
+        self._call(place, lambda: self._store.copy(source.key, place.key))
+
+    def expiry(self, place: Place) -> str:
+        return self._call(place, lambda: self._store.expiry(place.key))
+
     def manifest(self, output: Place) -> Manifest | None:
         """Return an output's manifest, or None if it has none."""
         content = self.read(manifest_file(output))

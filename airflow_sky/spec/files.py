@@ -20,26 +20,29 @@ from airflow_sky.spec.shell import NEW_FOLDER, REMOTE_PACKAGE, write_remote_pack
 MOST_INPUTS = 10_000
 _WORKDIR = "~/sky_workdir"
 _MODULES = (
-    *("access", "folders", "hand_back", "home", "imports", "inputs", "machine", "places", "relay"),
-    *("scripts", "steps", "stores", "transfer", "values"),
-    *("made", "parts", "saving", "turns"),
+    *("access", "folders", "hand_back", "home", "imports", "inputs", "libraries", "machine", "made", "parts"),
+    *("places", "relay", "saving", "scripts", "steps", "stores", "transfer", "turns", "values"),
 )
 _START = "import sys, pathlib; job = pathlib.Path(sys.argv[1]); sys.path.append(str(job / 'code.zip'))"
 _STEP = f"{_START}; from {REMOTE_PACKAGE}.steps import run; run(sys.argv[2], job, int(sys.argv[3]))"
 _RELAY = f"{_START}; from {REMOTE_PACKAGE}.relay import relay; relay(job / 'result')"
 # The job's own script runs in a subshell, so it keeps the shell's functions, and may use `exit`, `exec` and `trap`.
+# It may also remove the Python that was found before it.
 _SCRIPT = """\
 _sky_job={new_folder}; : > "$_sky_job/enter"
 {files}
-for _sky_python in python3 "$(cat "${{SKY_RUNTIME_DIR:-$HOME}}/.sky/python_path" 2>/dev/null)" ""; do
-  "$_sky_python" -IS -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null && break
-done
+_sky_find_python() {{
+  hash -r; for _sky_python in python3 "$(cat "${{SKY_RUNTIME_DIR:-$HOME}}/.sky/python_path" 2>/dev/null)" ""; do
+    "$_sky_python" -IS -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null && break
+  done
+}}
+_sky_find_python
 if [ -z "$_sky_python" ]; then
   {without_python}
 else
   {before} && {{
     ( . "$_sky_job/enter" && . "$_sky_job/run" ) 2>&1 | "$_sky_python" -IS -c "{relay}" "$_sky_job"
-    {step} after "${{PIPESTATUS[0]}}"
+    _sky_code=${{PIPESTATUS[0]}}; _sky_find_python; {step} after "$_sky_code"
   }}
 fi
 _sky_code=$?; rm -rf "$_sky_job"; (exit $_sky_code)
@@ -68,6 +71,7 @@ class Files:
     keeps_result: bool = True
     secret_names: Sequence[str] = ()  # the variables that a result must not repeat
     arguments: Mapping[str, Place] = field(default_factory=dict)  # what a function's call needs, by SHA-256
+    clients: Mapping[str, Any] = field(default_factory=dict)  # the settings of each S3 bucket's connection
     on_cluster: bool = False  # whether the shared machine is a cluster, where users look for files, or a pool's worker
     digests: Mapping[str, str] = field(default_factory=dict)  # what inputs must hold, by URL
     launch_id: str | None = None  # names the folder that the job writes to, so that no other launch does
@@ -112,6 +116,7 @@ class Files:
             "lists": self.inputs.lists if isinstance(self.inputs, Inputs) else [],
             "outputs": self.outputs,
             "arguments": self.arguments,
+            "clients": self.clients,
             "shared": self.shared,
             "on_cluster": self.on_cluster,
             "try_number": self.try_number,

@@ -126,7 +126,7 @@ class Launcher:
             if self._state.in_doubt and (handle := await self._adopt_or_cancel()):
                 return handle
             try:
-                await self._submit(await adjust() if adjust else plan)
+                await self._submit((await adjust() if adjust else plan).for_one_launch())
                 return await self._finish()
             except OutcomeUnknown as error:
                 give_up_at = give_up_at or anyio.current_time() + self._patience

@@ -164,6 +164,21 @@ def test_a_file_that_cannot_be_moved_costs_neither_itself_nor_the_others(node):
     assert [it.read_text() for it in (home / "a", left / "b", home / "c")] == ["own\n"] * 3
 
 
+def test_an_output_that_cannot_be_saved_stays_on_a_pools_worker(node):
+    home, inputs = node.home_with({"sky_workdir/train.py": ""}), {"~/data": node.source("in", {"x": "the input"})}
+    run = f"printf made > ~/out; mv {node.folder}/store {node.folder}/away"
+    said = node.run(run, inputs, {"out": "~/out"}, home, shared=True, code=242)
+    [left] = home.glob(".airflow-sky/homes/*")
+    assert (f"They are in {left}." in said, (left / "out").read_text(), (left / "data").exists()) == (True, "made", False)
+
+
+def test_a_program_may_remove_the_python_that_is_on_its_path(node, tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
+    env = {"PATH": f"{tmp_path}/venv/bin:{node.python.parent}:/usr/bin:/bin"}
+    node.run(f"sleep 0.3; rm -r {tmp_path}/venv; printf made > ~/out", outputs={"out": "~/out"}, env=env)
+    assert node.store.get(node.url("out")) == b"made"
+
+
 def test_a_job_on_a_restarted_cluster_finds_what_the_stopped_one_had_written(make, tmp_path, monkeypatch):
     own = make(["sky_workdir/train.py", "later"], keeps_all=True)
     for name in ("ckpt", "later"):
