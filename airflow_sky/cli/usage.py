@@ -8,14 +8,18 @@ import json
 import re
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_sky.cli._console import Stderr, with_airflow
+
+if TYPE_CHECKING:
+    from airflow_sky.jobs.cost.charges import Tenant
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _LONGEST = 3650 * 86_400
 _RETRY_TIME = 30.0
-_COLUMNS = {"": "In all", "failed_": "Failed tries", "recovery_": "Recoveries", "idle_": "Idle workers"}
+_GROUPS = ("dag", "run", "task", "user", "pool")
+_COLUMNS = {"": "In all", "failed_": "Failed tries", "recovery_": "Recoveries", "idle_": "Idle"}
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -23,7 +27,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser = commands.add_parser("usage", help="show accelerator-hours and cost, and how much of them was lost")
     parser.add_argument("--conn-id", default="skypilot_default", help="a skypilot connection")
     parser.add_argument("--since", default="24h", type=_seconds, help="such as 90m, 24h (the default), 7d or 2w")
-    parser.add_argument("--by", default="dag", choices=("dag", "task", "user", "pool"), help="the default is dag")
+    parser.add_argument("--by", default="dag", choices=_GROUPS, help="the default is dag")
     parser.add_argument(
         "--all-users", action="store_true", help="everyone's machines, not only the connection's user's"
     )
@@ -49,8 +53,10 @@ def _run(args: argparse.Namespace) -> int:
 
         async def read(client: RestClient) -> tuple[list[Item], str]:
             client.retry_timeout = _RETRY_TIME
-            return await read_usage(client, time.time() - args.since), (await client.info()).user_id
+            await client.queue(wake=True, limit=1, fields=["job_id", "status"])
+            return await read_usage(client, since, recorded=recorded), (await client.info()).user_id
 
+        recorded = _recorded(since := time.time() - args.since)
         everyones, user = SkyHook(args.conn_id).run_with_client(read, log=Stderr())
         items = [item for item in everyones if args.all_users or item.user == user]
         rows, total = grouped(items, args.by, settings.deployment()), {args.by: "Total", **totals(items)}
@@ -65,6 +71,22 @@ def _run(args: argparse.Namespace) -> int:
     if len(items) < len(everyones):
         print("Other users have had machines too. --all-users includes them.", file=sys.stderr)
     return 0
+
+
+def _recorded(since: float) -> list[Tenant]:
+    from sqlalchemy.exc import SQLAlchemyError
+
+    from airflow_sky.ui.tenants import read_tenants
+
+    try:
+        return read_tenants(since)
+    except SQLAlchemyError as error:
+        Stderr().warning(
+            "Airflow's database could not be read (%s). Without it, the jobs of a cluster that has stopped or gone "
+            "are unknown, and so is whether they failed.",
+            type(error).__name__,
+        )
+        return []
 
 
 def _as_text_in_a_spreadsheet(name: str) -> str:
@@ -83,7 +105,7 @@ def _print_table(by: str, rows: list[dict[str, Any]], total: dict[str, Any]) -> 
         print("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
     print("\nHours are accelerator-hours.")
     if total["has_estimates"]:
-        print("~ In part an estimate, which goes by the time that jobs ran.")
+        print("~ In part an estimate, which goes by the time that jobs ran, or by the catalogue.")
     if total["has_unknown_prices"]:
         print("? Some machines have no price. Give those in the connection's extra `prices`.")
 
@@ -95,6 +117,6 @@ def _cell(row: dict[str, Any], prefix: str) -> str:
     if prefix and cost == hours == 0:
         return "-"
     money = "$?" if cost is None else in_dollars(cost)
-    if cost is not None and not prefix:
+    if cost is not None:
         money = "~" * row["has_estimates"] + money + "+?" * row["has_unknown_prices"]
     return f"{money} ({hours:,.2f} h)"

@@ -6,14 +6,33 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from airflow_sky.client.controllers import ControllerClient
 from airflow_sky.client.label import Label
-from airflow_sky.client.replies import ClusterNotUp, ClusterStopped, ControllerIdle, NoSuchCluster, RequestLost, refusal
+from airflow_sky.client.replies import (
+    REQUEST_ID,
+    ClusterNotUp,
+    ClusterStopped,
+    ControllerIdle,
+    NoSuchCluster,
+    RequestLost,
+    not_skypilot,
+    refusal,
+)
 from airflow_sky.client.retry import OutcomeUnknown
-from airflow_sky.client.serve import JOBS_CONTROLLER, POOL, SERVE_CONTROLLER, Kind, pick, read_record, secrets_in
+from airflow_sky.client.serve import (
+    JOBS_CONTROLLER,
+    POOL,
+    SERVE_CONTROLLER,
+    SERVICE,
+    Kind,
+    pick,
+    read_record,
+    secrets_in,
+)
 from airflow_sky.client.transport import QUEUED
 from airflow_sky.errors import SkyConfigError, SkyProtocolError, SkyRequestError
 
@@ -29,8 +48,12 @@ _BLOCK = 1 << 20
 
 _COST_KEYS = (  # the rest of a row holds the task, and a pickle
     *("name", "usage_intervals", "duration", "total_cost", "resources_str", "user_hash", "user_name"),
-    *("last_event", "last_creation_command", "cloud", "region", "status"),
+    *("last_event", "last_creation_command", "cloud", "region", "status", "cluster_hash"),
 )
+_REPLICAS = {  # how the task of a worker or a replica shows in that report
+    POOL.noun: re.compile(r"(?m)^(?:service:\n(?: .*\n)*?  )?pool:(?! false)"),
+    SERVICE.noun: re.compile(r"(?m)^service:"),
+}
 
 
 class Request(NamedTuple):
@@ -312,12 +335,42 @@ class RestClient(ControllerClient):
             return []
         body = {"days": days, "cluster_names": names and sorted(names)}
         rows = await self.call("/cost_report", body, "read the cost report") or []
-        return [pick(row, *_COST_KEYS) for row in rows if names is None or row.get("name") in names]
+        return [_cost_row(row) for row in rows if names is None or row.get("name") in names]
+
+    async def cluster_events(self, cluster_hash: str) -> list[Row]:
+        """Read the changes of a cluster's status. They outlast the cluster."""
+        body = {"cluster_hash": cluster_hash, "event_type": "STATUS_CHANGE", "include_timestamps": True}
+        return list(await self.call("/cluster_events", body, "read the cluster's events") or [])
+
+    async def enabled_clouds(self) -> list[str]:
+        """List the clouds that our workspace can use, in lower case."""
+        what, params = "list its clouds", {"workspace": self.identity.workspace} if self.identity.workspace else {}
+
+        async def attempt() -> Any:  # a stored request like any other, but for its method
+            response = await self._expect_ok("GET", "/enabled_clouds", params=params)
+            if REQUEST_ID not in response.headers:
+                raise not_skypilot(response)
+            return await self.result(response.headers[REQUEST_ID], what)
+
+        await self.info()
+        return [str(cloud).lower() for cloud in await self.retry(attempt, what) or []]
+
+    async def offers(self, accelerators: Collection[str], clouds: Sequence[str]) -> list[list[Any]]:
+        """Read the rows of these clouds' catalogues for these accelerators, in each region."""
+        pattern = "|".join(f"^{re.escape(name)}$" for name in sorted(accelerators))
+        body = {"name_filter": pattern, "clouds": clouds, "gpus_only": False, "case_sensitive": False}
+        found = await self.call("/list_accelerators", body | {"all_regions": True}, "read its catalogue") or {}
+        return [row for rows in found.values() for row in rows]
 
     def _with_config(self, config: Row | None) -> Row:
         """Return the part of a launch's body that holds its settings, with the workspace among them."""
         workspace = {"active_workspace": self.identity.workspace} if self.identity.workspace else {}
         return {"override_skypilot_config": {**(config or {}), **workspace}}
+
+
+def _cost_row(row: Row) -> Row:
+    task = row.get("last_creation_yaml") or ""
+    return pick(row, *_COST_KEYS) | {"replica_of": next((it for it in _REPLICAS if _REPLICAS[it].search(task)), None)}
 
 
 def _body(request: Row) -> Row:

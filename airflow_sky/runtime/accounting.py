@@ -12,7 +12,6 @@ from airflow_sky.client.retry import describe_error
 from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyError, SkyNotFoundError
 from airflow_sky.jobs.backends.base import JobBackend
-from airflow_sky.jobs.backends.rows import FIELDS
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.cost.lookup import read_costs
 from airflow_sky.jobs.handle import JobHandle
@@ -91,13 +90,10 @@ async def count_uncancelled(backend: JobBackend, handle: JobHandle | None) -> in
 
 
 async def _in_more_detail(backend: JobBackend, seen: Sighting) -> Sighting:
-    """Add when a managed job has recovered, or under a separate controller where it has run."""
+    """Add when a managed job has recovered."""
     job = seen.job
     if not (backend.pages_jobs and backend.api_client and job.started):
         return seen
-    if seen.cost and not seen.cost.infra and not job.pool:
-        found = await backend.peek((*FIELDS, "infra"), job_ids=[job.job_id])
-        return replace(seen, cost=replace(seen.cost, infra=found[0].deciding.infra)) if found else seen
     events = await backend.api_client.events(job.job_id) if job.interruptions else []
     changes = [(it.get("task_id"), it["new_status"], str(it["timestamp"])) for it in reversed(events)]
     changes = [it for it in changes if it[1] in ("RUNNING", "RECOVERING")]

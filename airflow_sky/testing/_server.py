@@ -110,6 +110,12 @@ class FakeClient(RestClient):
     async def cost_report(self, days: int, names: Collection[str] | None) -> list[Row]:
         return []
 
+    async def enabled_clouds(self) -> list[str]:
+        return ["fake"]
+
+    async def offers(self, accelerators: Collection[str], clouds: Sequence[str]) -> list[list[Any]]:
+        return [["fake", None, name, 1, None, None, None, 1.0, 1.0, "local"] for name in accelerators]
+
     async def has_blob(self, blob_id: str) -> bool:
         return True
 

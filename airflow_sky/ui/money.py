@@ -7,25 +7,22 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from airflow_sky.jobs.backends.base import BackendRef, JobBackend
-from airflow_sky.jobs.cost.charges import Charge, between
-from airflow_sky.jobs.cost.usage import FAILED, IDLE, RECOVERY, WORK, Item, grouped, read_usage, totals
-from airflow_sky.jobs.model import SUCCEEDED
+from airflow_sky.jobs.cost.charges import Charge
+from airflow_sky.jobs.cost.usage import FAILED, IDLE, RECOVERY, WORK, Item, grouped, is_lost, totals, within
 from airflow_sky.runtime import settings
-from airflow_sky.ui import sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.gather import Gathered
 from airflow_sky.ui.lines import Line
+from airflow_sky.ui.usage import Usage, places, usage
 
 _HOUR, _DAY = 3600, 86_400
 RANGES = {"24h": _DAY, "7d": 7 * _DAY, "30d": 30 * _DAY, "90d": 90 * _DAY}
 STACKS = ("dag", "user")
 OTHERS = "Others"
-_AGE = 60.0
 _SERIES = _TASKS = 5
 
 
@@ -41,12 +38,14 @@ class Money:
     """The values that the page's template shows for a time range."""
 
     total: dict[str, Any]
-    lost: float | None  # the share for failed tries and recoveries
+    losses: dict[str, Any]  # the same sums for failed tries and recoveries
+    idle: dict[str, Any] | None
+    lost: float | None  # the share of the losses
     wait: float | None  # the median
     in_dollars: bool  # the chart and the share. Where no price is known, they go by accelerator-hours.
     step: int
     bars: list[Bar]
-    series: list[str]
+    series: dict[str, dict[str, Any]]  # each one's sums, by its name
     tasks: list[dict[str, Any]]
     as_of: float | None
     is_recorded: bool  # some of it is Airflow's record of ended jobs, for want of SkyPilot's report
@@ -62,75 +61,81 @@ class Money:
 def money(found: Gathered, viewer: Viewer, seconds: int, stack: str, chosen: Mapping[str, str]) -> Money:
     """Add up the last ``seconds``, for the DAG, the pool and the user that are ``chosen``."""
     now, deployment = time.time(), settings.deployment()
-    items, readings = _reported(found, viewer, seconds)
-    answered = {ref.conn_id for ref, reading in readings.items() if reading.value is not None}
-    known, clusters = {item.job for item in items}, {item.charge.cluster for item in items}
-    unreported = (it for it in found.lines.values() if _is_unreported(it.recorded_at, answered, clusters))
-    recorded = [it for line in unreported for it in _recorded(line, now - seconds) if it.job not in known]
-    items = [it for it in (*items, *recorded) if _is_chosen(it, chosen)]
+    reported, readings = _reported(found, viewer, seconds)
+    launches = {it.owner.send_id for it in reported if it.owner} | {it.job for it in reported}
+    parts = [(line, _unreported(line, readings, launches, now - seconds)) for line in found.lines.values()]
+    items = [*within(reported, now - seconds), *(item for _, its in parts for item in its)]
+    items = [it for it in items if _is_chosen(it, chosen)]
     total, step = totals(items), _HOUR if seconds <= _DAY else _DAY
     unit = "cost" if total["cost"] else "accelerator_hours"
-    lost = sum(total[f"{purpose}_{unit}"] or 0 for purpose in (FAILED, RECOVERY))
-    series = [row[stack] for row in grouped(items, stack, deployment) if row[unit]]
-    series = series if len(series) <= _SERIES + 1 else [*series[:_SERIES], OTHERS]
+    losses = totals([it for it in items if it.purpose in (FAILED, RECOVERY)])
+    idle = [it for it in items if it.purpose == IDLE]
+    series = {row[stack]: row for row in grouped(items, stack, deployment) if row[unit]}
+    if len(series) > _SERIES + 1:
+        series = dict(list(series.items())[:_SERIES])
+        series[OTHERS] = totals([it for it in items if it.group(stack, deployment) not in series])
     return Money(
         total=total,
-        lost=lost / total[unit] if total[unit] else None,
+        losses=losses,
+        idle=totals(idle) if idle else None,
+        lost=(losses[unit] or 0) / total[unit] if total[unit] else None,
         wait=_median_wait((it for it in found.lines.values() if it.owner.sent_at >= now - seconds), chosen),
         in_dollars=unit == "cost",
         step=step,
-        bars=_bars(items, range(int(now - seconds) // step * step, int(now) + 1, step), stack, series, unit),
+        bars=_bars(items, range(int(now - seconds) // step * step, int(now) + 1, step), stack, list(series), unit),
         series=series,
         tasks=grouped(items, "task", deployment)[:_TASKS],
-        as_of=min((reading.at for reading in readings.values() if reading.value is not None), default=None),
-        is_recorded=bool(recorded),
+        as_of=min((reading.at for reading in readings.values()), default=None),
+        is_recorded=any(its and not _is_on_a_skylet(line) for line, its in parts),
     )
 
 
-def _reported(
-    found: Gathered, viewer: Viewer, seconds: int
-) -> tuple[list[Item], dict[BackendRef, Reading[list[Item]]]]:
-    """Return the machine time that the viewer may see, from each server once, whatever its connections."""
-    items, readings, deployment = list[Item](), {}, settings.deployment()
+def _reported(found: Gathered, viewer: Viewer, seconds: int) -> tuple[list[Item], dict[str, Reading[Usage]]]:
+    """Return the machine time that the viewer may see, from each server once, and the answers by connection."""
+    items, readings = list[Item](), {}
     for ref, uses in found.servers.items():
-        if (listing := sky.listing(ref).value) is None:
-            continue
-
-        async def read(backend: JobBackend, listing: sky.Listing = listing) -> list[Item]:
-            assert backend.api_client is not None
-            return await read_usage(backend.api_client, time.time() - seconds, listing.jobs.values())
-
-        reading = readings[ref] = found.use(sky.ask(ref, ("usage", seconds), read, _AGE))
-        pools, known = {it.pool for it in uses}, {item.job or item.charge.cluster for item in items}
-        for it in reading.value or ():
-            is_ours = it.owner and it.owner.deployment == deployment and viewer.sees_tasks(it.owner.dag_id)
-            if (it.pool in pools if it.purpose == IDLE else is_ours) and (it.job or it.charge.cluster) not in known:
-                items.append(it)
+        if (reading := found.use(usage(ref, seconds))).value is not None:
+            readings[ref.conn_id], known = reading, {item.job or item.charge.cluster for item in items}
+            recorded = (it.recorded_at for it in found.lines.values())
+            clusters = (it.cluster for it in recorded if it and it.conn_id == ref.conn_id)
+            visible = reading.value.visible(viewer, places(uses, clusters))
+            items += [it for it in visible if (it.job or it.charge.cluster) not in known]
     return items, readings
 
 
-def _is_unreported(ref: BackendRef | None, answered: set[str], clusters: set[str | None]) -> bool:
-    """Return whether a report that should have a job is missing. No report has a skylet's jobs."""
-    if ref is None or ref.conn_type == "skylet" or ref.conn_id in answered:
-        return False
-    return not (ref.cluster and ref.cluster in clusters)  # another connection leads to the same server
+def _unreported(line: Line, readings: Mapping[str, Reading[Usage]], launches: set[Any], since: float) -> list[Item]:
+    """Return what an ended job's record has, and no report: a skylet's job, or one from before or after the answer."""
+    if not (line.recorded_at and line.job.ended):
+        return []
+    is_reported = (line.owner.send_id or (line.job.name, line.job.job_id)) in launches
+    if not ((reading := readings.get(line.recorded_at.conn_id)) and reading.value):
+        return [] if is_reported else list(within(_recorded(line), since))  # another connection leads to its server
+    is_newer = line.cost and not is_reported and _end_of(line) > reading.at
+    until = math.inf if is_newer else reading.value.since
+    return list(within(_recorded(line), since, until)) if until > since else []
 
 
-def _recorded(line: Line, since: float) -> Iterator[Item]:
+def _is_on_a_skylet(line: Line) -> bool:
+    return line.recorded_at is not None and line.recorded_at.conn_type == "skylet"
+
+
+def _end_of(line: Line) -> float:
+    return max(stage.ended_at or line.as_of for stage in line.job.stages)
+
+
+def _recorded(line: Line) -> Iterator[Item]:
     """Turn an ended job's recorded cost into items, spread evenly over its life."""
-    job, cost = line.job, line.cost
-    end = max(stage.ended_at or line.as_of for stage in job.stages)
-    if not job.ended or end <= since:
-        return
+    job, cost, end = line.job, line.cost, _end_of(line)
     start = min(job.submitted_at or line.owner.sent_at, end - 1)
     dollars, used = (cost.dollars, cost.accelerator_seconds) if cost else (None, None)
     rates = None if dollars is None else dollars * _HOUR / (end - start), used and used / (end - start)
-    whole = Charge(start, end, end - start, *rates, None, None, is_estimate=bool(cost and cost.is_estimate))
+    is_estimate = bool(cost and (cost.is_estimate or cost.is_open))
+    whole = Charge(start, end, end - start, *rates, None, None, is_estimate=is_estimate)
     lost = cost.recovery_share if cost else 0.0
-    shares = {WORK: 1 - lost, RECOVERY: lost} if job.status == SUCCEEDED else {FAILED: 1.0}
-    for charge in between([whole], since):
-        item = Item(charge, WORK, (job.name, job.job_id), line.owner, job.user, job.user_name, job.pool)
-        yield from (replace(item, charge=charge.scaled(it), purpose=purpose) for purpose, it in shares.items() if it)
+    for purpose, share in ({FAILED: 1.0} if is_lost(job) else {WORK: 1 - lost, RECOVERY: lost}).items():
+        if share:
+            key = (job.name, job.job_id) if not (line.recorded_at and line.recorded_at.cluster) else line.key
+            yield Item(whole.scaled(share), purpose, key, line.owner, job.user, job.user_name, job.pool)
 
 
 def _is_chosen(item: Item, chosen: Mapping[str, str]) -> bool:

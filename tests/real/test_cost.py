@@ -5,13 +5,21 @@ import io
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from airflow.sdk import DAG
 
 from airflow_sky.errors import SkyJobFailedError
-from airflow_sky.operators import SkyClusterJobOperator, SkyPoolApplyOperator
+from airflow_sky.hooks import SkyHook
+from airflow_sky.jobs.cost.report import read_rentals, without_its_queue
+from airflow_sky.operators import (
+    SkyClusterJobOperator,
+    SkyPoolApplyOperator,
+    SkyServiceApplyOperator,
+    SkyServiceDownOperator,
+)
 from tests.support.tasks import execute
 from tests.support.waiting import wait_for
 
@@ -78,17 +86,60 @@ def test_an_unknown_price_is_null_until_the_connection_gives_one(case):
 
 @full
 @side_by_side
-def test_a_tasks_own_cluster_costs_its_uptime_and_a_shared_one_the_jobs_run(case):
+def test_a_tasks_own_cluster_costs_its_uptime(case):
     own = case.run("sleep 2", SkyClusterJobOperator, sky_resources={"accelerators": "A100:2"}, deferrable=True)
-    assert (own["cost"], own["cost_is_estimate"]) == (reported(case), False)
-    shared = {"kind": SkyClusterJobOperator, "cluster": case.name}
-    case.run("true", sky_resources={"accelerators": "A100:4"}, run_id="first", **shared)
-    result = case.run("sleep 2", sky_resources={"accelerators": "A100:1"}, run_id="second", **shared)
-    case.raw.call("/down", cluster_name=case.name)
-    assert (result["cost"], result["cost_is_estimate"]) == (
-        pytest.approx(result["duration"] * 3.6 / 3600, abs=1e-5),
-        True,
-    )
+    [row] = case.report()
+    assert (own["cost"], own["cost_is_estimate"]) == (pytest.approx(row["duration"] * 7.2 / 3600, abs=2e-6), False)
+
+    async def if_it_had_queued(client):
+        [rental] = await read_rentals(client, row["launched_at"], [row["name"]])
+        return await without_its_queue(client, replace(rental, may_have_queued=True))
+
+    [(came, gone)] = SkyHook(case.name).run_with_client(if_it_had_queued).spans
+    assert row["launched_at"] <= came < gone - 2 == row["usage_intervals"][0][1] - 2
+
+
+@full
+@side_by_side
+def test_each_job_on_a_kept_cluster_pays_for_its_own_time_and_the_rest_is_idle(case):
+    shared = {"kind": SkyClusterJobOperator, "cluster": case.name, "logs": "off"}
+    try:
+        with pytest.raises(SkyJobFailedError) as raised:
+            case.run("sleep 8; exit 1", sky_resources={"accelerators": "A100:4"}, run_id="first", **shared)
+        first = raised.value.job
+        second = case.run("true", sky_resources={"accelerators": "A100:1"}, run_id="second", **shared)
+        [before], rows, [after] = case.report(), json.loads(usage(case, "--by", "run", "--json")), case.report()
+    finally:
+        case.raw.call("/down", cluster_name=case.name)
+    by_hand = [pytest.approx(it["duration"] * gpus * 3.6 / 3600, abs=1e-5) for it, gpus in ((first, 4), (second, 1))]
+    assert ([first["cost"], second["cost"]], second["cost_is_estimate"]) == (by_hand, True)
+    rows = {row["run"].replace(f"{case.name}-", ""): row for row in rows}
+    assert rows.keys() == {"dag/first", "dag/second", "(idle clusters)"}
+    assert [rows[it]["cost"] for it in ("dag/first", "dag/second")] == by_hand
+    assert [rows[it]["failed_cost"] for it in ("dag/first", "dag/second")] == [by_hand[0], 0]
+    assert before["duration"] <= sum(it["cost"] for it in rows.values()) * 3600 / 14.4 + 0.01 <= after["duration"] + 1
+    [gone] = json.loads(usage(case, "--json"))  # these tasks have left no records in Airflow's database
+    assert (gone["dag"], gone["cost"]) == ("(clusters whose jobs are unknown)", reported(case))
+
+
+@full
+@side_by_side
+def test_a_service_and_a_pool_that_ran_no_job_have_their_own_lines_also_when_they_have_gone(case):
+    common, gpu = {"task_id": "it", "sky_conn_id": case.name}, {"accelerators": "A100:1"}
+    service = {"service": {"readiness_probe": "/", "replicas": 1}, "resources": gpu | {"ports": 8080}}
+    service["run"] = "exec python3 -m http.server 8080 --bind 0.0.0.0"
+    pool = f"{case.name}-pool"
+    try:
+        execute(SkyPoolApplyOperator(dag=DAG("dag"), spec={"resources": gpu}, sky_pool=pool, workers=1, **common))
+        execute(SkyServiceApplyOperator(dag=DAG("dag"), spec=service, service=case.name, poll_interval=2, **common))
+        names = {row["dag"] for row in json.loads(usage(case, "--json"))}
+    finally:
+        case.raw.call("/jobs/pool_down", pool_names=[pool])
+        execute(SkyServiceDownOperator(dag=DAG("dag"), service=case.name, **common))
+    wait_for(lambda: not case.raw.pools(pool), "the pool to go", interval=2)
+    lines = {f"{case.name}-1": f"(service {case.name})", f"{pool}-1": "(idle pool workers)"}
+    by_hand = {lines[row["name"]]: pytest.approx(row["duration"] * 3.6 / 3600, abs=2e-6) for row in case.report()}
+    assert ({row["dag"]: row["cost"] for row in json.loads(usage(case, "--json"))}, names) == (by_hand, {*by_hand})
 
 
 @full

@@ -1,5 +1,7 @@
 """Limits, fallbacks and the alert for a slow start, on the real server."""
 
+import json
+
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
@@ -104,13 +106,32 @@ def test_max_cost_remembers_the_clusters_of_earlier_tries_until_a_clear(case):
 
 @full
 @side_by_side
-def test_max_cost_says_when_the_price_is_unknown_and_takes_the_connections(case):
+def test_max_cost_is_refused_without_a_price_and_takes_the_connections(case):
     limits = {"sky_resources": {"accelerators": "OURS:2"}, "max_cost": 0.01, "logs": "off"}
-    assert case.run("sleep 12", **limits)["cost"] is None
-    assert case.log.text.count("max_cost cannot be enforced for job") == 1
+    with pytest.raises(AirflowFailException, match=f'no price for OURS.*connection {case.name}.*"prices": {{"OURS"'):
+        case.run("true", **limits)
+    assert case.rows() == []
     case.connect(prices={"ours": 18})
-    with pytest.raises(AirflowFailException, match="max_cost"):
+    with pytest.raises(AirflowFailException, match="reaches max_cost"):
         case.run(FOR_LONG, run_id="priced", **limits)
+
+
+@full
+@side_by_side
+def test_max_cost_takes_the_catalogue_where_the_report_lacks_the_machines(case):
+    def as_under_a_separate_controller(exchange):
+        exchange.body = json.dumps(exchange.json() | {"cluster_names": ["none"]}).encode()
+        exchange.forward()
+
+    case.proxy.on("/cost_report", as_under_a_separate_controller)
+    with pytest.raises(AirflowFailException, match="reaches max_cost") as raised:
+        case.run(FOR_LONG, sky_resources={"accelerators": "h100:8", "use_spot": True}, max_cost=0.05, logs="off")
+    by_hand = case.rows()[0]["job_duration"] * 8 * 3.6 / 3600
+    assert (raised.value.job["cost"], raised.value.job["cost_is_estimate"]) == (pytest.approx(by_hand, abs=1e-4), True)
+    assert (by_hand > 0.05, "costs $28.80 an hour" in case.log.text) == (True, True)
+    case.proxy.heal()
+    with pytest.raises(AirflowFailException, match="reaches max_cost"):  # the report will price this node
+        case.run(FOR_LONG, max_cost=0.001, logs="off", run_id="no accelerators")
 
 
 @side_by_side

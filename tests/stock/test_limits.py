@@ -43,6 +43,8 @@ def test_a_preemption_brings_a_fallback_and_the_connections_prices_enforce_max_c
     }
     options |= {"envs": {"KIND": "spot"}, "fallbacks": [{"on": "preempted", "envs": {"KIND": "demand"}}], "retries": 1}
     where = {"run_id": case.name, "max_tries": 1}
+    with pytest.raises(AirflowFailException, match="no price for CPU"):
+        case.run(SkyJobOperator, spec={"run": "true"}, max_cost=1)
     task = case.start(case.task(SkyJobOperator, **options), **where)
     case.wait_for(lambda: case.runs and "RUNNING" in [row["status"] for row in case.rows()], "the job to run", task)
     case.rig.cloud.terminate(case.rig.cluster_of(case.runs[0]))

@@ -12,6 +12,7 @@ from airflow_sky.client.server import Identity, Server
 from airflow_sky.client.transport import ServerInfo
 from tests.support.virtual_time import Recorder, now
 
+_EMPTY = ("/status", "/jobs/events", "/serve/status", "/enabled_clouds")
 _NAMES = {"/jobs/launch": "sky.jobs.launch", "/jobs/pool_apply": "sky.jobs.pool_apply"}
 
 
@@ -36,7 +37,7 @@ class Scripted:
     """`routes` maps a path to a result, a `Failed`, or a function of the body that gives either and may be async."""
 
     def __init__(self, routes, proxy_timeout=None):
-        self.routes, self.proxy_timeout = {"/status": [], "/jobs/events": [], **routes}, proxy_timeout
+        self.routes, self.proxy_timeout = dict.fromkeys(_EMPTY, ()) | routes, proxy_timeout
         self.requests, self.forgotten, self.direct, self.request_log = [], 0, {}, lambda: ""
         self.log, self.status_of_requests = Recorder(), "RUNNING"
 
@@ -63,7 +64,7 @@ class Scripted:
             return _reply(200, self._active(params.get("request_ids")))
         if path == "/api/stream":
             return httpx.Response(200, text=self.request_log())
-        number = self.store(path, json.loads(request.content))
+        number = self.store(path, json.loads(request.content or "{}"))
         if path.endswith("/logs"):
             [text] = await asyncio.gather(self.requests[number].work, return_exceptions=True)
             return httpx.Response(200, text=text if isinstance(text, str) else "", headers=_headers(number))

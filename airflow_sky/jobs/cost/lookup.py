@@ -1,62 +1,129 @@
-"""Asks SkyPilot what one task's jobs have cost."""
+"""Asks SkyPilot what some jobs have cost."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from airflow_sky.client.rest import RestClient
-from airflow_sky.jobs.backends.base import JobBackend
-from airflow_sky.jobs.backends.rows import FIELDS
-from airflow_sky.jobs.cost.charges import Charge, Cost, Rentals, between, stages_of, uptime
-from airflow_sky.jobs.cost.hardware import Prices
-from airflow_sky.jobs.cost.report import job_cluster_name, read_rentals
-from airflow_sky.jobs.model import JobState
-from airflow_sky.jobs.owner import Owner
+import anyio
 
-ByStage = dict[tuple[int, int], list[Charge]]  # by job id and stage index
+from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.errors import SkyError
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job
+from airflow_sky.jobs.cost.catalogue import catalogue_for
+from airflow_sky.jobs.cost.charges import Charge, Cost, Rentals, Tenant, stages_of
+from airflow_sky.jobs.cost.hardware import Hardware, Prices
+from airflow_sky.jobs.cost.report import Rental, job_cluster_name, read_rentals
+from airflow_sky.jobs.cost.sharing import Load
+from airflow_sky.jobs.model import JobState, Stage
+
+ByStage = list[list[Charge]]  # one job's charges
+
+_TABLE_WAIT, _TABLES_AT_ONCE = 20.0, 4
 
 
 async def read_costs(backend: JobBackend, jobs: Sequence[JobState], sent_at: float) -> dict[int, Cost]:
     """Read each job's cost so far, by its id. None of their launches was sent before that time."""
     if backend.api_client is None or not jobs:
         return {job.job_id: Cost() for job in jobs}
-    found = await _charges_by_stage(backend, backend.api_client, jobs, sent_at)
-    return {job.job_id: Cost.of(job, [found[job.job_id, it.index] for it in job.stages]) for job in jobs}
+    costs = await _as_costs(backend.api_client, jobs, await _charges(backend, backend.api_client, jobs, sent_at, False))
+    return {job.job_id: cost for job, cost in zip(jobs, costs, strict=True)}
+
+
+async def read_tenants_costs(client: RestClient, tenants: Sequence[Tenant]) -> list[Cost]:
+    """Read the cost of jobs on any of a server's clusters."""
+    return await _as_costs(client, [it.job for it in tenants], await _of_tenants(client, tenants))
 
 
 async def read_charges(backend: JobBackend, jobs: Sequence[JobState], sent_at: float) -> list[Charge]:
-    """List what jobs have been charged so far. None of their launches was sent before that time."""
+    """List what jobs have been charged so far, for a limit. It raises if a price cannot be read."""
     if backend.api_client is None or not jobs:
         return []
-    by_stage = await _charges_by_stage(backend, backend.api_client, jobs, sent_at)
-    return [charge for charges in by_stage.values() for charge in charges]
+    found = await _charges(backend, backend.api_client, jobs, sent_at, for_a_limit=True)
+    charges = [charge for job in found for stage in job for charge in stage]
+    return list(map((await catalogue_for(backend.api_client, charges, or_raise=True)).priced, charges))
 
 
-async def read_cluster_charges(backend: JobBackend, owner: Owner, before: float = math.inf) -> list[Charge]:
-    """List what a task's own cluster has cost in the tries of a generation. Their jobs went with the cluster."""
-    assert backend.api_client is not None
-    rentals = await read_rentals(backend.api_client, owner.run_started, [str(backend.cluster)])
-    ours = [it for it in rentals if it.owner and it.owner.execution_id == owner.execution_id]
-    ours = [replace(it, hourly=None) if it.may_have_queued else it for it in ours]
-    return between((charge for rental in ours for charge in uptime(rental)), 0, before)
+async def read_tables(client: RestClient, clusters: Sequence[Rental]) -> dict[Rental, list[Tenant]]:
+    """Read the jobs of those clusters that are up, and answer soon. A table goes with its cluster."""
+    found, room = {}, anyio.Semaphore(_TABLES_AT_ONCE)
+
+    async def read(cluster: Rental) -> None:
+        async with room:
+            with anyio.move_on_after(_TABLE_WAIT), contextlib.suppress(SkyError):
+                jobs = map(parse_cluster_job, await client.cluster_queue(cluster.name, all_users=True))
+                if tenants := [Tenant(cluster.name, job, job.created_at or 0.0, False) for job in jobs]:
+                    goes = cluster.goes_with_task
+                    found[cluster] = [replace(it, takes_down=goes and it.has_launched(cluster)) for it in tenants]
+
+    async with anyio.create_task_group() as group:
+        for cluster in clusters:
+            if cluster.is_up and not (cluster.is_coming or cluster.is_one_tasks):
+                group.start_soon(read, cluster)
+    return found
 
 
-async def _charges_by_stage(backend: JobBackend, client: RestClient, jobs: Sequence[JobState], since: float) -> ByStage:
+async def _as_costs(client: RestClient, jobs: Sequence[JobState], found: Sequence[ByStage]) -> list[Cost]:
+    priced = (await catalogue_for(client, (charge for job in found for stage in job for charge in stage))).priced
+    return [Cost.of(job, [list(map(priced, it)) for it in stages]) for job, stages in zip(jobs, found, strict=True)]
+
+
+async def _charges(
+    backend: JobBackend, client: RestClient, jobs: Sequence[JobState], since: float, for_a_limit: bool
+) -> list[ByStage]:
     if backend.cluster:
-        found = await read_rentals(client, since, [backend.cluster])
-        if backend.owns_cluster:  # a job is submitted when its cluster has come
-            began = (any(it.may_have_queued for it in found) and jobs[0].submitted_at) or math.floor(since)
-            charges = between((charge for rental in found for charge in uptime(rental)), began)
-            return {(jobs[0].job_id, 0): charges or [Charge(since, since, 0, None, None, backend.cluster, None)]}
-        rentals = Rentals(found, Prices(client.prices))
-        return {(job.job_id, 0): rentals.share(job.stages[0], backend.cluster) for job in jobs}
+        return await _of_tenants(client, [Tenant(backend.cluster, it, since, backend.owns_cluster) for it in jobs])
+    rows: Mapping[tuple[int, int], Row] = {}
     if backend.pages_jobs and any(job.pool and job.started and not job.stages[0].worker for job in jobs):
-        jobs = await backend.peek(FIELDS, job_ids=[job.job_id for job in jobs]) or jobs  # a skylet names no worker
-    stages = stages_of(jobs)
-    names = {stage.worker if job.pool else job_cluster_name(stage.name, job.job_id) for job, stage in stages}
+        jobs = _placed(jobs, rows := await _read_places(client, jobs), False)  # a skylet names no worker
+    names = {stage.worker if job.pool else job_cluster_name(stage.name, job.job_id) for job, stage in stages_of(jobs)}
     found = await read_rentals(client, since, set(filter(None, names)))
+    # A separate controller keeps its machines out of the report.
+    if backend.pages_jobs and not found and any(it.started_at and not it.infra for _, it in stages_of(jobs)):
+        jobs = _placed(jobs, rows or await _read_places(client, jobs), for_a_limit)
     pools = sorted({job.pool for job in jobs if job.pool and job.started})
     rentals = Rentals(found, Prices(client.prices), await client.pool_status(pools) if pools and not found else ())
-    return {(job.job_id, stage.index): rentals.of_stage(job, stage) for job, stage in stages}
+    return [[rentals.of_stage(job, stage) for stage in job.stages] for job in jobs]
+
+
+async def _of_tenants(client: RestClient, tenants: Sequence[Tenant]) -> list[ByStage]:
+    found = await read_rentals(client, min(it.sent_at for it in tenants), {it.cluster for it in tenants})
+    rentals = Rentals(found, Prices(client.prices))
+    hosts = [rentals.host_of(it) for it in tenants]
+    tables, own = await read_tables(client, list(set(filter(None, hosts)))), list(map(rentals.of_tenant, tenants))
+    held: dict[Rental | None, dict[int, list[Charge]]] = defaultdict(dict)  # by job id
+    for cluster, table in tables.items():
+        held[cluster] = {it.job.job_id: rentals.on_cluster(it, cluster) for it in table}
+    for tenant, host, charges in zip(tenants, hosts, own, strict=True):
+        held[host][tenant.job.job_id] = charges
+    loads = {host: Load(itertools.chain(*jobs.values())) for host, jobs in held.items()}
+    return [[list(map(loads[host].divided, it)) if host else it] for host, it in zip(hosts, own, strict=True)]
+
+
+async def _read_places(client: RestClient, jobs: Sequence[JobState]) -> dict[tuple[int, int], Row]:
+    fields, ids = (*FIELDS, "infra", "cluster_resources"), [job.job_id for job in jobs]
+    try:
+        rows = (await client.queue(wake=False, all_users=True, job_ids=ids, fields=fields))["jobs"]
+    except SkyError:  # the price then goes by what was asked for
+        return {}
+    return {(row["job_id"], row.get("task_id") or 0): row for row in rows}
+
+
+def _placed(jobs: Sequence[JobState], rows: Mapping[tuple[int, int], Row], as_launched: bool) -> list[JobState]:
+    """Add where each stage has run. Only while it runs does SkyPilot say on which machines."""
+
+    def placed(job: JobState, stage: Stage) -> Stage:
+        row = rows.get((job.job_id, stage.index), {})
+        launched = row.get("cluster_resources") if as_launched and not job.pool else None
+        return replace(
+            stage,
+            worker=stage.worker or row.get("current_cluster_name"),
+            infra=stage.infra if row.get("infra") in (None, "-") else row["infra"],
+            resources=launched if Hardware.parse(launched) else stage.resources,
+        )
+
+    return [replace(job, stages=tuple(placed(job, it) for it in job.stages)) for job in jobs]

@@ -8,12 +8,13 @@ import re
 import string
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from airflow_sky.client.label import Label
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.errors import SkyProtocolError
-from airflow_sky.jobs.cost.hardware import Hardware, Prices
+from airflow_sky.jobs.backends.cluster import goes_with_its_task
+from airflow_sky.jobs.cost.hardware import Hardware, Prices, dearest
 from airflow_sky.jobs.owner import Owner
 
 _DAY = 86_400
@@ -21,7 +22,9 @@ _LONGEST_STEM = 25
 _BASE_36 = string.digits + string.ascii_lowercase
 # SkyPilot bills each attempt to get machines, also one that gets none. A long wait for capacity makes hundreds.
 _GOT_NO_MACHINES = "Provision failed"
-_QUEUES = ("Kubernetes", "Slurm")  # there, one attempt can wait for hours, and SkyPilot counts that as uptime
+_HAS_COME = "Cluster successfully provisioned"
+# These have no price list. One attempt to get machines can wait there for hours, and SkyPilot counts that as uptime.
+OWN_HARDWARE = ("kubernetes", "slurm", "ssh")
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,19 @@ class Rental:
     infra: str | None = None
     user: str | None = None
     user_name: str | None = None
-    owner: Owner | None = None  # of the task that launched it. Only a report on named clusters says.
+    # Only a report on named clusters says these three.
+    owner: Owner | None = None  # of the last launch on it
+    goes_with_task: bool = False  # that launch's task takes it down
+    replica_of: str | None = None  # the noun of a pool or a service
     may_have_queued: bool = False  # then its spans may be far longer than it has had machines
     is_coming: bool = False  # SkyPilot has asked for its machines, and may not have them
+    exists: bool = False  # if only stopped
+    cluster_hash: str | None = None
+
+    @property
+    def is_one_tasks(self) -> bool:
+        """Whether it has a generated name and goes with its task, so that no other job has used it."""
+        return self.goes_with_task and self.owner is not None and self.name.endswith(self.owner.key)
 
 
 async def read_rentals(client: RestClient, since: float, names: Collection[str] | None = None) -> list[Rental]:
@@ -51,6 +64,16 @@ async def read_rentals(client: RestClient, since: float, names: Collection[str] 
         return sorted((_rental(row, prices) for row in rows), key=lambda rental: rental.launched_at)
     except (KeyError, TypeError, ValueError) as error:
         raise SkyProtocolError(f"SkyPilot's cost report could not be read ({type(error).__name__}).") from None
+
+
+async def without_its_queue(client: RestClient, rental: Rental) -> Rental:
+    """Return a cluster with only the time since its machines came. That takes a call for each cluster."""
+    if not (rental.may_have_queued and rental.spans and rental.cluster_hash):
+        return rental
+    events = await client.cluster_events(rental.cluster_hash)
+    came = min((it["transitioned_at"] for it in events if it["reason"].startswith(_HAS_COME)), default=math.inf)
+    spans = tuple((max(start, came), end) for start, end in rental.spans if end > came)
+    return replace(rental, spans=spans, is_up=rental.is_up and bool(spans))
 
 
 def job_cluster_name(stage_name: str, job_id: int) -> str:
@@ -78,12 +101,16 @@ def _rental(row: Row, prices: Prices) -> Rental:
         is_up=is_up,
         resources=row["resources_str"] if hardware else None,
         hardware=hardware,
-        hourly=total / seconds * 3600 if total > 0 and seconds else prices.hourly(hardware),
+        hourly=total / seconds * 3600 if total > 0 and seconds else dearest(row.get("resources_str"), prices.hourly),
         launched_at=intervals[0][0] if intervals else 0.0,
         infra=f"{row['cloud']} ({row['region']})" if row.get("cloud") and row.get("region") else None,
         user=row.get("user_hash"),
         user_name=row.get("user_name"),
         owner=Owner.from_metadata(label.values) if label else None,
-        may_have_queued=row.get("cloud") in _QUEUES,
+        goes_with_task=goes_with_its_task({"last_use": row.get("last_creation_command")}),
+        replica_of=None if label else row.get("replica_of"),
+        may_have_queued=str(row.get("cloud")).lower() in OWN_HARDWARE,
         is_coming=row.get("status") == "INIT",
+        exists=row.get("status") is not None,
+        cluster_hash=row.get("cluster_hash"),
     )

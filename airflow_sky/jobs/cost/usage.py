@@ -1,8 +1,9 @@
-"""Shares out all machine time since some moment among DAGs, tasks, users and pools."""
+"""Shares out all machine time since some moment among jobs, services and idleness, and adds it up."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,11 +12,15 @@ from typing import Any
 
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.serve import POOL, SERVICE
+from airflow_sky.errors import SkyError
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.backends.rows import FIELDS
+from airflow_sky.jobs.cost.catalogue import catalogue_for
 from airflow_sky.jobs.cost.charges import (
     Charge,
     Rentals,
+    Tenant,
     accelerator_seconds,
     between,
     known_dollars,
@@ -23,9 +28,11 @@ from airflow_sky.jobs.cost.charges import (
     stages_of,
     uptime,
 )
-from airflow_sky.jobs.cost.hardware import Hardware, Prices
+from airflow_sky.jobs.cost.hardware import Hardware, Prices, dearest
+from airflow_sky.jobs.cost.lookup import read_tables
 from airflow_sky.jobs.cost.report import Rental, read_rentals
-from airflow_sky.jobs.model import SUCCEEDED, JobState
+from airflow_sky.jobs.cost.sharing import Load
+from airflow_sky.jobs.model import CANCELLED, RUNNING, SUCCEEDED, JobState, Stage, is_final
 from airflow_sky.jobs.owner import Owner
 
 WORK, FAILED, RECOVERY, IDLE = "work", "failed", "recovery", "idle"  # what machine time went on
@@ -40,11 +47,12 @@ class Item:
 
     charge: Charge
     purpose: str
-    job: object  # anything that tells one job from another. None for an idle worker.
+    job: object  # anything that tells one job from another. None for time that is no job's.
     owner: Owner | None
     user: str | None
     user_name: str | None
     pool: str | None = None
+    service: str | None = None
 
     def group(self, by: str, deployment: str) -> str:
         """Return the name that it is listed under. Another Airflow's DAG has that deployment's name in front."""
@@ -52,32 +60,63 @@ class Item:
             return self.user_name or self.user or "(unknown user)"
         if by == "pool":
             return self.pool or "(no pool)"
+        if self.service:
+            return f"(service {self.service})"
         if self.purpose == IDLE:
-            return "(idle pool workers)"
-        if not (self.owner and self.owner.dag_id):
+            return "(idle pool workers)" if self.pool else "(idle clusters)"
+        if self.job is None:
+            return "(clusters whose jobs are unknown)"
+        if not ((owner := self.owner) and owner.dag_id):
             return "(not from a DAG)"
-        name = self.owner.dag_id if by == "dag" else f"{self.owner.dag_id}.{self.owner.task_id}"
-        return name if self.owner.deployment == deployment else f"{self.owner.deployment or '(unnamed)'}: {name}"
+        name = owner.dag_id + {"dag": "", "run": f"/{owner.run_id}", "task": f".{owner.task_id}"}[by]
+        return name if owner.deployment == deployment else f"{owner.deployment or '(unnamed)'}: {name}"
 
 
-async def read_usage(client: RestClient, since: float, table: Iterable[JobState] | None = None) -> list[Item]:
-    """Read everyone's machine time since then. Unless given the job table, it restarts a stopped controller for it."""
+async def read_usage(
+    client: RestClient, since: float, table: Iterable[JobState] | None = None, recorded: Sequence[Tenant] = ()
+) -> list[Item]:
+    """Read everyone's machine time since then. It leaves a stopped jobs controller as it is.
+
+    :param table: The managed jobs, if they have been read.
+    :param recorded: Clusters' jobs as Airflow has recorded them. SkyPilot forgets them when their cluster stops.
+    """
     table = await _read_jobs(client) if table is None else table
     jobs = [job for job in table if any((it.ended_at or since) > since - _TEARDOWN for it in job.stages)]
-    rentals = await read_rentals(client, since)
-    records, prices = await client.pool_status(None), Prices(client.prices)
-    pools = {job.pool for job in jobs} | {record["name"] for record in records}
-    rentals += _unreported_workers(records, rentals, jobs, prices)
-    index = Rentals(rentals, prices, records)
-    claimed = {id(rental) for job, stage in stages_of(jobs) for rental in index.own(job, stage)}
-    others = [it for it in rentals if id(it) not in claimed and between(uptime(it), since)]
-    workers = [it for it in others if _pool_of(it, pools)]
-    clusters = await _with_owners(client, since, sorted({it.name for it in others if not _pool_of(it, pools)}))
-    return [
-        *_job_items(index, [job for job in jobs if not job.pool], since),
-        *_pool_items(index, [job for job in jobs if job.pool], workers, since),
-        *_cluster_items(clusters, since),
+    rentals, prices = await read_rentals(client, since), Prices(client.prices)
+    pools, services = await client.pool_status(None), await _read_services(client)
+    cannot_place = {job.pool for job, stage in stages_of(jobs) if stage.started_at and not stage.worker}
+    rentals += _unreported([*(it for it in pools if it["name"] not in cannot_place), *services], rentals, prices)
+    index = Rentals(rentals, prices, pools)
+    claimed = {rental for job, stage in stages_of(jobs) for rental in index.own(job, stage)}
+    kinds = {it["name"]: SERVICE.noun for it in services} | {it["name"]: POOL.noun for it in pools}
+    kinds |= {job.pool: POOL.noun for job in jobs if job.pool}
+    others = [it for it in rentals if it not in claimed and between(uptime(it), since)]
+    replicas = {it: kinds[_stem(it)] for it in others if _stem(it) in kinds}
+    clusters = await _with_owners(client, since, sorted({it.name for it in others if it not in replicas}))
+    replicas |= {it: it.replica_of for it in clusters if it.replica_of and _stem(it)}  # of one that has gone
+    clusters = [it for it in clusters if it not in replicas]
+    workers = [it for it, kind in replicas.items() if kind == POOL.noun]
+    items = [
+        *_job_items(index, [job for job in jobs if not job.pool]),
+        *_pool_items(index, [job for job in jobs if job.pool], workers),
+        *(it for replica, kind in replicas.items() if kind == SERVICE.noun for it in _service_items(replica)),
+        *await _cluster_items(client, clusters, recorded),
     ]
+    items = list(within(items, since))
+    priced = (await catalogue_for(client, (item.charge for item in items))).priced
+    return [item if item.charge.hourly is not None else replace(item, charge=priced(item.charge)) for item in items]
+
+
+def within(items: Iterable[Item], start: float, end: float = math.inf) -> Iterator[Item]:
+    """Yield the parts of the items that fall in a span of time."""
+    for item in items:
+        for charge in between([item.charge], start, end):
+            yield item if charge is item.charge else replace(item, charge=charge)
+
+
+def is_lost(job: JobState) -> bool:
+    """Return whether a job is known to have ended without success."""
+    return job.ended and is_final(job.status) and job.status != SUCCEEDED
 
 
 def totals(items: Sequence[Item]) -> dict[str, Any]:
@@ -112,11 +151,10 @@ def _sums(items: Sequence[Item], prefix: str) -> dict[str, float | None]:
 async def _read_jobs(client: RestClient) -> list[JobState]:
     """Read the whole table, since no filter finds the jobs that began earlier and were still running."""
     backend, found = ManagedBackend(client), dict[int, JobState]()
-    await client.queue(wake=True, limit=1, fields=["job_id", "status"])
     for page in itertools.count(1):
         try:
-            jobs = await backend.peek((*FIELDS, "user_name"), limit=_PAGE, page=page)
-        except ControllerIdle:  # there has never been one
+            jobs = await backend.peek((*FIELDS, "user_name", "infra"), limit=_PAGE, page=page)
+        except ControllerIdle:
             break
         found |= {job.job_id: job for job in jobs}
         if len(jobs) < _PAGE:
@@ -124,71 +162,115 @@ async def _read_jobs(client: RestClient) -> list[JobState]:
     return list(found.values())
 
 
+async def _read_services(client: RestClient) -> list[Row]:
+    try:
+        return list((await client.serve_status(SERVICE, None)).values())
+    except SkyError as error:
+        client.log.warning("The services of a separate controller are left out. %s", error)
+        return []
+
+
 async def _with_owners(client: RestClient, since: float, names: list[str]) -> list[Rental]:
     batches = (names[at : at + _NAMES_AT_ONCE] for at in range(0, len(names), _NAMES_AT_ONCE))
     return [rental for batch in batches for rental in await read_rentals(client, since, batch)]
 
 
-def _unreported_workers(pools: list[Row], rentals: list[Rental], jobs: list[JobState], prices: Prices) -> list[Rental]:
-    """Return a separate controller's workers, which the report lacks. Only those that still exist can be known."""
-    reported, workers = {rental.name for rental in rentals}, []
-    cannot_place = {job.pool for job, stage in stages_of(jobs) if stage.started_at and not stage.worker}
-    for pool in (it for it in pools if it["name"] not in cannot_place):
-        hardware = Hardware.parse(resources := pool["requested_resources_str"])
-        for worker in pool["replica_info"]:
-            if worker["name"] not in reported and (began := worker["launched_at"]):
-                held = resources, hardware, prices.hourly(hardware)
-                workers.append(
-                    Rental(worker["name"], ((began, time.time()),), True, *held, began, None, pool["user_hash"])
-                )
-    return workers
+def _unreported(records: list[Row], rentals: list[Rental], prices: Prices) -> list[Rental]:
+    """Return a separate controller's workers and replicas, which the report lacks. It names only those that exist."""
+    reported, found, now = {rental.name for rental in rentals}, [], time.time()
+    for record in records:
+        for it in record["replica_info"]:
+            if it["name"] not in reported and (began := it["launched_at"]) and not it["status"].startswith("FAILED"):
+                text = it.get("resources_str") or record["requested_resources_str"]
+                held = text, Hardware.parse(text), dearest(text, prices.hourly)
+                where = {"infra": it.get("infra"), "user": record["user_hash"]}
+                found.append(Rental(it["name"], ((began, now),), True, *held, began, **where, may_have_queued=True))
+    return found
 
 
-def _pool_of(rental: Rental, pools: Iterable[str | None]) -> str | None:
-    pool, _, number = rental.name.rpartition("-")
-    return pool if number.isdecimal() and pool in pools else None
+def _stem(rental: Rental) -> str | None:
+    """Return the pool or the service that a cluster's name could be that of a replica of."""
+    stem, _, number = rental.name.rpartition("-")
+    return stem if number.isdecimal() else None
 
 
-def _item(job: JobState, charge: Charge) -> Item:
-    purpose = FAILED if job.ended and job.status != SUCCEEDED else WORK
-    return Item(charge, purpose, (job.name, job.job_id), job.owner, job.user, job.user_name, job.pool)
+def _item(job: JobState, charge: Charge, key: object = None) -> Item:
+    purpose = FAILED if is_lost(job) else WORK
+    return Item(charge, purpose, key or (job.name, job.job_id), job.owner, job.user, job.user_name, job.pool)
 
 
-def _job_items(index: Rentals, jobs: list[JobState], since: float) -> Iterator[Item]:
+def _job_items(index: Rentals, jobs: list[JobState]) -> Iterator[Item]:
     for job, stage in stages_of(jobs):
         charges = index.of_stage(job, stage)
         lost = share_for_recoveries(stage, charges)
-        for item in (_item(job, charge) for charge in between(charges, since)):
+        for item in (_item(job, charge) for charge in charges):
             if lost and item.purpose == WORK:
                 yield replace(item, charge=item.charge.scaled(lost), purpose=RECOVERY)
                 item = replace(item, charge=item.charge.scaled(1 - lost))
             yield item
 
 
-def _pool_items(index: Rentals, jobs: list[JobState], workers: list[Rental], since: float) -> Iterator[Item]:
-    """Share out each worker's uptime among its jobs. What is left was idle, and jobs that overlap divide it all."""
-    by_worker: dict[int, list[Item]] = {id(worker): [] for worker in workers}
+def _pool_items(index: Rentals, jobs: list[JobState], workers: list[Rental]) -> Iterator[Item]:
+    by_worker: dict[Rental | None, list[Item]] = defaultdict(list)
     for job, stage in stages_of(jobs):
-        items = [_item(job, charge) for charge in between(index.of_stage(job, stage), since)]
-        if (host := id(index.host(stage, stage.worker))) in by_worker:
-            by_worker[host] += items
-        else:
-            yield from items
-    for worker in workers:
-        charges, items = between(uptime(worker), since), by_worker[id(worker)]
-        busy = sum(it.charge.seconds * it.charge.share for it in items) / sum(charge.seconds for charge in charges)
-        yield from (replace(item, charge=item.charge.scaled(1 / max(1.0, busy))) for item in items)
-        for charge in charges if busy < 1 else ():
-            idle = replace(charge.scaled(1 - busy), is_estimate=bool(items))
-            yield Item(idle, IDLE, None, None, worker.user, worker.user_name, worker.name.rpartition("-")[0])
+        for worker, charge in index.on_workers(str(job.pool), stage):
+            by_worker[worker].append(_item(job, charge))
+    for it in workers:
+        yield from _shared_out(it, by_worker.pop(it, []), IDLE, _stem(it))
+    yield from (item for items in by_worker.values() for item in items)
 
 
-def _cluster_items(clusters: list[Rental], since: float) -> Iterator[Item]:
-    """Charge each cluster to the task that launched it. Its jobs went with it, so only a retry shows a failure."""
+def _service_items(replica: Rental) -> Iterator[Item]:
+    return (Item(it, WORK, None, None, replica.user, replica.user_name, None, _stem(replica)) for it in uptime(replica))
+
+
+def _shared_out(machine: Rental, items: list[Item], rest: str, pool: str | None = None) -> Iterator[Item]:
+    """Yield the items of a machine's jobs, and what is left of its uptime with the purpose ``rest``."""
+    load, is_estimate = Load(it.charge for it in items), any(it.charge.is_estimate for it in items)
+    yield from (replace(it, charge=load.divided(it.charge)) for it in items)
+    for charge in load.idle(uptime(machine)):
+        charge = replace(charge, is_estimate=True) if is_estimate else charge
+        yield Item(charge, rest, None, None, machine.user, machine.user_name, pool)
+
+
+async def _cluster_items(client: RestClient, clusters: list[Rental], recorded: Sequence[Tenant]) -> list[Item]:
+    """Share out each cluster among the jobs in its table, or if that cannot be read, among the recorded ones."""
+    index, items = Rentals(clusters, Prices(client.prices)), list[Item]()
+    sent = {it.owner.send_id for it in clusters if it.owner}
+    connections = {client.conn_id, *(it.conn_id for it in recorded if it.send_id in sent)}  # that lead to this server
+    known: dict[Rental | None, list[Tenant]] = defaultdict(list)
+    for tenant in (it for it in recorded if it.conn_id in connections):
+        known[index.host_of(tenant)].append(tenant)
+    tables = await read_tables(client, [it for it in clusters if it.owner or known[it]])
     last_tries: dict[str, int] = defaultdict(int)
-    for owner in filter(None, (cluster.owner for cluster in clusters)):
-        last_tries[owner.execution_id] = max(last_tries[owner.execution_id], owner.try_number)
-    for it in clusters:
-        purpose = FAILED if it.owner and it.owner.try_number < last_tries[it.owner.execution_id] else WORK
-        for charge in between(uptime(it), since):
-            yield Item(charge, purpose, (it.name, it.launched_at), it.owner, it.user, it.user_name)
+    for launch in filter(None, (cluster.owner for cluster in clusters)):
+        last_tries[launch.execution_id] = max(last_tries[launch.execution_id], launch.try_number)
+    for cluster in clusters:
+        tenants, owner, who = tables.get(cluster) or known[cluster], cluster.owner, (cluster.user, cluster.user_name)
+        if not (owner or tenants):
+            items += (Item(it, WORK, (cluster.name, cluster.launched_at), None, *who) for it in uptime(cluster))
+            continue
+        has_last = any(it.has_launched(cluster) and it.job.submitted_at for it in tenants)
+        if owner and cluster.goes_with_task and not any(it.has_launched(cluster) for it in tenants):
+            tenants = [*tenants, _from_label(cluster, owner, owner.try_number < last_tries[owner.execution_id])]
+        held = [
+            _item(_with_user(it.job, cluster), charge, (cluster.name, it.send_id or it.job.job_id))
+            for it in tenants
+            for charge in index.on_cluster(it, cluster)
+        ]
+        is_known = has_last or cluster in tables or cluster.is_coming or cluster.is_one_tasks
+        parts = _shared_out(cluster, held, IDLE if is_known else WORK)
+        is_queue = cluster.is_one_tasks and cluster.may_have_queued
+        items += (it for it in parts if it.job or not is_queue)
+    return items
+
+
+def _from_label(cluster: Rental, owner: Owner, was_retried: bool) -> Tenant:
+    """Stand in for the job of which only its launch is known. Then only a retry shows that it has failed."""
+    stage = Stage(0, "", CANCELLED if was_retried else RUNNING, ended=was_retried)
+    return Tenant(cluster.name, JobState(0, "", (stage,), owner), owner.sent_at, takes_down=True)
+
+
+def _with_user(job: JobState, cluster: Rental) -> JobState:
+    is_another = job.user not in (None, cluster.user)
+    return job if is_another else replace(job, user=cluster.user, user_name=cluster.user_name or job.user_name)

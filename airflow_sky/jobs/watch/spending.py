@@ -11,6 +11,7 @@ import anyio
 
 from airflow_sky.client.retry import describe_error
 from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.cost.budget import read_spent
 from airflow_sky.jobs.cost.charges import in_dollars, known_dollars, stages_of
 from airflow_sky.jobs.cost.lookup import read_charges
 from airflow_sky.jobs.handle import JobHandle
@@ -18,13 +19,14 @@ from airflow_sky.jobs.limits import MAX_COST, LimitReached
 from airflow_sky.jobs.model import JobState
 
 _PATIENCE, _ASK_AGAIN = 60.0, 60.0
-_LONG_START = 300.0  # after that the cost of a start-up is read, and as often again
+_NOW_AND_THEN = 300.0  # a cost that may not go by the clock is read this often
 _STARTING = ("STARTING", "RECOVERING")
 
 
 class SpendingCheck:
     """Enforces ``max_cost``. It reads the cost whenever other machines start to run the jobs, and goes on by the clock.
 
+    On a shared cluster, where other jobs change its share, and while a price is unknown, it reads it now and then.
     A start-up counts as far as its machines have certainly come. SkyPilot bills them from when it asks for them.
     """
 
@@ -32,17 +34,19 @@ class SpendingCheck:
         self, backend: JobBackend, handle: JobHandle, limit: float, spent: float, turn: asyncio.Semaphore | None
     ) -> None:
         self._backend, self._handle, self._limit, self._spent, self._turn = backend, handle, limit, spent, turn
-        self._read_for: object = None  # the `_situation` in which the cost was read
+        self._read_for: tuple[list[object], int] | None = None  # the `_situation` in which the cost was read
         self._starting_since: float | None = None
         self._dollars = self._hourly = self._read_at = self._ask_at = 0.0
         self._unpriced: set[str] = set()
+        self._knows_spent, self._stale_at = spent > 0, math.inf
 
     async def update(self, jobs: Sequence[JobState]) -> None:
         """Read the cost if the jobs now run elsewhere, or have been starting for long."""
         now, is_starting = anyio.current_time(), any(it.status in _STARTING for _, it in stages_of(jobs))
         self._starting_since = (self._starting_since or now) if is_starting else None
         situation = self._situation(jobs)
-        if not any(situation) or situation == self._read_for or now < self._ask_at:
+        is_read = situation == self._read_for and now < self._stale_at and self._knows_spent
+        if not any(situation) or is_read or now < self._ask_at:
             return
         problem = "The server did not answer."
         async with self._turn or nullcontext():
@@ -50,15 +54,16 @@ class SpendingCheck:
                 try:
                     await self._read(jobs, is_running=bool(situation[0]))
                     self._read_for = situation
+                    await self._read_earlier_tries(jobs)
                     return
                 except Exception as error:
                     problem = describe_error(error)
-        self._ask_at, self._read_for = anyio.current_time() + _ASK_AGAIN, None
-        self._backend.log.warning("max_cost cannot be enforced until the job's cost can be read. %s", problem)
+        self._ask_at = anyio.current_time() + _ASK_AGAIN
+        self._backend.log.warning("max_cost cannot be enforced until the cost can be read again. %s", problem)
 
     def time_left(self, jobs: Sequence[JobState]) -> float:
         """Return the seconds until the money is used up. Raises `LimitReached` if it is."""
-        if self._situation(jobs) != self._read_for:
+        if self._read_for is None or self._situation(jobs)[0] != self._read_for[0]:
             return math.inf
         dollars = self._dollars + self._hourly * (anyio.current_time() - self._read_at) / 3600
         if (left := self._limit - self._spent - dollars) > 0:
@@ -71,11 +76,11 @@ class SpendingCheck:
         )
 
     def _situation(self, jobs: Sequence[JobState]) -> tuple[list[object], int]:
-        """Return the attempts that have machines, and how many times `_LONG_START` a start-up has lasted."""
+        """Return the attempts that have machines, and how many times `_NOW_AND_THEN` a start-up has lasted."""
         held = ((job, it) for job, it in stages_of(jobs) if it.is_running or it.has_output)
         waited = 0.0 if self._starting_since is None else anyio.current_time() - self._starting_since
         attempts: list[object] = [(job.job_id, it.index, it.status, it.recoveries, it.recovered_at) for job, it in held]
-        return attempts, int(waited // _LONG_START)
+        return attempts, int(waited // _NOW_AND_THEN)
 
     async def _read(self, jobs: Sequence[JobState], is_running: bool) -> None:
         charges, log = await read_charges(self._backend, jobs, self._handle.waited_since), self._backend.log
@@ -84,14 +89,23 @@ class SpendingCheck:
         hourly = sum(charge.hourly or 0.0 for charge in charges if charge.is_open)
         self._dollars, self._read_at = known_dollars(charges), anyio.current_time()
         unpriced = {charge.resources or "its machines" for charge in charges if charge.hourly is None}
+        is_shared = self._backend.cluster and not self._backend.owns_cluster
+        self._stale_at = self._read_at + _NOW_AND_THEN if unpriced or is_shared else math.inf
         if is_running and (new := sorted(unpriced - self._unpriced)):
             self._unpriced |= unpriced
             log.warning(
-                "max_cost cannot be enforced for job %s: the price of %s is unknown. Give it in the connection's "
-                "extra `prices`.",
+                "max_cost cannot be enforced for job %s while the price of %s is unknown. Give it in the "
+                "connection's extra `prices`.",
                 *(jobs[0], " and ".join(new)),
             )
         if hourly and not math.isclose(hourly, self._hourly):
             used, limit = in_dollars(self._spent + self._dollars), in_dollars(self._limit)
             log.info("Job %s costs %s an hour. %s of max_cost (%s) is used.", jobs[0], in_dollars(hourly), used, limit)
         self._hourly = hourly
+
+    async def _read_earlier_tries(self, jobs: Sequence[JobState]) -> None:
+        """Read what they have spent, unless the task could when it began to watch."""
+        if not self._knows_spent and (owner := jobs[0].owner) and owner.try_number > 1:
+            sent_at = math.floor(self._handle.waited_since)
+            self._spent = await read_spent(self._backend, owner, self._handle.job_ids, sent_at)
+        self._knows_spent = True

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import psutil
 from sky import clouds
+from sky.catalog import common
 from sky.utils import registry, resources_utils
 
 NAME = "sandbox"
@@ -99,6 +101,17 @@ class Sandbox(clouds.Cloud):  # type: ignore[misc]
     def make_deploy_resources_variables(self, resources: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         wanted = {"accelerator_names": list(resources.accelerators or ()), "port_ranges": resources.ports or []}
         return {"region": _REGION, "custom_resources": None, **wanted}
+
+
+def list_accelerators(gpus_only: bool, name_filter: str | None, *args: Any) -> dict[str, list[Any]]:
+    """List the priced accelerators, as a cloud's catalog does."""
+
+    def offer(name: str, price: float) -> Any:
+        machine = repr(Sandbox()), _WITH_ACCELERATORS, name, 1, None, None, None
+        return common.InstanceTypeInfo(*machine, price, price * _SPOT_SHARE, _REGION)
+
+    prices = _ACCELERATOR_PRICES.items()
+    return {name: [offer(name, price)] for name, price in prices if re.search(name_filter or "", name, re.IGNORECASE)}
 
 
 registry.CLOUD_REGISTRY.register(Sandbox)

@@ -91,6 +91,7 @@ def start_skylet_on_loopback() -> tuple[Any, int]:
 
 provision.register_provisioner(cloud.NAME, provisioner, template_override=provisioner.template)
 dependencies.extras_require[cloud.NAME] = []
+sys.modules[f"sky.catalog.{cloud.NAME}_catalog"] = cloud
 _set(constants, ALL_CLOUDS=(*constants.ALL_CLOUDS, cloud.NAME))
 _set(backend_utils, _add_auth_to_cluster_config=_returns(None), check_rsync_installed=_returns(None))
 _set(wheel_utils, build_sky_wheel=_returns((_LAYOUT.tmp, "sandbox")))

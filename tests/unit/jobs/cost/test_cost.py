@@ -7,7 +7,6 @@ import pytest
 
 from airflow_sky.cli import main
 from airflow_sky.cli.usage import _as_text_in_a_spreadsheet
-from airflow_sky.client.label import Label
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.backends.cluster import ClusterBackend
 from airflow_sky.jobs.backends.managed import ManagedBackend
@@ -32,7 +31,7 @@ def ran(start, end, status="SUCCEEDED", **values):
 
 
 def cost(rows, report=(), prices=None, pools=()):
-    server = Scripted({"/cost_report": list(report), "/jobs/pool_status": list(pools)})
+    server = Scripted({"/cost_report": list(report), "/jobs/queue/v2": table(*rows), "/jobs/pool_status": list(pools)})
     (client := server.client()).prices = prices
     return run(read_costs(ManagedBackend(client), [job(*rows)], 0))[7]
 
@@ -53,10 +52,11 @@ def test_a_stages_cluster_is_named_as_skypilot_names_it():
     ("text", "hardware"),
     [
         ("2x[H100:8][Spot]", Hardware(2, "H100", 16)),
-        ("3x[CPU:4+]", Hardware(3)),
+        ("3x[CPU:4+]", Hardware(3, cpus=12)),
         ("1x[L4:0.125]", Hardware(1, "L4", 0.125)),
         ("2x[spot](gpus=A100-80GB:4, p4de.24xlarge, ...)", Hardware(2, "A100-80GB", 8)),
-        ("1x(cpus=2, mem=24, process, ...)", Hardware(1)),
+        ("1x(cpus=2, mem=24, process, ...)", Hardware(1, cpus=2)),
+        ("1x[CPU:1+]", Hardware(1)),
         ("1x[A100:1, H100:1]", None),
         ("-", None),
     ],
@@ -130,15 +130,7 @@ def test_usage_takes_the_part_within_the_range_and_says_what_was_lost():
     assert (rows["(not from a DAG)"]["cost"], rows["staging: nightly.train"]["cost"]) == (10, None)
 
 
-def test_a_cluster_whose_task_was_retried_is_a_failed_try():
-    def launched(start, owner):
-        return rental("own", start, start + HOUR, 8, last_creation_command=str(Label("own", owner.to_metadata())))
-
-    rows = usage([], [launched(HOUR, OWNER), launched(3 * HOUR, replace(OWNER, try_number=2))], "dag")
-    assert (rows["nightly"]["cost"], rows["nightly"]["failed_cost"]) == (16, 8)
-
-
-@pytest.mark.parametrize(("resources", "idle"), [("1x[H100:2]", 160 - 3 * 20), ("1x[CPU:1+]", 0)])
+@pytest.mark.parametrize(("resources", "idle"), [("1x[H100:2]", 160 - 3 * 20), ("1x[CPU:1+]", 80)])
 def test_a_pools_jobs_and_its_idle_time_add_up_to_its_workers(resources, idle):
     jobs = [
         ran(HOUR, 2 * HOUR, job_id=number, resources=resources, pool="gpus", current_cluster_name="gpus-1")
@@ -149,7 +141,7 @@ def test_a_pools_jobs_and_its_idle_time_add_up_to_its_workers(resources, idle):
 
 
 def test_a_separate_controllers_idle_worker_is_priced_by_the_connection():
-    pool = POOL | {"replica_info": [{"name": "gpus-3", "launched_at": time.time() - 2 * HOUR}]}
+    pool = POOL | {"replica_info": [{"name": "gpus-3", "status": "READY", "launched_at": time.time() - 2 * HOUR}]}
     rows = usage([], [], "dag", time.time() - HOUR, {"H100": 2}, [pool])
     assert rows["(idle pool workers)"]["idle_cost"] == pytest.approx(16, abs=0.1)
 

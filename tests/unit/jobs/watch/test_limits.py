@@ -1,6 +1,7 @@
 """A job's limits, over hours of virtual time."""
 
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.limits import Limits
 from airflow_sky.jobs.model import following_on
+from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.watch.limit_check import SlowStart
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from tests.support.jobs import START, job, printed, rental, row
@@ -28,10 +30,12 @@ def running(**values):
     return row("RUNNING", **{"job_duration": now(), "resources": "1x[H100:8]"} | values)
 
 
-def watch(state=running, ends_at=10 * HOUR, marks=None, ignores_cancels=False, **given):
+def watch(state=running, ends_at=10 * HOUR, marks=None, ignores_cancels=False, others=(), **given):
     """Watch a job whose row is `state()`. A key that starts with / is a route, and any other a limit."""
 
     def queue(body):
+        if "name_match" in body:
+            return table(*others)
         if server.sent("/jobs/cancel") and not ignores_cancels:
             return table(row("CANCELLED"))
         return table(row("SUCCEEDED") if now() > ends_at else state())
@@ -128,8 +132,30 @@ def test_the_watch_remembers_that_a_job_was_cancelled_while_it_waited_to_recover
 
 @pytest.mark.parametrize("report", [[], Failed("RuntimeError", "no catalog"), [{"name": "stage0-7"}]])
 def test_a_cost_that_is_unknown_cancels_nothing(report):
-    ended = watch(max_cost=0.01, **{"/cost_report": report})
+    ended = watch(max_cost=0.01, ends_at=1000, **{"/cost_report": report})
     assert (ended.status, "max_cost cannot be enforced" in ended.server.log.text) == ("SUCCEEDED", True)
+
+
+def test_max_cost_takes_the_catalogue_once_that_can_be_read():
+    offers = {"H100": [["AWS", "p5.48xlarge", "H100", 8, 192, 80, 2048, 100.0, 40.0, "us-east-1"]]}
+    routes = {"/cost_report": [], "/enabled_clouds": ["aws"]}
+    routes["/list_accelerators"] = lambda body: offers if now() > HOUR else Failed("ConnectionError", "no catalog")
+    ended = watch(max_cost=200, **routes)
+    assert (ended.limit, 2 * HOUR < ended.took < 2 * HOUR + 10) == ("max_cost", True)
+
+
+def test_what_earlier_tries_have_spent_is_asked_for_again():
+    first = Owner("prod", "dag", "run", "task", -1, 1.0, 3, 1, send_id="first")
+    failed = row("FAILED", job_id=6, job_name=first.job_name(), metadata=first.to_metadata())
+    second = replace(first, try_number=2, send_id="second").to_metadata()
+
+    def report(body):
+        if body["cluster_names"] == ["stage0-7"]:
+            return [rental("stage0-7", 90, 91 + now(), 100, is_up=True)]
+        return [rental("stage0-6", 90, 90 + HOUR, 100)] if now() > 1000 else Failed("RuntimeError", "busy")
+
+    ended = watch(lambda: running(metadata=second), others=[failed], max_cost=200, **{"/cost_report": report})
+    assert (ended.limit, HOUR - 10 < ended.took < HOUR + 10) == ("max_cost", True)
 
 
 @pytest.mark.parametrize("length", [3, 2000])
