@@ -43,14 +43,19 @@ class ControlArguments(Protocol):
 
 def read_limits(task: ControlArguments) -> Limits | None:
     """Check and read a task's limits. None if it has none."""
-    if not (given := [name for name in _LIMITS if getattr(task, name) is not None]):
+    given = [name for name in (*_LIMITS, "start_timeout") if getattr(task, name) is not None]
+    if given and not task.wait_for_completion:
+        raise SkyConfigError(
+            f"With wait_for_completion=False nothing watches the job, so {' and '.join(given)} would have no effect. "
+            f"Wait with deferrable=True, which holds no worker. Or pass {', '.join(f'{it}=None' for it in given)}, "
+            "which also overrides default_args."
+        )
+    if not set(given).intersection(_LIMITS):
         return None
     if task.no_output_timeout is not None and task.logs == "off":
         raise SkyConfigError('no_output_timeout reads the job\'s log, so it does not go with logs="off".')
     if not all(map(callable, callbacks := callbacks_of(task))):
         raise SkyConfigError("on_slow_start_callback must be a function or a notifier, or a list of them.")
-    if not task.wait_for_completion:
-        task.log.warning("With wait_for_completion=False nothing watches the job, so it has no %s.", ", ".join(given))
 
     def optional(read: Any, name: str) -> Any:
         return None if (value := getattr(task, name)) is None else read(name, value)

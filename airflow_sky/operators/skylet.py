@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from airflow_sky.errors import SkyConfigError
 from airflow_sky.operators._base import (
     DEFAULT_DEFERRABLE,
 )
@@ -38,6 +39,8 @@ class SkyletJobOperator(SkyJobBaseOperator):
         count.
     :param no_output_timeout: Cancel the job, and fail, when it has printed nothing for this many seconds. It does not
         go with ``logs="off"``.
+    :param max_cost: Must be None, since a skylet knows no prices. A value from ``default_args`` fails the task, rather
+        than be ignored.
     :param slow_start_after: Seconds after which a job that has not started is reported to ``on_slow_start_callback``.
     :param on_slow_start_callback: A function or a notifier, or a list of them. It is called once with the task's
         context, in which ``reason`` says why the job waits. The job is not cancelled.
@@ -63,6 +66,7 @@ class SkyletJobOperator(SkyJobBaseOperator):
         start_timeout: float | timedelta | None = None,
         run_timeout: float | timedelta | None = None,
         no_output_timeout: float | timedelta | None = None,
+        max_cost: None = None,
         slow_start_after: float | timedelta = 900,
         on_slow_start_callback: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
         skip_on_exit_code: int | Collection[int] | None = None,
@@ -80,6 +84,7 @@ class SkyletJobOperator(SkyJobBaseOperator):
         self.start_timeout = start_timeout
         self.run_timeout = run_timeout
         self.no_output_timeout = no_output_timeout
+        self.max_cost = max_cost
         self.slow_start_after = slow_start_after
         self.on_slow_start_callback = on_slow_start_callback
         self.skip_on_exit_code = skip_on_exit_code
@@ -91,4 +96,9 @@ class SkyletJobOperator(SkyJobBaseOperator):
         from airflow_sky.execution.planning import plan_command
 
         self._tell_slips()
+        if self.max_cost is not None:
+            raise SkyConfigError(
+                "max_cost cannot be enforced through a skylet, which knows no prices. Limit the job with run_timeout, "
+                "and pass max_cost=None, which also overrides default_args."
+            )
         return plan_command(self.command, self.envs, context)

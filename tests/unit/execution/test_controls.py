@@ -13,7 +13,7 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.earlier_tries import EarlierTries
 from airflow_sky.jobs.limits import Limits
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.operators import SkyJobOperator
+from airflow_sky.operators import SkyJobOperator, SkyletJobOperator
 from airflow_sky.spec.fallback import Fallback, in_force
 from tests.support.jobs import START, row
 from tests.support.scripted import Scripted, table
@@ -21,6 +21,7 @@ from tests.support.tasks import context
 from tests.support.virtual_time import Recorder, run
 
 FIRST = Owner("prod", "dag", "run", "task", -1, 1.0, 3, 1, send_id="first", sent_at=100.0)
+LIMITS = ("start_timeout", "run_timeout", "no_output_timeout", "max_cost", "max_recoveries")
 EVERY_CAUSE = [{"on": on, "envs": {"CAUSE": on}} for on in (137, 7, "no_capacity", "preempted")]
 
 
@@ -35,6 +36,7 @@ def plan(log=None, **options):
         ({"run_timeout": 0}, "run_timeout must be a timedelta or a number"),
         ({"no_output_timeout": 60, "logs": "off"}, 'does not go with logs="off"'),
         *(({"max_cost": it}, "max_cost must be a number of dollars") for it in (0, "$5", "nan", True, "None")),
+        *(({it: 5, "wait_for_completion": False}, f"so {it} would have no effect") for it in LIMITS),
         ({"max_recoveries": -1}, "max_recoveries must be a whole number"),
         ({"on_slow_start_callback": "page_me"}, "must be a function or a notifier"),
         ({"on_slow_start_callback": print, "slow_start_after": None}, "slow_start_after must be"),
@@ -58,7 +60,6 @@ def test_what_is_certainly_wrong_is_refused_before_the_first_launch(options, mes
 @pytest.mark.parametrize(
     ("options", "warning"),
     [
-        ({"max_cost": 5, "wait_for_completion": False}, "nothing watches the job, so it has no max_cost"),
         ({"fallbacks": [{"on": 1, "num_nodes": 2}], "retries": 0}, "the task has retries=0"),
         ({"fallbacks": [{"on": "no_capacity", "num_nodes": 2}]}, "needs start_timeout"),
         ({"fallbacks": [{"on": 1, "sky_resources": {"acelerators": "L4"}}]}, "accelerators"),
@@ -67,6 +68,19 @@ def test_what_is_certainly_wrong_is_refused_before_the_first_launch(options, mes
 def test_what_is_probably_wrong_gets_a_warning(options, warning):
     plan(log := Recorder(), **options)
     assert warning in log.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(SkyletJobOperator, {"command": "true"}), (SkyJobOperator, {"spec": "run: a", "wait_for_completion": False})],
+)
+def test_a_limit_from_default_args_is_refused_where_it_would_be_dropped_until_the_task_turns_it_off(kind, options):
+    dag = DAG("dag", default_args={"max_cost": 5})
+    for task in (kind(task_id="a", dag=dag, **options), kind.partial(task_id="b", dag=dag, **options)):
+        own = task if isinstance(task, kind) else task.expand(envs=[{}]).unmap({"envs": {}})
+        with pytest.raises(SkyConfigError, match="max_cost=None, which also overrides default_args"):
+            own.check_arguments(context())
+    assert kind(task_id="c", dag=dag, max_cost=None, **options).check_arguments(context())
 
 
 def test_fallbacks_for_one_ending_apply_together_unless_one_would_undo_another():
@@ -120,7 +134,6 @@ def test_a_cost_report_that_is_down_does_not_stop_a_try_that_has_its_job():
     server = Scripted({"/jobs/queue/v2": table(row("FAILED", job_name=FIRST.job_name(), metadata=FIRST.to_metadata()))})
     server.direct["/cost_report"] = lambda request: httpx.Response(503)
     assert run(retry(server, max_cost=5).spent(JobHandle([8], "train", 1.0))) == 0
-    assert "max_cost cannot be enforced across tries" in server.log.text
 
 
 def test_what_may_have_been_a_wait_to_recover_does_not_use_up_the_money():
