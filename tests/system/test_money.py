@@ -52,7 +52,7 @@ def check(case):
         assert (f"Idle {dollars(idle, True)}" in text, "in 3 jobs" in text) == (True, True)
         text = text_of(web.page(f"/run/{name}/run", f"Pool {name}", f"Cluster {name}"))
         assert f"Cluster {name} {dollars(uptime[True], True)} {dollars(idle, True)} \N{EN DASH}" in text
-        assert re.search(rf"Pool {name} \S+ \S+ \$", text_of(web.page(f"/task/{name}/pool/-1/run", "Since the run")))
+        assert re.search(rf"Pool {name} \S+ \S+ \$", text_of(web.page(f"/task/{name}/pool/-1/run", "Idle in it")))
 
         page = log_in(browser, web.url, "admin", PASSWORD)
         page.set_viewport_size({"width": 400, "height": 900})

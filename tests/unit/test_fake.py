@@ -13,7 +13,7 @@ DAG = """
     from datetime import timedelta
     from airflow.sdk import DAG, ObjectStoragePath, task
     from airflow_sky.operators import SkyJobOperator
-    with DAG("nightly", default_args={"retry_delay": timedelta(0)}) as dag:
+    with DAG("nightly", default_args={"retry_delay": timedelta(0), "max_cost": 50}) as dag:
         train = SkyJobOperator(
             task_id="train", spec={"run": "fit", "workdir": "code"}, sky_resources={"accelerators": "H100:8"},
             outputs={"model": "~/m"}, retries=1, secrets={"KEY": "{{ var.value.key }}"}, envs={"RUN": "{{ run_id }}"},

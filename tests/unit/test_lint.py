@@ -31,6 +31,8 @@ with DAG("wrong", params={"file": "absent.yaml"}):
     SkyJobOperator(task_id="upload", spec={"run": "a", "workdir": "absent"})  # error: absent does not exist
     SkyJobOperator(task_id="pool", yaml_file="ok.yaml", pool="gpus")  # warning: write sky_pool
     SkyJobOperator(task_id="logs", yaml_file="ok.yaml", logs="all")  # error: logs must be one of
+    SkyJobOperator(task_id="free", spec="run: a", max_cost=5, wait_for_completion=False)  # error: nothing watches
+    SkyletJobOperator(task_id="cost", command="a", default_args={"max_cost": 5})  # error: knows no prices
     SkyJobOperator(task_id="out", yaml_file="ok.yaml", outputs={"a b": "x"})  # error: outputs maps names
     SkyJobOperator(task_id="jinja", yaml_file="ok.yaml", envs={"A": "{{ ds }"})  # error: envs cannot be read
     SkyJobOperator(task_id="name", yaml_file="ok.yaml", envs={"A": "{{ dss }}"})  # warning: 'dss' is undefined
@@ -116,7 +118,7 @@ def test_each_mistake_is_reported_at_its_line_and_nothing_else(tmp_path):
             if expected := re.search(r"# (error|warning|note): (.*)", line):
                 finding = found.pop((name, number), {"severity": None, "message": line})
                 assert (finding["severity"], expected[2] in finding["message"]) == (expected[1], True), finding
-    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 53. Errors: 28. Warnings: 5.\n")
+    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 55. Errors: 30. Warnings: 5.\n")
 
 
 @pytest.mark.parametrize(("options", "code"), [((), 0), (("--strict",), 1)])

@@ -93,6 +93,8 @@ async def read_usage(
     others = [it for it in rentals if it not in claimed and between(uptime(it), since)]
     replicas = {it: kinds[_stem(it)] for it in others if _stem(it) in kinds}
     clusters = await _with_owners(client, since, sorted({it.name for it in others if it not in replicas}))
+    hashes = {it.cluster_hash for it in claimed} - {None}
+    clusters = [it for it in clusters if it.cluster_hash not in hashes]  # a name can be used again
     replicas |= {it: it.replica_of for it in clusters if it.replica_of and _stem(it)}  # of one that has gone
     clusters = [it for it in clusters if it not in replicas]
     workers = [it for it, kind in replicas.items() if kind == POOL.noun]
@@ -176,7 +178,10 @@ async def _with_owners(client: RestClient, since: float, names: list[str]) -> li
 
 
 def _unreported(records: list[Row], rentals: list[Rental], prices: Prices) -> list[Rental]:
-    """Return a separate controller's workers and replicas, which the report lacks. It names only those that exist."""
+    """Return a separate controller's workers and replicas, which the report lacks. It names only those that exist.
+
+    Their time is an estimate, as it counts from when they were asked for.
+    """
     reported, found, now = {rental.name for rental in rentals}, [], time.time()
     for record in records:
         for it in record["replica_info"]:
@@ -250,15 +255,16 @@ async def _cluster_items(client: RestClient, clusters: list[Rental], recorded: S
         if not (owner or tenants):
             items += (Item(it, WORK, (cluster.name, cluster.launched_at), None, *who) for it in uptime(cluster))
             continue
-        has_last = any(it.has_launched(cluster) and it.job.submitted_at for it in tenants)
-        if owner and cluster.goes_with_task and not any(it.has_launched(cluster) for it in tenants):
+        has_last = any(it.has_launched(cluster) for it in tenants)
+        has_all = has_last and all(it.takes_down or it.job.submitted_at for it in tenants)  # one may not be waited for
+        if owner and cluster.goes_with_task and not has_last:
             tenants = [*tenants, _from_label(cluster, owner, owner.try_number < last_tries[owner.execution_id])]
         held = [
             _item(_with_user(it.job, cluster), charge, (cluster.name, it.send_id or it.job.job_id))
             for it in tenants
             for charge in index.on_cluster(it, cluster)
         ]
-        is_known = has_last or cluster in tables or cluster.is_coming or cluster.is_one_tasks
+        is_known = has_all or cluster in tables or cluster.is_coming or cluster.is_one_tasks
         parts = _shared_out(cluster, held, IDLE if is_known else WORK)
         is_queue = cluster.is_one_tasks and cluster.may_have_queued
         items += (it for it in parts if it.job or not is_queue)

@@ -82,6 +82,8 @@ def test_airflows_records_stand_in_for_a_table_that_cannot_be_read(state):
     gone = server([cluster(0.5, 8, owner("probe"), **state)], Failed("CommandError", "ssh has failed"))
     assert bill(gone, list(map(recorded, JOBS[:2]))) == {"(idle clusters)": 430, "train": 160, "probe": 10}
     assert bill(gone) == {"(clusters whose jobs are unknown)": 600}
+    only_launched = recorded(JOBS[0] | dict.fromkeys(("submitted_at", "start_at", "end_at")))
+    assert bill(gone, [only_launched, recorded(JOBS[1])]) == {"(clusters whose jobs are unknown)": 590, "probe": 10}
 
 
 def test_a_record_counts_only_for_its_own_server_and_its_own_cluster_of_that_name():
