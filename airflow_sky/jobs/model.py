@@ -13,6 +13,7 @@ from airflow_sky.jobs.stored import Stored
 SUCCEEDED, CANCELLED, FAILED, RUNNING = "SUCCEEDED", "CANCELLED", "FAILED", "RUNNING"
 CANCELLING = "CANCELLING"
 UNREADABLE = "UNREADABLE"  # not SkyPilot's: the job's row could not be parsed, so it may be in any status
+ENDED = "ENDED"  # not SkyPilot's: the job's table has gone with its cluster, and nobody has seen how it ended
 KILLED = 137  # the exit code that SkyPilot records for the nodes that it stops when another one fails
 MANAGED_STATUSES = (
     *("PENDING", "SUBMITTED", "STARTING", RUNNING, "WINDING_DOWN", "RECOVERING", CANCELLING, SUCCEEDED, CANCELLED),
@@ -156,6 +157,14 @@ class JobState(Stored):
     def interruptions(self) -> int:
         """How often it was preempted or restarted. SkyPilot counts a recovery only when it has succeeded."""
         return self.recoveries + sum(bool(stage.interrupted) for stage in self.stages)
+
+    @property
+    def progress(self) -> tuple[int, ...]:
+        """A sort key that only rises through a job's life. It orders two states of one job without any clock."""
+        if self.ended:
+            return (1 if self.status == ENDED else 2 if self.cleaning_up else 3,)
+        steps = ((it.ended, it.status == CANCELLING, bool(it.started_at), bool(it.submitted_at)) for it in self.stages)
+        return 0, *map(sum, zip(*steps, strict=True)), self.recoveries + self.interruptions
 
     @property
     def run_time(self) -> float:

@@ -33,6 +33,10 @@ class Sighting(Stored):
         sent_at = launch.waited_since if isinstance(launch, JobHandle) else launch.sent_at
         return cls(bare, launch.try_number, launch.send_id, sent_at, round(time.time(), 3), cost, job.cancelled_by)
 
+    def by(self, user_name: str | None) -> Sighting:
+        """Return the sighting with its user's name, which a task's status calls do not ask for."""
+        return replace(self, job=replace(self.job, user_name=self.job.user_name or user_name))
+
     @property
     def key(self) -> tuple[str, int]:
         """What tells it from the task's other jobs. Each of a task's own clusters numbers its jobs from 1."""
@@ -40,9 +44,10 @@ class Sighting(Stored):
 
 
 def latest(sightings: Iterable[Sighting]) -> list[Sighting]:
-    """Return one sighting of each job, oldest job first. One of its end stands, as it knows most about that."""
+    """Return the furthest sighting of each job, oldest job first. Of its end, the first with a cost knows most."""
     found: dict[tuple[str, int], Sighting] = {}
-    for it in sorted(sightings, key=lambda it: it.seen_at):
-        if not (it.key in found and found[it.key].job.ended and found[it.key].cost):
+    for it in sorted(sightings, key=lambda it: (it.job.progress, it.seen_at)):
+        was = found.get(it.key)
+        if not (was and was.job.ended and was.cost and was.job.status == it.job.status):
             found[it.key] = it
     return sorted(found.values(), key=lambda it: (it.sent_at, it.job.job_id))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from airflow_sky.client.retry import Log
@@ -12,11 +12,13 @@ from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import LaunchState
 from airflow_sky.jobs.model import JobState
-from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.owner import Owner, masks_digest
+from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.sighting import Sighting
 from airflow_sky.jobs.stored import Stored, UnreadableValue
 from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.runtime.xcom_keys import RECORD_KEY, SEEN_KEY
+from airflow_sky.spec.fingerprint import hash_of
 
 JOB, JOB_SENSOR, POOL, SERVICE = "job", "job_sensor", "pool", "service"  # the kinds of task
 _MOST_SEEN = 100
@@ -78,7 +80,19 @@ class TaskRecord(Stored):
     # A sensor writes these, because its rendered fields may not say them.
     managed: bool | None = None
     job_ids: list[int] | None = None
+    # A task that applies a pool or a service writes this, and the sources of its secrets.
+    version: str | None = None  # `mark_of` the version that it has applied
     ending: Ending | None = None
+
+    @classmethod
+    def of_version(cls, kind: str, spec_hash: str, plan: LaunchPlan) -> TaskRecord:
+        """Make the record of a task that has applied a version of a pool or a service."""
+        record = cls(kind, secret_references=plan.secret_references, credentials=dict(plan.credentials))
+        return replace(record, version=record.mark_of(spec_hash))
+
+    def mark_of(self, spec_hash: str | None) -> str:
+        """Hash a version together with the sources of its secrets, so that a list that was edited matches none."""
+        return hash_of([spec_hash, masks_digest(self.secret_references, self.credentials)])
 
 
 def read_record(task: TaskKey) -> TaskRecord | None:

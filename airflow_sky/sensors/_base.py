@@ -159,7 +159,7 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
     def _conclude(self, result: SensorResult, context: Context) -> Any:
         from airflow_sky.jobs.sensing.condition import PASSED, SKIPPED
 
-        if result.job:
+        if result.job or result.result != PASSED:
             self._write_record(context, result)
         if result.result == SKIPPED:
             raise AirflowSkipException(result.message)
