@@ -95,7 +95,7 @@ async def cancel(viewer: Person, asked: Cancel) -> dict[str, str]:
         with anyio.fail_after(_CANCEL_TIME):
             job = await sky.cancel(ref, asked.job_id, is_meant, f"{viewer.name} asked in the web UI")
     except TimeoutError:
-        raise HTTPException(504, "SkyPilot did not answer in time. The job may not have been cancelled.") from None
+        raise HTTPException(504, "SkyPilot did not answer in time.") from None
     except SkyError as error:
         raise HTTPException(404 if isinstance(error, SkyNotFoundError) else 502, str(error)) from None
     if job.ended:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 90.0
+_LATE_AFTER, _PATIENCE = 15.0, 90.0
 _RETRY_AFTER, _LIVE_FOR = 10.0, 60.0
 _FORGET_AFTER = 3600.0
 
@@ -33,6 +33,7 @@ class Reading(Generic[T]):
     at: float = 0.0  # when that read began
     error: str | None = None  # why the last read failed
     pending: bool = False  # whether a read is under way
+    is_late: bool = False  # the error is only that this read is taking long
 
     @property
     def is_stale(self) -> bool:
@@ -45,6 +46,7 @@ class _Entry:
     reading: Reading[Any] = field(default_factory=Reading)
     due: float = 0.0
     used: float = 0.0
+    began: float = 0.0
 
 
 class Cache:
@@ -62,10 +64,18 @@ class Cache:
             entry = self._entries.setdefault(key, _Entry())
             now = entry.used = self._clock()
             if not entry.reading.pending and now >= entry.due:
-                entry.reading = replace(entry.reading, pending=True)
+                entry.reading, entry.began = replace(entry.reading, pending=True), now
                 self._entries = {key: it for key, it in self._entries.items() if now - it.used < _FORGET_AFTER}
                 self.start(self._read(entry, read, max_age))
+            if entry.reading.pending and not entry.reading.error and (waited := now - entry.began) > _LATE_AFTER:
+                return replace(entry.reading, error=f"There has been no answer for {waited:.0f} s.", is_late=True)
             return entry.reading
+
+    def last(self, key: Hashable) -> Any:
+        """Return the value that was last read for a key, if any, and start no read."""
+        if entry := self._entries.get(key):
+            entry.used = self._clock()
+        return entry.reading.value if entry else None
 
     def has(self, key: Hashable) -> bool:
         """Return whether the key has been asked for."""

@@ -9,7 +9,7 @@ import functools
 import hashlib
 import json
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass, replace
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 from airflow.models.log import Log
 from airflow.models.renderedtifields import RenderedTaskInstanceFields as Rendered
 from airflow.models.taskinstance import TaskInstance
+from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
-from sqlalchemy import JSON, Text, cast, select, type_coerce
+from sqlalchemy import JSON, Text, cast, select, tuple_, type_coerce
 
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import as_dict
@@ -28,6 +29,7 @@ from airflow_sky.hooks._connection import extras, find_connection
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.runtime.arguments import text
 from airflow_sky.runtime.record import TaskRecord, read_record_in_database
+from airflow_sky.runtime.xcom_keys import RECORD_KEY
 
 _WHERE = ("sky_conn_id", "user_id", "user_name", "workspace", "sky_pool")
 _RUNS_AT_ONCE = 500
@@ -140,6 +142,21 @@ def task_states(runs: Collection[tuple[str, str]]) -> dict[TaskKey, tuple[str, d
             for row in session.execute(query.order_by(ti.try_number)):
                 found[TaskKey(*row[:4])] = row[4] or "none", row[5]
     return found
+
+
+def existing(tasks: Iterable[TaskKey]) -> set[TaskKey]:
+    """Return those of a page's task instances that Airflow has. A job outlives the run that has been deleted."""
+    columns = [getattr(TaskInstance, name) for name in TaskKey._fields]
+    with create_session() as session:
+        return {TaskKey(*row) for row in session.execute(select(*columns).where(tuple_(*columns).in_(list(tasks))))}
+
+
+def cached_tasks(dag_id: str, run_id: str) -> list[TaskKey]:
+    """List a run's task instances that have launched no job, because the cache had their results."""
+    query = select(XComModel.task_id, XComModel.map_index).filter_by(dag_id=dag_id, run_id=run_id, key=RECORD_KEY)
+    query = query.where(cast(XComModel.value, Text).regexp_match(r'"cached_from\\?": *[{]'))  # its JSON may be text
+    with create_session() as session:
+        return sorted(TaskKey(dag_id, run_id, *row) for row in session.execute(query))
 
 
 def audit_cancel(user: str, key: TaskKey, job_id: int, name: str) -> None:

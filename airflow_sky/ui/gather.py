@@ -82,11 +82,17 @@ def gather(viewer: Viewer, recorded: Iterable[Line], run: tuple[str, str] | None
     for ref in found.servers:
         reading = found.use(sky.listing(ref), ref.conn_id)
         found.loaded &= bool(reading.value or reading.error)
-        _lay_over(found, reading, {it.dag_id for it in uses[ref]}, viewer, run)
+        _lay_over(found, reading.value, {it.dag_id for it in uses[ref]}, viewer, run)
         if not run and (names := {it.pool for it in uses[ref] if it.pool}):
             _add_pools(found, ref, names, reported=not reading.error)
-    for ref in _clusters_with_live_jobs(found, sources):
-        _lay_over(found, found.use(sky.listing(ref)), set(), viewer, run)
+    unfinished = []
+    for ref, keys in _clusters_with_live_jobs(found, sources).items():
+        if listing := sky.last_listing(ref):
+            _lay_over(found, listing, set(), viewer, run)
+            found.lines |= {key: listing.concluded(found.lines[key]) for key in keys}
+        unfinished += [ref] if any(not found.lines[key].job.ended for key in keys) else []
+    for ref in unfinished[:_MOST_CLUSTERS]:
+        found.use(sky.listing(ref))
     _mark_orphans(found)
     return found
 
@@ -97,10 +103,10 @@ def is_live(line: Line) -> bool:
 
 
 def _lay_over(
-    found: Gathered, reading: Reading[sky.Listing], dag_ids: set[str], viewer: Viewer, run: tuple[str, str] | None
+    found: Gathered, listing: sky.Listing | None, dag_ids: set[str], viewer: Viewer, run: tuple[str, str] | None
 ) -> None:
     deployment = settings.deployment()
-    for line in reading.value.lines if reading.value else ():
+    for line in listing.lines if listing else ():
         owner = line.owner
         if owner.deployment != deployment or run not in (None, (owner.dag_id, owner.run_id)):
             continue
@@ -120,15 +126,15 @@ def _add_pools(found: Gathered, ref: BackendRef, names: set[str], reported: bool
     found.pools += [it for it in Served.all_in(reading) if it.record["name"] in names and identity(it) not in known]
 
 
-def _clusters_with_live_jobs(found: Gathered, sources: Sequence[database.Source]) -> list[BackendRef]:
+def _clusters_with_live_jobs(found: Gathered, sources: Sequence[database.Source]) -> dict[BackendRef, list[Key]]:
     """List the clusters and skylets with jobs that no task has seen end, on servers that their own DAGs use."""
     servers = {(it.dag_id, it.ref.conn_id): it for it in sources}
-    refs = {}
+    refs = defaultdict(list)
     for line in sorted((it for it in found.lines.values() if not it.job.ended), key=lambda it: -it.owner.sent_at):
         at = line.recorded_at
         if at and (source := servers.get((line.owner.dag_id, at.conn_id))) and (at.cluster or source.is_skylet):
-            refs[replace(source.ref, cluster=None if source.is_skylet else at.cluster)] = True
-    return list(refs)[:_MOST_CLUSTERS]
+            refs[replace(source.ref, cluster=None if source.is_skylet else at.cluster)].append(line.key)
+    return refs
 
 
 def _mark_orphans(found: Gathered) -> None:

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from airflow_sky.client.server import Identity
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.cost.charges import Cost
+from airflow_sky.jobs.cost.report import job_cluster_name
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.model import SUCCEEDED, JobState, Stage
+from airflow_sky.jobs.model import ENDED, SUCCEEDED, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sighting import Sighting, latest
 from airflow_sky.runtime.record import JOB, TaskRecord
 
 LAUNCHED = "LAUNCHED"  # not SkyPilot's: all that Airflow knows of a job that no task has seen run
 Key = tuple[str, str, int]  # the same for a job whichever connection it is read through
+_DEFAULT_USER = Identity()
+_NAMES: dict[str | None, str] = {_DEFAULT_USER.id: _DEFAULT_USER.name}
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,15 @@ class Line:
 
     @classmethod
     def of_live(cls, job: JobState, owner: Owner, as_of: float, ref: BackendRef, url: str | None) -> Line:
-        """Make the line of a job that SkyPilot has shown."""
+        """Make the line of a job that SkyPilot has shown. Of one that is `ENDED`, there is nothing more to ask."""
+        if job.status == ENDED:
+            return cls(key_of(job, owner), job, owner, as_of)
         return cls(key_of(job, owner), job, owner, as_of, ref=ref, url=url)
+
+    @cached_property
+    def progress(self) -> tuple[int, ...]:
+        """How far the job is known to have come. No page shows a job with less than it has shown before."""
+        return () if self.job.status == LAUNCHED else self.job.progress
 
     @property
     def resources(self) -> str | None:
@@ -50,15 +62,44 @@ class Line:
 
     @property
     def cluster(self) -> str | None:
-        known = (self.cost and self.cost.cluster) or self.job.deciding.worker
-        return known or (self.recorded_at.cluster if self.recorded_at else None)
+        """The name of the cluster, or of the pool's worker, that the job runs on or has run on."""
+        stage, at = self.job.deciding, self.recorded_at or self.ref
+        known = (self.cost and self.cost.cluster) or stage.worker or (at and at.cluster)
+        is_own = self.job.workspace and stage.submitted_at and not self.job.pool  # only managed jobs have a workspace
+        return known or (job_cluster_name(stage.name, self.job.job_id) if is_own else None)
 
     def over(self, recorded: Line) -> Line:
-        """Lay SkyPilot's word over Airflow's record of the same job, unless the record is newer."""
-        if recorded.as_of > self.as_of and recorded.job.status != LAUNCHED and not self.job.ended:
-            return replace(recorded, url=self.url, ref=self.ref)
+        """Lay SkyPilot's word over Airflow's record of the same job. The one that has come further gives the state.
+
+        Their ages only break a tie, as they are from different clocks, and a record is written after its read.
+        """
+        is_same_end = self.job.ended and self.job.status == recorded.job.status
+        if not is_same_end and (recorded.progress, recorded.as_of) > (self.progress, self.as_of):
+            job = _with_details(recorded.job, self.job)
+            return replace(recorded, key=self.key, job=job, owner=self.owner, url=self.url, ref=self.ref)
         kept = recorded.seen, recorded.recorded_at, self.ref, self.url, recorded.task_state
         return Line(self.key, self.job, self.owner, self.as_of, *kept, cost=recorded.cost if self.job.ended else None)
+
+
+def _with_details(job: JobState, earlier: JobState) -> JobState:
+    """Return a recorded job with what only SkyPilot's word has, and what stays true as the job goes on."""
+    before = {it.index: it for it in earlier.stages}
+    pairs = ((it, before.get(it.index, it)) for it in job.stages)
+    stages = tuple(replace(it, infra=it.infra or was.infra, links=was.links) for it, was in pairs)
+    return replace(job, stages=stages, owner=earlier.owner, user_name=earlier.user_name or job.user_name)
+
+
+def ended_unseen(job: JobState) -> JobState:
+    """Return what is known of a job whose table has gone: it has ended, in the way that was seen or in some other."""
+    if job.ended:
+        return job
+    return replace(job, stages=tuple(replace(it, status=ENDED, ended=True, links=()) for it in job.stages))
+
+
+def of_a_skylet(job: JobState) -> JobState:
+    """Return a skylet's job without its user's id. Ours are filed under whoever ran the cluster's first job."""
+    name = _NAMES.get(job.user)
+    return replace(job, user=job.user if name else None, user_name=name) if job.owner else job
 
 
 def key_of(job: JobState, owner: Owner) -> Key:
@@ -81,7 +122,8 @@ def recorded_lines(
     lines = []
     for it in latest([*stand_ins, *record.jobs, *seen]):
         owner = Owner(deployment, *task, 0.0, 0, it.try_number, send_id=it.send_id, sent_at=it.sent_at)
-        job = replace(it.job, owner=owner, user_name=it.job.user_name or record.user_name)
+        job = replace(it.job, owner=owner, user_name=it.job.user_name or _NAMES.get(it.job.user) or record.user_name)
+        job = of_a_skylet(job) if record.backend and record.backend.conn_type == "skylet" else job
         known = it.seen_at, it, record.backend
         lines.append(Line(key_of(job, owner), job, owner, *known, task_state=task_state, cost=it.cost))
     return lines

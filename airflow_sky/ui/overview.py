@@ -7,9 +7,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.model import FAILED
 from airflow_sky.runtime import settings
-from airflow_sky.ui import sky
+from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.costs import with_costs
@@ -42,6 +43,7 @@ class Overview:
     page: int = 1
     pages: int = 1
     lines: list[Line] = field(default_factory=list)
+    tasks: set[TaskKey] = field(default_factory=set)  # those of the lines that Airflow still has
 
     @property
     def pending(self) -> bool:
@@ -51,6 +53,11 @@ class Overview:
     def shown(self) -> dict[str, str]:
         """The choices in force."""
         return _DEFAULTS | self.chosen
+
+    @property
+    def unfiltered(self) -> dict[str, str]:
+        """The choices that are no filters."""
+        return {name: value for name, value in self.chosen.items() if name in _DEFAULTS}
 
 
 def overview(viewer: Viewer, query: Mapping[str, str]) -> Overview:
@@ -70,6 +77,7 @@ def overview(viewer: Viewer, query: Mapping[str, str]) -> Overview:
         view = Overview(settings.deployment(), chosen, recorded_only(viewer, newest), is_partial=True)
     page = query.get("page", "")
     _choose_lines(view, int(page) if page.isdecimal() and len(page) < 10 else 1)
+    view.tasks = database.existing(TaskKey.of(line.owner) for line in view.lines)
     return view
 
 
@@ -87,7 +95,8 @@ def _choose_lines(view: Overview, page: int) -> None:
         values |= {FAILED} if name == "status" and any(str(it).startswith(FAILED) for it in values) else set()
         view.choices[name] = sorted(it for it in values if it and (name != "status" or it not in (LIVE, ORPHANED)))
     lines = [line for line, facets in faceted if _matches(line, facets, view.chosen)]
-    lines.sort(key=lambda line: (line.owner.sent_at, line.job.job_id), reverse=True)
+    text = view.chosen.get("q")
+    lines.sort(key=lambda it: (str(it.job.job_id) == text, it.owner.sent_at, it.job.job_id), reverse=True)
     view.total, view.pages = len(lines), max(1, math.ceil(len(lines) / PAGE_SIZE))
     view.page = min(max(page, 1), view.pages)
     view.lines, readings = with_costs(lines[(view.page - 1) * PAGE_SIZE :][:PAGE_SIZE])
@@ -108,7 +117,9 @@ def _matches(line: Line, facets: dict[str, str | None], chosen: dict[str, str]) 
             return False
     if not (text := chosen.get("q", "").lower()):
         return True
-    if text.isdecimal():
-        return text == str(line.job.job_id)
     owner = line.owner
-    return text in f"{line.job.name} {owner.dag_id}.{owner.task_id} {owner.run_id} {line.cluster or ''}".lower()
+    index = f"[{owner.map_index}]" if owner.map_index >= 0 else ""
+    if text == str(line.job.job_id) or text in f"{owner.dag_id}.{owner.task_id}{index} {owner.run_id}".lower():
+        return True
+    is_by_chance = text.isdecimal() and len(text) < 4  # these names have hashes in them
+    return not is_by_chance and text in f"{line.job.name} {line.cluster or ''}".lower()

@@ -12,23 +12,27 @@ from urllib.parse import quote, urlsplit
 
 import jinja2
 
-from airflow_sky.compat import api_root_path
-from airflow_sky.jobs.model import CANCELLED, FAILED, RUNNING, SUCCEEDED
+from airflow_sky.compat import TaskKey, api_root_path
+from airflow_sky.jobs.model import CANCELLED, ENDED, RUNNING, SUCCEEDED
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.serve.services import is_loopback
 from airflow_sky.jobs.watch.outcome import ADVICE
 from airflow_sky.ui.database import label
 from airflow_sky.ui.lines import job_query
 from airflow_sky.ui.plugin import root
+from airflow_sky.ui.versions import UPDATING, standing
 
 _HERE = Path(__file__).parent
 _TONES = {SUCCEEDED: "good", RUNNING: "running", "WINDING_DOWN": "running", "READY": "good", "RECOVERING": "recovering"}
-_TONES |= dict.fromkeys(("STARTING", "SUBMITTED", "SETTING_UP", "REPLICA_INIT", "CONTROLLER_INIT"), "starting")
+_TONES |= dict.fromkeys(
+    ("STARTING", "SUBMITTED", "SETTING_UP", "REPLICA_INIT", "CONTROLLER_INIT", UPDATING), "starting"
+)
 _MEANINGS = {
     "PENDING": "Waiting for its turn in SkyPilot.",
     "STARTING": "SkyPilot is finding machines, and setting them up.",
     "RECOVERING": "It was preempted or restarted, and SkyPilot is finding machines again.",
     "CANCELLING": "SkyPilot is stopping it.",
+    ENDED: "It no longer runs. Its cluster stopped or went away before anyone saw how or when it ended.",
     **{status: advice.replace("`", "") for status, advice in ADVICE.items() if status != CANCELLED},
 }
 
@@ -65,7 +69,7 @@ def dollars(amount: float, is_estimate: bool = False) -> str:
     return "<$0.01" if 0 < amount < 0.005 else "~" * is_estimate + f"${amount:,.2f}"
 
 
-def _task_url(owner: Owner) -> str:
+def _task_url(owner: Owner | TaskKey) -> str:
     dag, run, task = (quote(part, safe="") for part in (owner.dag_id, owner.run_id, owner.task_id))
     mapped = f"/mapped/{owner.map_index}" if owner.map_index >= 0 else ""
     return f"{api_root_path()}/dags/{dag}/runs/{run}/tasks/{task}{mapped}/plugin/skypilot-job"
@@ -85,12 +89,15 @@ def _environment() -> jinja2.Environment:
         "web_url": web_url,
         "span": span,
         "task_url": _task_url,
+        "task_key": TaskKey.of,
+        "standing": standing,
+        "sortable": lambda numbers: "".join(f"{it:06d}" for it in numbers),
         "job_query": job_query,
         "dollars": dollars,
         "day": lambda moment, step: time.strftime("%b %-d" if step > 3600 else "%H:%M", time.gmtime(moment)),
         "percent": lambda share: f"{share:.0%}" if share >= 0.01 or not share else "<1%",
         "label": label,
-        "tone": lambda status: "bad" if FAILED in status else _TONES.get(status, "pending"),
+        "tone": lambda status: "bad" if "FAIL" in status else _TONES.get(status, "pending"),
         "only_on_server": is_loopback,
         "meaning": _MEANINGS.get,
         "iso": lambda moment: datetime.fromtimestamp(moment, timezone.utc).isoformat(timespec="seconds"),

@@ -5,8 +5,10 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
+from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.model import SUCCEEDED
+from airflow_sky.ui import database
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.costs import with_costs
 from airflow_sky.ui.gather import Gathered, gather, is_live
@@ -23,6 +25,8 @@ class RunTab:
 
     found: Gathered
     rows: list[tuple[Line, list[Span]]]
+    cached: list[TaskKey]
+    tasks: set[TaskKey]  # those of the rows that Airflow still has
     axis: Timeline | None
     count: int
     live: int
@@ -49,6 +53,8 @@ def run_tab(viewer: Viewer, dag_id: str, run_id: str) -> RunTab:
     return RunTab(
         found=found,
         rows=rows,
+        cached=database.cached_tasks(dag_id, run_id),
+        tasks=database.existing(TaskKey.of(line.owner) for line, _ in rows),
         axis=Timeline([], min(it.start for it in spans), max(it.end for it in spans)) if spans else None,
         count=len(lines),
         live=sum(map(is_live, lines)),

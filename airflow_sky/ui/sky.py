@@ -9,7 +9,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -22,9 +22,10 @@ from airflow_sky.jobs.backends.base import BackendRef, JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS
 from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
 from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.serve.common import replica_log
 from airflow_sky.runtime.secrets import masker_for
 from airflow_sky.ui.cache import Cache, Reading
-from airflow_sky.ui.lines import Line
+from airflow_sky.ui.lines import Line, ended_unseen, of_a_skylet
 from airflow_sky.ui.table import DETAILED, MOST_JOBS, Table
 
 T = TypeVar("T")
@@ -33,9 +34,10 @@ log = logging.getLogger(__name__)
 cache = Cache()
 _room: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(4))  # each read is a process on the server
 
-_STATUS_AGE, _MASK_AGE, _EVENTS_AGE = 10.0, 300.0, 3600.0
+_STATUS_AGE, _LOG_AGE, _MASK_AGE, _EVENTS_AGE = 10.0, 60.0, 300.0, 3600.0
 _RETRY_TIME = 3.0
 _CANCEL_TIME = 120.0
+_SLOW = 60.0  # a job that was seen this shortly before a table was read may not be in it
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Listing:
     url: Callable[[int], str | None]
     workspace: str | None  # the one that names are looked for in
     table: Table | None = field(default=None, repr=False)  # only an API server's managed jobs have one
+    is_gone: bool = False  # the cluster is stopped or gone, so its jobs are those that it had before
 
     @cached_property
     def by_task(self) -> dict[str, list[JobState]]:
@@ -69,6 +72,18 @@ class Listing:
         """Return whether a job is too old to be in the copy."""
         return self.table is not None and len(self.jobs) >= MOST_JOBS and job_id < min(self.jobs)
 
+    def is_too_early_for(self, line: Line) -> bool:
+        """Return whether a job may have come since this was read."""
+        return not line.job.ended and self.read_at < line.as_of + _SLOW
+
+    def concluded(self, line: Line) -> Line:
+        """Return a recorded job of this cluster or skylet as ended, if its table no longer has it."""
+        job = self.jobs.get(line.job.job_id)
+        is_listed = job and (not job.owner or line.owner.send_id in ("", job.owner.send_id))
+        if self.table or is_listed or line.job.ended or self.is_too_early_for(line):
+            return line
+        return replace(line, job=ended_unseen(line.job))
+
 
 _tables: weakref.WeakValueDictionary[BackendRef, Table] = (
     weakref.WeakValueDictionary()
@@ -84,12 +99,20 @@ def listing(ref: BackendRef) -> Reading[Listing]:
             table = _tables.setdefault(ref, Table())
             found = Listing(*source, await table.refresh(backend), backend.url, backend.workspace, table)
         else:
-            jobs = {job.job_id: job for job in await backend.search("", mine=False)}
-            found = Listing(*source, jobs, backend.url, backend.workspace)
+            jobs, before = await backend.search("", mine=False), last_listing(ref)
+            jobs = jobs if backend.api_client or ref.managed else list(map(of_a_skylet, jobs))
+            kept = jobs or map(ended_unseen, before.jobs.values() if before else ())
+            found = Listing(*source, {it.job_id: it for it in kept}, backend.url, backend.workspace, is_gone=not jobs)
         await asyncio.to_thread(lambda: found.lines)
         return found
 
     return ask(ref, "jobs", read, _STATUS_AGE)
+
+
+def last_listing(ref: BackendRef) -> Listing | None:
+    """Return a backend's job table as it was last read, and ask nothing."""
+    found: Listing | None = cache.last((ref, "jobs"))
+    return found
 
 
 def old_jobs(ref: BackendRef, job_ids: Sequence[int]) -> Reading[list[JobState]]:
@@ -100,6 +123,18 @@ def old_jobs(ref: BackendRef, job_ids: Sequence[int]) -> Reading[list[JobState]]
 def served(ref: BackendRef, kind: Kind) -> Reading[dict[str, Row]]:
     """Return a server's pools or services from the cache, by name."""
     return ask(ref, kind, lambda backend: _api_client(backend).serve_status(kind, None), _STATUS_AGE)
+
+
+def failed_log(ref: BackendRef, kind: Kind, record: Row, replica: Row, mask: Masker) -> Reading[str]:
+    """Return from the cache the end of a replica's log, masked with ``mask`` and with its version's secrets."""
+
+    async def read(backend: JobBackend) -> str:
+        client = _api_client(backend)
+        client.mask = client.mask.including(mask.secrets)
+        return await replica_log(client, kind, record["name"], replica)
+
+    key = "log", kind, record["name"], record["spec_hash"], replica["replica_id"], replica["status"], mask.secrets
+    return ask(ref, key, read, _LOG_AGE)
 
 
 def events(ref: BackendRef, job: JobState) -> Reading[list[Row]]:

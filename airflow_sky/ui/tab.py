@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass, field, replace
@@ -11,19 +12,20 @@ from airflow_sky.client import serve
 from airflow_sky.client.masking import HideAll
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import as_dict, raw_xcom
-from airflow_sky.errors import SkyConfigError
+from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.execution.files import output_urls
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.cost.charges import Cost
-from airflow_sky.jobs.model import CANCELLED, CANCELLING, SUCCEEDED, JobState
-from airflow_sky.jobs.owner import Owner, masks_digest
+from airflow_sky.jobs.model import CANCELLED, CANCELLING, ENDED, SUCCEEDED, JobState
+from airflow_sky.jobs.orphans import ENDED_STATES
+from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.runtime import settings
 from airflow_sky.runtime.arguments import text
 from airflow_sky.runtime.job_selection import selection_of
 from airflow_sky.runtime.record import JOB, JOB_SENSOR, POOL, SERVICE, Ending, TaskRecord
-from airflow_sky.runtime.secrets import is_reference
 from airflow_sky.runtime.xcom_keys import LINK_KEY, MARKS_KEY
-from airflow_sky.ui import database, sky
+from airflow_sky.ui import database, masks, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.costs import with_costs
@@ -32,11 +34,11 @@ from airflow_sky.ui.gauges import Gauge, gauges
 from airflow_sky.ui.lines import Line, job_query, key_of
 from airflow_sky.ui.records import Records
 from airflow_sky.ui.timeline import Timeline, recorded_events, timeline
+from airflow_sky.ui.versions import standing
 
 T = TypeVar("T")
 
 _LONGEST_RESULT = 20_000
-_SLOW = 60.0  # a job that was launched this shortly before the table was read may not be in it
 _CANCEL_REASON = re.compile(r"\nReason: Cancellation requested by user .*")  # which is only the connection's
 _KINDS = {
     **dict.fromkeys(("SkyJobOperator", "SkyClusterJobOperator", "SkyletJobOperator", "@task.sky"), JOB),
@@ -46,6 +48,12 @@ _KINDS = {
     **dict.fromkeys(("SkyCancelOperator", "SkyClusterDownOperator", "SkyReapOperator")),
 }
 _SKIP = "This task does not run or watch a SkyPilot job."
+_ASKING = "Asking SkyPilot..."
+_NOT_RUN = {
+    **{state: f"This task is {state}, and has not run." for state in ENDED_STATES},
+    **{state: f"This task was marked {state}, and has not run." for state in ("success", "failed")},
+    "upstream_failed": "This task has not run, as a task before it has failed.",
+}
 
 
 @dataclass
@@ -72,11 +80,17 @@ class Tab:
     inputs: dict[str, str] = field(default_factory=dict)
     outputs: dict[str, Any] = field(default_factory=dict)  # None for one that has not been saved
     cached_from: Owner | None = None
+    origin_exists: bool = False
     result: str | None = None
     current: list[Line] = field(default_factory=list)  # the ranks, or the jobs that a sensor watches
     earlier: list[Line] = field(default_factory=list)
     pools: list[Served] = field(default_factory=list)
     services: list[Served] = field(default_factory=list)
+
+    @property
+    def is_asking(self) -> bool:
+        """Whether it has nothing to show until SkyPilot's answer comes."""
+        return self.note == _ASKING
 
 
 def tab_of(task: database.Task, viewer: Viewer, chosen: str) -> Tab:
@@ -84,7 +98,7 @@ def tab_of(task: database.Task, viewer: Viewer, chosen: str) -> Tab:
     kind = _kind_of(task)
     if task.record == TaskRecord() and "sky_conn_id" not in task.rendered:
         ours = task.operator.startswith(("Sky", "@task.sky")) and not task.try_number
-        return Tab(note="This task has not started yet." if ours else _SKIP)
+        return Tab(note=_NOT_RUN.get(task.state or "", "This task has not started yet.") if ours else _SKIP)
     return Tab(note=_SKIP) if kind is None else _Builder(task, kind, viewer, chosen).build()
 
 
@@ -118,16 +132,18 @@ class _Builder:
         if files and files.cached_from:
             return self._cached(files.cached_from)
         reading = self._use(sky.listing(ref)) if ref else Reading(error="Airflow no longer knows its server.")
-        listing = None if reading.is_stale else reading.value
-        self._collect(listing)
+        self._collect(listing := reading.value)
         if (line := self._focus()) is None:
             unstarted = "This try has not launched a job." if self._launches else "No job that it watches was found."
-            tab.note, tab.problem = unstarted if listing else _waiting(ref, reading), reading.error
+            tab.note, tab.problem = _waiting(ref, reading) if reading.is_stale else unstarted, reading.error
             return tab
         if line.ref and listing:
             self._describe_live(line, listing)
         else:
-            self._describe_recorded(line, ref, reading, answered=listing is not None)
+            self._describe_recorded(line)
+        if why := self._why_old(line, ref, reading):
+            source = f", so this is what {'SkyPilot said last' if line.ref else 'Airflow recorded'}"
+            tab.notice, tab.problem = f"{why}{'' if line.job.status == ENDED else source}.", reading.error
         self._describe(line)
         return tab
 
@@ -155,13 +171,28 @@ class _Builder:
             tab.notice = f"{_why_not_live(ref, reading)}, so this is what it said last."
         if reading.value is not None and not shown:
             tab.note, tab.read_at = f"{kind.noun.capitalize()} {name} does not exist.", reading.at
+        self._describe_version(ref, kind, shown)
         return tab
+
+    def _describe_version(self, ref: BackendRef, kind: serve.Kind, shown: list[Served]) -> None:
+        """Add why the task's version has failed: in the task's own words, or else from a failed replica's log."""
+        tab, record = self._tab, self._task.record
+        ours = next((it.record for it in shown if record.version == record.mark_of(it.record["spec_hash"])), None)
+        if record.version and shown and not ours and shown[0].record["spec_hash"]:
+            tab.note = f"The {kind.noun}'s latest version is not the one that this task has applied."
+        if not self._sees_logs:
+            return
+        tab.report = self._ending.message
+        if not tab.report and ours and (replica := standing(ours).failed):
+            mask = self._use(masks.masker(self._task, str(record.version))).value
+            tab.report = self._use(sky.failed_log(ref, kind, ours, replica, mask)).value if mask else None
+            tab.withheld = not (mask or tab.pending)
 
     def _cached(self, origin: Owner) -> Tab:
         tab = self._tab
         tab.note = "This try launched no job, and cost nothing: the cache had the result and the outputs of"
         if self._viewer.sees_tasks(origin.dag_id):
-            tab.cached_from = origin
+            tab.cached_from, tab.origin_exists = origin, bool(database.existing([TaskKey.of(origin)]))
         else:
             tab.note += " an earlier run."
         self._describe_data()
@@ -172,12 +203,16 @@ class _Builder:
         tab, handle = self._tab, self._handle
         if not self._launches:
             tab.current = [self._line_of(job, listing) for job in self._watched(listing)] if listing else []
-            if not tab.current and self._recorded:
-                tab.current = [self._line_of(self._recorded, None)]
+            if self._recorded:
+                recorded = self._line_of(self._recorded, None)
+                same = recorded.job.job_id, recorded.job.name
+                laid = [it.over(recorded) if (it.job.job_id, it.job.name) == same else it for it in tab.current]
+                tab.current = laid or [recorded]
             return
         lines = {line.key: line for line in Records(**self._task.key._asdict()).refresh()}
         for line in (self._line_of(job, listing) for job in self._launched(listing)) if listing else ():
             lines[line.key] = line.over(lines[line.key]) if line.key in lines else line
+        lines = {key: listing.concluded(line) for key, line in lines.items()} if listing else lines
 
         def is_current(line: Line) -> bool:
             if handle:
@@ -225,7 +260,8 @@ class _Builder:
     def _describe_live(self, line: Line, listing: sky.Listing) -> None:
         tab, job = self._tab, line.job
         tab.read_at, tab.where, tab.url = listing.read_at, listing.where, line.url
-        tab.job = self._masked(job) if self._sees_logs else job.masked(HideAll())
+        tab.job, pending = masks.masked(job, self._task, self._viewer)
+        tab.pending |= pending
         tab.withheld = self._sees_logs and not tab.pending and bool(job.deciding.reason) and not tab.job.deciding.reason
         events = recorded_events(line.seen)
         if listing.table and job.interruptions and not events:
@@ -234,17 +270,23 @@ class _Builder:
             events = read.value or []
         tab.timeline = timeline(job, job.created_at, events, line.as_of)
 
-    def _describe_recorded(self, line: Line, ref: BackendRef | None, reading: Reading[Any], answered: bool) -> None:
-        tab, backend = self._tab, self._task.record.backend
-        if not answered:
-            why = _why_not_live(ref, reading)
-        elif backend and backend.down and line.job.ended:
-            why = "Its cluster has been taken down"
-        else:
-            is_new = reading.at < line.as_of + _SLOW and not line.job.ended
-            why = "SkyPilot has not listed this job yet" if is_new else "SkyPilot no longer has this job"
-        tab.notice, tab.problem = f"{why}, so this is what Airflow recorded.", reading.error
-        job = self._recorded if self._recorded and self._is_the_deciding_job(line) else line.job
+    def _why_old(self, line: Line, ref: BackendRef | None, reading: Reading[sky.Listing]) -> str | None:
+        """Say why what is shown of a job is not SkyPilot's word of just now, if it is not."""
+        listing, backend = reading.value, self._task.record.backend
+        if listing is None or reading.is_stale:
+            return _why_not_live(ref, reading)
+        if line.ref and not listing.is_gone:
+            return None
+        if listing.is_too_early_for(line):
+            return "SkyPilot has not listed this job yet"
+        if backend and backend.down and line.job.ended:
+            return "Its cluster has been taken down"
+        return "Its cluster is stopped or gone" if listing.is_gone else "SkyPilot no longer has this job"
+
+    def _describe_recorded(self, line: Line) -> None:
+        tab = self._tab
+        told = self._recorded if self._is_the_deciding_job(line) else None  # this one has the reasons
+        job = told if told and told.status == line.job.status else line.job
         tab.job = job if self._sees_logs else job.masked(HideAll())
         tab.where = self._task.record.backend_name
         tab.url = raw_xcom(self._task.key, LINK_KEY) if line in tab.current[:1] else None
@@ -255,11 +297,11 @@ class _Builder:
         tab, job, options = self._tab, line.job, self._task.record.options
         recorded = line.seen.job if line.seen else self._recorded if self._is_the_deciding_job(line) else None
         tab.line, tab.exit_codes = line, list(job.exit_codes or (recorded and recorded.exit_codes) or ()) or None
-        if job.status in (CANCELLED, CANCELLING):
+        if job.status in (CANCELLED, CANCELLING, ENDED):
             person = database.who_cancelled(TaskKey.of(line.owner), job.job_id, job.name)
             recorded_by = line.seen.cancelled_by if line.seen else None
             tab.cancelled_by = f"{person}, on Airflow's SkyPilot page" if person else recorded_by or job.cancelled_by
-        shows_report = job.status != SUCCEEDED and self._sees_logs and (self._launches or not line.ref)
+        shows_report = job.status != SUCCEEDED and self._sees_logs and (self._launches or tab.notice)
         if shows_report and self._is_the_deciding_job(line):
             tab.report = _CANCEL_REASON.sub("", self._ending.message or "")
         tab.fallback = job.owner.fallback if self._launches and job.owner else None
@@ -279,31 +321,14 @@ class _Builder:
             tab.result = self._result()
             tab.inputs = files.inputs if files else {}
             tab.outputs = {it: raw_xcom(self._task.key, f"outputs.{it}") for it in (files.outputs if files else ())}
+            if self._handle and tab.current and all(it.job.status == SUCCEEDED for it in tab.current):
+                with contextlib.suppress(SkyError):  # the job has saved them, and its task may not have said so yet
+                    saved = output_urls(files, self._handle)
+                    tab.outputs = {name: url or saved[name] for name, url in tab.outputs.items()}
 
     def _is_the_deciding_job(self, line: Line) -> bool:
         is_same = self._recorded and (self._recorded.job_id, self._recorded.name) == (line.job.job_id, line.job.name)
         return bool(is_same) and line in self._tab.current
-
-    def _masked(self, job: JobState) -> JobState:
-        """Return the job with its secrets masked.
-
-        Only the try that launched a job, or attached to it, says what its secrets are.
-        """
-        owner = job.owner
-        if owner is None or owner.deployment != settings.deployment():  # the sensor's log has the same reason
-            return replace(job, stages=tuple(replace(stage, links=()) for stage in job.stages))
-        task = self._task if TaskKey.of(owner) == self._task.key else database.task(TaskKey.of(owner))
-        record = task.record if task and self._viewer.sees_logs(owner.dag_id) else TaskRecord()
-        references = record.secret_references
-        # Users can write XComs, so the job itself has to vouch for the list.
-        if not task or references is None or masks_digest(references, record.credentials) != owner.masks:
-            return job.masked(HideAll())
-        if not record.handle or record.handle.send_id != owner.send_id:
-            return job.masked(HideAll())
-        # Airflow masks more than `secrets`, and the rendered fields show where it has.
-        known = all(map(is_reference, references)) and "***" not in json.dumps(task.rendered)
-        mask = self._use(sky.masker(references, record.credentials, owner.send_id)).value if known else None
-        return job.masked(mask or HideAll())
 
     def _result(self) -> str | None:
         name = "results" if self._handle and len(self._handle.job_ids) > 1 else "result"
@@ -320,8 +345,8 @@ class _Builder:
 def _why_not_live(ref: BackendRef | None, reading: Reading[Any]) -> str:
     if ref and database.is_missing(ref.conn_id):
         return f"Airflow has no connection {ref.conn_id}"
-    return "SkyPilot cannot be reached" if reading.error else "SkyPilot has not answered yet"
+    return "SkyPilot cannot be reached" if reading.error and not reading.is_late else "SkyPilot has not answered yet"
 
 
 def _waiting(ref: BackendRef | None, reading: Reading[Any]) -> str:
-    return f"{_why_not_live(ref, reading)}, and nothing is recorded." if reading.error else "Asking SkyPilot..."
+    return f"{_why_not_live(ref, reading)}, and nothing is recorded." if reading.error else _ASKING

@@ -126,6 +126,7 @@ def test_the_runs_tab(visit):
     page, frame = visit("/dags/kinds/runs/run", color_scheme="dark")
     page.locator("a[href*=skypilot-run]").click()
     expect(frame.locator("td.lane")).to_have_count(36)
+    expect(frame.get_by_role("row", name="CACHED").get_by_role("link")).to_have_text("cached")
     expect(frame.locator(".tiles")).to_contain_text("3 of 36 with no known cost")
 
 
@@ -135,9 +136,9 @@ def test_a_skypilot_that_hangs(scene, visit):
     done = []
     scene.proxy.on(None, lambda exchange: wait_for(lambda: done, "the end of the test", 400))
     try:
-        expect(frame.locator("h3 .badge")).to_have_text("was READY", timeout=150_000)
+        expect(frame.locator("h3 .badge")).to_have_text("was READY")
         page.goto(scene.web.url + tab("function"))
-        expect(frame.locator("#notice")).to_contain_text("so this is what Airflow recorded", timeout=150_000)
+        expect(frame.locator("#notice")).to_contain_text("There has been no answer for")
         expect(frame.locator("#facts")).to_contain_text("gpus=A100:1")
     finally:
         done.append(True)

@@ -171,14 +171,12 @@ def test_many_tabs_share_one_call_and_a_slow_server_holds_up_nobody(scene):
         done = True
 
 
-def test_what_airflow_recorded(scene):
+def test_an_outage_and_a_job_that_skypilot_forgets(scene):
     scene.proxy.on("/api/health", lambda exchange: exchange.reply(503, "Busy"))
-    said = "SkyPilot cannot be reached, so this is what Airflow recorded."
-    scene.web.page(tab("broken"), said, "FAILED Job", "Exit code 3", "key ***", "Timeline")
+    said = "SkyPilot cannot be reached, so this is what SkyPilot said last."
+    scene.web.page(tab("broken"), said, "FAILED Job", "Exit code 3", "key ***", "Timeline", "$0.0", "Earlier tries")
     scene.web.page(tab("sensor"), said, "FAILED Job", "Exit code 3")
-    recorded = "User airflow", "Resources 1x(gpus=L4:1", "Infra Sandbox (local)", "Earlier tries", "Recorded by Airflow"
-    scene.web.page(tab("broken"), said, "$0.0", *recorded)
-    scene.web.page(tab("train"), said, f"RUNNING Job {job_ids(scene, 'train')[0]}", "User ml-team", "1x[H100:8]")
+    scene.web.page(tab("train"), said, f"was RUNNING Job {job_ids(scene, 'train')[0]}", "User ml-team")
     scene.web.page(tab("pool"), "SkyPilot cannot be reached, so this is what it said last", "was READY", "as of")
     scene.web.page("/?dag=routes", "may be out of date", "8 jobs", "was READY")
     scene.proxy.heal()
@@ -234,6 +232,11 @@ def test_a_server_that_starts_in_an_outage_lists_what_airflow_recorded(scene):
         page = web.page("/?dag=routes", "may be out of date", "7 jobs", "Airflow's records of the jobs that have ended")
         assert (text_of(page).count("RUNNING as of"), "Costliest tasks" in page) == (2, True)
         web.page("/run/routes/run", "Jobs 7", "As Airflow has recorded them")
+        said = "SkyPilot cannot be reached, so this is what Airflow recorded."
+        recorded = "User airflow", "Resources 1x(gpus=L4:1", "Infra Sandbox (local)", "Earlier tries", "$0.0"
+        web.page(tab("broken"), said, "FAILED Job", "Exit code 3", "key ***", "Timeline", *recorded)
+        web.page(tab("sensor"), said, "FAILED Job", "Exit code 3")
+        web.page(tab("train"), said, f"was RUNNING Job {job_ids(scene, 'train')[0]}", "User ml-team", "1x[H100:8]")
 
 
 def test_paging(scene, connect):

@@ -55,7 +55,10 @@ def test_a_deferred_task_survives_its_triggerer_and_its_tab_shows_no_secret(new_
         if case.airflow.version >= (3, 1):
             endpoint = record(case.raw, "shown")["endpoint"]
             facts = f"Endpoint {endpoint} only on the API server", "Latest version 2", "Versions that serve 1"
+            facts += "cannot become ready", "key is ***", "the model cannot be loaded", "1 READY 1"
             with web_server(case.airflow, case.name) as web:
-                page = web.page("/task/shown/job/-1/run", "READY Service shown", *facts, "2 FAILED 2", "1 READY 1")
+                page = web.page(
+                    "/task/shown/job/-1/run", "UPDATE_FAILED Service shown", *facts, "2 FAILED 2", "1 READY 1"
+                )
             assert "planted" not in page
         case.raw.call("/serve/down", service_names=["shown"])

@@ -113,3 +113,16 @@ def test_the_cache_keeps_its_value_through_a_failure():
         *(("first", None), ("first", None), ("first", "down")),
         *(("first", "KeyError. The API server's log has more."), ("second", None)),
     ]
+
+
+def test_a_slow_read_is_reported_soon_and_still_awaited():
+    now, go = [0.0], threading.Event()
+    cache = Cache(lambda: now[0])
+
+    def at(moment):
+        now[0] = moment
+        return cache.get("key", lambda: asyncio.to_thread(go.wait, 30), 60)
+
+    assert [at(moment).error for moment in (0, 15, 16)] == [None, None, "There has been no answer for 16 s."]
+    go.set()
+    assert wait_for(lambda: at(17).value and at(17), "the answer", 30, 0.01).error is None
