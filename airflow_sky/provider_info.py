@@ -75,8 +75,8 @@ SETTINGS = {
     "deployment": _option(
         "string",
         "",
-        "Names this Airflow deployment in its jobs. Deployments that share a SkyPilot server need different names, "
-        "or one may adopt or cancel the other's jobs. Do not change it while jobs run.",
+        "A name for this Airflow deployment in its jobs and in reports. Its database already tells it from any other. "
+        "Do not change it while jobs run.",
         "production",
     ),
     "retry_timeout": _option("float", "600", "Seconds for which one call to SkyPilot is retried."),
@@ -89,7 +89,7 @@ SETTINGS = {
     "cancel_leftovers": _option(
         "boolean",
         "True",
-        "The scheduler and API server cancel the job of a task that ends with no worker.",
+        "On Airflow 3, the scheduler stops the jobs, clusters and pools that tasks and runs have left.",
         since="0.2.0",
     ),
 }

@@ -1,4 +1,4 @@
-"""Every 15 minutes, cancel the jobs whose task has ended without them. It needs [skypilot] deployment to be set."""
+"""Every 15 minutes, cancel the jobs whose task has ended without them. On Airflow 3, the scheduler does that."""
 
 from __future__ import annotations
 

@@ -47,12 +47,6 @@ def _check(conn_id: str, report: Callable[[str, str], None]) -> None:
         _check_store(extras(connection).get("store"), conn_id, report)
     if deployment := settings.deployment():
         report("Deployment", deployment)
-    else:
-        report(
-            "Warning",
-            "[skypilot] deployment is unset, so another Airflow on this server could take this one's jobs, and the "
-            "reaper cancels nothing. Set it, for example with AIRFLOW__SKYPILOT__DEPLOYMENT=production.",
-        )
 
 
 def _check_store(url: object, conn_id: str, report: Callable[[str, str], None]) -> None:

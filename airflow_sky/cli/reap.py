@@ -16,6 +16,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         description="List live jobs whose Airflow task has ended. Run it where Airflow's database can be reached.",
     )
     parser.add_argument("--conn-id", default="skypilot_default", help="a skypilot or skylet connection")
+    parser.add_argument("--team", help="the team whose connection that is")
     parser.add_argument("--cancel", action="store_true", help="also cancel them")
     parser.add_argument("--json", action="store_true", help="print them as JSON")
     parser.set_defaults(run=_run)
@@ -28,7 +29,8 @@ def _run(args: argparse.Namespace) -> int:
         from airflow_sky.hooks._connector import Connector
         from airflow_sky.jobs.backends.base import BackendRef
 
-        found = reap(Connector(BackendRef(args.conn_id, conn_type=None)), args.cancel, Database(), Stderr())
+        with (airflow := Database(args.team)).connections():
+            found = reap(Connector(BackendRef(args.conn_id, conn_type=None)), args.cancel, airflow, Stderr())
     if args.json:
         print(json.dumps(found))
     return 0

@@ -14,6 +14,7 @@ from airflow import __version__ as _version
 AIRFLOW_VERSION = tuple(int(part) for part in _version.split(".")[:2])
 AIRFLOW_3 = AIRFLOW_VERSION >= (3, 0)
 HAS_UI_PLUGINS = AIRFLOW_VERSION >= (3, 1) and not _version.startswith("3.1.0")  # whose API takes no cookie
+HAS_TEAMS = AIRFLOW_VERSION >= (3, 2)
 XCOMS_TAKE_NONE = AIRFLOW_VERSION != (3, 0)
 TRIGGERS_HAVE_ON_KILL = AIRFLOW_VERSION >= (3, 3)
 TRIGGER_FAILED = "__fail__"  # the `next_method` of a task whose trigger has crashed or timed out
@@ -110,6 +111,18 @@ class TaskKey(NamedTuple):
 def is_resuming(ti: Any) -> bool:
     """Return whether this process continues a try that had been deferred."""
     return bool(getattr(getattr(ti, "_ti_context_from_server", ti), "next_method", None))
+
+
+def has_teams() -> bool:
+    """Return whether this Airflow keeps teams' connections and Variables apart."""
+    return HAS_TEAMS and bool(__getattr__("conf").getboolean("core", "multi_team", fallback=False))
+
+
+def variable_scope(context: Any) -> str | None:
+    """Return a task's team. Airflow 3.2 does not say it, so there its bundle, which has one team, stands in."""
+    if AIRFLOW_VERSION == (3, 2) and has_teams():
+        return str(context["ti"].bundle_instance.name)
+    return getattr(context.get("dag_run"), "team_name", None)
 
 
 def mask_secret(value: str) -> None:

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+from airflow_sky import compat
 from airflow_sky.compat import AIRFLOW_3, TaskKey, module_since
 from airflow_sky.compat.triggerer import in_path
 
 _LIVE_RUN = ["queued", "running"]
+_team: ContextVar[str | None] = ContextVar("team", default=None)
 
 
 def xcom_get(task: TaskKey, key: str, *, in_backend: bool = False) -> Any:
@@ -82,7 +90,36 @@ def _address(task: TaskKey) -> dict[str, Any]:
 
 
 class Database:
-    """Airflow's state from its database, which on Airflow 3 neither a task nor a trigger may use."""
+    """Airflow's state from its database, which on Airflow 3 neither a task nor a trigger may use.
+
+    :param scope: The team whose Variables and connections are meant.
+    """
+
+    def __init__(self, scope: str | None = None) -> None:
+        self.scope = scope
+
+    @property
+    def has_database(self) -> bool:
+        return True
+
+    @property
+    def has_api(self) -> bool:
+        return False
+
+    def xcom(self, task: TaskKey, key: str) -> Any:
+        """Read an XCom that `xcom_set` has written."""
+        return raw_xcom(task, key) if AIRFLOW_3 else _plain_xcom(task, key)
+
+    @contextmanager
+    def connections(self) -> Iterator[None]:
+        """Have every hook read the team's connections on this thread. Only a process of our own may do that."""
+        if self.scope:
+            compat.BaseHook.get_connection = staticmethod(_connection_of_team)  # type: ignore[method-assign]
+        token = _team.set(self.scope)
+        try:
+            yield
+        finally:
+            _team.reset(token)
 
     def task_state(self, task: TaskKey) -> str | None:
         """Read the task instance's state: "none" if it has none, and None if Airflow has no such task instance."""
@@ -107,11 +144,25 @@ class Database:
         """The class that has ``get(key, default)``, ``set`` and ``delete``."""
         from airflow.models.variable import Variable
 
-        return Variable
+        team = {"team_name": self.scope} if self.scope else {}
+        return SimpleNamespace(**{it: partial(getattr(Variable, it), **team) for it in ("get", "set", "delete")})
 
 
 class ExecutionApi(Database):
     """Airflow's state from its execution API, which is how a task or a trigger gets it on Airflow 3."""
+
+    @property
+    def has_database(self) -> bool:
+        """Whether the task runs in the process of ``dag.test()`` or ``airflow tasks test``."""
+        return type(_supervisor()).__name__ == "InProcessSupervisorComms"
+
+    @property
+    def has_api(self) -> bool:
+        """Whether an Airflow runs this code at all."""
+        return _supervisor() is not None
+
+    def xcom(self, task: TaskKey, key: str) -> Any:
+        return _plain_xcom(task, key)
 
     def task_state(self, task: TaskKey) -> str | None:
         from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
@@ -134,9 +185,19 @@ class ExecutionApi(Database):
         return Variable
 
 
-def from_a_task() -> Database:
+def from_a_task(scope: str | None = None) -> Database:
     """Return the reader of Airflow's state that a task or a trigger may use."""
-    return ExecutionApi() if AIRFLOW_3 else Database()
+    return ExecutionApi(scope) if AIRFLOW_3 else Database()
+
+
+def _supervisor() -> Any:
+    return getattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS", None)
+
+
+def _connection_of_team(conn_id: str) -> Any:
+    from airflow.models.connection import Connection
+
+    return Connection.get_connection_from_secrets(conn_id, team_name=_team.get())
 
 
 def _state(found: list[Any]) -> str | None:

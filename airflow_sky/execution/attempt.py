@@ -17,6 +17,7 @@ from airflow_sky.compat import TaskDeferred, TaskKey, state
 from airflow_sky.errors import SkyConfigError, SkyError, SkyNotFoundError, SkyTimeoutError, SkyUnavailableError
 from airflow_sky.execution.cache import Entry
 from airflow_sky.execution.conclusion import job_dict, misses_result
+from airflow_sky.execution.earlier_ids import EarlierIds
 from airflow_sky.execution.files import files_record, output_urls
 from airflow_sky.execution.memory import Memory
 from airflow_sky.execution.record_keeper import RecordKeeper
@@ -44,6 +45,7 @@ from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.runtime import arguments, metrics, settings
 from airflow_sky.runtime.accounting import Account, read_account
+from airflow_sky.runtime.identity import Identity
 from airflow_sky.runtime.outage import await_connection, patience_at_start, retry_blocking
 from airflow_sky.runtime.record import JOB, Ending, FilesRecord, TaskRecord, write_record_for_ui
 from airflow_sky.runtime.secrets import masker_for
@@ -63,6 +65,7 @@ class JobTask:
     connector: Connector
     hook: SkyHook
     owner: Owner
+    identity: Identity
     read_plan: Callable[[], LaunchPlan]
     add_files: Callable[[LaunchPlan], LaunchPlan]
     read_options: Callable[[LaunchPlan], WatchOptions]
@@ -104,6 +107,9 @@ class Attempt:
         self._store = TaskStore(task.hook, task.owner, task.was_cleared, task.log, self.session.check_not_killed)
         self._memory = Memory(task.context, task.owner, task.log)
         self._alert = SlowStartAlert(task.slow_start_callbacks, task.context, self.session, self._memory, task.log)
+        self._ids = EarlierIds(task.identity, task.owner, self.session)
+        self._in_doubt = task.owner.try_number > 1  # whether the task may have launched before
+        self._is_settled = True  # whether it has certainly left nothing
         self._plan_with_files = functools.cache(lambda: task.add_files(self._read_plan()))
         self._pinned_plan = functools.cache(lambda: replace(plan := self._plan_with_files(), spec=pinned(plan.spec)))
         self._keyed_plan = functools.cache(lambda: self._store.with_cache_key(self._pinned_plan()))
@@ -115,6 +121,7 @@ class Attempt:
         if owner.try_number > 1:  # an earlier try may have left its job for this one
             self._about = replace(self._about, jobs=self._memory.jobs())
             self.records.keep(self._about)
+        self._in_doubt |= self._ids.look(self._task.context, patience)
         plan, options = self._prepare(patience)
         entry, problem = None, None
         try:
@@ -143,6 +150,9 @@ class Attempt:
             raise SkyError(
                 f"The task's XCom {RECORD_KEY} was deleted while it was deferred. A retry finds the job again."
             )
+        if record.owner:
+            has_waited = bool(payload and payload.get("error"))
+            self._ids.go_on_as(record.owner, 0.0 if has_waited else settings.outage_timeout())
         self._note(record, record.buckets, record.files)
         self._about = replace(self._about, pool=record.pool, hardware=record.hardware, jobs=record.jobs)
         event = self._usable_event(payload, failure)
@@ -167,11 +177,11 @@ class Attempt:
     # The cache
 
     def _take_from_cache(self, entry: Entry, plan: LaunchPlan, patience: float) -> AttemptResult:
-        if self._task.owner.try_number > 1:
+        if self._in_doubt:
             with self.session.connected(Masker(plan.secrets), patience):
                 launcher = self.session.new_launcher()
                 self.session.run(lambda: launcher.abandon("no longer needed, as the cache has its result"))
-                self.session.run(self.session.backend.release)
+                self.session.release()
         return self._cached(entry, plan)
 
     def _cached(self, entry: Entry, plan: LaunchPlan) -> AttemptResult:
@@ -214,7 +224,7 @@ class Attempt:
                 raise
 
     def _launch(self, options: WatchOptions, launcher: Launcher | None = None) -> AttemptResult:
-        chosen = launcher or self.session.new_launcher(may_defer=self._may_defer)
+        chosen = launcher or self.session.new_launcher(LaunchState(in_doubt=self._in_doubt), self._may_defer)
         plan, limit = self._keyed_plan(), options.start_timeout
         self._note_plan(plan)
         if limit is not None and not self.session.backend.provisions_in_launch:
@@ -351,8 +361,9 @@ class Attempt:
                 self._log.warning("Could not check that no second job is running: %s", error)
         if outcome:
             outcome = self._store.complete(self._about, handle, outcome, self._task.expects_result, self._masker_again)
-            if not self._is_left_to_a_retry(outcome):  # the cluster has the log that the retry will read
-                session.run(session.backend.release)
+            # The cluster has the log that a retry will read.
+            is_released = not self._is_left_to_a_retry(outcome) and session.release()
+            self._is_settled = (is_released or not session.backend.owns_cluster) and not outcome.timed_out
         job, url = outcome.job if outcome else None, session.backend.url(handle.job_ids[0])
         account = session.run(lambda: read_account(session.backend, handle, job)) if job else Account()
         if outcome and outcome.timed_out:
@@ -369,7 +380,8 @@ class Attempt:
         if result.outcome:
             record, ending = self.records.record or self._about, Ending(result.outcome.job, result.outcome.message)
             jobs = latest([*record.jobs, *result.account.jobs])
-            write_record_for_ui(self._key, replace(record, ending=ending, jobs=jobs), self._log)
+            unsettled = result.handle.in_doubt or not self._is_settled or None
+            write_record_for_ui(self._key, replace(record, ending=ending, jobs=jobs, unsettled=unsettled), self._log)
             self._memory.keep_jobs(jobs)
             if not self._is_left_to_a_retry(result.outcome) and self._memory.is_new("counted", result.handle.send_id):
                 result.account.count(self._key)
@@ -386,7 +398,8 @@ class Attempt:
             )
         elif options.logs == "live":  # also if it is empty, as Airflow logs an error for an XCom that is missing
             self.records.try_to_store(lambda: state.xcom_set(self._key, CURSOR_KEY, cursor))
-        self._defer(JobTrigger(ticket=handle.encode(), **self._for_trigger(options)), options.deadline)
+        ticket = replace(handle, airflow_id=self._task.owner.airflow_id).encode()
+        self._defer(JobTrigger(ticket=ticket, **self._for_trigger(options)), options.deadline)
 
     def _defer(self, trigger: BaseTrigger, deadline: float | None) -> NoReturn:
         if not self.records.is_stored:

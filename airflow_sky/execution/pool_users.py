@@ -10,60 +10,42 @@ import json
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 from airflow_sky.client.retry import Log
-from airflow_sky.compat import TaskKey
+from airflow_sky.compat import TaskKey, has_teams
 from airflow_sky.compat.state import Database
 from airflow_sky.errors import SkyUnavailableError
-from airflow_sky.jobs.stored import Stored
+from airflow_sky.runtime import claims
+from airflow_sky.runtime.claims import APPLYING, LEAVING, LEFT, USING, Use, Uses
 
-APPLYING, USING, LEAVING, LEFT = "applying", "using", "leaving", "left"
 _SETTLE = 2.0  # longer than it takes from reading the Variable to writing it
 _MOST_WRITES = 4  # that have no effect
-
-
-@dataclass(frozen=True)
-class Use(Stored):
-    """What one task is doing with the pool on one server."""
-
-    server: str
-    dag_id: str
-    run_id: str
-    task_id: str
-    map_index: int
-    state: str
-    temporary: bool = False  # whether the pool is to go when no run needs it
-    spec_hash: str | None = None
-
-    @property
-    def task(self) -> TaskKey:
-        return TaskKey(self.dag_id, self.run_id, self.task_id, self.map_index)
-
-    @property
-    def run(self) -> tuple[str, str]:
-        return self.dag_id, self.run_id
-
-
-@dataclass(frozen=True)
-class _Uses(Stored):
-    uses: list[Use]
 
 
 class PoolUsers:
     """Reads and changes one pool's Variable. Its calls block, and raise if Airflow cannot be asked."""
 
-    def __init__(self, airflow: Database, server: str, pool: str, log: Log) -> None:
-        self._airflow, self._server, self._pool, self._log = airflow, server, pool, log
-        self._key = f"airflow_sky_pool_{pool}"
+    def __init__(self, airflow: Database, server: str, key: str, log: Log) -> None:
+        self._airflow, self._server, self._key, self._log = airflow, server, key, log
+        self._pool = claims.pool_of(key)
 
     def uses(self) -> list[Use]:
         """Read the uses of the pool on this server."""
         return [use for use in self._read() if use.server == self._server]
 
-    def take_turn(self, task: TaskKey, state: str, temporary: bool) -> Use:
-        """Join the queue of those who change the pool, and wait until no running task is ahead."""
-        own, told = Use(self._server, *task, state, temporary), None
+    def another_team_needs(self) -> bool:
+        """Return whether another team's run needs the pool, as the scheduler has last seen it."""
+        needed = json.loads(self._get(claims.NEEDED_KEY) or "[]") if self._airflow.scope or has_teams() else []
+        return any(at == self._server and key != self._key and claims.pool_of(key) == self._pool for at, key in needed)
+
+    def take_turn(self, task: TaskKey, state: str, temporary: bool, **more: Any) -> Use:
+        """Join the queue of those who change the pool, and wait until no running task is ahead.
+
+        :param more: The other fields of the task's `Use`.
+        """
+        own, told = Use(self._server, *task, state, temporary, **more), None
         while True:
             uses = self._change(lambda uses: uses if own in uses else [*self._without(uses, task), own])
             changing = (use for use in uses[: uses.index(own)] if use.state in (APPLYING, LEAVING))
@@ -78,10 +60,7 @@ class PoolUsers:
 
     def needing(self) -> list[Use]:
         """List the uses by runs that have applied the pool, and have neither let go of it nor ended."""
-        uses = self.uses()
-        gone = {use.run for use in uses if use.state == LEAVING}
-        wanting = [use for use in uses if use.state in (APPLYING, USING) and use.run not in gone]
-        return [use for use in wanting if self._airflow.run_is_live(*use.run)]
+        return claims.needing(self.uses(), self._airflow)
 
     def applied(self, own: Use, spec_hash: str | None) -> None:
         """End an apply's turn. What runs that have ended wanted of the pool no longer counts."""
@@ -127,7 +106,7 @@ class PoolUsers:
             if (edited := edit(uses)) == uses:
                 return uses
             if everyone := [*(use for use in stored if use.server != self._server), *edited]:
-                text = json.dumps(_Uses(everyone).encode())
+                text = json.dumps(Uses(everyone).encode())
                 self._airflow.variables.set(self._key, text, f"The DAG runs that need SkyPilot pool {self._pool}.")
             else:
                 self._airflow.variables.delete(self._key)
@@ -135,7 +114,10 @@ class PoolUsers:
             time.sleep(_SETTLE * random.uniform(1, 1.5))
 
     def _read(self) -> list[Use]:
-        if (text := self._airflow.variables.get(self._key, None)) is None:
+        return Uses.decode(json.loads(text)).uses if (text := self._get(self._key)) else []
+
+    def _get(self, key: str) -> str | None:
+        if (text := self._airflow.variables.get(key, None)) is None:
             self._airflow.run_is_live("-", "-")  # a lookup that fails also gives None, and this raises
-            text = self._airflow.variables.get(self._key, None)
-        return _Uses.decode(json.loads(text)).uses if text else []
+            text = self._airflow.variables.get(key, None)
+        return None if text is None else str(text)

@@ -1,141 +1,212 @@
-"""One pass of the reaper, for its operator and for the command."""
+"""One pass of the reaper: for the scheduler's sweep, for the operator and for the command."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow_sky.client.masking import Masker
-from airflow_sky.client.rest import Row
+from airflow_sky.client.rest import CLUSTER_LAUNCH, JOB_LAUNCH, RestClient, Row
 from airflow_sky.client.retry import Log, describe_error
 from airflow_sky.compat import TaskKey
-from airflow_sky.compat.state import Database
-from airflow_sky.errors import SkyConfigError, SkyRequestError, SkyTimeoutError
-from airflow_sky.execution.pool_users import APPLYING, LEFT, PoolUsers
+from airflow_sky.compat.state import Database, as_dict
+from airflow_sky.errors import SkyError, SkyRequestError
+from airflow_sky.execution.pool_users import PoolUsers
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import JobBackend, LostNode
 from airflow_sky.jobs.backends.cluster import ClusterBackend, goes_with_its_task
 from airflow_sky.jobs.backends.managed import ManagedBackend
-from airflow_sky.jobs.background import BackgroundLoop, background
+from airflow_sky.jobs.background import background, waiting_thread
 from airflow_sky.jobs.cancel import cancel_and_confirm
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.model import CANCELLING, JobState
-from airflow_sky.jobs.orphans import Orphan, last_launch, orphans
+from airflow_sky.jobs.orphans import ENDED_STATES, Orphan, last_launch, launches_in_flight
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.serve.pools import take_down_once
-from airflow_sky.runtime import metrics, settings
+from airflow_sky.runtime import claims, identity, metrics, settings
 from airflow_sky.runtime.accounting import count_stopped
+from airflow_sky.runtime.xcom_keys import RECORD_KEY
+
+if TYPE_CHECKING:
+    from airflow_sky.runtime.leftovers import Sweep
+
+T = TypeVar("T")
+
+_AT_ONCE = 8
 
 
 def reap(connector: Connector, cancel: bool, airflow: Database, log: Log) -> list[dict[str, Any]]:
     """List the jobs, clusters and pools that have outlived their tasks, and with ``cancel`` also stop them."""
-    if cancel and not settings.deployment():
-        raise SkyConfigError(
-            "The reaper cancels nothing while [skypilot] deployment is unset, as it could not tell this Airflow's jobs "
-            "from another's. Set it, for example with AIRFLOW__SKYPILOT__DEPLOYMENT=production."
-        )
-    server = connector.open(log, Masker())
-    with background(server.aclose) as loop:
-        reaper = _Reaper(loop, cancel, airflow, log)
-        found = reaper.sweep(server)
-        if client := server.api_client:
-            for record in loop.run(client.clusters_launched_by_us):
-                found += reaper.sweep_cluster(ClusterBackend(client, record["name"]), record)
-            for pool in loop.run(lambda: client.pool_status(None)):
-                found += reaper.sweep_pool(ManagedBackend(client), pool) if pool["spec_hash"] else []
-    if reaper.unconfirmed:
-        raise reaper.unconfirmed
-    return found
+    return Reaper(cancel, airflow, log).run(connector)
 
 
-@dataclass
-class _Reaper:
-    loop: BackgroundLoop
-    cancel: bool
-    airflow: Database
-    log: Log
-    unconfirmed: SkyTimeoutError | None = None
+class Reaper:
+    """Makes one pass over a connection.
 
-    def sweep(self, backend: JobBackend, cluster: str | None = None) -> list[dict[str, Any]]:
-        """Find a backend's orphaned jobs, cancel them if asked to, and return their entries in the report."""
-        live = [job for job in self.loop.run(backend.live) if backend.workspace in (None, job.workspace)]
-        found = self._orphans(live)
-        to_cancel = [orphan.job for orphan in found if self._should_cancel(orphan)]
-        timeout = settings.retry_timeout()
+    :param only: The tasks and pools to look for. The scheduler has seen those tasks, so one that is gone was deleted.
+    """
+
+    def __init__(self, cancel: bool, airflow: Database, log: Log, only: Sweep | None = None) -> None:
+        self._cancel, self._airflow, self._log, self._only = cancel, airflow, log, only
+        self._tasks, self._this = set(only.tasks if only else ()), identity.read(airflow)
+        self._failure: SkyError | None = None
+        self.is_finished = True  # whether another pass would have nothing to do
+
+    def run(self, connector: Connector) -> list[dict[str, Any]]:
+        """Return the report. What fails or is slow does not shield the rest, and raises at the end."""
+        server = connector.open(self._log, Masker())
+        with background(server.aclose) as loop:
+            found = loop.run(lambda: self._sweep_server(server))
+        if self._failure:
+            raise self._failure
+        return found
+
+    async def _sweep_server(self, server: JobBackend) -> list[dict[str, Any]]:
+        steps: list[Callable[[], Awaitable[list[dict[str, Any]]]]] = []
+        client, room = server.api_client, asyncio.Semaphore(_AT_ONCE)
+        if self._tasks or not self._only:
+            if client and self._only:  # first, or a launch that ends meanwhile would be in neither list
+                launches = await launches_in_flight(client, JOB_LAUNCH, CLUSTER_LAUNCH)
+                self.is_finished = not any(self._is_meant(it.owner) for it in launches)
+            steps += [partial(self._sweep_jobs, server), *(await self._cluster_steps(client) if client else ())]
+        if client and (not self._only or self._only.pools):
+            steps.append(partial(self._sweep_pools, ManagedBackend(client)))
+
+        async def take(step: Callable[[], Awaitable[list[dict[str, Any]]]]) -> list[dict[str, Any]]:
+            async with room:
+                try:
+                    return await step()
+                except SkyError as error:
+                    self._failure = error
+                    return []
+
+        return [entry for entries in await asyncio.gather(*map(take, steps)) for entry in entries]
+
+    async def _cluster_steps(self, client: RestClient) -> list[Callable[[], Awaitable[list[dict[str, Any]]]]]:
+        return [
+            partial(self._sweep_cluster, ClusterBackend(client, record["name"]), record)
+            for record in await client.clusters_launched_by_us()
+            if not self._only
+            or record["name"] in self._only.clusters
+            or any(self._is_meant(it.owner) for it in last_launch(record))
+        ]
+
+    async def _sweep_jobs(self, backend: JobBackend) -> list[dict[str, Any]]:
+        live = [job for job in await backend.live() if backend.workspace in (None, job.workspace)]
+        found = await self._orphans(live)
+        doomed = [orphan for orphan in found if self._cancel and orphan.is_certain]
+        fresh = [it for it in doomed if it.job.status != CANCELLING]  # whoever has cancelled a job counts it
         try:
-            self.loop.run(lambda: cancel_and_confirm(backend, to_cancel, "its task has ended", timeout, strict=True))
-        except SkyTimeoutError as error:  # one job that is slow to stop must not shield the others
-            self.unconfirmed = error
-        for orphan in filter(self._should_cancel, found):
-            if orphan.job.status != CANCELLING:  # or else whoever has cancelled it counts it
-                self._count(backend, orphan)
-        counts = len(live), len(found), len(to_cancel)
-        self.log.info("Live jobs on %s: %d. Without a task: %d. Cancelled: %d.", backend, *counts)
-        return [orphan.summary(self._should_cancel(orphan)) | {"cluster": cluster} for orphan in found]
+            jobs, timeout = [it.job for it in doomed], settings.retry_timeout()
+            await cancel_and_confirm(backend, jobs, "its task has ended", timeout, strict=True)
+        finally:
+            for orphan in fresh:
+                metrics.count_reaped(1, TaskKey.of(orphan.owner))
+        for orphan in fresh:
+            handle = JobHandle([orphan.job.job_id], orphan.job.name, orphan.owner.sent_at)
+            await count_stopped(backend, handle, TaskKey.of(orphan.owner))
+        self._log.info(
+            "Live jobs on %s: %d. Without a task: %d. Cancelled: %d.", backend, len(live), len(found), len(doomed)
+        )
+        return [orphan.summary(orphan in doomed) | {"cluster": backend.cluster} for orphan in found]
 
-    def sweep_cluster(self, backend: ClusterBackend, record: Row) -> list[dict[str, Any]]:
-        """Sweep a cluster's jobs, and then the cluster if they are out of reach or it has no autodown."""
+    async def _sweep_cluster(self, backend: ClusterBackend, record: Row) -> list[dict[str, Any]]:
+        """Sweep a cluster's jobs, and then the cluster if it was to go with its task or its jobs are out of reach."""
         try:
             if record["status"] == "UP" or record.get("cluster_ever_up"):
-                found = self.sweep(backend, backend.cluster)
-                lingers = goes_with_its_task(record) and record.get("autostop") == -1
-                return found + (
-                    self._sweep_machines(backend, "UP") if lingers and not self.loop.run(backend.live) else []
-                )
+                found = await self._sweep_jobs(backend)
+                if goes_with_its_task(record) and not await backend.live():
+                    found += await self._sweep_machines(backend, "UP")
+                return found
         except (LostNode, SkyRequestError) as error:
-            self.log.warning("%s", error)
-        return self._sweep_machines(backend, "INIT")
+            self._log.warning("%s", error)
+            self.is_finished = False
+        return await self._sweep_machines(backend, "INIT")
 
-    def sweep_pool(self, backend: ManagedBackend, pool: Row) -> list[dict[str, Any]]:
-        """Find a pool that was to be taken down by a run that has failed, timed out or been deleted."""
-        name, users = pool["name"], PoolUsers(self.airflow, str(backend), pool["name"], self.log)
-        try:
-            uses = users.uses()
-            is_ours = any(use.spec_hash == pool["spec_hash"] or use.state == APPLYING for use in uses)
-            if not (is_ours and any(use.temporary for use in uses)):
-                return []
-            if any(self.airflow.run_is_live(*use.run) for use in uses if use.state != LEFT):
-                return []
-            # The Variable is read last: an apply that it does not show yet comes seconds later, after our down.
-            if self.loop.run(lambda: backend.live_on_pool(name)) or users.uses() != uses:
-                return []
-            self.log.warning("Pool %s is %s, and no run needs it any more.", name, pool["status"])
-            if down := self.cancel and self.loop.run(lambda: take_down_once(backend.client, name)):
-                users.forget(uses)
-        except Exception as error:
-            self.log.warning("Pool %s is left as it is. %s", name, describe_error(error))
+    async def _sweep_machines(self, backend: ClusterBackend, status: str) -> list[dict[str, Any]]:
+        now = await backend.client.cluster(backend.cluster)
+        if now and now["status"] != status:
+            self.is_finished = False
+        if not (now and now["status"] == status and (found := await self._orphans(last_launch(now)))):
             return []
+        if down := self._cancel and found[0].is_certain and goes_with_its_task(now):
+            await backend.take_down()
+            if status != "UP":  # or else its job has been counted
+                metrics.count_reaped(1, TaskKey.of(found[0].owner))
+        else:
+            self._log.warning("Cluster %s is left as it is. It goes on billing.", backend.cluster)
+        return [found[0].summary(down) | {"cluster": backend.cluster}]
+
+    async def _sweep_pools(self, backend: ManagedBackend) -> list[dict[str, Any]]:
+        pools, found = {it["name"]: it for it in await backend.client.pool_status(None) if it["spec_hash"]}, []
+        for key in self._only.pools if self._only else [claims.key_of(it, self._airflow.scope) for it in pools]:
+            try:
+                if pool := pools.get(claims.pool_of(key)):
+                    found += await self._sweep_pool(
+                        backend, pool, PoolUsers(self._airflow, str(backend), key, self._log)
+                    )
+            except Exception as error:
+                self._log.warning("Pool %s is left as it is. %s", claims.pool_of(key), describe_error(error))
+                self.is_finished = False
+        return found
+
+    async def _sweep_pool(self, backend: ManagedBackend, pool: Row, users: PoolUsers) -> list[dict[str, Any]]:
+        """Find a pool that was to be taken down by a run that has failed, timed out or been deleted."""
+        name, uses = pool["name"], await _ask(users.uses)
+        ours = [it for it in uses if self._this.has(it.airflow_id)]
+        if not any(it.spec_hash == pool["spec_hash"] or it.state == claims.APPLYING for it in ours):
+            return []
+        if pool["airflow_id"] and not self._this.has(pool["airflow_id"]):
+            return []
+        if not await _ask(lambda: claims.is_abandoned(uses, self._airflow)):
+            return []
+        # The Variable is read last: an apply that it does not show yet comes seconds later, after our down.
+        is_busy = bool(await backend.live_on_pool(name))
+        if is_busy or await _ask(lambda: users.another_team_needs() or users.uses() != uses):
+            self.is_finished = False
+            return []
+        self._log.warning("Pool %s is %s, and no run needs it any more.", name, pool["status"])
+        if down := self._cancel and await take_down_once(backend.client, name):
+            await _ask(lambda: users.forget(uses))
+        self.is_finished &= down
         last = uses[-1].task._asdict() | {"task_state": None, "cancelled": down, "cluster": None, "sky_pool": name}
         return [{"job_id": None, "name": name, "status": pool["status"], **last}]
 
-    def _sweep_machines(self, backend: ClusterBackend, status: str) -> list[dict[str, Any]]:
-        now = self.loop.run(lambda: backend.client.cluster(backend.cluster))
-        if not (now and now["status"] == status and (found := self._orphans(last_launch(now)))):
-            return []
-        if down := self._should_cancel(found[0]) and goes_with_its_task(now):
-            self.loop.run(backend.take_down)
-            metrics.count_reaped(1, TaskKey.of(found[0].owner))
-        else:
-            self.log.warning("Cluster %s is left as it is. It goes on billing.", backend.cluster)
-        return [found[0].summary(down) | {"cluster": backend.cluster}]
+    def _is_meant(self, owner: Owner | None) -> bool:
+        if not (owner and owner.waited and self._this.owns(owner)):
+            return False
+        return not self._only or TaskKey.of(owner) in self._tasks
 
-    def _count(self, backend: JobBackend, orphan: Orphan) -> None:
-        job, task = orphan.job, TaskKey.of(orphan.owner)
-        metrics.count_reaped(1, task)
-        self.loop.run(lambda: count_stopped(backend, JobHandle([job.job_id], job.name, orphan.owner.sent_at), task))
+    async def _orphans(self, jobs: list[JobState]) -> list[Orphan]:
+        """Return those of the live jobs whose tasks have ended or cannot be found.
 
-    def _orphans(self, jobs: list[JobState]) -> list[Orphan]:
-        found = orphans(jobs, settings.deployment(), self._state_of)
+        The jobs must have been listed before the states are read. The other order could take a new try's job.
+        """
+        ours = [
+            (it, it.owner) for it in jobs if it.owner and self._is_meant(it.owner) and it.name.endswith(it.owner.key)
+        ]
+        found = await _ask(lambda: [orphan for pair in ours if (orphan := self._judge(*pair))]) if ours else []
         for orphan in found:
-            self.log.warning("%s", orphan)
+            self._log.warning("%s", orphan)
         return found
 
-    def _should_cancel(self, orphan: Orphan) -> bool:
-        return self.cancel and orphan.task_state is not None
-
-    def _state_of(self, owner: Owner) -> str | None:
+    def _judge(self, job: JobState, owner: Owner) -> Orphan | None:
+        task = TaskKey.of(owner)
         try:
-            return self.airflow.task_state(TaskKey(owner.dag_id, owner.run_id, owner.task_id, owner.map_index))
+            if (state := self._airflow.task_state(task)) is not None and state not in ENDED_STATES:
+                return None
+            is_certain = state is not None or task in self._tasks
+            if not (owner.airflow_id or owner.deployment):  # any Airflow with no name may have launched it
+                recorded = as_dict(as_dict(self._airflow.xcom(task, RECORD_KEY)).get("owner"))
+                is_certain &= recorded.get("run_started") == owner.run_started
         except Exception as error:
-            self.log.warning("Airflow could not give the state of %s.%s: %r", owner.dag_id, owner.task_id, error)
-            return None
+            self._log.warning("Airflow could not give the state of %s.%s: %r", owner.dag_id, owner.task_id, error)
+            state, is_certain, self.is_finished = None, False, False
+        return Orphan(job, owner, state, is_certain)
+
+
+async def _ask(call: Callable[[], T]) -> T:
+    """Make a blocking call to Airflow, on the thread that may."""
+    return await ask(call) if (ask := waiting_thread.get()) else call()

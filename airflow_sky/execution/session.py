@@ -18,6 +18,7 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import Launcher, LaunchState, Superseded
 from airflow_sky.jobs.launch.stop import stop
 from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.orphans import spare_shared_cluster
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sighting import Sighting
 from airflow_sky.runtime import arguments, settings
@@ -109,6 +110,14 @@ class Session:
         self.launcher = Launcher(self.backend, self._owner, settings.retry_timeout(), state, may_defer)
         return self.launcher
 
+    def release(self) -> bool:
+        """Take down the task's own cluster, and return whether that was done."""
+        return self.run(self._release)
+
+    async def _release(self) -> bool:
+        await spare_shared_cluster(self.backend, self._owner.airflow_id)
+        return await self.backend.release()
+
     def cancel_left_job(self) -> None:
         """Cancel the job that was left running, now that Airflow has decided against another try."""
         self.backend = self._connector.open(self._log, self.backend.mask, has_worked=True)
@@ -120,7 +129,7 @@ class Session:
     def _leave_or_cancel(self, error: BaseException) -> None:
         if self.handle is None and not (self.launcher and self.launcher.may_have_launched):
             if isinstance(error, SkyRequestError):  # a launch that failed can leave half a cluster
-                self._loop.run(self.backend.release)
+                self._loop.run(self._release)
         elif isinstance(error, LostNode):
             if not self._loop.run(self.backend.release):
                 self._log.warning("The cluster's other nodes are left up. A retry starts it again.")
@@ -144,8 +153,13 @@ class Session:
     def _cancel(self, why: str, hurry: bool) -> None:
         limit = _KILL_TIME if hurry else settings.retry_timeout()
         options = {"keep_cluster": why == CLEARED, "checked": self.handle_is_checked}
+
+        async def cancel() -> None:
+            await spare_shared_cluster(self.backend, self._owner.airflow_id)
+            await stop(self.backend, self.handle, self.launcher, why, limit, **options)
+
         try:
-            self._loop.run(lambda: stop(self.backend, self.handle, self.launcher, why, limit, **options), timeout=limit)
+            self._loop.run(cancel, timeout=limit)
         except (SkyError, TimeoutError) as failure:
             reason = str(failure) or f"SkyPilot is still working on it after {limit:g} s"
             self._log.warning("The job may still be running, as its cancel was not confirmed: %s", reason)

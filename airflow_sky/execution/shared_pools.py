@@ -11,13 +11,15 @@ from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import from_a_task
 from airflow_sky.errors import SkyUnavailableError
-from airflow_sky.execution.pool_users import APPLYING, LEAVING, PoolUsers
+from airflow_sky.execution.earlier_ids import read_identity
+from airflow_sky.execution.pool_users import PoolUsers
 from airflow_sky.hooks.api_server import SkyHook
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.serve.pools import await_own_jobs, take_down
-from airflow_sky.runtime import settings
+from airflow_sky.runtime.claims import APPLYING, LEAVING, Use, key_of
+from airflow_sky.runtime.identity import acting_as
 from airflow_sky.runtime.outage import retry_blocking
 from airflow_sky.runtime.record import POOL, TaskRecord, write_record_for_ui
 
@@ -27,11 +29,16 @@ _VARIABLE_PATIENCE = 60.0
 
 
 class SharedPool:
-    """One task's access to a pool that other DAG runs may need too."""
+    """One task's access to a pool that other DAG runs may need too.
 
-    def __init__(self, hook: SkyHook, name: str, log: Log) -> None:
-        self._hook, self._name, self._log = hook, name, log
-        self._users = PoolUsers(from_a_task(), hook.create_client(log, Masker()).server.url, name, log)
+    :param scope: The task's team.
+    """
+
+    def __init__(self, hook: SkyHook, name: str, scope: str | None, log: Log) -> None:
+        self._hook, self._name, self._log, self._this = hook, name, log, read_identity(log)
+        self._users = PoolUsers(
+            from_a_task(scope), hook.create_client(log, Masker()).server.url, key_of(name, scope), log
+        )
 
     def apply(
         self, owner: Owner | None, plan: LaunchPlan | None, workers: int | None, mode: str, temporary: bool
@@ -39,25 +46,33 @@ class SharedPool:
         """Create, update or resize the pool. A ``temporary`` one is meant to go when no run needs it."""
         if task := owner and TaskKey.of(owner):
             write_record_for_ui(task, TaskRecord(POOL), self._log)
-        turn = task and self._if_possible(lambda: self._users.take_turn(task, APPLYING, temporary))
+        turn = task and self._if_possible(lambda: self._take_turn(task, APPLYING, temporary))
         execution_id = owner.execution_id if owner else uuid.uuid4().hex
-        spec_hash = self._hook.apply_plan(self._name, plan, workers, mode, execution_id, self._log)
+        with acting_as(self._this.id):
+            spec_hash = self._hook.apply_plan(self._name, plan, workers, mode, execution_id, self._log)
         if turn:
             self._if_possible(lambda: self._users.applied(turn, spec_hash))
 
     def take_down(self, task: TaskKey, purge: bool) -> str | None:
         """Take the pool down after this run's own jobs have ended. If it is left up, return who still needs it."""
-        run, name, hook = (settings.deployment(), task.dag_id, task.run_id), self._name, self._hook
+        run, name, hook, this = (task.dag_id, task.run_id), self._name, self._hook, self._this
 
         def is_ours(job: JobState) -> bool:
-            return job.owner is not None and (job.owner.deployment, job.owner.dag_id, job.owner.run_id) == run
+            return job.owner is not None and this.owns(job.owner) and (job.owner.dag_id, job.owner.run_id) == run
 
         write_record_for_ui(task, TaskRecord(POOL), self._log)
+        for use in self._if_possible(self._users.uses) or ():
+            if use.run == run:
+                this.check(use.airflow_id, f"This run's use of pool {name}")
         hook.run_with_client(lambda client: await_own_jobs(hook.managed_jobs(client), name, is_ours), log=self._log)
-        turn = self._if_possible(lambda: self._users.take_turn(task, LEAVING, temporary=True))
+        turn = self._if_possible(lambda: self._take_turn(task, LEAVING, temporary=True))
         needed_by: str | None
         if runs := turn and self._users.needing():
             needed_by = f"{len(runs)} other runs, such as {runs[0].run_id} of DAG {runs[0].dag_id}"
+        elif turn and self._users.another_team_needs():
+            needed_by = "another team's run"
+        elif self._is_another_airflows():
+            needed_by = "the Airflow that has applied it"
         else:
             jobs = hook.run_with_client(
                 lambda it: take_down(hook.managed_jobs(it), name, purge, is_ours), log=self._log
@@ -66,6 +81,18 @@ class SharedPool:
         if turn:
             self._if_possible(lambda: self._users.leave(turn, pool_is_gone=not needed_by))
         return needed_by
+
+    def _take_turn(self, task: TaskKey, state: str, temporary: bool) -> Use:
+        target = self._hook.backend_ref().encode()
+        return self._users.take_turn(task, state, temporary, airflow_id=self._this.id, target=target)
+
+    def _is_another_airflows(self) -> bool:
+        """Return whether another Airflow has made the pool's version. If that may have been this one, raise."""
+        pools = self._hook.run_with_client(lambda client: client.pool_status([self._name]), log=self._log)
+        maker = pools[0]["airflow_id"] if pools else None
+        if maker in self._this.former:
+            self._this.check(maker, f"Pool {self._name}")
+        return bool(maker and self._this.id and not self._this.has(maker))
 
     def _if_possible(self, step: Callable[[], T]) -> T | None:
         """Take a step that involves other runs, or warn: a deployment may not let tasks write Variables."""

@@ -254,6 +254,7 @@ class SkyHook(SkyBaseHook["RestClient"]):
         """
         from airflow_sky.jobs.backends.upload import pinned
         from airflow_sky.jobs.serve.pools import apply_pool, check_pool
+        from airflow_sky.runtime.identity import acting_id
         from airflow_sky.spec.fingerprint import Description
 
         check_pool(plan.spec if plan else None, workers)
@@ -262,7 +263,8 @@ class SkyHook(SkyBaseHook["RestClient"]):
             spec, secrets = pinned(plan.spec), plan.secrets
             warn = functools.partial(log.warning, "%s")
             description = self.describe(replace(plan, spec=spec), "pool", execution_id, warn)
-        return self.run_with_client(lambda it: apply_pool(it, pool, spec, description, workers, mode), secrets, log)
+        change = pool, spec, description, workers, mode, acting_id()
+        return self.run_with_client(lambda it: apply_pool(it, *change), secrets, log)
 
     def pool_status(self, sky_pool: str | None = None) -> list[dict[str, Any]]:
         """Read the status of one pool, or of all of them.

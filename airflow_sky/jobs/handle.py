@@ -28,6 +28,7 @@ class JobHandle(Stored):
     sent_at: float | None = None  # the launch request, which for a cluster is long before `launched_at`
     fallback: str | None = None  # as in `Owner`
     fingerprint: Fingerprint | None = None  # likewise
+    airflow_id: str | None = None  # likewise
 
     @property
     def waited_since(self) -> float:

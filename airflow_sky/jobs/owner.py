@@ -15,7 +15,7 @@ from typing import Any
 from airflow_sky.jobs.stored import Stored, UnreadableValue
 
 METADATA_KEY = "airflow_sky"
-_READABLE_LENGTH = 40
+_NAME_LENGTH = 52  # of the readable part and the key
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,21 @@ class Owner(Stored):
     fallback: str | None = None  # what the fallbacks in force have set
     masks: str | None = None  # `masks_digest` of the job's secrets, if they all have references
     fingerprint: Fingerprint | None = None
+    airflow_id: str | None = None  # which releases up to 0.2.0 did not have
 
     @classmethod
-    def of_any_try(cls, deployment: str, task: tuple[str, str, str, int]) -> Owner:
+    def of_any_try(cls, deployment: str, task: tuple[str, str, str, int], airflow_id: str | None = None) -> Owner:
         """Build an owner that names only the task instance, which is enough for the key and the names."""
-        return cls(deployment, *task, 0.0, 0, 0)
+        return cls(deployment, *task, 0.0, 0, 0, airflow_id=airflow_id)
 
     @property
     def key(self) -> str:
-        """A hash of the task instance. It is the same for all its jobs, and is the end of each one's name."""
+        """What names the task instance of one Airflow. It is the end of the name of each of its jobs."""
+        return f"{self.airflow_id}-{self.task_key}" if self.airflow_id else self.task_key
+
+    @property
+    def task_key(self) -> str:
+        """A hash of the task instance, which is the same in an Airflow that has the same name and ids."""
         place = [self.deployment, self.dag_id, self.run_id, self.task_id, self.map_index]
         return hashlib.sha256(json.dumps(place).encode()).hexdigest()[:12]
 
@@ -95,7 +101,7 @@ class Owner(Stored):
         """Return a name that SkyPilot accepts, and that is safe unquoted in file names and scripts."""
         index = f"-{self.map_index}" if self.map_index >= 0 else ""
         words = re.findall(r"[a-zA-Z0-9]+", prefix or f"{self.dag_id}-{self.task_id}")
-        readable = "-".join(words)[:_READABLE_LENGTH].rstrip("-")
+        readable = "-".join(words)[: _NAME_LENGTH - len(self.key)].rstrip("-")
         if not readable[:1].isalpha():
             readable = f"job-{readable}".rstrip("-")
         return f"{readable}{index}-{self.key}"

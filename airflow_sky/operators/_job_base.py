@@ -21,7 +21,10 @@ if TYPE_CHECKING:
     from airflow_sky.jobs.owner import Owner
     from airflow_sky.jobs.plan import LaunchPlan
     from airflow_sky.jobs.watch.outcome import Outcome
+    from airflow_sky.runtime.identity import Identity
     from airflow_sky.runtime.record import TaskRecord
+
+_NOT_OURS = object()  # a deferral that a subclass has made
 
 # Each process that parses a DAG with these operators can then read what they push.
 allow_in_xcom(Nothing)
@@ -72,8 +75,7 @@ class SkyJobBaseOperator(SkyBaseOperator):
     def execute(self, context: Context) -> Any:
         (xcoms := self._xcoms(context)).reserve()
         with self._summarizing_failure(xcoms), arguments.no_retry_on_bad_input():
-            attempt = self._attempt(context, xcoms)
-            return self._finish(attempt, attempt.start, context, xcoms)
+            return self._with_attempt(context, xcoms, lambda it: self._finish(it, it.start, context, xcoms))
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         """Go on after a deferral. One that a subclass has made goes to the subclass's method, as usual in Airflow.
@@ -81,12 +83,17 @@ class SkyJobBaseOperator(SkyBaseOperator):
         If our trigger has crashed or timed out, Airflow would fail the task and leave its job, so we go on here too.
         """
         kwargs, xcoms = next_kwargs or {}, self._xcoms(context)
+
+        def resume(attempt: Attempt) -> Any:
+            if next_method == TRIGGER_FAILED and not attempt.is_deferred():
+                return _NOT_OURS
+            failure = f"{kwargs.get('error')}.\n{''.join(kwargs.get('traceback') or ())}"
+            return self._finish(attempt, lambda: attempt.resume(kwargs.get("event"), failure), context, xcoms)
+
         if next_method in ("resume_execution", TRIGGER_FAILED):
             with self._summarizing_failure(xcoms), arguments.no_retry_on_bad_input():
-                attempt = self._attempt(context, xcoms)
-                if next_method != TRIGGER_FAILED or attempt.is_deferred():
-                    failure = f"{kwargs.get('error')}.\n{''.join(kwargs.get('traceback') or ())}"
-                    return self._finish(attempt, lambda: attempt.resume(kwargs.get("event"), failure), context, xcoms)
+                if (returned := self._with_attempt(context, xcoms, resume)) is not _NOT_OURS:
+                    return returned
         return self._pushable(super().resume_execution(next_method, next_kwargs, context), xcoms)
 
     def on_kill(self) -> None:
@@ -169,7 +176,21 @@ class SkyJobBaseOperator(SkyBaseOperator):
         plan = with_template_secrets(self._plan(context), self._lookups, context)
         return with_arguments(plan, xcoms.arguments, self.envs, self._of_the_try)
 
-    def _attempt(self, context: Context, xcoms: TaskXComs) -> Attempt:
+    def _with_attempt(self, context: Context, xcoms: TaskXComs, step: Callable[[Attempt], Any]) -> Any:
+        """Take a step under this Airflow's id, or under the one that the task's earlier jobs have."""
+        from airflow_sky.execution.earlier_ids import LaunchedAs, read_identity
+        from airflow_sky.runtime.identity import acting_as
+
+        this = read_identity(self.log, is_resuming(context["ti"]), lambda: self._killed)
+        airflow_id = this.id
+        while True:
+            try:
+                with acting_as(airflow_id):
+                    return step(self._attempt(context, xcoms, this))
+            except LaunchedAs as earlier:
+                this, airflow_id = earlier.identity, earlier.airflow_id
+
+    def _attempt(self, context: Context, xcoms: TaskXComs, this: Identity) -> Attempt:
         from airflow_sky.execution.attempt import Attempt, JobTask
         from airflow_sky.execution.controls import callbacks_of
         from airflow_sky.execution.planning import owner_of, watch_options
@@ -180,6 +201,7 @@ class SkyJobBaseOperator(SkyBaseOperator):
             connector=Connector.through(hook := self._usable_hook(), **self._backend_options(key)),
             hook=hook,
             owner=owner,
+            identity=this,
             read_plan=lambda: self._read_plan(context, xcoms),
             add_files=lambda plan: self._with_files(plan, owner),
             read_options=lambda plan: watch_options(self, key.map_index >= 0 or plan.ranks > 1),

@@ -15,7 +15,9 @@ from airflow_sky.runtime import arguments, settings
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
     from airflow_sky.jobs.backends.base import JobBackend
+    from airflow_sky.jobs.model import JobState
     from airflow_sky.jobs.sensing.selection import JobSelection
+    from airflow_sky.runtime.identity import Identity
 
 __all__ = ["SkyCancelOperator"]
 
@@ -74,13 +76,15 @@ class SkyCancelOperator(SkyBaseOperator):
         self._named = sum(value is not None for value in (job_id, job_name))
 
     def execute(self, context: Context) -> list[int]:
+        from airflow_sky.execution.earlier_ids import read_identity
         from airflow_sky.jobs.cancel import cancel_and_confirm
 
         with arguments.no_retry_on_bad_input():
             selection, timeout = self._selection(), settings.retry_timeout()
+            this = read_identity(self.log)
 
             async def cancel(backend: JobBackend) -> list[int]:
-                jobs = await selection.live(backend)
+                jobs = [it for it in await selection.live(backend) if self._may_cancel(it, this, context.get("ti"))]
                 if not jobs:
                     self.log.info("No live job on %s matches, so there is nothing to cancel.", backend)
                 await cancel_and_confirm(backend, jobs, "as asked", timeout)
@@ -90,6 +94,15 @@ class SkyCancelOperator(SkyBaseOperator):
 
     def check_arguments(self, context: Context) -> None:
         self._selection()
+
+    def _may_cancel(self, job: JobState, this: Identity, ti: Any) -> bool:
+        """Spare a job of the same run in another Airflow. Its id can only have come with a copy of the XComs."""
+        owner = job.owner
+        if not (owner and ti and (owner.dag_id, owner.run_id) == (ti.dag_id, ti.run_id)):
+            return True
+        if self.job_id is not None:
+            this.check(owner.airflow_id, f"Job {job}")
+        return this.has(owner.airflow_id)
 
     def _selection(self) -> JobSelection:
         from airflow_sky.runtime.job_selection import selection_of

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.compat import AirflowSkipException, TaskKey
+from airflow_sky.compat import AirflowSkipException, TaskKey, variable_scope
 from airflow_sky.operators._base import (
     IDENTITY_FIELDS,
     TASK_FIELDS,
@@ -122,7 +122,7 @@ class SkyPoolApplyOperator(SkyTaskOperator):
         with arguments.no_retry_on_bad_input():
             plan, owner = self.check_arguments(context), owner_of(context) if "ti" in context else None
             plan = plan and with_template_secrets(plan, self._lookups, context)
-            pool = SharedPool(self._usable_hook(), self.sky_pool, self.log)
+            pool = SharedPool(self._usable_hook(), self.sky_pool, variable_scope(context), self.log)
             pool.apply(owner, plan, self._workers, self.update_mode, self._is_temporary)
         return self.sky_pool
 
@@ -199,7 +199,7 @@ class SkyPoolDownOperator(SkyBaseOperator):
 
         with arguments.no_retry_on_bad_input():
             self.check_arguments(context)
-            pool = SharedPool(self._usable_hook(), self.sky_pool, self.log)
+            pool = SharedPool(self._usable_hook(), self.sky_pool, variable_scope(context), self.log)
             needed_by = pool.take_down(TaskKey.of(context["ti"]), self.purge)
         if needed_by:
             raise AirflowSkipException(f"Pool {self.sky_pool} is left up for {needed_by}.")

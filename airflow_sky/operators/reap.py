@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky.compat import variable_scope
 from airflow_sky.operators._base import (
     IDENTITY_FIELDS,
     SkyBaseOperator,
@@ -21,13 +22,14 @@ class SkyReapOperator(SkyBaseOperator):
     """Lists this deployment's live jobs whose task instance has ended or cannot be found, as one dict each.
 
     It leaves out the jobs that were launched with ``wait_for_completion=False``, and those whose task may run again. It
-    also lists a pool that its DAG meant to take down, and that no run needs.
+    also lists a cluster or a pool that its DAG meant to take down, and that no run needs. On Airflow 3, the scheduler
+    does this by itself.
 
     .. code-block:: python
 
         SkyReapOperator(task_id="reap", cancel=True)
 
-    :param cancel: Also cancel the jobs whose task instance has ended. This needs ``[skypilot] deployment``.
+    :param cancel: Also cancel the jobs whose task instance has ended.
     :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
     :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
     :param workspace: The workspace in which jobs are looked for. If neither this nor the connection names one, every
@@ -62,4 +64,4 @@ class SkyReapOperator(SkyBaseOperator):
 
         with arguments.no_retry_on_bad_input():
             cancel = arguments.flag("cancel", self.cancel)
-            return reap(self._connector(), cancel, from_a_task(), self.log)
+            return reap(self._connector(), cancel, from_a_task(variable_scope(context)), self.log)

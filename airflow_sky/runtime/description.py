@@ -10,7 +10,7 @@ from airflow_sky.client.rest import RestClient
 from airflow_sky.compat import redact
 from airflow_sky.jobs.backends.upload import with_default_config
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.runtime import settings
+from airflow_sky.runtime import identity, settings
 from airflow_sky.runtime.credentials import whose_credentials
 from airflow_sky.runtime.lookup import Lookup, Unseen
 from airflow_sky.spec import references
@@ -24,10 +24,11 @@ def describe(plan: LaunchPlan, kind: str, execution_id: str, client: RestClient,
 
     :param kind: ``job``, ``pool`` or ``service``.
     """
-    spec, mask, identity = with_default_config(client, plan.spec), secret_mask(plan), client.identity
+    spec, mask, user = with_default_config(client, plan.spec), secret_mask(plan), client.identity
     values = spec_values(spec) | {
-        "the deployment": settings.deployment(),
-        "the connection": [client.conn_id, client.server.url, identity.user_id, identity.user_name, identity.workspace],
+        # A new version of a pool would end the jobs of another Airflow that shares it, so only a job has the id.
+        "the deployment": [settings.deployment(), identity.acting_id()] if kind == "job" else settings.deployment(),
+        "the connection": [client.conn_id, client.server.url, user.user_id, user.user_name, user.workspace],
         "the credentials": [whose_credentials(*it) for it in sorted(plan.credentials.items())],
         "the references of the secrets": [
             {name: plan.secret_sources.get(name) for name in sorted(secrets_of(task) or task.get("secrets") or ())}

@@ -1,108 +1,54 @@
-"""A listener for tasks that end while none of our code runs: a killed last try, or a task marked between two tries.
+"""A listener for the start of Airflow's services. It publishes the deployment's id, and starts the scheduler's sweep.
 
-It is called in the scheduler and the API server, which must not wait, and which fork. So it only takes note. Later a
-thread looks for jobs that have not been seen to end, and leaves them to a process of its own.
+Every task's process loads this module too, so it imports the rest only in a service.
 """
 
 from __future__ import annotations
 
-import json
 import logging
-import os
-import subprocess
-import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from airflow.listeners import hookimpl
 
-from airflow_sky.compat import TaskKey
-from airflow_sky.compat.state import Database, as_dict
-from airflow_sky.runtime import settings
-from airflow_sky.runtime.xcom_keys import RECORD_KEY
-
 log = logging.getLogger(__name__)
 
-_GRACE = 30.0  # for Airflow to store the state, and for a task that is still alive to cancel its own job
-_UNDER_WAY = ("running", "deferred", "scheduled", "queued", "up_for_retry")
-_LONGEST_RUN = 4 * 3600.0
-_runs: set[tuple[str, str]] = set()
-_lock = threading.Lock()
+INTERVAL = 30.0
 
 
 @hookimpl
-def on_task_instance_failed(task_instance: Any) -> None:
-    _note(task_instance)
-
-
-@hookimpl
-def on_task_instance_success(task_instance: Any) -> None:
-    _note(task_instance)
-
-
-@hookimpl(optionalhook=True)
-def on_task_instance_skipped(task_instance: Any) -> None:
-    _note(task_instance)
-
-
-@hookimpl
-def on_dag_run_failed(dag_run: Any) -> None:
-    _note(dag_run)
-
-
-@hookimpl
-def on_dag_run_success(dag_run: Any, msg: str) -> None:
-    if msg != "success":  # which is the scheduler's word, and not a person's
-        _note(dag_run)
-
-
-def _note(row: Any) -> None:
-    if not hasattr(row, "__table__"):  # in a task's own process, which has dealt with its job
+def on_starting(component: Any) -> None:
+    if not hasattr(component, "latest_heartbeat"):  # a task
         return
-    if settings.cancel_leftovers():
-        with _lock:
-            if not _runs:
-                timer = threading.Timer(_GRACE, _sweep)
-                timer.daemon = True
-                timer.start()
-            _runs.add((row.dag_id, row.run_id))
+    # The threads' imports are made here: the scheduler forks, and a child would inherit a lock on half a module.
+    from airflow_sky.compat import has_teams
+    from airflow_sky.runtime import claims, identity, leftovers, settings
+
+    def publish() -> None:
+        identity.of_database(publish=True)
+        if has_teams():
+            claims.publish_needs()
+
+    # Not in a thread: in a copy of the database, no task and no trigger may see the original's id.
+    _safely(lambda: identity.of_database(publish=True, started=time.time()))
+    sweep = leftovers.Leftovers()
+    for step in [publish, lambda: sweep.check(component.id)] if settings.cancel_leftovers() else [publish]:
+        threading.Thread(target=_repeat, args=(component, step), name="airflow-sky", daemon=True).start()
 
 
-def _sweep() -> None:
-    with _lock:
-        runs = sorted(_runs)
-        _runs.clear()
-    time.sleep(_GRACE / 3)  # the latest has only just been noted
+def _repeat(job: Any, step: Callable[[], object]) -> None:
+    """Take a step at intervals, if the service is a scheduler. It says what it is only after it has started."""
+    while True:
+        time.sleep(INTERVAL)
+        if job.job_type not in (None, "SchedulerJob"):
+            return
+        _safely(step)
+
+
+def _safely(step: Callable[[], object]) -> None:
     try:
-        if tasks := [task for run in runs for task in _unconcluded(*run)]:
-            command = [sys.executable, "-m", "airflow_sky.cli._leftovers"]
-            text = json.dumps(tasks)
-            subprocess.run(command, input=text, text=True, timeout=_LONGEST_RUN, check=True, start_new_session=True)
+        step()
     except Exception as error:
-        log.warning("SkyPilot jobs of tasks that have ended may be left to the reaper: %r", error)
-
-
-def _unconcluded(dag_id: str, run_id: str) -> list[TaskKey]:
-    """List a run's tasks that are over, and have a record of a launch but none of its end.
-
-    The records are not decoded, because that would load the whole provider into the scheduler.
-    """
-    from airflow.models.xcom import XComModel
-    from airflow.utils.session import create_session
-
-    with create_session() as session:
-        columns = XComModel.task_id, XComModel.map_index, XComModel.value
-        rows = session.query(*columns).filter_by(dag_id=dag_id, run_id=run_id, key=RECORD_KEY).all()
-    records = {TaskKey(dag_id, run_id, task_id, index): as_dict(value) for task_id, index, value in rows}
-    tasks = [task for task, it in records.items() if as_dict(it.get("owner")).get("waited") and "ending" not in it]
-    return [task for task in tasks if Database().task_state(task) not in _UNDER_WAY]
-
-
-def _forget() -> None:
-    global _lock
-    _lock = threading.Lock()
-    _runs.clear()
-
-
-os.register_at_fork(after_in_child=_forget)
+        log.warning("airflow-sky could not use Airflow's database, and will try again: %r", error)

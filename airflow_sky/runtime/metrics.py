@@ -36,7 +36,7 @@ def count_endings(jobs: Sequence[Sighting], cost: Cost, task: compat.TaskKey | N
 
 
 def count_reaped(count: int, task: compat.TaskKey) -> None:
-    """Count jobs that the reaper or the listener has cancelled."""
+    """Count jobs that the reaper has cancelled."""
     _send("incr", "jobs.reaped", count, task)
 
 

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import anyio
@@ -19,15 +19,19 @@ from airflow_sky.errors import SkyError
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import BackendRef, JobBackend
 from airflow_sky.jobs.logs.budget import LogLimits, shared_log_limits
+from airflow_sky.jobs.orphans import spare_shared_cluster
 from airflow_sky.jobs.watch.loop import WatchOptions
-from airflow_sky.runtime import settings
+from airflow_sky.runtime import identity, settings
 from airflow_sky.runtime.arguments import is_bad_input
 from airflow_sky.runtime.cancel_policy import CLEARED, OUT_OF_TIME, reason_for_a_trigger
+from airflow_sky.runtime.identity import Identity
 from airflow_sky.runtime.secrets import masker_for
 from airflow_sky.triggers._handover import TriggerResult, await_worker_exit, connect
 
 _cancelling: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+_ours: set[str | None] = set()  # the ids that this process has found to be its Airflow's
 
+_OWNERSHIP_POLL = 30.0
 _KILL_TIME = 25.0  # Airflow gives `on_kill` 30 s
 _SECRETS_TIME = 65.0  # after that, the job is watched without its log
 
@@ -44,6 +48,7 @@ class AttemptTrigger(BaseTrigger):
     """
 
     _cancel_time = 120.0
+    _airflow_id: str | None  # under which the job was launched
 
     def __init__(
         self,
@@ -63,6 +68,7 @@ class AttemptTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         began = anyio.current_time()
         try:
+            await self._await_ownership()
             backend, mask = await connect(self._connect, self.log)
             async with backend.shared() as backend:
                 event = await self._watch(backend, mask)
@@ -119,6 +125,23 @@ class AttemptTrigger(BaseTrigger):
         ti = getattr(self, "task_instance", None)  # `airflow dags test` gives none
         return TaskKey.of(ti) if ti else None
 
+    async def _await_ownership(self) -> None:
+        """Wait while the job may be another Airflow's, as this trigger has come with a copy of that one's database."""
+        give_up_at = anyio.current_time() + self._options.outage_timeout
+        while self._task:
+            try:
+                return await self._check_ownership(lambda read: connect(read, self.log))
+            except identity.OtherAirflow as error:
+                if anyio.current_time() >= give_up_at:
+                    raise
+                self.log.warning("%s", error)
+            await anyio.sleep(_OWNERSHIP_POLL)
+
+    async def _check_ownership(self, ask: Callable[[Callable[[], Identity]], Awaitable[Identity]]) -> None:
+        if self._airflow_id not in _ours:
+            (await ask(identity.read)).check(self._airflow_id)
+            _ours.add(self._airflow_id)
+
     def _start_cancelling(self) -> asyncio.Task[None]:
         """Run `_cancel_if_unwanted` in a task that outlives the trigger."""
         work = asyncio.create_task(self._cancel_if_unwanted())
@@ -133,9 +156,14 @@ class AttemptTrigger(BaseTrigger):
                 why: str | None = OUT_OF_TIME
             else:
                 why = self._task and await ask_airflow(reason_for_a_trigger, self._task, self.log)
-            if why:
+            if not why:
+                return
+            with contextlib.suppress(identity.OtherAirflow):
+                if self._task:
+                    await self._check_ownership(ask_airflow)
                 opened = await ask_airflow(self._connector.open, self.log, self._mask, True)
                 async with opened.shared() as backend:
+                    await spare_shared_cluster(backend, self._airflow_id)
                     await self._stop(backend, why, keep_cluster=why == CLEARED)  # the next try takes the cluster over
 
     def _connect(self) -> tuple[JobBackend, Masker | None]:

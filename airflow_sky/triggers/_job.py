@@ -57,6 +57,7 @@ class JobTrigger(AttemptTrigger):
     ) -> None:
         super().__init__(target, waiting, secrets, credentials, hook)
         self._handle = JobHandle.decode(ticket)
+        self._airflow_id = self._handle.airflow_id
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return "airflow_sky.triggers._job.JobTrigger", self._arguments() | {"ticket": self._handle.encode()}

@@ -43,6 +43,7 @@ class LaunchTrigger(AttemptTrigger):
     ) -> None:
         super().__init__(target, waiting, secrets, credentials, hook)
         self._owner, self._launch = Owner.decode(owner), LaunchState.decode(launch)
+        self._airflow_id = self._owner.airflow_id
         self._mask = HideAll()  # a launch's log and its error can quote the task
 
     def serialize(self) -> tuple[str, dict[str, Any]]:

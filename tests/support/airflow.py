@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+from cryptography.fernet import Fernet
 
 from tests.support.postgres import query
 from tests.support.statsd import StatsD
@@ -148,6 +149,10 @@ class Airflow:
 
     def set_variable(self, key, value):
         self.api("POST", "/variables", {"key": key, "value": value})
+
+    def identity(self):
+        [(value,)] = self.sql("SELECT val FROM variable WHERE key = 'airflow_sky_id'")
+        return json.loads(Fernet(self.env["AIRFLOW__CORE__FERNET_KEY"]).decrypt(value))
 
     def trigger(self, dag_id, run_id, conf):
         self.api("POST", f"/dags/{dag_id}/dagRuns", {"dag_run_id": run_id, "logical_date": None, "conf": conf})

@@ -93,7 +93,7 @@ class Case:
     # The job
 
     def job_name(self):
-        return Owner.of_any_try("tests", (self.name, self.run_id, "job", -1)).job_name()
+        return Owner.of_any_try("tests", (self.name, self.run_id, "job", -1), self.airflow.identity()["id"]).job_name()
 
     def script(self, before="", after="", hold=False):
         """A command that records each time it runs and, with `hold`, waits for `release`."""
@@ -223,10 +223,10 @@ class Case:
         return state
 
     def _hide_from_the_listener(self):
-        """It would cancel a job that the task, its trigger or the reaper has failed to."""
+        """The scheduler's sweep would cancel a job that the task, its trigger or the reaper has failed to."""
         if self.airflow.version >= (3, 0) and not self.listened_to:
             ours = "dag_id = %s AND key = '_sky_job' AND jsonb_typeof(value) = 'object'"
-            self.airflow.sql(f"UPDATE xcom SET value = value - 'owner' WHERE {ours}", self.name)
+            self.airflow.sql(f"UPDATE xcom SET value = value - 'owner', timestamp = now() WHERE {ours}", self.name)
 
     def xcom(self, key="return_value", task="job", index=-1):
         statement = "SELECT value FROM xcom WHERE dag_id = %s AND task_id = %s AND key = %s AND map_index = %s"

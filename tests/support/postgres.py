@@ -25,6 +25,14 @@ def database():
             query(url, f"DROP DATABASE {name} WITH (FORCE)")
 
 
+def copy_of(source, target):
+    """Fill one database from a dump of another."""
+    programs = _programs()
+    dump = subprocess.run([programs / "pg_dump", source], check=True, capture_output=True).stdout
+    restore = [programs / "psql", "--quiet", "--set=ON_ERROR_STOP=1", target]
+    subprocess.run(restore, input=dump, check=True, stdout=subprocess.DEVNULL)
+
+
 def query(url, statement, *values):
     with closing(psycopg2.connect(url)) as connection:
         connection.autocommit = True
@@ -33,14 +41,18 @@ def query(url, statement, *values):
         return cursor.fetchall() if cursor.description else None
 
 
+def _programs():
+    found = [*sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True), shutil.which("initdb")]
+    assert found[0], "PostgreSQL is not installed: run `make programs`, or set AIRFLOW_SKY_TEST_POSTGRES to a URL"
+    return Path(found[0]).parent
+
+
 @contextmanager
 def _server():
     if url := os.environ.get("AIRFLOW_SKY_TEST_POSTGRES"):
         yield url
         return
-    found = [*sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True), shutil.which("initdb")]
-    assert found[0], "PostgreSQL is not installed: run `make programs`, or set AIRFLOW_SKY_TEST_POSTGRES to a URL"
-    programs, port, password = Path(found[0]).parent, free_port(), uuid.uuid4().hex
+    programs, port, password = _programs(), free_port(), uuid.uuid4().hex
     with tempfile.TemporaryDirectory(prefix="airflow-sky-pg-") as folder:
         user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
         if user:

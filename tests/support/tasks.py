@@ -37,7 +37,8 @@ def keep_xcoms_here(patch):
 
 def where_every_task_is(state):
     """Stands in for Airflow's database, for the reaper."""
-    return SimpleNamespace(task_state=lambda task: state, variables={}, run_is_live=lambda *run: False)
+    nothing = {"has_database": False, "has_api": False, "scope": None, "variables": {}}
+    return SimpleNamespace(task_state=lambda task: state, run_is_live=lambda *run: False, **nothing)
 
 
 def context(run_id=None, try_number=1, max_tries=0, map_index=-1, **of_run):

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from airflow_sky.runtime.listener import INTERVAL
 from tests.support.case import RUN_ID, matrix
 from tests.support.proxy import FROM_SKYPILOT, SHUTTING_DOWN
 from tests.support.waiting import wait_for
@@ -106,6 +107,7 @@ def test_the_reaper_takes_only_what_is_forgotten(case):
         ("job", "failed", True)
     ]
 
+    time.sleep(INTERVAL + 5)  # until then the scheduler knows the task, and would cancel the job of a deleted one
     case.airflow.sql("DELETE FROM task_instance WHERE dag_id = %s AND task_id = 'retrying'", case.name)
     assert [(it["task_id"], it["task_state"], it["cancelled"]) for it in reap(case, "--cancel")] == [
         ("retrying", None, False)

@@ -126,9 +126,9 @@ def test_airflows_api_server(cases, airflow):
     each(tasks, lambda case: case.expect("success", 1, "SUCCEEDED"))
 
 
-def test_two_deployments(new_case, sky_sandbox, warm_cluster, tmp_path):
+def test_two_airflows_with_the_same_name(new_case, sky_sandbox, warm_cluster, tmp_path):
     with database() as url, ExitStack() as stack:
-        staging = Airflow(tmp_path, url, sky_sandbox.status().url, warm_cluster, deployment="staging")
+        staging = Airflow(tmp_path, url, sky_sandbox.status().url, warm_cluster)
         stack.callback(staging.down)
         staging.up()
         for variant in ("managed-deferred", "skylet-blocking"):

@@ -51,22 +51,33 @@ def test_five_runs_of_two_dags(case):
     assert case.airflow.sql("SELECT key FROM variable WHERE key = 'airflow_sky_pool_shared'") == []
 
 
-def test_a_deleted_run_does_not_keep_its_pool(case):
+def test_the_scheduler_takes_down_the_pool_of_a_deleted_run(case):
+    case.start_dag(pattern(case, "abandoned"))
+    case.wait_for_state("success", task="up")
+    case.airflow.sql("DELETE FROM dag_run WHERE dag_id = %s", case.name)
+    claims = "SELECT key FROM variable WHERE key = 'airflow_sky_pool_abandoned'"
+    wait_for(lambda: not case.airflow.sql(claims), "the sweep", 400, 2)
+    assert pools(case, "abandoned") == []
+
+
+def test_the_reaper_takes_down_the_pool_of_a_deleted_run(case):
     def reap(*flags):
         found = json.loads(
             case.airflow.command("reap", "--json", "--conn-id", case.name, *flags, program="airflow-sky")
         )
         return [(it["name"], it["cancelled"]) for it in found if it.get("sky_pool")]
 
-    case.start_dag(pattern(case, "forgotten"))
+    case.connect("short_lived", conn_type="skypilot", host=case.proxy.url)
+    case.start_dag(pattern(case, "forgotten").replace("workers=1", "workers=1, sky_conn_id='short_lived'"))
     case.wait_for_state("success", task="up")
+    case.airflow.sql("DELETE FROM connection WHERE conn_id = 'short_lived'")  # so the scheduler cannot sweep
     assert reap() == []
     case.airflow.sql("DELETE FROM dag_run WHERE dag_id = %s", case.name)
     case.start_dag(
         f"""
         from airflow_sky.execution import reaper
 
-        reaper.orphans = lambda *_: []  # the other tests' jobs are not this one's to take
+        reaper.Reaper._is_meant = lambda *_: False  # the other tests' jobs are not this one's to take
         SkyReapOperator(task_id="reap", cancel=True, sky_conn_id={case.name!r})
         """,
         dag_id=f"{case.name}_reaper",

@@ -20,9 +20,11 @@ from airflow_sky.hooks import SkyHook
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.operators import SkyJobOperator
+from airflow_sky.runtime.identity import Identity
 from airflow_sky.spec.model import Spec
 from tests.support.model.server import RETRY_TIMEOUT, ModelBackend, Quiet
 
+AIRFLOW_ID = "0ur1d0"
 _STARTED = datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc)
 _CLOCK_READERS = (
     *("runtime.outage", "jobs.launch.launcher", "jobs.watch.anomalies", "jobs.watch.loop", "execution.attempt"),
@@ -135,6 +137,7 @@ class Airflow:
             "airflow_sky.execution.attempt.masker_for": lambda references, credentials: self.ask(Masker()),
             "airflow_sky.execution.session.background": background,
             "airflow_sky.execution.reaper.background": background,
+            "airflow_sky.runtime.identity.read": lambda *_: self.ask(Identity(AIRFLOW_ID, AIRFLOW_ID)),
             "airflow_sky.runtime.cancel_policy.from_a_task": lambda: self,
             "airflow_sky.runtime.settings._get": (settings | {"live_logs": "8", "max_log_mb": "100"}).get,
         }

@@ -17,7 +17,7 @@ from airflow_sky.jobs.orphans import ENDED_STATES
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.watch.loop import WatchOptions
 from tests.support import virtual_time
-from tests.support.model.airflow import Airflow
+from tests.support.model.airflow import AIRFLOW_ID, Airflow
 from tests.support.model.server import Send, Server
 
 PAUSES = st.sampled_from([0.3, 1, 2.5, 6, 20, 70])
@@ -25,7 +25,7 @@ FAULTS = st.tuples(
     st.sampled_from(["reply lost", "never arrives", "delayed", "queued", "rerun"]), st.sampled_from([1, 5, 40])
 ) | st.just(("queued", 1500))
 OUTAGES = st.sampled_from([30, 400, 2500])  # all within outage_timeout
-OWNER = Owner("ours", "dag", "run", "task", -1, 0.0, 0, 1)
+OWNER = Owner("ours", "dag", "run", "task", -1, 0.0, 0, 1, airflow_id=AIRFLOW_ID)
 
 
 class World(RuleBasedStateMachine):
@@ -35,7 +35,7 @@ class World(RuleBasedStateMachine):
         self.outage_ends = -60.0
         self.server = Server(self.loop, self.judge_cancel)
         self.airflow = Airflow(self.server, self.judge_send, self.judge_end)
-        staging, detached = dataclasses.replace(OWNER, deployment="staging"), dataclasses.replace(OWNER, task_id="t2")
+        staging, detached = dataclasses.replace(OWNER, airflow_id="tw1n1d"), dataclasses.replace(OWNER, task_id="t2")
         for owner, name in (
             (staging, staging.job_name()),
             (None, OWNER.job_name()),

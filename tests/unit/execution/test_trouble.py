@@ -121,7 +121,7 @@ class Airflow(dict):
 @pytest.fixture
 def users(monkeypatch):
     monkeypatch.setattr(pool_users, "_SETTLE", 0)
-    return pool_users.PoolUsers(Airflow(), "http://sky.invalid", "gpus", Recorder())
+    return pool_users.PoolUsers(Airflow(), "http://sky.invalid", "airflow_sky_pool_gpus", Recorder())
 
 
 def test_a_run_whose_down_has_failed_needs_the_pool_again_once_it_applies(users):

@@ -10,7 +10,6 @@ from airflow_sky.jobs.backends.cluster import ClusterBackend
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import Launcher
-from airflow_sky.jobs.orphans import orphans
 from airflow_sky.jobs.owner import Fingerprint, Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
@@ -150,7 +149,7 @@ def test_a_job_whose_metadata_was_dropped_is_known_by_its_label():
     server = server_with(ours(1, "SUCCEEDED", metadata={}, entrypoint=str(Label(NAME, FIRST.to_metadata()))))
     assert launch(server, RETRY).job_ids == [1]
     server.rows[0]["status"] = "RUNNING"
-    assert len(orphans(run(ManagedBackend(server.client()).live()), "ours", lambda owner: "failed")) == 1
+    assert [job.owner for job in run(ManagedBackend(server.client()).live())] == [FIRST]
 
 
 def test_a_persons_job_of_the_same_name_is_not_ours():

@@ -1,0 +1,117 @@
+"""Finds the id under which a task's earlier jobs were launched, since a try must go on under that one.
+
+It differs from Airflow's present id after an upgrade from a release that had none, and after a move of the database.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_sky.client.masking import Masker
+from airflow_sky.client.replies import ControllerIdle
+from airflow_sky.client.rest import CLUSTER_LAUNCH, JOB_LAUNCH
+from airflow_sky.client.retry import Log
+from airflow_sky.execution.session import Session, TaskKilled
+from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.rows import FIELDS
+from airflow_sky.jobs.model import SUCCEEDED, JobState
+from airflow_sky.jobs.orphans import last_launch, launches_in_flight
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.runtime import identity, settings
+from airflow_sky.runtime.identity import Identity
+from airflow_sky.runtime.outage import retry_blocking
+
+
+class LaunchedAs(Exception):
+    """Raised to start a try again, under the id of its earlier jobs."""
+
+    def __init__(self, this: Identity, airflow_id: str | None) -> None:
+        super().__init__()
+        self.identity, self.airflow_id = this, airflow_id
+
+
+def read_identity(log: Log, is_resuming: bool = False, is_killed: Callable[[], bool] = lambda: False) -> Identity:
+    """Read this Airflow's identity in a task. While that is unknown, the task waits as it does through an outage."""
+
+    def check_not_killed(error: Exception) -> None:
+        if is_killed():
+            raise TaskKilled("Airflow stopped the task.")
+
+    patience = settings.outage_timeout() if is_resuming else settings.retry_timeout()
+    return retry_blocking(identity.read, "read this Airflow's id", patience, log, check_not_killed)
+
+
+@dataclass(frozen=True)
+class EarlierIds:
+    """Makes sure that a try has the id of the task's earlier jobs. Its methods raise `LaunchedAs` if it has not."""
+
+    this: Identity
+    owner: Owner
+    session: Session
+
+    def look(self, context: Mapping[str, Any], patience: float) -> bool:
+        """Return whether the task has launched before. A first try may have, if the database has been restored."""
+        run, owner, session = context["dag_run"], self.owner, self.session
+        due = getattr(run, "run_after", None) or getattr(run, "data_interval_end", None)
+        was_due = min(owner.run_started, due.timestamp() if due else owner.run_started) < self.this.started
+        if self.this.id is None or not (owner.try_number > 1 or was_due):
+            return False
+        with session.connected(Masker(), patience):
+            session.new_launcher()  # which stops an earlier try's job, if this one ends here for good
+            jobs = session.run(lambda: jobs_of_any_airflow(session.backend, owner))
+        if earlier := earlier_owner(self.this, owner, jobs):
+            self.go_on_as(earlier, settings.outage_timeout())
+        return earlier is not None
+
+    def go_on_as(self, earlier: Owner, patience: float) -> None:
+        """Take an earlier job's id. If that is from before a copy or a move, wait until a person says it is ours."""
+        if earlier.airflow_id == self.owner.airflow_id:
+            return
+
+        def once_ours() -> Identity:
+            (this := identity.read()).check(earlier.airflow_id)
+            return this
+
+        raise LaunchedAs(self.session.retry_blocking(once_ours, "go on with the task", patience), earlier.airflow_id)
+
+
+async def jobs_of_any_airflow(backend: JobBackend, owner: Owner) -> list[JobState]:
+    """List the jobs of a task instance under every id. A launch in flight, or a cluster, stands for its job."""
+    found: list[JobState] = []
+    has_table = True
+    if client := backend.api_client:
+        found += await launches_in_flight(client, JOB_LAUNCH, CLUSTER_LAUNCH)
+    if client and backend.cluster:  # a task's own cluster has the id in its name
+        records = await client.clusters_launched_by_us()
+        is_named = backend.cluster != owner.cluster_name()
+        readable = [it for it in records if is_named and (it["name"], it["status"]) == (backend.cluster, "UP")]
+        found += [job for it in records if it not in readable for job in last_launch(it)]
+        has_table = bool(readable)
+    if backend.pages_jobs and has_table and owner.try_number == 1:
+        with suppress(ControllerIdle):
+            found += await backend.peek(FIELDS, name_match=owner.task_key)
+    elif has_table:
+        found += await backend.search(owner.task_key, mine=True)
+    return [job for job in found if job.owner and job.owner.task_key == owner.task_key]
+
+
+def earlier_owner(this: Identity, owner: Owner, jobs: list[JobState]) -> Owner | None:
+    """Return the owner of the latest of these jobs that the try has to reckon with."""
+
+    def counts(job: JobState, its: Owner) -> bool:
+        if its.airflow_id == this.id:
+            return True
+        if this.owns(its):  # with no id and no name, only the run's start shows that it is not another Airflow's
+            return its.run_started == owner.run_started or (not job.ended and bool(its.airflow_id or its.deployment))
+        if its.sent_at >= this.former.get(its.airflow_id or this.first or "", 0.0):
+            return False
+        # It is from before a copy or a move. A person who has cleared the task since wants a new job.
+        if its.generation == owner.generation:
+            return not job.ended or job.status == SUCCEEDED
+        return not job.ended and owner.try_number == 1
+
+    owners = [job.owner for job in jobs if job.owner and counts(job, job.owner)]
+    return max(owners, key=lambda it: it.sent_at, default=None)
