@@ -89,7 +89,7 @@ class PoolUsers:
         self._change(lambda uses: [use for use in uses if use not in old])
 
     def _replace(self, new: Use, is_old: Callable[[Use], bool]) -> None:
-        self._change(lambda uses: [*(use for use in uses if use == new or not is_old(use)), *({new} - set(uses))])
+        self._change(lambda uses: [it for it in uses if it == new or not is_old(it)] + ([] if new in uses else [new]))
 
     @staticmethod
     def _without(uses: list[Use], task: TaskKey) -> list[Use]:

@@ -15,7 +15,8 @@ from typing import Any
 from airflow_sky.jobs.stored import Stored, UnreadableValue
 
 METADATA_KEY = "airflow_sky"
-_NAME_LENGTH = 52  # of the readable part and the key
+_READABLE_LENGTH = 40
+_HOST_LABEL = 63  # a job group's name is a part of its members' host names
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ class Owner(Stored):
         """Return a name that SkyPilot accepts, and that is safe unquoted in file names and scripts."""
         index = f"-{self.map_index}" if self.map_index >= 0 else ""
         words = re.findall(r"[a-zA-Z0-9]+", prefix or f"{self.dag_id}-{self.task_id}")
-        readable = "-".join(words)[: _NAME_LENGTH - len(self.key)].rstrip("-")
+        room = min(_READABLE_LENGTH, _HOST_LABEL - len(f"{index}-{self.key}"))
+        readable = "-".join(words)[:room].rstrip("-")
         if not readable[:1].isalpha():
             readable = f"job-{readable}".rstrip("-")
         return f"{readable}{index}-{self.key}"

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import signal
+import uuid
 from contextlib import ExitStack
 
 import pytest
@@ -40,6 +41,20 @@ def start(twin):
         if part != "dag-processor":
             twin.airflow.start(part)
     twin.airflow.wait_for_api()
+
+
+def test_another_user_and_password_keep_the_id(airflow):
+    user, url = f"rotated_{uuid.uuid4().hex[:8]}", airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"]
+    airflow.sql(f"CREATE USER {user} PASSWORD 'new'; GRANT SELECT ON ALL TABLES IN SCHEMA public TO {user}")
+    script = "from airflow_sky.runtime.identity import of_database; print(of_database().id)"
+    try:
+        ids = [
+            airflow.command("-c", script, program="python", AIRFLOW__DATABASE__SQL_ALCHEMY_CONN=it).split()[-1]
+            for it in (url, re.sub("//.*@", f"//{user}:new@", url))
+        ]
+    finally:
+        airflow.sql(f"DROP OWNED BY {user}; DROP USER {user}")
+    assert ids == [airflow.identity()["id"]] * 2
 
 
 def test_a_copy_touches_nothing_of_the_original(new_case, twin_of):

@@ -126,7 +126,7 @@ def users(monkeypatch):
 
 def test_a_run_whose_down_has_failed_needs_the_pool_again_once_it_applies(users):
     users.take_turn(TaskKey("dag", "a", "down", -1), pool_users.LEAVING, True)
-    users.applied(users.take_turn(TaskKey("dag", "a", "up", -1), pool_users.APPLYING, True), "hash")
+    users.applied(users.take_turn(TaskKey("dag", "a", "up", -1), pool_users.APPLYING, True, target={}), "hash")
     users.take_turn(TaskKey("dag", "b", "down", -1), pool_users.LEAVING, True)
     assert [use.run_id for use in users.needing()] == ["a"]
 

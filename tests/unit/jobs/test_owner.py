@@ -14,11 +14,11 @@ OWNER = Owner("prod", "nightly", "scheduled__2026-01-01T00:00:00+00:00", "train"
 @settings(derandomize=True)
 @given(st.text(), st.text(), st.integers(-1, 10**6), st.none() | st.text())
 def test_any_task_gets_a_name_that_skypilot_and_a_shell_accept(dag_id, task_id, index, prefix):
-    owner = replace(OWNER, dag_id=dag_id, task_id=task_id, map_index=index)
+    owner = replace(OWNER, dag_id=dag_id, task_id=task_id, map_index=index, airflow_id="5e1f0a")
     name = owner.job_name(prefix)
     assert re.fullmatch(r"[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*", name)
     assert name.endswith(owner.key)
-    assert len(name) < 80
+    assert len(name.removeprefix("job-")) <= 63
     assert Owner.from_metadata(owner.to_metadata()) == owner
 
 
