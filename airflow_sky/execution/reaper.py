@@ -12,7 +12,7 @@ from airflow_sky.client.rest import CLUSTER_LAUNCH, JOB_LAUNCH, RestClient, Row
 from airflow_sky.client.retry import Log, describe_error
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import Database, as_dict
-from airflow_sky.errors import SkyError, SkyRequestError
+from airflow_sky.errors import SkyError, SkyRequestError, SkyTimeoutError
 from airflow_sky.execution.pool_users import PoolUsers
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import JobBackend, LostNode
@@ -101,10 +101,10 @@ class Reaper:
         try:
             jobs, timeout = [it.job for it in doomed], settings.retry_timeout()
             await cancel_and_confirm(backend, jobs, "its task has ended", timeout, strict=True)
-        finally:
-            for orphan in fresh:
-                metrics.count_reaped(1, TaskKey.of(orphan.owner))
+        except SkyTimeoutError as error:  # its cluster can still be taken down
+            self._failure = error
         for orphan in fresh:
+            metrics.count_reaped(1, TaskKey.of(orphan.owner))
             handle = JobHandle([orphan.job.job_id], orphan.job.name, orphan.owner.sent_at)
             await count_stopped(backend, handle, TaskKey.of(orphan.owner))
         self._log.info(
@@ -117,7 +117,8 @@ class Reaper:
         try:
             if record["status"] == "UP" or record.get("cluster_ever_up"):
                 found = await self._sweep_jobs(backend)
-                if goes_with_its_task(record) and not await backend.live():
+                cancelled = {it["job_id"] for it in found if it["cancelled"]}
+                if goes_with_its_task(record) and all(job.job_id in cancelled for job in await backend.live()):
                     found += await self._sweep_machines(backend, "UP")
                 return found
         except (LostNode, SkyRequestError) as error:

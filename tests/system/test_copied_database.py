@@ -102,9 +102,8 @@ def test_a_database_that_has_moved_goes_on_with_its_jobs(new_case, twin_of):
         cluster = case.xcom("_sky_job", "own")["target"]["cluster"]
         case.worker("own").send_signal(signal.SIGKILL)
         case.wait_for_state("up_for_retry", task="own")
-        moved = twin_of(case)
+        start(moved := twin_of(case))
         moved.airflow.sql("UPDATE task_instance SET end_date = end_date - interval '1 day' WHERE task_id = 'own'")
-        start(moved)
         for task in ("job", "own"):
             moved.wait_for_log(HELD, task)
 

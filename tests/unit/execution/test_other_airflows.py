@@ -13,7 +13,7 @@ from airflow_sky.client.label import Label
 from airflow_sky.compat import state
 from airflow_sky.errors import SkyError
 from airflow_sky.execution.earlier_ids import earlier_owner, jobs_of_any_airflow
-from airflow_sky.execution.reaper import reap
+from airflow_sky.execution.reaper import Reaper, reap
 from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.backends.cluster import ClusterBackend
@@ -156,6 +156,29 @@ def test_what_the_reaper_cancels_with_no_name(act, sky_fake, monkeypatch, launch
     airflow.xcom = lambda task, key: {"owner": {"run_started": recorded_start}}
     found = reap(Connector(BackendRef("skypilot_default")), True, airflow, Recorder())
     assert [it["cancelled"] for it in found] == cancelled
+
+
+@pytest.mark.parametrize(("shared_with", "downs"), [(None, 1), (TWIN.id, 0)])
+def test_a_cluster_whose_job_will_not_stop_goes_unless_another_airflow_is_on_it(monkeypatch, shared_with, downs):
+    owner = replace(FIRST, airflow_id=OURS.id)
+    owners = [owner, *([replace(owner, airflow_id=shared_with)] if shared_with else [])]
+    label = str(Label(owner.job_name(), owner.to_metadata() | {"down": "1"}))
+    rows = [
+        {
+            "job_id": at + 1,
+            "job_name": it.job_name(),
+            "status": "RUNNING",
+            "submitted_at": 1.0,
+            "metadata": it.to_metadata(),
+        }
+        for at, it in enumerate(owners)
+    ]
+    cluster = {"name": "stuck", "status": "UP", "last_use": label}
+    server = Scripted({"/status": [cluster], "/queue": rows, "/cancel": None, "/down": None})
+    monkeypatch.setattr(identity, "read", lambda *_: OURS)
+    reaper = Reaper(True, tasks.where_every_task_is("failed"), Recorder())
+    run(reaper._sweep_cluster(ClusterBackend(server.client(), "stuck"), cluster))
+    assert ({tuple(it["job_ids"]) for it in server.sent("/cancel")}, len(server.sent("/down"))) == ({(1,)}, downs)
 
 
 @pytest.mark.parametrize(("deployment", "is_ours"), [("", False), ("production", True)])
