@@ -118,12 +118,12 @@ class Airflow(dict):
 @pytest.fixture
 def users(monkeypatch):
     monkeypatch.setattr(pool_users, "_SETTLE", 0)
-    return pool_users.PoolUsers(Airflow(), "http://sky.invalid", "gpus", Recorder())
+    return pool_users.PoolUsers(Airflow(), "http://sky.invalid", "airflow_sky_pool_gpus", Recorder())
 
 
 def test_a_run_whose_down_has_failed_needs_the_pool_again_once_it_applies(users):
     users.take_turn(TaskKey("dag", "a", "down", -1), pool_users.LEAVING, True)
-    users.applied(users.take_turn(TaskKey("dag", "a", "up", -1), pool_users.APPLYING, True), "hash")
+    users.applied(users.take_turn(TaskKey("dag", "a", "up", -1), pool_users.APPLYING, True, target={}), "hash")
     users.take_turn(TaskKey("dag", "b", "down", -1), pool_users.LEAVING, True)
     assert [use.run_id for use in users.needing()] == ["a"]
 
