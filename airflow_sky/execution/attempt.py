@@ -39,7 +39,7 @@ from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.model import SUCCEEDED
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.jobs.sighting import latest
+from airflow_sky.jobs.sighting import Sighting, latest
 from airflow_sky.jobs.watch.limit_check import SlowStart
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
@@ -47,7 +47,7 @@ from airflow_sky.runtime import arguments, metrics, settings
 from airflow_sky.runtime.accounting import Account, read_account
 from airflow_sky.runtime.identity import Identity
 from airflow_sky.runtime.outage import await_connection, patience_at_start, retry_blocking
-from airflow_sky.runtime.record import JOB, Ending, FilesRecord, TaskRecord, write_record_for_ui
+from airflow_sky.runtime.record import JOB, Ending, FilesRecord, TaskRecord, write_record_for_ui, write_sightings
 from airflow_sky.runtime.secrets import masker_for
 from airflow_sky.runtime.xcom_keys import CURSOR_KEY, LINK_KEY, MARKS_KEY, RECORD_KEY
 from airflow_sky.spec.buckets import buckets
@@ -359,6 +359,9 @@ class Attempt:
                 raise
             except SkyError as error:  # the job's result stands
                 self._log.warning("Could not check that no second job is running: %s", error)
+        if outcome and outcome.job and session.backend.owns_cluster:  # SkyPilot's word goes with the cluster
+            ending = [Sighting.of(outcome.job, handle)]
+            self.records.try_to_store(lambda: write_sightings(self._key, ending))
         if outcome:
             outcome = self._store.complete(self._about, handle, outcome, self._task.expects_result, self._masker_again)
             # The cluster has the log that a retry will read.
@@ -382,7 +385,7 @@ class Attempt:
             jobs = latest([*record.jobs, *result.account.jobs])
             unsettled = result.handle.in_doubt or not self._is_settled or None
             write_record_for_ui(self._key, replace(record, ending=ending, jobs=jobs, unsettled=unsettled), self._log)
-            self._memory.keep_jobs(jobs)
+            self._memory.keep_jobs([it.by(record.user_name) for it in jobs])
             if not self._is_left_to_a_retry(result.outcome) and self._memory.is_new("counted", result.handle.send_id):
                 result.account.count(self._key)
         if result.outcome and result.outcome.status != SUCCEEDED:

@@ -28,7 +28,7 @@ from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.jobs.serve.rollout import Rollout
 from airflow_sky.jobs.serve.services import apply_service, give_up
 from airflow_sky.runtime import arguments, settings
-from airflow_sky.runtime.record import SERVICE, TaskRecord, write_record_for_ui
+from airflow_sky.runtime.record import SERVICE, Ending, TaskRecord, write_record_for_ui
 from airflow_sky.triggers._handover import TriggerResult, trigger_timeout
 from airflow_sky.triggers._sensor import SensorTrigger
 
@@ -61,6 +61,7 @@ class ServiceTask:
         rollout = self.hook.run_with_client(
             lambda client: apply_service(client, name, spec, description, mode, self.is_tried), plan.secrets, self.log
         )
+        write_record_for_ui(TaskKey.of(self.owner), TaskRecord.of_version(SERVICE, rollout.spec_hash, plan), self.log)
         return replace(rollout, outage_timeout=settings.outage_timeout())
 
     def wait(self, rollout: Rollout, deadline: float | None) -> dict[str, Any]:
@@ -125,7 +126,11 @@ class ServiceTask:
                 state = loop.run(lambda: give_up(client, rollout), timeout=_GIVE_UP_TIME)
         except (SkyError, TimeoutError) as error:
             state = f"Its replicas may still be up, as their state could not be read. {error}"
-        return str(redact(f"{problem} {state}".strip()))
+        message = str(redact(f"{problem} {state}".strip()))
+        record = TaskRecord(SERVICE, ending=Ending(None, message))
+        record = replace(record, version=record.mark_of(rollout.spec_hash))
+        write_record_for_ui(TaskKey.of(self.owner), record, self.log)
+        return message
 
 
 def _goal(rollout: Rollout) -> tuple[JobSelection, SensorCondition]:

@@ -50,6 +50,8 @@ class SharedPool:
         execution_id = owner.execution_id if owner else uuid.uuid4().hex
         with acting_as(self._this.id):
             spec_hash = self._hook.apply_plan(self._name, plan, workers, mode, execution_id, self._log)
+        if task and plan and spec_hash:
+            write_record_for_ui(task, TaskRecord.of_version(POOL, spec_hash, plan), self._log)
         if turn:
             self._if_possible(lambda: self._users.applied(turn, spec_hash))
 
