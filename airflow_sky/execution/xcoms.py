@@ -89,7 +89,7 @@ class TaskXComs:
         summary = {"map_index": self._map_index, "arguments": self.arguments, "status": status}
         summary |= {"result": job["result"]} if "result" in job else {}
         summary |= {"outputs": job.get("outputs", {}), "cost": job.get("cost"), "cached": job.get("cached", False)}
-        self.push({SUMMARY: summary | {"fallback": fallback}})
+        self.push({SUMMARY: summary | {"cost_is_estimate": job.get("cost_is_estimate", False), "fallback": fallback}})
 
     def _argument(self, value: Any) -> Any:
         carried = self._carry(value) if flaw(value, "") else value

@@ -16,8 +16,10 @@ from airflow_sky.errors import SkyError, SkyNotFoundError
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.model import JobState
 from airflow_sky.runtime import settings
+from airflow_sky.runtime.record import POOL, SERVICE
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer, from_our_page, logged_in
+from airflow_sky.ui.machines import Machines, machines_of
 from airflow_sky.ui.overview import overview, read_records
 from airflow_sky.ui.render import ASSETS, render
 from airflow_sky.ui.run import run_tab
@@ -59,7 +61,10 @@ def jobs_page(request: Request, viewer: Person, afterwards: BackgroundTasks) -> 
 def dag_run_tab(viewer: Person, dag_id: str, run_id: str) -> Response:
     if not viewer.sees_tasks(dag_id):
         raise HTTPException(403, "Forbidden")
-    return HTMLResponse(render("run.html", view=run_tab(viewer, dag_id, run_id)), headers=_HEADERS)
+    view = run_tab(viewer, dag_id, run_id)
+    machines = machines_of(viewer, dag_id, run_id, view.found.lines.values())
+    view.found.pending |= machines.pending
+    return HTMLResponse(render("run.html", view=view, machines=machines), headers=_HEADERS)
 
 
 @app.get("/task/{dag_id}/{task_id}/{map_index}/{run_id:path}")
@@ -69,7 +74,10 @@ def task_tab(viewer: Person, dag_id: str, task_id: str, map_index: str, run_id: 
     index = int(map_index) if map_index.isdecimal() and len(map_index) < 10 else -1  # or Airflow's unfilled {MAP_INDEX}
     task = database.task(TaskKey(dag_id, run_id, task_id, index))
     view = tab_of(task, viewer, job) if task else Tab(note="Airflow has no such task instance.")
-    return HTMLResponse(render("task.html", view=view), 200 if task else 404, _HEADERS)
+    is_served = task and task.record.kind in (POOL, SERVICE)
+    machines = machines_of(viewer, dag_id, run_id, task_id=task_id) if is_served else Machines()
+    view.pending |= machines.pending
+    return HTMLResponse(render("task.html", view=view, machines=machines), 200 if task else 404, _HEADERS)
 
 
 @app.get("/static/{name}")

@@ -14,6 +14,7 @@ from dataclasses import astuple, dataclass, replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from airflow.models.dagrun import DagRun
 from airflow.models.log import Log
 from airflow.models.renderedtifields import RenderedTaskInstanceFields as Rendered
 from airflow.models.taskinstance import TaskInstance
@@ -31,18 +32,19 @@ from airflow_sky.runtime.arguments import text
 from airflow_sky.runtime.record import TaskRecord, read_record_in_database
 from airflow_sky.runtime.xcom_keys import RECORD_KEY
 
-_WHERE = ("sky_conn_id", "user_id", "user_name", "workspace", "sky_pool")
+_WHERE = ("sky_conn_id", "user_id", "user_name", "workspace", "sky_pool", "service")
 _RUNS_AT_ONCE = 500
 _CANCEL_EVENT = "skypilot_cancel"
 _CONNECTION_AGE = 60.0
 
 
 class Source(NamedTuple):
-    """A connection that a DAG uses, and a pool that it names there."""
+    """A connection that a DAG uses, and a pool or a service that it names there."""
 
     dag_id: str
     ref: BackendRef
     pool: str | None
+    service: str | None = None
 
     @property
     def is_skylet(self) -> bool:
@@ -108,16 +110,26 @@ def label(ref: BackendRef) -> str:
     return hashlib.sha256(json.dumps(astuple(replace(ref, cluster=None))).encode()).hexdigest()[:16]
 
 
-def sources(dag_id: str | None = None) -> list[Source]:
-    """List the connections and pools that one DAG uses, or that all do."""
+def sources(dag_id: str | None = None, run_id: str | None = None, task_id: str | None = None) -> list[Source]:
+    """List the connections, pools and services that one DAG, run or task uses, or that all do."""
+    where = {name: it for name, it in (("dag_id", dag_id), ("run_id", run_id), ("task_id", task_id)) if it is not None}
     fields, as_text = type_coerce(Rendered.rendered_fields, JSON), cast(Rendered.rendered_fields, Text)
     query = select(Rendered.dag_id, *(fields[name].as_string() for name in _WHERE)).distinct()
     # PostgreSQL fails the whole query on a document that holds a NUL.
     query = query.where(as_text.contains('"sky_conn_id"'), ~as_text.contains("\\u0000", autoescape=True))
     with create_session() as session:
-        rows = session.execute(query if dag_id is None else query.where(Rendered.dag_id == dag_id)).all()
+        rows = session.execute(query.filter_by(**where)).all()
     named = [(row[0], dict(zip(_WHERE, row[1:], strict=True))) for row in rows if row[1]]
-    return list({Source(dag, backend_ref_for(it["sky_conn_id"], it), text(it["sky_pool"])) for dag, it in named})
+    refs = ((dag, backend_ref_for(it["sky_conn_id"], it), it) for dag, it in named)
+    return list({Source(dag, ref, text(it["sky_pool"]), text(it["service"])) for dag, ref, it in refs})
+
+
+def run_times(dag_id: str, run_id: str) -> tuple[float | None, float | None]:
+    """Read when a DAG run has started and ended."""
+    with create_session() as session:
+        query = select(DagRun.start_date, DagRun.end_date).filter_by(dag_id=dag_id, run_id=run_id)
+        start, end = session.execute(query).first() or (None, None)
+    return start.timestamp() if start else None, end.timestamp() if end else None
 
 
 def task(key: TaskKey) -> Task | None:

@@ -89,7 +89,8 @@ def test_the_lists_of_mapped_tasks_stay_in_step(case):
 
     def summary(index, arguments, status, result, model):
         values = {"map_index": index, "arguments": arguments, "status": status, "result": result, "outputs": model}
-        return values | {"cost": "float", "cached": False, "fallback": None}
+        is_on_a_kept_cluster = "envs" in arguments
+        return values | {"cost": "float", "cost_is_estimate": is_on_a_kept_cluster, "cached": False, "fallback": None}
 
     assert case.xcom() == [
         [summary(0, {"rate": 1}, "SUCCEEDED", None, "1.0"), None, "1.0", "SUCCEEDED"],

@@ -8,21 +8,20 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import replace
 
 import anyio
 
-from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyError, SkyProtocolError, SkyRequestError
+from airflow_sky.errors import SkyConfigError, SkyError
 from airflow_sky.jobs.backends.base import JobBackend
-from airflow_sky.jobs.cost.charges import Charge, Cost, in_dollars, known_dollars
-from airflow_sky.jobs.cost.hardware import Prices
-from airflow_sky.jobs.cost.lookup import read_charges, read_cluster_charges, read_costs
+from airflow_sky.jobs.cost.budget import read_spent, require_price
+from airflow_sky.jobs.cost.charges import Cost, in_dollars
+from airflow_sky.jobs.cost.lookup import read_costs
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.submissions import Submission, submissions_of
 from airflow_sky.jobs.limits import Limits
 from airflow_sky.jobs.logs.reader import LogReader
-from airflow_sky.jobs.model import CANCELLED, FAILED, JobState, Stage, own_exit_codes
+from airflow_sky.jobs.model import CANCELLED, FAILED, JobState, own_exit_codes
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.sighting import Sighting
@@ -41,35 +40,25 @@ class EarlierTries:
         self._backend, self._owner, self._limits, self._start_timeout = backend, owner, limits, start_timeout
 
     async def adjust(self, plan: LaunchPlan) -> LaunchPlan:
-        """Return the plan with the fallbacks that are in force. Raises if the earlier tries have used up max_cost."""
-        if self._limits.max_cost and self._backend.api_client:
-            Prices(self._backend.api_client.prices)  # a mistake in them would leave the limit without effect
-        if self._owner.try_number == 1 or not (plan.fallbacks or self._limits.max_cost):
-            return plan
-        submissions = await self._submissions()
-        if (limit := self._limits.max_cost) and (spent := known_dollars(await self._charges(submissions))) >= limit:
+        """Return the plan with the fallbacks that are in force. Raises if max_cost is used up, or has no price."""
+        is_retry, limit = self._owner.try_number > 1, self._limits.max_cost
+        if is_retry and limit and (spent := await read_spent(self._backend, self._owner)) >= limit:
             raise SkyConfigError(
                 f"The task's earlier tries have cost {in_dollars(spent)}, which reaches max_cost "
                 f"({in_dollars(limit)}), so no job is launched. Clear the task to start again."
             )
-        return await self._with_fallbacks(plan, submissions) if plan.fallbacks else plan
+        if is_retry and plan.fallbacks:
+            plan = await self._with_fallbacks(plan, await self._submissions())
+        if limit:
+            await require_price(self._backend, plan, self._owner)
+        return plan
 
     async def spent(self, handle: JobHandle) -> float:
-        """Return what the tries are known to have cost, apart from the jobs that this one goes on with."""
-        if self._owner.try_number == 1 or not self._limits.max_cost:
-            return 0.0
-        problem, charges = "The server did not answer.", list[Charge]()
-        with anyio.move_on_after(_PATIENCE):  # a job is running, and nothing watches it yet
-            try:
-                charges = await self._charges(
-                    await self._submissions(), handle.job_ids, math.floor(handle.waited_since)
-                )
-                problem = "An earlier job's cost is unknown." if any(it.hourly is None for it in charges) else ""
-            except SkyError as error:
-                problem = str(error)
-        if problem:
-            self._backend.log.warning("max_cost cannot be enforced across tries. %s", problem)
-        return known_dollars(charges)
+        """Return what the tries have cost, apart from this one's jobs. If that is unknown, the watch asks again."""
+        if self._owner.try_number > 1 and self._limits.max_cost:
+            with anyio.move_on_after(_PATIENCE), contextlib.suppress(SkyError):  # nothing watches the job yet
+                return await read_spent(self._backend, self._owner, handle.job_ids, math.floor(handle.waited_since))
+        return 0.0
 
     async def sightings(self, handle: JobHandle) -> list[Sighting]:
         """List the task's other jobs for its record, also those from before a clear, as far as SkyPilot says soon."""
@@ -89,18 +78,6 @@ class EarlierTries:
 
     async def _all_submissions(self) -> list[Submission]:
         return submissions_of(self._owner, await self._backend.search(self._owner.key, mine=True))
-
-    async def _charges(
-        self, submissions: list[Submission], but: Collection[int] = (), before: float = math.inf
-    ) -> list[Charge]:
-        try:
-            if self._backend.owns_cluster:
-                return await read_cluster_charges(self._backend, self._owner, before)
-            jobs = [_with_certain_run_time(job) for it in submissions for job in it.rows if job.job_id not in but]
-            return await read_charges(self._backend, jobs, self._owner.run_started)
-        except (SkyAuthError, SkyProtocolError, SkyRequestError) as error:  # unlike an outage, these would last
-            self._backend.log.warning("max_cost cannot be enforced across tries. %s", error)
-            return []
 
     async def _with_fallbacks(self, plan: LaunchPlan, submissions: list[Submission]) -> LaunchPlan:
         wants_codes = any(isinstance(cause, int) for fallback in plan.fallbacks for cause in fallback.on)
@@ -140,14 +117,3 @@ class EarlierTries:
         if (limit := self._limits.max_recoveries) is None or not job.started:
             return False
         return job.interruptions > limit or (job.recoveries == limit and await self._backend.was_recovering(job))
-
-
-def _with_certain_run_time(job: JobState) -> JobState:
-    """Return a job without its last run, if it was cancelled after a recovery. That may have been mostly a wait."""
-
-    def certain(stage: Stage) -> Stage:
-        if stage.status != CANCELLED or stage.interrupted or not (stage.recoveries and stage.recovered_at):
-            return stage
-        return replace(stage, ran=stage.run_time - ((stage.ended_at or stage.recovered_at) - stage.recovered_at))
-
-    return replace(job, stages=tuple(map(certain, job.stages)))

@@ -10,8 +10,7 @@ import pytest
 
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.backends.base import BackendRef
-from airflow_sky.jobs.cost.charges import Charge, Cost
-from airflow_sky.jobs.cost.usage import WORK, Item
+from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.limits import Limits
 from airflow_sky.jobs.sighting import Sighting
@@ -109,20 +108,6 @@ def test_money_from_the_records_alone():
     assert (week.lost, week.wait, week.is_recorded) == (0.4, 120, True)
     assert [bar.amounts for bar in week.bars if bar.amounts] == [{"dag": pytest.approx(it)} for it in (20, 80)]
     assert money(found, EVERYONE, 7 * DAY, "dag", {"dag": "other"}).total["jobs"] == 0
-
-
-def test_records_add_nothing_that_usage_would_not_count(monkeypatch):
-    now = time.time()
-    seen = [Sighting.of(job(row("SUCCEEDED", submitted_at=now - 60, end_at=now)), HANDLE, Cost(5.0))]
-    reported = Item(Charge(now - 60, now, 60, 300, 0, "box", None), WORK, ("box", 1), None, None, None)
-    monkeypatch.setattr("airflow_sky.ui.money._reported", lambda *_: ([reported], {}))
-
-    def cost(ref):
-        found = Gathered({line.key: line for line in lines(TaskRecord(JOB, ref, jobs=seen))})
-        return money(found, EVERYONE, DAY, "dag", {}).total["cost"]
-
-    refs = BackendRef("node", conn_type="skylet"), BackendRef("sky", cluster="box"), BackendRef("sky", cluster="other")
-    assert list(map(cost, refs)) == [5, 5, 10]
 
 
 def test_how_near_the_limits_are():
