@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import AsyncGenerator, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from airflow_sky.client.controllers import ControllerClient
@@ -61,6 +61,7 @@ class Request(NamedTuple):
 
     request_id: str
     name: str  # its label's
+    values: Mapping[str, str]  # likewise
 
 
 class RestClient(ControllerClient):
@@ -104,7 +105,7 @@ class RestClient(ControllerClient):
         found = []
         for request in await self._requests():
             if request.get("name") in kinds and (label := Label.parse(_body(request).get("entrypoint_command"))):
-                found.append(Request(request["request_id"], label.name))
+                found.append(Request(request["request_id"], label.name, label.values))
         return found
 
     async def await_requests(self, kinds: Sequence[str], is_meant: Callable[[str], bool], what: str) -> None:

@@ -38,6 +38,7 @@ SERVICE = Kind("service", "replica", SERVE_CONTROLLER, "/serve/", ("sky.serve.up
 # More keys in a version's ``_metadata``, each of which holds JSON. They are stored formats too.
 KEPT = "airflow_sky_kept"  # the hashes of the settings that no update can change, by name
 MADE_OF = "airflow_sky_made_of"  # a pool's description: a key and references for its jobs, and hashes for its applies
+MADE_BY = "airflow_sky_made_by"  # the id of the Airflow that has applied a pool's version, as plain text
 
 _KEYS = ("name", "status", "version", "target_num_replicas", "requested_resources_str", "user_hash")
 _REPLICA_KEYS = ("replica_id", "name", "status", "version", "launched_at")
@@ -57,6 +58,7 @@ def read_record(kind: Kind, raw: Row) -> Row:
             "made_of": made_of.get("key"),
             "references": made_of.get("references", []),
             "seen": made_of.get("seen"),
+            "airflow_id": str(_section(task, "_metadata").get(MADE_BY) or "") or None,
             "workers": (_section(service, "pool") or _section(task, "pool")).get("workers"),
         }
     sent = _section(_document(task.get("_user_specified_yaml")), "service")  # the other has SkyPilot's defaults in it

@@ -21,7 +21,7 @@ from airflow_sky.jobs.launch.source import find_spec
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.loop import WatchOptions
-from airflow_sky.runtime import arguments, settings
+from airflow_sky.runtime import arguments, identity, settings
 from airflow_sky.runtime.credentials import credential_masks, credentials_for
 from airflow_sky.runtime.description import secret_mask
 from airflow_sky.runtime.secrets import is_reference, render_secrets, render_text, secrets_in, with_usual_delimiters
@@ -200,6 +200,7 @@ def owner_of(context: Context, waited: bool = True) -> Owner:
         max_tries=ti.max_tries,
         try_number=ti.try_number,
         waited=waited,
+        airflow_id=identity.acting_id(),
     )
 
 

@@ -180,8 +180,9 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
 
     def _backend_options(self, task: TaskKey) -> dict[str, Any]:
         from airflow_sky.jobs.owner import Owner
+        from airflow_sky.runtime.identity import acting_id
 
-        own = Owner.of_any_try(settings.deployment(), task).cluster_name()
+        own = Owner.of_any_try(settings.deployment(), task, acting_id()).cluster_name()
         cluster = own if self.cluster is None else arguments.name("cluster", self.cluster)
         return {"cluster": cluster, "down": self._takes_down}
 
@@ -214,7 +215,7 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
 class SkyClusterDownOperator(SkyBaseOperator):
     """Takes a cluster down, with any jobs on it.
 
-    The task also succeeds if the cluster does not exist.
+    The task also succeeds if the cluster does not exist. It is skipped while another Airflow has a live job there.
 
     .. code-block:: python
 
@@ -252,13 +253,11 @@ class SkyClusterDownOperator(SkyBaseOperator):
         self.sky_conn_id = sky_conn_id
 
     def execute(self, context: Context) -> None:
-        from airflow_sky.jobs.backends.cluster import ClusterBackend
+        from airflow_sky.execution.shared_clusters import take_down
 
         with arguments.no_retry_on_bad_input():
             self.check_arguments(context)
-            self._usable_hook().run_with_client(
-                lambda client: ClusterBackend(client, self.cluster).take_down(self.purge), log=self.log
-            )
+            take_down(self._usable_hook(), self.cluster, self.purge, self.log)
 
     def check_arguments(self, context: Context) -> None:
         arguments.flag("purge", self.purge)

@@ -15,7 +15,7 @@ from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.cost.lookup import read_costs
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.model import CANCELLED, CANCELLING, SUCCEEDED, JobState, Stage
+from airflow_sky.jobs.model import CANCELLED, SUCCEEDED, JobState, Stage
 from airflow_sky.jobs.sighting import Sighting
 from airflow_sky.runtime import metrics
 
@@ -78,15 +78,6 @@ async def count_stopped(backend: JobBackend, handle: JobHandle, task: TaskKey | 
             (account := await read_account(backend, handle, jobs[0])).count(task)
             return account
     return Account()
-
-
-async def count_uncancelled(backend: JobBackend, handle: JobHandle | None) -> int:
-    """Return how many of a try's jobs are known to be live, with no cancel on its way."""
-    with anyio.move_on_after(_QUICK_LOOK), contextlib.suppress(SkyError):
-        jobs = await handle.states(backend) if handle else []
-        live = [job for job in jobs if not job.ended and job.status != CANCELLING]
-        return 0 if not live or await backend.is_being_cancelled(live[0]) else len(live)
-    return 0
 
 
 async def _in_more_detail(backend: JobBackend, seen: Sighting) -> Sighting:

@@ -1,4 +1,4 @@
-"""What a task keeps in XCom about its job. The resumed task, the listener, lineage and the web UI read it."""
+"""What a task keeps in XCom about its job. The resumed task, the sweep, lineage and the web UI read it."""
 
 from __future__ import annotations
 
@@ -83,6 +83,7 @@ class TaskRecord(Stored):
     # A task that applies a pool or a service writes this, and the sources of its secrets.
     version: str | None = None  # `mark_of` the version that it has applied
     ending: Ending | None = None
+    unsettled: bool | None = None  # in spite of its ending, a job or the task's own cluster may be left
 
     @classmethod
     def of_version(cls, kind: str, spec_hash: str, plan: LaunchPlan) -> TaskRecord:

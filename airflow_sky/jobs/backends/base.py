@@ -185,10 +185,6 @@ class JobBackend(ABC):
         """Take down the task's own cluster, and any queued launch of owner ``key``. Return whether that was done."""
         return False
 
-    async def belongs_to(self, owner: Owner) -> bool:
-        """Return whether SkyPilot's own record shows a cluster that is to be taken down with this try."""
-        return False
-
     # The connection
 
     def shared(self) -> contextlib.AbstractAsyncContextManager[JobBackend]:

@@ -184,12 +184,6 @@ class ClusterBackend(JobBackend):
             return False
         return True
 
-    async def belongs_to(self, owner: Owner) -> bool:
-        record = await self.client.cluster(self.cluster)
-        label = record and goes_with_its_task(record) and Label.parse(record.get("last_use"))
-        last = Owner.from_metadata(label.values) if label else None
-        return last is not None and last.key == owner.key and last.turn <= owner.turn
-
     async def take_down(self, purge: bool = False, key: str | None = None) -> None:
         """Take the cluster down. That ends its launches too, but not one of owner ``key`` that is still queued."""
         existed = await self.client.cluster_down(self.cluster, purge)

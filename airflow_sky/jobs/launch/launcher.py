@@ -354,8 +354,7 @@ class Launcher:
         for submission in submissions:
             if submission.owner.turn > self._owner.turn:
                 raise Superseded(
-                    f"Job {submission.rows[0]} was launched by a later try of this task, so this try stops here. "
-                    "If another Airflow shares the server, give each a name of its own in [skypilot] deployment."
+                    f"Job {submission.rows[0]} was launched by a later try of this task, so this try stops here."
                 )
         return submissions
 

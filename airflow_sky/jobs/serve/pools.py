@@ -13,7 +13,7 @@ import anyio
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient, Row
-from airflow_sky.client.serve import KEPT, MADE_OF, POOL
+from airflow_sky.client.serve import KEPT, MADE_BY, MADE_OF, POOL
 from airflow_sky.errors import SkyConfigError, SkyTimeoutError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS
@@ -47,7 +47,13 @@ def check_pool(spec: Spec | None, workers: int | None) -> None:
 
 
 async def apply_pool(
-    client: RestClient, name: str, spec: Spec | None, description: Description, workers: int | None, mode: str
+    client: RestClient,
+    name: str,
+    spec: Spec | None,
+    description: Description,
+    workers: int | None,
+    mode: str,
+    airflow_id: str | None = None,
 ) -> str | None:
     """Create, update, mend or resize a pool, and return the hash of its version if a spec is given."""
     task, config, blob_id, digest, seen = {}, {}, None, None, {}
@@ -73,7 +79,7 @@ async def apply_pool(
             if pool and not has_failed and not _has_surely_changed(pool, seen):
                 await _await_idle_workers(client, name, description)
             metadata = {KEPT: json.dumps(kept, sort_keys=True), MADE_OF: _made_of(spec, description, kept, seen)}
-            metadata[POOL.mark] = f"1-{digest}"
+            metadata |= {POOL.mark: f"1-{digest}", MADE_BY: airflow_id or ""}
             await client.pool_apply(name, marked_yaml(task, metadata), None, mode, blob_id, config)
             client.log.info("Pool %s has been %s.", name, "updated" if pool else "created")
         elif has_failed or (pool and workers not in (None, pool["workers"])):
