@@ -120,6 +120,8 @@ class Reaper:
                 cancelled = {it["job_id"] for it in found if it["cancelled"]}
                 if goes_with_its_task(record) and all(job.job_id in cancelled for job in await backend.live()):
                     found += await self._sweep_machines(backend, "UP")
+                elif cancelled:  # its task may have died before it could see to that
+                    await backend.stop_when_idle()
                 return found
         except (LostNode, SkyRequestError) as error:
             self._log.warning("%s", error)

@@ -10,8 +10,8 @@ from dataclasses import replace
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.execution.files import store_errors
 from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.remote.parts import FILES_AT_ONCE
 from airflow_sky.remote.places import Place, enclosing_output, manifest_file
-from airflow_sky.remote.stores import FILES_AT_ONCE
 from airflow_sky.remote.transfer import Manifest, NothingThere, Transfer, TransferError
 from airflow_sky.runtime import settings
 from airflow_sky.runtime.store import StoreAccess, optional_store

@@ -100,7 +100,7 @@ class OwnHome:
     def give_up(self, say: Callable[[str], None], is_wanted: bool = False) -> None:
         """Hand what the job has done to the real home, and remove this one.
 
-        It is set aside instead if something cannot be handed over, or if it ``is_wanted`` for outputs that are not saved.
+        It is set aside instead if something cannot be handed over, or if it ``is_wanted`` for its unsaved outputs.
         """
         try:
             _, trees, borrowed, outputs = json.loads(self._record.read_text())
@@ -111,7 +111,7 @@ class OwnHome:
             errors = HandBack(self._own, self._real, borrowed, outputs, say).run(trees)
             if errors or is_wanted:
                 os.rename(self._own, left := f"{self._own}.left")
-                what = f"some files could not be moved to ~: {errors[0]}" if errors else "the outputs stay on this machine"
+                what = f"some files could not be moved to ~: {errors[0]}" if errors else "the outputs stay here"
                 say(f"{what}. They are in {left}.")
                 for name in borrowed:
                     remove(Path(left + name))

@@ -15,7 +15,7 @@ from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyError, SkyNotFoundError
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.model import JobState
-from airflow_sky.runtime import settings
+from airflow_sky.runtime import identity
 from airflow_sky.runtime.record import POOL, SERVICE
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer, from_our_page, logged_in
@@ -92,12 +92,14 @@ def asset(name: str) -> Response:
 @app.post("/cancel", dependencies=[Depends(from_our_page)])
 async def cancel(viewer: Person, asked: Cancel) -> dict[str, str]:
     """Cancel a job of a DAG whose task instances the viewer may edit, and note that in Airflow's audit log."""
-    ref, deployment = await run_in_threadpool(_server_to_cancel_on, viewer, asked), settings.deployment()
+    ref = await run_in_threadpool(_server_to_cancel_on, viewer, asked)
+    this = await run_in_threadpool(identity.of_server)
 
     def is_meant(job: JobState) -> bool:
         owner = job.owner
-        ours = owner and (owner.deployment, owner.dag_id) == (deployment, asked.dag_id) and job.name.endswith(owner.key)
-        return bool(ours) and job.name == asked.name
+        if not (owner and this.owns(owner) and (owner.airflow_id or owner.deployment)):  # with neither, it is anyone's
+            return False
+        return owner.dag_id == asked.dag_id and job.name.endswith(owner.key) and job.name == asked.name
 
     try:
         with anyio.fail_after(_CANCEL_TIME):
@@ -115,8 +117,6 @@ async def cancel(viewer: Person, asked: Cancel) -> dict[str, str]:
 def _server_to_cancel_on(viewer: Viewer, asked: Cancel) -> BackendRef:
     if not viewer.edits(asked.dag_id):
         raise HTTPException(403, "Only someone who may edit the DAG's task instances can cancel its jobs.")
-    if not settings.deployment():
-        raise HTTPException(409, "Nothing is cancelled while [skypilot] deployment is unset.")
     for source in database.sources(asked.dag_id):
         if database.label(source.ref) == asked.server:
             return replace(source.ref, cluster=asked.cluster)

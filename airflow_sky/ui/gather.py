@@ -13,7 +13,7 @@ from airflow_sky.client.serve import POOL
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.orphans import ENDED_STATES
-from airflow_sky.runtime import settings
+from airflow_sky.runtime import identity
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
@@ -105,10 +105,10 @@ def is_live(line: Line) -> bool:
 def _lay_over(
     found: Gathered, listing: sky.Listing | None, dag_ids: set[str], viewer: Viewer, run: tuple[str, str] | None
 ) -> None:
-    deployment = settings.deployment()
+    this = identity.of_server()
     for line in listing.lines if listing else ():
         owner = line.owner
-        if owner.deployment != deployment or run not in (None, (owner.dag_id, owner.run_id)):
+        if not this.owns(owner) or run not in (None, (owner.dag_id, owner.run_id)):
             continue
         if (before := found.lines.get(line.key)) is None:
             if viewer.sees_tasks(owner.dag_id):
@@ -118,12 +118,12 @@ def _lay_over(
 
 
 def _add_pools(found: Gathered, ref: BackendRef, names: set[str], reported: bool) -> None:
-    def identity(pool: Served) -> object:  # two connections can lead to one server
+    def sameness(pool: Served) -> object:  # two connections can lead to one server
         return pool.record["name"], pool.record["spec_hash"], [it["launched_at"] for it in pool.record["replica_info"]]
 
     reading = found.use(sky.served(ref, POOL), f"The pools of {ref.conn_id}" if reported else None)
-    known = list(map(identity, found.pools))
-    found.pools += [it for it in Served.all_in(reading) if it.record["name"] in names and identity(it) not in known]
+    known = list(map(sameness, found.pools))
+    found.pools += [it for it in Served.all_in(reading) if it.record["name"] in names and sameness(it) not in known]
 
 
 def _clusters_with_live_jobs(found: Gathered, sources: Sequence[database.Source]) -> dict[BackendRef, list[Key]]:

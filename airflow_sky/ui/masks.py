@@ -9,7 +9,7 @@ from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import masks_digest
-from airflow_sky.runtime import settings
+from airflow_sky.runtime import identity
 from airflow_sky.runtime.secrets import is_reference
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
@@ -24,7 +24,7 @@ def masked(job: JobState, shown_for: database.Task, viewer: Viewer) -> tuple[Job
     owner = job.owner
     if not viewer.sees_logs(shown_for.key.dag_id):
         return job.masked(HideAll()), False
-    if owner is None or owner.deployment != settings.deployment():  # the sensor's log has the same reason
+    if owner is None or not identity.of_server().owns(owner):  # the sensor's log has the same reason
         return replace(job, stages=tuple(replace(stage, links=()) for stage in job.stages)), False
     task = shown_for if TaskKey.of(owner) == shown_for.key else database.task(TaskKey.of(owner))
     mask = Reading[Masker]()

@@ -20,7 +20,7 @@ from airflow_sky.jobs.model import CANCELLED, CANCELLING, ENDED, SUCCEEDED, JobS
 from airflow_sky.jobs.orphans import ENDED_STATES
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sensing.selection import JobSelection
-from airflow_sky.runtime import settings
+from airflow_sky.runtime import identity
 from airflow_sky.runtime.arguments import text
 from airflow_sky.runtime.job_selection import selection_of
 from airflow_sky.runtime.record import JOB, JOB_SENSOR, POOL, SERVICE, Ending, TaskRecord
@@ -230,19 +230,19 @@ class _Builder:
         return Line(key_of(job, owner), job, owner, job.deciding.ended_at or job.deciding.started_at or 0.0)
 
     def _launched(self, listing: sky.Listing) -> list[JobState]:
-        key = Owner.of_any_try(settings.deployment(), self._task.key).key
-        jobs, ids = listing.by_task.get(key, []), self._handle.job_ids if self._handle else []
+        keys, ids = identity.of_server().keys_of(self._task.key), self._handle.job_ids if self._handle else []
+        jobs = sorted((job for key in keys for job in listing.by_task.get(key, [])), key=lambda job: job.job_id)
         old = self._use(sky.old_jobs(listing.ref, ids)).value or [] if ids and listing.is_before(ids[0]) else []
-        return [*(job for job in old if job.owner and job.owner.key == key), *jobs]
+        return [*(job for job in old if job.owner and job.owner.key in keys), *jobs]
 
     def _watched(self, listing: sky.Listing) -> list[JobState]:
         task, rendered = self._task, self._task.rendered
         try:
             selection = selection_of(*map(rendered.get, ("job_id", "job_name", "submitted_after")))
         except SkyConfigError:  # Airflow renders a long or lazy list as a remark. The record counts only for own jobs.
-            ours = settings.deployment(), task.key.dag_id
+            this = identity.of_server()
             jobs = JobSelection(task.record.job_ids or []).among(listing.jobs)
-            return [job for job in jobs if job.owner and (job.owner.deployment, job.owner.dag_id) == ours]
+            return [job for job in jobs if job.owner and this.owns(job.owner) and job.owner.dag_id == task.key.dag_id]
         jobs = selection.among(listing.jobs)
         if selection.job_ids is not None:
             return jobs

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from airflow_sky.jobs.backends.base import BackendRef, JobBackend
 from airflow_sky.jobs.cost.usage import Item, read_usage
-from airflow_sky.runtime import settings
+from airflow_sky.runtime import identity
 from airflow_sky.ui import sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
@@ -31,9 +31,9 @@ class Usage(NamedTuple):
 
     def visible(self, viewer: Viewer, used: Collection[str]) -> Iterator[Item]:
         """Yield the jobs of the viewer's DAGs, and the time that is no job's on the `places` that those have used."""
-        deployment = settings.deployment()
+        this = identity.of_server()
         for it in self.items:
-            is_ours = it.owner and it.owner.deployment == deployment and viewer.sees_tasks(it.owner.dag_id)
+            is_ours = it.owner and this.owns(it.owner) and viewer.sees_tasks(it.owner.dag_id)
             if is_ours or (it.job is None and place_of(it) in used):
                 yield it
 

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.full
 
 @pytest.fixture
 def own(new_case):
-    with new_case('started twice') as case:
+    with new_case("started twice") as case:
         yield case
 
 

@@ -217,14 +217,6 @@ def test_who_may_cancel_what(scene):
 
 
 @pytest.mark.full
-def test_nothing_is_cancelled_without_a_deployment(scene):
-    body = cancel_body(scene, "train")
-    with web_server(scene.airflow, scene.name, AIRFLOW__SKYPILOT__DEPLOYMENT="") as web:
-        assert web.client("admin").post("/cancel", json=body, headers=OURS).status_code == 409
-        assert "data-cancel" not in web.page("/", "deployment is unset")
-
-
-@pytest.mark.full
 def test_a_server_that_starts_in_an_outage_lists_what_airflow_recorded(scene):
     scene.proxy.on("/api/health", lambda exchange: exchange.reply(503, "Busy"))
     with web_server(scene.airflow, scene.name) as web:

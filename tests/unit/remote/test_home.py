@@ -169,7 +169,8 @@ def test_an_output_that_cannot_be_saved_stays_on_a_pools_worker(node):
     run = f"printf made > ~/out; mv {node.folder}/store {node.folder}/away"
     said = node.run(run, inputs, {"out": "~/out"}, home, shared=True, code=242)
     [left] = home.glob(".airflow-sky/homes/*")
-    assert (f"They are in {left}." in said, (left / "out").read_text(), (left / "data").exists()) == (True, "made", False)
+    assert f"They are in {left}." in said
+    assert ((left / "out").read_text(), (left / "data").exists()) == ("made", False)
 
 
 def test_a_program_may_remove_the_python_that_is_on_its_path(node, tmp_path):
