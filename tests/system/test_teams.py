@@ -57,7 +57,7 @@ def test_a_pool_stays_until_no_team_needs_it(team_case):
     body = """
         up = SkyPoolApplyOperator(task_id="up", sky_pool="teams", spec={"setup": "true"}, workers=0)
         from airflow.providers.standard.sensors.bash import BashSensor
-        work = BashSensor(task_id="work", bash_command=%r, poke_interval=2)
+        work = BashSensor(task_id="work", bash_command=%r, poke_interval=10)
         up >> work >> SkyPoolDownOperator(task_id="down", sky_pool="teams").as_teardown(setups=up)
     """
     with team_case("team_a") as a, team_case("team_b") as b:
@@ -66,7 +66,7 @@ def test_a_pool_stays_until_no_team_needs_it(team_case):
         a.wait_for_state("success", task="up")
         of_team(b, "b").start_dag(body.replace('spec={"setup": "true"}, ', "") % "sleep 30")
         assert b.wait_for_end("down") == "skipped"
-        assert "is left up for another team's run" in b.log("down")
+        assert "is left up for another team's run" in str(b.records("down"))
         assert [it["name"] for it in a.raw.call("/jobs/pool_status", pool_names=["teams"])] == ["teams"]
 
         a.airflow.sql("DELETE FROM dag_run WHERE dag_id = %s", a.name)
