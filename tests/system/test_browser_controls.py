@@ -22,7 +22,7 @@ LIST = "/plugin/skypilot"
 def scene(airflow, new_case):
     if airflow.version < (3, 1):
         pytest.skip("the pages need Airflow 3.1")
-    with new_case("controls") as case, chromium() as case.browser:
+    with new_case("controls") as case, chromium() as browser:
         store = json.dumps({"store": f"file://{airflow.home}/store"})
         fields = {"connection_id": "controls", "conn_type": "skypilot", "host": case.proxy.url, "extra": store}
         airflow.api("PATCH", "/connections/controls", fields)
@@ -39,6 +39,7 @@ def scene(airflow, new_case):
                                  workers=1, secrets={{"KEY": "{{{{ var.value.controls }}}}"}})
         """)
         with web_server(airflow, "controls") as case.web:
+            case.page = log_in(browser, case.web.url, "admin", PASSWORD)
             case.wait_for_runs(3)
             yield case
         (case.folder / "fail").touch()
@@ -48,7 +49,7 @@ def scene(airflow, new_case):
 @pytest.fixture
 def visit(request, scene, tmp_path):
     """Returns Airflow's page and our frame in it."""
-    page = log_in(scene.browser, scene.web.url, "admin", PASSWORD)
+    page, login = scene.page, scene.page.context.cookies()
 
     def visit(path):
         page.goto(scene.web.url + path)
@@ -56,7 +57,7 @@ def visit(request, scene, tmp_path):
 
     yield visit
     page.screenshot(path=f"{os.environ.get('AIRFLOW_SKY_TEST_SHOTS', tmp_path)}/{request.node.name}.png")
-    page.context.close()
+    page.context.add_cookies(login)
 
 
 def tab(task):
@@ -141,12 +142,12 @@ def test_a_cancelled_job_stays_cancelled_while_its_cluster_goes(scene, visit):
     _, frame = visit(f"{LIST}?q=controls.own")
     frame.get_by_role("button", name="Cancel job").click()
     frame.get_by_role("button", name="Cancel the job").click()
-    shown = []
+    shown, badge = [], re.compile(r'(?:<h1>|"Status">)\s*<span class="badge \w+">(?:was )?(\w+)')
 
     def has_ended():  # from the server, since the script would hide a step back
         ended = scene.state("own") == "failed"
         pages = (scene.web.page(path) for path in ("/?q=controls.own", "/task/controls/own/-1/run"))
-        shown.extend(re.search(r'class="badge \w+">(?:was )?(\w+)', it)[1] for it in pages)
+        shown.extend(badge.search(it)[1] for it in pages)
         return ended
 
     wait_for(has_ended, "the task to end", 300, 1)
@@ -166,5 +167,5 @@ def test_an_output_shows_before_its_task_resumes(scene, visit):
         shown = frame.locator("#files code").inner_text()
     finally:
         scene.airflow.start("triggerer")
-    scene.wait_for_run()
+    scene.wait_for_end("saves")
     assert shown == scene.xcom("outputs.model", "saves")
