@@ -65,6 +65,7 @@ def case(sky_sandbox, tmp_path):
 @pytest.mark.timeout(SECONDS + 1500)
 def test_soak(case):
     ledger, store = Ledger(case.folder), Store(case.folder)
+    case.listened_to = True
     chaos, runs = Chaos(case, ledger, store, SEED), itertools.count(1)
     case.airflow.api("PATCH", f"/connections/{case.name}?update_mask=extra", store_extra(case, store))
     tasks = [
@@ -85,12 +86,13 @@ def test_soak(case):
     chaos.calm_down()
     wait_for(lambda: store.look() or not case.airflow.sql(UNDER_WAY)[0][0], "every task to end", 900, 2)
     with suppress(AssertionError):
-        wait_for(lambda: not live(case), "every job to end", 120, 5)
-    reaped = json.loads(case.airflow.command("reap", "--cancel", "--json", program="airflow-sky"))
+        wait_for(lambda: not live(case), "every job to end", 360, 5)
+    reaped = json.loads(case.airflow.command("reap", "--json", program="airflow-sky"))
 
     wrongs = judge(case, ledger, chaos)
+    wrongs["orphans"] += reaped
     succeeded = judge_the_files(case, store, chaos, wrongs)
-    print(f"\nSeed {SEED}: {len(states(case))} tasks, {len(case.jobs())} jobs, {len(reaped)} left to the reaper.")
+    print(f"\nSeed {SEED}: {len(states(case))} tasks, {len(case.jobs())} jobs.")
     print(f"{sum(chaos.done.values())} faults: {dict(chaos.done)}")
     print(f"{len(store.published)} outputs. These tasks have succeeded with one: {dict(succeeded)}")
     print(*(f"{kind}: {len(found)} {found or ''}" for kind, found in wrongs.items()), sep="\n")
