@@ -34,6 +34,8 @@ def standing(record: Row) -> Standing:
         return Standing(UPDATING if status == "READY" and version.older else status)
     if status == "READY" and version.older:
         status = UPDATE_FAILING if version.hopeful else UPDATE_FAILED
+    elif status == "NO_REPLICA" and not version.hopeful:  # SkyPilot can leave a pool so after its workers fail
+        status = "FAILED"
     counts = sorted(Counter(it["status"] for it in version.failed).items())
     reasons = [f"{count} {name}: {_FAILURES.get(name, 'SkyPilot does not say why')}." for name, count in counts]
     serving = sorted(Counter(it["version"] for it in version.older).items())

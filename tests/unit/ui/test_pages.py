@@ -16,6 +16,7 @@ from airflow_sky.jobs.sighting import Sighting, latest
 from airflow_sky.runtime.record import JOB, JOB_SENSOR, POOL, SERVICE, Ending, FilesRecord, TaskRecord
 from airflow_sky.ui import gather, sky
 from airflow_sky.ui.lines import Line, ended_unseen, recorded_lines
+from airflow_sky.ui.versions import standing
 from tests.support.jobs import job, row
 from tests.support.pages import TASK, Pages, Viewer, ago, owned
 
@@ -298,3 +299,8 @@ def test_a_services_badges(pages, replicas, badges):
     pages.served = served(*replicas)
     pages.tab()
     assert " ".join(map(":".join, re.findall(r'class="badge (\w+)">(\w+)', pages.html))) == badges
+
+
+def test_a_pool_whose_only_worker_has_failed_is_failed():
+    pools = (served((2, it), status="NO_REPLICA")["it"] for it in ("FAILED", "PROVISIONING"))
+    assert [standing(it).status for it in pools] == ["FAILED", "NO_REPLICA"]
