@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from airflow_sky.jobs.backends.base import BackendRef, JobBackend
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.cost.lookup import read_costs, read_tenants_costs
+from airflow_sky.jobs.model import ENDED
 from airflow_sky.jobs.orphans import ENDED_STATES
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.cache import Reading
@@ -64,7 +65,7 @@ def _shown(line: Line, answer: _Answer | None) -> Cost | None:
     if _is_final(line):
         return line.cost
     if answer and (line.cost is None or (answer.cost.dollars is not None and answer.had_ended >= line.job.ended)):
-        cost, is_early = answer.cost, not answer.had_ended
+        cost, is_early = answer.cost, not answer.had_ended or line.job.status == ENDED  # nobody knows when
     elif line.cost:
         cost, is_early = line.cost, True
     else:
