@@ -7,6 +7,7 @@ import uuid
 from dataclasses import replace
 from types import SimpleNamespace
 
+from airflow.models.dagrun import DagRun
 from airflow.models.log import Log
 from airflow.models.renderedtifields import RenderedTaskInstanceFields as Rendered
 from airflow.models.taskinstance import TaskInstance
@@ -43,7 +44,7 @@ class Pages:
     def __init__(self, monkeypatch):
         engine = create_engine("sqlite://", poolclass=StaticPool, connect_args={"check_same_thread": False})
         with engine.begin() as connection:
-            for model in (TaskInstance, Rendered, XComModel, Log):
+            for model in (TaskInstance, Rendered, XComModel, Log, DagRun):
                 connection.execute(CreateTable(model.__table__, include_foreign_key_constraints=[]))
         self._sessions, self._lock, self._monkeypatch = sessionmaker(engine), threading.Lock(), monkeypatch
         for module in (database.__name__, records.__name__, "airflow.utils.session"):

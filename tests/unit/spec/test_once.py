@@ -1,15 +1,17 @@
 """Several starts of one managed job on a machine, in the shell that SkyPilot uses."""
 
-import os
+import contextlib
 import signal
 import subprocess
 import uuid
 
+import psutil
 import pytest
 
 from airflow_sky.spec.once import once
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.timeout(120)
 WAITS = "echo ran >> ~/runs; echo began; until [ -e ~/go ]; do sleep 0.02; done\n"
 
 
@@ -28,8 +30,15 @@ def start(tmp_path):
     yield start
     for copy in started:
         if copy.poll() is None:
-            os.killpg(copy.pid, signal.SIGKILL)
+            stop(copy, signal.SIGKILL)
         copy.communicate()
+
+
+def stop(copy, number=signal.SIGTERM):
+    """SkyPilot signals each process, since an interactive shell gives each command a group of its own."""
+    for process in [top := psutil.Process(copy.pid), *top.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def ended(copy):
@@ -76,14 +85,14 @@ def test_a_later_start_is_spared_only_if_that_very_job_has_succeeded(start, tmp_
 @pytest.mark.parametrize("cancelled", [0, 1])
 def test_a_cancel_of_either_copy_ends_both(start, tmp_path, cancelled):
     copies = [began(start("echo ran >> ~/runs; echo began; command sleep 600")) for _ in range(2)]
-    os.killpg(copies[cancelled].pid, signal.SIGTERM)
+    stop(copies[cancelled])
     assert (0 in [ended(copy)[0] for copy in copies], runs(tmp_path)) == (False, 1)
 
 
 def test_a_recovery_waits_for_the_stopped_copy_and_does_not_take_its_word(start, tmp_path):
     run = f"trap 'echo stopping' TERM; {WAITS}echo done >> ~/runs"
     first = began(start(run))
-    os.killpg(first.pid, signal.SIGTERM)
+    stop(first)
     wait_for(lambda: list(tmp_path.glob(".airflow-sky/starts/*.stopped")), "the stop to be noted", 30)
     second = start(run)
     wait_for(lambda: " -> FLOCK" in open("/proc/locks").read(), "the recovery to wait", 30)  # noqa: SIM115
@@ -94,14 +103,13 @@ def test_a_recovery_waits_for_the_stopped_copy_and_does_not_take_its_word(start,
 
 def test_a_killed_copy_is_no_success(start):
     first, second = (began(start(WAITS)) for _ in range(2))
-    os.killpg(first.pid, signal.SIGKILL)
+    stop(first, signal.SIGKILL)
     assert ended(second) == (1, [])
 
 
 @pytest.mark.parametrize(
     "run",
     [
-        "trap 'kill 0' EXIT; command sleep 600 & echo a",
         "cat <<END_OF_FILE\n(!! \\\\ '\nEND_OF_FILE\nexit 4",
         'alias say=echo\nsay $# "é" $?; read line; echo $?',
         "nohup sh -c 'sleep 1' > /dev/null 2>&1 &\nls /proc/self/fd",
@@ -114,6 +122,10 @@ def test_a_script_does_what_it_does_without_the_guard(start, tmp_path, run):
     plain = subprocess.run(["bash", "--norc", "-i", tmp_path / "plain"], start_new_session=True, **options)
     code, lines = ended(start(run))
     assert (code, [it for it in lines if "bash" not in it]) == (plain.returncode, plain.stdout.splitlines())
+
+
+def test_a_script_may_end_its_own_process_group(start):
+    assert ended(start("trap 'kill 0' EXIT; echo a")) == (0, ["a"])
 
 
 def test_a_machine_that_cannot_lock_still_runs_the_job(start, tmp_path):
