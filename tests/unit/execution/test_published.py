@@ -41,7 +41,7 @@ def models(sky_fake):
     for text in ("good", "junk"):
         sky_fake.script("task", outputs={"model": text})
     good, junk = (tasks.execute(job(outputs={"model": "~/m"}))["outputs"]["model"] for _ in range(2))
-    return good, lambda: [shutil.copy(path_of(junk + end), path_of(good + end)) for end in ("", ".manifest.json")]
+    return good, lambda at=good: [shutil.copy(path_of(junk + end), path_of(at + end)) for end in ("", ".manifest.json")]
 
 
 def test_the_same_try_of_the_same_run_saves_to_another_place(monkeypatch, tmp_path):
@@ -93,6 +93,8 @@ def test_a_replica_that_starts_later_refuses_a_model_that_has_been_replaced(mode
 
     assert replica("first") == (0, "good")
     swap()
+    assert replica("second") == (0, "good")  # from the service's own copy
+    swap(str(sent[0].files.inputs["~/m"]))
     code, said = replica("replacement")
     assert (code, "no longer has the content" in said) == (240, True)
 
