@@ -154,7 +154,7 @@ class ExecutionApi(Database):
     @property
     def has_database(self) -> bool:
         """Whether the task runs in the process of ``dag.test()`` or ``airflow tasks test``."""
-        return type(_supervisor()).__name__ == "InProcessSupervisorComms"
+        return _is_in_process()
 
     @property
     def has_api(self) -> bool:
@@ -194,6 +194,10 @@ def _supervisor() -> Any:
     return getattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS", None)
 
 
+def _is_in_process() -> bool:
+    return type(_supervisor()).__name__ == "InProcessSupervisorComms"
+
+
 def _connection_of_team(conn_id: str) -> Any:
     from airflow.models.connection import Connection
 
@@ -202,3 +206,10 @@ def _connection_of_team(conn_id: str) -> Any:
 
 def _state(found: list[Any]) -> str | None:
     return str(getattr(found[0], "value", found[0]) or "none") if found else None
+
+
+def is_a_test(ti: Any) -> bool:
+    """Return whether a task is run by ``dag.test()`` or ``airflow tasks test``, which repeat a try's number."""
+    if AIRFLOW_3:
+        return _is_in_process()
+    return bool(getattr(ti, "test_mode", False)) or getattr(ti, "job_id", 0) is None

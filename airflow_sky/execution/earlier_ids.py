@@ -14,6 +14,7 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import CLUSTER_LAUNCH, JOB_LAUNCH
 from airflow_sky.client.retry import Log
+from airflow_sky.compat.state import is_a_test
 from airflow_sky.execution.session import Session, TaskKilled
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS
@@ -57,7 +58,7 @@ class EarlierIds:
         run, owner, session = context["dag_run"], self.owner, self.session
         due = getattr(run, "run_after", None) or getattr(run, "data_interval_end", None)
         was_due = min(owner.run_started, due.timestamp() if due else owner.run_started) < self.this.started
-        if self.this.id is None or not (owner.try_number > 1 or was_due):
+        if self.this.id is None or not (owner.try_number > 1 or (was_due and not is_a_test(context["ti"]))):
             return False
         with session.connected(Masker(), patience):
             session.new_launcher()  # which stops an earlier try's job, if this one ends here for good
@@ -87,9 +88,9 @@ async def jobs_of_any_airflow(backend: JobBackend, owner: Owner) -> list[JobStat
     if client and backend.cluster:  # a task's own cluster has the id in its name
         records = await client.clusters_launched_by_us()
         is_named = backend.cluster != owner.cluster_name()
-        readable = [it for it in records if is_named and (it["name"], it["status"]) == (backend.cluster, "UP")]
-        found += [job for it in records if it not in readable for job in last_launch(it)]
-        has_table = bool(readable)
+        named = await client.cluster(backend.cluster) if is_named else None  # anyone may have used it last
+        has_table = bool(named and named["status"] == "UP")
+        found += [job for it in records if not (has_table and it["name"] == backend.cluster) for job in last_launch(it)]
     if backend.pages_jobs and has_table and owner.try_number == 1:
         with suppress(ControllerIdle):
             found += await backend.peek(FIELDS, name_match=owner.task_key)

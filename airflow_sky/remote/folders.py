@@ -14,6 +14,7 @@ from typing import Callable, Iterable, Iterator
 
 DESK = ".airflow-sky-inputs"  # the folder that `inputs.py` works in. It is no part of an input or an output.
 _MOST_SEARCHED = 100_000  # of the old files and folders behind one link
+_LARGEST_KEY = 1 << 20
 _LONG_PATH = 2000  # half of what the system takes
 
 
@@ -27,7 +28,8 @@ def walk(
     """Yield each file and each empty folder: its name, its path, and whether it is a file. ``path`` is named "".
 
     A symlink counts as what it leads to. Outside ``path`` only what has been written ``since`` counts, so that a link
-    brings in a job's own work, and not a machine's keys or a mounted data set. Sockets and pipes hold nothing.
+    brings in a job's own work, and not a machine's keys or a mounted data set. A link straight to a large file
+    always counts, as that may be the checkpoint of an earlier start. Sockets and pipes hold nothing.
 
     :param leave_out: Is told of all else that is not yielded, and whether that may have content that is now lost.
     """
@@ -53,6 +55,8 @@ def walk(
                 continue
             link = "" if target.startswith(f"{root}/") else way_out or inner
             is_old = link and max(found.st_mtime, found.st_ctime) < since
+            if link == inner and stat.S_ISREG(found.st_mode) and found.st_size > _LARGEST_KEY:
+                is_old = False
             if is_old:
                 old[link] += 1
             if is_old and (stat.S_ISREG(found.st_mode) or old[link] > _MOST_SEARCHED):

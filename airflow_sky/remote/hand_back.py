@@ -34,6 +34,8 @@ class HandBack:
         """Hand over the folders that were made for the job, and return what went wrong on the way."""
         for top, made in trees.items():
             if not self._was_replaced(top, made):
+                with self._noting_errors():
+                    self._repeat_moves(top, made)
                 for name in reversed(made):
                     if not os.path.lexists(self._own + name):
                         self._remove_real(name, made[name])
@@ -56,6 +58,21 @@ class HandBack:
             return True
         files = [_is_unchanged(self._own + name, mark) for name, mark in made.items() if mark]
         return bool(top and files) and not any(files) and not os.stat(self._own + top).st_mode & OURS
+
+    def _repeat_moves(self, top: str, made: Made) -> None:
+        """Move each real folder or file whose link the job has moved, before something else takes its place."""
+        links = (name for name, mark in made.items() if mark and not mark[2])
+        gone = {self._real + name: made[name] for name in links if not _is_unchanged(self._own + name, made[name])}
+        left = [top] if gone else []
+        while left:
+            for entry in entries_in(self._own + (folder := left.pop())):
+                name = f"{folder}/{entry.name}"
+                if entry.is_dir(follow_symlinks=False):
+                    left += [] if name in self._borrowed else [name]
+                elif entry.is_symlink() and _is_unchanged(entry.path, gone.get(real := os.readlink(entry.path))):
+                    make_folder(self._real + folder)
+                    os.rename(real, self._real + name)
+                    self._borrowed.add(name)
 
     def _hand_over(self, folder: str, made: Made) -> list[str]:
         """Move a folder's new and changed files, and return the folders in it."""

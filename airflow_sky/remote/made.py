@@ -30,7 +30,9 @@ class Made:
         self._checksums: dict[tuple[object, ...], str] = {}
         found = list(walk(path, self._leave_out, since))
         self._paths = {name: file for name, file, is_file in found if is_file}
-        self._folders = [name for name, _, is_file in found if not is_file]
+        self._folders, self._root = [name for name, _, is_file in found if not is_file], path
+        if not self._paths:  # what is left out is all that there is
+            self._flaws += self._notes
 
     @staticmethod
     def is_at(path: Path) -> bool:
@@ -62,7 +64,7 @@ class Made:
                     transfer.remove(output / name, hold)
                     sent[name] = self._upload(transfer, path, output / name, hold)
             except (OSError, Taken, TransferError) as error:
-                if not os.path.lexists(path) and not isinstance(error, TransferError):
+                if isinstance(error, FileNotFoundError) and not os.path.lexists(path) and os.path.isdir(self._root):
                     self._notes.append(f"{path} is left out, as it was removed during the save")
                     return transfer.remove(output / name, hold)
                 flaws[name] = str(error)

@@ -93,10 +93,13 @@ class Saving:
         :param paths: By name. Those that count are the ones that the node of rank 0 names.
         :param since: When the program started.
         """
-        while not (record := self.record()):
+        record = None
+        while self._node.rank or not (record := self.record()):  # the other nodes learn of it while they wait
             turn = Turn(self._transfer, self._folder / f"saving.{self._stage.number}", self._node, self.record)
             with contextlib.suppress(TurnLost), turn.taken():
                 record = self._save(turn, paths, since, result)
+                break
+            if self._node.rank and self.record():
                 break
         if self._node.rank or record is None:
             return None

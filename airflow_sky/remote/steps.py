@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from .access import check_keys_last, open_store, set_up
-from .folders import make_folder, overlap
+from .folders import make_folder, overlap, walk
 from .home import OwnHome
 from .inputs import Spot, open_source
 from .places import RETURN_VALUE, Place, result_file
@@ -197,6 +197,9 @@ class Job:
         """Save the outputs and a function's large values, and then the result. The last stage checks that all exist."""
         outputs, value, began = self._plan["outputs"], self._scratch / RETURN_VALUE, self._scratch / "began"
         paths = {name: self._path(written) for name, written in outputs.items()}
+        if self._plan["stage"]:  # a folder that was only made for an output inside it replaces no earlier stage's
+            made = {folder for path in paths.values() for folder in path.parents}
+            paths = {name: it for name, it in paths.items() if it not in made or _holds_a_file(it)}
         if self._is_head:
             paths = {} if (self._scratch / "skipped").exists() else paths
             paths.update({RETURN_VALUE: value} if value.exists() else {})
@@ -262,6 +265,10 @@ def _of_this_start() -> list[str | None]:
     """Return what, with the plan, tells a job's start from any other, and is the same on all its nodes."""
     machines = os.getenv("SLURM_JOB_ID") or os.getenv("SKYPILOT_NODE_IPS")  # on Slurm, each node looks the IPs up
     return [os.getenv("SKYPILOT_TASK_ID"), os.getenv("SKYPILOT_INTERNAL_JOB_ID"), machines]
+
+
+def _holds_a_file(path: Path) -> bool:
+    return path.exists() and any(is_file for _, _, is_file in walk(path, lambda problem, is_lost: None))
 
 
 @contextlib.contextmanager

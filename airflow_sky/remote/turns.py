@@ -47,7 +47,7 @@ class Turn:
     def taken(self) -> Iterator[None]:
         """Wait for the turn, and keep it while the block runs."""
         if self._node.rank:
-            self._token = next(it for it in self._latest() if it.get("start") == self._node.start)["token"]
+            self._join()
             yield
             return
         self._take()
@@ -89,6 +89,16 @@ class Turn:
         for (sender, _), answer in zip(others, answers):
             self._send(folder / sender, [answer])
         return own
+
+    def _join(self) -> None:
+        """Wait for the turn of the node of rank 0. That one may train for hours yet, so an outage is waited out."""
+        while self._token == self._own:
+            try:
+                self._token = next(it for it in self._latest() if it.get("start") == self._node.start)["token"]
+            except TransferError as error:
+                if not error.may_pass:
+                    raise
+                time.sleep(_BEAT)
 
     def _take(self) -> None:
         seen, since = None, 0.0

@@ -35,7 +35,7 @@ def without_open_secrets(plan: LaunchPlan) -> LaunchPlan:
     spec, known = plan.spec, _known()
     mask = Masker([*known, *(it for it in Masker(plan.secrets).values if len(it) >= _SHORTEST_GIVEN)])
     for name, node in spec.function.values.items() if spec.function else ():
-        if any(mask.is_in(*texts) or holds_secret("\0".join(texts)) for texts in _texts(node)):
+        if any(mask.is_in(*texts) for texts in _texts(node)):
             raise SkyConfigError(f"{name} {_WHO_READS}. Pass it in `secrets`, and read it from os.environ.")
     for key in ("setup",) if spec.function else ("setup", "run"):
         if mask.is_in(*(task.get(key, "") for task in spec.tasks)):

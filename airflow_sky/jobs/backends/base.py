@@ -65,6 +65,7 @@ class JobBackend(ABC):
     workspace: str | None = None  # the one workspace in which names and pools are looked for, if any was asked for
     cluster: str | None = None  # the API server's cluster whose jobs these are
     owns_cluster: bool = False  # `release` takes that down
+    had_lost_nodes: bool = False  # whether `wake` has found that the cloud itself reports some as gone or stopped
 
     # Reading
 

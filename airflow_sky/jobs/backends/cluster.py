@@ -132,6 +132,7 @@ class ClusterBackend(JobBackend):
         self.log.info(
             "Cluster %s is %s. Starting it, to learn what has become of its jobs.", self.cluster, record["status"]
         )
+        self.had_lost_nodes = bool(_lost_node(record)) or record["status"] == "STOPPED"
         if _lost_node(record):
             await asyncio.sleep(_RAY_NOTICES_WITHIN)
         # A start replaces the label, and the reaper goes by it.

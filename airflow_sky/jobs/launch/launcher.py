@@ -56,6 +56,7 @@ class LaunchState(Stored):
     in_doubt: bool = False  # there may be a job that SkyPilot has not reported to us
     woken: bool = False
     wake_id: str | None = None  # the request for that
+    had_lost_nodes: bool = False
     lost: int = 0  # launches that were lost while the task was deferred
     cancelled: list[int] = field(default_factory=list)
     request_id: str | None = None  # the launch request that SkyPilot has accepted, and that we have not seen end
@@ -262,10 +263,9 @@ class Launcher:
         newest = min(ours, key=lambda it: (-it.owner.try_number, it.cancelled, it.jobs[0].job_id), default=None)
         usable = newest is not None and self._is_usable(newest)
         if failed_start and not (newest and usable and not newest.live):
-            # SkyPilot can go on calling a job RUNNING that the restart has left without its nodes.
-            await self._wait(
-                lambda: self._cancel(live_jobs(submissions), "its cluster's restart has failed"), here=True
-            )
+            # SkyPilot can go on calling a job RUNNING that has lost its nodes. Any other job may be well.
+            dead = live_jobs(submissions) if self._state.had_lost_nodes else []
+            await self._wait(lambda: self._cancel(dead, "its cluster's restart has failed"), here=True)
             raise SkyError(f"{failed_start}\nJob {self._state.name} is not launched. Check the cluster, and retry.")
         if not (newest and usable) or await self._is_being_cancelled(newest):
             await self._wait(
@@ -282,7 +282,7 @@ class Launcher:
     async def _wake(self) -> SkyRequestError | None:
         """Restart the jobs' cluster if they cannot be read otherwise, and return the error if that has failed."""
         if not self._state.woken and (sent := await self._wait(lambda: self._backend.wake(self._state.name), True)):
-            self._state = replace(self._state, woken=True, wake_id=sent)
+            self._state = replace(self._state, woken=True, wake_id=sent, had_lost_nodes=self._backend.had_lost_nodes)
         if request_id := self._state.wake_id:
             try:
                 await self._wait(lambda: self._backend.woken(request_id))

@@ -95,6 +95,8 @@ def test_a_first_try_looks_only_if_the_database_may_have_been_restored(act, sky_
         patch.setattr("airflow_sky.execution.earlier_ids.jobs_of_any_airflow", None)
         launched = act(OURS)
     assert (act(replace(OURS, started=time.time() + 1e9))["job_id"], len(sky_fake.launches)) == (launched["job_id"], 1)
+    monkeypatch.setattr("airflow_sky.execution.earlier_ids.is_a_test", lambda ti: True)
+    assert act(replace(OURS, started=time.time() + 1e9))["job_id"] != launched["job_id"]
 
 
 def test_nothing_is_launched_while_the_id_cannot_be_read(act, sky_fake, monkeypatch):

@@ -149,6 +149,14 @@ def test_a_cluster_ends_up_as_it_would_without_inputs_and_outputs(node, tmp_path
     assert files_in(home)["ckpt/1/weights"] == "new\n"
 
 
+@pytest.mark.parametrize("moved", ["results.old", "archive/1"])
+def test_a_folder_of_data_that_a_job_moves_on_a_cluster_is_moved(node, moved):
+    home = node.home_with({"sky_workdir/train.py": "", "results/model": "old"})
+    run = f"mkdir ~/archive; mv ~/results ~/{moved}; mkdir ~/results; printf new | tee ~/results/model > ~/out"
+    node.run(run, outputs={"out": "~/out"}, home=home, shared=True, on_cluster=True)
+    assert [(home / it / "model").read_text() for it in (moved, "results")] == ["old", "new"]
+
+
 def test_a_pools_worker_does_not_pass_one_jobs_checkpoint_to_the_next(node):
     home = node.home_with({"sky_workdir/train.py": ""})
     node.run("touch ~/ckpt ~/out", outputs={"out": "~/out"}, home=home, shared=True)

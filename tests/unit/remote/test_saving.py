@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from airflow_sky.remote import saving, turns
+from airflow_sky.remote.made import Made
 from airflow_sky.remote.parts import PART
 from airflow_sky.remote.saving import Saving, Stage, share_out
 from airflow_sky.remote.stores import Disk
@@ -302,6 +303,31 @@ def test_odd_links_cost_nothing_and_bring_in_only_what_the_job_has_written(node)
     named = sorted(it.split()[3].removeprefix(f"{home}/out/") for it in said.splitlines() if "left out" in it)
     assert named == ["dangling", "data", "in/up", "key", "logs", "loop", "root"]
     assert f"when input ~/in was saved: {home}/out/dangling is left out" in node.run("true", {"~/in": node.url("out")})
+
+
+def test_a_link_to_an_earlier_starts_checkpoint_is_no_empty_success(node):
+    home, run = (
+        node.home_with({"large": "w" * 2_000_000, "small": "w"}),
+        "mkdir -p ~/out; ln -sf ~/{} ~/out/model".format,
+    )
+    assert "leads out of" in node.run(run("small"), outputs=OUT, home=home, code=242)
+    node.run(run("large"), outputs=OUT, home=home)
+    assert fetched(node, "out") == {"model": "w" * 2_000_000}
+
+
+def test_an_output_whose_disk_goes_during_the_save_is_not_whole(node):
+    folder = folder_with(node, {"a": "1", "b": "2"})
+    made = Made(folder, 0)
+    folder.rename(folder.with_name("unmounted"))
+    sent = made.send(Transfer(Disk(), 0, print), node.execution / "out", ["a", "b"], lambda: None)
+    assert (sent["files"], len(sent["flaws"])) == ({}, 2)
+
+
+def test_a_later_stage_does_not_replace_an_output_with_the_folder_of_one_inside_it(node):
+    outputs = {"out": "~/out", "metrics": "~/out/metrics"}
+    node.run("printf 1 | tee ~/out/model > ~/out/metrics", outputs=outputs, stage=(0, 2))
+    node.run("true", outputs=outputs, stage=(1, 2))
+    assert fetched(node, "out") == {"model": "1", "metrics": "1"}
 
 
 def test_a_bad_output_fails_the_job_and_costs_no_other_file(node):

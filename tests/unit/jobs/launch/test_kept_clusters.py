@@ -179,6 +179,14 @@ def test_a_slow_restart_finds_the_job_and_a_failed_one_still_its_success(may_def
     assert (handle.job_ids, [it["status"] for it in server.jobs], len(server.sent("/start"))) == ([1], [job], 1)
 
 
+def test_a_failed_restart_cancels_no_job_unless_a_node_is_known_to_be_lost():
+    server = after_the_first_try("INIT", start_error=NO_RAY, after_start="UP")
+    server.record["last_event"] = "Cluster is abnormal because ray cluster is unhealthy"
+    with pytest.raises(SkyError, match="is not launched"):
+        run(server.run_try(RETRY))
+    assert [it["status"] for it in server.jobs] == ["RUNNING"]
+
+
 def test_a_restart_that_the_server_has_forgotten_decides_nothing():
     server = after_the_first_try("INIT")
 
