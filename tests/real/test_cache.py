@@ -23,6 +23,7 @@ def store_of(case):
     return folder
 
 
+@pytest.mark.full
 @side_by_side
 def test_a_fallbacks_result_does_not_answer_for_what_was_asked(case):
     folder = store_of(case)
@@ -42,6 +43,7 @@ def test_a_fallbacks_result_does_not_answer_for_what_was_asked(case):
     assert case.run(run, run_id="wednesday", **asked)["result"] == "70b"
 
 
+@pytest.mark.full
 @side_by_side
 def test_a_retry_attaches_to_older_code_and_caches_the_result_as_that_codes(case):
     folder = store_of(case)

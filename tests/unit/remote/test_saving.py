@@ -179,6 +179,7 @@ def test_what_an_interrupted_start_has_left_is_replaced(node, opened):
     assert (node.store.names(str(node.execution / 0)), fetched(node, "single", opened)) == (kept, "file")
 
 
+@pytest.mark.full
 def test_a_manifest_alone_keeps_its_files_from_being_replaced(node):
     save(node, Disk(), {"out": {"a": "published"}})
     node.store.delete(node.url("saved.0.json"))
