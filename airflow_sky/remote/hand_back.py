@@ -32,6 +32,11 @@ class HandBack:
 
     def run(self, trees: dict[str, Made]) -> list[OSError]:
         """Hand over the folders that were made for the job, and return what went wrong on the way."""
+        for name in (it[:-1] for it in self._outputs if "" in trees):
+            own, real = self._own + name, self._real + name
+            if os.path.exists(own) and os.path.exists(real) and os.path.isdir(own) != os.path.isdir(real):
+                with self._noting_errors():
+                    self._put_aside(name, "an earlier job has also made")
         for top, made in trees.items():
             if not self._was_replaced(top, made):
                 with self._noting_errors():
@@ -106,8 +111,7 @@ class HandBack:
             return
         elif os.path.isfile(real):
             if is_new and _may_both_be_wanted(name, own, real):
-                os.replace(real, f"{real}.{os.getpid()}")
-                self._say(f"another job has also made ~{name}. That one is now ~{name}.{os.getpid()}.")
+                self._put_aside(name, "another job has also made")
             elif os.stat(real).st_mtime_ns > os.stat(own).st_ctime_ns:
                 return  # as in one home, the later write stands
         make_folder(os.path.dirname(real))
@@ -120,6 +124,10 @@ class HandBack:
                 draft.replace(real)
             finally:
                 remove(draft)
+
+    def _put_aside(self, name: str, why: str) -> None:
+        os.replace(self._real + name, f"{self._real}{name}.{os.getpid()}")
+        self._say(f"{why} ~{name}. That one is now ~{name}.{os.getpid()}.")
 
     def _remove_real(self, name: str, mark: list[int]) -> None:
         with contextlib.suppress(OSError):  # it is gone, or holds what another job has put there

@@ -157,6 +157,13 @@ def test_a_folder_of_data_that_a_job_moves_on_a_cluster_is_moved(node, moved):
     assert [(home / it / "model").read_text() for it in (moved, "results")] == ["old", "new"]
 
 
+def test_an_output_that_is_a_file_takes_the_place_of_an_earlier_jobs_folder(node):
+    home = node.home_with({"sky_workdir/train.py": "", "out/model": "old"})
+    node.run("printf new > ~/out", outputs={"out": "~/out"}, home=home, shared=True, on_cluster=True)
+    assert [it.read_text() for it in (home / "out", *home.glob("out.*/model"))] == ["new", "old"]
+    assert list(home.glob(".airflow-sky/homes/*")) == []
+
+
 def test_a_pools_worker_does_not_pass_one_jobs_checkpoint_to_the_next(node):
     home = node.home_with({"sky_workdir/train.py": ""})
     node.run("touch ~/ckpt ~/out", outputs={"out": "~/out"}, home=home, shared=True)
