@@ -161,13 +161,14 @@ def test_a_kept_cluster_that_has_lost_a_worker_is_listed_by_the_reaper_and_start
 
 def test_cancelling_the_second_start_of_a_job_stops_the_first(case):
     spec = {"run": once(case.script(hold=True), case.name), "envs": {"SKYPILOT_TASK_ID": "sky-managed-now_job_7-0"}}
+    spec["num_nodes"] = 2  # or the two might go to different machines
     with _turn:
         first = case.start(case.task(SkyClusterJobOperator, cluster="warm", spec=spec))
-        case.wait_for(lambda: case.runs, "the job to run", first)
+        case.wait_for(lambda: len(case.runs) == 2, "the job to run", first)
         second = case.start(case.task(SkyClusterJobOperator, task_id="again", cluster="warm", spec=spec))
-        case.wait_for(lambda: "started this job again" in case.log.text, "the second start", first, second)
+        case.wait_for(lambda: case.log.text.count("started this job again") == 2, "the second start", first, second)
     rows = case.raw.call("/queue", cluster_name="warm", all_users=True)
     case.raw.call("/cancel", cluster_name="warm", job_ids=[it["job_id"] for it in rows if "again" in it["job_name"]])
     with pytest.raises(SkyJobFailedError):
         first.result()
-    assert len(case.runs) == 1
+    assert len(case.runs) == 2
