@@ -84,7 +84,7 @@ def test_a_later_start_is_spared_only_if_that_very_job_has_succeeded(start, tmp_
 
 @pytest.mark.parametrize("cancelled", [0, 1])
 def test_a_cancel_of_either_copy_ends_both(start, tmp_path, cancelled):
-    copies = [began(start("echo ran >> ~/runs; echo began; command sleep 600")) for _ in range(2)]
+    copies = [began(start("echo ran >> ~/runs; sh -c 'echo began; exec sleep 600'")) for _ in range(2)]
     stop(copies[cancelled])
     assert (0 in [ended(copy)[0] for copy in copies], runs(tmp_path)) == (False, 1)
 
@@ -124,8 +124,10 @@ def test_a_script_does_what_it_does_without_the_guard(start, tmp_path, run):
     assert (code, [it for it in lines if "bash" not in it]) == (plain.returncode, plain.stdout.splitlines())
 
 
-def test_a_script_may_end_its_own_process_group(start):
-    assert ended(start("trap 'kill 0' EXIT; echo a")) == (0, ["a"])
+def test_a_script_may_end_its_own_process_group(start, tmp_path):
+    copy = began(start(f"trap 'kill 0' EXIT; {WAITS}echo a"))
+    (tmp_path / "go").touch()
+    assert ended(copy) == (0, ["a"])
 
 
 def test_a_machine_that_cannot_lock_still_runs_the_job(start, tmp_path):
