@@ -230,7 +230,7 @@ def test_a_scheduled_sensor_does_not_pass_on_the_job_of_the_run_before(new_case,
         case.start_dag(
             """
             for name, how in {"deferred": {"deferrable": True}, "rescheduled": {"mode": "reschedule"}}.items():
-                SkyJobStatusSensor(task_id=name, job_name="nightly", cluster="warm", poke_interval=3, **how)
+                SkyJobStatusSensor(task_id=name, job_name="nightly", cluster="warm", poke_interval=15, **how)
             """,
             trigger=False,
             schedule="@daily",
