@@ -1,4 +1,4 @@
-"""Tasks that the first release has started finish under this code, after `pip install` on a running deployment."""
+"""Tasks that an earlier release has started finish under this code, after `pip install` on a running deployment."""
 
 import signal
 import subprocess
@@ -14,14 +14,14 @@ from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1500)]
 
-RELEASE, VERSION = "c5d1636", "0.1.0"
+RELEASES = {"0.1.0": "c5d1636", "0.2.0": "ddaa198"}
 TASKS = ("deferred", "retried", "function", "sensor")
 
 
-@pytest.fixture
-def old_airflow(tmp_path, sky_sandbox, warm_cluster):
+@pytest.fixture(params=RELEASES)
+def old_airflow(request, tmp_path, sky_sandbox, warm_cluster):
     (source := tmp_path / "release").mkdir()
-    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=PROJECT)
+    archive = subprocess.check_output(["git", "archive", RELEASES[request.param]], cwd=PROJECT)
     subprocess.run(["tar", "x"], input=archive, cwd=source, check=True)
     run_uv("venv", "--quiet", "--python", sys.executable, env := tmp_path / "env")
     run_uv("pip", "install", "--quiet", "--python", env, source, "apache-airflow==3.3.2", *CLIENTS)
@@ -31,6 +31,7 @@ def old_airflow(tmp_path, sky_sandbox, warm_cluster):
         airflow.env["PYTHONPATH"] = str(home / "config")
         try:
             airflow.up()
+            assert version(airflow) == request.param
             yield airflow
         finally:
             airflow.down()
@@ -42,17 +43,17 @@ def version(airflow):
 
 def test_deferred_tasks_finish_and_a_retry_attaches(old_airflow, sky_sandbox, tmp_path):
     airflow = old_airflow
-    with Case("upgraded", airflow, sky_sandbox, tmp_path) as case:
+    with Case(f"upgraded{version(airflow).replace('.', '')}", airflow, sky_sandbox, tmp_path) as case:
         airflow.set_variable("key", "planted-key")
         script = case.script("echo before $KEY", "echo after $KEY; echo ::sky-result::7", hold=True)
         case.start_dag(f"""
             job = dict(spec={{"run": {script!r}}}, secrets={{"KEY": "{{{{ var.value.key }}}}"}})
-            SkyJobOperator(task_id="deferred", deferrable=True, job_name_prefix="upgraded", **job)
-            SkyJobOperator(task_id="retried", retries=1, job_name_prefix="upgraded", **job)
-            launch = SkyJobOperator(task_id="launch", wait_for_completion=False, job_name_prefix="upgraded", **job)
+            SkyJobOperator(task_id="deferred", deferrable=True, job_name_prefix="{case.name}", **job)
+            SkyJobOperator(task_id="retried", retries=1, job_name_prefix="{case.name}", **job)
+            launch = SkyJobOperator(task_id="launch", wait_for_completion=False, job_name_prefix="{case.name}", **job)
             SkyJobExitCodeSensor(task_id="sensor", job_id=launch.output, deferrable=True, poke_interval=2)
 
-            @task.sky(deferrable=True, job_name_prefix="upgraded")
+            @task.sky(deferrable=True, job_name_prefix="{case.name}")
             def function():
                 import os, time
                 while not os.path.exists("{case.folder}/released"):
@@ -64,14 +65,13 @@ def test_deferred_tasks_finish_and_a_retry_attaches(old_airflow, sky_sandbox, tm
         case.wait_for_runs(3)
         wait_for(lambda: [case.state(it) for it in TASKS] == ["deferred", "running", "deferred", "deferred"], "them")
         wait_for(lambda: case.output("deferred"), "the first line")
-        assert version(airflow) == VERSION
 
         for part in ("scheduler", "triggerer"):  # the blocking task dies with its scheduler's workers
             airflow.stop(part, signal.SIGKILL)
         for part in list(airflow.processes):
             airflow.stop(part, signal.SIGTERM)
         run_uv("pip", "install", "--quiet", "--python", airflow.programs.parent, "--editable", PROJECT)
-        assert version(airflow) != VERSION
+        assert str(PROJECT) in airflow.command("-I", "-c", "import airflow_sky; print(airflow_sky)", program="python")
         # The new scheduler retries the dead task only once it takes the old scheduler for dead.
         airflow.env["AIRFLOW__SCHEDULER__SCHEDULER_HEALTH_CHECK_THRESHOLD"] = "45"
         airflow.env["AIRFLOW__SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL"] = "15"
