@@ -49,7 +49,7 @@ def test_deferred_tasks_finish_and_a_retry_attaches(old_airflow, sky_sandbox, tm
         case.start_dag(f"""
             job = dict(spec={{"run": {script!r}}}, secrets={{"KEY": "{{{{ var.value.key }}}}"}})
             SkyJobOperator(task_id="deferred", deferrable=True, job_name_prefix="{case.name}", **job)
-            SkyJobOperator(task_id="retried", retries=1, job_name_prefix="{case.name}", **job)
+            SkyJobOperator(task_id="retried", retries=3, job_name_prefix="{case.name}", **job)
             launch = SkyJobOperator(task_id="launch", wait_for_completion=False, job_name_prefix="{case.name}", **job)
             SkyJobExitCodeSensor(task_id="sensor", job_id=launch.output, deferrable=True, poke_interval=2)
 
@@ -75,7 +75,7 @@ def test_deferred_tasks_finish_and_a_retry_attaches(old_airflow, sky_sandbox, tm
         # The new scheduler retries the dead task only once it takes the old scheduler for dead.
         airflow.env["AIRFLOW__SCHEDULER__SCHEDULER_HEALTH_CHECK_THRESHOLD"] = "45"
         airflow.env["AIRFLOW__SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL"] = "15"
-        airflow.up()
+        airflow.up()  # a try that starts before the API server is lost
 
         case.wait_for_log("Attaching to try 1's job", "retried")
         case.release()
