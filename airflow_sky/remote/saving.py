@@ -12,7 +12,7 @@ import json
 import time
 import uuid
 from pathlib import Path
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 from .made import Made
 from .places import Place, manifest_file, of_node
@@ -93,17 +93,30 @@ class Saving:
         :param paths: By name. Those that count are the ones that the node of rank 0 names.
         :param since: When the program started.
         """
-        record = None
-        while self._node.rank or not (record := self.record()):  # the other nodes learn of it while they wait
+
+        def in_a_turn() -> Record | None:
             turn = Turn(self._transfer, self._folder / f"saving.{self._stage.number}", self._node, self.record)
-            with contextlib.suppress(TurnLost), turn.taken():
-                record = self._save(turn, paths, since, result)
-                break
-            if self._node.rank and self.record():
-                break
-        if self._node.rank or record is None:
+            with turn.taken():
+                return self._save(turn, paths, since, result)
+
+        if self._node.rank:
+            self._take_part(in_a_turn)
             return None
+        record = None
+        while not record:
+            with contextlib.suppress(TurnLost):
+                record = self.record() or in_a_turn()
         return self._published(record) if self._stage.is_last or record.failed else record
+
+    def _take_part(self, in_a_turn: Callable[[], object]) -> None:
+        """Follow the node of rank 0. Waiting for it outlasts an outage, so that comes before a look at the record."""
+        while True:
+            try:
+                in_a_turn()
+                return
+            except TurnLost:
+                if self.record():
+                    return
 
     def _save(self, turn: Turn, paths: Mapping[str, Path], since: float, result: list[str | None]) -> Record | None:
         others = [None] * (self._node.of - 1)

@@ -181,10 +181,11 @@ class Job:
         self._to_store(self._plan["patience"]).write(self._folder / self._rank / mark, b"{}")
         return self._saving()
 
-    def _saving(self) -> Saving:
+    def _saving(self, has_run_for: float = 0.0) -> Saving:
+        """The store is waited for as long as it would take to do the work again, or for the plan's time at least."""
         plan, folder = self._plan, self._folder / self._rank
         stage = Stage(folder, plan["try_number"], plan["stage"], plan["is_last"])
-        return Saving(self._to_store(plan["patience"], folder), stage, self._node)
+        return Saving(self._to_store(max(plan["patience"], has_run_for), folder), stage, self._node)
 
     @property
     def _node(self) -> Node:
@@ -207,8 +208,11 @@ class Job:
         if outputs or paths:
             shown = f"{(self._scratch / 'shown').read_text('utf-8')}\n" if RETURN_VALUE in paths else ""
             with _failing(OUTPUT_NOT_SAVED, f"{shown}{'the outputs' if outputs else 'this value'} could not be saved"):
-                saving = self._saving() if outputs else self._begin()
-                record = saving.save(paths, began.stat().st_mtime if began.exists() else time.time(), result)
+                since = began.stat().st_mtime if began.exists() else time.time()
+                if not outputs:
+                    self._begin()
+                saving = self._saving(time.time() - since)
+                record = saving.save(paths, since, result)
             if record:
                 self._report(record, shown)
                 result = result if record.start == saving.start else self._result_of(record)

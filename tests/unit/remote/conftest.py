@@ -11,6 +11,7 @@ import boto3
 import pytest
 from botocore.config import Config
 
+from airflow_sky.remote import turns
 from airflow_sky.remote.places import Place, execution_folder, launch_folder
 from airflow_sky.remote.stores import GCS, S3, Disk
 from airflow_sky.spec.files import Files, read_inputs
@@ -33,6 +34,12 @@ def gcs():
 def disk(tmp_path):
     (tmp_path / "store").mkdir()
     return DiskStore(tmp_path / "store")
+
+
+@pytest.fixture
+def quick_turns(monkeypatch):
+    monkeypatch.setattr(turns, "_BEAT", 0.02)
+    monkeypatch.setattr(turns, "_SILENCE", 0.6)
 
 
 @pytest.fixture
