@@ -13,6 +13,7 @@ from airflow_sky.compat import XComArg
 from airflow_sky.runtime.secrets import is_template
 
 _NONE, _EMPTY = "airflow_sky_none", "airflow_sky_empty"  # printed in place of those, to find where they end up
+_OPTIONAL = "If that is expected, use a template that has a default."
 _OF_THE_TRY = re.compile(
     r"\b(ti|task_instance)\b(?!\.(xcom_pull|dag_id|task_id|run_id|map_index)\b)|try_number|task_reschedule_count"
     r"|prev_\w+_success|(now|today|\.time|uuid\d)\(|random\b"
@@ -45,12 +46,18 @@ class Renderer:
         self._dag, self._context, self._slips, self._as_usual, self._as_text = dag, context, slips, as_usual, as_text
 
     def overrides(self, argument: str, given: Mapping[Any, Any]) -> dict[Any, Any]:
-        """Render ``envs`` or ``sky_resources``. A key whose template gives nothing is left out, with a warning."""
+        """Render ``envs`` or ``sky_resources``. A key whose template gives nothing is left out, with a warning.
+
+        A value that another task has not given is an error, since nobody has chosen the task's own in its place.
+        """
         rendered = {}
         for key, value in given.items():
             rendered[key], is_nothing = self._value(value, f"{argument}[{key!r}]", argument == "envs")
             if is_nothing:
                 del rendered[key]
+            if is_nothing and (isinstance(value, XComArg) or "xcom_pull" in value):
+                self._slips.errors.append(f"The task before this one gave nothing for {argument}[{key!r}]. {_OPTIONAL}")
+            elif is_nothing:
                 self._slips.warnings.append(
                     f"The template in {argument}[{key!r}] gave nothing, so the task's own value stands, if it has one. "
                     "Give the template a default."

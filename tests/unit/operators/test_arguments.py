@@ -20,6 +20,7 @@ def plan(request, tmp_path):
     def plan(kind=SkyJobOperator, **arguments):
         dag = DAG("dag", render_template_as_native_obj=request.param)
         dag.fileloc, plan.log, context = str(tmp_path / "dag.py"), Recorder(), tasks.context() | {"params": PARAMS}
+        context["ti"].xcom_pull = lambda task_ids: None
         task = plan.log(kind(task_id="task", dag=dag, **arguments))
         task.render_template_fields(context)
         return task.check_arguments(context)
@@ -43,6 +44,12 @@ def test_a_template_that_gives_nothing_removes_no_resource(plan, template):
 def test_none_itself_removes_it(plan, value):
     assert plan(spec=GPUS, sky_resources={"accelerators": value}).spec.describe() == ["1 node with no accelerators"]
     assert plan.log.text == ""
+
+
+@pytest.mark.parametrize("argument", ["envs", "sky_resources"])
+def test_a_value_that_another_task_has_not_given_is_an_error(plan, argument):
+    with pytest.raises(SkyConfigError, match=rf"The task before this one gave nothing for {argument}\['cpus'\]"):
+        plan(spec=GPUS, **{argument: {"cpus": "{{ ti.xcom_pull(task_ids='before') }}"}})
 
 
 def test_an_env_is_never_none(plan):
