@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_sky.compat import conf
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.runtime.credentials import connection_of
-from airflow_sky.runtime.exposure import holds_secret
+from airflow_sky.runtime.exposure import known_secrets
 from airflow_sky.runtime.xcom_value import passed_on
 from airflow_sky.spec.function.build import Call, script
 from airflow_sky.spec.function.environment import Environment, check_local_paths, read_python_version, read_requirements
@@ -35,7 +35,7 @@ def call_script(task: Any, context: Context) -> Script:
     included = folders.included(_texts("include", task.include), start)
     variables = [name for given in (task.envs, task.secrets) if isinstance(given, Mapping) for name in given]
     call = Call(function, folders, args, kwargs, context, included, environment, variables)
-    return script(call, task.log, holds_secret)
+    return script(call, task.log, known_secrets().is_in)
 
 
 def check_needs(spec: Spec) -> None:

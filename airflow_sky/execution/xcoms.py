@@ -14,7 +14,7 @@ from airflow_sky.compat import XCOMS_TAKE_NONE, AirflowSkipException, TaskDeferr
 from airflow_sky.jobs.launch.launcher import Superseded
 from airflow_sky.jobs.model import FAILED, SUCCEEDED
 from airflow_sky.remote.values import flaw
-from airflow_sky.runtime.exposure import value_holds_secret
+from airflow_sky.runtime.exposure import is_in_value, known_secrets
 from airflow_sky.runtime.placeholders import Nothing, UnknownResult
 from airflow_sky.runtime.xcom_value import passed_on
 
@@ -96,7 +96,7 @@ class TaskXComs:
         if len(text := as_text(carried)) > _LARGEST_ARGUMENT:
             return f"<a large {type(value).__name__}>"
         # Airflow masks nothing in a key, a set, a dataclass or a table.
-        return "***" if value_holds_secret([json.loads(text), serde().serialize(carried)]) else carried
+        return "***" if is_in_value(known_secrets(), [json.loads(text), serde().serialize(carried)]) else carried
 
     @contextmanager
     def _best_effort(self) -> Iterator[None]:

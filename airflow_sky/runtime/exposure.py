@@ -20,22 +20,22 @@ _SHORTEST_GIVEN = 5  # of the task's own secrets, among which may be a "1" or a 
 _WHO_READS = "holds a secret, which other users of the SkyPilot server could read in the job"
 
 
-def holds_secret(text: str) -> bool:
-    """Return whether a text has a secret in it that Airflow masks in this process."""
-    return len(text) >= _SHORTEST_KNOWN and any(secret in text for secret in _known())
+def known_secrets() -> Masker:
+    """Return the secrets that Airflow masks in this process."""
+    return Masker(it for it in masked_values() if len(it) >= _SHORTEST_KNOWN)
 
 
-def value_holds_secret(node: Any) -> bool:
-    """Return whether any part of an encoded value has such a secret in it."""
-    return any(holds_secret("\0".join(texts)) for texts in _texts(node))
+def is_in_value(secrets: Masker, node: Any) -> bool:
+    """Return whether any part of an encoded value has one of the secrets in it."""
+    return any(secrets.is_in(*texts) for texts in _texts(node))
 
 
 def without_open_secrets(plan: LaunchPlan) -> LaunchPlan:
     """Have each env that holds a secret sent as one, and refuse a secret in a command or in a function's values."""
-    spec, known = plan.spec, _known()
-    mask = Masker([*known, *(it for it in Masker(plan.secrets).values if len(it) >= _SHORTEST_GIVEN)])
+    spec = plan.spec
+    mask = known_secrets().including(it for it in Masker(plan.secrets).values if len(it) >= _SHORTEST_GIVEN)
     for name, node in spec.function.values.items() if spec.function else ():
-        if any(mask.is_in(*texts) for texts in _texts(node)):
+        if is_in_value(mask, node):
             raise SkyConfigError(f"{name} {_WHO_READS}. Pass it in `secrets`, and read it from os.environ.")
     for key in ("setup",) if spec.function else ("setup", "run"):
         if mask.is_in(*(task.get(key, "") for task in spec.tasks)):
@@ -43,10 +43,6 @@ def without_open_secrets(plan: LaunchPlan) -> LaunchPlan:
     envs = [*(task.get("envs", {}) for task in spec.tasks), *(it.envs for it in plan.fallbacks)]
     hidden = frozenset(name for it in envs for name, value in it.items() if mask.is_in(value)) - spec.run_envs
     return replace(plan, spec=replace(spec, secret_envs=hidden))
-
-
-def _known() -> list[str]:
-    return [it for it in masked_values() if len(it) >= _SHORTEST_KNOWN]
 
 
 def _texts(node: Any) -> Iterator[set[str]]:

@@ -63,10 +63,10 @@ class Call:
     variables: Collection[str] = ()  # those that the task's arguments give the job
 
 
-def script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
+def script(call: Call, log: Any, has_secret: Callable[..., bool]) -> Script:
     """Build a script that makes the call and needs only Python, or raise an error that says what prevents it."""
     try:
-        return _script(call, log, is_secret)
+        return _script(call, log, has_secret)
     except RecursionError:
         raise SkyConfigError(
             "The function cannot be sent to a job: what it uses is nested too deep, as in a long chain of base "
@@ -74,9 +74,9 @@ def script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
         ) from None
 
 
-def _script(call: Call, log: Any, is_secret: Callable[[str], bool]) -> Script:
+def _script(call: Call, log: Any, has_secret: Callable[..., bool]) -> Script:
     def holds_secret(node: Any) -> bool:
-        return any(map(is_secret, texts_in(node)))
+        return has_secret(*texts_in(node))
 
     _check_kind(call.function)
     objects = Objects(call.function, call.folders, holds_secret)
