@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import os
@@ -54,6 +55,7 @@ class Contents(NamedTuple):
     digest: str  # of the names and the content
     digests: dict[str, str]  # likewise for each source, by its name
     run_variables: set[str]  # those that the files mention
+    checksums: dict[str, str]  # the SHA-256 of each plain file, by its name
 
 
 class Bundle:
@@ -64,6 +66,7 @@ class Bundle:
         self._extracted: list[tempfile.TemporaryDirectory[str]] = []  # they are removed with this object
         self.size = self.files = 0
         self._sizes: dict[Source, dict[str, int]] = {}  # by the end of each file's path
+        self.added: dict[str, bytes] = {}  # files of our own, by name
         sensitive = Sensitive()
         for source in sources:
             first = len(self._entries)
@@ -72,9 +75,10 @@ class Bundle:
                     self._add(entry, source)
             files = [it for it in self._entries[first:] if it.kind != stat.S_IFDIR and it.content != os.devnull]
             self._sizes[source] = {it.name.removeprefix(source.name): it.size for it in files}
-            advice = _HOW_TO_IGNORE if "" not in self._sizes[source] else "Remove the mount."
+            is_folder = "" not in self._sizes[source]
+            advice = _HOW_TO_IGNORE if is_folder else "Remove the mount."
             plain = {it.content: it.size for it in files if it.kind == stat.S_IFREG}
-            sensitive.check(plain, source.where, advice, source.is_key)
+            sensitive.check(plain, source.where, advice, source.is_key, is_folder)
 
     def describe(self) -> list[str]:
         """Return a line for each source, with its path, its number of files and its size."""
@@ -92,6 +96,23 @@ class Bundle:
         """The files as they were when this was first asked for."""
         return self._read(None)
 
+    @property
+    def blob_id(self) -> str:
+        """The name that the server keeps the zip under."""
+        added = repr(self.added).encode()
+        return hashlib.sha256(self.contents.digest.encode() + added).hexdigest() if self.added else self.contents.digest
+
+    def checksums(self, source: str) -> dict[str, str]:
+        """Return the SHA-256 of each file of the source with this name, by the end of the file's path."""
+        own = ((name, it) for name, it in self.contents.checksums.items() if f"{name}/".startswith(f"{source}/"))
+        return {name.removeprefix(source): it for name, it in own}
+
+    def adding(self, name: str, content: bytes) -> Bundle:
+        """Return the bundle with a file of our own in its zip. That is no part of `contents`."""
+        more = copy.copy(self)
+        more.added = self.added | {name: content}
+        return more
+
     def write(self, file: IO[bytes]) -> None:
         """Write the zip, and raise if the files no longer match `contents`.
 
@@ -100,6 +121,9 @@ class Bundle:
         with zipfile.ZipFile(file, "w") as archive:
             if self.contents.digest != self._read(archive).digest:
                 raise SkyError("The job's local files changed while they were being packed. Nothing was launched.")
+            for name, content in self.added.items():
+                with _member(archive, _Entry(name, stat.S_IFREG, "", len(content))) as write:
+                    write(content)
 
     def _on_disk(self, source: Source) -> Source:
         """Return the source itself, or if it is in a zipped DAG, a temporary copy."""
@@ -130,7 +154,7 @@ class Bundle:
             raise _past_the_limit(source)
 
     def _read(self, archive: zipfile.ZipFile | None) -> Contents:
-        whole, mentioned = hashlib.sha256(), set[str]()
+        whole, mentioned, checksums = hashlib.sha256(), set[str](), {}
         sources = {source.name.partition("/")[0]: (source.name, hashlib.sha256()) for source in self._sizes}
         for entry in self._entries:
             own, last = hashlib.sha256(), b""
@@ -143,7 +167,10 @@ class Bundle:
                         last = block[-_LONGEST_NAME:]
             for digest in (whole, sources[entry.name.partition("/")[0]][1]):
                 digest.update(f"{entry.kind} {entry.name}\0".encode() + own.digest())
-        return Contents(whole.hexdigest(), {name: it.hexdigest() for name, it in sources.values()}, mentioned)
+            if entry.kind == stat.S_IFREG:
+                checksums[entry.name] = own.hexdigest()
+        digests = {name: it.hexdigest() for name, it in sources.values()}
+        return Contents(whole.hexdigest(), digests, mentioned, checksums)
 
 
 def _past_the_limit(source: Source) -> SkyConfigError:

@@ -18,7 +18,7 @@ from airflow_sky.remote.values import NOT_READY
 from airflow_sky.spec.shell import NEW_FOLDER, REMOTE_PACKAGE, write_remote_package, write_text
 
 MOST_INPUTS = 10_000
-_WORKDIR = "~/sky_workdir"
+WORKDIR = "~/sky_workdir"
 _MODULES = (
     *("access", "folders", "hand_back", "home", "imports", "inputs", "libraries", "machine", "made", "parts"),
     *("places", "relay", "saving", "scripts", "steps", "stores", "transfer", "turns", "values"),
@@ -171,7 +171,7 @@ def read_outputs(given: Mapping[Any, Any], shared: bool) -> dict[str, str]:
 def read_inputs(given: Mapping[Any, Any], shared: bool, locate: Callable[[Place], Place]) -> Inputs:
     """Check the argument ``inputs``, and return what goes to each path. A list's items go to ``0``, ``1`` and so on."""
     paths = [_path(path, "A key of inputs", shared) for path in given]
-    if both := overlap((path, posixpath.join("" if path.startswith("~/") else _WORKDIR, path)) for path in paths):
+    if both := overlap((path, posixpath.join("" if path.startswith("~/") else WORKDIR, path)) for path in paths):
         raise SkyConfigError(f"The inputs {both[0]} and {both[1]} would overwrite each other.")
     found = Inputs()
     for path, value in zip(paths, given.values(), strict=True):

@@ -57,6 +57,13 @@ _KEYS = [
         rb"\textraheader = (?i:authorization)",
     )
 ]
+# How a file of settings, a connection string or a URL holds a secret. A reference, such as `${NAME}`, is none.
+_WRITTEN_SECRET = re.compile(
+    r"""(?ix) ://[^/\s:@]{0,200}:[^/\s@${]{1,500}@ | hooks\.slack\.com/ | /webhooks?/\w
+    | (passw(or)?d|pwd) ["']?[ ]*[:=][ ]*["']? (?!null\b|none\b) [^\s"'$%:<?{]
+    | (key|secret|sig|token) ["']?[ ]*[:=][ ]*["']? (?=[\w%+/.-]{0,40}\d) [\w%+/.-]{16}"""
+)
+_DOTENV = re.compile(r"(?!.*\b(example|sample|template|dist)\b)(.*\.env|\.env\..*)")
 _KEY_SIZES, _COPY_SIZES = range(60, 30_000), range(60, 1_000_000)
 _SHOWN = 3
 
@@ -78,12 +85,19 @@ class Sensitive:
             return not _PUBLIC.search(path)
         return any(_is_same(path, it, size) for it in self._by_size.get(size, ()))
 
-    def check(self, sizes: Mapping[str, int], where: str, advice: str, may_be_key: bool = False) -> None:
-        """Refuse these files, which are given by their real paths, if any is the worker's own or holds a key."""
+    def check(
+        self, sizes: Mapping[str, int], where: str, advice: str, may_be_key: bool = False, in_folder: bool = False
+    ) -> None:
+        """Refuse these files, which are given by their real paths, if any is the worker's own or holds a key.
+
+        A ``.env`` with a secret is refused only ``in_folder``. Whoever names the file itself means it to go.
+        """
         if found := [path for path, size in sizes.items() if self.is_own(path, size)]:
             what = "the Airflow worker's own credentials"
         elif found := [path for path, size in sizes.items() if not may_be_key and holds_a_key(path, size)]:
             what = "a private key or a login"
+        elif found := [path for path, size in sizes.items() if in_folder and _is_dotenv_with_a_secret(path, size)]:
+            what = "a file of variables with a password or a token"
         else:
             return
         some = ", ".join(found[:_SHOWN]) + (f" and {len(found) - _SHOWN:,} more" if len(found) > _SHOWN else "")
@@ -105,6 +119,19 @@ def holds_a_key(path: str, size: int) -> bool:
 def is_a_key(content: bytes) -> bool:
     """Return whether a file's content has what `holds_a_key` looks for."""
     return any(it.search(content) for it in _KEYS)
+
+
+def spells_a_secret(text: str) -> bool:
+    """Return whether a text gives a password or a key its value."""
+    return bool(_WRITTEN_SECRET.search(text))
+
+
+def _is_dotenv_with_a_secret(path: str, size: int) -> bool:
+    if size < _KEY_SIZES.stop and _DOTENV.fullmatch(os.path.basename(path).lower()):
+        with contextlib.suppress(SkyConfigError):
+            lines = read_file(Path(path)).decode(errors="replace").splitlines()
+            return any(spells_a_secret(it) for it in lines if not it.lstrip().startswith("#"))
+    return False
 
 
 def _places() -> Iterator[str]:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from airflow.sdk import DAG, ObjectStoragePath
 
+from airflow_sky.errors import SkyJobFailedError
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator
 from tests.support.tasks import execute
 from tests.support.waiting import wait_for
@@ -46,6 +47,34 @@ def test_two_jobs_on_a_cluster_run_their_own_code_on_their_own_input(files, warm
         finally:
             (tmp_path / "go").touch()
         assert slow.result() == "slow read the input"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", ["workdir", "file_mounts", "with outputs"])
+def test_a_job_that_has_waited_does_not_run_a_later_jobs_file(files, raw, sky_sandbox, warm_cluster, tmp_path, way):
+    def run(name, first="true"):
+        (folder := tmp_path / name).mkdir(exist_ok=True)
+        (folder / "own.sh").write_text(f"touch own_out; echo ::sky-result::{len(name)}")
+        upload = {"file_mounts": {"own.sh": f"{folder}/own.sh"}} if way == "file_mounts" else {"workdir": str(folder)}
+        spec, more = upload | {"setup": first, "run": "bash own.sh"}, files if way == "with outputs" else {}
+        return execute(
+            SkyClusterJobOperator(task_id=name + way[0:2], dag=DAG("dag"), cluster="warm", spec=spec, **more)
+        )
+
+    wait = f"touch {tmp_path}/started; until [ -e {tmp_path}/go ]; do sleep 0.2; done"
+    with ThreadPoolExecutor(2) as threads:
+        early = threads.submit(run, "early", wait)
+        try:
+            wait_for(lambda: (tmp_path / "started").exists() or early.done(), "the first job's setup")
+            late = threads.submit(run, "late")
+            [script] = sky_sandbox.directory.glob("run/nodes/warm*/home/sky_workdir/own.sh")
+            wait_for(lambda: script.read_text().endswith("4") or late.done(), "the second job's upload")
+            wait_for(lambda: "late" in str(raw.call("/queue", cluster_name="warm", all_users=True)[0]), "its job")
+        finally:
+            (tmp_path / "go").touch()
+        assert late.result()["result"] == 4
+        with pytest.raises(SkyJobFailedError, match=r"upload has replaced this job's sky_workdir/own\.sh"):
+            early.result()
 
 
 @pytest.mark.full

@@ -91,7 +91,9 @@ class ClusterBackend(JobBackend):
         return [job for job in await self._queue(all_users=True) if not job.ended]
 
     async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
-        spec, blob_id = await prepare(self.client, plan.spec, f"a job for cluster {self.cluster}")
+        spec, blob_id = await prepare(
+            self.client, plan.spec, f"a job for cluster {self.cluster}", bool(plan.shared_machine)
+        )
         self.log.info("Launching on cluster %s. Machines can take minutes to start.", self.cluster)
         name = owner.job_name(plan.name_prefix)
         marks = {_GOES_WITH_TASK: "1"} if self.owns_cluster else {}

@@ -94,7 +94,7 @@ class ManagedBackend(JobBackend):
     async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
         name = owner.job_name(plan.name_prefix)
         await self._warn_of_surprises(plan, name)
-        spec, blob_id = await prepare(self.client, plan.spec, str(plan))
+        spec, blob_id = await prepare(self.client, plan.spec, str(plan), bool(plan.shared_machine))
         await self._wait_for_room(plan.launches_in_flight)
         metadata = replace(owner, ranks=plan.ranks).to_metadata()
         task, label = spec.to_yaml(name, metadata), Label(name, metadata)

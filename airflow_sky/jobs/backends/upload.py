@@ -23,6 +23,7 @@ from airflow_sky.spec.bundle import Bundle
 from airflow_sky.spec.config import overlaid, read_config
 from airflow_sky.spec.git import GitWorkdir
 from airflow_sky.spec.model import Spec
+from airflow_sky.spec.own_uploads import guarded
 
 CHUNK = 95_000_000  # the server assumes this size when it checks an upload against its limit
 _ROUNDS = 3
@@ -44,7 +45,7 @@ def resolved(repository: GitWorkdir) -> GitWorkdir:
     return repository if refs is None else repository.at(refs)
 
 
-async def prepare(client: RestClient, spec: Spec, what: str) -> tuple[Spec, str | None]:
+async def prepare(client: RestClient, spec: Spec, what: str, shares_machine: bool = False) -> tuple[Spec, str | None]:
     """Log what is being sent, and upload its files.
 
     Return the spec to send, and its upload's id if any. ``what`` says in words what is launched, and where.
@@ -65,6 +66,7 @@ async def prepare(client: RestClient, spec: Spec, what: str) -> tuple[Spec, str 
                 *(it.url, it.ref or "HEAD"),
             )
     local = urlsplit(client.server.url).hostname in ("localhost", "127.0.0.1", "::1")  # no job could reach it there
+    spec = guarded(spec) if shares_machine else spec
     with _masking(client.mask):
         blob_id = await _upload(client, spec.bundle) if spec.bundle and spec.sources else None
     return spec.completed(None if local else client.server.url), blob_id
@@ -88,7 +90,7 @@ def _masking(mask: Masker) -> Iterator[None]:
 async def _upload(client: RestClient, bundle: Bundle) -> str:
     for line in bundle.describe():
         client.log.info("  upload %s", client.mask(line))
-    blob_id = bundle.contents.digest
+    blob_id = bundle.blob_id
     if not await client.has_blob(blob_id):
         async with _one_at_a_time(blob_id):
             if not await client.has_blob(blob_id):

@@ -13,10 +13,9 @@ from typing import Any
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.spec.function.folders import CodeFolders, LocalFile
-from airflow_sky.spec.function.kept import spells_a_secret
 from airflow_sky.spec.ignore import Ignored, gitignore, ignore_rules
 from airflow_sky.spec.parse import decode
-from airflow_sky.spec.sensitive import Sensitive, is_a_key
+from airflow_sky.spec.sensitive import Sensitive, is_a_key, spells_a_secret
 
 LARGEST_FILE, LARGEST_DATA = 100_000, 500_000  # bytes
 _MOST_LISTED = 5_000

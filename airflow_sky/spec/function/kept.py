@@ -30,17 +30,12 @@ from airflow_sky.spec.function.source import (
     is_over,
     kept_expression,
 )
+from airflow_sky.spec.sensitive import spells_a_secret
 
 LARGEST_KEPT = 100_000  # characters of JSON. A larger value is computed again, and compared.
 _READS = re.compile(r"\b(getenv|environ\.get)$")
 DRAWS = re.compile(r"rand|sample|shuffle|choice|permut")  # in the name of what draws random numbers
 _LOGIN = re.compile(r"://[^/\s]{1,500}@")
-# How a file of settings, a connection string or a URL holds a secret. A reference, such as `${NAME}`, is none.
-_WRITTEN_SECRET = re.compile(
-    r"""(?ix) ://[^/\s:@]{0,200}:[^/\s@${]{1,500}@ | hooks\.slack\.com/ | /webhooks?/\w
-    | (passw(or)?d|pwd) ["']?[ ]*[:=][ ]*["']? (?!null\b|none\b) [^\s"'$%:<?{]
-    | (key|secret|sig|token) ["']?[ ]*[:=][ ]*["']? (?=[\w%+/.-]{0,40}\d) [\w%+/.-]{16}"""
-)
 _SECRET_NAME = re.compile(r"(?i)(^|[._])(api_?key|access_key|private_key|credentials?|passw(or)?d|secret|token)(_|$)")
 
 
@@ -61,11 +56,6 @@ class _Probe(_DataEncoder):
 def looks_secret(name: str, text: str) -> bool:
     """Return whether a text is named like a secret, is a URL with a login, or spells out a secret."""
     return bool(_SECRET_NAME.search(name) or _LOGIN.search(text)) or spells_a_secret(text)
-
-
-def spells_a_secret(text: str) -> bool:
-    """Return whether a text gives a password or a key its value."""
-    return bool(_WRITTEN_SECRET.search(text))
 
 
 def is_data(value: Any) -> bool:

@@ -135,3 +135,19 @@ def test_a_services_tls_key_is_uploaded(upload, tmp_path):
     write(tmp_path, {"tls.key": PEM, "tls.crt": ""})
     service = {"tls": {"keyfile": "tls.key", "certfile": "tls.crt"}}
     assert upload("service", service=service) == [f"{tmp_path}/tls.key", f"{tmp_path}/tls.crt"]
+
+
+@pytest.mark.parametrize("name", [".env", ".env.local", "conf/prod.env"])
+@pytest.mark.parametrize("line", ["DB_PASSWORD=made-up", "export HF_TOKEN='hf_madeup0123456789abcdef'\r"])
+def test_a_dotenv_with_a_secret_goes_only_if_it_is_named(upload, tmp_path, name, line):
+    write(tmp_path / "code", {name: f"\ufeffEPOCHS=3\n{line}\n"})
+    with pytest.raises(SkyConfigError, match=rf"a password or a token \({tmp_path}/code/{name}\)") as error:
+        upload(workdir="code")
+    assert "made" not in str(error.value)
+    assert upload(file_mounts={"~/.env": f"code/{name}"}) == [f"{tmp_path}/code/{name}"]
+
+
+def test_a_dotenv_without_one_and_a_sample_are_uploaded(upload, tmp_path):
+    plain = "MAX_TOKEN=512\nPASSWORD=\nTOKEN=${TOKEN}\n# PASSWORD=made-up"
+    write(tmp_path / "code", {".env": plain, ".env.example": "PASSWORD=change-me"})
+    assert len(upload(workdir="code")) == 3
