@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
@@ -24,7 +23,7 @@ from airflow_sky.remote.transfer import NothingThere, TransferError
 from airflow_sky.remote.values import NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED
 from airflow_sky.runtime import arguments, settings
 from airflow_sky.runtime.record import FilesRecord
-from airflow_sky.runtime.store import StoreAccess, optional_store
+from airflow_sky.runtime.store import StoreAccess, landmark, optional_store
 from airflow_sky.spec.files import Files, read_inputs, read_outputs, read_store
 from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.model import Spec, secrets_of
@@ -93,7 +92,7 @@ def with_files(plan: LaunchPlan, task: FileArguments, owner: Owner, store_url: A
         on_cluster=shared and not plan.pool,
     )
     watched = [place for path, place in places.items() if place and path not in plan.ignore_changes]
-    files = replace(files, digests=_digests(watched, store, access), landmark=_landmark(store))
+    files = replace(files, digests=_digests(watched, store, access), landmark=landmark(store))
     return replace(_with(plan, files), cache_version=version)
 
 
@@ -110,12 +109,6 @@ def _digests(inputs: list[Place], store: Place, access: StoreAccess) -> dict[str
         transfers = {it: access.transfer(it) for it in outputs}  # only this thread may call Airflow
         each(read, outputs)
     return dict(sorted(digests.items()))
-
-
-def _landmark(store: Place) -> str | None:
-    """Return what tells a store on a disk from the bare folder that it is mounted on, if the worker can see that."""
-    runs = (store / "runs").key
-    return runs if store.scheme == "file" and store.key and os.path.isdir(runs) else None
 
 
 def as_described(plan: LaunchPlan, description: Description) -> LaunchPlan:

@@ -21,7 +21,7 @@ from .saving import Record, Saving, Stage
 from .stores import Disk
 from .transfer import Manifest, Transfer, TransferError
 from .turns import Node
-from .values import FILE_CODES, MARKER, NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED, holds_a_secret
+from .values import FILE_CODES, MARKER, NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED, UNMOUNTED, holds_a_secret
 
 _RESULT_FORMAT = 1
 _RESULT_PATIENCE = 15.0  # the log has it too
@@ -173,7 +173,7 @@ class Job:
         if store.scheme != "file":
             return Transfer(open_store(store), patience, _say)
         if not (anchor or os.path.isdir(self._plan["landmark"])):  # or the files would go with the node's own disk
-            raise TransferError(f"this node has no folder {self._plan['landmark']}. Mount the store's volume there")
+            raise TransferError(f"this node has no folder {self._plan['landmark']}. {UNMOUNTED}")
         return Transfer(Disk(anchor.key if anchor else self._plan["landmark"]), patience, _say)
 
     def _begin(self) -> Saving:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
 import os
 import re
 import threading
@@ -10,10 +12,12 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from airflow_sky.compat.state import from_a_task
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.places import Place
 from airflow_sky.remote.stores import GCS, S3, Disk, Store
 from airflow_sky.remote.transfer import Transfer, TransferError
+from airflow_sky.remote.values import UNMOUNTED
 from airflow_sky.runtime.credentials import aws_client_settings, aws_endpoint, aws_hook, connection_of, optional_gcp_key
 from airflow_sky.spec.files import read_store
 
@@ -57,8 +61,11 @@ class StoreAccess:
     def transfer(self, place: Place) -> Transfer:
         """Return the calls for a place's bucket or disk."""
         store = self._store
-        if store and store.scheme == place.scheme == "file" and not os.path.isdir(store.key):
-            raise TransferError(f"Airflow's worker has no folder {store.key}")
+        if store and store.scheme == place.scheme == "file" and not os.path.isdir((store / "runs").key):
+            if not os.path.isdir(store.key):
+                raise TransferError(f"Airflow's worker has no folder {store.key}")
+            if _was_used(store):
+                raise TransferError(f"Airflow's worker has no folder {(store / 'runs').key}. {UNMOUNTED}")
         with self._lock:
             way = place.scheme, place.bucket, self._conn_id(place)
             if way not in self._transfers:
@@ -89,6 +96,37 @@ class StoreAccess:
         """Return the endpoint of a connection's service, or "" for AWS itself."""
         endpoint = self._endpoint(conn_id)[0].rstrip("/").lower()
         return "" if re.fullmatch(r"https://([\w-]+\.)*s3[\w.-]*\.amazonaws\.com", endpoint) else endpoint
+
+
+def landmark(store: Place) -> str | None:
+    """Return the folder that tells a store on a disk from the bare one that it is mounted on, if a worker has seen it.
+
+    A new store is as empty as that, so the folder is made at the first use, and a Variable remembers that it was.
+    """
+    if store.scheme != "file" or not store.key:
+        return None
+    runs = (store / "runs").key
+    if _was_used(store):
+        return runs
+    with contextlib.suppress(OSError):  # the worker need not have the disk
+        os.mkdir(runs)
+    if not os.path.isdir(runs):
+        return None
+    with contextlib.suppress(Exception):  # nor need it be allowed to write Variables
+        if (airflow := from_a_task()).has_api or airflow.has_database:
+            airflow.variables.set(_variable_of(store), store.key)
+    return runs
+
+
+def _was_used(store: Place) -> bool:
+    with contextlib.suppress(Exception):
+        if (airflow := from_a_task()).has_api or airflow.has_database:
+            return bool(airflow.variables.get(_variable_of(store), None))
+    return False
+
+
+def _variable_of(store: Place) -> str:
+    return f"airflow_sky_store_{hashlib.sha256(store.key.encode()).hexdigest()[:8]}"
 
 
 def optional_store(url: Any) -> Place | None:

@@ -100,7 +100,8 @@ class Sandbox:
             raise self._not_up()
         clusters = {node.cluster: address for node in nodes.every(layout) if (address := node.address)}
         now = conditions.load(layout)
-        layout.store.mkdir(exist_ok=True)  # here, so that a sandbox that release 0.1.0 has started gets one too
+        # Airflow may know this store from an earlier sandbox, and then expects `runs` in it.
+        (layout.store / "runs").mkdir(parents=True, exist_ok=True)
         token, store = _read(layout.token), f"file://{layout.store}"
         return SandboxStatus(
             server.url(state), controller, clusters, token, now.provision_delay, now.out_of_stock, store

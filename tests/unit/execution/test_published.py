@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from airflow.sdk import DAG
@@ -51,6 +52,22 @@ def test_the_same_try_of_the_same_run_saves_to_another_place(monkeypatch, tmp_pa
     paths = [path_of(tasks.execute(it, run_id="monday")["outputs"]["model"]) for it in edits]
     assert [it.read_text() for it in paths] == ["1\n", "2\n"]
     assert [json.loads(it.with_name("result.1.0.json").read_text())["text"] for it in paths] == ["1", "2"]
+
+
+def test_a_store_that_is_unmounted_for_the_worker_too_is_not_taken_for_a_new_one(sky_fake, monkeypatch, tmp_path):
+    run_jobs_here(monkeypatch, tmp_path)
+    monkeypatch.setenv("AIRFLOW__SKYPILOT__RETRY_TIMEOUT", "0.01")
+    noted = {}
+    airflow = SimpleNamespace(has_api=True, variables=SimpleNamespace(get=noted.get, set=noted.__setitem__))
+    monkeypatch.setattr("airflow_sky.runtime.store.from_a_task", lambda: airflow)
+    tasks.execute(job("touch ~/m", outputs={"model": "~/m"}))
+    (sky_fake.store / "runs").rename(tmp_path / "runs")
+    for cache, where in ((None, "this node"), ("v1", "Airflow's worker")):
+        with pytest.raises(Exception, match=f"{where} has no folder {sky_fake.store}/runs. Mount"):
+            tasks.execute(job("touch ~/m", outputs={"model": "~/m"}, cache=cache))
+    assert list(sky_fake.store.iterdir()) == []
+    (tmp_path / "runs").rename(sky_fake.store / "runs")
+    assert path_of(tasks.execute(job("touch ~/m", outputs={"model": "~/m"}))["outputs"]["model"]).exists()
 
 
 def test_a_retry_returns_the_outputs_of_the_job_that_it_attaches_to(sky_fake):
