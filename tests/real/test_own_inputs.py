@@ -51,7 +51,7 @@ def test_two_jobs_on_a_cluster_run_their_own_code_on_their_own_input(files, warm
 
 @pytest.mark.full
 @pytest.mark.parametrize("way", ["workdir", "file_mounts", "with outputs"])
-def test_a_job_that_has_waited_does_not_run_a_later_jobs_file(files, raw, sky_sandbox, warm_cluster, tmp_path, way):
+def test_a_job_that_has_waited_does_not_run_a_later_jobs_file(files, warm_cluster, tmp_path, way):
     def run(name, first="true"):
         (folder := tmp_path / name).mkdir(exist_ok=True)
         (folder / "own.sh").write_text(f"touch own_out; echo ::sky-result::{len(name)}")
@@ -62,17 +62,13 @@ def test_a_job_that_has_waited_does_not_run_a_later_jobs_file(files, raw, sky_sa
         )
 
     wait = f"touch {tmp_path}/started; until [ -e {tmp_path}/go ]; do sleep 0.2; done"
-    with ThreadPoolExecutor(2) as threads:
-        early = threads.submit(run, "early", wait)
+    with ThreadPoolExecutor(1) as thread:
+        early = thread.submit(run, "early", wait)
         try:
             wait_for(lambda: (tmp_path / "started").exists() or early.done(), "the first job's setup")
-            late = threads.submit(run, "late")
-            [script] = sky_sandbox.directory.glob("run/nodes/warm*/home/sky_workdir/own.sh")
-            wait_for(lambda: script.read_text().endswith("4") or late.done(), "the second job's upload")
-            wait_for(lambda: "late" in str(raw.call("/queue", cluster_name="warm", all_users=True)[0]), "its job")
+            assert run("late")["result"] == 4
         finally:
             (tmp_path / "go").touch()
-        assert late.result()["result"] == 4
         with pytest.raises(SkyJobFailedError, match=r"upload has replaced this job's sky_workdir/own\.sh"):
             early.result()
 

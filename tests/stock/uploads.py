@@ -18,7 +18,7 @@ _REPORT = f"""python3 - <<'END'
 import json, pathlib
 def names(folder):
     files = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
-    return sorted(str(file) for file in files if file.parts[0] != ".git" and file.name != ".skyignore")
+    return sorted(str(file) for file in files if file.parts[0] not in (".git", ".skyignore", ".airflow-sky-uploads"))
 print("::sky-result::" + json.dumps(dict((name, names(pathlib.Path.home() / name)) for name in {list(EXPECTED)})))
 END"""
 
