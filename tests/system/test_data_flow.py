@@ -1,6 +1,7 @@
 """Results and @task.sky, in a real Airflow."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -86,3 +87,16 @@ def test_files_go_from_mapped_tasks_to_a_function_an_ordinary_task_and_an_asset(
     case.clear()
     wait_for(lambda: case.column("try_number") == 2 and case.state() == "success", "the second try", 400, 1)
     assert ("the task was cleared" in case.log(), case.xcom("outputs.sum") != first) == (True, True)
+
+
+def test_airflow_tasks_test_leaves_a_published_output_as_it_is(case):
+    case.start(spec={"run": "printf good > ~/model"}, outputs={"model": "~/model"}, sky_conn_id="skypilot_default")
+    assert case.wait_for_run() == "success"
+    published = Path(case.xcom("outputs.model").removeprefix("file://"))
+    dag = case.airflow.dags / f"{case.name}.py"
+    dag.write_text(dag.read_text().replace("printf good", "printf junk"))
+
+    case.airflow.command("tasks", "test", case.name, "job", case.run_id)
+
+    models = {path: path.read_text() for path in published.parents[2].rglob("model")}
+    assert (models.pop(published), list(models.values())) == ("good", ["junk"])
