@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 _NONE = frozenset[str]()  # a triggerer holds thousands of maskers
 _SHORTEST_PART = 5  # a shorter line of a secret is hidden only where it stands as that line would
 _UNMISTAKABLE = 12  # characters; a shorter secret turns up in other text by chance
+_SHORTEST_RARE_WORD = 8  # letters or digits; a shorter one is taken for a common word or number
+_STOCK_PASSWORDS = ("postgres", "password", "minioadmin", "localhost")  # which are common words too
 _LINE_START, _LINE_END = r"(?:(?<=\) )|(?<![^\n]))[ \t]*", r"(?![^\n])"  # a job's lines have a prefix in parentheses
 _NAMED_ESCAPES = dict(zip("\0\a\b\t\n\v\f\r\x1b\x85\xa0\u2028\u2029", [*"0abtnvfr", "[eE]", *"N_LP"], strict=True))
 # How a single quote stands between single quotes: in a shell, in shlex, and in YAML.
@@ -125,7 +127,8 @@ def _not_by_chance(secret: str) -> str:
     pattern = _spellings(secret)
     if len(secret) >= _UNMISTAKABLE:
         return pattern
-    if secret.isalpha() or secret.isdigit() or len(secret) < _SHORTEST_PART:  # alone, or as a URL's password
+    shortest = _SHORTEST_RARE_WORD if secret.isalpha() or secret.isdigit() else _SHORTEST_PART
+    if len(secret) < shortest or secret in _STOCK_PASSWORDS:  # alone, or as a URL's password
         return rf"\A{pattern}\Z|:{pattern}@"
     return rf"(?<![^\W_]){pattern}(?![^\W_])"
 
