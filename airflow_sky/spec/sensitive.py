@@ -64,6 +64,12 @@ _WRITTEN_SECRET = re.compile(
     | (key|secret|sig|token) ["']?[ ]*[:=][ ]*["']? (?=[\w%+/.-]{0,40}\d) [\w%+/.-]{16}"""
 )
 _DOTENV = re.compile(r"(?!.*\b(example|sample|template|dist)\b)(.*\.env|\.env\..*)")
+# A line of such a file. A small number, a switch, a reference and a tokenizer's `<pad>` or `[SEP]` are no secrets.
+_SETS_A_SECRET = re.compile(
+    r"""(?ix) ( (\b|_)(token|secret|pass|passw(or)?d|passphrase|(api|access|secret|private)_?key) | _pwd )
+        [ ]*=[ ]*["']? (?!(\d{0,5}|true|false|yes|no|on|off|none|null)["']?\s*(\#|$)) [^\s"'$<\[]
+    | key [ ]*=\S{0,40} [a-z0-9]{20}"""
+)
 _KEY_SIZES, _COPY_SIZES = range(60, 30_000), range(60, 1_000_000)
 _SHOWN = 3
 
@@ -130,7 +136,8 @@ def _is_dotenv_with_a_secret(path: str, size: int) -> bool:
     if size < _KEY_SIZES.stop and _DOTENV.fullmatch(os.path.basename(path).lower()):
         with contextlib.suppress(SkyConfigError):
             lines = read_file(Path(path)).decode(errors="replace").splitlines()
-            return any(spells_a_secret(it) for it in lines if not it.lstrip().startswith("#"))
+            settings = (it for it in lines if not it.lstrip().startswith("#"))
+            return any(_SETS_A_SECRET.search(it) or spells_a_secret(it.partition("=")[2]) for it in settings)
     return False
 
 

@@ -45,7 +45,7 @@ class ShippedFiles:
         self.contents = {file.shipped: file.read() for file in included}
         if included:
             real = {os.path.realpath(it.path): len(self.contents[it.shipped]) for it in included}
-            Sensitive().check(real, "include", "Leave that out of `include`.")
+            Sensitive().check(real, "include", "Leave that out of `include`.", in_folder=True)
         self.kept: dict[str, Any] = {}
         self.left_out: list[str] = []  # the files that a value names, and that are not shipped
         for name, (file, code) in modules.shipped.items():

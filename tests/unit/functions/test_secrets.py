@@ -68,15 +68,17 @@ def test_so_is_a_requirement(node, parse):
         node.plan(parse(SOURCE.format(f"requirements=['git+https://a:{SECRET}@host/b']"), call="job(1)"))
 
 
-@pytest.mark.parametrize("kind", ["key", "link"])
+@pytest.mark.parametrize("kind", ["key", "dotenv", "link"])
 def test_include_takes_no_key_and_nothing_of_the_workers(node, parse, dags, tmp_path, monkeypatch, kind):
     monkeypatch.setenv("HOME", str(tmp_path / "worker"))
     write(tmp_path, {"worker/.aws/credentials": "made up", "dags/data/a.csv": ""})
     if kind == "key":
         write(dags, {"data/deploy": "-----BEGIN OPENSSH PRIVATE KEY-----\n" + "A" * 70})
+    elif kind == "dotenv":
+        write(dags, {"data/prod.env": "DB_PASSWORD=made-up"})
     else:
         (dags / "data/aws").symlink_to(tmp_path / "worker/.aws")
-    with pytest.raises(SkyConfigError, match=r"include: this would upload .*/(deploy|credentials)\)"):
+    with pytest.raises(SkyConfigError, match=r"include: this would upload .*/(deploy|prod.env|credentials)\)"):
         node.plan(parse(SOURCE.format("include=['data']"), call="job(1)"))
 
 

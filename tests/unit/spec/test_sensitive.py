@@ -138,7 +138,13 @@ def test_a_services_tls_key_is_uploaded(upload, tmp_path):
 
 
 @pytest.mark.parametrize("name", [".env", ".env.local", "conf/prod.env"])
-@pytest.mark.parametrize("line", ["DB_PASSWORD=made-up", "export HF_TOKEN='hf_madeup0123456789abcdef'\r"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("DB_PASSWORD=made-up", "DB_PASS = made-up", "API_KEY=madeup1", "SECRET_KEY=123456", "URL=x://a:made@db"),
+        *("export HF_TOKEN='hf_madeupmadeupmadeup'\r", "WANDB_KEY=" + "made" * 10),
+    ],
+)
 def test_a_dotenv_with_a_secret_goes_only_if_it_is_named(upload, tmp_path, name, line):
     write(tmp_path / "code", {name: f"\ufeffEPOCHS=3\n{line}\n"})
     with pytest.raises(SkyConfigError, match=rf"a password or a token \({tmp_path}/code/{name}\)") as error:
@@ -148,6 +154,7 @@ def test_a_dotenv_with_a_secret_goes_only_if_it_is_named(upload, tmp_path, name,
 
 
 def test_a_dotenv_without_one_and_a_sample_are_uploaded(upload, tmp_path):
-    plain = "MAX_TOKEN=512\nPASSWORD=\nTOKEN=${TOKEN}\n# PASSWORD=made-up"
+    plain = "MAX_TOKEN=512\nPASSWORD=\nTOKEN=${TOKEN}\n# PASSWORD=made-up\nUSE_PASSWORD='false' # for now\n"
+    plain += "S3_KEY=datasets/2024/train.parquet\nMODEL_KEY=llama-3.1-8b-instruct\nPAD_TOKEN=<pad>\nBYPASS=cache"
     write(tmp_path / "code", {".env": plain, ".env.example": "PASSWORD=change-me"})
     assert len(upload(workdir="code")) == 3
