@@ -110,6 +110,9 @@ def landmark(store: Place) -> str | None:
         return runs
     with contextlib.suppress(OSError):  # the worker need not have the disk
         os.mkdir(runs)
+        above = os.stat(store.key)  # a node that may write to the store can be another user than the worker
+        os.chmod(runs, above.st_mode)
+        os.chown(runs, above.st_uid if os.geteuid() == 0 else -1, above.st_gid)
     if not os.path.isdir(runs):
         return None
     with contextlib.suppress(Exception):  # nor need it be allowed to write Variables
@@ -119,10 +122,11 @@ def landmark(store: Place) -> str | None:
 
 
 def _was_used(store: Place) -> bool:
-    with contextlib.suppress(Exception):
-        if (airflow := from_a_task()).has_api or airflow.has_database:
-            return bool(airflow.variables.get(_variable_of(store), None))
-    return False
+    airflow = from_a_task()
+    try:
+        return bool((airflow.has_api or airflow.has_database) and airflow.variables.get(_variable_of(store), None))
+    except Exception:  # it may have been, and then no folder must be made
+        return True
 
 
 def _variable_of(store: Place) -> str:

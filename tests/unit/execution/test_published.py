@@ -17,7 +17,9 @@ from airflow_sky.execution.files import output_urls
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.owner import Fingerprint
 from airflow_sky.operators import SkyJobOperator, SkyServiceApplyOperator
+from airflow_sky.remote.places import Place
 from airflow_sky.runtime.record import FilesRecord
+from airflow_sky.runtime.store import landmark
 from airflow_sky.testing import _server
 from tests.support import services, tasks
 from tests.support.local_jobs import run_jobs_here
@@ -129,3 +131,18 @@ def test_the_cache_misses_if_a_file_was_changed_behind_its_manifest(sky_fake):
     (folder / "weights").write_text("junk")
     os.utime(folder / "weights", (1, 1))
     assert train()["cached"] is False
+
+
+def test_a_store_is_not_taken_for_a_new_one_while_its_variable_cannot_be_read(monkeypatch, tmp_path):
+    airflow = SimpleNamespace(has_api=True, variables=SimpleNamespace(get=lambda *key: 1 / 0))
+    monkeypatch.setattr("airflow_sky.runtime.store.from_a_task", lambda: airflow)
+    assert (landmark(Place.parse(f"file://{tmp_path}")), list(tmp_path.iterdir())) == (f"{tmp_path}/runs", [])
+
+
+def test_whoever_may_write_to_a_new_store_may_write_to_its_runs(tmp_path):
+    (store := tmp_path / "store").mkdir()
+    store.chmod(0o1777)
+    if os.geteuid() == 0:
+        os.chown(store, 1234, 1234)
+    made, above = os.stat(landmark(Place.parse(f"file://{store}"))), store.stat()
+    assert (made.st_mode, made.st_uid, made.st_gid) == (above.st_mode, above.st_uid, above.st_gid)
