@@ -112,11 +112,13 @@ class _HashingSink:
 class Transfer:
     """Moves files to and from one store. A call that fails is repeated for ``patience`` seconds, if that can help.
 
+    Once that time has run out, later calls wait only briefly, or each output would wait as long again.
     Threads may share one, and inputs that are parts of one output should, as it keeps that output's manifest.
     """
 
     def __init__(self, store: Store, patience: float, warn: Callable[[str], None]) -> None:
         self._store, self._patience, self._warn = store, patience, warn
+        self._given_up: set[str] = set()  # "reads" and "changes", until one of that kind succeeds again
         self._indexes: dict[str, _Index] = {}
         self._indexed = 0
         self._locks: dict[str, threading.Lock] = {}
@@ -275,19 +277,25 @@ class Transfer:
         return self._call(place, lambda: self._store.list(place.key))
 
     def _call(self, place: Place, call: Callable[[], T], hold: Hold | None = None) -> T:
-        give_up_at, pause = None, 1.0
+        kind, failing_since, pause = "changes" if hold else "reads", None, 1.0
         while True:
             if hold:
                 hold()
             try:
-                return call()
+                answer = call()
+                self._given_up.discard(kind)
+                return answer
             except Taken:
                 raise
             except Exception as error:
                 said = re.sub(r"upload_id=[\w%-]+", "upload_id=***", str(error))  # with it, anyone could go on
                 problem, may_pass = f"{place}: {said}".rstrip("."), self._store.may_pass(error)
-            give_up_at = give_up_at or time.monotonic() + self._patience  # a slow call that fails still gets its turn
-            if not may_pass or time.monotonic() + pause > give_up_at:
+            if not may_pass:
+                raise TransferError(problem)
+            failing_since = failing_since or time.monotonic()  # a slow call that fails still gets its turn
+            patience = min(self._patience, _LONGEST_PAUSE) if kind in self._given_up else self._patience
+            if time.monotonic() + pause > failing_since + patience:
+                self._given_up.add(kind)
                 raise TransferError(problem, may_pass)
             self._warn(f"{problem}. Trying again in {pause:g} s.")
             time.sleep(pause)

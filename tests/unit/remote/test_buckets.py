@@ -56,6 +56,15 @@ def test_an_outage_is_waited_out_and_a_refusal_is_not(node, opened, slept, statu
 
 
 @on_s3
+def test_an_outage_is_waited_for_once_and_not_for_each_output(node, opened, slept):
+    refuse(opened, "PutObject", lambda request: request.url.endswith("-out") and 503)
+    (node.folder / "out").write_text("kept")
+    with pytest.raises(TransferError, match="503"):
+        save_alone(Transfer(opened, 3600, print), node.execution, {f"{it}-out": node.folder / "out" for it in "abc"})
+    assert 3500 < sum(slept) < 3700
+
+
+@on_s3
 def test_an_upload_to_s3_sends_again_only_the_part_that_broke(node, opened, slept, large, monkeypatch):
     monkeypatch.setattr("airflow_sky.remote.parts.PARTS_AT_ONCE", 1)
     sent = []
