@@ -13,7 +13,7 @@ from airflow_sky.compat import XComArg
 from airflow_sky.runtime.secrets import is_template
 
 _NONE, _EMPTY = "airflow_sky_none", "airflow_sky_empty"  # printed in place of those, to find where they end up
-_OPTIONAL = "If that is expected, use a template that has a default."
+_OPTIONAL = "If that is expected, use a template that ends in `or 'a default'`."
 _OF_THE_TRY = re.compile(
     r"\b(ti|task_instance)\b(?!\.(xcom_pull|dag_id|task_id|run_id|map_index)\b)|try_number|task_reschedule_count"
     r"|prev_\w+_success|(now|today|\.time|uuid\d)\(|random\b"
