@@ -55,7 +55,7 @@ class Contents(NamedTuple):
     digest: str  # of the names and the content
     digests: dict[str, str]  # likewise for each source, by its name
     run_variables: set[str]  # those that the files mention
-    checksums: dict[str, str]  # the SHA-256 of each plain file, by its name
+    checksums: dict[str, str]  # the SHA-256 of each plain file and each link to one, by its name
 
 
 class Bundle:
@@ -169,6 +169,9 @@ class Bundle:
                 digest.update(f"{entry.kind} {entry.name}\0".encode() + own.digest())
             if entry.kind == stat.S_IFREG:
                 checksums[entry.name] = own.hexdigest()
+        for link in (it for it in self._entries if it.kind == stat.S_IFLNK):
+            if checksum := checksums.get(os.path.normpath(os.path.join(os.path.dirname(link.name), link.content))):
+                checksums[link.name] = checksum
         digests = {name: it.hexdigest() for name, it in sources.values()}
         return Contents(whole.hexdigest(), digests, mentioned, checksums)
 

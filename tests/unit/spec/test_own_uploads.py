@@ -22,12 +22,16 @@ class Machine:
         self.folder, self.home, self.count = folder, folder / "a home", 0
         (self.home / "sky_workdir").mkdir(parents=True)
 
-    def submit(self, files, **task):
+    def submit(self, files, link_to=None, **task):
         self.count += 1
         write(local := self.folder / f"local{self.count}", files)
+        if link_to:
+            (local / "link").symlink_to(link_to)
         spec = guarded(pinned(load_spec({"run": "echo ran", **task}, base_dir=local)))
         spec.bundle.write(file := io.BytesIO())
         zipfile.ZipFile(file).extractall(blob := self.folder / spec.bundle.blob_id)
+        for link in blob.rglob("link"):  # zipfile makes a plain file of it
+            shutil.copy(link.with_name(link.read_text()), link)
         [task] = spec.tasks
         for target, source in {"": task.get("workdir"), **task.get("file_mounts", {})}.items():
             if source:
@@ -39,7 +43,7 @@ class Machine:
 
     def start(self, spec):
         script, env = "sleep() { :; }\n" + spec.tasks[0]["run"], {"HOME": str(self.home), "PATH": "/usr/bin:/bin"}
-        done = subprocess.run(["bash", "-c", script], env=env, cwd=self.home / "sky_workdir", capture_output=True)
+        done = subprocess.run(["bash", "-ec", script], env=env, cwd=self.home / "sky_workdir", capture_output=True)
         assert (done.stderr, done.returncode) == (b"", 0 if done.stdout == b"ran\n" else 1)
         return done.stdout.decode().strip()
 
@@ -68,16 +72,23 @@ def test_the_job_whose_file_was_replaced_is_refused_until_it_is_sent_again(machi
 
 def test_other_names_and_a_machines_own_changes_are_no_obstacle(machine):
     machine.submit({"conf": "old"}, workdir=".")
-    job = machine.submit({"conf": "new", "a/train.py": "a", ".git/index": "a"}, workdir=".")
-    machine.submit({"b/train.py": "b", ".git/index": "b"}, workdir=".")
+    job = machine.submit({"conf": "new", "a/train.py": "a", ".git/index": "a", "README.md": "a"}, workdir=".")
+    machine.submit({"b/train.py": "b", ".git/index": "b", "README.md": "b"}, workdir=".")
     (machine.home / "sky_workdir/conf").write_text("as setup has edited it")
     assert machine.start(job) == "ran"
 
 
 def test_a_mount_may_lie_over_the_jobs_own_workdir(machine):
-    assert (
-        machine.start(machine.submit({"conf": "1", "other": "2"}, workdir=".", file_mounts={"conf": "other"})) == "ran"
-    )
+    files = {"conf": "default", "prod": "prod"}
+    job = machine.submit(files, workdir=".", file_mounts={"conf": "prod"})
+    assert machine.start(job) == "ran"
+    machine.submit(files, workdir=".")
+    assert "this job's sky_workdir/conf," in machine.start(job)
+
+
+def test_a_link_that_leads_to_another_file_is_refused(machine):
+    first, second = (machine.submit({"a": "1", "b": "2"}, link_to=it, workdir=".") for it in "ab")
+    assert ("this job's sky_workdir/link," in machine.start(first), machine.start(second)) == (True, "ran")
 
 
 def test_the_list_changes_the_upload_and_not_what_the_job_is_made_of(tmp_path):
@@ -87,12 +98,13 @@ def test_the_list_changes_the_upload_and_not_what_the_job_is_made_of(tmp_path):
     assert (bundle.contents, bundle.blob_id == plain.bundle.blob_id) == (plain.bundle.contents, False)
 
 
-def test_another_commit_is_refused(machine):
+@pytest.mark.parametrize(("setup", "refused"), [("apt install git curl", True), ("git checkout tuned", False)])
+def test_another_commit_is_refused_unless_setup_checks_one_out(machine, setup, refused):
     git, commits = ["git", "-C", machine.home / "sky_workdir", "-c", "user.name=a", "-c", "user.email=a@b"], []
     subprocess.run([*git, "init", "-q"], check=True)
     for message in "12":
         subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", message], check=True)
         commits.append(subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip())
-    spec = load_spec({"run": "echo ran"}, base_dir=machine.folder)
+    spec = load_spec({"setup": setup, "run": "echo ran"}, base_dir=machine.folder)
     old, new = (guarded(replace(spec, repositories={0: GitWorkdir("", "", None, None, it[:9])})) for it in commits)
-    assert ("this job's commit" in machine.start(old), machine.start(new)) == (True, "ran")
+    assert ("this job's commit" in machine.start(old), machine.start(new)) == (refused, "ran")
