@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 _NONE = frozenset[str]()  # a triggerer holds thousands of maskers
 _SHORTEST_PART = 5  # a shorter line of a secret is hidden only where it stands as that line would
 _UNMISTAKABLE = 12  # characters; a shorter secret turns up in other text by chance
-_SHORTEST_RARE_WORD = 8  # letters or digits; a shorter one is taken for a common word or number
+_SHORTEST_RARE = 8  # characters; a shorter word or number is taken for a common one
 _STOCK_PASSWORDS = ("postgres", "password", "minioadmin", "localhost")  # which are common words too
 _LINE_START, _LINE_END = r"(?:(?<=\) )|(?<![^\n]))[ \t]*", r"(?![^\n])"  # a job's lines have a prefix in parentheses
 _NAMED_ESCAPES = dict(zip("\0\a\b\t\n\v\f\r\x1b\x85\xa0\u2028\u2029", [*"0abtnvfr", "[eE]", *"N_LP"], strict=True))
@@ -125,9 +125,9 @@ def _short_lines(secret: str) -> Iterable[tuple[str, Callable[[str], str]]]:
 
 def _not_by_chance(secret: str) -> str:
     pattern = _spellings(secret)
-    if len(secret) >= _UNMISTAKABLE:
+    if len(secret) >= (_UNMISTAKABLE if secret.isdigit() else _SHORTEST_RARE) and secret not in _STOCK_PASSWORDS:
         return pattern
-    shortest = _SHORTEST_RARE_WORD if secret.isalpha() or secret.isdigit() else _SHORTEST_PART
+    shortest = _SHORTEST_RARE if secret.isalpha() or secret.isdigit() else _SHORTEST_PART
     if len(secret) < shortest or secret in _STOCK_PASSWORDS:  # alone, or as a URL's password
         return rf"\A{pattern}\Z|:{pattern}@"
     return rf"(?<![^\W_]){pattern}(?![^\W_])"
