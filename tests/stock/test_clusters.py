@@ -167,8 +167,8 @@ def test_cancelling_the_second_start_of_a_job_stops_the_first(case):
         case.wait_for(lambda: len(case.runs) == 2, "the job to run", first)
         second = case.start(case.task(SkyClusterJobOperator, task_id="again", cluster="warm", spec=spec))
         case.wait_for(lambda: case.log.text.count("started this job again") == 2, "the second start", first, second)
-    rows = case.raw.call("/queue", cluster_name="warm", all_users=True)
-    case.raw.call("/cancel", cluster_name="warm", job_ids=[it["job_id"] for it in rows if "again" in it["job_name"]])
+        rows = case.raw.call("/queue", cluster_name="warm", all_users=True)
+        case.raw.call("/cancel", cluster_name="warm", job_ids=[max(it["job_id"] for it in rows)])
     with pytest.raises(SkyJobFailedError):
-        first.result()
+        first.result(timeout=240)
     assert len(case.runs) == 2
