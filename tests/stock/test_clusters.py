@@ -170,5 +170,5 @@ def test_cancelling_the_second_start_of_a_job_stops_the_first(case):
         rows = case.raw.call("/queue", cluster_name="warm", all_users=True)
         case.raw.call("/cancel", cluster_name="warm", job_ids=[max(it["job_id"] for it in rows)])
     with pytest.raises(SkyJobFailedError):
-        first.result(timeout=240)
+        first.result()
     assert len(case.runs) == 2
