@@ -302,14 +302,13 @@ def test_trigger_crash(case, variant):
     row = case.jobs()[0] | {"status": "SUCCEEDED", "schedule_state": "DONE", "start_at": "dawn", "end_at": "dusk"}
     nonsense = {"status": "SUCCEEDED", "error": "null", "return_value": json.dumps({"jobs": [row]})}
 
-    def spoil_the_next_status(exchange):
-        """Other replies pass, as the trigger also asks for the job's events, and ignores those that it cannot read."""
+    def spoil_the_status(exchange):
+        """One reply would not do, as the sweep reads the queue too. The job's events pass."""
         response = exchange.deliver()
-        if is_status := b"jobs.queue" in response.body:
-            case.proxy.heal()
-        exchange.reply(response.status, nonsense if is_status else response.body)
+        spoils = b"jobs.queue" in response.body and case.state() == "deferred"
+        exchange.reply(response.status, nonsense if spoils else response.body)
 
-    case.proxy.on("/api/get", spoil_the_next_status)
+    case.proxy.on("/api/get", spoil_the_status)
     case.wait_for_log("waits for job")
     case.release()
     case.expect("success", 1, "SUCCEEDED")
