@@ -14,7 +14,8 @@ from airflow_sky.spec.shell import here_document
 
 # The log is also the lock, and its first line is the process group. A copy that finds `stopped` is a recovery, and so
 # may be one that comes after a failure, or after a success on only some nodes. Where flock fails, the command runs.
-# SkyPilot's own shell is interactive, so it outlives a SIGTERM, on which `trap 'kill 0' EXIT` relies.
+# SkyPilot's own shell is interactive, so it outlives a SIGTERM, on which `trap 'kill 0' EXIT` relies. At a cancel,
+# Ray closes the job's output a second before that signal comes, and a copy must still be there to pass it on.
 _SCRIPT = """\
 IFS= read -r -d '' _sky_run {run}
 (
@@ -28,8 +29,9 @@ IFS= read -r -d '' _sky_run {run}
     echo "airflow-sky: SkyPilot has started this job again on the same machine. It runs once, and this is its log."
     if [ $_sky_busy = 1 ]; then
       trap 'read -r _sky < "$_sky.log"; kill -TERM -- "-$_sky"; sleep 3; kill -KILL -- "-$_sky"; exit 1' TERM
+      trap '' PIPE
       flock -s 9 &
-      tail -n +2 -f --pid=$! "$_sky.log" 9>&- & wait $!
+      tail -n +2 -f --pid=$! "$_sky.log" 9>&- & wait
     else
       tail -n +2 "$_sky.log"
     fi

@@ -31,7 +31,8 @@ def start(tmp_path):
     for copy in started:
         if copy.poll() is None:
             stop(copy, signal.SIGKILL)
-        copy.communicate()
+        copy.stdout.close()
+        copy.wait()
 
 
 def stop(copy, number=signal.SIGTERM):
@@ -87,6 +88,15 @@ def test_a_cancel_of_either_copy_ends_both(start, tmp_path, cancelled):
     copies = [began(start("echo ran >> ~/runs; sh -c 'echo began; exec sleep 600'")) for _ in range(2)]
     stop(copies[cancelled])
     assert (0 in [ended(copy)[0] for copy in copies], runs(tmp_path)) == (False, 1)
+
+
+def test_a_cancel_is_passed_on_although_ray_has_already_closed_the_log(start):
+    first, second = (began(start(f"(while :; do echo more; sleep; done) & {WAITS}")) for _ in range(2))
+    second.stdout.close()
+    shell = psutil.Process(second.pid)
+    wait_for(lambda: "tail" not in str(shell.children(recursive=True)), "the second copy to stop showing the log", 30)
+    stop(second)
+    assert first.wait(30) != 0
 
 
 def test_a_recovery_waits_for_the_stopped_copy_and_does_not_take_its_word(start, tmp_path):
