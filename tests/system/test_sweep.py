@@ -38,6 +38,8 @@ def test_a_cancel_that_meets_an_outage(case):
 
 
 def test_a_run_that_is_deleted_between_two_tries(case):
+    if case.airflow.version == (3, 0):
+        pytest.skip("Airflow 3.0 does not retry a task whose process is killed")
     case.listened_to = True
     case.use("managed-blocking").run(case.script(hold=True), retries=1, retry_delay=3600)
     case.wait_until_watching()
