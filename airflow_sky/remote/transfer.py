@@ -118,7 +118,7 @@ class Transfer:
 
     def __init__(self, store: Store, patience: float, warn: Callable[[str], None]) -> None:
         self._store, self._patience, self._warn = store, patience, warn
-        self._given_up: set[str] = set()  # "reads" and "changes", until one of that kind succeeds again
+        self._given_up: set[str] = set()  # the kinds of call that have run out of time, until one succeeds again
         self._indexes: dict[str, _Index] = {}
         self._indexed = 0
         self._locks: dict[str, threading.Lock] = {}
@@ -277,7 +277,7 @@ class Transfer:
         return self._call(place, lambda: self._store.list(place.key))
 
     def _call(self, place: Place, call: Callable[[], T], hold: Hold | None = None) -> T:
-        kind, failing_since, pause = "changes" if hold else "reads", None, 1.0
+        kind, failing_since, pause = "with a hold" if hold else "plain", None, 1.0
         while True:
             if hold:
                 hold()
