@@ -66,7 +66,7 @@ _WRITTEN_SECRET = re.compile(
 _DOTENV = re.compile(r"(?!.*\b(example|sample|template|dist)\b)(.*\.env|\.env\..*)")
 # A line of such a file. A small number, a switch, a reference and a tokenizer's `<pad>` or `[SEP]` are no secrets.
 _SETS_A_SECRET = re.compile(
-    r"""(?ix) ( (\b|_)(token|secret|pass|passw(or)?d|passphrase|(api|access|secret|private)_?key) | _pwd )
+    r"""(?ix) ( token|secret|passw(or)?d|passphrase|(api|access|secret|private)_?key | (\b|_)pass | \wpwd )
         [ ]*=[ ]*["']? (?!(\d{0,5}|true|false|yes|no|on|off|none|null)["']?\s*(\#|$)) [^\s"'$<\[]
     | key [ ]*=\S{0,40} [a-z0-9]{20}"""
 )

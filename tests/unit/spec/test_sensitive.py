@@ -142,7 +142,7 @@ def test_a_services_tls_key_is_uploaded(upload, tmp_path):
     "line",
     [
         *("DB_PASSWORD=made-up", "DB_PASS = made-up", "API_KEY=madeup1", "SECRET_KEY=123456", "URL=x://a:made@db"),
-        *("export HF_TOKEN='hf_madeupmadeupmadeup'\r", "WANDB_KEY=" + "made" * 10),
+        *("export HF_TOKEN='hf_madeupmadeupmadeup'\r", "WANDB_KEY=" + "made" * 10, "PGPASSWORD=made", "AUTHTOKEN=made"),
     ],
 )
 def test_a_dotenv_with_a_secret_goes_only_if_it_is_named(upload, tmp_path, name, line):
