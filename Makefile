@@ -4,7 +4,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 # Without bytecode, each Airflow process that a test starts takes twice as long to load.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test _servers _units test-full test-stock stock-up stock-down test-versions soak lint unit bench reference stubs programs programs-full programs-stock clean
+.PHONY: demo test _servers _units test-full test-stock stock-up stock-down test-kubernetes kubernetes-up kubernetes-down test-versions soak lint unit bench reference stubs programs programs-full programs-stock clean
 
 demo: .venv/demo.stamp
 	$(BIN)/airflow-sky demo $(ARGS)
@@ -22,22 +22,32 @@ _units:
 test-full: lint programs-full
 	$(BIN)/pytest $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-stock)
+	$(if $(ARGS),,$(MAKE) test-kubernetes)
 	$(if $(ARGS),,$(MAKE) test-versions)
 
 # SkyPilot with its own SSH runner, rsync and Ray, in namespaces that need root. While `make stock-up` keeps a rig
 # in another terminal, `make test-stock RIG=enter` uses that one.
 RIG ?= run
+PODS ?= 3
 test-stock: programs-stock .venv/dev.stamp
 	$(BIN)/python -m tests.stock.rig $(RIG) $(BIN)/pytest -o testpaths=tests/stock -o 'norecursedirs=.* rig' $(ARGS)
 
 stock-up: programs-stock .venv/dev.stamp
 	$(BIN)/python -m tests.stock.rig up
 
-stock-down:
-	$(BIN)/python -m tests.stock.rig down
+# SkyPilot on a real Kubernetes, likewise. Its programs go into the cache, and not onto the machine.
+test-kubernetes: .venv/dev.stamp
+	$(BIN)/python -m tests.kubernetes.rig $(RIG) env AIRFLOW_SKY_TEST_WIDTH=$(PODS) \
+		$(BIN)/pytest -o testpaths=tests/kubernetes -o 'norecursedirs=.* rig' $(ARGS)
+
+kubernetes-up: .venv/dev.stamp
+	$(BIN)/python -m tests.kubernetes.rig up
+
+stock-down kubernetes-down:
+	$(BIN)/python -m tests.$(@:-down=).rig down
 
 # Each pair is a recipe of tests/support/environments.py and a SkyPilot release.
-VERSIONS ?= 3.3:0.14.1 3.2:0.14.1 3.1:0.13.0 3.0:0.13.0 2.11:0.12.3 floors:0.14.1
+VERSIONS ?= 3.3:0.14.3 3.2:0.14.1 3.1:0.13.0 3.0:0.13.0 2.11:0.12.3 floors:0.14.3
 NIGHTLY ?= yes
 test-versions: .venv/dev.stamp programs-full
 	set -e; for pair in $(VERSIONS); do \

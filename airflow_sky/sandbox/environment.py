@@ -19,7 +19,7 @@ from airflow_sky.sandbox.folder import locked, shell_safe
 from airflow_sky.sandbox.plugin.layout import PACKAGE, PIP_FOLDER, ROOT_VAR
 
 # The plugin replaces parts of SkyPilot, and only a release that it was checked against is known to stay on loopback.
-SKYPILOT_VERSIONS = ("0.14.1", "0.13.0", "0.12.3")
+SKYPILOT_VERSIONS = ("0.14.3", "0.14.1", "0.13.0", "0.12.3")
 NIGHTLY = "nightly"
 
 # SkyPilot starts many interpreters that load no server plugin, and clears PYTHONPATH for them. A .pth file reaches all.
@@ -62,7 +62,7 @@ def nightly_version() -> str | None:
 def _requirements(version: str) -> tuple[str, ...]:
     package = "skypilot-nightly" if version == NIGHTLY else f"skypilot=={version}"
     requirements: tuple[str, ...] = (package, "grpcio>=1.63", "protobuf>=5.29.6,<7", "uv")
-    if version in SKYPILOT_VERSIONS[1:]:  # they set no upper bounds, and do not start on these packages' later releases
+    if version in ("0.13.0", "0.12.3"):  # they set no upper bounds, and do not start on these packages' later releases
         requirements += ("fastapi<0.137", "starlette<1.3", "sqlalchemy<2.1")
     return requirements
 

@@ -23,6 +23,9 @@ class DriverCodeGen:
         self._nodes: list[tuple[Node, str]] = []
         self._arguments: dict[str, Any] = {"setups": []}
 
+    def set_per_ip_env_vars(self, variables: object) -> None:
+        """Do nothing, since only a TPU slice on Kubernetes has any."""
+
     def add_prologue(self, job_id: int) -> None:
         self._arguments["job_id"] = job_id
 

@@ -22,7 +22,7 @@ class Rig:
     def __init__(self):
         self.raw = Raw(layout.API_URL)
         self.raw.http.timeout = PATIENCE
-        wait_for(lambda: _answers(f"{layout.API_URL}/api/health") and _answers(layout.S3_URL), "the rig's servers")
+        wait_for(lambda: answers(f"{layout.API_URL}/api/health") and answers(layout.S3_URL), "the rig's servers")
 
     @property
     def cloud(self):
@@ -143,6 +143,6 @@ def is_here():
     return os.path.ismount(layout.VENV)
 
 
-def _answers(url):
+def answers(url):
     with contextlib.suppress(httpx.TransportError):
         return httpx.get(url, timeout=30, trust_env=False).is_success

@@ -11,12 +11,15 @@ import airflow_sky
 from tests.stock.rig import cloud, servers
 from tests.stock.rig.plugin import layout
 
-LOGS = Path("build/stock/logs")
+
+def require_namespaces():
+    if [name for _, name in socket.if_nameindex()] != ["lo"] or os.getppid() != 1:
+        sys.exit("The rig starts only in a PID namespace of its own, and a network that has nothing but loopback.")
 
 
 def isolate(environment):
-    if [name for _, name in socket.if_nameindex()] != ["lo"] or os.getppid() != 1:
-        sys.exit("The rig starts only in a PID namespace of its own, and a network that has nothing but loopback.")
+    os.umask(0o022)
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("47000 65000")  # Clear of every fixed port.
     subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "rig", "/run"], check=True)
@@ -37,24 +40,24 @@ def copy_plugins():
     subprocess.run(["chmod", "-R", "a+rX", layout.LIB], check=True)
 
 
-def keep_logs():
-    shutil.rmtree(LOGS, ignore_errors=True)
-    LOGS.mkdir(parents=True)
-    only_logs = ["--exclude=/venv", "--include=*/", "--include=*.log", "--exclude=*"]
-    subprocess.run(["rsync", "-rmq", *only_logs, f"{layout.ROOT}/", LOGS], check=False)
-    print(f"The logs of SkyPilot and its nodes are in {LOGS}")
+def run(command, logs):
+    """Run the command, and keep the rig's logs in the folder `logs` if it fails."""
+    if status := subprocess.call(command):
+        shutil.rmtree(logs, ignore_errors=True)
+        os.makedirs(logs)
+        only_logs = ["--exclude=/venv", "--include=*/", "--include=*.log", "--exclude=*"]
+        subprocess.run(["rsync", "-rmq", *only_logs, f"{layout.ROOT}/", logs], check=False)
+        print(f"The logs of SkyPilot and its nodes are in {logs}")
+    return status
 
 
 def main(environment, *command):
-    os.umask(0o022)
-    os.environ["PATH"] += ":/usr/sbin:/sbin"
+    require_namespaces()
     isolate(environment)
     copy_plugins()
     cloud.serve()
     servers.start()
-    if status := subprocess.call(command):
-        keep_logs()
-    return status
+    return run(command, "build/stock/logs")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Installs the one environment that the API server and every node share."""
+"""Installs the one environment that the API server and every node share, in this rig and on Kubernetes."""
 
 import hashlib
 import os
@@ -8,19 +8,20 @@ import sys
 
 import uv
 
-from airflow_sky.sandbox.environment import cache_directory, index_settings
+from airflow_sky.sandbox.environment import SKYPILOT_VERSIONS, cache_directory, index_settings
 from tests.stock.rig.plugin.layout import LIB, PACKAGE, RIG_VAR, WHEELS
 
+_RAY = "2.56.1"
 _REQUIREMENTS = (
-    "skypilot==0.14.1",
+    f"skypilot[kubernetes,remote]=={SKYPILOT_VERSIONS[0]}",
     # What SkyPilot installs on a node.
-    *("ray[default]==2.9.3", "click<8.3.0", "setuptools<70", "grpcio", "protobuf"),
+    *(f"ray[default]=={_RAY}", "click<8.3.0", "setuptools<70"),
     # The bucket and its clients.
     *("moto[s3]", "flask", "flask-cors", "boto3", "awscli"),
 )
-_WHEELS = ("boto3",)  # The package index of the nodes, which have no network.
-# Nodes run as another user, so the interpreter must not be in anyone's home. Ray 2.9.3 has no wheel for a later one.
-_PYTHONS = ("python3.11", "python3.10")
+_WHEELS = ("boto3", "pip", "setuptools", "wheel")  # The package index of the nodes, which have no network.
+# Nodes run as another user, so the interpreter must not be in anyone's home.
+_PYTHONS = ("python3.11", "python3.12", "python3.10")
 _LOADER = f"import os, sys; os.environ.get({RIG_VAR!r}) and (sys.path.append('{LIB}'), __import__('{PACKAGE}.load'))\n"
 
 
@@ -28,7 +29,7 @@ def install():
     """Return the environment's folder, making it first if need be."""
     base = next(filter(None, (shutil.which(name, path="/usr/bin:/usr/local/bin") for name in _PYTHONS)), None)
     if not base:
-        sys.exit(f"The stock tier needs {' or '.join(_PYTHONS)} in /usr/bin or /usr/local/bin, for SkyPilot's Ray.")
+        sys.exit(f"This tier needs {' or '.join(_PYTHONS)} in /usr/bin or /usr/local/bin, for SkyPilot's nodes.")
     cache = cache_directory()
     home = cache / f"stock-{hashlib.sha256(repr((_REQUIREMENTS, _WHEELS, _LOADER, base)).encode()).hexdigest()[:8]}"
     if (home / "complete").exists():
@@ -47,7 +48,7 @@ def install():
     options = ("--quiet", "--link-mode=copy", "--compile-bytecode", "--python", python)
     run(uv.find_uv_bin(), "pip", "install", *options, *_REQUIREMENTS)
     [packages] = home.glob("lib/python*/site-packages")
-    run(python, packages / "sky/skylet/ray_patches/apply_patches.py", "--ray-version", "2.9.3")
+    run(python, packages / "sky/skylet/ray_patches/apply_patches.py", "--ray-version", _RAY)
     run(python, "-m", "compileall", "-qq", packages / "ray/_private", packages / "ray/autoscaler")
     pip = (uv.find_uv_bin(), "run", "--quiet", "--no-project", "--python", base, "--with", "pip", "python", "-m", "pip")
     run(*pip, "download", "--quiet", "--dest", home / WHEELS.name, *_WHEELS)

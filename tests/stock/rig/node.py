@@ -17,7 +17,7 @@ _BOOT = Path(__file__).with_name("boot.sh").resolve()
 _UV = f"""#!/bin/sh
 case "$*" in *airflow-sky*) UV_OFFLINE=1 UV_FIND_LINKS={layout.WHEELS} exec {layout.WHEELS}/uv "$@";; esac
 """
-_RAY_SETTINGS = {
+RAY_SETTINGS = {
     # On a busy machine, Ray would give up on parts that are only slow.
     "RAY_raylet_start_wait_time_s": 300,
     "RAY_agent_register_timeout_ms": 300_000,
@@ -82,7 +82,7 @@ class Node:
                     process.kill()
 
     def _environment(self):
-        own = {"SKYPILOT_RAY_NODE_IP": self.address, **layout.ports(self.number), **_RAY_SETTINGS}
+        own = {"SKYPILOT_RAY_NODE_IP": self.address, **layout.ports(self.number), **RAY_SETTINGS}
         return layout.ENVIRONMENT | {name: str(value) for name, value in own.items()}
 
     def _write_system_files(self):

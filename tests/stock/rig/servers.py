@@ -28,19 +28,24 @@ def start():
     for name, text in _BUCKET_FILES.items():
         (layout.SERVER_HOME / ".vastdata" / name).write_text(text)
     configure()
-    _spawn("s3", "moto.server", "--host=127.0.0.1", f"--port={layout.S3_PORT}")
-    _spawn("api-server", f"{layout.PACKAGE}.api_server", "--host=127.0.0.1", f"--port={layout.API_PORT}")
+    spawn_both("127.0.0.1")
 
 
-def _spawn(name, module, *arguments):
+def spawn_both(s3_host, **variables):
     env = layout.ENVIRONMENT | {
         "HOME": str(layout.SERVER_HOME),
         "USER": "root",
         "PATH": f"{layout.VENV}/bin:/usr/bin:/bin",
         "IS_SKYPILOT_SERVER": "true",
         "SKYPILOT_API_SERVER_LOCAL_PORT": str(layout.API_PORT),
+        **variables,
     }
+    spawn("s3", [layout.PYTHON, "-m", "moto.server", f"--host={s3_host}", f"--port={layout.S3_PORT}"], env)
+    api_server = [layout.PYTHON, "-m", f"{layout.PACKAGE}.api_server", "--host=127.0.0.1", f"--port={layout.API_PORT}"]
+    spawn("api-server", api_server, env)
+
+
+def spawn(name, command, env):
     with open(layout.LOGS / f"{name}.log", "wb") as log:
         streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-        command = [layout.PYTHON, "-m", module, *arguments]
         subprocess.Popen(command, env=env, cwd=layout.SERVER_HOME, start_new_session=True, **streams)

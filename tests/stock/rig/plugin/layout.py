@@ -26,7 +26,7 @@ S3_PORT = 46502
 API_URL, CLOUD_URL, S3_URL = (f"http://127.0.0.1:{port}" for port in (API_PORT, CLOUD_PORT, S3_PORT))
 
 ENVIRONMENT = {
-    RIG_VAR: "1",
+    RIG_VAR: "internals",
     "RIG_HOLD": str(HOLD),
     "LANG": "C.UTF-8",
     "SKYPILOT_DISABLE_USAGE_COLLECTION": "1",

@@ -35,15 +35,20 @@ def wait_if_held(command):
             time.sleep(0.2)
 
 
-def main():
-    wait_if_held(" ".join(sys.argv))
-    arguments = sys.argv[2:] if sys.argv[1:2] == ["-u"] else sys.argv[1:]
+def hand_over(arguments):
+    """Have the server run a short command, and exit as it does. Return if the command is left to this process."""
+    arguments = arguments[1:] if arguments[:1] == ["-u"] else arguments
     with socket.socket(socket.AF_UNIX) as server:
         if is_short(arguments) and server.connect_ex(SOCKET) == 0:
             socket.send_fds(server, [b"."], [0, 1, 2])
             server.sendall(marshal.dumps((arguments, dict(os.environ), os.getcwd())))
             server.shutdown(socket.SHUT_WR)
-            sys.exit((server.recv(1) or b"\x01")[0])
+            os._exit((server.recv(1) or b"\x01")[0])
+
+
+def main():
+    wait_if_held(" ".join(sys.argv))
+    hand_over(sys.argv[1:])
     os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 
 
