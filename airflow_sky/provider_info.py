@@ -29,6 +29,9 @@ SKYPILOT_CONNECTION: dict[str, Any] = {
         "workspace": _field("Workspace", "The SkyPilot workspace for jobs, such as research. Empty: the default one."),
         "user_id": _field("User id", "The user who owns the jobs, such as team-a. A login or token overrides it."),
         "user_name": _field("User name", "That user's name, such as ml@example.com. Alone, it also decides the id."),
+        "impersonate": _field(
+            "Impersonate", "true, to have a service account's token act as that user. It needs SkyPilot 0.14.3."
+        ),
         "verify": _field("Verify TLS", "true, false, or the path of a CA certificate such as /etc/ssl/our-ca.pem."),
         "dashboard_url": _field(
             "Dashboard URL",

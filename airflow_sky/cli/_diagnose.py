@@ -10,28 +10,47 @@ import anyio
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient
 from airflow_sky.errors import SkyAuthError, SkyError, SkyUnavailableError
+from airflow_sky.jobs.backends.capacity import read_gpus
 from airflow_sky.jobs.cost.hardware import Prices
 
 _PATIENCE = 90.0
 
 
 async def diagnose(client: RestClient, report: Callable[[str, str], None]) -> None:
-    """Report the server, the user and the workspace of a connection, and raise if it does not work."""
+    """Report the server, the user, the workspace and the GPUs of a connection, and raise if it does not work."""
     client.retry_timeout = 0
-    with anyio.move_on_after(_PATIENCE):
+    with anyio.move_on_after(_PATIENCE) as waiting:
         info, asked = await client.info(), client.identity
         report("Server", f"SkyPilot {info.version} (API version {info.api_version}) at {client.server.url}")
         await client.get("/api/status", "list requests", {"limit": 1})  # the health route lets anyone in
         source = "named by the credentials" if info.authenticated else "on our word: the server authenticates nobody"
+        source = f"whom service account {info.caller_id} impersonates" if info.acts_as else source
         report("User", f"{info.user_name} ({info.user_id}), {source}")
-        if info.authenticated and (asked.user_id or asked.user_name) and asked.id != info.user_id:
-            report("Warning", "The credentials decide the user, so the connection's user_id and user_name do nothing.")
+        if info.ignores(asked):
+            report("Warning", "The credentials decide the user, so user_id and user_name need `impersonate`.")
         await _workspace(client, info.authenticated, report)
         with contextlib.suppress(ControllerIdle):  # a launch starts it
             await client.queue(wake=False, limit=1, fields=["job_id", "status"])
         Prices(client.prices)
+    if waiting.cancelled_caught:
+        raise SkyUnavailableError(f"The server did not answer within {_PATIENCE:g} s.")
+    problem = f"The server did not answer within {_PATIENCE:g} s."
+    with anyio.move_on_after(_PATIENCE):
+        try:
+            return await _gpus(client, report)
+        except SkyError as error:
+            problem = str(error)
+    report("Warning", f"Its GPUs on Kubernetes could not be counted. {problem}")
+
+
+async def _gpus(client: RestClient, report: Callable[[str, str], None]) -> None:
+    if "kubernetes" not in await client.enabled_clouds():
         return
-    raise SkyUnavailableError(f"The server did not answer within {_PATIENCE:g} s.")
+    for it in (gpus := await read_gpus(client)):
+        free = f"{it.free} of {it.total} {it.kind} free" if it.free >= 0 else f"{it.total} {it.kind}"
+        report("GPUs", f"{free} in context {it.context}, with at most {it.most_on_a_node} on a node")
+    if not gpus:
+        report("GPUs", "none that SkyPilot knows, in any Kubernetes context")
 
 
 async def _workspace(client: RestClient, authenticated: bool, report: Callable[[str, str], None]) -> None:

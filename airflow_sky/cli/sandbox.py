@@ -25,7 +25,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     up.add_argument("--auth", action="store_true", help="refuse callers who have no token or password")
     up.add_argument("--no-grpc", action="store_true", help="reach nodes by shell commands, SkyPilot's slower default")
     up.add_argument("--port", type=int, help="the API server's port, if it is free")
-    up.add_argument("--sky-version", metavar="VERSION", help="0.14.1 (the default), 0.13.0 or 0.12.3")
+    up.add_argument("--sky-version", metavar="VERSION", help="0.14.3 (the default), 0.14.1, 0.13.0 or 0.12.3")
     up.set_defaults(run=_up)
     status = verbs.add_parser("status", parents=[common], help="show where the sandbox listens, and what is set")
     status.set_defaults(run=_status)

@@ -59,6 +59,7 @@ class ControllerIdle(ClusterNotUp):
 # What the server says of a request that it will refuse again, under no class of its own.
 _BAD_INPUT = re.compile(
     r"Workspace .* does not exist|Pool '?[\w.-]+'? not found|Invalid (task|resources|storage|service|config) YAML"
+    r"|Managed job `event_callback` is deprecated"
 )
 _NOT_UP = "ClusterNotUpError"
 _FAILURES: dict[str, type[SkyRequestError]] = {_NOT_UP: ClusterNotUp, "ClusterDoesNotExist": NoSuchCluster}

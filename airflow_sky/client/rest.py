@@ -45,6 +45,7 @@ _JOB_CANCEL, _CLUSTER_CANCEL = "sky.jobs.cancel", "sky.cancel"
 _LATEST_REQUESTS = 1000
 
 _BLOCK = 1 << 20
+_SEVERAL_EVENT_TYPES = 56  # the API version of SkyPilot 0.13.0
 
 _COST_KEYS = (  # the rest of a row holds the task, and a pickle
     *("name", "usage_intervals", "duration", "total_cost", "resources_str", "user_hash", "user_name"),
@@ -110,6 +111,8 @@ class RestClient(ControllerClient):
 
     async def await_requests(self, kinds: Sequence[str], is_meant: Callable[[str], bool], what: str) -> None:
         """Wait until no request of ours is active whose name ``is_meant``. How each one ends is only logged."""
+        if (await self.info()).acts_as and self.impersonates:  # a try from before `impersonate` may have sent one
+            await self.as_caller().await_requests(kinds, is_meant, what)
         while requests := [request for request in await self.in_flight(*kinds) if is_meant(request.name)]:
             self.log.info("Waiting for a request to %s that SkyPilot is still working on.", what)
             try:
@@ -185,9 +188,10 @@ class RestClient(ControllerClient):
                     raise
             await self._wake_controller()
 
-    async def events(self, job_id: int, limit: int | None = None) -> list[Row]:
-        """Read a managed job's events."""
-        return list(await self.call("/jobs/events", {"job_id": job_id, "limit": limit}, "read the job's events") or [])
+    async def events(self, job_id: int, limit: int | None = None, of_clusters: bool = False) -> list[Row]:
+        """Read a managed job's events, newest first. With ``of_clusters``, those of its clusters are among them."""
+        body = {"job_id": job_id, "limit": limit} | ({"include_cluster_events": True} if of_clusters else {})
+        return list(await self.call("/jobs/events", body, "read the job's events") or [])
 
     async def pool_apply(
         self,
@@ -343,8 +347,10 @@ class RestClient(ControllerClient):
         return [_cost_row(row) for row in rows if names is None or row.get("name") in names]
 
     async def cluster_events(self, cluster_hash: str) -> list[Row]:
-        """Read the changes of a cluster's status. They outlast the cluster."""
-        body = {"cluster_hash": cluster_hash, "event_type": "STATUS_CHANGE", "include_timestamps": True}
+        """Read the changes of a cluster's status, and the progress of its launch. They outlast the cluster."""
+        has_progress = (await self.info()).api_version >= _SEVERAL_EVENT_TYPES
+        kinds = "STATUS_CHANGE,LAUNCH_PROGRESS" if has_progress else "STATUS_CHANGE"
+        body = {"cluster_hash": cluster_hash, "event_type": kinds, "include_timestamps": True}
         return list(await self.call("/cluster_events", body, "read the cluster's events") or [])
 
     async def enabled_clouds(self) -> list[str]:

@@ -49,9 +49,10 @@ def read_record(kind: Kind, raw: Row) -> Row:
     task, replicas = _document(raw.get("yaml_content")), raw.get("replica_info") or []
     mark = re.fullmatch(r"1-(\w+)", str(_section(task, "_metadata").get(kind.mark)))
     service, kept = _section(task, "service"), _document(_section(task, "_metadata").get(KEPT))
+    shared = pick(raw, *_KEYS) | {"is_withheld": _is_withheld(raw)}
     if kind is POOL:
         made_of = _document(_section(task, "_metadata").get(MADE_OF))
-        return pick(raw, *_KEYS) | {
+        return shared | {
             "replica_info": [pick(worker, *_REPLICA_KEYS, "used_by") for worker in replicas],
             "spec_hash": mark and mark[1],
             "kept": kept,
@@ -62,13 +63,22 @@ def read_record(kind: Kind, raw: Row) -> Row:
             "workers": (_section(service, "pool") or _section(task, "pool")).get("workers"),
         }
     sent = _section(_document(task.get("_user_specified_yaml")), "service")  # the other has SkyPilot's defaults in it
-    return pick(raw, *_KEYS, "active_versions", "uptime") | {
-        "endpoint": None if str(raw.get("endpoint")).endswith("://None") else raw.get("endpoint"),  # no address yet
-        "replica_info": [pick(replica, *_REPLICA_KEYS, "resources_str", "infra") for replica in replicas],
-        "spec_hash": mark and service_hash(mark[1], sent),
-        "kept": balancer_settings(sent) | ({} if raw.get("tls_encrypted") else {"tls": ""}) | kept,
-        "min_replicas": _section(service, "replica_policy").get("min_replicas"),
-    }
+    return (
+        shared
+        | pick(raw, "active_versions", "uptime")
+        | {
+            "endpoint": None if str(raw.get("endpoint")).endswith("://None") else raw.get("endpoint"),  # no address yet
+            "replica_info": [pick(replica, *_REPLICA_KEYS, "resources_str", "infra") for replica in replicas],
+            "spec_hash": mark and service_hash(mark[1], sent),
+            "kept": balancer_settings(sent) | ({} if raw.get("tls_encrypted") else {"tls": ""}) | kept,
+            "min_replicas": _section(service, "replica_policy").get("min_replicas"),
+        }
+    )
+
+
+def is_unlisted(record: Row) -> bool:
+    """Return whether a record may lack its replicas. SkyPilot sends such a one if it has failed to read them."""
+    return record["target_num_replicas"] is None and not record["replica_info"]
 
 
 def service_hash(mark: str, section: Row) -> str:
@@ -91,13 +101,18 @@ def balancer_settings(section: Row) -> dict[str, str]:
 
 def secrets_in(raw: Row) -> list[str] | None:
     """Return the values of the latest version's secrets. None if its YAML cannot be read."""
-    task = _document(raw.get("yaml_content"))
+    task = {} if _is_withheld(raw) else _document(raw.get("yaml_content"))
     return [str(value) for value in _section(task, "secrets").values() if value] if task else None
 
 
 def pick(record: Row, *keys: str) -> Row:
     """Return these fields of a record."""
     return {key: record.get(key) for key in keys}
+
+
+def _is_withheld(raw: Row) -> bool:
+    """Return whether it is another user's, so that SkyPilot shows only its resources, and refuses any change."""
+    return str(raw.get("yaml_content")).startswith("# Created by another user")
 
 
 def _document(text: Any) -> Row:

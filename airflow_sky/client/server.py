@@ -46,11 +46,12 @@ class Server:
 
 @dataclass(frozen=True)
 class Identity:
-    """The user and workspace that were asked for. An authenticated user takes the place of the first two."""
+    """The user and workspace that were asked for. An authenticated user takes the user's place, or impersonates."""
 
     user_id: str | None = None
     user_name: str | None = None
     workspace: str | None = None
+    impersonate: bool = False
 
     def __post_init__(self) -> None:
         if self.user_id is not None and not _USER_ID.fullmatch(self.user_id):
@@ -67,7 +68,16 @@ class Identity:
         """
         same_user = self.user_id in (None, default.user_id) and self.user_name in (None, default.user_name)
         user = default if same_user else self
-        return Identity(user.user_id, user.user_name, self.workspace or default.workspace)
+        return Identity(user.user_id, user.user_name, self.workspace or default.workspace, default.impersonate)
+
+    @property
+    def user(self) -> str | None:
+        """The id that was asked for, or else the name."""
+        return self.user_id or self.user_name
+
+    def matches(self, user_id: str | None, user_name: str | None) -> bool:
+        """Return whether one of the server's users is the one that was asked for."""
+        return self.user is not None and (self.id == user_id or (not self.user_id and self.user_name == user_name))
 
     @property
     def id(self) -> str:
@@ -77,3 +87,25 @@ class Identity:
     @property
     def name(self) -> str:
         return self.user_name or self.user_id or _DEFAULT_USER
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """The server's version, and who we are to it."""
+
+    version: str
+    api_version: int
+    user_id: str
+    user_name: str
+    authenticated: bool  # the server chose the user, from the credentials
+    caller_id: str | None = None  # the service account, if it impersonates that user
+
+    @property
+    def acts_as(self) -> str | None:
+        """The id of the user whom we impersonate, if any."""
+        return self.user_id if self.caller_id else None
+
+    def ignores(self, asked: Identity) -> bool:
+        """Return whether the server files our requests under another user than the one that was asked for."""
+        is_asked = self.acts_as or asked.user is None or asked.matches(self.user_id, self.user_name)
+        return self.authenticated and not is_asked

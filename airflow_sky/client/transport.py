@@ -7,9 +7,9 @@ is active, which only the caller can limit. ``retry_timeout`` counts only the ti
 from __future__ import annotations
 
 import contextlib
+import copy
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,11 +18,12 @@ import httpx
 
 from airflow_sky import __version__
 from airflow_sky.client import replies
+from airflow_sky.client.impersonation import HEADER, impersonated
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.progress import LOG_TAIL, Progress
 from airflow_sky.client.renewal import Renewal
 from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log, OutcomeUnknown, Refused, retrying
-from airflow_sky.client.server import Identity, Server
+from airflow_sky.client.server import Identity, Server, ServerInfo
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyError, SkyProtocolError, SkyVersionError
 
 T = TypeVar("T")
@@ -39,17 +40,6 @@ SLOW_REQUEST = 20.0
 QUEUED = ("PENDING", "WAITING")  # a request's statuses while no worker has it
 _HEALTH = "/api/health"  # it lets anyone in
 _NOT_YET = object()
-
-
-@dataclass(frozen=True)
-class ServerInfo:
-    """The server's version, and who we are to it."""
-
-    version: str
-    api_version: int
-    user_id: str
-    user_name: str
-    authenticated: bool  # the server chose the user, from the credentials
 
 
 class Link:
@@ -103,6 +93,7 @@ class Transport:
 
     default_config: Any = None  # the connection's extra `sky_config`. Only a launch reads it, or fails for it.
     prices: Any = None  # its extra `prices`, likewise unchecked
+    impersonates = True  # if its link does
 
     def __init__(
         self,
@@ -131,6 +122,22 @@ class Transport:
         client = type(self)(link, self.identity, log, mask, retry_timeout, conn_id=self.conn_id)
         client.prices = self.prices
         return client
+
+    def as_caller(self: S) -> S:
+        """Return a client that acts as whom the credentials name, even if this one impersonates."""
+        client = copy.copy(self)
+        client.impersonates = False
+        return client
+
+    async def own_users(self) -> Callable[[str | None, str | None], bool] | None:
+        """Return a test of a user's id and name, if our earlier jobs can be filed under another user than our next.
+
+        That is so when ``impersonate`` has been switched on or off. A job of any third user may be a forgery.
+        """
+        info, asked = await self.info(), self.identity
+        if not (info.acts_as or info.ignores(asked)):
+            return None
+        return lambda user_id, name: user_id in (info.user_id, info.caller_id) or asked.matches(user_id, name)
 
     async def aclose(self) -> None:
         await self.link.aclose()
@@ -270,7 +277,12 @@ class Transport:
             raise replies.http_error(response, self.mask)
         return response
 
-    async def _send(self, method: str, path: str, stream: bool = False, **options: Any) -> httpx.Response:
+    async def _send(
+        self, method: str, path: str, stream: bool = False, in_handshake: bool = False, **options: Any
+    ) -> httpx.Response:
+        may_impersonate = self.impersonates and self.identity.impersonate and not in_handshake
+        if may_impersonate and (user := (await self.info()).acts_as):  # after a renewal, that shakes hands again
+            options["headers"] = {**options.get("headers", {}), HEADER: user}
         used = self.server
         try:
             http = self.link.http
@@ -295,7 +307,7 @@ class Transport:
 
     async def _handshake(self) -> ServerInfo:
         used = self.server
-        response = await self._expect_ok("GET", _HEALTH)
+        response = await self._expect_ok("GET", _HEALTH, in_handshake=True)
         health = replies.json_of(response)
         if not isinstance(health, dict) or not str(health.get("api_version")).isdigit():
             raise replies.not_skypilot(response)
@@ -312,14 +324,18 @@ class Transport:
             )
             raise await self._after_renewal(SkyAuthError(problem), used)
         if isinstance(user := health.get("user"), dict):
-            return ServerInfo(version, api_version, str(user.get("id")), str(user.get("name")), authenticated=True)
+            info = ServerInfo(version, api_version, str(user.get("id")), str(user.get("name")), authenticated=True)
+            return await impersonated(info, self.identity, self._whoami) if self.identity.impersonate else info
         return ServerInfo(version, api_version, self.identity.id, await self._user_name(), authenticated=False)
+
+    async def _whoami(self, as_user: str) -> httpx.Response:
+        return await self._send("GET", "/users/role", in_handshake=True, headers={HEADER: as_user})
 
     async def _user_name(self) -> str:
         """Return the name to send with our id. The server stores it, so a user known only by id keeps their name."""
         if self.identity.user_id and not self.identity.user_name:
             try:
-                users = replies.json_of(await self._expect_ok("GET", "/users"))
+                users = replies.json_of(await self._expect_ok("GET", "/users", in_handshake=True))
             except (Refused, OutcomeUnknown):
                 raise
             except SkyError:

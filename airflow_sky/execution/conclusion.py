@@ -10,9 +10,9 @@ from airflow_sky.compat import AirflowFailException, AirflowSkipException, Airfl
 from airflow_sky.errors import SkyError, SkyJobFailedError, SkyTimeoutError, SkyTransferError, SkyUnavailableError
 from airflow_sky.jobs.cost.charges import in_dollars
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.limits import MAX_COST, MAX_RECOVERIES
+from airflow_sky.jobs.limits import MAX_COST, MAX_RECOVERIES, NO_IMAGE
 from airflow_sky.jobs.logs.result import Results
-from airflow_sky.jobs.model import SUCCEEDED
+from airflow_sky.jobs.model import OOM_KILLED, SUCCEEDED
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.runtime.accounting import Account
 
@@ -74,7 +74,7 @@ def error_of(
     """Return the exception that the task raises for an outcome, or None if it succeeds."""
     if outcome.limit == MAX_COST:  # a retry has nothing left to spend
         return AirflowFailException(outcome.message)
-    if outcome.limit == MAX_RECOVERIES:
+    if outcome.limit in (MAX_RECOVERIES, NO_IMAGE, OOM_KILLED):
         return SkyJobFailedError(outcome.message)
     if outcome.timed_out:
         return SkyTimeoutError(outcome.message)

@@ -17,11 +17,12 @@ from airflow_sky.errors import SkyError
 from airflow_sky.execution.conclusion import job_dict
 from airflow_sky.execution.memory import Memory
 from airflow_sky.execution.session import Session
+from airflow_sky.jobs.backends.capacity import free_gpus
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.jobs.watch.waiting import explain_wait
 
-_PATIENCE = 45.0
+_PATIENCE = 60.0
 _UNKNOWN = "SkyPilot does not say why just now."
 
 
@@ -53,10 +54,15 @@ class SlowStartAlert:
         self._has_looked_at_launch = True
         assert self._session.launcher is not None
         launch, client = self._session.launcher.state, self._session.backend.api_client
+        cluster = self._session.backend.cluster
 
         async def reason() -> str | None:
             if client and launch.request_id:
-                return await client.progress_of(launch.request_id, f"launch job {launch.name}")
+                progress = await client.progress_of(launch.request_id, f"launch job {launch.name}")
+                record = await client.cluster(cluster) if progress and cluster else None
+                is_queued = record and str(record.get("last_event")).startswith("Provisioning on kubernetes")
+                free = await free_gpus(client, record.get("resources_str")) if record and is_queued else None
+                return f"{progress} {free}." if free else progress
             return f"Job {launch.name} waits for its upload, or for earlier requests."
 
         if text := self._ask(reason, f"Job {launch.name} has not been launched. {_UNKNOWN}"):

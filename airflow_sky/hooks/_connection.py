@@ -39,7 +39,9 @@ def extras(connection: Any) -> dict[str, Any]:
 
 
 def identity_of(extra: Mapping[str, Any]) -> Identity:
-    return Identity(text(extra.get("user_id")), text(extra.get("user_name")), text(extra.get("workspace")))
+    if (impersonate := _BOOLEANS.get(str(extra.get("impersonate", False)).strip().lower())) is None:
+        raise SkyConfigError("The connection's extra `impersonate` must be true or false.")
+    return Identity(text(extra.get("user_id")), text(extra.get("user_name")), text(extra.get("workspace")), impersonate)
 
 
 def server_of(connection: Any) -> Server:

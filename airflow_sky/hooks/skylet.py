@@ -310,7 +310,7 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
     def stream_logs(
         self, job_id: int, *, follow: bool = False, controller: bool = False, tail: int | None = None
     ) -> Iterator[str]:
-        """Read a managed job's log. No skylet up to SkyPilot 0.14.1 has this call, so use `SkyHook.logs`.
+        """Read a managed job's log. No skylet up to SkyPilot 0.14.3 has this call, so use `SkyHook.logs`.
 
         :param job_id: The job's id.
         :param follow: Go on until the job ends.

@@ -9,6 +9,7 @@ from airflow_sky.errors import SkyTimeoutError
 from airflow_sky.jobs.stored import Stored
 
 MAX_COST, MAX_RECOVERIES = "max_cost", "max_recoveries"
+NO_IMAGE = "ErrImagePull"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Limits(Stored):
 
 
 class LimitReached(SkyTimeoutError):
-    """Raised to have a job cancelled at the limit that the argument ``name`` sets."""
+    """Raised to have a job cancelled. ``name`` is the argument that sets the limit, or Kubernetes's word for why."""
 
     def __init__(self, name: str, message: str) -> None:
         super().__init__(message)

@@ -15,6 +15,7 @@ CANCELLING = "CANCELLING"
 UNREADABLE = "UNREADABLE"  # not SkyPilot's: the job's row could not be parsed, so it may be in any status
 ENDED = "ENDED"  # not SkyPilot's: the job's table has gone with its cluster, and nobody has seen how it ended
 KILLED = 137  # the exit code that SkyPilot records for the nodes that it stops when another one fails
+OOM_KILLED = "OOMKilled"  # Kubernetes's word for a container that it has killed for its memory, with that code
 MANAGED_STATUSES = (
     *("PENDING", "SUBMITTED", "STARTING", RUNNING, "WINDING_DOWN", "RECOVERING", CANCELLING, SUCCEEDED, CANCELLED),
     *(FAILED, "FAILED_SETUP", "FAILED_PRECHECKS", "FAILED_NO_RESOURCE", "FAILED_CONTROLLER"),
@@ -54,7 +55,7 @@ class Stage(Stored):
     reason: str | None = None  # why it failed, or what it waits for
     exit_codes: tuple[int, ...] | None = None  # one for each node, `in_order`; None when the server does not say
     recoveries: int = 0
-    submitted_at: float | None = None
+    submitted_at: float | None = None  # None until SkyPilot begins to launch it. From 0.14.3 on, then its creation.
     started_at: float | None = None
     ended_at: float | None = None
     recovered_at: float | None = None  # when its latest attempt began, if the server says
@@ -62,6 +63,7 @@ class Stage(Stored):
     ran: float | None = None  # seconds, without recoveries
     worker: str | None = None  # of its pool, the last that it ran on
     interrupted: bool | None = None  # it has lost its machines, and has not recovered from that
+    launch_began_at: float | None = None  # if that was after `submitted_at`. It is only good enough to be drawn.
     # Only the web UI asks for these.
     infra: str | None = None
     links: tuple[tuple[str, str], ...] = ()  # labels and URLs that SkyPilot found in the log
@@ -152,6 +154,11 @@ class JobState(Stored):
         """Who SkyPilot says has cancelled it."""
         found = _CANCELLER.match(self.deciding.reason or "") if self.status in (CANCELLED, CANCELLING) else None
         return f"SkyPilot's user {found[1]}" if found else None
+
+    @property
+    def has_missed_its_deadline(self) -> bool:
+        """Whether SkyPilot has cancelled it at its task's ``job.wait_for_scheduling_timeout``."""
+        return self.status == CANCELLED and "job.wait_for_scheduling_timeout=" in (self.deciding.reason or "")
 
     @property
     def interruptions(self) -> int:

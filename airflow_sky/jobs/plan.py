@@ -41,6 +41,7 @@ class LaunchPlan:
     lists_ranks: bool = False  # whether the task asks for ranks, even if only one
     shared_machine: str | None = None  # the pool or the cluster, in words, if other jobs run there too
     cluster: str | None = None  # if the task names one
+    has_a_down_task: bool = False  # the DAG has a task that may take its cluster down
     arguments: Mapping[str, Any] = field(default_factory=dict, repr=False)  # what it works on, as opposed to its code
     ignore_changes: frozenset[str] = frozenset()
     cache_version: str | None = None

@@ -192,7 +192,7 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
             raise SkyConfigError("A cluster runs one task. A pipeline or a job group needs SkyJobOperator.")
         if self.cluster is not None or not self._takes_down:
             plan = replace(plan, shared_machine=f"cluster {self.cluster}" if self.cluster else "the task's cluster")
-            plan = replace(plan, cluster=self.cluster)
+            plan = replace(plan, cluster=self.cluster, has_a_down_task=self._has_a_down_task())
         if self.idle_minutes is None and self._takes_down and self.retries:
             # An ended job's log is read again for a while, and the cluster must still be there for the next try.
             return replace(plan, extra_idle_minutes=math.ceil(2 * settings.retry_timeout() / 60))
@@ -201,6 +201,13 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
     @property
     def _takes_down(self) -> bool:
         return self.cluster is None if self.down is None else arguments.flag("down", self.down)
+
+    def _has_a_down_task(self) -> bool:
+        """Return whether the DAG has a task that takes this cluster down, or one whose name is not rendered yet."""
+        tasks = dag.tasks if (dag := self.get_dag()) else []
+        downs = (it for it in tasks if issubclass(getattr(it, "operator_class", type(it)), SkyClusterDownOperator))
+        names = (getattr(it, "cluster", None) for it in downs)
+        return any(not isinstance(name, str) or name == self.cluster or "{" in name for name in names)
 
     def _autostop(self) -> dict[str, Any]:
         """Return the override of ``resources`` that stands for ``idle_minutes``."""

@@ -12,11 +12,11 @@ from typing import Any
 from airflow_sky.spec.parse import Parsed
 from airflow_sky.spec.resources import levels
 
-# The keys of SkyPilot 0.14.1. A later one may know more, so another key is no error here.
+# The keys of SkyPilot 0.14.3. A later one may know more, so another key is no error here.
 TASK_KEYS = (
     *("api_server_access", "config", "envs", "event_callback", "file_mounts", "file_mounts_mapping", "inputs"),
-    *("managed_secrets", "name", "num_nodes", "outputs", "pool", "resources", "run", "secrets", "service", "setup"),
-    *("volume_mounts", "volumes", "workdir"),
+    *("job", "managed_secrets", "name", "num_nodes", "outputs", "pool", "resources", "run", "secrets", "service"),
+    *("setup", "volume_mounts", "volumes", "workdir"),
 )
 RESOURCE_KEYS = (
     *("accelerator_args", "accelerators", "any_of", "autostop", "cloud", "cpus", "disk_size", "disk_tier"),
@@ -28,6 +28,7 @@ STORAGE_KEYS = ("config", "mode", "name", "persistent", "source", "store", "type
 _WORKER_KEYS = ("min_workers", "max_workers", "queue_length_threshold", "workers")
 _DELAY_KEYS = ("downscale_delay_seconds", "upscale_delay_seconds")
 SECTION_KEYS = {
+    ("job",): ("wait_for_scheduling_timeout",),
     ("pool",): (*_WORKER_KEYS, *_DELAY_KEYS),
     ("service",): (
         *("load_balancer", "load_balancing_policy", "pool", "ports", "readiness_probe", "replica_policy", "replicas"),
@@ -52,9 +53,14 @@ _MOST_PATHS, _LEVELS_UP = 200, 4
 
 
 def unknown_keys(task: Parsed) -> Iterator[str]:
-    """Yield a warning for each key that SkyPilot does not have, in a task, its resources, buckets, service and pool."""
+    """Yield a warning for each key that SkyPilot lacks or refuses, in a task, its resources, buckets and sections."""
     for key, advice in _unknown(task.values, TASK_KEYS, RESOURCE_KEYS):
         yield f"{task.where(key)}: {advice}"
+    if task.values.get("event_callback"):
+        yield (
+            f"{task.where('event_callback')}: SkyPilot 0.14.3 refuses `event_callback`, unless the server sets "
+            "jobs.allow_event_callback. Use the Airflow task's callbacks."
+        )
     for path, known in SECTION_KEYS.items():
         section: Any = task.values
         for name in path:

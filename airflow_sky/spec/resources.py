@@ -74,6 +74,11 @@ def levels(resources: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from levels(choice)
 
 
+def cloud_of(resources: Mapping[str, Any]) -> str | None:
+    """Return the cloud that one level of ``resources`` names, in lower case."""
+    return _split(str(resources.get("infra") or resources.get("cloud") or "").lower())["cloud"]
+
+
 def service_port(resources: dict[str, Any], chosen: Any) -> int:
     """Return the port that a service's requests go to: the one ``chosen``, or else the only one that is opened."""
     opened = list(_ports(resources, None))

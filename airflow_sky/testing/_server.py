@@ -15,8 +15,7 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.retry import Log
 from airflow_sky.client.serve import POOL, Kind
-from airflow_sky.client.server import Identity, Server
-from airflow_sky.client.transport import ServerInfo
+from airflow_sky.client.server import Identity, Server, ServerInfo
 from airflow_sky.errors import SkyConfigError, _MissingConnectionError
 from airflow_sky.execution.files import inputs_only
 from airflow_sky.execution.service import ServiceTask

@@ -30,7 +30,7 @@ _TONES |= dict.fromkeys(
 _MEANINGS = {
     "PENDING": "Waiting for its turn in SkyPilot.",
     "STARTING": "SkyPilot is finding machines, and setting them up.",
-    "RECOVERING": "It was preempted or restarted, and SkyPilot is finding machines again.",
+    "RECOVERING": "It was interrupted, and SkyPilot is finding machines again.",
     "CANCELLING": "SkyPilot is stopping it.",
     ENDED: "It no longer runs. Its cluster stopped or went away before anyone saw how or when it ended.",
     **{status: advice.replace("`", "") for status, advice in ADVICE.items() if status != CANCELLED},

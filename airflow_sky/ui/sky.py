@@ -23,6 +23,7 @@ from airflow_sky.jobs.backends.rows import FIELDS
 from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.serve.common import replica_log
+from airflow_sky.jobs.watch.waiting import Explanation, explain, situation
 from airflow_sky.runtime.secrets import masker_for
 from airflow_sky.ui.cache import Cache, Reading
 from airflow_sky.ui.lines import Line, ended_unseen, of_a_skylet
@@ -35,6 +36,7 @@ cache = Cache()
 _room: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(4))  # each read is a process on the server
 
 _STATUS_AGE, _LOG_AGE, _MASK_AGE, _EVENTS_AGE = 10.0, 60.0, 300.0, 3600.0
+_REASON_AGE = 20.0
 _RETRY_TIME = 3.0
 _CANCEL_TIME = 120.0
 _SLOW = 60.0  # a job that was seen this shortly before a table was read may not be in it
@@ -141,6 +143,11 @@ def events(ref: BackendRef, job: JobState) -> Reading[list[Row]]:
     """Return a job's events from the cache. They are read again when a stage changes, or after an hour."""
     key = "events", job.job_id, job.name, tuple((stage.status, stage.recoveries) for stage in job.stages)
     return ask(ref, key, lambda backend: _api_client(backend).events(job.job_id), _EVENTS_AGE)
+
+
+def explanation(ref: BackendRef, job: JobState) -> Reading[Explanation]:
+    """Return from the cache why a job waits. Its reasons are not masked yet."""
+    return ask(ref, ("why", situation(job)), lambda backend: explain(backend, job), _REASON_AGE)
 
 
 def masker(references: Sequence[str], credentials: dict[str, str], launch: str) -> Reading[Masker]:

@@ -20,6 +20,7 @@ from airflow_sky.jobs.model import CANCELLED, CANCELLING, ENDED, SUCCEEDED, JobS
 from airflow_sky.jobs.orphans import ENDED_STATES
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sensing.selection import JobSelection
+from airflow_sky.jobs.watch.waiting import waiting_stages
 from airflow_sky.runtime import identity
 from airflow_sky.runtime.arguments import text
 from airflow_sky.runtime.job_selection import selection_of
@@ -260,6 +261,8 @@ class _Builder:
     def _describe_live(self, line: Line, listing: sky.Listing) -> None:
         tab, job = self._tab, line.job
         tab.read_at, tab.where, tab.url = listing.read_at, listing.where, line.url
+        if listing.table and waiting_stages(job) and (why := self._use(sky.explanation(listing.ref, job)).value):
+            job = why.applied_to(job, str)  # the next step masks it
         tab.job, pending = masks.masked(job, self._task, self._viewer)
         tab.pending |= pending
         tab.withheld = self._sees_logs and not tab.pending and bool(job.deciding.reason) and not tab.job.deciding.reason

@@ -73,7 +73,8 @@ def _lane(stage: Stage, created: float | None, events: Sequence[Row], now: float
             waited = max(0.0, end - stage.started_at - stage.run_time)
             changes = [(max(stage.started_at, stage.recovered_at - waited), RECOVERING), (stage.recovered_at, RUNS)]
         lumped = stage.recoveries + bool(stage.interrupted) > 1 or not (stage.recovered_at or stage.interrupted)
-    marks = [(created, PENDING), (stage.submitted_at, STARTING), (stage.started_at, RUNS), *changes, (end, "")]
+    launched = stage.launch_began_at or stage.submitted_at
+    marks = [(created, PENDING), (launched, STARTING), (stage.started_at, RUNS), *changes, (end, "")]
     known = [(moment, phase) for moment, phase in marks if moment]
     spans = [Span(phase, start, stop) for (start, phase), (stop, _) in itertools.pairwise(known) if stop > start]
     return Lane(stage, spans, lumped)

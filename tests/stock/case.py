@@ -1,16 +1,21 @@
 """One stock test's own connection, proxy, log and job script. Its operators run in this process."""
 
+import contextlib
 import json
 import os
 import threading
 import uuid
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 from airflow.sdk import DAG
 
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator
 from tests.stock.rig.control import PATIENCE
 from tests.stock.rig.plugin import layout
+from tests.support.airflow import Airflow
+from tests.support.case import Case as SystemCase
+from tests.support.postgres import database
 from tests.support.proxy import Proxy
 from tests.support.tasks import execute
 from tests.support.virtual_time import Recorder
@@ -25,6 +30,20 @@ def shared_folder(name):
     folder.mkdir()
     folder.chmod(0o777)
     return folder
+
+
+@contextlib.contextmanager
+def airflow_cases():
+    """Start a real Airflow beside the rig, and give a function that makes a system test's case there."""
+    server = SimpleNamespace(status=lambda: SimpleNamespace(url=layout.API_URL))
+    with database() as url:
+        airflow = Airflow(shared_folder(f"airflow_{uuid.uuid4().hex[:8]}"), url, layout.API_URL, skylet="127.0.0.1")
+        try:
+            airflow.up()
+            # DAG ids are new each time, since a kept rig still has the jobs of earlier runs.
+            yield lambda title: SystemCase(name := f"dag_{uuid.uuid4().hex[:8]}", airflow, server, shared_folder(name))
+        finally:
+            airflow.down()
 
 
 def open_tunnel(rig, part, key):

@@ -1,16 +1,9 @@
 """What needs a real Airflow: a trigger's live log, and the reaper's view of task instances."""
 
-import uuid
-from types import SimpleNamespace
-
 import pytest
 
-from tests.stock.case import shared_folder
+from tests.stock.case import airflow_cases
 from tests.stock.rig.control import CONTROLLER
-from tests.stock.rig.plugin import layout
-from tests.support.airflow import Airflow
-from tests.support.case import Case
-from tests.support.postgres import database
 
 pytestmark = pytest.mark.side_by_side
 
@@ -18,15 +11,8 @@ pytestmark = pytest.mark.side_by_side
 @pytest.fixture(scope="module")
 def new_case(rig, warm):
     rig.start_controller()
-    server = SimpleNamespace(status=lambda: SimpleNamespace(url=layout.API_URL))
-    with database() as url:
-        airflow = Airflow(shared_folder(f"airflow_{uuid.uuid4().hex[:8]}"), url, layout.API_URL, skylet="127.0.0.1")
-        try:
-            airflow.up()
-            # DAG ids are new each time, since a kept rig still has the jobs of earlier runs.
-            yield lambda title: Case(name := f"dag_{uuid.uuid4().hex[:8]}", airflow, server, shared_folder(name))
-        finally:
-            airflow.down()
+    with airflow_cases() as new:
+        yield new
 
 
 def test_a_deferred_task_shows_its_log_while_the_job_runs(case):

@@ -23,7 +23,7 @@ print("::sky-result::" + json.dumps(dict((name, names(pathlib.Path.home() / name
 END"""
 
 
-def options(case):
+def options(case, has_buckets=True):
     """Make the files, and return the arguments of an operator whose result should be `EXPECTED`."""
     for name in ("work", "repository"):
         _write(case.folder / name, dict.fromkeys(_TRACKED + _IGNORED, name) | {".gitignore": _GITIGNORE})
@@ -37,8 +37,10 @@ def options(case):
         "~/repository": "repository",
         "~/skyignored": "skyignored",
         "~/single/settings.ini": "settings.ini",
-        "~/bucket": {"source": case.rig.bucket(case.name, dict.fromkeys(EXPECTED["bucket"], "text")), "mode": "COPY"},
     }
+    if has_buckets:
+        source = case.rig.bucket(case.name, dict.fromkeys(EXPECTED["bucket"], "text"))
+        mounts["~/bucket"] = {"source": source, "mode": "COPY"}
     return {"spec": {"workdir": "work", "file_mounts": mounts, "run": _REPORT}, "base_dir": case.folder}
 
 

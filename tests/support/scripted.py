@@ -8,8 +8,7 @@ import httpx
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient
-from airflow_sky.client.server import Identity, Server
-from airflow_sky.client.transport import ServerInfo
+from airflow_sky.client.server import Identity, Server, ServerInfo
 from tests.support.virtual_time import Recorder, now
 
 _EMPTY = ("/status", "/jobs/events", "/serve/status", "/enabled_clouds")

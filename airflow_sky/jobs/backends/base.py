@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
 from airflow_sky.errors import SkyConfigError, SkyError, SkyNotFoundError
+from airflow_sky.jobs.backends.history import History
 from airflow_sky.jobs.model import CLUSTER_STATUSES, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
@@ -125,6 +126,10 @@ class JobBackend(ABC):
     async def was_recovering(self, job: JobState) -> bool:
         """Return whether SkyPilot's events show that a cancelled job had lost its machines at the time."""
         return False
+
+    async def histories(self, job: JobState) -> Mapping[int, History]:
+        """Read what has kept a job's stages from running, by their index, if SkyPilot recovers such jobs."""
+        return {}
 
     async def controller_log(self, job: JobState) -> list[str]:
         """Read the last lines that SkyPilot itself wrote about the job, if it keeps any."""

@@ -16,8 +16,9 @@ from airflow_sky.client.progress import LongWait
 from airflow_sky.client.replies import ClusterNotUp, NoSuchCluster
 from airflow_sky.client.rest import CLUSTER_DOWN, CLUSTER_LAUNCH, CLUSTER_START, RestClient, Row
 from airflow_sky.client.text import one_line
-from airflow_sky.errors import SkyError, SkyRequestError
+from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError
 from airflow_sky.jobs.backends.base import JobBackend, LostNode
+from airflow_sky.jobs.backends.capacity import free_gpus
 from airflow_sky.jobs.backends.rows import parse_cluster_job
 from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.model import JobState, Stage
@@ -28,7 +29,7 @@ from airflow_sky.jobs.polling.schedule import FixedSchedule, PollSchedule
 from airflow_sky.jobs.polling.shared import Sharing, for_a_poller
 from airflow_sky.jobs.polling.subscription import Subscription
 from airflow_sky.spec.model import Spec
-from airflow_sky.spec.resources import levels
+from airflow_sky.spec.resources import cloud_of, levels
 
 # In a launch's label. The second is handed on from launch to launch, until one sets an autostop of its own.
 _GOES_WITH_TASK, _STOPS_WHEN_IDLE = "down", "idle"
@@ -39,6 +40,12 @@ _LOST_NODE = re.compile(r"Cluster is abnormal because.*(?:nodes terminated|all n
 # While Ray still counts a lost node, a start assumes that Ray is complete, and never joins the new node to it.
 _RAY_NOTICES_WITHIN = 90.0
 _STOP_POLL = 5.0
+_CANNOT_STOP = ("kubernetes", "ssh", "slurm", "runpod", "lambda")
+_TO_END_THE_BILL = (
+    'Add a SkyClusterDownOperator to the DAG, or sky_resources={"autostop": {"idle_minutes": 60, "down": True}}. '
+    "To keep it up on purpose, pass idle_minutes=-1."
+)
+_SHORT_OF_GPUS = re.compile(r"✗ Kubernetes .*\((gpus=\S+).*\n.*Failed to acquire resources \(GPUs\)")
 _AUTOSTOP_REFUSED = re.compile(r"(?i)support.{0,60}(?:auto-?)?(?:stop|down)|(?:auto-?(?:stop|down)).{0,60}support")
 
 
@@ -84,7 +91,9 @@ class ClusterBackend(JobBackend):
 
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
         # An admin policy can rename a job, so our own are also found by their owner's key.
-        jobs = await self._queue(all_users=not mine)
+        is_own = await self.client.own_users() if mine else None
+        jobs = await self._queue(all_users=bool(is_own) or not mine)
+        jobs = [job for job in jobs if not is_own or is_own(job.user, job.user_name)]
         return [job for job in jobs if text in job.name or (mine and job.owner and job.owner.key == text)]
 
     async def live(self) -> list[JobState]:
@@ -98,7 +107,9 @@ class ClusterBackend(JobBackend):
         name = owner.job_name(plan.name_prefix)
         marks = {_GOES_WITH_TASK: "1"} if self.owns_cluster else {}
         if not any("autostop" in level for level in levels(spec.tasks[0].get("resources", {}))):
-            spec, marks = _without_own_autostop(spec, await self.client.cluster(self.cluster))
+            spec, marks = _without_own_autostop(spec, record := await self.client.cluster(self.cluster))
+            if record is None and not plan.has_a_down_task:
+                await self._refuse_what_cannot_stop(spec)
         task = spec.to_cluster_yaml(name, owner.to_metadata(), plan.extra_idle_minutes)
         label = Label(name, owner.to_metadata() | marks)
         return await self.client.submit_cluster_launch(task, label, self.cluster, blob_id, spec.config)
@@ -107,9 +118,8 @@ class ClusterBackend(JobBackend):
         try:
             return await self.client.launched(request_id)
         except SkyRequestError as error:
-            if not _AUTOSTOP_REFUSED.search(str(error)):
+            if not (advice := await self._advice_on(str(error))):
                 raise
-            advice = "If this cloud cannot stop a cluster, pass down=True. If it has no autodown, pass idle_minutes=-1."
             raise SkyRequestError(f"{error}\n{advice}", error.kind) from None
 
     async def withdraw(self, request_id: str) -> None:
@@ -156,10 +166,8 @@ class ClusterBackend(JobBackend):
             if error.kind != "NotSupportedError":
                 raise
             self.log.warning(
-                "Cluster %s cannot be stopped, so it keeps its files and bills until it is taken down. Add a "
-                'SkyClusterDownOperator, or sky_resources={"autostop": {"idle_minutes": 60, "down": True}}. '
-                "To keep it up on purpose, pass idle_minutes=-1.",
-                self.cluster,
+                "Cluster %s cannot be stopped, so it keeps its files and bills until it is taken down. %s",
+                *(self.cluster, _TO_END_THE_BILL),
             )
 
     async def is_stranded(self, job: JobState) -> bool:
@@ -205,6 +213,21 @@ class ClusterBackend(JobBackend):
 
     def __str__(self) -> str:
         return f"cluster {self.cluster} of {self.client.server.url}"
+
+    async def _refuse_what_cannot_stop(self, spec: Spec) -> None:
+        """Raise if a new cluster may land where only a down would end its bill, since nothing would send one."""
+        named = {cloud_of(level) for level in levels(spec.tasks[0].get("resources", {}))} - {None}
+        if clouds := [it for it in _CANNOT_STOP if it in (named or await self.client.enabled_clouds())]:
+            raise SkyConfigError(
+                f"Cluster {self.cluster} is not launched: on {clouds[0]} it could not be stopped, and would hold its "
+                f"machines for ever. {_TO_END_THE_BILL}"
+            )
+
+    async def _advice_on(self, failure: str) -> str | None:
+        """Return what there is to add to the error of a launch."""
+        if _AUTOSTOP_REFUSED.search(failure):
+            return "If this cloud cannot stop a cluster, pass down=True. If it has no autodown, pass idle_minutes=-1."
+        return await free_gpus(self.client, " ".join(_SHORT_OF_GPUS.findall(failure)))
 
     async def _everyones(self) -> list[JobState]:
         return await self._queue(all_users=True)

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import math
 import random
-from collections.abc import AsyncGenerator, Callable, Hashable, Sequence
+from collections.abc import AsyncGenerator, Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -21,6 +21,7 @@ from airflow_sky.client.rest import JOB_LAUNCH, RestClient, Row
 from airflow_sky.client.serve import POOL, SERVICE, Kind
 from airflow_sky.errors import SkyAuthError, SkyRequestError
 from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.history import History
 from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job, parse_managed_jobs_async
 from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.model import CANCELLED, CANCELLING, MANAGED_STATUSES, RUNNING, JobState, Stage, is_final
@@ -33,6 +34,8 @@ from airflow_sky.jobs.polling.shared import Sharing, for_a_poller
 from airflow_sky.jobs.polling.subscription import Subscription
 
 _CONTROLLER_LINES, _LATEST_EVENTS = 30, 20
+_HISTORY_LINES, _HISTORY_EVENTS = 400, 200
+_WITH_USER = (*FIELDS, "user_name")
 _PAGE = 200
 _ID_CHARACTERS = 12_000  # in one request: the server repeats the list in a shell command, which Linux caps at 128 kB
 _HINT_GAP = 0.4  # between two calls for events, from all the triggers that share a poller
@@ -62,7 +65,12 @@ class ManagedBackend(JobBackend):
         return [job for batch in batches for job in await self._queue(job_ids=batch, all_users=True)]
 
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
-        rows = await self._rows(name_match=text, all_users=not mine)  # the server's match is a case-blind SQL pattern
+        # The server's match is a case-blind SQL pattern.
+        if mine and (is_own := await self.client.own_users()):
+            table = await self.client.as_caller().queue(wake=True, fields=_WITH_USER, name_match=text, all_users=True)
+            rows = [row for row in table["jobs"] if is_own(row.get("user_hash"), row.get("user_name"))]
+        else:
+            rows = await self._rows(name_match=text, all_users=not mine)
         labelled = {row.get("job_id") for row in rows if isinstance(row, dict) and Label.parse(row.get("entrypoint"))}
         jobs = [job for job in await parse_managed_jobs_async(rows, self.mask) if text in job.name]
         return [job for job in jobs if not mine or job.owner or job.job_id in labelled]
@@ -147,6 +155,17 @@ class ManagedBackend(JobBackend):
         statuses = (event.get("new_status") for event in await self.client.events(job.job_id, _LATEST_EVENTS))
         return next((it for it in statuses if it not in (CANCELLED, CANCELLING)), None) in ("RECOVERING", "PENDING")
 
+    async def histories(self, job: JobState) -> Mapping[int, History]:
+        events, deciding = await self.client.events(job.job_id, _HISTORY_EVENTS, of_clusters=True), job.deciding
+        found = {stage.index: History.of_events(events, stage.index) for stage in job.stages}
+        failure = found[deciding.index].failure
+        # A separate controller keeps the events to itself, and none gives the cause of a failure on the machines.
+        if (failure and not failure.text) or (not events and (deciding.status != "STARTING" or job.interruptions)):
+            chunks = self.client.logs(job.job_id, follow=False, controller=True, tail=_HISTORY_LINES)
+            logged = History.of_log([line async for line in lines_of(chunks)])
+            found[deciding.index] = replace(found[deciding.index], failure=logged.failure) if events else logged
+        return found
+
     async def controller_log(self, job: JobState) -> list[str]:
         chunks = self.client.logs(job.job_id, follow=False, controller=True, tail=_CONTROLLER_LINES)
         return [self.mask(line) async for line in lines_of(chunks)]
@@ -220,9 +239,10 @@ class ManagedBackend(JobBackend):
     async def _warn_of_surprises(self, plan: LaunchPlan, name: str) -> None:
         """Warn where SkyPilot will silently do something other than what was asked."""
         info, asked, log = await self.client.info(), self.client.identity, self.client.log
-        if info.authenticated and (asked.user_id or asked.user_name) and asked.id != info.user_id:
+        if info.ignores(asked):
             log.warning(
-                "SkyPilot files this job under %s (%s), whom the connection's credentials name, and not under %s.",
+                "SkyPilot files this job under %s (%s), whom the connection's credentials name, and not under %s. "
+                "To act as that user, set the connection's extra `impersonate`.",
                 *(info.user_name, info.user_id, asked.name),
             )
         if plan.spec.header.get("execution") == "parallel" and f"-0.{plan.spec.name}" in str(plan.spec.tasks):

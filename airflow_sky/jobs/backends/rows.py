@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import calendar
 import re
 import time
 from collections.abc import Collection, Iterable, Sequence
@@ -11,7 +12,18 @@ from airflow_sky.client.label import Label
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import Row
 from airflow_sky.client.text import one_line
-from airflow_sky.jobs.model import CANCELLED, MANAGED_STATUSES, UNREADABLE, JobState, Stage, in_order, is_final
+from airflow_sky.jobs.model import (
+    CANCELLED,
+    CANCELLING,
+    KILLED,
+    MANAGED_STATUSES,
+    OOM_KILLED,
+    UNREADABLE,
+    JobState,
+    Stage,
+    in_order,
+    is_final,
+)
 from airflow_sky.jobs.owner import Owner
 
 # Asking for no fields, or for the infra, makes the server load every cluster's handle.
@@ -19,10 +31,11 @@ FIELDS = (
     *("job_id", "task_id", "job_name", "task_name", "status", "schedule_state", "failure_reason", "details"),
     *("recovery_count", "submitted_at", "start_at", "end_at", "workspace", "user_hash", "pool", "metadata"),
     *("is_primary_in_job_group", "last_recovered_at", "entrypoint", "job_duration", "resources"),
-    "current_cluster_name",
+    *("current_cluster_name", "run_timestamp"),
 )
 # Airflow's workers have no `sky`, and the task's log has those details.
-_CLI_ADVICE = re.compile(r"\s*(To see the [a-z ]+|For details), run: sky jobs logs --controller \d+")
+_CLI_ADVICE = re.compile(r"\s*(To see the [a-z ]+|For details), run: sky jobs logs (--controller )?\d+")
+_RUN_TIMESTAMP = re.compile(r"sky" + r"-(\d+)" * 6 + r"-\d+")
 _EXACT = 0.1  # seconds
 _EXIT_CODES = re.compile(r"Job exited with exit codes? (-?\d+|\[[-\d, ]+\])")
 
@@ -113,6 +126,7 @@ def _stage(row: Row, mask: Masker) -> Stage:
     reason = (row.get("failure_reason") if ended else None) or row.get("details")
     reason = reason and _CLI_ADVICE.sub("", reason)
     codes = _EXIT_CODES.match(row.get("failure_reason") or "") if status in ("FAILED", "FAILED_SETUP") else None
+    is_killed = status == "FAILED_SETUP" and OOM_KILLED in (row.get("failure_reason") or "")  # in SkyPilot's own set-up
     recovered_at = row.get("last_recovered_at") or 0  # -1 before the start, and the end's time after a failed recovery
     interrupted = _is_interrupted(row, status)
     return Stage(
@@ -122,9 +136,9 @@ def _stage(row: Row, mask: Masker) -> Stage:
         ended=ended,
         primary=bool(row.get("is_primary_in_job_group")),
         reason=one_line(mask(reason), 2000) if reason else None,
-        exit_codes=in_order(map(int, re.findall(r"-?\d+", codes[1]))) if codes else None,
+        exit_codes=in_order(map(int, re.findall(r"-?\d+", codes[1]))) if codes else (KILLED,) if is_killed else None,
         recoveries=row.get("recovery_count") or 0,
-        submitted_at=row.get("submitted_at"),
+        submitted_at=row.get("submitted_at") if _launch_has_begun(row, status) else None,
         started_at=row.get("start_at"),
         ended_at=row.get("end_at"),
         recovered_at=recovered_at if row.get("start_at") and 0 < recovered_at != row.get("end_at") else None,
@@ -133,8 +147,24 @@ def _stage(row: Row, mask: Masker) -> Stage:
         ran=_run_time(row, interrupted),
         worker=row.get("current_cluster_name"),
         interrupted=interrupted or None,
+        launch_began_at=_launch_began_at(row),
         links=_links(row, mask),
     )
+
+
+def _launch_has_begun(row: Row, status: str) -> bool:
+    """Return whether a controller has taken a stage up. A skylet does not send ``run_timestamp``, which proves it."""
+    if row.get("start_at") or status not in ("PENDING", CANCELLING, CANCELLED):
+        return True
+    return row.get("schedule_state") not in ("INACTIVE", "WAITING") and row.get("run_timestamp", "") is not None
+
+
+def _launch_began_at(row: Row) -> float | None:
+    """Read ``run_timestamp``, which has no zone, if as UTC it falls between a stage's submission and its start."""
+    if not (found := _RUN_TIMESTAMP.fullmatch(row.get("run_timestamp") or "")) or not row.get("submitted_at"):
+        return None
+    began = calendar.timegm(tuple(map(int, found.groups())))
+    return began if row["submitted_at"] < began < (row.get("start_at") or row.get("end_at") or time.time()) else None
 
 
 def _is_interrupted(row: Row, status: str) -> bool:

@@ -20,7 +20,7 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient
 from airflow_sky.errors import SkyError, SkyUnavailableError
 from airflow_sky.spec.bundle import Bundle
-from airflow_sky.spec.config import overlaid, read_config
+from airflow_sky.spec.config import check_not_dropped, overlaid, read_config
 from airflow_sky.spec.git import GitWorkdir
 from airflow_sky.spec.model import Spec
 from airflow_sky.spec.own_uploads import guarded
@@ -53,6 +53,7 @@ async def prepare(client: RestClient, spec: Spec, what: str, shares_machine: boo
     spec = with_default_config(
         client, await asyncio.to_thread(pinned, spec) if spec.sources or spec.repositories else spec
     )
+    check_not_dropped(spec.config, (await client.info()).api_version)
     workspace = f", in workspace {client.identity.workspace}" if client.identity.workspace else ""
     client.log.info("Sending %s, as user %s%s:", what, (await client.info()).user_name, workspace)
     for line in spec.describe():

@@ -15,10 +15,11 @@ from airflow_sky.jobs.cost.catalogue import catalogue_for, read_catalogue
 from airflow_sky.jobs.cost.charges import between, known_dollars, uptime
 from airflow_sky.jobs.cost.hardware import Hardware
 from airflow_sky.jobs.cost.lookup import read_charges
-from airflow_sky.jobs.cost.report import OWN_HARDWARE, read_rentals, without_its_queue
+from airflow_sky.jobs.cost.report import OWN_HARDWARE, read_rentals
 from airflow_sky.jobs.model import CANCELLED, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.spec.resources import cloud_of
 
 _BY_MEMORY = "an accelerator that is chosen by its memory"
 
@@ -65,12 +66,10 @@ async def read_spent(backend: JobBackend, owner: Owner, but: Collection[int] = (
         return its.execution_id == owner.execution_id and its.turn < owner.turn
 
     if backend.owns_cluster:  # their jobs went with their clusters
-        rentals = await read_rentals(client, owner.run_started, [str(backend.cluster)])
+        rentals = await read_rentals(client, owner.run_started, [str(backend.cluster)], or_raise=True)
         ours = [it for it in rentals if it.owner and it.owner.execution_id == owner.execution_id]
         since = {it: 0.0 if it.is_one_tasks or not it.owner else math.floor(it.owner.sent_at) for it in ours}
-        charges = [
-            charge for it in ours for charge in between(uptime(await without_its_queue(client, it)), since[it], before)
-        ]
+        charges = [charge for it in ours if not it.may_have_queued for charge in between(uptime(it), since[it], before)]
         return known_dollars(map((await catalogue_for(client, charges, or_raise=True)).priced, charges))
     found = await backend.search(owner.key, mine=True)
     tries = ((job, job.owner) for job in found if job.owner and job.job_id not in but)
@@ -105,12 +104,11 @@ def _candidates(level: Mapping[str, Any], inherited: Mapping[str, Any]) -> Itera
     for choice in choices:
         yield from _candidates(choice, given)
     if not choices:
-        cloud = str(given.get("infra") or given.get("cloud") or "").partition("/")[0].strip().lower()
         wanted = given.get("accelerators") or given.get("gpus") or [""]
         for text in map(str, wanted if isinstance(wanted, list | dict) else [wanted]):
             is_by_memory = any(part.strip(" +")[:1].isdecimal() and "b" in part.lower() for part in text.split(":"))
             name = _BY_MEMORY if is_by_memory else text.partition(":")[0].strip() or None
-            yield _Machine(name, "kubernetes" if cloud == "k8s" else cloud)
+            yield _Machine(name, cloud_of(given))
 
 
 def _will_have_a_price(machine: _Machine, enabled: list[str], is_reported: bool) -> bool:

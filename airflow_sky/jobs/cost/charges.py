@@ -1,7 +1,7 @@
 """Finds the machine time that a job has used, and adds it up.
 
 There is one rule: a job pays for the time that it held its share of a machine. Machines that were made for it are its
-own from their launch to their end. On others it holds what it has asked for, while it runs.
+own from when they came to their end. On others it holds what it has asked for, while it runs.
 """
 
 from __future__ import annotations

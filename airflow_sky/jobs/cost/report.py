@@ -14,6 +14,7 @@ from airflow_sky.client.label import Label
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.errors import SkyProtocolError
 from airflow_sky.jobs.backends.cluster import goes_with_its_task
+from airflow_sky.jobs.cost.arrivals import read_arrivals
 from airflow_sky.jobs.cost.hardware import Hardware, Prices, dearest
 from airflow_sky.jobs.owner import Owner
 
@@ -22,7 +23,6 @@ _LONGEST_STEM = 25
 _BASE_36 = string.digits + string.ascii_lowercase
 # SkyPilot bills each attempt to get machines, also one that gets none. A long wait for capacity makes hundreds.
 _GOT_NO_MACHINES = "Provision failed"
-_HAS_COME = "Cluster successfully provisioned"
 # These have no price list. One attempt to get machines can wait there for hours, and SkyPilot counts that as uptime.
 OWN_HARDWARE = ("kubernetes", "slurm", "ssh")
 
@@ -55,25 +55,30 @@ class Rental:
         """Whether it has a generated name and goes with its task, so that no other job has used it."""
         return self.goes_with_task and self.owner is not None and self.name.endswith(self.owner.key)
 
+    def held_from(self, came: float) -> Rental:
+        """Return the cluster with only the time since its machines came."""
+        is_held = came < math.inf
+        spans = tuple((min(max(start, came), end), end) for start, end in self.spans if is_held)
+        return replace(self, spans=spans, is_up=self.is_up and is_held, may_have_queued=False, is_coming=False)
 
-async def read_rentals(client: RestClient, since: float, names: Collection[str] | None = None) -> list[Rental]:
-    """List the clusters that have been up since then, oldest first: those with these names, or else all."""
+
+async def read_rentals(
+    client: RestClient, since: float, names: Collection[str] | None = None, or_raise: bool = False
+) -> list[Rental]:
+    """List the clusters that have been up since then, oldest first: those with these names, or else all.
+
+    A wait in a queue is taken off, as far as its end can be read soon. With ``or_raise``, a failure to read it raises.
+    """
     prices = Prices(client.prices)
     rows = await client.cost_report(math.ceil(max(0, time.time() - since) / _DAY) + 1, names)
     try:
-        return sorted((_rental(row, prices) for row in rows), key=lambda rental: rental.launched_at)
+        rentals = sorted((_rental(row, prices) for row in rows), key=lambda rental: rental.launched_at)
     except (KeyError, TypeError, ValueError) as error:
         raise SkyProtocolError(f"SkyPilot's cost report could not be read ({type(error).__name__}).") from None
-
-
-async def without_its_queue(client: RestClient, rental: Rental) -> Rental:
-    """Return a cluster with only the time since its machines came. That takes a call for each cluster."""
-    if not (rental.may_have_queued and rental.spans and rental.cluster_hash):
-        return rental
-    events = await client.cluster_events(rental.cluster_hash)
-    came = min((it["transitioned_at"] for it in events if it["reason"].startswith(_HAS_COME)), default=math.inf)
-    spans = tuple((max(start, came), end) for start, end in rental.spans if end > came)
-    return replace(rental, spans=spans, is_up=rental.is_up and bool(spans))
+    queued = [it for it in rentals if it.may_have_queued and it.spans and (it.is_up or it.spans[-1][1] >= since)]
+    longest_first = sorted(queued, key=lambda it: it.spans[0][0] - it.spans[-1][1])
+    came = await read_arrivals(client, {it.cluster_hash: it.is_up for it in longest_first if it.cluster_hash}, or_raise)
+    return [it.held_from(came[it.cluster_hash]) if it.cluster_hash in came else it for it in rentals]
 
 
 def job_cluster_name(stage_name: str, job_id: int) -> str:

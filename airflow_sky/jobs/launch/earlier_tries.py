@@ -21,7 +21,7 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.submissions import Submission, submissions_of
 from airflow_sky.jobs.limits import Limits
 from airflow_sky.jobs.logs.reader import LogReader
-from airflow_sky.jobs.model import CANCELLED, FAILED, JobState, own_exit_codes
+from airflow_sky.jobs.model import CANCELLED, FAILED, KILLED, JobState, own_exit_codes
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.sighting import Sighting
@@ -102,9 +102,16 @@ class EarlierTries:
     async def _causes(self, job: JobState, owner: Owner, wants_codes: bool) -> set[Cause]:
         if job.status in (FAILED, "FAILED_SETUP") and wants_codes:
             return set(own_exit_codes(job.exit_codes or await LogReader(self._backend, None).read_exit_codes(job)))
-        if job.status == "FAILED_NO_RESOURCE" or (job.status == CANCELLED and self._missed_its_start(job, owner)):
+        if job.status == "FAILED_NO_RESOURCE" or job.has_missed_its_deadline:
             return {NO_CAPACITY}
-        return {PREEMPTED} if job.status == CANCELLED and await self._was_preempted_too_often(job) else set()
+        if job.status != CANCELLED:
+            return set()
+        histories = (await self._backend.histories(job)).values()
+        if any(it.was_out_of_memory for it in histories):
+            return {KILLED}
+        if self._missed_its_start(job, owner):
+            return set() if any(it.failure and it.failure.lacks_its_image for it in histories) else {NO_CAPACITY}
+        return {PREEMPTED} if await self._was_preempted_too_often(job) else set()
 
     def _missed_its_start(self, job: JobState, owner: Owner) -> bool:
         """Return whether a job was cancelled at ``start_timeout``. SkyPilot does not record why it was."""

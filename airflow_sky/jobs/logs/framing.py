@@ -15,7 +15,7 @@ BROKEN = "The job cluster is preempted or failed."
 NOISE = re.compile(r"\W*Job started\. Streaming logs|Shared connection to \S+ closed|Connection to \S+ closed")
 # What comes in place of a log that was never saved, or has expired.
 GONE = re.compile(
-    r"Job \d+ is already in terminal state|Task .* log has been cleaned at|No logs found for job"
+    r"(?:Job|Task .* of job) \d+ is already in terminal state|Task .* log has been cleaned at|No logs found for job"
     r"|ERROR: Logs for .* does not exist"
 )
 

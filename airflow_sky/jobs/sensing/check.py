@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
@@ -18,6 +19,7 @@ from airflow_sky.jobs.sensing.condition import MISSED, SensorCondition, SensorRe
 from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.jobs.sensing.serve_check import CountCheck, RolloutCheck, ServeCheck
 from airflow_sky.jobs.watch.loop import WatchOptions, watch
+from airflow_sky.jobs.watch.waiting import WaitCheck
 
 
 def check_for(backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> JobCheck | ServeCheck:
@@ -48,11 +50,15 @@ class JobCheck:
         """
         options = WatchOptions(poll_interval=interval, outage_timeout=float("inf"), owns_the_job=False)
         schedule = FixedSchedule(interval) if once else self._selection.schedule(self._backend, interval)
-        with anyio.move_on_after(timeout):
+        waits = WaitCheck(self._backend)
+
+        async def check() -> list[JobState]:
+            jobs = await self._check()
+            return jobs if self._result else await waits.explained(jobs)
+
+        with contextlib.closing(waits), anyio.move_on_after(timeout):
             try:
-                await watch(
-                    self._check, lambda jobs: once or self._result is not None, options, self._backend.log, schedule
-                )
+                await watch(check, lambda jobs: once or self._result is not None, options, self._backend.log, schedule)
             except SkyNotFoundError as error:
                 return SensorResult(MISSED, str(error))
         return self._result

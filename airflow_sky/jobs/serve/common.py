@@ -129,6 +129,12 @@ async def apply(client: RestClient, kind: Kind, name: str, change: Callable[[Row
             wait = Waiting(client.log)
             while (record := await find(client, kind, name, wake)) and record["status"] in _CHANGING:
                 await wait.saying(f"{title} is not applied yet: it is {record['status']}.")
+            if record and record.get("is_withheld"):
+                raise SkyConfigError(
+                    f"{title} belongs to SkyPilot's user {record['user_hash']}. Only its creator or an admin may see "
+                    f"its spec or change it, so this task cannot tell whether it is as asked. Apply it as that user, "
+                    "or give this one another name."
+                )
             return await change(record)
         except (OutcomeUnknown, SkyRequestError) as error:
             if "no cloud with object store" in (problem := str(error)):

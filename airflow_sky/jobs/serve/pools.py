@@ -13,7 +13,7 @@ import anyio
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient, Row
-from airflow_sky.client.serve import KEPT, MADE_BY, MADE_OF, POOL
+from airflow_sky.client.serve import KEPT, MADE_BY, MADE_OF, POOL, is_unlisted
 from airflow_sky.errors import SkyConfigError, SkyTimeoutError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS
@@ -115,10 +115,12 @@ async def _await_idle_workers(client: RestClient, name: str, description: Descri
     client.log.warning("Pool %s gets new workers. %s", name, doubt)
     wait = Waiting(client.log)
     with anyio.move_on_after(_IDLE_WAIT):
-        while (pool := await common.find(client, POOL, name)) and (
-            jobs := sorted({job for worker in pool["replica_info"] for job in worker["used_by"] or ()})
-        ):
-            await wait.saying(f"Pool {name} is not updated yet: job {jobs[0]} still runs there.")
+        while pool := await common.find(client, POOL, name):
+            jobs = sorted({job for worker in pool["replica_info"] for job in worker["used_by"] or ()})
+            if not (jobs or is_unlisted(pool)):
+                return
+            why = f"job {jobs[0]} still runs there" if jobs else "SkyPilot cannot list its workers"
+            await wait.saying(f"Pool {name} is not updated yet: {why}.")
         return
     raise SkyTimeoutError(f"Pool {name} is not updated, as new workers would end jobs that still run there. {doubt}")
 

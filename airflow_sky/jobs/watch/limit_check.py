@@ -67,6 +67,10 @@ class LimitCheck:
             left.append(self._slow_at - time.time())
         self._due = anyio.current_time() + max(_SOONEST, min(left))
 
+    def has_too_many_recoveries(self, job: JobState) -> bool:
+        """Return whether a job has been interrupted more often than ``max_recoveries`` allows."""
+        return self._limits.max_recoveries is not None and job.interruptions > self._limits.max_recoveries
+
     def hurrying(self, schedule: PollSchedule) -> PollSchedule:
         """Return a schedule that waits no longer than until a limit is due."""
 
@@ -87,9 +91,9 @@ class LimitCheck:
         return limit - job.run_time
 
     def _check_recoveries(self, job: JobState) -> None:
-        limit = self._limits.max_recoveries
-        if limit is not None and job.interruptions > limit:
+        if self.has_too_many_recoveries(job):
             times = "once" if job.interruptions == 1 else f"{job.interruptions} times"
+            limit = self._limits.max_recoveries
             raise LimitReached(
                 MAX_RECOVERIES, f"Job {job} was preempted or restarted {times}, and max_recoveries is {limit}."
             )

@@ -36,12 +36,12 @@ from airflow_sky.jobs.watch.beside import Beside
 from airflow_sky.jobs.watch.limit_check import LimitCheck
 from airflow_sky.jobs.watch.outcome import Outcome, judge
 from airflow_sky.jobs.watch.silence import LogMarks
+from airflow_sky.jobs.watch.waiting import WaitCheck, waiting_stages
 from airflow_sky.remote.values import FILE_CODES
 
 T = TypeVar("T")
 OnRun = Callable[[list[JobState]], Awaitable[None]]
 
-_NO_DEADLINE = contextlib.nullcontext()
 _CANCEL_WAIT = 120.0
 _LOG_WAIT, _NOTE_WAIT = 60.0, 10.0
 _TRANSIENT_ERRORS = (SkyUnavailableError, SkyRequestError, SkyProtocolError)
@@ -86,7 +86,7 @@ async def watch(
         await schedule(Expected.CLEAN_UP if seen and all(job.ended for job in seen.values()) else Expected.NOTHING)
         jobs = await retry_through_outage(read_states, options, log, schedule)
         for job in jobs:
-            _report(seen.get(job.job_id), job, log)
+            _report(seen.get(job.job_id), job, log, options.logs != "off")
             seen[job.job_id] = job
         if until(jobs):
             return jobs
@@ -163,7 +163,8 @@ async def _wait_for_end(
     on_run: OnRun | None,
 ) -> list[JobState]:
     told: object = None
-    anomalies, seen = AnomalyCheck(backend, handle), list[JobState]()
+    anomalies, waits, seen = AnomalyCheck(backend, handle), WaitCheck(backend), list[JobState]()
+    max_recoveries, explained = (options.limits or Limits()).max_recoveries, list[JobState]()
 
     async def read_states() -> list[JobState]:
         jobs = seen[:] = following_on(seen, await handle.states(backend))
@@ -180,30 +181,40 @@ async def _wait_for_end(
                 await on_run(jobs)
         await anomalies.check(jobs)
         await limits.update(jobs)
-        return jobs
+        is_last_look = any(map(is_late, jobs)) or any(map(limits.has_too_many_recoveries, jobs))
+        explained[:] = await waits.explained(jobs, afresh=is_last_look)
+        return list(explained)
+
+    def is_late(job: JobState) -> bool:
+        limit = options.start_timeout
+        return limit is not None and not (job.started or job.ended) and time.time() - handle.launched_at > limit
 
     def over(jobs: list[JobState]) -> bool:
         if all(job.ended for job in jobs):
             return True
-        waited = time.time() - handle.launched_at
-        stuck = [job for job in jobs if not job.started and not job.ended]
-        if stuck and options.start_timeout is not None and waited > options.start_timeout:
-            stage = stuck[0].deciding
-            raise SkyTimeoutError(
-                f"Job {stuck[0]} did not start within start_timeout ({options.start_timeout:g} s). "
-                f"It was {stage.status}{f' ({stage.reason})' if stage.reason else ''}."
-            )
+        for job in jobs:
+            waits.check(job, max_recoveries)
+            if is_late(job):
+                limit = options.start_timeout
+                raise SkyTimeoutError(f"Job {job} did not start within start_timeout ({limit:g} s). {_it_was(job)}")
         limits.check(jobs)
         return False
 
     following = reader.follow(read_states, options.waits_for_log_slot) if options.logs == "live" else None
     listening = limits.silence.follow() if limits.silence else None
     async with Beside(backend.log, following, listening):
-        with anyio.move_on_after(options.deadline - time.time()) if options.deadline is not None else _NO_DEADLINE:
+        left = None if options.deadline is None else options.deadline - time.time()
+        with contextlib.closing(waits), anyio.move_on_after(left):
             schedule = backend.poll_schedule(handle.job_ids, options.poll_interval)
             schedule = limits.hurrying(reader.hurrying(schedule) if following else schedule)
             return await watch(read_and_check, over, options, backend.log, schedule)
-    raise execution_timeout(handle, options.execution_timeout)
+    waiting = [_it_was(job) for job in explained if waiting_stages(job)]
+    raise SkyTimeoutError(" ".join([str(execution_timeout(handle, options.execution_timeout)), *waiting[:1]]))
+
+
+def _it_was(job: JobState) -> str:
+    stage = job.deciding
+    return f"It was {stage.status} ({stage.reason.rstrip('.')})." if stage.reason else f"It was {stage.status}."
 
 
 async def _wait_for_clean_up(
@@ -286,13 +297,14 @@ async def _explanation(backend: JobBackend, jobs: list[JobState]) -> list[str]:
     return []
 
 
-def _report(before: JobState | None, job: JobState, log: Log) -> None:
+def _report(before: JobState | None, job: JobState, log: Log, shows_output: bool) -> None:
     stage = job.deciding
     if before is None and (job.user_name or job.workspace or job.pool):
         places = {"user": job.user_name, "workspace": job.workspace, "pool": job.pool}
         log.info("Job %s has %s.", job, ", ".join(f"{key} {value}" for key, value in places.items() if value))
     if job.recoveries > (before.recoveries if before else 0):
-        log.info("Job %s has recovered from a preemption or a restart (recovery %d).", job, job.recoveries)
+        lost = " SkyPilot keeps only its latest run's log, so earlier lines that are not above are lost." * shows_output
+        log.info("Job %s has recovered (recovery %d).%s", job, job.recoveries, lost)
     was = before.deciding if before else None
     if was is None or (was.index, was.status, was.reason) != (stage.index, stage.status, stage.reason):
         where = f" in stage {stage.name}" if len(job.stages) > 1 and stage.status != "SUCCEEDED" else ""

@@ -20,6 +20,7 @@ ADVICE = {
     "FAILED_DRIVER": "The process that ran it on the cluster died: the node may have restarted or run out of memory.",
     "FAILED_CONTROLLER": "SkyPilot's controller failed, not the job's code: check that its cluster is gone, and retry.",
 }
+_MISSED_DEADLINE = "SkyPilot gave it up at the task's job.wait_for_scheduling_timeout."
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Outcome(Stored):
     job: JobState | None = None  # the one that decided it
     log_is_left: bool = False  # a trigger has left the log, and so the results, to the task
     transfer_failed: bool = False  # the job failed in moving its inputs or outputs
-    limit: str | None = None  # if it has `timed_out` at one of `Limits`, the argument that set it
+    limit: str | None = None  # if it has `timed_out` at a `LimitReached`, the name of that
 
     def asks_to_skip(self, skip_codes: Collection[int]) -> bool:
         """Return whether the job, and every rank that failed, exited with one of ``skip_codes``."""
@@ -91,7 +92,8 @@ def describe(job: JobState, codes: Sequence[int] | None) -> str:
     else:
         how = ""
     reason = f"\nReason: {stage.reason}" if stage.reason else ""
-    return f"Job {job} ended {job.status}{where}{how}. {ADVICE.get(job.status, '')}".rstrip() + reason
+    advice = _MISSED_DEADLINE if job.has_missed_its_deadline else ADVICE.get(job.status, "")
+    return f"Job {job} ended {job.status}{where}{how}. {advice}".rstrip() + reason
 
 
 def asks_to_skip(status: str, codes: Sequence[int] | None, skip_codes: Collection[int]) -> bool:

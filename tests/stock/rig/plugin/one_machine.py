@@ -4,6 +4,7 @@ import os
 
 import filelock
 from sky.backends import backend_utils, wheel_utils
+from sky.provision import instance_setup
 from sky.server import common as server_common
 from sky.utils import controller_utils, lock_events, subprocess_utils
 from sky_sandbox.after_import import after
@@ -45,6 +46,12 @@ replace(server_common, API_SERVER_CMD=f"-m {layout.PACKAGE}.api_server", WAIT_AP
 replace(controller_utils, get_number_of_jobs_controllers=returns(1), _get_number_of_services=returns(4))
 if "IS_SKYPILOT_SERVER" in os.environ:  # It would start an interpreter beside each `ssh`, in case the server dies.
     replace(subprocess_utils, kill_process_daemon=returns(None))
+
+
+@wrap(instance_setup, "ray_head_start_command")
+def _without_a_dashboard(original, custom_resource, custom_ray_options):
+    """SkyPilot does not use Ray's dashboard, whose ten processes take a third of a node's start."""
+    return original(custom_resource, {**(custom_ray_options or {}), "include-dashboard": "false"})
 
 
 @after("sky.server.config")

@@ -1,0 +1,119 @@
+"""Reads what has kept a stage from running, out of its job's events or its controller's log.
+
+The job table says only that a job is in backoff, and goes on saying that a pod is pulling its image long after it has.
+The words here are SkyPilot's and Kubernetes's own, and are not masked yet.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from airflow_sky.client.rest import Row
+from airflow_sky.jobs.model import OOM_KILLED, RUNNING
+
+_ASKING = "Provisioning on "
+_FAILED = ("Provision failed", "Cluster is abnormal")
+_UNPLACED = re.compile(rf"{_ASKING}|Launching \((?!\d+ pod\(s\) pending due to)|Retrying provisioning")
+_MOST_PLACES = 3
+# One place in SkyPilot's list of where it has tried, with the lines below it.
+_PLACE = re.compile(r"(?m)^\W*✗ (.+?) — .*((?:\n(?!\W*✗|\)).*)*)")
+_REASON = re.compile(r"(?s)\bReason: (.*?)(?:\n\s*Hint: |\Z)")
+_SCHEDULER = re.compile(r"(?s)Pod status: Pending Details: '(.*)'")
+_ERROR = re.compile(r"(?m)^.*\bFailed to (?!launch a cluster)[a-z]+ .*")
+# The registry's own answer. A timeout, a 5xx, a rate limit or a refused login may pass.
+_NO_IMAGE = re.compile(
+    r"(?s)InvalidImageName|(?:ErrImagePull|ImagePullBackOff).*"
+    r"(?:failed to resolve reference \S+ \S+ not found|manifest unknown|repository does not exist)"
+)
+_IN_A_LOG = re.compile(
+    r"(?ms)^[^\n]*?(?:Failed to launch a cluster with error: (?P<failed>.*?)Retrying to launch the cluster"
+    r"|Cluster is preempted or failed(?P<lost>.*?)=== Recovering)"
+)
+
+
+@dataclass(frozen=True)
+class Setback:
+    """An attempt to start a stage that has failed, or the loss of the machines on which it ran."""
+
+    text: str  # empty if SkyPilot gives no cause
+    is_loss: bool = False
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return OOM_KILLED in self.text
+
+    @property
+    def lacks_its_image(self) -> bool:
+        """Whether a registry has said that there is no such image, wherever SkyPilot has tried."""
+        places = _PLACE.findall(self.text)
+        return bool(places) and all(_NO_IMAGE.search(said) for _, said in places)
+
+    def __str__(self) -> str:
+        places = [f"{place}: {_cause(said)}" for place, said in _PLACE.findall(self.text)]
+        if len(places) > _MOST_PLACES:
+            places[_MOST_PLACES:] = [f"{len(places) - _MOST_PLACES} more places have failed too"]
+        return ". ".join(places) or _cause((_ERROR.findall(self.text) or [self.text])[-1])
+
+
+@dataclass
+class History:
+    """One stage's setbacks, oldest first, and how far its latest attempt to start has come."""
+
+    setbacks: list[Setback] = field(default_factory=list)
+    failure: Setback | None = None  # the last attempt that has failed, unless the stage has run since
+    progress: str | None = None
+
+    @property
+    def has_machines(self) -> bool:
+        """Whether the latest attempt is past its wait for capacity."""
+        return bool(self.progress) and not _UNPLACED.match(self.progress or "")
+
+    @property
+    def was_out_of_memory(self) -> bool:
+        """Whether that is how it last lost machines that it had."""
+        return next((it.is_out_of_memory for it in reversed(self.setbacks) if it.is_loss or it.is_out_of_memory), False)
+
+    def add(self, setback: Setback) -> None:
+        """Note a setback, which ends the latest attempt."""
+        self.setbacks.append(setback)
+        self.failure, self.progress = None if setback.is_loss else setback, None
+
+    @classmethod
+    def of_events(cls, events: Sequence[Row], stage: int) -> History:
+        """Read a job's events, newest first, among which its clusters' have the status STARTING and whole seconds."""
+        history, cause = cls(), ""
+        own = [it for it in reversed(events) if it.get("task_id") in (None, stage)]
+        for before, event in zip([{}, *own], own, strict=False):
+            status, reason = event.get("new_status"), str(event.get("reason") or "")
+            if status == RUNNING:
+                history.failure, history.progress, cause = None, None, ""
+            elif status == "RECOVERING" and not reason.startswith("Job is restarting"):
+                history.add(Setback(reason, is_loss=True))
+                cause = ""
+            elif status == "PENDING" and "backoff" in reason:
+                history.add(Setback(cause))
+                cause = ""
+            elif status != "STARTING" or reason.startswith("Job is "):
+                continue
+            elif reason.startswith(_FAILED):
+                cause = reason
+            elif not (reason.startswith(_ASKING) and history.progress and before["timestamp"] == event["timestamp"]):
+                history.progress, cause = reason, "" if reason.startswith(_ASKING) else cause
+        return history
+
+    @classmethod
+    def of_log(cls, lines: Iterable[str]) -> History:
+        """Read the end of a controller's log. It names no stage, and no progress."""
+        history = cls()
+        for found in _IN_A_LOG.finditer("\n".join(line for line in lines if not line.startswith("("))):
+            history.add(Setback(found["failed"] or found["lost"], is_loss=not found["failed"]))
+        return history
+
+
+def _cause(said: str) -> str:
+    """Return the part of SkyPilot's words on one failure that says most."""
+    for pattern in (_REASON, _SCHEDULER):
+        said = found[1] if (found := pattern.search(said)) else said
+    return said.strip().rstrip(".")
