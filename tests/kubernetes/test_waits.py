@@ -41,13 +41,10 @@ def test_a_wait_for_gpus_says_how_many_are_free_and_costs_nothing(case):
     case.set_extra(prices={"H100": 300})  # a dollar a second for twelve
     job = {"spec": {"run": "sleep 5"}, "sky_resources": {"accelerators": "H100:12"}}
     with case.rig.gpus_held(6):
-        assert (
-            "GPUs:       10 of 16 H100 free in context rig, with at most 16 on a node" in case.command("check").stdout
-        )
+        assert "10 of 16 H100 free in context rig, with at most 16 on a node" in case.command("check").stdout
         (case.folder / "unfit.py").write_text(UNFIT)
-        errors = [
-            line for line in case.command("lint", case.folder / "unfit.py").stdout.splitlines() if "error" in line
-        ]
+        findings = case.command("lint", case.folder / "unfit.py").stdout.splitlines()
+        errors = [line for line in findings if ": error: " in line]
         assert sorted(line.rpartition(".")[2] for line in errors) == ["large]", "many]", "other]"], errors
         assert all("No node can hold" in line for line in errors)
 

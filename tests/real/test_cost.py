@@ -5,15 +5,12 @@ import io
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from airflow.sdk import DAG
 
 from airflow_sky.errors import SkyJobFailedError
-from airflow_sky.hooks import SkyHook
-from airflow_sky.jobs.cost.report import read_rentals, without_its_queue
 from airflow_sky.operators import (
     SkyClusterJobOperator,
     SkyPoolApplyOperator,
@@ -90,13 +87,6 @@ def test_a_tasks_own_cluster_costs_its_uptime(case):
     own = case.run("sleep 2", SkyClusterJobOperator, sky_resources={"accelerators": "A100:2"}, deferrable=True)
     [row] = case.report()
     assert (own["cost"], own["cost_is_estimate"]) == (pytest.approx(row["duration"] * 7.2 / 3600, abs=2e-6), False)
-
-    async def if_it_had_queued(client):
-        [rental] = await read_rentals(client, row["launched_at"], [row["name"]])
-        return await without_its_queue(client, replace(rental, may_have_queued=True))
-
-    [(came, gone)] = SkyHook(case.name).run_with_client(if_it_had_queued).spans
-    assert row["launched_at"] <= came < gone - 2 == row["usage_intervals"][0][1] - 2
 
 
 @full

@@ -110,8 +110,8 @@ def test_auth_a_busy_port_and_crashes(box, tmp_path, monkeypatch, connect, logge
         assert stat.S_IMODE((box.directory / "run" / secret).stat().st_mode) == 0o600
 
     for conn_id, credentials, verdict in (
-        ("basic", {"login": "admin", "password": box.admin_password}, "Connected to SkyPilot 0.14.1 as admin"),
-        ("token", {"password": status.token}, "Connected to SkyPilot 0.14.1 as airflow (sa-"),
+        ("basic", {"login": "admin", "password": box.admin_password}, "Connected to SkyPilot 0.14.3 as admin"),
+        ("token", {"password": status.token}, "Connected to SkyPilot 0.14.3 as airflow (sa-"),
         ("none", {}, "refused the connection's credentials"),
         ("wrong_password", {"login": "admin", "password": "mistyped"}, "refused the connection's credentials"),
         ("wrong_token", {"password": "sky_mistyped"}, "refused the connection's credentials"),

@@ -99,7 +99,7 @@ def test_check_reports_and_says_what_to_fix(sky_sandbox, controller, connect, ca
     connect("lost", conn_type="skypilot", host=url, extra={"workspace": "nowhere"})
     assert main(["check", "--conn-id", "good"]) == 0
     said = capsys.readouterr().out
-    for part in ("SkyPilot 0.14.1", "team-c (team-c)", "Workspace:", "(version 42)"):
+    for part in ("SkyPilot 0.14.3", "team-c (team-c)", "Workspace:", "(version 42)"):
         assert part in said
     for conn_id, cause in (("lost", "nowhere"), ("absent", "Airflow has no connection 'absent'")):
         assert main(["check", "--conn-id", conn_id]) == 1

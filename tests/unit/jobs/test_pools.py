@@ -167,3 +167,10 @@ def test_what_a_pool_would_ignore_of_a_job_is_refused(ignored):
     spec = load_spec(f"run: a\n---\nrun: b\n{ignored}")
     with pytest.raises(SkyConfigError, match=f"would ignore the `{ignored.partition(':')[0]}` of a job on pool p"):
         LaunchPlan(spec, pool="p")
+
+
+def test_a_pool_whose_workers_cannot_be_listed_is_not_taken_for_idle():
+    [task], _ = apply([], unseen("monday"))
+    bare = [pool(task=task)[0] | {"target_num_replicas": None}]
+    sent, took = apply(lambda body: bare if now() < 1800 else pool("READY", task=task), unseen("tuesday"))
+    assert (len(sent), 1800 < took < 1900) == (1, True)

@@ -1,12 +1,13 @@
 """Prices from the catalogue, and what `max_cost` asks before a launch."""
 
+import uuid
 from dataclasses import replace
 
 import httpx
 import pytest
 
 from airflow_sky.client.label import Label
-from airflow_sky.errors import SkyConfigError, SkyUnavailableError
+from airflow_sky.errors import SkyConfigError, SkyRequestError, SkyUnavailableError
 from airflow_sky.jobs.backends.cluster import ClusterBackend
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cost.budget import read_spent
@@ -176,11 +177,40 @@ def test_a_retry_launches_nothing_while_the_earlier_tries_cost_is_unknown():
         run(tries.adjust(plan({})))
 
 
-def test_an_earlier_trys_cluster_on_kubernetes_counts_from_when_its_pods_came():
-    name = OWNER.cluster_name()
-    label = str(Label(name, OWNER.to_metadata() | {"down": "1"}))
-    own = rental(name, HOUR, 7 * HOUR, 0, cloud="Kubernetes", cluster_hash="h", last_creation_command=label)
-    reasons = {"Provisioning on kubernetes": HOUR, "Cluster successfully provisioned with 1 nodes": 6 * HOUR}
+def on_kubernetes(name, scheduled_at=6 * HOUR, **values):
+    """The routes for a cluster that SkyPilot bills from hour 1 to hour 7, of which its pods waited five."""
+    own = rental(name, HOUR, 7 * HOUR, 0, cloud="Kubernetes", cluster_hash=uuid.uuid4().hex, **values)
+    reasons = {"Provisioning on kubernetes": HOUR, "Launching (waiting for queue admission)": HOUR}
+    if scheduled_at:
+        reasons |= {"Launching (1 pod(s) pending due to Pulling)": scheduled_at, "Instances launched": 6.5 * HOUR}
     events = [{"reason": reason, "transitioned_at": at} for reason, at in reasons.items()]
-    _, client = server(prices={"H100": 2.5}, **{"/cost_report": [own], "/cluster_events": events})
-    assert run(read_spent(ClusterBackend(client, name, True), replace(OWNER, try_number=2))) == 20
+    return {"/cost_report": [own], "/cluster_events": events}
+
+
+def test_an_earlier_trys_cluster_on_kubernetes_counts_from_when_its_pods_came():
+    name, retry = OWNER.cluster_name(), replace(OWNER, try_number=2)
+    label = str(Label(name, OWNER.to_metadata() | {"down": "1"}))
+    _, client = server(prices={"H100": 2.5}, **on_kubernetes(name, last_creation_command=label))
+    assert run(read_spent(ClusterBackend(client, name, True), retry)) == 20
+    _, client = server(**on_kubernetes(name, last_creation_command=label) | {"/cluster_events": BROKEN})
+    with pytest.raises(SkyRequestError):
+        run(read_spent(ClusterBackend(client, name, True), retry))
+
+
+@pytest.mark.parametrize(
+    ("scheduled_at", "events", "cost"),
+    [
+        (6 * HOUR, {}, (20, False)),
+        (None, {}, (0, False)),
+        (6 * HOUR, {"/cluster_events": []}, (5, True)),
+        (6 * HOUR, {"/cluster_events": BROKEN}, (5, True)),
+    ],
+    ids=["held", "never scheduled", "expired", "unreadable"],
+)
+def test_a_job_on_kubernetes_pays_while_its_pods_have_a_node_or_else_for_its_run_time(scheduled_at, events, cost):
+    ran = row("SUCCEEDED", start_at=6.75 * HOUR, end_at=7 * HOUR, job_duration=HOUR / 4, infra="Kubernetes (ours)")
+    scripted, client = server(prices={"H100": 2.5}, **on_kubernetes("stage0-7", scheduled_at) | events)
+    for _ in range(2):
+        [found] = run(read_costs(ManagedBackend(client), [job(ran)], 0.0)).values()
+        assert (found.dollars, found.is_estimate) == cost
+    assert len(scripted.sent("/cluster_events")) == 1 + (BROKEN in events.values())

@@ -1,13 +1,14 @@
 """A cluster that outlives its task: its autostop, and a retry that has to restart it."""
 
 import asyncio
+import contextlib
 from dataclasses import replace
 
 import pytest
 import yaml
 
 from airflow_sky.client.label import Label
-from airflow_sky.errors import SkyError, SkyRequestError, SkyTimeoutError
+from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError
 from airflow_sky.jobs.backends.cluster import ClusterBackend
 from airflow_sky.jobs.launch.launcher import Launcher, LaunchState, StillLaunching
 from airflow_sky.jobs.owner import Owner
@@ -207,3 +208,22 @@ def test_a_retry_waits_for_an_autostop_that_is_under_way_but_only_until_start_ti
     with pytest.raises(SkyTimeoutError):
         run(retry(300))
     assert (run(retry(None)), len(server.jobs)) == (([1], True), 1)
+
+
+@pytest.mark.parametrize(
+    ("clouds", "resources", "has_a_down_task", "is_refused"),
+    [
+        (["aws", "kubernetes"], "{}", False, True),
+        (["aws"], "{any_of: [{infra: aws}, {infra: k8s/ours}]}", False, True),
+        (["aws", "kubernetes"], "{infra: aws}", False, False),
+        (["kubernetes"], "{}", True, False),
+        (["kubernetes"], "{autostop: false}", False, False),
+        (["kubernetes"], "{autostop: {idle_minutes: 5, down: true}}", False, False),
+    ],
+)
+def test_a_new_cluster_that_nothing_would_end_is_refused(clouds, resources, has_a_down_task, is_refused):
+    (server := Cluster()).routes["/enabled_clouds"] = clouds
+    plan = LaunchPlan(load_spec(f"run: a\nresources: {resources}"), has_a_down_task=has_a_down_task)
+    with pytest.raises(SkyConfigError, match="on kubernetes it could not") if is_refused else contextlib.nullcontext():
+        run(server.launcher().launch(plan))
+    assert len(server.jobs) == (not is_refused)

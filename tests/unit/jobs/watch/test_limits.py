@@ -41,7 +41,7 @@ def watch(state=running, ends_at=10 * HOUR, marks=None, ignores_cancels=False, o
         return table(row("SUCCEEDED") if now() > ends_at else state())
 
     routes = {key: value for key, value in given.items() if key.startswith("/")}
-    server = Scripted({"/jobs/queue/v2": queue, "/jobs/cancel": None, **routes})
+    server = Scripted({"/jobs/queue/v2": queue, "/jobs/cancel": None, "/jobs/logs": "", **routes})
     limits = Limits(began_at=EPOCH, **{key: value for key, value in given.items() if key not in routes})
 
     async def timed():
