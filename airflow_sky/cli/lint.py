@@ -17,9 +17,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser.add_argument("path", metavar="PATH", help="a folder of DAGs, or one file")
     parser.add_argument("--strict", action="store_true", help="fail on a warning too")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
-    parser.add_argument(
-        "--conn-id", metavar="ID", help="also ask this connection's server whether it would run each task"
-    )
+    parser.add_argument("--conn-id", metavar="ID", help="also ask this connection's server if it can run each task")
     parser.set_defaults(run=_run)
 
 

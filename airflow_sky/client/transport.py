@@ -137,7 +137,8 @@ class Transport:
         info, asked = await self.info(), self.identity
         if not (info.acts_as or info.ignores(asked)):
             return None
-        return lambda user_id, name: user_id in (info.user_id, info.caller_id) or asked.matches(user_id, name)
+        ids = info.user_id, info.caller_id, asked.id
+        return lambda user_id, name: user_id in ids or name == asked.user  # the header takes a name for an id too
 
     async def aclose(self) -> None:
         await self.link.aclose()

@@ -9,6 +9,7 @@ from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import masks_digest
+from airflow_sky.jobs.watch.waiting import Explanation
 from airflow_sky.runtime import identity
 from airflow_sky.runtime.secrets import is_reference
 from airflow_sky.ui import database, sky
@@ -16,16 +17,18 @@ from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
 
 
-def masked(job: JobState, shown_for: database.Task, viewer: Viewer) -> tuple[JobState, bool]:
-    """Return the job with its secrets masked, and whether those are still being read.
+def masked(
+    job: JobState, shown_for: database.Task, viewer: Viewer, why: Explanation | None = None
+) -> tuple[JobState, bool]:
+    """Return the job with ``why`` it waits and with its secrets masked, and whether those are still being read.
 
     Only the try that launched a job, or attached to it, says what its secrets are. The job says if it has none.
     """
-    owner = job.owner
+    owner, why = job.owner, why or Explanation()
     if not viewer.sees_logs(shown_for.key.dag_id):
         return job.masked(HideAll()), False
     if owner is None or not identity.of_server().owns(owner):  # the sensor's log has the same reason
-        return replace(job, stages=tuple(replace(stage, links=()) for stage in job.stages)), False
+        return why.applied_to(replace(job, stages=tuple(replace(it, links=()) for it in job.stages)), Masker()), False
     task = shown_for if TaskKey.of(owner) == shown_for.key else database.task(TaskKey.of(owner))
     mask = Reading[Masker]()
     if task and viewer.sees_logs(owner.dag_id):
@@ -36,7 +39,8 @@ def masked(job: JobState, shown_for: database.Task, viewer: Viewer) -> tuple[Job
             mask = Reading(Masker())
         elif is_vouched and record.handle and record.handle.send_id == owner.send_id:
             mask = masker(task, owner.send_id)
-    return job.masked(mask.value or HideAll()), mask.pending
+    hide = mask.value or HideAll()
+    return why.applied_to(job, hide).masked(hide), mask.pending
 
 
 def masker(task: database.Task, launch: str) -> Reading[Masker]:

@@ -261,9 +261,8 @@ class _Builder:
     def _describe_live(self, line: Line, listing: sky.Listing) -> None:
         tab, job = self._tab, line.job
         tab.read_at, tab.where, tab.url = listing.read_at, listing.where, line.url
-        if listing.table and waiting_stages(job) and (why := self._use(sky.explanation(listing.ref, job)).value):
-            job = why.applied_to(job, str)  # the next step masks it
-        tab.job, pending = masks.masked(job, self._task, self._viewer)
+        why = self._use(sky.explanation(listing.ref, job)).value if listing.table and waiting_stages(job) else None
+        tab.job, pending = masks.masked(job, self._task, self._viewer, why)
         tab.pending |= pending
         tab.withheld = self._sees_logs and not tab.pending and bool(job.deciding.reason) and not tab.job.deciding.reason
         events = recorded_events(line.seen)

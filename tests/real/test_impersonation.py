@@ -102,7 +102,7 @@ def test_each_task_runs_as_its_own_user_with_its_upload_and_its_log(server, fron
 def test_a_retry_finds_its_job_after_impersonate_is_switched(server, front, tmp_path, logged, where, was_on):
     server.allow()
     kind, run_id = SkyClusterJobOperator if where else SkyJobOperator, tmp_path.name
-    options = {"spec": {"run": f"echo ran >> {tmp_path}/runs; sleep 10; echo done"}, "user_name": "ada", **where}
+    options = {"spec": {"run": f"echo ran >> {tmp_path}/runs; sleep 10; echo done"}, "user_id": "ada", **where}
     front.connect(impersonate=was_on)
     first = execute(task(kind, wait_for_completion=False, **options), run_id=run_id, max_tries=1)
     front.connect(impersonate=not was_on)

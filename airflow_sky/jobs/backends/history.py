@@ -22,15 +22,16 @@ _PLACE = re.compile(r"(?m)^\W*✗ (.+?) — .*((?:\n(?!\W*✗|\)).*)*)")
 _REASON = re.compile(r"(?s)\bReason: (.*?)(?:\n\s*Hint: |\Z)")
 _SCHEDULER = re.compile(r"(?s)Pod status: Pending Details: '(.*)'")
 _ERROR = re.compile(r"(?m)^.*\bFailed to (?!launch a cluster)[a-z]+ .*")
-# The registry's own answer. A timeout, a 5xx, a rate limit or a refused login may pass.
+# The registry's own answer. A timeout, a 5xx, a rate limit or a refused login may pass. For each refusal, containerd
+# says that the repository may not exist, and only Docker Hub's insufficient_scope means that.
 _NO_IMAGE = re.compile(
     r"(?s)InvalidImageName|(?:ErrImagePull|ImagePullBackOff).*"
-    r"(?:failed to resolve reference \S+ \S+ not found|manifest unknown|repository does not exist)"
+    r"(?:failed to resolve (?:reference \S+|image:) \S+ not found|manifest unknown|insufficient_scope)"
 )
-_IN_A_LOG = re.compile(
-    r"(?ms)^[^\n]*?(?:Failed to launch a cluster with error: (?P<failed>.*?)Retrying to launch the cluster"
-    r"|Cluster is preempted or failed(?P<lost>.*?)=== Recovering)"
-)
+_OWN_OUTPUT = "Last output from container"  # What follows is the job's text, and may hold anything.
+# How a setback begins in a controller's log, and how it ends.
+_LOST = "Cluster is preempted or failed"
+_IN_A_LOG = {"Failed to launch a cluster with error: ": "Retrying to launch the cluster", _LOST: "=== Recovering"}
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class History:
     setbacks: list[Setback] = field(default_factory=list)
     failure: Setback | None = None  # the last attempt that has failed, unless the stage has run since
     progress: str | None = None
+    has_run_since: bool = False  # its last setback
 
     @property
     def has_machines(self) -> bool:
@@ -75,10 +77,14 @@ class History:
         """Whether that is how it last lost machines that it had."""
         return next((it.is_out_of_memory for it in reversed(self.setbacks) if it.is_loss or it.is_out_of_memory), False)
 
-    def add(self, setback: Setback) -> None:
+    @property
+    def oom_kills(self) -> int:
+        return sum(it.is_out_of_memory for it in self.setbacks)
+
+    def add(self, text: str, is_loss: bool = False) -> None:
         """Note a setback, which ends the latest attempt."""
-        self.setbacks.append(setback)
-        self.failure, self.progress = None if setback.is_loss else setback, None
+        self.setbacks.append(setback := Setback(text.partition(_OWN_OUTPUT)[0], is_loss))
+        self.failure, self.progress, self.has_run_since = None if is_loss else setback, None, False
 
     @classmethod
     def of_events(cls, events: Sequence[Row], stage: int) -> History:
@@ -88,12 +94,12 @@ class History:
         for before, event in zip([{}, *own], own, strict=False):
             status, reason = event.get("new_status"), str(event.get("reason") or "")
             if status == RUNNING:
-                history.failure, history.progress, cause = None, None, ""
+                history.failure, history.progress, history.has_run_since, cause = None, None, True, ""
             elif status == "RECOVERING" and not reason.startswith("Job is restarting"):
-                history.add(Setback(reason, is_loss=True))
+                history.add(reason, is_loss=True)
                 cause = ""
             elif status == "PENDING" and "backoff" in reason:
-                history.add(Setback(cause))
+                history.add(cause)
                 cause = ""
             elif status != "STARTING" or reason.startswith("Job is "):
                 continue
@@ -106,9 +112,12 @@ class History:
     @classmethod
     def of_log(cls, lines: Iterable[str]) -> History:
         """Read the end of a controller's log. It names no stage, and no progress."""
-        history = cls()
-        for found in _IN_A_LOG.finditer("\n".join(line for line in lines if not line.startswith("("))):
-            history.add(Setback(found["failed"] or found["lost"], is_loss=not found["failed"]))
+        history, text = cls(), "\n".join(line for line in lines if not line.startswith("("))
+        parts = re.split(f"({'|'.join(_IN_A_LOG)})", text)
+        for beginning, rest in zip(parts[1::2], parts[2::2], strict=True):
+            said, end, _ = rest.partition(_IN_A_LOG[beginning])
+            if end:
+                history.add(said, is_loss=beginning == _LOST)
         return history
 
 

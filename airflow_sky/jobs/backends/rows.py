@@ -126,7 +126,7 @@ def _stage(row: Row, mask: Masker) -> Stage:
     reason = (row.get("failure_reason") if ended else None) or row.get("details")
     reason = reason and _CLI_ADVICE.sub("", reason)
     codes = _EXIT_CODES.match(row.get("failure_reason") or "") if status in ("FAILED", "FAILED_SETUP") else None
-    is_killed = status == "FAILED_SETUP" and OOM_KILLED in (row.get("failure_reason") or "")  # in SkyPilot's own set-up
+    is_killed = status == "FAILED_SETUP" and f"terminated: {OOM_KILLED}" in (reason or "")  # in SkyPilot's own set-up
     recovered_at = row.get("last_recovered_at") or 0  # -1 before the start, and the end's time after a failed recovery
     interrupted = _is_interrupted(row, status)
     return Stage(

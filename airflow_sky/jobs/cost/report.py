@@ -14,7 +14,7 @@ from airflow_sky.client.label import Label
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.errors import SkyProtocolError
 from airflow_sky.jobs.backends.cluster import goes_with_its_task
-from airflow_sky.jobs.cost.arrivals import read_arrivals
+from airflow_sky.jobs.cost.arrivals import Cluster, read_arrivals
 from airflow_sky.jobs.cost.hardware import Hardware, Prices, dearest
 from airflow_sky.jobs.owner import Owner
 
@@ -77,7 +77,8 @@ async def read_rentals(
         raise SkyProtocolError(f"SkyPilot's cost report could not be read ({type(error).__name__}).") from None
     queued = [it for it in rentals if it.may_have_queued and it.spans and (it.is_up or it.spans[-1][1] >= since)]
     longest_first = sorted(queued, key=lambda it: it.spans[0][0] - it.spans[-1][1])
-    came = await read_arrivals(client, {it.cluster_hash: it.is_up for it in longest_first if it.cluster_hash}, or_raise)
+    clusters = [Cluster(it.cluster_hash, it.launched_at, it.is_up) for it in longest_first if it.cluster_hash]
+    came = await read_arrivals(client, clusters, or_raise)
     return [it.held_from(came[it.cluster_hash]) if it.cluster_hash in came else it for it in rentals]
 
 

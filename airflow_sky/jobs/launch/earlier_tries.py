@@ -106,12 +106,14 @@ class EarlierTries:
             return {NO_CAPACITY}
         if job.status != CANCELLED:
             return set()
-        histories = (await self._backend.histories(job)).values()
-        if any(it.was_out_of_memory for it in histories):
-            return {KILLED}
+        was_over_the_limit = await self._was_preempted_too_often(job)
+        if wants_codes or was_over_the_limit:
+            killed = (it for it in (await self._backend.histories(job)).values() if it.was_out_of_memory)
+            if any(was_over_the_limit or it.oom_kills > 1 or not it.has_run_since for it in killed):
+                return {KILLED}
         if self._missed_its_start(job, owner):
-            return set() if any(it.failure and it.failure.lacks_its_image for it in histories) else {NO_CAPACITY}
-        return {PREEMPTED} if await self._was_preempted_too_often(job) else set()
+            return {NO_CAPACITY}
+        return {PREEMPTED} if was_over_the_limit else set()
 
     def _missed_its_start(self, job: JobState, owner: Owner) -> bool:
         """Return whether a job was cancelled at ``start_timeout``. SkyPilot does not record why it was."""

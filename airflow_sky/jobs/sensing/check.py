@@ -19,7 +19,7 @@ from airflow_sky.jobs.sensing.condition import MISSED, SensorCondition, SensorRe
 from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.jobs.sensing.serve_check import CountCheck, RolloutCheck, ServeCheck
 from airflow_sky.jobs.watch.loop import WatchOptions, watch
-from airflow_sky.jobs.watch.waiting import WaitCheck
+from airflow_sky.jobs.watch.waiting import Explanation, WaitCheck
 
 
 def check_for(backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> JobCheck | ServeCheck:
@@ -54,7 +54,9 @@ class JobCheck:
 
         async def check() -> list[JobState]:
             jobs = await self._check()
-            return jobs if self._result else await waits.explained(jobs)
+            if once or self._result:  # a poke would ask anew each time
+                return [Explanation().applied_to(job, self._backend.mask) for job in jobs]
+            return await waits.explained(jobs)
 
         with contextlib.closing(waits), anyio.move_on_after(timeout):
             try:

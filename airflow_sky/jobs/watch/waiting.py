@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 _PATIENCE, _HOLD_UP = 20.0, 5.0  # for one answer, and for how long of that a status check waits
 _USUAL_WAIT = 20.0  # a start, or a wait for a pool's worker, is not asked about sooner
-_LONGEST_PAUSE, _SHARED_FOR = 300.0, 60.0
+_LONGEST_PAUSE, _SHARED_FOR, _JUST_NOW = 300.0, 60.0, 10.0
 _GAP, _BURST = 1.0, 8  # for the reads of jobs' events, by all the triggers that share a connection
 _YOUNG_RUN = 600.0  # a run that is older has outlived whatever ended the earlier ones
 _SEE_THE_LOG = "Its last launch has failed, and the job's controller log in SkyPilot's dashboard says why"
@@ -86,16 +86,18 @@ def situation(job: JobState) -> Hashable:
     return job.job_id, job.name, job.interruptions, tuple((it.status, it.reason) for it in job.stages)
 
 
-async def explain(backend: JobBackend, job: JobState, takes_its_turn: bool = False) -> Explanation:
-    """Ask why a job waits, and what has interrupted it. What cannot be read soon is left out."""
+async def explain(backend: JobBackend, job: JobState, max_age: float = _JUST_NOW) -> Explanation:
+    """Ask why a job waits, and what has interrupted it. What cannot be read soon is left out.
+
+    ``max_age`` is that of an answer on pools or GPUs that another job has got.
+    """
     if not (backend.pages_jobs and (client := backend.api_client)):
         return Explanation()
     histories: Mapping[int, History] = {}
     if job.interruptions or not job.pool:
-        if takes_its_turn:
-            await _shared.setdefault(client.link, _Shared()).turns.take()
+        await _shared.setdefault(client.link, _Shared()).turns.take()
         histories = await _briefly(lambda: backend.histories(job)) or {}
-    max_age, remarks = _SHARED_FOR if takes_its_turn else 0.0, {}
+    remarks = {}
     for stage in waiting_stages(job):
         if pool := job.pool:
             remarks[stage.index] = await _ask_once(client, pool, partial(_describe_pool, client, pool), max_age)
@@ -128,15 +130,16 @@ class WaitCheck:
         self._backend, self._began = backend, anyio.current_time()
         self._asked: dict[int, _Question] = {}
         self._known: dict[int, Explanation] = {}
+        self._new: set[int] = set()  # the jobs whose answer has come since the last status check
         self._killed: set[tuple[int, int, int]] = set()  # the job, stage and run of each OOM kill that the table showed
 
     async def explained(self, jobs: Sequence[JobState], afresh: bool = False) -> list[JobState]:
-        """Return the jobs with their real reasons. ``afresh`` waits for them, as before a job is given up."""
+        """Return the jobs with their real reasons. ``afresh`` asks again and waits longer, as before a job is given up."""
         if asked := [self._ask(job, afresh) for job in jobs if self._is_due(job, afresh)]:
-            await asyncio.wait(asked, timeout=None if afresh else _HOLD_UP)
-        for job_id, question in self._asked.items():
-            if question.answer.done():
-                self._known[job_id] = question.answer.result()
+            await asyncio.wait(asked, timeout=_PATIENCE if afresh else _HOLD_UP)
+        answers = {job_id: it.answer.result() for job_id, it in self._asked.items() if it.answer.done()}
+        self._new = {job_id for job_id, answer in answers.items() if answer is not self._known.get(job_id)}
+        self._known |= answers
         for job in jobs:
             killed = (it for it in job.stages if it.status == "RECOVERING" and OOM_KILLED in (it.reason or ""))
             self._killed.update((job.job_id, it.index, it.recoveries) for it in killed)
@@ -147,14 +150,15 @@ class WaitCheck:
         histories = self._known.get(job.job_id, _NOTHING).histories
         for stage in (it for it in job.stages if not it.ended and it.index in histories):
             history = histories[stage.index]
-            if stage.status == "PENDING" and history.failure and history.failure.lacks_its_image:
+            is_current = job.job_id in self._new and stage.status == "PENDING" and not history.progress
+            if is_current and history.failure and history.failure.lacks_its_image:
                 said = one_line(self._backend.mask(str(history.failure)))
                 raise LimitReached(
                     NO_IMAGE, f"Job {job} cannot start, as its image does not exist. {said}".rstrip(". ") + "."
                 )
             if history.was_out_of_memory and (stage.status in _WAITING or _is_young(stage)):
                 seen = sum(it[:2] == (job.job_id, stage.index) for it in self._killed)
-                times = max(seen, sum(it.is_out_of_memory for it in history.setbacks))
+                times = max(seen, history.oom_kills)
                 if times > 1 or (max_recoveries is not None and job.interruptions > max_recoveries):
                     how_often = f"{times} times" if times > 1 else f"once, and max_recoveries is {max_recoveries}"
                     raise LimitReached(
@@ -186,7 +190,7 @@ class WaitCheck:
         if last := self._asked.get(job.job_id):
             last.answer.cancel()
         pause = min(2 * last.pause, _LONGEST_PAUSE) if last and last.job.interruptions == job.interruptions else 1.0
-        answer = asyncio.create_task(explain(self._backend, job, takes_its_turn=not afresh))
+        answer = asyncio.create_task(explain(self._backend, job, _JUST_NOW if afresh else _SHARED_FOR))
         self._asked[job.job_id] = _Question(job, anyio.current_time(), answer, pause)
         return answer
 
@@ -228,7 +232,7 @@ async def _describe_pool(client: RestClient, name: str) -> str:
 async def _ask_once(client: RestClient, key: Hashable, read: Callable[[], Awaitable[T]], max_age: float) -> T | None:
     """Return an answer that all jobs on a connection share. The key is a pool's name, or None for the GPUs."""
     answers, now = _shared.setdefault(client.link, _Shared()).answers, anyio.current_time()
-    if key not in answers or now >= answers[key][0] + max_age:
+    if key not in answers or (answers[key][1].done() and now >= answers[key][0] + max_age):
         answers[key] = now, asyncio.create_task(_briefly(read))
     answer: T | None = await asyncio.shield(answers[key][1])
     return answer

@@ -202,7 +202,7 @@ def test_an_earlier_trys_cluster_on_kubernetes_counts_from_when_its_pods_came():
     [
         (6 * HOUR, {}, (20, False)),
         (None, {}, (0, False)),
-        (6 * HOUR, {"/cluster_events": []}, (5, True)),
+        (6 * HOUR, {"/cluster_events": [{"reason": "Provisioning on x", "transitioned_at": 5 * HOUR}]}, (5, True)),
         (6 * HOUR, {"/cluster_events": BROKEN}, (5, True)),
     ],
     ids=["held", "never scheduled", "expired", "unreadable"],

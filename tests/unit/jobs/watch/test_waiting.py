@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,9 +11,14 @@ from airflow_sky.client.masking import HideAll
 from airflow_sky.jobs.backends.history import History, Setback
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.launch.earlier_tries import EarlierTries
 from airflow_sky.jobs.limits import Limits
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.jobs.watch.waiting import WaitCheck, explain_wait
+from airflow_sky.spec.fallback import Fallback
+from airflow_sky.spec.load import load_spec
 from tests.support.jobs import job, row
 from tests.support.scripted import Failed, Scripted, after, table
 from tests.support.virtual_time import now, run
@@ -20,6 +26,7 @@ from tests.support.virtual_time import now, run
 HOUR = 3600
 PULL = 'ErrImagePull: {}failed to pull and unpack image "r/x:1": failed to resolve reference "r/x:1": {}'
 ABSENT = PULL.format("rpc error: code = NotFound desc = ", "r/x:1: not found")
+DENIED = "pull access denied, repository does not exist or may require authorization"
 SHORT = "Timed out while waiting for nodes. Pod status: Pending Details: '0/1 nodes: 1 Insufficient nvidia.com/gpu.' "
 OOM = "Cluster is abnormal because x-head is not ready (Terminated unexpectedly.\nContainer errors: OOMKilled)."
 GPUS = [["ours", [["H100", [1.0, 8.0], 16, 10], ["L4", [1.0], 4, 4]]]]
@@ -121,7 +128,8 @@ def test_in_backoff_is_never_all_that_is_said(history, logged, said):
     [
         ([ABSENT], True),
         ([ABSENT, ABSENT], True),
-        ([PULL.format("", "pull access denied, repository does not exist or may require authorization")], True),
+        ([PULL.format("", f"{DENIED}: server message: insufficient_scope: authorization failed")], True),
+        ([PULL.format("", f"{DENIED}: denied: Your authorization token has expired")], False),
         (["ErrImagePull: initializing source docker://r/x:1: reading manifest 1 in r/x: manifest unknown"], True),
         (['InvalidImageName: Failed to apply default image tag "X"'], True),
         ([ABSENT, SHORT], False),
@@ -148,10 +156,11 @@ def test_a_job_without_its_image_is_cancelled_at_once(mask):
     [
         events(failed(ABSENT), BACKOFF, ASKING, failed(SHORT), BACKOFF),
         events(failed(ABSENT), BACKOFF, STARTED, ("RECOVERING", "Cluster preempted")),
+        events(failed(ABSENT), BACKOFF, ASKING),
         Failed("OperationalError", "database is locked"),
         lambda body: after(HOUR, [])(body) if body.get("include_cluster_events") else [],
     ],
-    ids=["pushed since", "has run since", "unreadable", "slow"],
+    ids=["pushed since", "has run since", "tried again", "unreadable", "slow"],
 )
 def test_a_job_that_may_get_better_waits_on_and_is_asked_about_ever_more_seldom(history):
     ended = watch(IN_BACKOFF, **{"/jobs/events": history})
@@ -186,18 +195,41 @@ def test_a_controllers_log_shows_an_oom_kill_and_a_jobs_own_lines_show_nothing()
     lost = ["Cluster is preempted or failed (status: INIT). Recovering...", *OOM.split("\n"), "=== Recovering... ==="]
     assert History.of_log(lost).was_out_of_memory
     assert History.of_log([f"(train, pid=4) {line}" for line in lost]) == History()
+    printed = events(("RECOVERING", "Last output from container x:\nOOMKilled"))
+    assert not History.of_events(printed, 0).was_out_of_memory
 
 
-def test_a_thousand_waiting_jobs_ask_one_after_another_and_count_the_gpus_together():
+@pytest.mark.parametrize(
+    ("history", "max_recoveries", "chosen"),
+    [
+        (TWICE, None, "memory"),
+        ([STARTED, ("RECOVERING", OOM)], 0, "memory"),
+        ([STARTED, ("RECOVERING", OOM), STARTED], None, None),
+        ([STARTED, ("RECOVERING", "Cluster preempted")], 0, "spot"),
+    ],
+    ids=["twice", "at the limit", "cancelled long after", "preempted"],
+)
+def test_a_retry_takes_an_oom_kill_that_has_ended_the_job_for_137(history, max_recoveries, chosen):
+    owner = Owner("prod", "dag", "run", "task", -1, 1.0, 1, 1, send_id="first")
+    cancelled = row("CANCELLED", job_name=owner.job_name(), metadata=owner.to_metadata())
+    backend = ManagedBackend(server(**{"/jobs/queue/v2": table(cancelled), "/jobs/events": events(*history)}).client())
+    fallbacks = [Fallback(frozenset([on]), envs={"WHY": why}) for on, why in (("preempted", "spot"), (137, "memory"))]
+    tries = EarlierTries(backend, replace(owner, try_number=2), Limits(max_recoveries=max_recoveries), None)
+    plan = run(tries.adjust(LaunchPlan(load_spec("run: a"), fallbacks=fallbacks)))
+    assert plan.spec.tasks[0].get("envs", {}).get("WHY") == chosen
+
+
+@pytest.mark.parametrize("afresh", [False, True])
+def test_a_thousand_waiting_jobs_ask_one_after_another_and_count_the_gpus_together(afresh):
     scripted = server(**{"/jobs/events": events(ASKING, failed(SHORT), BACKOFF)})
 
     async def look():
         backend = ManagedBackend(scripted.client())
         checks = [(WaitCheck(backend), job(row(job_id=number, **IN_BACKOFF))) for number in range(1000)]
-        await asyncio.gather(*(check.explained([state]) for check, state in checks))
-        assert now() < 6
-        await asyncio.sleep(54)
+        await asyncio.gather(*(check.explained([state], afresh) for check, state in checks))
+        assert now() < (21 if afresh else 6)
+        await asyncio.sleep(60 - now())
         return len(scripted.sent("/jobs/events")), len(scripted.sent("/realtime_kubernetes_gpu_availability"))
 
     asked, counted = run(look())
-    assert (50 < asked < 70, counted) == (True, 1)
+    assert (50 < asked < 70, 1 <= counted <= (7 if afresh else 1)) == (True, True)
