@@ -41,7 +41,7 @@ MADE_OF = "airflow_sky_made_of"  # a pool's description: a key and references fo
 MADE_BY = "airflow_sky_made_by"  # the id of the Airflow that has applied a pool's version, as plain text
 
 _KEYS = ("name", "status", "version", "target_num_replicas", "requested_resources_str", "user_hash")
-_REPLICA_KEYS = ("replica_id", "name", "status", "version", "launched_at")
+_REPLICA_KEYS = ("replica_id", "name", "status", "version", "launched_at", "status_detail")
 
 
 def read_record(kind: Kind, raw: Row) -> Row:

@@ -40,7 +40,7 @@ def test_a_service_answers_from_its_pod_and_keeps_serving_through_a_version_that
     endpoint = case.run(SkyServiceApplyOperator, poll_interval=5, **options)["endpoint"]
     assert (services.ask(endpoint), len(case.pods())) == ("one", 1)
     absent = {"image_id": f"docker:{layout.REGISTRY}/absent:1"}
-    with pytest.raises(SkyJobFailedError, match=r"(?s)Version 1 goes on serving.*ErrImagePull"):
+    with pytest.raises(SkyJobFailedError, match=r"image does not exist.*absent:1: not found.*Version 1 goes on"):
         case.run(SkyServiceApplyOperator, poll_interval=5, sky_resources=absent, deferrable=True, **options)
     assert services.ask(endpoint) == "one"
     case.run(SkyServiceDownOperator, service=case.name)

@@ -64,7 +64,7 @@ class Scripted:
         if path == "/api/stream":
             return httpx.Response(200, text=self.request_log())
         number = self.store(path, json.loads(request.content or "{}"))
-        if path.endswith("/logs"):
+        if path.endswith("logs"):
             [text] = await asyncio.gather(self.requests[number].work, return_exceptions=True)
             return httpx.Response(200, text=text if isinstance(text, str) else "", headers=_headers(number))
         return _reply(200, None, number)

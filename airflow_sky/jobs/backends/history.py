@@ -51,6 +51,16 @@ class Setback:
         places = _PLACE.findall(self.text)
         return bool(places) and all(_NO_IMAGE.search(said) for _, said in places)
 
+    @classmethod
+    def of_replica(cls, lines: Iterable[str]) -> Setback | None:
+        """Read the log of a replica that is PROVISIONING. None unless it is between two rounds of attempts."""
+        *rounds, since = "\n".join(lines).split("Failed to provision all possible launchable resources")
+        if not rounds or "Launching on " in since:
+            return None
+        attempts = (it.partition("\n") for it in rounds[-1].split("Launching on ")[1:])
+        failures = ((place.strip(". "), said.rpartition("UnavailableError: ")[2]) for place, _, said in attempts)
+        return cls("".join(f"✗ {place} — \n{said.partition('↺')[0]}\n" for place, said in failures))
+
     def __str__(self) -> str:
         places = [f"{place}: {_cause(said)}" for place, said in _PLACE.findall(self.text)]
         if len(places) > _MOST_PLACES:

@@ -8,16 +8,18 @@ import anyio
 
 from airflow_sky.client.rest import Row
 from airflow_sky.client.serve import POOL, SERVICE, Kind
+from airflow_sky.client.text import one_line
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.polling.schedule import FixedSchedule
 from airflow_sky.jobs.sensing.condition import MISSED, PASSED, REPLACED, SensorCondition, SensorResult
-from airflow_sky.jobs.serve.common import BROKEN_STATUSES, find, replica_log
+from airflow_sky.jobs.serve.common import BROKEN_STATUSES, failure_to_provision, find, replica_log
 from airflow_sky.jobs.serve.rollout import SETUP_FAILED, Rollout, Version
 from airflow_sky.jobs.serve.services import endpoint_problem
 from airflow_sky.jobs.watch.loop import WatchOptions, retry_through_outage
 
 # The load balancer and the autoscaler each act every 20 s, and neither can be asked whether it has.
 _SETTLE = 25.0
+_ASK_AGAIN = 70.0  # SkyPilot tries every 30 s, and each look is to meet another moment of that
 _SLOW_STEP = 300.0  # for an endpoint to come, or a failed replica's log to be saved
 
 
@@ -30,7 +32,8 @@ class ServeCheck:
         assert backend.api_client is not None
         self._backend, self._client, self._kind, self._name = backend, backend.api_client, kind, name
         self._title, self._outage_timeout = f"{kind.noun.capitalize()} {name}", outage_timeout or math.inf
-        self._said = ""
+        self._said = self._failure = ""
+        self._ask_at: float | None = None  # about a replica that has no machine
 
     async def wait(self, interval: float, timeout: float, *, once: bool = False) -> SensorResult | None:
         """Wait for the sensor result, as `JobCheck.wait` does."""
@@ -54,6 +57,23 @@ class ServeCheck:
 
     async def _decide(self, record: Row | None) -> SensorResult | None:
         raise NotImplementedError
+
+    async def _lacks_its_image(self, version: Version) -> bool:
+        """Log why a replica gets no machine, and return whether that is for an image that does not exist."""
+        if version.having("STARTING", "READY", "NOT_READY") or not (waiting := version.having("PROVISIONING")):
+            return False
+        now, replica = anyio.current_time(), waiting[-1]
+        if self._ask_at is None:  # a sensor's poke has only this look
+            self._ask_at = now if "pod(s) pending" in str(replica.get("status_detail")) else now + _ASK_AGAIN
+        if now < self._ask_at:
+            return False
+        self._ask_at = now + _ASK_AGAIN
+        if not (setback := await failure_to_provision(self._client, self._kind, self._name, replica)):
+            return False
+        if (said := one_line(self._client.mask(str(setback)))) != self._failure:
+            self._backend.log.info("The last attempt to start a %s has failed: %s", self._kind.replica, said)
+        self._failure = said
+        return setback.lacks_its_image
 
     def _say(self, state: str) -> None:
         if state != self._said:
@@ -101,6 +121,8 @@ class CountCheck(ServeCheck):
             return f"It cannot reach {self._min}."
         if has_outdated and has_failed and version.keeps_failing:
             return "The workers that are to replace those keep failing."
+        if await self._lacks_its_image(version):
+            return f"Its image does not exist. {self._failure}."
         if version.is_failing_now and version.having("PENDING", "PROVISIONING") and not version.having("STARTING"):
             return f"Its {self._kind.replica}s keep failing. SkyPilot starts more until it is updated or taken down."
         return None
@@ -143,6 +165,9 @@ class RolloutCheck(ServeCheck):
             message = f"Version {version.number} of service {self._name} cannot become ready. {version}"
             return SensorResult(MISSED, message) if self._lasts("failed", patience) else None
         self._state = ""
+        if await self._lacks_its_image(version):
+            problem = f"Version {version.number} of service {self._name} cannot become ready"
+            return SensorResult(MISSED, f"{problem}, as its image does not exist. {self._failure}.")
         return None
 
     def _lasts(self, state: str, seconds: float | None = None) -> bool:

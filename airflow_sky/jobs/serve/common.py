@@ -6,6 +6,7 @@ SkyPilot reports success for much that it has not done, so each step is read bac
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import re
@@ -21,6 +22,7 @@ from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.retry import Log, OutcomeUnknown
 from airflow_sky.client.serve import POOL, Kind
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyTimeoutError
+from airflow_sky.jobs.backends.history import Setback
 from airflow_sky.jobs.logs.framing import OWN_LINE
 from airflow_sky.jobs.logs.printer import head, mask_and_cut
 from airflow_sky.spec.fingerprint import Description, hash_of
@@ -36,6 +38,7 @@ _POLL, _LONGEST_POLL = 3.0, 30.0
 _STUCK_AFTER = 3600.0
 _CHANGING = ("SHUTTING_DOWN", "CONTROLLER_INIT")
 _LOG_LINES, _LOG_WIDTH, _LOG_WAIT = 40, 500, 60.0
+_ROUND_LINES = 5000  # enough for an attempt in each zone of each cloud
 
 
 class Waiting(LongWait):
@@ -216,3 +219,13 @@ async def replica_log(client: RestClient, kind: Kind, name: str, replica: Row) -
         except SkyError as error:
             return f"The log of {title} could not be read: {error}"
     return f"The log of {title} did not come in time."
+
+
+async def failure_to_provision(client: RestClient, kind: Kind, name: str, replica: Row) -> Setback | None:
+    """Read why a replica has no machine, if that can be told soon. SkyPilot would try for ever."""
+    with anyio.move_on_after(_LOG_WAIT), contextlib.suppress(SkyError):
+        last = deque[str](maxlen=_ROUND_LINES)
+        async for line in lines_of(client.replica_logs(kind, name, replica["replica_id"])):
+            last.append(line)
+        return Setback.of_replica(last)
+    return None

@@ -134,7 +134,7 @@ class WaitCheck:
         self._killed: set[tuple[int, int, int]] = set()  # the job, stage and run of each OOM kill that the table showed
 
     async def explained(self, jobs: Sequence[JobState], afresh: bool = False) -> list[JobState]:
-        """Return the jobs with their real reasons. ``afresh`` asks again and waits longer, as before a job is given up."""
+        """Return the jobs with their real reasons. ``afresh`` asks again, as before a job is given up."""
         if asked := [self._ask(job, afresh) for job in jobs if self._is_due(job, afresh)]:
             await asyncio.wait(asked, timeout=_PATIENCE if afresh else _HOLD_UP)
         answers = {job_id: it.answer.result() for job_id, it in self._asked.items() if it.answer.done()}

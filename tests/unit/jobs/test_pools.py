@@ -174,3 +174,24 @@ def test_a_pool_whose_workers_cannot_be_listed_is_not_taken_for_idle():
     bare = [pool(task=task)[0] | {"target_num_replicas": None}]
     sent, took = apply(lambda body: bare if now() < 1800 else pool("READY", task=task), unseen("tuesday"))
     assert (len(sent), 1800 < took < 1900) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("answer", "since", "result"),
+    [("x:1: not found", "", "missed"), ("x:1: not found", "Launching on Kubernetes.", "passed"), ("503", "", "passed")],
+    ids=["absent", "being pulled", "registry down"],
+)
+def test_a_sensor_gives_up_on_workers_whose_image_does_not_exist(answer, since, result):
+    log = f"""⚙︎ Launching on Kubernetes.
+sky.exceptions.ResourcesUnavailableError: Failed to acquire resources in context ours.
+Reason: ErrImagePull: failed to pull and unpack image "x:1": failed to resolve reference "x:1": {answer}
+
+↺ Trying other potential resources.
+Failed to provision all possible launchable resources. Relax the task's resource requirements.
+{since}
+"""
+    server = Scripted({"/jobs/pool_logs": log})
+    server.routes["/jobs/pool_status"] = lambda body: pool("PROVISIONING" if now() < 1800 else "READY")
+    check = CountCheck(ManagedBackend(server.client()), POOL, "p", SensorCondition(min_workers=1))
+    assert run(check.wait(30, 3600)).result == result
+    assert server.log.text.count("worker has failed: Kubernetes: ErrImagePull") == (not since)
