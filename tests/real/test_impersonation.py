@@ -8,6 +8,7 @@ from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_sky.cli import main
+from airflow_sky.errors import SkyAuthError
 from airflow_sky.hooks import SkyHook
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator, SkyPoolApplyOperator, SkyPoolDownOperator
 from airflow_sky.sandbox import Sandbox
@@ -62,10 +63,12 @@ def test_a_user_that_the_server_would_ignore_or_refuse_is_an_error_and_nothing_i
         exchange.forward()
 
     front.connect(impersonate=True)
-    with pytest.raises(Exception, match=r"cannot act as user 'ada'. SkyPilot says: Impersonation is not enabled"):
+    with pytest.raises(
+        AirflowFailException, match=r"cannot act as user 'ada'. SkyPilot says: Impersonation is not enabled"
+    ):
         launch()
     server.allow()
-    with pytest.raises(Exception, match="User 'nobody' not found"):
+    with pytest.raises(SkyAuthError, match="User 'nobody' not found"):
         launch("nobody")
     with pytest.raises(AirflowFailException, match="Give the user's id"):
         launch("zoë")

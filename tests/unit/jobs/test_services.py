@@ -41,6 +41,7 @@ def service(*replicas, mark="ours", least=1, **more):
 
 def wait(before, after=None, at=1800, check=lambda backend: RolloutCheck(backend, ROLLOUT), **routes):
     """Return the result, and how long after the service's change it came."""
+    routes = {"/serve/logs": "", **routes}
     server = Scripted({"/serve/status": lambda body: before if after is None or now() < at else after, **routes})
 
     async def timed():
