@@ -62,8 +62,9 @@ async def _workspace(client: RestClient, authenticated: bool, report: Callable[[
         answer = None
     if not isinstance(answer, dict):
         report("Workspace", asked or "the server's default")
-    elif answer.get("workspace") in (answer.get("accessible") or ()):
-        report("Workspace", str(answer["workspace"]))
-    else:
-        usable = ", ".join(map(str, answer.get("accessible") or ())) or "none"
+        return
+    names = {it: str((answer.get("names") or {}).get(it, it)) for it in answer.get("accessible") or ()}  # by id
+    if answer.get("workspace") not in names:
+        usable = ", ".join(names.values()) or "none"
         raise SkyAuthError(f"Set the connection's `workspace` to one that this user may launch in: {usable}.")
+    report("Workspace", names[answer["workspace"]])

@@ -1,7 +1,7 @@
 """A service account that acts as a user, on a server with authentication."""
 
 import contextlib
-import json
+import re
 
 import pytest
 from airflow.sdk import DAG
@@ -94,8 +94,11 @@ def test_each_task_runs_as_its_own_user_with_its_upload_and_its_log(server, fron
     assert [row["user_name"] for row in server.admin.rows(ada["job_id"], bob["job_id"])] == ["ada", "bob"]
     assert (logged.text.count(") uploaded"), "files this job under" in logged.text) == (3, False)
     assert {row["user_name"] for row in server.admin.call("/cost_report", days=1)} == {"ada", "bob"}
+    server.admin.workspace("research")
+    front.connect(impersonate=True, user_name="ada", workspace="research")
     assert main(["check"]) == 0
-    assert f"ada ({server.ids['ada']}), whom service account sa-" in capsys.readouterr().out
+    said = " ".join(capsys.readouterr().out.split())
+    assert re.search(rf"ada \({server.ids['ada']}\), whom service account sa-.* Workspace: research Store", said)
     front.connect(impersonate=True)
     assert "as airflow (sa-" in SkyHook().test_connection()[1]
 
@@ -132,4 +135,4 @@ def test_another_users_pool_takes_jobs_and_refuses_an_apply_before_it_is_sent(se
         execute(task(SkyPoolApplyOperator, user_name="bob", **pool))
     assert execute(task(spec="run: 'true'", sky_pool="adas", user_name="bob", poll_interval=1))["status"] == "SUCCEEDED"
     execute(task(SkyPoolDownOperator, sky_pool="adas", user_name="ada"))
-    assert (front.count("/jobs/pool_apply"), json.dumps(SkyHook().pool_status("adas"))) == (1, "[]")
+    assert (front.count("/jobs/pool_apply"), SkyHook().pool_status("adas")) == (1, [])

@@ -44,7 +44,7 @@ def test_a_job_written_for_gpus_runs_and_is_told_what_was_ignored(raw):
         ({"num_nodes": 33}, "more than 32 nodes"),
         ({"file_mounts": {"/data": {"name": "checkpoints", "mode": "MOUNT"}}}, "a mount at an absolute path"),
         ({"file_mounts": {"~/../data": "s3://corpus"}}, "a mount outside the home folder"),
-        ({"file_mounts": {"/data": "."}}, "a mount at an absolute path .*/data"),
+        ({"file_mounts": {"/data": "s3://corpus"}}, "a mount at an absolute path .*/data"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(raw, task, named):

@@ -158,8 +158,7 @@ def test_a_skylet_with_another_job_table_is_not_believed(connect, proxy, skylet,
 
 
 def test_cancelling_by_ids_name_and_pool_reaches_nothing_else(raw, waiting):
-    raw.workspace("other")
-    spared = [waiting("doomed-not", sky_pool="pool-10"), waiting("doomed", workspace="other")]
+    spared = [waiting("doomed-not", sky_pool="pool-10"), waiting("doomed", workspace=raw.workspace("other"))]
     first, second, named, pooled = waiting("a"), waiting("b"), waiting("doomed"), waiting("c", sky_pool="pool-1")
     assert cancel(job_id=[]) == cancel(job_name="absent") == cancel(sky_pool="pool") == []
     for empty in ({}, {"job_name": ""}, {"sky_pool": " "}, {"job_id": "None"}, {"job_id": 1, "job_name": "a"}):

@@ -84,7 +84,7 @@ def test_two_connections_in_one_process_keep_their_own_user_and_workspace(sky_sa
         red, blue = pool.map(lambda team: SkyHook(team).launch(spec="run: sleep 600"), ("red", "blue"))
     SkyHook("red").cancel(red)
     rows = {row["job_id"]: row for row in raw.rows(red, blue)}
-    assert [(rows[job]["user_hash"], rows[job]["workspace"]) for job in (red, blue)] == [
+    assert [(rows[job]["user_hash"], rows[job]["workspace_name"]) for job in (red, blue)] == [
         ("red", "red"),
         ("blue", "blue"),
     ]
@@ -99,7 +99,7 @@ def test_check_reports_and_says_what_to_fix(sky_sandbox, controller, connect, ca
     connect("lost", conn_type="skypilot", host=url, extra={"workspace": "nowhere"})
     assert main(["check", "--conn-id", "good"]) == 0
     said = capsys.readouterr().out
-    for part in ("SkyPilot 0.14.3", "team-c (team-c)", "Workspace:", "(version 42)"):
+    for part in ("SkyPilot 0.14.3", "team-c (team-c)", "Workspace:", "(version 43)"):
         assert part in said
     for conn_id, cause in (("lost", "nowhere"), ("absent", "Airflow has no connection 'absent'")):
         assert main(["check", "--conn-id", conn_id]) == 1

@@ -86,7 +86,7 @@ def test_the_managed_job_table(controller):
     assert {row["status"] for row in SkyHook().queue(name_match="rows")["jobs"]} == {"CANCELLED"}
     with pytest.raises(SkyVersionError, match=r"does not implement .*StreamLogs"):
         list(hook.stream_logs(unset))
-    assert hook.get_version() == "42"
+    assert hook.get_version() == "43"
 
 
 def test_a_job_table_over_4_mb_arrives(controller):
@@ -99,7 +99,7 @@ def test_a_job_table_over_4_mb_arrives(controller):
 @pytest.mark.parametrize("code", ["UNAVAILABLE", "RESOURCE_EXHAUSTED"])
 def test_a_busy_skylet_is_tried_again(skylet, logged, code):
     skylet.on("GetVersion", lambda call: call.fail(code), times=2)
-    assert logged(SkyletHook()).get_version() == "42"
+    assert logged(SkyletHook()).get_version() == "43"
     assert logged.text.count(f"{code} from the skylet") == 2
 
 
@@ -127,7 +127,7 @@ def test_the_connection_test_names_what_is_wrong(skylet, sky_sandbox, connect):
     connect("closed", conn_type="skylet", host="127.0.0.1", port=free_port())
     connect("http", conn_type="skylet", host=sky_sandbox.status().url)
     connect("blank", conn_type="skylet")
-    assert SkyletHook().test_connection() == (True, f"Connected to the skylet at {skylet.address} (version 42).")
+    assert SkyletHook().test_connection() == (True, f"Connected to the skylet at {skylet.address} (version 43).")
     for conn_id, cause in {
         "closed": "no connection to the skylet",
         "http": "does not speak gRPC",

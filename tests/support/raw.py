@@ -67,8 +67,11 @@ class Raw:
         wait_for(lambda: self.pools(name)[0]["status"] == "READY", f"pool {name} READY")
 
     def workspace(self, name):
+        """Make a workspace, and return its id. Before SkyPilot 0.14.3 that is its name."""
         with contextlib.suppress(RequestFailed):  # another test has made it
             self.call("/workspaces/create", workspace_name=name, config={})
+        found = self.result(self.http.get("/workspaces").raise_for_status())
+        return next(key for key, config in found.items() if config.get("name", key) == name)
 
     def pools(self, *names):
         return self.call("/jobs/pool_status", pool_names=names)

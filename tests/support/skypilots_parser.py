@@ -66,7 +66,8 @@ def _serve():
                 kinds = schemas.get_task_schema(), schemas.get_resources_schema(), schemas.get_storage_schema()
                 answer = [list(kind["properties"]) for kind in kinds]
             elif "section" in question:
-                schema = {"properties": {"service": (service := schemas.get_service_schema()), **service["properties"]}}
+                service, job = schemas.get_service_schema(), schemas.get_task_job_schema()
+                schema = {"properties": {"service": service, "job": job, **service["properties"]}}
                 for name in question["section"]:
                     schema = schema["properties"][name]
                     schema = schema.get("anyOf", [schema])[-1]

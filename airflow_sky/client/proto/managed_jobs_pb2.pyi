@@ -101,7 +101,7 @@ class GetVersionResponse(_message.Message):
     def __init__(self, controller_version: _Optional[str] = ...) -> None: ...
 
 class GetJobTableRequest(_message.Message):
-    __slots__ = ("skip_finished", "accessible_workspaces", "job_ids", "workspace_match", "name_match", "pool_match", "page", "limit", "user_hashes", "statuses", "show_jobs_without_user_hash", "fields", "sort_by", "sort_order", "submitted_after", "submitted_before", "infra_match")
+    __slots__ = ("skip_finished", "accessible_workspaces", "job_ids", "workspace_match", "name_match", "pool_match", "page", "limit", "user_hashes", "statuses", "show_jobs_without_user_hash", "fields", "sort_by", "sort_order", "submitted_after", "submitted_before", "infra_match", "include_tree")
     SKIP_FINISHED_FIELD_NUMBER: _ClassVar[int]
     ACCESSIBLE_WORKSPACES_FIELD_NUMBER: _ClassVar[int]
     JOB_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +119,7 @@ class GetJobTableRequest(_message.Message):
     SUBMITTED_AFTER_FIELD_NUMBER: _ClassVar[int]
     SUBMITTED_BEFORE_FIELD_NUMBER: _ClassVar[int]
     INFRA_MATCH_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_TREE_FIELD_NUMBER: _ClassVar[int]
     skip_finished: bool
     accessible_workspaces: Workspaces
     job_ids: JobIds
@@ -136,7 +137,8 @@ class GetJobTableRequest(_message.Message):
     submitted_after: float
     submitted_before: float
     infra_match: str
-    def __init__(self, skip_finished: bool = ..., accessible_workspaces: _Optional[_Union[Workspaces, _Mapping]] = ..., job_ids: _Optional[_Union[JobIds, _Mapping]] = ..., workspace_match: _Optional[str] = ..., name_match: _Optional[str] = ..., pool_match: _Optional[str] = ..., page: _Optional[int] = ..., limit: _Optional[int] = ..., user_hashes: _Optional[_Union[UserHashes, _Mapping]] = ..., statuses: _Optional[_Union[Statuses, _Mapping]] = ..., show_jobs_without_user_hash: bool = ..., fields: _Optional[_Union[Fields, _Mapping]] = ..., sort_by: _Optional[str] = ..., sort_order: _Optional[str] = ..., submitted_after: _Optional[float] = ..., submitted_before: _Optional[float] = ..., infra_match: _Optional[str] = ...) -> None: ...
+    include_tree: bool
+    def __init__(self, skip_finished: bool = ..., accessible_workspaces: _Optional[_Union[Workspaces, _Mapping]] = ..., job_ids: _Optional[_Union[JobIds, _Mapping]] = ..., workspace_match: _Optional[str] = ..., name_match: _Optional[str] = ..., pool_match: _Optional[str] = ..., page: _Optional[int] = ..., limit: _Optional[int] = ..., user_hashes: _Optional[_Union[UserHashes, _Mapping]] = ..., statuses: _Optional[_Union[Statuses, _Mapping]] = ..., show_jobs_without_user_hash: bool = ..., fields: _Optional[_Union[Fields, _Mapping]] = ..., sort_by: _Optional[str] = ..., sort_order: _Optional[str] = ..., submitted_after: _Optional[float] = ..., submitted_before: _Optional[float] = ..., infra_match: _Optional[str] = ..., include_tree: bool = ...) -> None: ...
 
 class ManagedJobInfo(_message.Message):
     __slots__ = ("job_id", "task_id", "job_name", "task_name", "job_duration", "workspace", "status", "schedule_state", "resources", "cluster_resources", "cluster_resources_full", "cloud", "region", "infra", "accelerators", "recovery_count", "details", "failure_reason", "user_name", "user_hash", "submitted_at", "start_at", "end_at", "user_yaml", "entrypoint", "metadata", "pool", "pool_hash", "_job_id", "links", "is_primary_in_job_group", "zone", "labels", "cluster_name_on_cloud", "internal_external_ips", "internal_services", "priority_class", "is_batch", "batch_total_batches", "batch_completed_batches", "parent_job_id", "parent_task_id", "root_job_id", "dynamic_task_index")
@@ -274,7 +276,7 @@ class IpPair(_message.Message):
     def __init__(self, internal_ip: _Optional[str] = ..., external_ip: _Optional[str] = ...) -> None: ...
 
 class GetJobTableResponse(_message.Message):
-    __slots__ = ("jobs", "total", "total_no_filter", "status_counts", "infra_match_applied", "infra_options")
+    __slots__ = ("jobs", "total", "total_no_filter", "status_counts", "infra_match_applied", "infra_options", "include_tree_applied")
     class StatusCountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -288,13 +290,15 @@ class GetJobTableResponse(_message.Message):
     STATUS_COUNTS_FIELD_NUMBER: _ClassVar[int]
     INFRA_MATCH_APPLIED_FIELD_NUMBER: _ClassVar[int]
     INFRA_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_TREE_APPLIED_FIELD_NUMBER: _ClassVar[int]
     jobs: _containers.RepeatedCompositeFieldContainer[ManagedJobInfo]
     total: int
     total_no_filter: int
     status_counts: _containers.ScalarMap[str, int]
     infra_match_applied: bool
     infra_options: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, jobs: _Optional[_Iterable[_Union[ManagedJobInfo, _Mapping]]] = ..., total: _Optional[int] = ..., total_no_filter: _Optional[int] = ..., status_counts: _Optional[_Mapping[str, int]] = ..., infra_match_applied: bool = ..., infra_options: _Optional[_Iterable[str]] = ...) -> None: ...
+    include_tree_applied: bool
+    def __init__(self, jobs: _Optional[_Iterable[_Union[ManagedJobInfo, _Mapping]]] = ..., total: _Optional[int] = ..., total_no_filter: _Optional[int] = ..., status_counts: _Optional[_Mapping[str, int]] = ..., infra_match_applied: bool = ..., infra_options: _Optional[_Iterable[str]] = ..., include_tree_applied: bool = ...) -> None: ...
 
 class GetAllJobIdsByNameRequest(_message.Message):
     __slots__ = ("job_name",)

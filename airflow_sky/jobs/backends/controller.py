@@ -116,7 +116,7 @@ class FastStatusBackend(ManagedBackend):
         return job.job_id in self._confirmed and self._confirmed[job.job_id][0] == _identity(job)
 
     def _named(self, job: JobState) -> JobState:
-        """Return the job with its workspace's name. After SkyPilot 0.14, a controller knows only the workspace's id."""
+        """Return the job with its workspace's name. From SkyPilot 0.14.3, a controller knows only its id."""
         workspace = self._confirmed[job.job_id][1]
         return job if workspace == job.workspace else replace(job, workspace=workspace)
 

@@ -18,7 +18,6 @@ from airflow_sky.client.rest import RestClient
 from airflow_sky.client.serve import is_unlisted
 from airflow_sky.client.text import one_line
 from airflow_sky.client.transport import Link
-from airflow_sky.errors import SkyError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.capacity import describe_free, kinds_in, read_gpus
 from airflow_sky.jobs.backends.history import History
@@ -239,6 +238,7 @@ async def _ask_once(client: RestClient, key: Hashable, read: Callable[[], Awaita
 
 
 async def _briefly(read: Callable[[], Awaitable[T]]) -> T | None:
-    with anyio.move_on_after(_PATIENCE), contextlib.suppress(SkyError):
+    """Read what only explains a wait. No failure of that may count as an outage."""
+    with anyio.move_on_after(_PATIENCE), contextlib.suppress(Exception):
         return await read()
     return None

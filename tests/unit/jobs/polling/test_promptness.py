@@ -39,7 +39,7 @@ class Sky:
             return row("SUCCEEDED", job_id=n, schedule_state="ALIVE", **self.values)
         return row(self.final_status, job_id=n, **self.values)
 
-    async def events(self, job_id, limit):
+    async def events(self, job_id, limit, of_clusters=False):
         self.hints.append(now())
         await asyncio.sleep(0.1)
         if now() < self.events_fail_until:
