@@ -127,7 +127,7 @@ class History:
         for beginning, rest in zip(parts[1::2], parts[2::2], strict=True):
             said, end, _ = rest.partition(_IN_A_LOG[beginning])
             if end:
-                history.add(said, is_loss=beginning == _LOST)
+                history.add(said.partition("Traceback: ")[0], is_loss=beginning == _LOST)
         return history
 
 

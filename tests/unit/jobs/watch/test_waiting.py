@@ -110,6 +110,7 @@ def test_a_wait_is_told_in_kubernetess_words(state, history, said):
             "Failed to acquire resources in all zones in us-east-1",
         ),
         ("CommandError\nFailed to rsync up: planted\n  Traceback: x", "Failed to rsync up: ***"),
+        ("File mount source is outside\n  Traceback: x", "X: File mount source is outside"),
         (None, "Its last launch has failed, and the job's controller log in SkyPilot's dashboard says why"),
     ],
 )
