@@ -19,8 +19,8 @@ from airflow_sky.execution.memory import Memory
 from airflow_sky.execution.session import Session
 from airflow_sky.jobs.backends.capacity import free_gpus
 from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.watch.explanation import explain_wait
 from airflow_sky.jobs.watch.loop import WatchOptions
-from airflow_sky.jobs.watch.waiting import explain_wait
 
 _PATIENCE = 60.0
 _UNKNOWN = "SkyPilot does not say why just now."

@@ -9,7 +9,7 @@ from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import masks_digest
-from airflow_sky.jobs.watch.waiting import Explanation
+from airflow_sky.jobs.watch.explanation import Explanation
 from airflow_sky.runtime import identity
 from airflow_sky.runtime.secrets import is_reference
 from airflow_sky.ui import database, sky

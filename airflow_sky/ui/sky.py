@@ -23,7 +23,7 @@ from airflow_sky.jobs.backends.rows import FIELDS
 from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.serve.common import replica_log
-from airflow_sky.jobs.watch.waiting import Explanation, explain, situation
+from airflow_sky.jobs.watch.explanation import Explanation, explain, situation
 from airflow_sky.runtime.secrets import masker_for
 from airflow_sky.ui.cache import Cache, Reading
 from airflow_sky.ui.lines import Line, ended_unseen, of_a_skylet

@@ -20,7 +20,7 @@ from airflow_sky.jobs.model import CANCELLED, CANCELLING, ENDED, SUCCEEDED, JobS
 from airflow_sky.jobs.orphans import ENDED_STATES
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sensing.selection import JobSelection
-from airflow_sky.jobs.watch.waiting import waiting_stages
+from airflow_sky.jobs.watch.explanation import waiting_stages
 from airflow_sky.runtime import identity
 from airflow_sky.runtime.arguments import text
 from airflow_sky.runtime.job_selection import selection_of

@@ -18,8 +18,9 @@ from airflow_sky.jobs.polling.schedule import FixedSchedule
 from airflow_sky.jobs.sensing.condition import MISSED, SensorCondition, SensorResult
 from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.jobs.sensing.serve_check import CountCheck, RolloutCheck, ServeCheck
+from airflow_sky.jobs.watch.explanation import Explanation
 from airflow_sky.jobs.watch.loop import WatchOptions, watch
-from airflow_sky.jobs.watch.waiting import Explanation, WaitCheck
+from airflow_sky.jobs.watch.waiting import WaitCheck
 
 
 def check_for(backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> JobCheck | ServeCheck:

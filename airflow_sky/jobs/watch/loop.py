@@ -33,10 +33,11 @@ from airflow_sky.jobs.polling.schedule import Expected, PollSchedule
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.jobs.watch.anomalies import AnomalyCheck
 from airflow_sky.jobs.watch.beside import Beside
+from airflow_sky.jobs.watch.explanation import waiting_stages
 from airflow_sky.jobs.watch.limit_check import LimitCheck
 from airflow_sky.jobs.watch.outcome import Outcome, judge
 from airflow_sky.jobs.watch.silence import LogMarks
-from airflow_sky.jobs.watch.waiting import WaitCheck, waiting_stages
+from airflow_sky.jobs.watch.waiting import WaitCheck
 from airflow_sky.remote.values import FILE_CODES
 
 T = TypeVar("T")

@@ -15,8 +15,9 @@ from airflow_sky.jobs.launch.earlier_tries import EarlierTries
 from airflow_sky.jobs.limits import Limits
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.watch.explanation import explain_wait
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
-from airflow_sky.jobs.watch.waiting import WaitCheck, explain_wait
+from airflow_sky.jobs.watch.waiting import WaitCheck
 from airflow_sky.spec.fallback import Fallback
 from airflow_sky.spec.load import load_spec
 from tests.support.jobs import job, row
