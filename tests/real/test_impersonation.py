@@ -63,9 +63,7 @@ def test_a_user_that_the_server_would_ignore_or_refuse_is_an_error_and_nothing_i
         exchange.forward()
 
     front.connect(impersonate=True)
-    with pytest.raises(
-        AirflowFailException, match=r"cannot act as user 'ada'. SkyPilot says: Impersonation is not enabled"
-    ):
+    with pytest.raises(SkyAuthError, match=r"cannot act as user 'ada'. SkyPilot says: Impersonation is not enabled"):
         launch()
     server.allow()
     with pytest.raises(SkyAuthError, match="User 'nobody' not found"):
