@@ -14,6 +14,7 @@ from airflow_sky.jobs.backends.capacity import read_gpus
 from airflow_sky.jobs.cost.hardware import Prices
 
 _PATIENCE = 90.0
+_NO_ANSWER = f"The server did not answer within {_PATIENCE:g} s."
 
 
 async def diagnose(client: RestClient, report: Callable[[str, str], None]) -> None:
@@ -33,8 +34,8 @@ async def diagnose(client: RestClient, report: Callable[[str, str], None]) -> No
             await client.queue(wake=False, limit=1, fields=["job_id", "status"])
         Prices(client.prices)
     if waiting.cancelled_caught:
-        raise SkyUnavailableError(f"The server did not answer within {_PATIENCE:g} s.")
-    problem = f"The server did not answer within {_PATIENCE:g} s."
+        raise SkyUnavailableError(_NO_ANSWER)
+    problem = _NO_ANSWER
     with anyio.move_on_after(_PATIENCE):
         try:
             return await _gpus(client, report)

@@ -217,7 +217,8 @@ class ClusterBackend(JobBackend):
     async def _refuse_what_cannot_stop(self, spec: Spec) -> None:
         """Raise if a new cluster may land where only a down would end its bill, since nothing would send one."""
         named = {cloud_of(level) for level in levels(spec.tasks[0].get("resources", {}))} - {None}
-        if clouds := [it for it in _CANNOT_STOP if it in (named or await self.client.enabled_clouds())]:
+        candidates = named or await self.client.enabled_clouds()
+        if clouds := [it for it in _CANNOT_STOP if it in candidates]:
             raise SkyConfigError(
                 f"Cluster {self.cluster} is not launched: on {clouds[0]} it could not be stopped, and would hold its "
                 f"machines for ever. {_TO_END_THE_BILL}"

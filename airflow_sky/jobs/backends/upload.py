@@ -53,9 +53,10 @@ async def prepare(client: RestClient, spec: Spec, what: str, shares_machine: boo
     spec = with_default_config(
         client, await asyncio.to_thread(pinned, spec) if spec.sources or spec.repositories else spec
     )
-    check_not_dropped(spec.config, (await client.info()).api_version)
+    info = await client.info()
+    check_not_dropped(spec.config, info.api_version)
     workspace = f", in workspace {client.identity.workspace}" if client.identity.workspace else ""
-    client.log.info("Sending %s, as user %s%s:", what, (await client.info()).user_name, workspace)
+    client.log.info("Sending %s, as user %s%s:", what, info.user_name, workspace)
     for line in spec.describe():
         client.log.info("  %s", client.mask(line))
     for it in dict.fromkeys(spec.repositories.values()):

@@ -227,3 +227,4 @@ def test_a_new_cluster_that_nothing_would_end_is_refused(clouds, resources, has_
     with pytest.raises(SkyConfigError, match="on kubernetes it could not") if is_refused else contextlib.nullcontext():
         run(server.launcher().launch(plan))
     assert len(server.jobs) == (not is_refused)
+    assert len(server.sent("/enabled_clouds")) <= 1
