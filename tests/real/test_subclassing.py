@@ -62,7 +62,7 @@ class DefersFirst(SkyletJobOperator):
 
 
 class DefersAfterwards(SkyletJobOperator):
-    """As in docs/subclassing.md."""
+    """As in docs/reference/subclassing.md."""
 
     def execute(self, context):
         self.cool_down(super().execute(context))

@@ -1,4 +1,4 @@
-"""Reads the public API out of the code, and writes docs/reference.md from it. `make reference` runs this."""
+"""Reads the public API out of the code, and writes docs/reference/api.md from it. `make reference` runs this."""
 
 import argparse
 import ast
@@ -14,7 +14,7 @@ from airflow_sky.cli import _parser
 from airflow_sky.provider_info import get_provider_info
 from airflow_sky.runtime.arguments import is_bad_input
 
-PAGE = Path(__file__).parents[2] / "docs/reference.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/api.md"
 STUB = Path(decorators.__file__).with_name("_typed.pyi")
 TEMPLATED = " (templated)"
 _FIELD = re.compile(r"^:(param|return|raises) ?(\w*): (.*(?:\n +.*)*)", re.MULTILINE)

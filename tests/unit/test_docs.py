@@ -11,7 +11,7 @@ from airflow_sky import operators, sensors
 from tests.support import reference
 
 PROJECT = Path(__file__).parents[2]
-PAGES = [PROJECT / "README.md", PROJECT / "CHANGELOG.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [PROJECT / "README.md", PROJECT / "CHANGELOG.md", *sorted(PROJECT.glob("docs/**/*.md"))]
 
 
 def calls(source):
@@ -50,7 +50,7 @@ def test_the_files_that_the_architecture_names_exist():
 def test_the_messages_under_troubleshooting_exist():
     trees = [ast.parse(path.read_text()) for path in PROJECT.glob("airflow_sky/**/*.py")]
     texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    table = (PROJECT / "docs/troubleshooting.md").read_text().partition("| You see")[0]
+    table = (PROJECT / "docs/operate/troubleshooting.md").read_text().partition("| You see")[0]
     quoted = [it for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for it in re.findall("`(.*?)`", cell)]
     assert len(quoted) > 20
     assert [message for message in quoted if message not in texts] == []

@@ -51,7 +51,7 @@ def test_what_tasks_launch_and_get(sky_fake):
 
 
 def test_a_users_own_tests(tmp_path):
-    manual = re.search(r"(?s)```python\n(pytest_plugins.*?)```", (PROJECT / "docs/testing.md").read_text())[1]
+    manual = re.search(r"(?s)```python\n(pytest_plugins.*?)```", (PROJECT / "docs/write/testing.md").read_text())[1]
     write(tmp_path, {"dags/nightly.py": DAG, "dags/code/fit.py": "", "test_nightly.py": manual + MORE})
     env = os.environ | {"AIRFLOW_HOME": str(tmp_path), "AIRFLOW__CORE__LOAD_EXAMPLES": "0", "AIRFLOW_VAR_KEY": "hidden"}
     env["PYTHONPATH"] = os.pathsep.join([str(PROJECT), "dags"])

@@ -81,6 +81,6 @@ def test_the_decorator_is_declared_with_the_operators_arguments():
     ],
 )
 def test_an_editor_completes_the_arguments(typed):
-    project = jedi.Project(reference.PAGE.parents[1])
+    project = jedi.Project(reference.PAGE.parents[2])
     offered = {it.name for it in jedi.Script(typed, project=project).complete()}
     assert offered >= {"sky_resources=", "sky_pool=", "sky_conn_id="}
