@@ -4,13 +4,13 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 # Without bytecode, each Airflow process that a test starts takes twice as long to load.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test _servers _units test-full test-stock stock-up stock-down test-kubernetes kubernetes-up kubernetes-down test-versions soak lint unit bench reference stubs programs programs-full programs-stock clean
+.PHONY: demo test _servers _units test-full test-stock stock-up stock-down test-kubernetes kubernetes-up kubernetes-down test-versions soak lint docs unit bench reference stubs programs programs-full programs-stock clean
 
 demo: .venv/demo.stamp
 	$(BIN)/airflow-sky demo $(ARGS)
 
 # The unit tests compute while the other tiers wait for servers, so they run side by side and give way to those.
-test: lint programs
+test: lint docs programs
 	$(if $(ARGS),$(BIN)/pytest -m "not full" $(ARGS),$(MAKE) --jobs=2 --keep-going --output-sync _servers _units)
 
 _servers:
@@ -67,6 +67,9 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/dev.stamp
+	$(BIN)/mkdocs build
 
 bench: .venv/dev.stamp programs
 	set -e; for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script; done
