@@ -76,6 +76,7 @@ bench: .venv/dev.stamp programs
 
 reference: .venv/dev.stamp
 	$(BIN)/python -m tests.support.reference
+	$(BIN)/python -m tests.support.surface
 
 # This protoc writes code that protobuf 4.25 and every later one can load. Each module gets a descriptor pool of its
 # own, since the shared one refuses a second definition of SkyPilot's names.

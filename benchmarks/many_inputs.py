@@ -11,11 +11,12 @@ from pathlib import Path
 from _common import scratch, sized
 
 from airflow_sky.remote.parts import FILES_AT_ONCE
-from airflow_sky.remote.places import Place, execution_folder
 from airflow_sky.remote.saving import save_alone
+from airflow_sky.remote.store_urls import StoreUrl, execution_folder
 from airflow_sky.remote.stores import Disk
 from airflow_sky.remote.transfer import Transfer
-from airflow_sky.spec.files import Files, read_inputs
+from airflow_sky.spec.files import Files
+from airflow_sky.store.arguments import read_inputs
 
 
 def fill(folder, names):
@@ -27,7 +28,7 @@ def fill(folder, names):
 
 def on_worker(store, given):
     """Check the inputs, and describe each as the cache does."""
-    from airflow_sky.runtime.store import StoreAccess
+    from airflow_sky.store.access import StoreAccess
 
     started, access = time.perf_counter(), StoreAccess(store, {})
     inputs = read_inputs(given, False, access.for_node)
@@ -74,7 +75,7 @@ def own_home(root, store, count):
 def main():
     with scratch() as root:
         (root / "store").mkdir()
-        store = Place.parse(f"file://{root}/store")
+        store = StoreUrl.parse(f"file://{root}/store")
         for count in sized((1_000, 10_000), (10,)):
             many(root, store, count)
         own_home(root, store, sized(100_000, 100))

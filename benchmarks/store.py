@@ -89,7 +89,7 @@ def seaweed(folder):
 
 
 def transfers(store, home, count, megabytes, runs):
-    from airflow_sky.remote.places import Place, execution_folder
+    from airflow_sky.remote.store_urls import StoreUrl, execution_folder
     from airflow_sky.spec.files import Files
 
     def measure(*command):
@@ -109,7 +109,7 @@ def transfers(store, home, count, megabytes, runs):
         with open(home / f"out/{index}", "wb") as file:
             size = megabytes * 10**6 // count
             file.writelines(os.urandom(min(size, 10**6)) for _ in range(0, size, 10**6))
-    place, found = Place.parse(store.url)._replace(endpoint=store.endpoint), {"save": [], "fetch": []}
+    place, found = StoreUrl.parse(store.url)._replace(endpoint=store.endpoint), {"save": [], "fetch": []}
     for run in range(runs):
         folder, bare = execution_folder(place, "dag", "task", uuid.uuid4().hex[:16]), [sys.executable, "-c", BARE]
         prefix, output = uuid.uuid4().hex, folder / 0 / "out"

@@ -17,7 +17,7 @@ _PATIENCE = 90.0
 _NO_ANSWER = f"The server did not answer within {_PATIENCE:g} s."
 
 
-async def diagnose(client: RestClient, report: Callable[[str, str], None]) -> None:
+async def diagnose(client: RestClient, prices: object, report: Callable[[str, str], None]) -> None:
     """Report the server, the user, the workspace and the GPUs of a connection, and raise if it does not work."""
     client.retry_timeout = 0
     with anyio.move_on_after(_PATIENCE) as waiting:
@@ -32,7 +32,7 @@ async def diagnose(client: RestClient, report: Callable[[str, str], None]) -> No
         await _workspace(client, info.authenticated, report)
         with contextlib.suppress(ControllerIdle):  # a launch starts it
             await client.queue(wake=False, limit=1, fields=["job_id", "status"])
-        Prices(client.prices)
+        Prices(prices)
     if waiting.cancelled_caught:
         raise SkyUnavailableError(_NO_ANSWER)
     problem = _NO_ANSWER

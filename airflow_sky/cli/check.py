@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 
-from airflow_sky.cli._console import with_airflow
+from airflow_sky.airflow_api.console import Stderr, with_airflow
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -25,18 +25,21 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _check(conn_id: str, report: Callable[[str, str], None]) -> None:
+    from airflow_sky.airflow_api import settings
+    from airflow_sky.airflow_api.arguments import text
     from airflow_sky.cli._diagnose import diagnose
+    from airflow_sky.connections.connector import Connector
+    from airflow_sky.connections.reader import extras
     from airflow_sky.errors import SkyError
-    from airflow_sky.hooks import SkyHook, SkyletHook
-    from airflow_sky.hooks._connection import extras, find_connection
-    from airflow_sky.runtime import settings
-    from airflow_sky.runtime.arguments import text
+    from airflow_sky.hooks import SkyletHook
+    from airflow_sky.jobs.backends.base import BackendRef
 
     try:
-        connection = find_connection(SkyHook, conn_id, "skypilot")
+        connection = Connector(BackendRef(conn_id, conn_type=None)).connection()
         skylet_id = conn_id if connection.conn_type == "skylet" else text(extras(connection).get("controller_conn_id"))
         if connection.conn_type != "skylet":
-            SkyHook(conn_id).run_with_client(lambda client: diagnose(client, report))
+            prices = extras(connection).get("prices")
+            Connector(BackendRef(conn_id)).call(lambda client: diagnose(client, prices, report), Stderr())
         if skylet_id:
             works, message = SkyletHook(skylet_id).test_connection()
             report("Skylet" if works else "Fix", message)
@@ -52,8 +55,8 @@ def _check(conn_id: str, report: Callable[[str, str], None]) -> None:
 def _check_store(url: object, conn_id: str, report: Callable[[str, str], None]) -> None:
     from airflow_sky.errors import SkyError
     from airflow_sky.remote.transfer import TransferError
-    from airflow_sky.runtime.store import try_store
-    from airflow_sky.spec.files import read_store
+    from airflow_sky.store.access import try_store
+    from airflow_sky.store.arguments import read_store
 
     if url is None:
         report("Store", "none. Set the connection's extra `store` to use outputs and the cache.")

@@ -8,7 +8,7 @@ import json
 import os
 import sys
 
-from airflow_sky.cli._console import Stderr, with_airflow
+from airflow_sky.airflow_api.console import Stderr, with_airflow
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from airflow_sky.cli._console import Stderr, with_airflow
+from airflow_sky.airflow_api.console import Stderr, with_airflow
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -25,9 +25,9 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 def _run(args: argparse.Namespace) -> int:
     with with_airflow():
         from airflow_sky.compat.state import Database
-        from airflow_sky.execution.reaper import reap
-        from airflow_sky.hooks._connector import Connector
+        from airflow_sky.connections.connector import Connector
         from airflow_sky.jobs.backends.base import BackendRef
+        from airflow_sky.reaper.reap import reap
 
         with (airflow := Database(args.team)).connections():
             found = reap(Connector(BackendRef(args.conn_id, conn_type=None)), args.cancel, airflow, Stderr())

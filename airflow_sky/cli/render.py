@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 
-from airflow_sky.cli._console import Stderr
+from airflow_sky.airflow_api.console import Stderr
 from airflow_sky.errors import SkyConfigError
 
 

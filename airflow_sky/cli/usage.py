@@ -10,7 +10,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.cli._console import Stderr, with_airflow
+from airflow_sky.airflow_api.console import Stderr, with_airflow
 
 if TYPE_CHECKING:
     from airflow_sky.jobs.cost.charges import Tenant
@@ -46,18 +46,20 @@ def _seconds(text: str) -> float:
 
 def _run(args: argparse.Namespace) -> int:
     with with_airflow():
-        from airflow_sky.client.rest import RestClient
+        from airflow_sky.airflow_api import settings
+        from airflow_sky.connections.gateway import OpenConnection
         from airflow_sky.hooks import SkyHook
         from airflow_sky.jobs.cost.usage import Item, grouped, read_usage, totals
-        from airflow_sky.runtime import settings
 
-        async def read(client: RestClient) -> tuple[list[Item], str]:
+        async def read(opened: OpenConnection) -> tuple[list[Item], str]:
+            assert opened.meter is not None
+            client = opened.meter.client
             client.retry_timeout = _RETRY_TIME
             await client.queue(wake=True, limit=1, fields=["job_id", "status"])
-            return await read_usage(client, since, recorded=recorded), (await client.info()).user_id
+            return await read_usage(opened.meter, since, recorded=recorded), (await client.info()).user_id
 
         recorded = _recorded(since := time.time() - args.since)
-        everyones, user = SkyHook(args.conn_id).run_with_client(read, log=Stderr())
+        everyones, user = SkyHook(args.conn_id).connector().run(read, Stderr())
         items = [item for item in everyones if args.all_users or item.user == user]
         rows, total = grouped(items, args.by, settings.deployment()), {args.by: "Total", **totals(items)}
     if args.json:

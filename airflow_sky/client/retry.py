@@ -46,6 +46,13 @@ def describe_error(error: BaseException) -> str:
     return f"{type(cause).__name__}{''.join(places[-1:])}."
 
 
+def failure_of(state: tenacity.RetryCallState) -> BaseException:
+    """Return the error for which tenacity is about to repeat a call, or to give it up."""
+    error = state.outcome.exception() if state.outcome else None
+    assert error is not None
+    return error
+
+
 def note_retry() -> None:
     """Tell those in `on_retry` that a call is about to be repeated."""
     for notify in tuple(on_retry):
@@ -68,14 +75,12 @@ async def retrying(
         return max(0.0, deadline - clock())
 
     def report(state: tenacity.RetryCallState) -> None:
-        assert state.outcome is not None
-        log.warning("Could not %s: %s. Trying again in %.1f s.", what, state.outcome.exception(), state.upcoming_sleep)
+        log.warning("Could not %s: %s. Trying again in %.1f s.", what, failure_of(state), state.upcoming_sleep)
         note_retry()
 
     def give_up(state: tenacity.RetryCallState) -> None:
-        assert state.outcome is not None
         effort = f" in {state.attempt_number} attempts over {timeout:g} s" if state.attempt_number > 1 else ""
-        raise SkyUnavailableError(f"Could not {what}{effort}: {state.outcome.exception()}.")
+        raise SkyUnavailableError(f"Could not {what}{effort}: {failure_of(state)}.")
 
     async def attempt() -> T:
         return await call()

@@ -15,6 +15,7 @@ import yaml
 Row = dict[str, Any]
 
 JOBS_CONTROLLER, SERVE_CONTROLLER = "sky-jobs-controller-", "sky-serve-controller-"
+HOPEFUL = ("PENDING", "PROVISIONING", "STARTING", "READY", "NOT_READY")  # a replica's statuses
 
 
 class Kind(NamedTuple):
@@ -79,6 +80,11 @@ def read_record(kind: Kind, raw: Row) -> Row:
 def is_unlisted(record: Row) -> bool:
     """Return whether a record may lack its replicas. SkyPilot sends such a one if it has failed to read them."""
     return record["target_num_replicas"] is None and not record["replica_info"]
+
+
+def outdated_replicas(record: Row) -> list[Row]:
+    """List the replicas of older versions that are up, or on their way."""
+    return [it for it in record["replica_info"] if it["version"] != record["version"] and it["status"] in HOPEFUL]
 
 
 def service_hash(mark: str, section: Row) -> str:

@@ -92,12 +92,11 @@ class Transport:
     """Makes requests to an API server as one user. It belongs to one event loop. Close it with `aclose`."""
 
     default_config: Any = None  # the connection's extra `sky_config`. Only a launch reads it, or fails for it.
-    prices: Any = None  # its extra `prices`, likewise unchecked
     impersonates = True  # if its link does
 
     def __init__(
         self,
-        server: Server | Link,
+        server: Server,
         identity: Identity,
         log: Log,
         mask: Masker | None = None,
@@ -106,7 +105,7 @@ class Transport:
         conn_id: str = "",
     ) -> None:
         self.identity, self.log, self.retry_timeout, self.conn_id = identity, log, retry_timeout, conn_id
-        self.link = server if isinstance(server, Link) else Link(server, reread)
+        self.link = Link(server, reread)
         self.mask = (mask or Masker()).including(self.server.secrets)
 
     @property
@@ -119,8 +118,9 @@ class Transport:
 
     def on_link(self: S, link: Link, log: Log, mask: Masker | None, retry_timeout: float) -> S:
         """Return a new client for the same user, which sends its calls over an existing link."""
-        client = type(self)(link, self.identity, log, mask, retry_timeout, conn_id=self.conn_id)
-        client.prices = self.prices
+        client = copy.copy(self)
+        client.link, client.log, client.retry_timeout = link, log, retry_timeout
+        client.mask = (mask or Masker()).including(link.server.secrets)
         return client
 
     def as_caller(self: S) -> S:

@@ -19,6 +19,7 @@ HAS_UI_PLUGINS = AIRFLOW_VERSION >= (3, 1) and not _version.startswith("3.1.0") 
 HAS_TEAMS = AIRFLOW_VERSION >= (3, 2)
 XCOMS_TAKE_NONE = AIRFLOW_VERSION != (3, 0)
 TRIGGERS_HAVE_ON_KILL = AIRFLOW_VERSION >= (3, 3)
+ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})  # of a task instance
 TRIGGER_FAILED = "__fail__"  # the `next_method` of a task whose trigger has crashed or timed out
 
 if TYPE_CHECKING:

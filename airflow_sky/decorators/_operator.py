@@ -9,27 +9,53 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from airflow_sky.airflow_api import arguments
 from airflow_sky.compat import AirflowFailException, DecoratedOperator, plain_xcom_arg, task_decorator_factory
-from airflow_sky.decorators._xcom import allow_classes_of, for_xcom
 from airflow_sky.errors import SkyConfigError, SkyJobFailedError
+from airflow_sky.functions.xcom import allow_classes_of, for_xcom
 from airflow_sky.operators.job import SkyJobOperator
 from airflow_sky.remote.encoding import TAG, Uncarriable
 from airflow_sky.remote.values import FAILED_FOR_GOOD
 from airflow_sky.runtime.xcom_value import Value, passed_on
 
 if TYPE_CHECKING:
-    from airflow_sky.compat import Context
-    from airflow_sky.execution.xcoms import TaskXComs
+    from airflow_sky.functions.call import FunctionCall
     from airflow_sky.jobs.handle import JobHandle
-    from airflow_sky.jobs.plan import LaunchPlan
     from airflow_sky.jobs.watch.outcome import Outcome
-    from airflow_sky.spec.script import Script
+    from airflow_sky.operators._xcoms import TaskXComs
+    from airflow_sky.request.job import JobRequest
 
 _OWN_FIELDS = ("op_args", "op_kwargs", "requirements", "index_urls_from_connection_ids")
 
 
 class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
-    """Runs a function as a managed job. `_typed.pyi` documents the arguments."""
+    """Run the function as a SkyPilot managed job. The task returns what the function returns.
+
+    .. code-block:: python
+
+        @task.sky(sky_resources={"accelerators": "L4:1"}, requirements=["numpy"])
+        def mean(values):
+            import numpy
+
+            return numpy.mean(values)
+
+    :param requirements: The packages that the function needs: the lines of a requirements file, as a list or as
+        text. A line that ends in ``.txt`` is the path of such a file. (templated)
+    :param python_version: The Python to run in, such as ``"3.12"``. The default is the image's.
+    :param index_urls_from_connection_ids: Connections whose host is a package index's URL. The first replaces the
+        default index, and the others are added to it. (templated)
+    :param include: More files to send with the function, as files, folders or patterns from the DAG file's folder.
+    :param multiple_outputs: Push each key of the returned dict as an XCom of its own, as ``@task`` does.
+    :param yaml_file: A SkyPilot task file, as a path or a URL. It gives everything but ``run``, which is the
+        function. (templated)
+    :param spec: Instead of a file: a task as a dict, or YAML text. (templated)
+    :param num_jobs: Launch this many copies of the job in one request, each with its own ``SKYPILOT_JOB_RANK``.
+        The task then returns a list. (templated)
+    :param logs: When the job's output is copied to the task's log: ``live``, ``final`` (at the job's end), or
+        ``auto``. That is ``final`` for mapped tasks and ranks, and otherwise ``live`` within ``[skypilot]
+        live_logs``. It cannot be ``off``.
+    :param expect_result: This is not needed: a function's return value is always expected.
+    """
 
     custom_operator_name = "@task.sky"
     template_fields: Sequence[str] = (*_OWN_FIELDS, *SkyJobOperator.template_fields)
@@ -57,8 +83,8 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
 
     def render_template(self, content: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
         """Leave another function's arrays and tables as they are, so that they go from the store to the job."""
-        arguments = (*self.op_args, *self.op_kwargs.values())
-        is_argument = isinstance(content, plain_xcom_arg()) and any(content is it for it in arguments)
+        given = (*self.op_args, *self.op_kwargs.values())
+        is_argument = isinstance(content, plain_xcom_arg()) and any(content is it for it in given)
         with passed_on() if is_argument else contextlib.nullcontext():
             return super().render_template(content, context, *args, **kwargs)
 
@@ -66,18 +92,21 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
     def _expects_result(self) -> bool:
         return True
 
-    def _run_script(self, context: Context) -> Script:
-        from airflow_sky.decorators._call import call_script
+    def _function(self) -> FunctionCall:
+        from airflow_sky.functions.call import FunctionCall
+        from airflow_sky.functions.environment import read_python_version
 
         if self.logs == "off":
             raise SkyConfigError('@task.sky reads its return value from the job\'s log, so logs cannot be "off".')
-        return call_script(self, context)
-
-    def _plan(self, context: Context) -> LaunchPlan:
-        from airflow_sky.decorators._call import check_needs
-
-        check_needs((plan := super()._plan(context)).spec)
-        return plan
+        return FunctionCall(
+            self.python_callable,
+            list(self.op_args),
+            self.op_kwargs,
+            requirements=self.requirements,
+            python_version=read_python_version(self.python_version),
+            index_conn_ids=arguments.texts("index_urls_from_connection_ids", self.index_urls_from_connection_ids),
+            include=arguments.texts("include", self.include),
+        )
 
     def _carry(self, value: Any) -> Any:
         try:
@@ -85,18 +114,23 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
         except Uncarriable:  # only a job can be given it, such as a function
             return f"<{getattr(value, '__qualname__', type(value).__qualname__)}>"
 
-    def _conclude(self, handle: JobHandle, outcome: Outcome, job: dict[str, Any], xcoms: TaskXComs) -> Any:
-        from airflow_sky.decorators._reply import returned, with_traceback
-        from airflow_sky.execution.xcoms import RESULT_KEYS
+    def _conclude(
+        self, handle: JobHandle, outcome: Outcome, job: dict[str, Any], request: JobRequest, xcoms: TaskXComs
+    ) -> Any:
+        from airflow_sky.attempt.conclusion import unread_result
+        from airflow_sky.functions.reply import returned, with_traceback
+        from airflow_sky.operators._xcoms import RESULT_KEYS
 
         job.update(result=None, results=[])  # the replies are not for users
         try:
-            super()._conclude(handle, with_traceback(outcome), job, xcoms)
+            super()._conclude(handle, with_traceback(outcome), job, request, xcoms)
         except SkyJobFailedError as error:
             if any(FAILED_FOR_GOOD in codes for codes in (outcome.exit_codes or (), *outcome.rank_codes)):
                 raise AirflowFailException(str(error)) from None
             raise
         xcoms.push({key: value for key, value in self._own_xcoms(job).items() if key not in (*RESULT_KEYS, "outputs")})
+        if outcome.results.unread or not outcome.results.texts:
+            raise unread_result(handle, outcome.results)
         values = returned(handle, outcome.results, self._read_value, self.multiple_outputs, self.log)
         job.update(result=values[0] if self.num_jobs is None else values, results=values)
         # A large value is stored once more only for a task that asks for it under that key.
@@ -109,7 +143,7 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
 
     def _read_value(self, node: Any) -> Any:
         """Build a return value for XCom. What is in the store stays there, unless Airflow must look inside it."""
-        from airflow_sky.runtime.value_reader import ValueReader
+        from airflow_sky.functions.value_reader import ValueReader
 
         credentials = dict(self.credentials or {})
         namespace = inspect.unwrap(self.python_callable).__globals__
@@ -123,7 +157,7 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
 def sky_task(
     python_callable: Callable[..., Any] | None = None, multiple_outputs: bool | None = None, **kwargs: Any
 ) -> Any:
-    """Run the function as a SkyPilot managed job. `_typed.pyi` documents the arguments."""
+    """Run the function as a SkyPilot managed job. `_SkyDecoratedOperator` documents the arguments."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         allow_classes_of(inspect.unwrap(function))

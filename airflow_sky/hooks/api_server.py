@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import copy
-import functools
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky.airflow_api import arguments, settings
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.hooks._base import SkyBaseHook
-from airflow_sky.hooks.skylet import SkyletHook
 from airflow_sky.provider_info import SKYPILOT_CONNECTION
-from airflow_sky.runtime import arguments, settings
 
 if TYPE_CHECKING:
     from airflow_sky.client.masking import Masker
     from airflow_sky.client.rest import RestClient
-    from airflow_sky.client.retry import Log
-    from airflow_sky.jobs.backends.base import BackendRef, JobBackend
-    from airflow_sky.jobs.plan import LaunchPlan
-    from airflow_sky.runtime.lookup import Lookup
-    from airflow_sky.spec.fingerprint import Description
+    from airflow_sky.connections.connector import Connector
+    from airflow_sky.jobs.backends.base import JobBackend
 
 __all__ = ["SkyHook"]
 
@@ -34,8 +27,8 @@ class SkyHook(SkyBaseHook["RestClient"]):
     """Launches, reads and cancels managed jobs and pools through a SkyPilot API server.
 
     A call that is safe to repeat is retried for ``[skypilot] retry_timeout``. Besides the errors that each method
-    names, any of them raises `SkyConfigError` for a wrong connection, `SkyAuthError` for refused credentials, and
-    `SkyRequestError` for a request that fails on the server.
+    names, any of them raises `SkyConfigError` for a wrong connection, `SkyAuthError` for refused credentials,
+    `SkyUnavailableError` if the server cannot be reached in that time, and `SkyRequestError` for a request that fails.
 
     .. code-block:: python
 
@@ -96,26 +89,28 @@ class SkyHook(SkyBaseHook["RestClient"]):
         """
         import uuid
 
+        from airflow_sky.airflow_api.exposure import without_open_secrets
+        from airflow_sky.airflow_api.metrics import count_launches
+        from airflow_sky.content.description import pin
         from airflow_sky.jobs.launch.launcher import Launcher
         from airflow_sky.jobs.launch.source import find_spec
         from airflow_sky.jobs.owner import Owner
         from airflow_sky.jobs.plan import LaunchPlan
-        from airflow_sky.runtime.exposure import without_open_secrets
-        from airflow_sky.runtime.metrics import count_launches
         from airflow_sky.spec.load import Overrides
 
         overrides = Overrides(envs or {}, secrets or {}, sky_resources or {})
         job = find_spec(yaml_file, spec, overrides, self.log, base_dir=base_dir)
         owner = Owner(settings.deployment(), "", uuid.uuid4().hex, "", -1, time.time(), 0, 1, waited=False)
+        plan = pin(without_open_secrets(LaunchPlan(job, name_prefix=name, pool=sky_pool)))
 
         async def launch(client: RestClient) -> int:
-            launcher = Launcher(self.managed_jobs(client), owner, client.retry_timeout)
-            handle = await launcher.launch(without_open_secrets(LaunchPlan(job, name_prefix=name, pool=sky_pool)))
+            launcher = Launcher(self._managed_jobs(client), owner, client.retry_timeout)
+            handle = await launcher.launch(plan)
             count_launches(1, None)
             await launcher.cancel_surplus(handle)
             return handle.job_ids[0]
 
-        return self.run_with_client(launch, job.secrets)
+        return self.connector().call(launch, self.log, job.secrets)
 
     def queue(
         self,
@@ -141,7 +136,6 @@ class SkyHook(SkyBaseHook["RestClient"]):
         :param limit: The number of jobs on a page.
         :return: A dict of ``jobs`` (one row for each stage, newest job first), ``total`` and ``status_counts``.
         :raises SkyConfigError: If ``page`` is given without ``limit``.
-        :raises SkyUnavailableError: If the server cannot be reached in ``[skypilot] retry_timeout``.
         """
         from airflow_sky.jobs.backends.rows import FIELDS
 
@@ -157,7 +151,7 @@ class SkyHook(SkyBaseHook["RestClient"]):
             "page": page,
             "limit": limit,
         }
-        result = self.run_with_client(lambda client: client.queue(all_users=all_users, wake=True, **filters))
+        result = self._call(lambda client: client.queue(all_users=all_users, wake=True, **filters))
         rows = [{key: row.get(key) for key in wanted} for row in result["jobs"]]  # before 0.14, the rest is filler
         return {"jobs": rows, "total": result.get("total"), "status_counts": result.get("status_counts")}
 
@@ -188,9 +182,8 @@ class SkyHook(SkyBaseHook["RestClient"]):
         :param job_id: The job's id.
         :param limit: Only this many of the latest events.
         :return: The events, newest first. The list is empty if the jobs controller is a separate cluster.
-        :raises SkyUnavailableError: If the server cannot be reached in ``[skypilot] retry_timeout``.
         """
-        return self.run_with_client(lambda client: client.events(job_id, limit))
+        return self._call(lambda client: client.events(job_id, limit))
 
     def cancel(self, job_ids: int | Sequence[int], *, timeout: float = 300) -> None:
         """Cancel managed jobs, in whichever workspace they are, and wait until they have stopped.
@@ -206,10 +199,10 @@ class SkyHook(SkyBaseHook["RestClient"]):
         ids = [job_ids] if isinstance(job_ids, int) else list(job_ids)
 
         async def cancel(client: RestClient) -> None:
-            backend = self.managed_jobs(client)
+            backend = self._managed_jobs(client)
             await cancel_and_confirm(backend, await require_jobs(backend, ids), "as asked", timeout, strict=True)
 
-        self.run_with_client(cancel)
+        self._call(cancel)
 
     def pool_apply(
         self,
@@ -234,11 +227,12 @@ class SkyHook(SkyBaseHook["RestClient"]):
         """
         import uuid
 
+        from airflow_sky.airflow_api.exposure import without_open_secrets
         from airflow_sky.jobs.launch.source import find_spec
         from airflow_sky.jobs.plan import LaunchPlan
-        from airflow_sky.jobs.serve.common import UPDATE_MODES
-        from airflow_sky.runtime.expiry import check_keys_for_replacements
-        from airflow_sky.runtime.exposure import without_open_secrets
+        from airflow_sky.request.expiry import check_keys_for_replacements
+        from airflow_sky.serving.common import UPDATE_MODES
+        from airflow_sky.serving.shared_pools import apply_pool_plan
         from airflow_sky.spec.load import Overrides
 
         arguments.one_of("update_mode", update_mode, UPDATE_MODES)
@@ -248,37 +242,15 @@ class SkyHook(SkyBaseHook["RestClient"]):
         plan = without_open_secrets(LaunchPlan(pool, secrets=pool.secrets, ignore_changes=ignored)) if pool else None
         if plan:
             check_keys_for_replacements(plan, "pool")
-        self.apply_plan(sky_pool, plan, workers, update_mode, uuid.uuid4().hex, self.log)
-
-    def apply_plan(
-        self, pool: str, plan: LaunchPlan | None, workers: int | None, mode: str, execution_id: str, log: Log
-    ) -> str | None:
-        """Apply a pool's plan, or only its size, and return the hash of the version if there is a plan.
-
-        :meta private:
-        """
-        from airflow_sky.jobs.backends.upload import pinned
-        from airflow_sky.jobs.serve.pools import apply_pool, check_pool
-        from airflow_sky.runtime.identity import acting_id
-        from airflow_sky.spec.fingerprint import Description
-
-        check_pool(plan.spec if plan else None, workers)
-        spec, secrets, description = None, [], Description()
-        if plan:
-            spec, secrets = pinned(plan.spec), plan.secrets
-            warn = functools.partial(log.warning, "%s")
-            description = self.describe(replace(plan, spec=spec), "pool", execution_id, warn)
-        change = pool, spec, description, workers, mode, acting_id()
-        return self.run_with_client(lambda it: apply_pool(it, *change), secrets, log)
+        apply_pool_plan(self.connector(), sky_pool, plan, workers, update_mode, uuid.uuid4().hex, None, self.log)
 
     def pool_status(self, sky_pool: str | None = None) -> list[dict[str, Any]]:
         """Read the status of one pool, or of all of them.
 
         :param sky_pool: The pool's name, or None for every pool.
         :return: One dict for each pool, with its workers under ``replica_info``. An unknown pool gives an empty list.
-        :raises SkyUnavailableError: If the server cannot be reached in ``[skypilot] retry_timeout``.
         """
-        return self.run_with_client(lambda client: client.pool_status(None if sky_pool is None else [sky_pool]))
+        return self._call(lambda client: client.pool_status(None if sky_pool is None else [sky_pool]))
 
     def pool_down(self, sky_pool: str, *, purge: bool = False) -> None:
         """Ask SkyPilot to take a pool down. It leaves a pool that has live jobs, so confirm with `pool_status`.
@@ -286,110 +258,25 @@ class SkyHook(SkyBaseHook["RestClient"]):
         :param sky_pool: The pool's name.
         :param purge: Make SkyPilot forget a pool that has failed, even if its workers may still exist.
         :raises SkyConfigError: If the name is empty or has a wildcard.
-        :raises SkyUnavailableError: If the server cannot be reached in ``[skypilot] retry_timeout``.
         """
         from airflow_sky.client.serve import POOL
-        from airflow_sky.jobs.serve.common import send_down
+        from airflow_sky.serving.common import send_down
 
-        self.run_with_client(lambda client: send_down(client, POOL, sky_pool, purge))
+        self._call(lambda client: send_down(client, POOL, sky_pool, purge))
 
-    @property
-    def _identity(self) -> dict[str, str | None]:
-        return {name: arguments.text(getattr(self, name)) for name in ("user_id", "user_name", "workspace")}
+    def connector(self) -> Connector:
+        user = {name: arguments.text(getattr(self, name)) for name in ("user_id", "user_name", "workspace")}
+        return super().connector().to(**user)
 
     async def _probe(self, client: RestClient) -> str:
         info = await client.info()
         await client.get("/api/status", "list requests", {"limit": 1})  # the health route lets anyone in
         return f"Connected to SkyPilot {info.version} as {info.user_name} ({info.user_id})."
 
-    def store_url(self) -> Any:
-        """Return the connection's extra ``store``, or None.
+    def _client(self, mask: Masker) -> RestClient:
+        return self.connector().api_client(self.log, mask)
 
-        :meta private:
-        """
-        from airflow_sky.hooks._connection import extras
+    def _managed_jobs(self, client: RestClient) -> JobBackend:
+        from airflow_sky.connections.gateway import gateway
 
-        return extras(self._connection()).get("store")
-
-    def describe(self, plan: LaunchPlan, kind: str, execution_id: str, warn: Callable[[str], None]) -> Description:
-        """Return what a pinned plan is made of, when it is sent through this hook.
-
-        :meta private:
-        """
-        from airflow_sky.client.masking import Masker
-        from airflow_sky.runtime.description import describe, variables_of
-
-        lookup = self.lookup(plan.credentials, lambda: variables_of(plan.spec), warn)
-        return describe(plan, kind, execution_id, self.create_client(self.log, Masker()), lookup)
-
-    def lookup(
-        self, credentials: Mapping[str, str], variables: Callable[[], Mapping[str, str]], warn: Callable[[str], None]
-    ) -> Lookup:
-        """Return what looks up the references of a task that has this hook's store and pools.
-
-        :meta private:
-        """
-        from airflow_sky.client.serve import POOL
-        from airflow_sky.jobs.serve.common import find
-        from airflow_sky.runtime.lookup import Lookup
-        from airflow_sky.runtime.store import optional_store
-
-        def read_pool(name: str) -> dict[str, Any] | None:
-            return self.run_with_client(lambda client: find(client, POOL, name))
-
-        return Lookup(optional_store(self.store_url()), credentials, variables, read_pool, warn)
-
-    def create_client(self, log: Log, mask: Masker, connection: Any = None) -> RestClient:
-        from airflow_sky.client.rest import RestClient
-        from airflow_sky.hooks._connection import extras, identity_of, server_of
-        from airflow_sky.runtime.metrics import count_retried_calls
-
-        connection = connection or self._connection()
-        identity = identity_of(self._identity).over(identity_of(extras(connection)))
-        server, timeout = server_of(connection), settings.retry_timeout()
-        client = RestClient(server, identity, log, mask, timeout, lambda: self._reread(server_of), self.sky_conn_id)
-        client.default_config, client.prices = map(extras(connection).get, ("sky_config", "prices"))
-        count_retried_calls()
-        return client
-
-    def managed_jobs(self, client: RestClient) -> JobBackend:
-        """Return the managed jobs of a client's server.
-
-        :meta private:
-        """
-        from airflow_sky.jobs.backends.managed import ManagedBackend
-
-        return ManagedBackend(client)
-
-    def open_backend(self, ref: BackendRef, log: Log, mask: Masker) -> JobBackend:
-        from airflow_sky.hooks._connection import extras
-        from airflow_sky.jobs.backends.cluster import ClusterBackend
-
-        if ref.cluster and ref.managed:
-            raise SkyConfigError("`cluster` asks for a cluster's own job, so it cannot go with managed=True.")
-        connection = self._connection()
-        client = self.create_client(log, mask, connection)
-        if ref.cluster:
-            return ClusterBackend(client, ref.cluster, ref.down)
-        if controller := arguments.text(extras(connection).get("controller_conn_id")):
-            from airflow_sky.jobs.backends.controller import FastStatusBackend  # it loads gRPC
-
-            try:
-                return FastStatusBackend(client, SkyletHook(controller).create_client(log, mask))
-            except SkyConfigError as error:  # a job must stay within reach of its task
-                log.warning("Status comes from the API server, as controller_conn_id cannot be used. %s", error)
-        return self.managed_jobs(client)
-
-    def backend_ref(self, **options: Any) -> BackendRef:
-        return super().backend_ref(**options | self._identity)
-
-    def with_defaults(self, user_id: str | None, user_name: str | None, workspace: str | None) -> SkyHook:
-        hook = copy.copy(self)
-        if not (self.user_id or self.user_name):
-            hook.user_id, hook.user_name = user_id, user_name
-        hook.workspace = self.workspace or workspace
-        return hook
-
-    @classmethod
-    def from_ref(cls, ref: BackendRef) -> SkyHook:
-        return cls(ref.conn_id, user_id=ref.user_id, user_name=ref.user_name, workspace=ref.workspace)
+        return gateway().api_jobs(client, self.connector().ref, None, client.mask)

@@ -9,13 +9,10 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from airflow_sky.errors import SkyConfigError, SkyNotFoundError, SkyRequestError
 from airflow_sky.hooks._base import SkyBaseHook
 from airflow_sky.provider_info import SKYLET_CONNECTION
-from airflow_sky.runtime import arguments, settings
 
 if TYPE_CHECKING:
     from airflow_sky.client.masking import Masker
-    from airflow_sky.client.retry import Log
     from airflow_sky.client.skylet import SkyletClient
-    from airflow_sky.jobs.backends.base import BackendRef, JobBackend
 
 __all__ = ["SkyletHook"]
 
@@ -37,7 +34,8 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
 
     There is one method for each call. A call has a deadline, and is retried for ``[skypilot] retry_timeout`` if that
     is safe. Besides the errors that each method names, any of them raises `SkyConfigError` for a wrong connection,
-    `SkyVersionError` if the skylet lacks the call, and `SkyRequestError` for a call that fails on the skylet.
+    `SkyUnavailableError` if the skylet cannot be reached in that time, `SkyVersionError` if it lacks the call, and
+    `SkyRequestError` for a call that fails there.
 
     .. code-block:: python
 
@@ -70,7 +68,7 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
         :raises SkyUnavailableError: If the skylet cannot be reached, or does not answer. A call that may have
             arrived is not sent again.
         """
-        return self.run_with_client(lambda client: client.add_job(name, user_id, resources, metadata or {}))
+        return self._call(lambda client: client.add_job(name, user_id, resources, metadata or {}))
 
     def queue_job(self, job_id: int, codegen: str, log_dir: str, *, managed_job: ManagedJobInfo | None = None) -> None:
         """Run Python source as a job that has been added. The source must record the job's status itself.
@@ -83,14 +81,11 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
         :raises SkyUnavailableError: If the skylet cannot be reached, or does not answer. A call that may have
             arrived is not sent again.
         """
-        self.run_with_client(lambda client: client.queue_job(job_id, codegen, log_dir, managed_job))
+        self._call(lambda client: client.queue_job(job_id, codegen, log_dir, managed_job))
 
     def update_status(self) -> None:
-        """Set to FAILED_DRIVER the jobs whose program has died, or that were never queued.
-
-        :raises SkyUnavailableError: If the skylet cannot be reached in ``[skypilot] retry_timeout``.
-        """
-        self.run_with_client(lambda client: client.update_status())
+        """Set to FAILED_DRIVER the jobs whose program has died, or that were never queued."""
+        self._call(lambda client: client.update_status())
 
     def get_job_queue(self, *, user_id: str | None = None, all_jobs: bool = True) -> list[dict[str, Any]]:
         """List the cluster's jobs.
@@ -98,9 +93,8 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
         :param user_id: Only this user's jobs.
         :param all_jobs: If False, only the jobs that are pending or running.
         :return: One dict for each job, newest first.
-        :raises SkyUnavailableError: If the skylet cannot be reached in ``[skypilot] retry_timeout``.
         """
-        return self.run_with_client(lambda client: client.job_queue(user_id, all_jobs))
+        return self._call(lambda client: client.job_queue(user_id, all_jobs))
 
     def cancel_jobs(
         self, job_ids: Sequence[int] = (), *, cancel_all: bool = False, user_id: str | None = None
@@ -111,16 +105,12 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
         :param cancel_all: Also cancel every unfinished job.
         :param user_id: With ``cancel_all``, only this user's jobs.
         :return: The ids of the jobs that were live.
-        :raises SkyUnavailableError: If the skylet cannot be reached in ``[skypilot] retry_timeout``.
         """
-        return self.run_with_client(lambda client: client.cancel_jobs(job_ids, cancel_all, user_id))
+        return self._call(lambda client: client.cancel_jobs(job_ids, cancel_all, user_id))
 
     def fail_all_in_progress_jobs(self) -> None:
-        """Mark every unfinished job of every user as failed. Their processes are not stopped.
-
-        :raises SkyUnavailableError: If the skylet cannot be reached in ``[skypilot] retry_timeout``.
-        """
-        self.run_with_client(lambda client: client.fail_all())
+        """Mark every unfinished job of every user as failed. Their processes are not stopped."""
+        self._call(lambda client: client.fail_all())
 
     def tail_logs(self, job_id: int, *, follow: bool = False, tail: int = 0) -> Iterator[str]:
         """Read the log of one of the cluster's jobs.
@@ -138,9 +128,8 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
 
         :param job_ids: The jobs' ids.
         :return: The status for each id, or None for an unknown one.
-        :raises SkyUnavailableError: If the skylet cannot be reached in ``[skypilot] retry_timeout``.
         """
-        return self.run_with_client(lambda client: client.job_statuses(job_ids))
+        return self._call(lambda client: client.job_statuses(job_ids))
 
     def get_job_submitted_timestamp(self, job_id: int) -> float:
         """Read when a job was submitted. The protocol rounds this to 128 s, and `get_job_queue` has the exact time.
@@ -165,9 +154,8 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
 
         :param job_ids: The jobs' ids.
         :return: The folder for each id that exists.
-        :raises SkyUnavailableError: If the skylet cannot be reached in ``[skypilot] retry_timeout``.
         """
-        return self.run_with_client(lambda client: client.log_dirs(job_ids))
+        return self._call(lambda client: client.log_dirs(job_ids))
 
     def get_job_exit_codes(self, job_id: int) -> list[int] | None:
         """Read the exit codes of a job that has failed.
@@ -175,9 +163,8 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
         :param job_id: The job's id.
         :return: One code for each node, or None. A skylet keeps codes only for failed jobs, so None does not mean
             success.
-        :raises SkyUnavailableError: If the skylet cannot be reached in ``[skypilot] retry_timeout``.
         """
-        return self.run_with_client(lambda client: client.exit_codes(job_id))
+        return self._call(lambda client: client.exit_codes(job_id))
 
     def set_job_info_without_job_id(
         self,
@@ -218,7 +205,7 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
             "metadata_jsons": [json.dumps(dict(metadata or {}))] * len(names),
             "is_primary_in_job_groups": [False] * num_jobs,
         }
-        return self.run_with_client(lambda client: client.insert_managed_jobs(**fields))
+        return self._call(lambda client: client.insert_managed_jobs(**fields))
 
     # managed_jobs.v1.ManagedJobsService: of use on a jobs controller
 
@@ -226,9 +213,8 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
         """Read the skylet's own version.
 
         :return: A number as text, such as ``"42"``.
-        :raises SkyUnavailableError: If the skylet cannot be reached in ``[skypilot] retry_timeout``.
         """
-        return self.run_with_client(lambda client: client.version())
+        return self._call(lambda client: client.version())
 
     def get_job_table(
         self,
@@ -258,7 +244,6 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
         :param limit: The number of jobs on a page.
         :return: A dict in the shape of `SkyHook.queue`. A value that is not set is None.
         :raises SkyConfigError: If ``page`` is given without ``limit``.
-        :raises SkyUnavailableError: If the skylet cannot be reached in ``[skypilot] retry_timeout``.
         """
         if page is not None and limit is None:
             raise SkyConfigError("`page` needs a `limit`.")
@@ -269,16 +254,15 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
             **{"skip_finished": skip_finished, "page": page, "limit": limit},
             "fields": fields and list(dict.fromkeys(["job_id", "task_id", "status", *fields])),
         }
-        return self.run_with_client(lambda client: client.job_table(**filters))
+        return self._call(lambda client: client.job_table(**filters))
 
     def get_all_job_ids_by_name(self, name: str) -> list[int]:
         """Find managed jobs by their exact name.
 
         :param name: The name.
         :return: The jobs' ids, newest first.
-        :raises SkyUnavailableError: If the skylet cannot be reached in ``[skypilot] retry_timeout``.
         """
-        return self.run_with_client(lambda client: client.job_ids_by_name(name))
+        return self._call(lambda client: client.job_ids_by_name(name))
 
     def cancel_managed_jobs(
         self,
@@ -299,13 +283,12 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
         :return: The skylet's message, which is written for a person.
         :raises SkyConfigError: Unless exactly one of ``job_ids``, ``job_name``, ``sky_pool`` and ``all_users`` is
             given.
-        :raises SkyUnavailableError: If the skylet cannot be reached in ``[skypilot] retry_timeout``.
         """
         criteria: dict[str, Any] = {"job_name": job_name or None, "pool_name": sky_pool or None}
         criteria |= {"job_ids": job_ids, "all_users": all_users or None}
         if sum(value is not None for value in criteria.values()) != 1:
             raise SkyConfigError("Give exactly one of job_ids, job_name, sky_pool and all_users.")
-        return self.run_with_client(lambda client: client.cancel_managed_jobs(workspace, **criteria))
+        return self._call(lambda client: client.cancel_managed_jobs(workspace, **criteria))
 
     def stream_logs(
         self, job_id: int, *, follow: bool = False, controller: bool = False, tail: int | None = None
@@ -323,7 +306,7 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
 
     def _timestamp(self, job_id: int, call: Callable[[SkyletClient], Any]) -> float:
         try:
-            return float(self.run_with_client(call))
+            return float(self._call(call))
         except SkyRequestError as error:
             if "no reason given" in str(error):  # how the skylet's NOT_FOUND arrives
                 raise SkyNotFoundError(f"The skylet has no such time for job {job_id}.") from None
@@ -333,20 +316,5 @@ class SkyletHook(SkyBaseHook["SkyletClient"]):
         version = await client.version()
         return f"Connected to {client} (version {version})."
 
-    def create_client(self, log: Log, mask: Masker, connection: Any = None) -> SkyletClient:
-        from airflow_sky.client.skylet import SkyletClient
-        from airflow_sky.hooks._skylet_connection import route_of
-        from airflow_sky.runtime.metrics import count_retried_calls
-
-        count_retried_calls()
-        address, tunnel = route_of(connection or self._connection())
-        return SkyletClient(address, log, mask, settings.retry_timeout(), tunnel, lambda: self._reread(route_of))
-
-    def open_backend(self, ref: BackendRef, log: Log, mask: Masker) -> JobBackend:
-        from airflow_sky.jobs.backends.controller import ControllerBackend
-        from airflow_sky.jobs.backends.skylet import SkyletBackend
-
-        if ref.cluster:
-            raise SkyConfigError(f"Connection {ref.conn_id!r} leads to one cluster's skylet, so leave out `cluster`.")
-        client = self.create_client(log, mask)
-        return ControllerBackend(client, arguments.text(ref.workspace)) if ref.managed else SkyletBackend(client)
+    def _client(self, mask: Masker) -> SkyletClient:
+        return self.connector().skylet_client(self.log, mask)

@@ -24,6 +24,7 @@ CLUSTER_STATUSES = (
     *("INIT", "PENDING", "SETTING_UP", RUNNING),
     *(SUCCEEDED, CANCELLED, FAILED, "FAILED_SETUP", "FAILED_DRIVER"),
 )
+WAITING = ("PENDING", "STARTING", "RECOVERING")
 CLEAN_UP_WAIT = 180.0
 _CANCELLER = re.compile(r"Cancellation requested by user (.{1,100}?) \(request ID")
 
@@ -244,3 +245,8 @@ def following_on(before: Sequence[JobState], now: list[JobState]) -> list[JobSta
         )
 
     return [replace(job, stages=tuple(corrected(job.job_id, it) for it in job.stages)) for job in now] if lost else now
+
+
+def waiting_stages(job: JobState) -> list[Stage]:
+    """List a managed job's stages for which SkyPilot has begun to look for machines, and that do not run."""
+    return [it for it in job.stages if it.status in WAITING and it.submitted_at is not None]

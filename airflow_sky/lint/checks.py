@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from airflow_sky.airflow_api import arguments
 from airflow_sky.client.masking import Masker
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.lint.findings import ERROR, NOTE, WARNING, Finding
 from airflow_sky.lint.mistakes import mistaken_arguments
 from airflow_sky.lint.unknown import UNKNOWN, UNKNOWN_SECRET, Placeholders, sample_context
-from airflow_sky.runtime import arguments
 from airflow_sky.spec.bundle import Bundle, Source
 
 # What a valid value is like, for the arguments of which nothing is known.

@@ -13,9 +13,9 @@ from typing import Any
 
 from airflow_sky.compat import conf, load_dags, module_since
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.functions.folders import is_installed
 from airflow_sky.lint.findings import ERROR, Finding
 from airflow_sky.operators._base import SkyBaseOperator
-from airflow_sky.spec.function.folders import is_installed
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _UP_TO_THE_ERROR = re.compile(r'\A(?s:.*)^  File ".*\n(?: .*\n)*', re.MULTILINE)

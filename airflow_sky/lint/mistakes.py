@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from airflow_sky.airflow_api import arguments
 from airflow_sky.compat import plain_xcom_arg
 from airflow_sky.lint.findings import ERROR, WARNING
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator
-from airflow_sky.runtime import arguments
 
 _DICTS = ("credentials", "envs", "inputs", "outputs", "sky_config", "sky_resources")
 

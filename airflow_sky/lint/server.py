@@ -58,7 +58,7 @@ def validate(conn_id: str, plans: Sequence[tuple[LaunchPlan, Any, Finding]], log
                     found.add(place.saying(ERROR, f"No node can hold {what}: {lack}"))
         return found
 
-    return SkyHook(conn_id).run_with_client(ask_all, log=log)
+    return SkyHook(conn_id).connector().call(ask_all, log)
 
 
 def _requests(plan: LaunchPlan, spec: Spec) -> Iterator[tuple[str, str]]:

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import jinja2
 
+from airflow_sky.airflow_api.secrets import is_template
 from airflow_sky.compat import AIRFLOW_3, XComArg
-from airflow_sky.runtime.secrets import is_template
 
 UNKNOWN = "knownatrun"  # it is valid as a name, a path and a variable. No finding that has it is reported.
 UNKNOWN_SECRET = "secretofrun"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from airflow_sky.airflow_api.xcom_keys import LINK_KEY
 from airflow_sky.compat import BaseOperatorLink, TaskKey
-from airflow_sky.runtime.xcom_keys import LINK_KEY
 
 
 class SkyJobLink(BaseOperatorLink):

@@ -2,37 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.operators._base import TASK_FIELDS, SkyTaskOperator
+from airflow_sky.airflow_api import arguments
 from airflow_sky.operators._job_base import SkyJobBaseOperator
+from airflow_sky.operators._link import SkyJobLink
+from airflow_sky.operators._task_base import SkyTaskOperator
 
 if TYPE_CHECKING:
-    from airflow_sky.compat import Context
-    from airflow_sky.jobs.owner import Owner
-    from airflow_sky.jobs.plan import LaunchPlan
-
-JOB_FIELDS = (*TASK_FIELDS, "inputs", "outputs", "cache", "max_cost")
+    from airflow_sky.store.arguments import FileOptions
 
 
 class SkyTaskJobOperator(SkyTaskOperator, SkyJobBaseOperator):
-    """A job operator whose job can use the connection's store."""
+    """A job operator whose job can use the connection's store.
 
-    inputs: Any
-    outputs: Any
-    cache: Any
+    :param inputs: What to fetch before ``run`` starts, as ``{path: url}``. A URL is another task's output, or any
+        ``s3://``, ``gs://`` or ``file://`` URL. A list of URLs goes to the names ``0``, ``1`` and so on under the
+        path. (templated)
+    :param outputs: The files or folders to save in the connection's store when ``run`` succeeds, as ``{name: path}``.
+        Each one's URL is in the XCom ``outputs.<name>``. (templated)
+    :param cache: A version text, such as ``"v1"``. The task then launches no job if an earlier success had the same
+        version and was made of the same content, and returns that one's result and outputs. (templated)
+    """
 
-    def check_arguments(self, context: Context) -> LaunchPlan:
-        from airflow_sky.execution.files import check_files
+    template_fields: Sequence[str] = (*SkyTaskOperator.template_fields, "inputs", "outputs", "cache", "max_cost")
+    operator_extra_links = (SkyJobLink(),)
 
-        check_files(plan := super().check_arguments(context), self)
-        return plan
+    def __init__(
+        self,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, str] | None = None,
+        cache: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.inputs = inputs
+        self.outputs = outputs
+        self.cache = cache
 
-    def _with_files(self, plan: LaunchPlan, owner: Owner) -> LaunchPlan:
-        from airflow_sky.execution.files import with_files
-        from airflow_sky.runtime.expiry import check_keys_for_files
-        from airflow_sky.runtime.exposure import without_open_secrets
+    def _files(self) -> FileOptions:
+        from airflow_sky.store.arguments import FileOptions, read_cache_version
 
-        plan = with_files(without_open_secrets(plan), self, owner, self._usable_hook().store_url())
-        check_keys_for_files(plan)
-        return plan
+        inputs, outputs = arguments.mapping("inputs", self.inputs), arguments.mapping("outputs", self.outputs)
+        return FileOptions(
+            inputs, outputs, read_cache_version(self.cache, self.wait_for_completion), self.logs != "off"
+        )

@@ -5,24 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky.airflow_api import arguments, settings
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.operators._base import (
-    IDENTITY_FIELDS,
-    SkyBaseOperator,
-)
-from airflow_sky.runtime import arguments, settings
+from airflow_sky.operators._base import SkyUserOperator
 
 if TYPE_CHECKING:
+    from airflow_sky.airflow_api.identity import Identity
     from airflow_sky.compat import Context
-    from airflow_sky.jobs.backends.base import JobBackend
+    from airflow_sky.connections.gateway import OpenConnection
     from airflow_sky.jobs.model import JobState
     from airflow_sky.jobs.sensing.selection import JobSelection
-    from airflow_sky.runtime.identity import Identity
 
 __all__ = ["SkyCancelOperator"]
 
 
-class SkyCancelOperator(SkyBaseOperator):
+class SkyCancelOperator(SkyUserOperator):
     """Cancels jobs, waits until they have stopped, and returns their ids.
 
     Give exactly one of ``job_id``, ``job_name`` and ``sky_pool``.
@@ -38,15 +35,14 @@ class SkyCancelOperator(SkyBaseOperator):
         (templated)
     :param cluster: On a ``skypilot`` connection, mean this cluster's jobs instead of managed jobs. (templated)
     :param managed: On a ``skylet`` connection, mean managed jobs instead of the cluster's own jobs.
-    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
-    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
     :param workspace: The workspace in which a name or a pool is looked for. If neither this nor the connection names
         one, every workspace that the user may see. (templated)
     :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``. (templated)
     """
 
-    template_fields: Sequence[str] = (*IDENTITY_FIELDS, "job_id", "job_name", "sky_pool", "cluster")
+    template_fields: Sequence[str] = (*SkyUserOperator.template_fields, "job_id", "job_name", "sky_pool", "cluster")
     ui_color = "#ffe3dc"
+    _conn_type = None
 
     def __init__(
         self,
@@ -56,10 +52,6 @@ class SkyCancelOperator(SkyBaseOperator):
         sky_pool: str | None = None,
         cluster: str | None = None,
         managed: bool = False,
-        user_id: str | None = None,
-        user_name: str | None = None,
-        workspace: str | None = None,
-        sky_conn_id: str = "skypilot_default",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -68,22 +60,19 @@ class SkyCancelOperator(SkyBaseOperator):
         self.sky_pool = sky_pool
         self.cluster = cluster
         self.managed = managed
-        self.user_id = user_id
-        self.user_name = user_name
-        self.workspace = workspace
-        self.sky_conn_id = sky_conn_id
         # An id from a task that pushed none arrives as None. It must not hand the choice to a pool in default_args.
         self._named = sum(value is not None for value in (job_id, job_name))
 
     def execute(self, context: Context) -> list[int]:
-        from airflow_sky.execution.earlier_ids import read_identity
+        from airflow_sky.airflow_api.identity import await_identity
         from airflow_sky.jobs.cancel import cancel_and_confirm
 
         with arguments.no_retry_on_bad_input():
             selection, timeout = self._selection(), settings.retry_timeout()
-            this = read_identity(self.log)
+            this = await_identity(self.log)
 
-            async def cancel(backend: JobBackend) -> list[int]:
+            async def cancel(opened: OpenConnection) -> list[int]:
+                backend = opened.jobs
                 jobs = [it for it in await selection.live(backend) if self._may_cancel(it, this, context.get("ti"))]
                 if not jobs:
                     self.log.info("No live job on %s matches, so there is nothing to cancel.", backend)
@@ -105,7 +94,7 @@ class SkyCancelOperator(SkyBaseOperator):
         return this.has(owner.airflow_id)
 
     def _selection(self) -> JobSelection:
-        from airflow_sky.runtime.job_selection import selection_of
+        from airflow_sky.request.job_selection import selection_of
 
         if self._named > 1 or not (self._named or self.sky_pool is not None):
             raise SkyConfigError("Give exactly one of job_id, job_name and sky_pool.")

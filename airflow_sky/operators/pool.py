@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky.airflow_api import arguments
+from airflow_sky.airflow_api.secrets import is_template
 from airflow_sky.compat import AirflowSkipException, TaskKey, variable_scope
-from airflow_sky.operators._base import (
-    IDENTITY_FIELDS,
-    TASK_FIELDS,
-    SkyBaseOperator,
-    SkyTaskOperator,
-)
-from airflow_sky.runtime import arguments
-from airflow_sky.runtime.secrets import checked_secrets, is_template
+from airflow_sky.operators._base import SkyUserOperator
+from airflow_sky.operators._task_base import SkyTaskOperator
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
     from airflow_sky.jobs.plan import LaunchPlan
+    from airflow_sky.request.serving import PoolRequest
 
 __all__ = ["SkyPoolApplyOperator", "SkyPoolDownOperator"]
 
@@ -40,105 +36,44 @@ class SkyPoolApplyOperator(SkyTaskOperator):
     :param yaml_file: The pool's YAML file, as a path or a URL. A relative path starts at the DAG file's folder.
         (templated)
     :param spec: Instead of a file: the pool as a dict, or YAML text. (templated)
-    :param envs: Environment variables. They override those of the file. (templated)
-    :param secrets: Like ``envs``, but masked in logs and never stored by Airflow. Give each one as a reference, such as
-        ``"{{ var.value.hf_token }}"``.
-    :param credentials: Airflow connections whose cloud credentials are passed on as secrets, as ``{"aws": conn_id,
-        "gcp": conn_id}``. (templated)
-    :param sky_resources: Overrides for the ``resources`` of the pool, such as ``{"accelerators": "H100:1"}``.
-        (templated)
-    :param num_nodes: Overrides the ``num_nodes`` of the pool. (templated)
-    :param base_dir: The folder in which the task's relative paths start. The default is the folder of the task file, or
-        for a spec that of the DAG file. (templated)
-    :param env_file: A dotenv file, given like ``yaml_file``. Its variables override those of the task, and ``envs``
-        override them. One that the task lists as a secret stays a secret. (templated)
-    :param workdir: Overrides the task's ``workdir``: a folder, from the DAG file's folder, or ``{"url": ..., "ref":
-        ...}`` for git. (templated)
-    :param sky_config: SkyPilot's settings for this launch, as the CLI's ``--config`` gives them, such as
-        ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's. (templated)
     :param ignore_changes: The names of what is no reason for new workers: a mount's path, an image, ``"workdir"`` for
         git, or ``"sky_config"``. (templated)
-    :param render_yaml: Render ``yaml_file`` as a Jinja template.
-    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
-    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
-    :param workspace: The SkyPilot workspace. The default is the connection's workspace. (templated)
-    :param sky_conn_id: A connection of type ``skypilot``. (templated)
     """
 
-    template_fields: Sequence[str] = (*TASK_FIELDS, *IDENTITY_FIELDS, "sky_pool", "workers")
-    ui_color = "#d6ecff"
+    template_fields: Sequence[str] = (*SkyTaskOperator.template_fields, "sky_pool", "workers")
 
     def __init__(
-        self,
-        *,
-        sky_pool: str,
-        workers: int | str | None = None,
-        update_mode: str = "rolling",
-        yaml_file: str | os.PathLike[str] | None = None,
-        spec: str | Mapping[str, Any] | list[Mapping[str, Any]] | None = None,
-        envs: Mapping[str, Any] | None = None,
-        secrets: Mapping[str, str] | None = None,
-        credentials: Mapping[str, str] | None = None,
-        sky_resources: Mapping[str, Any] | None = None,
-        num_nodes: int | str | None = None,
-        base_dir: str | os.PathLike[str] | None = None,
-        env_file: str | os.PathLike[str] | None = None,
-        workdir: str | os.PathLike[str] | Mapping[str, str] | None = None,
-        sky_config: Mapping[str, Any] | None = None,
-        ignore_changes: Collection[str] | None = None,
-        render_yaml: bool = False,
-        user_id: str | None = None,
-        user_name: str | None = None,
-        workspace: str | None = None,
-        sky_conn_id: str = "skypilot_default",
-        **kwargs: Any,
+        self, *, sky_pool: str, workers: int | str | None = None, update_mode: str = "rolling", **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.sky_pool = sky_pool
         self.workers = workers
         self.update_mode = update_mode
-        self.yaml_file = yaml_file
-        self.spec = spec
-        self.envs = envs
-        self.secrets = checked_secrets(secrets)
-        self.credentials = credentials
-        self.sky_resources = sky_resources
-        self.num_nodes = num_nodes
-        self.base_dir = base_dir
-        self.env_file = env_file
-        self.workdir = workdir
-        self.sky_config = sky_config
-        self.ignore_changes = ignore_changes
-        self.render_yaml = render_yaml
-        self.user_id = user_id
-        self.user_name = user_name
-        self.workspace = workspace
-        self.sky_conn_id = sky_conn_id
 
     def execute(self, context: Context) -> str:
-        from airflow_sky.execution.planning import owner_of, with_template_secrets
-        from airflow_sky.execution.shared_pools import SharedPool
+        from airflow_sky.serving.shared_pools import SharedPool
 
         with arguments.no_retry_on_bad_input():
-            plan, owner = self.check_arguments(context), owner_of(context) if "ti" in context else None
-            plan = plan and with_template_secrets(plan, self._lookups, context)
-            pool = SharedPool(self._usable_hook(), self.sky_pool, variable_scope(context), self.log)
-            pool.apply(owner, plan, self._workers, self.update_mode, self._is_temporary)
-        return self.sky_pool
+            request, task = self._request(), self._task_context(context)
+            plan, owner = request.plan(task), task.owner() if "ti" in context else None
+            pool = SharedPool(self._connector(), request.name, variable_scope(context), self.log)
+            pool.apply(owner, plan, request.workers, request.update_mode, request.is_temporary)
+        return request.name
 
     def check_arguments(self, context: Context) -> LaunchPlan | None:
-        from airflow_sky.jobs.serve.common import UPDATE_MODES
-        from airflow_sky.jobs.serve.pools import check_pool
+        return self._request().plan(self._task_context(context))
 
-        arguments.name("sky_pool", self.sky_pool)
-        arguments.one_of("update_mode", self.update_mode, UPDATE_MODES)
-        plan = None if self.yaml_file is None and self.spec is None else self._plan_task(context, kind="pool")
-        check_pool(plan.spec if plan else None, self._workers)
-        return plan
+    def _request(self) -> PoolRequest:
+        from airflow_sky.request.serving import PoolRequest
+        from airflow_sky.serving.common import UPDATE_MODES
 
-    @property
-    def _workers(self) -> int | None:
-        return None if self.workers is None else arguments.whole_number("workers", self.workers)
+        return PoolRequest(
+            name=arguments.name("sky_pool", self.sky_pool),
+            update_mode=arguments.one_of("update_mode", self.update_mode, UPDATE_MODES),
+            source=None if self.yaml_file is None and self.spec is None else self._source(),
+            workers=arguments.optional(arguments.whole_number, "workers", self.workers),
+            is_temporary=self._is_temporary,
+        )
 
     @property
     def _is_temporary(self) -> bool:
@@ -152,7 +87,7 @@ class SkyPoolApplyOperator(SkyTaskOperator):
         )
 
 
-class SkyPoolDownOperator(SkyBaseOperator):
+class SkyPoolDownOperator(SkyUserOperator):
     """Takes a pool down, and waits until it has gone.
 
     The task first waits for this run's own jobs on the pool. If another run has applied the pool and still needs it, or
@@ -165,41 +100,22 @@ class SkyPoolDownOperator(SkyBaseOperator):
 
     :param sky_pool: The pool's name. (templated)
     :param purge: Make SkyPilot forget a pool that has failed, even if its workers may still exist.
-    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
-    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
-    :param workspace: The SkyPilot workspace. The default is the connection's workspace. (templated)
-    :param sky_conn_id: A connection of type ``skypilot``. (templated)
     """
 
-    template_fields: Sequence[str] = (*IDENTITY_FIELDS, "sky_pool")
+    template_fields: Sequence[str] = (*SkyUserOperator.template_fields, "sky_pool")
     ui_color = "#ffe3dc"
-    _conn_types = ("skypilot",)
 
-    def __init__(
-        self,
-        *,
-        sky_pool: str,
-        purge: bool = False,
-        user_id: str | None = None,
-        user_name: str | None = None,
-        workspace: str | None = None,
-        sky_conn_id: str = "skypilot_default",
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *, sky_pool: str, purge: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.sky_pool = sky_pool
         self.purge = purge
-        self.user_id = user_id
-        self.user_name = user_name
-        self.workspace = workspace
-        self.sky_conn_id = sky_conn_id
 
     def execute(self, context: Context) -> None:
-        from airflow_sky.execution.shared_pools import SharedPool
+        from airflow_sky.serving.shared_pools import SharedPool
 
         with arguments.no_retry_on_bad_input():
             self.check_arguments(context)
-            pool = SharedPool(self._usable_hook(), self.sky_pool, variable_scope(context), self.log)
+            pool = SharedPool(self._connector(), self.sky_pool, variable_scope(context), self.log)
             needed_by = pool.take_down(TaskKey.of(context["ti"]), self.purge)
         if needed_by:
             raise AirflowSkipException(f"Pool {self.sky_pool} is left up for {needed_by}.")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from .libraries import provide
-from .places import Place
+from .store_urls import StoreUrl
 from .stores import GCS, S3, Disk, Store
 from .transfer import TransferError
 from .values import GCP_KEY
@@ -53,12 +53,12 @@ def _keep_identity(kept: Path) -> None:
         os.environ[variable] = str(kept / os.path.basename(name) if variable.endswith("FILE") else kept)
 
 
-def open_store(place: Place) -> Store:
+def open_store(place: StoreUrl) -> Store:
     """Return the store that holds a place."""
     return Disk() if place.scheme == "file" else _bucket(place._replace(key=""))
 
 
-def check_keys_last(store: Place) -> None:
+def check_keys_last(store: StoreUrl) -> None:
     """Raise if the node would save to a store with keys that expire, and that nothing renews."""
     if store.scheme != "s3":
         return
@@ -71,7 +71,7 @@ def check_keys_last(store: Place) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def _bucket(place: Place) -> Store:
+def _bucket(place: StoreUrl) -> Store:
     if place.scheme == "gs":
         _google()
         return GCS(json.loads(os.environ.get(GCP_KEY, "null")), place.bucket)

@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from . import habits
+from . import airflow_stubs
 from .encoding import tags_in
 from .rebuild import FOLDER, MODULE, current_call, set_up
 from .reply import FORMAT, RAISED, SKIPPED, Reply
@@ -40,7 +40,7 @@ def main() -> None:
     renamed = {current_call().file: plan["file"], **renamed}
     is_head, reply = os.environ.get("SKYPILOT_NODE_RANK", "0") == "0", _Reply(job, renamed, current_call().library)
     set_up()
-    habits.show_logging()
+    airflow_stubs.show_logging()
     value, code = None, 0
     try:
         with unused(current_call().placeholders):
@@ -58,7 +58,7 @@ def _call() -> Any:
     call = current_call()
     call.make_module()
     given = call.decode(json.loads((FOLDER / "arguments.json").read_text()))
-    habits.context.update(given["context"])
+    airflow_stubs.context.update(given["context"])
     kwargs = {**{name: given["context"][name] for name in given["from_context"]}, **dict(given["kwargs"])}
     value = call.decode(call.plan["function"])(*given["args"], **kwargs)
     if inspect.iscoroutine(value):
@@ -69,7 +69,7 @@ def _call() -> Any:
 
 
 def _outcome_of(error: Exception, renamed: dict[str, str], job: Path | None) -> tuple[tuple[str, Any], int]:
-    if habits.is_airflows(error, habits.AirflowSkipException):
+    if airflow_stubs.is_airflows(error, airflow_stubs.AirflowSkipException):
         print(f"The function skips its task: {error}", file=sys.__stderr__)
         if job:
             (job / "skipped").touch()
@@ -82,7 +82,9 @@ def _outcome_of(error: Exception, renamed: dict[str, str], job: Path | None) -> 
         text = text.replace(here, real)
     text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
     print(text, end="", file=sys.__stderr__)
-    return (RAISED, _shortened(text)), FAILED_FOR_GOOD if habits.is_airflows(error, habits.AirflowFailException) else 1
+    return (RAISED, _shortened(text)), FAILED_FOR_GOOD if airflow_stubs.is_airflows(
+        error, airflow_stubs.AirflowFailException
+    ) else 1
 
 
 def _advice(error: Exception) -> str:

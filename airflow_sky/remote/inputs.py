@@ -19,7 +19,7 @@ from typing import Any, Callable, Iterator
 
 from .access import open_store
 from .folders import DESK, entries_in, is_folder, make_folder, remove
-from .places import Place
+from .store_urls import StoreUrl
 from .stores import GCS, S3, Store
 from .transfer import TransferError
 
@@ -27,7 +27,7 @@ _NOT_CONTENT = (DESK, "lost+found")
 _ABANDONED = 24 * 3600  # the age of a draft that a killed job must have left
 
 
-def open_source(bucket: Place, say: Callable[[str], None]) -> Store:
+def open_source(bucket: StoreUrl, say: Callable[[str], None]) -> Store:
     """Open the bucket or the disk that inputs come from. A node without an identity can still read a public bucket."""
     try:
         store = open_store(bucket)

@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Callable, ContextManager
+from typing import Callable, ContextManager, Sequence
 from urllib.parse import quote, urlsplit
 
 from .machine import find_uv
@@ -32,14 +32,16 @@ class InstallError(Exception):
 def install(
     python: str,
     wanted: list[str],
+    urls: Sequence[str] = (),
     around_uv: Callable[[], ContextManager[None]] = contextlib.nullcontext,
     is_fresh: bool = False,
 ) -> None:
     """Install packages for a Python. ``wanted`` are arguments that both installers take.
 
+    :param urls: The indexes to use in place of the machine's.
     :param is_fresh: Whether the installer's cache may hold an outdated copy of one of them.
     """
-    uv, urls, settings = find_uv(), _index_urls(), _pip_settings()
+    uv, settings = find_uv(), _pip_settings()
     # In variables, since anyone on the machine can read a command's arguments.
     indexes = {"INDEX_URL": urls[0], "EXTRA_INDEX_URL": " ".join(urls[1:])} if urls else {}
     if uv and "no-index" not in settings:
@@ -69,7 +71,7 @@ def _run(command: list[str], env: dict[str, str]) -> bool:
     return subprocess.run(command, env=env, stdin=subprocess.DEVNULL).returncode == 0
 
 
-def _index_urls() -> list[str]:
+def index_urls() -> list[str]:
     """Return the URLs of the task's indexes. Each part of one is text, or names the secret that holds it."""
     urls = []
     for index in json.loads((Path(__file__).parents[2] / "environment.json").read_text())["indexes"]:

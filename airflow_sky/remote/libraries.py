@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import importlib.util
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import Callable
 
-from .machine import built_once, find_uv
+from .installers import InstallError, install
+from .machine import built_once
 from .transfer import TransferError
 
 _AWS_SERVICES = ("s3", "signin", "sso", "sso-oidc", "sts")  # the others are nine tenths of botocore
@@ -92,13 +91,8 @@ def _copy_loaded(folder: Path) -> None:
 
 def _install(requirement: str, problem: str, folder: Path) -> None:
     print(f"airflow-sky: installing {requirement}, once for this machine. The image gave {problem}", flush=True)
-    uv, said = find_uv(), b""
-    installers = [[sys.executable, "-I", "-m", "pip", "install"]] if importlib.util.find_spec("pip") else []
-    for installer in installers + ([[uv, "pip", "install", "--python", sys.executable]] if uv else []):
-        command = [*installer, "--quiet", "--target", str(folder), requirement]
-        ended = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        if not ended.returncode:
-            return
-        said += ended.stdout
-    print(said.decode(errors="replace"), flush=True)
-    raise TransferError(f"{requirement} could not be installed. Add it to the image, or install it in `setup`")
+    try:
+        install(sys.executable, ["--quiet", "--target", str(folder), requirement])
+    except InstallError:
+        advice = "Add it to the image, or install it in `setup`"
+        raise TransferError(f"{requirement} could not be installed. {advice}") from None

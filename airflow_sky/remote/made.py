@@ -12,7 +12,7 @@ from typing import Any, Callable
 
 from .folders import walk
 from .parts import PART, each
-from .places import Place
+from .store_urls import StoreUrl
 from .stores import Taken
 from .transfer import File, Transfer, TransferError
 
@@ -50,7 +50,7 @@ class Made:
         each(note, files if with_checksums else ())
         return files, self._folders
 
-    def send(self, transfer: Transfer, output: Place, names: list[str], hold: Callable[[], None]) -> dict[str, Any]:
+    def send(self, transfer: Transfer, output: StoreUrl, names: list[str], hold: Callable[[], None]) -> dict[str, Any]:
         """Upload these files until the store lists them all. Return the files that it has, the notes and the flaws."""
         sent: dict[str, File] = {}
         flaws: dict[str, str] = {}
@@ -84,7 +84,7 @@ class Made:
             flaws["/"] = str(error)
         return {"files": sent, "notes": sorted(set(self._notes)), "flaws": [*self._flaws, *flaws.values()]}
 
-    def _upload(self, transfer: Transfer, path: Path, place: Place, hold: Callable[[], None]) -> File:
+    def _upload(self, transfer: Transfer, path: Path, place: StoreUrl, hold: Callable[[], None]) -> File:
         with path.open("rb") as file:
             before = os.fstat(file.fileno())
             content = file.read() if before.st_size <= PART else None

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Iterator, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from .installers import InstallError, install
+from .installers import InstallError, index_urls, install
 from .machine import built_once, find_uv
 
 _OPTION = re.compile(r"(--editable|--find-links|--requirement|--constraint|-[efrc])[\s=]*(.*)")
@@ -68,7 +68,8 @@ def environment(requirements: str, constraints: str, python_version: str, indexe
             (folder / name).write_text(text, encoding="utf-8")
         if requirements:
             wanted = ["-r", str(folder / "requirements.txt"), "-c", str(folder / "constraints.txt")]
-            install(str(folder / "bin" / "python"), wanted, lambda: _shown_to_uv(folder, below), None in versions)
+            python = str(folder / "bin" / "python")
+            install(python, wanted, index_urls(), lambda: _shown_to_uv(folder, below), None in versions)
 
     try:
         if None in versions:
@@ -93,7 +94,7 @@ def add_library(name: str) -> None:
 
     def build(folder: Path) -> None:
         print(f"airflow-sky: installing {name}, once for this machine.", file=sys.stderr, flush=True)
-        install(sys.executable, ["--quiet", "--target", str(folder), name])
+        install(sys.executable, ["--quiet", "--target", str(folder), name], index_urls())
 
     sys.path.append(str(built_once("libraries", name, build)[0]))
     importlib.invalidate_caches()

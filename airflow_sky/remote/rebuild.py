@@ -23,9 +23,9 @@ import types
 from pathlib import Path
 from typing import Any
 
+from .airflow_stubs import Unavailable
 from .decoding import Decoder
 from .encoding import TAG
-from .habits import Unavailable
 from .withheld import NotSent, Placeholders, StandIn
 
 MODULE = "airflow_sky_function"  # stands for the module's own name in all that is stored, as that holds a path

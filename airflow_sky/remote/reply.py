@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .encoding import TAG, Encoder, Uncarriable, tagged, tags_in
-from .places import RETURN_VALUE, Place
+from .store_urls import RETURN_VALUE, StoreUrl
 from .tables import unpacked
 from .values import LARGEST, SECRET_NAMES, flaw, holds_a_secret, secret_parts
 
@@ -106,7 +106,7 @@ class Reply(Encoder):
         digest = hashlib.sha256(content).hexdigest()
         self._files[digest] = content
         rank = os.environ.get("SKYPILOT_JOB_RANK") or "0"
-        return tagged("stored", digest, str(Place(*self._plan["folder"]) / rank / RETURN_VALUE / digest))
+        return tagged("stored", digest, str(StoreUrl(*self._plan["folder"]) / rank / RETURN_VALUE / digest))
 
     def _leave_files(self, value: Any) -> None:
         if self._job and self._files:

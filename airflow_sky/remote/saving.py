@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 from .made import Made
-from .places import Place, manifest_file, of_node
+from .store_urls import StoreUrl, manifest_file, of_node
 from .stores import Taken
 from .transfer import Manifest, Transfer, TransferError
 from .turns import Node, Turn, TurnLost
@@ -37,7 +37,7 @@ class Record(NamedTuple):
 class Stage(NamedTuple):
     """Where a stage saves."""
 
-    folder: Place  # that of its launch and its rank
+    folder: StoreUrl  # that of its launch and its rank
     try_number: int
     number: int = 0
     is_last: bool = True
@@ -180,11 +180,11 @@ class Saving:
                 del outputs[name]
         return record._replace(outputs=outputs, failed=failed)
 
-    def _record_file(self, stage: int | None = None) -> Place:
+    def _record_file(self, stage: int | None = None) -> StoreUrl:
         return self._folder / f"saved.{self._stage.number if stage is None else stage}.json"
 
 
-def save_alone(transfer: Transfer, folder: Place, paths: Mapping[str, Path], try_number: int = 1) -> None:
+def save_alone(transfer: Transfer, folder: StoreUrl, paths: Mapping[str, Path], try_number: int = 1) -> None:
     """Save outputs as a job with one node and one stage does, and raise unless all are saved."""
     record = Saving(transfer, Stage(folder, try_number), Node()).save(paths, 0, [None])
     if record and (record.failed or record.missing):

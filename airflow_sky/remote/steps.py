@@ -16,8 +16,8 @@ from .access import check_keys_last, open_store, set_up
 from .folders import make_folder, overlap, walk
 from .home import OwnHome
 from .inputs import Spot, open_source
-from .places import RETURN_VALUE, Place, result_file
 from .saving import Record, Saving, Stage
+from .store_urls import RETURN_VALUE, StoreUrl, result_file
 from .stores import Disk
 from .transfer import Manifest, Transfer, TransferError
 from .turns import Node
@@ -34,7 +34,7 @@ class Job:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._plan: dict[str, Any] = json.loads((scratch / "plan.json").read_text())
-        self._folder = Place(*self._plan["folder"])
+        self._folder = StoreUrl(*self._plan["folder"])
         self._rank = os.environ.get("SKYPILOT_JOB_RANK") or "0"
         self._is_head = os.environ.get("SKYPILOT_NODE_RANK", "0") == "0"
         self._has_own_home = self._plan["shared"] and self._has_files
@@ -66,9 +66,9 @@ class Job:
                 make_folder(self._path(written).parent)
         for name, fields in self._plan["arguments"].items():
             with _failing(NOT_READY, "the function's arguments could not be fetched"):
-                self._fetch(Place(*fields), path := self._scratch / "given" / name)
+                self._fetch(StoreUrl(*fields), path := self._scratch / "given" / name)
                 if hashlib.sha256(path.read_bytes()).hexdigest() != name:
-                    raise TransferError(f"{Place(*fields)} is not the value that the task was given")
+                    raise TransferError(f"{StoreUrl(*fields)} is not the value that the task was given")
         (self._scratch / "began").touch()
 
     def after(self, code: int) -> int:
@@ -93,18 +93,18 @@ class Job:
         home.make(*private, workdir=self._path("."), run=run, keeps_all=self._plan["on_cluster"])
         (self._scratch / "enter").write_bytes(os.fsencode(home.way_in(self._path("."))))
 
-    def _inputs(self) -> dict[str, dict[str, Place | None]]:
+    def _inputs(self) -> dict[str, dict[str, StoreUrl | None]]:
         """Return what each key of ``inputs`` gets, by its name in there. Only a list has other names than ""."""
-        inputs: dict[str, dict[str, Place | None]] = {written: {} for written in self._plan["lists"]}
+        inputs: dict[str, dict[str, StoreUrl | None]] = {written: {} for written in self._plan["lists"]}
         for written, fields in self._plan["inputs"].items():
             outer = written
             while outer not in inputs and "/" in outer:
                 outer = outer.rpartition("/")[0]
             key = outer if outer in inputs else written
-            inputs.setdefault(key, {})[written[len(key) + 1 :]] = fields and Place(*fields)
+            inputs.setdefault(key, {})[written[len(key) + 1 :]] = fields and StoreUrl(*fields)
         return inputs
 
-    def _fetch_inputs(self, inputs: dict[str, dict[str, Place | None]]) -> None:
+    def _fetch_inputs(self, inputs: dict[str, dict[str, StoreUrl | None]]) -> None:
         if self._has_own_home:  # where nothing is at their paths, and nobody else looks
             for written, places in inputs.items():
                 self._fill(written, places, self._path(written))
@@ -125,13 +125,13 @@ class Job:
                 )
         (self._scratch / "receipts.json").write_text(json.dumps(receipts))
 
-    def _describe(self, places: dict[str, Place | None]) -> object:
-        def digest(place: Place) -> str:
+    def _describe(self, places: dict[str, StoreUrl | None]) -> object:
+        def digest(place: StoreUrl) -> str:
             return self._transfer(place._replace(key="")).describe(place, self._plan["digests"].get(str(place))).digest
 
         return [(name, place, place and digest(place)) for name, place in places.items()]
 
-    def _fill(self, written: str, places: dict[str, Place | None], path: Path) -> object:
+    def _fill(self, written: str, places: dict[str, StoreUrl | None], path: Path) -> object:
         """Fetch a key of ``inputs`` to a path, and return what `_describe` would have."""
         content: list[object] = []
         for name, place in places.items():
@@ -148,10 +148,10 @@ class Job:
             content.append((name, place, digest))
         return content
 
-    def _fetch(self, place: Place, path: Path) -> Manifest:
+    def _fetch(self, place: StoreUrl, path: Path) -> Manifest:
         return self._transfer(place._replace(key="")).fetch(place, path, self._plan["digests"].get(str(place)))
 
-    def _open(self, bucket: Place) -> Transfer:
+    def _open(self, bucket: StoreUrl) -> Transfer:
         return Transfer(open_source(bucket, _say), self._plan["patience"], _say)
 
     def _check_inputs(self) -> None:
@@ -168,8 +168,8 @@ class Job:
             return self._home / Path.cwd().relative_to(Path.home().resolve()) / written
         return Path.cwd() / written
 
-    def _to_store(self, patience: float, anchor: Place | None = None) -> Transfer:
-        store = Place(*self._plan["store"])
+    def _to_store(self, patience: float, anchor: StoreUrl | None = None) -> Transfer:
+        store = StoreUrl(*self._plan["store"])
         if store.scheme != "file":
             return Transfer(open_store(store), patience, _say)
         if not (anchor or os.path.isdir(self._plan["landmark"])):  # or the files would go with the node's own disk

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, Callable, Mapping, NamedTuple, Sequence, TypeV
 
 from .folders import make_folder, remove
 from .parts import each
-from .places import Place, enclosing_output, manifest_file
+from .store_urls import StoreUrl, enclosing_output, manifest_file
 from .stores import GZIPPED, Item, Store, Taken
 
 T = TypeVar("T")
@@ -123,19 +123,19 @@ class Transfer:
         self._indexed = 0
         self._locks: dict[str, threading.Lock] = {}
 
-    def read(self, place: Place) -> bytes | None:
+    def read(self, place: StoreUrl) -> bytes | None:
         """Return a small file's content, or None if there is no such file."""
         return self._call(place, lambda: self._store.read(place.key))
 
-    def write(self, place: Place, content: bytes, once: bool = False, hold: Hold | None = None) -> None:
+    def write(self, place: StoreUrl, content: bytes, once: bool = False, hold: Hold | None = None) -> None:
         """Write a small file. With ``once``, raise `Taken` if it exists."""
         self._call(place, lambda: self._store.write(place.key, content, once), hold)
 
-    def upload(self, path: Path, place: Place, hold: Hold | None = None) -> None:
+    def upload(self, path: Path, place: StoreUrl, hold: Hold | None = None) -> None:
         """Create a large file, or raise `Taken`. Each part has the whole patience."""
         self._store.upload(path, place.key, lambda call: self._call(place, call, hold))
 
-    def remove(self, place: Place, hold: Hold | None = None) -> None:
+    def remove(self, place: StoreUrl, hold: Hold | None = None) -> None:
         """Remove a file or a folder, if it is there."""
 
         def remove_one(name: str) -> None:
@@ -144,12 +144,12 @@ class Transfer:
         each(remove_one, filter(None, self._list(place)))
         remove_one("")
 
-    def lacks(self, folder: Place, sizes: Mapping[str, int]) -> list[str]:
+    def lacks(self, folder: StoreUrl, sizes: Mapping[str, int]) -> list[str]:
         """Return those of a folder's files that the store does not list at these sizes."""
         listed = {name: item.size for name, item in self._list(folder).items()}
         return [name for name, size in sizes.items() if listed.get(name) != size]
 
-    def publish(self, output: Place, manifest: Manifest) -> None:
+    def publish(self, output: StoreUrl, manifest: Manifest) -> None:
         """Write an output's manifest, if it has none, once the store has each of its files and no other."""
         if self.read(manifest_file(output)) is not None:
             return
@@ -163,13 +163,13 @@ class Transfer:
         with contextlib.suppress(Taken):
             self.write(manifest_file(output), json.dumps(manifest.encode()).encode(), once=True)
 
-    def copy(self, source: Place, place: Place) -> None:
+    def copy(self, source: StoreUrl, place: StoreUrl) -> None:
         self._call(place, lambda: self._store.copy(source.key, place.key))
 
-    def expiry(self, place: Place) -> str:
+    def expiry(self, place: StoreUrl) -> str:
         return self._call(place, lambda: self._store.expiry(place.key))
 
-    def manifest(self, output: Place) -> Manifest | None:
+    def manifest(self, output: StoreUrl) -> Manifest | None:
         """Return an output's manifest, or None if it has none."""
         content = self.read(manifest_file(output))
         if content is None:
@@ -182,11 +182,11 @@ class Transfer:
         except (AttributeError, KeyError, TypeError, ValueError):
             raise TransferError(f"{manifest_file(output)} is damaged") from None
 
-    def describe(self, place: Place, digest: str | None = None) -> Manifest:
+    def describe(self, place: StoreUrl, digest: str | None = None) -> Manifest:
         """Return what an input holds: by its manifest if it is an output, and otherwise by the store's listing."""
         return self._find(place, digest)[1]
 
-    def stamp(self, output: Place, digest: str) -> str | None:
+    def stamp(self, output: StoreUrl, digest: str) -> str | None:
         """Return what changes with any of an output's files, or None unless it has this digest and all of them."""
         manifest, listed = self.manifest(output), self._list(output)
         if manifest is None or manifest.digest != digest:
@@ -196,7 +196,7 @@ class Transfer:
         versions = [listed[name].version.split()[0] for name in sorted(manifest.files)]  # a chown is no change
         return hashlib.sha256(json.dumps(versions).encode()).hexdigest()
 
-    def fetch(self, place: Place, path: Path, digest: str | None = None) -> Manifest:
+    def fetch(self, place: StoreUrl, path: Path, digest: str | None = None) -> Manifest:
         """Put an input at a path where nothing is yet, and check each of its files, and any ``digest``."""
         if os.path.lexists(path):
             raise TransferError(f"there is already something at {path}")
@@ -208,9 +208,9 @@ class Transfer:
                 remove(path)
         return self._fetch(*self._find(place, digest), path)
 
-    def _find(self, place: Place, digest: str | None) -> tuple[Place, Manifest]:
+    def _find(self, place: StoreUrl, digest: str | None) -> tuple[StoreUrl, Manifest]:
         """Describe an input. Spaces at the end of its URL are part of its name only if something has that name."""
-        for key in dict.fromkeys((place.key, (Place.parse(str(place).rstrip()) or place).key)):
+        for key in dict.fromkeys((place.key, (StoreUrl.parse(str(place).rstrip()) or place).key)):
             source = place._replace(key=key)
             manifest = self._holdings(source)
             if manifest.files or manifest.folders:
@@ -219,7 +219,7 @@ class Transfer:
                 return source, manifest
         raise NothingThere(f"there is nothing at {place}")
 
-    def _holdings(self, place: Place) -> Manifest:
+    def _holdings(self, place: StoreUrl) -> Manifest:
         output, name = enclosing_output(place) or (None, "")
         if output is None:
             return Manifest({name: File(*item) for name, item in self._list(place).items()}, [])
@@ -228,7 +228,7 @@ class Transfer:
             raise NothingThere(f"{output} is incomplete or has expired: it has no manifest")
         return manifest
 
-    def _part(self, output: Place, name: str) -> Manifest | None:
+    def _part(self, output: StoreUrl, name: str) -> Manifest | None:
         """Return a part of an output's manifest, which is read again only if the store has another by now."""
         file = manifest_file(output)
         item = self._call(file, lambda: self._store.item(file.key))
@@ -244,7 +244,7 @@ class Transfer:
                 self._indexed += len(index.names)
         return index.within(name)
 
-    def _fetch(self, place: Place, manifest: Manifest, path: Path) -> Manifest:
+    def _fetch(self, place: StoreUrl, manifest: Manifest, path: Path) -> Manifest:
         for name in (*manifest.files, *manifest.folders):
             if name and (name.startswith("/") or ".." in name.split("/")):
                 raise TransferError(f"{place} holds the name {name!r}, which leads out of its folder")
@@ -267,16 +267,16 @@ class Transfer:
         each(download, manifest.files)
         return manifest
 
-    def _download(self, source: Place, target: Path, size: int, version: str | None) -> str | None:
+    def _download(self, source: StoreUrl, target: Path, size: int, version: str | None) -> str | None:
         """Download a file. Return its SHA-256, or None if it is not of this version."""
         with target.open("wb") as file:
             sink = _HashingSink(file)
             return sink.digest.hexdigest() if self._store.download(source.key, sink, size, version) else None
 
-    def _list(self, place: Place) -> dict[str, Any]:
+    def _list(self, place: StoreUrl) -> dict[str, Any]:
         return self._call(place, lambda: self._store.list(place.key))
 
-    def _call(self, place: Place, call: Callable[[], T], hold: Hold | None = None) -> T:
+    def _call(self, place: StoreUrl, call: Callable[[], T], hold: Hold | None = None) -> T:
         kind, failing_since, pause = "with a hold" if hold else "plain", None, 1.0
         while True:
             if hold:
@@ -302,7 +302,7 @@ class Transfer:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _unpack(source: Place, path: Path) -> None:
+def _unpack(source: StoreUrl, path: Path) -> None:
     try:
         with gzip.open(path) as packed:
             path.unlink()

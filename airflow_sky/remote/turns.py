@@ -14,7 +14,7 @@ import time
 import uuid
 from typing import Any, Callable, Iterator, NamedTuple
 
-from .places import Place
+from .store_urls import StoreUrl
 from .stores import Taken
 from .transfer import Transfer, TransferError
 
@@ -38,7 +38,7 @@ class TurnLost(Exception):
 class Turn:
     """One node's part in a turn. Any wait raises `TurnLost` once ``is_done`` says that the work has been done."""
 
-    def __init__(self, transfer: Transfer, folder: Place, node: Node, is_done: Callable[[], object]) -> None:
+    def __init__(self, transfer: Transfer, folder: StoreUrl, node: Node, is_done: Callable[[], object]) -> None:
         self._transfer, self._folder, self._node, self._is_done = transfer, folder, node, is_done
         self._own = self._token = uuid.uuid4().hex  # the token is that of the node of rank 0
         self._number, self._meetings, self._sure_until = 0, 0, 0.0
@@ -135,10 +135,10 @@ class Turn:
     def _read(self, number: int) -> dict[str, Any]:
         return dict(json.loads(self._transfer.read(self._folder / number) or "{}"))
 
-    def _send(self, place: Place, value: list[Any]) -> None:
+    def _send(self, place: StoreUrl, value: list[Any]) -> None:
         self._transfer.write(place, json.dumps(value).encode(), hold=self.hold)
 
-    def _receive(self, place: Place) -> Any:
+    def _receive(self, place: StoreUrl) -> Any:
         for _ in self._polls():
             if content := self._transfer.read(place):
                 return json.loads(content)

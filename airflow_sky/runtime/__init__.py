@@ -1,1 +1,1 @@
-"""Private: what hooks, triggers and tasks need from Airflow: arguments, settings, secrets and the XCom record."""
+"""The classes whose import paths are stored in users' XComs. Nothing here may move."""

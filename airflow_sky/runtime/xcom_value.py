@@ -37,7 +37,7 @@ class Value(Encoded):
 
     @staticmethod
     def deserialize(data: str, version: int) -> Any:
-        from airflow_sky.runtime.value_reader import FirstVersionReader, ValueReader
+        from airflow_sky.functions.value_reader import FirstVersionReader, ValueReader
 
         if version > _VERSION:
             raise SkyError("This XCom was written by a later release. Upgrade airflow-sky.")

@@ -89,6 +89,7 @@ class Sandbox:
                 if state.sky_version == environment.NIGHTLY:
                     nightly.require_isolation()
                 self._start(state)
+                (self._layout.store / "runs").mkdir(parents=True, exist_ok=True)  # Airflow may know it from before
         return self.status()
 
     def status(self) -> SandboxStatus:
@@ -100,8 +101,6 @@ class Sandbox:
             raise self._not_up()
         clusters = {node.cluster: address for node in nodes.every(layout) if (address := node.address)}
         now = conditions.load(layout)
-        # Airflow may know this store from an earlier sandbox, and then expects `runs` in it.
-        (layout.store / "runs").mkdir(parents=True, exist_ok=True)
         token, store = _read(layout.token), f"file://{layout.store}"
         return SandboxStatus(
             server.url(state), controller, clusters, token, now.provision_delay, now.out_of_stock, store

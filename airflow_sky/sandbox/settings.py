@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from airflow_sky.errors import SkySandboxError
 from airflow_sky.sandbox.plugin import conditions
-from airflow_sky.sandbox.plugin.layout import PACKAGE, Layout
+from airflow_sky.sandbox.plugin.layout import Layout
 
 _LONGEST_DELAY = 7 * 24 * 3600
 
@@ -36,11 +36,6 @@ def checked_accelerators(given: object) -> tuple[str, ...]:
 
 def store(layout: Layout, delay: float | None, out_of_stock: tuple[str, ...] | None) -> None:
     """Change the values that are not None. The caller holds the sandbox's lock."""
-    if not (layout.lib / PACKAGE / "conditions.py").exists():
-        raise SkySandboxError(
-            f"The sandbox in {layout.root} was started by an older airflow-sky, and cannot honour `set`. "
-            "Run `airflow-sky sandbox down` and then `up`, which also forgets its jobs."
-        )
     current = conditions.load(layout)
     if delay is not None:
         current = dataclasses.replace(current, provision_delay=delay)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
+from airflow_sky.airflow_api import arguments
 from airflow_sky.compat import (
     AirflowFailException,
     AirflowSensorTimeout,
@@ -15,31 +16,33 @@ from airflow_sky.compat import (
     TaskKey,
 )
 from airflow_sky.errors import SkyError, _MissingConnectionError
-from airflow_sky.operators._base import SkyBaseOperator
-from airflow_sky.runtime import arguments
+from airflow_sky.operators._base import DEFAULT_DEFERRABLE, SkyUserOperator
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
-    from airflow_sky.jobs.backends.base import JobBackend
-    from airflow_sky.jobs.sensing.condition import SensorCondition, SensorResult
+    from airflow_sky.jobs.sensing.condition import SensorResult
     from airflow_sky.jobs.sensing.selection import JobSelection
-    from airflow_sky.triggers._sensor import SensorTrigger
+    from airflow_sky.waiting.events import Event
+    from airflow_sky.waiting.goal import Goal, SensorCondition
 
 # How long one poke may try. A sensor that can give up its worker does not wait out an outage there.
 _SHORTEST_POKE, _LONGEST_POKE = 10.0, 120.0
 
 
-class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
-    """Waits until what a subclass selects meets the subclass's condition."""
+class SkyBaseSensor(SkyUserOperator, BaseSensorOperator):
+    """Waits until what a subclass selects meets the subclass's condition.
+
+    :param deferrable: Wait in the triggerer, and free the worker.
+    """
 
     ui_color = "#e8f4e5"
 
-    deferrable: bool
     cluster: str | None = None
     managed: bool = False
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, *, deferrable: bool = DEFAULT_DEFERRABLE, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.deferrable = deferrable
         self._deadline: float | None = None
         self._has_poked = self._has_record = False
 
@@ -53,10 +56,8 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
             return super().resume_execution(next_method, next_kwargs, context)
 
     def poke(self, context: Context) -> bool | PokeReturnValue:
-        from airflow_sky.jobs.sensing.check import check_for
-
-        selection, condition = self._selection_in(context), self._condition()
-        if selection.job_ids == []:
+        goal = self._goal(context)
+        if goal.selection.job_ids == []:
             raise AirflowSkipException("job_id is an empty list, so there is nothing to wait for.")
         if not self._has_record:
             self._write_record(context)
@@ -64,12 +65,9 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
         patience = max(_SHORTEST_POKE, deadline - time.time())
         if self.deferrable or self.reschedule:
             patience = min(patience, _LONGEST_POKE)
-
-        async def check_once(backend: JobBackend) -> SensorResult | None:
-            return await check_for(backend, selection, condition).wait(self._interval, patience, once=True)
-
         try:
-            result = self._connector(self.cluster, self.managed).run(check_once, self.log, has_worked=self._has_poked)
+            connector = self._connector(self.cluster, self.managed)
+            result = connector.run(lambda opened: goal.look(opened, patience), self.log, has_worked=self._has_poked)
         except _MissingConnectionError as error:
             if not self._has_poked:
                 raise
@@ -79,7 +77,7 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
         if result:
             return PokeReturnValue(True, self._conclude(result, context))
         if self.deferrable:
-            self._defer_until(deadline, selection)
+            self._await(goal, deadline, None)
         return False
 
     def check_arguments(self, context: Context) -> None:
@@ -98,63 +96,35 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
         """Read the arguments that say what the sensor waits for."""
         raise NotImplementedError
 
-    def _defer_until(self, deadline: float, selection: JobSelection) -> NoReturn:
-        from airflow_sky.triggers._handover import trigger_timeout
+    def _goal(self, context: Context) -> Goal:
+        from airflow_sky.waiting.goal import Goal
 
-        trigger, timeout = self._trigger(deadline, selection), trigger_timeout(deadline)
-        self.defer(trigger=trigger, method_name="_resume", kwargs={"deadline": deadline}, timeout=timeout)
+        return Goal(self._selection_in(context), self._condition(), max(self.poke_interval, 0.1), self.silent_fail)
 
-    def _trigger(self, deadline: float, selection: JobSelection) -> SensorTrigger:
-        from airflow_sky.triggers._sensor import SensorTrigger
+    def _await(self, goal: Goal, deadline: float, event: Event | None) -> SensorResult | None:
+        """Defer the task, or go on after its trigger's event."""
+        from airflow_sky.attempt.goal_wait import await_goal
+        from airflow_sky.waiting.waiter import value_of
 
-        return SensorTrigger(
-            **self._connector(self.cluster, self.managed).trigger_arguments(),
-            selection=selection.encode(),
-            goal=self._condition().encode(),
-            interval=self._interval,
-            deadline=deadline,
-            silent=self.silent_fail,
-        )
+        step = await_goal(self._connector(self.cluster, self.managed), goal, deadline, True, self.log, event)
+        return value_of(step, "_resume", deadline=deadline)
 
     def _resume(self, context: Context, event: Mapping[str, Any], deadline: float | None = None) -> Any:
         """Go on after the trigger has fired. Deferred tasks have stored this method's name and its arguments."""
-        from airflow_sky.triggers._handover import TriggerResult
+        from airflow_sky.waiting.events import decode_event
 
-        reported, selection = TriggerResult.decode(event), self._selection_in(context)
+        goal, until = self._goal(context), deadline or event.get("deadline") or time.time() + self.timeout
         try:
-            if reported.connection_unreadable and reported.deadline is not None:
-                self.log.warning("%s", reported.message)
-                result = self._wait_on_worker(reported.deadline, selection)
-            else:
-                reported.raise_error()
-                result = reported.sensor_result
+            result = self._await(goal, until, decode_event(event))
         except SkyError as error:
             if self.never_fail:
                 raise AirflowSkipException(f"Skipping, as the sensor has never_fail. {error}") from error
             raise
         if result is None:
             raise AirflowSensorTimeout(f"The sensor has timed out after {self.timeout:g} s.")
-        if deadline and result.job and selection.has_used(result.job):  # by a run that was waiting at the same time
-            self._defer_until(deadline, selection)
+        if deadline and result.job and goal.selection.has_used(result.job):  # by a run that waited at the same time
+            self._await(goal, deadline, None)
         return self._conclude(result, context)
-
-    def _wait_on_worker(self, deadline: float, selection: JobSelection) -> SensorResult | None:
-        """Go on without the triggerer, unless the worker has the same trouble with the connection."""
-        from airflow_sky.client.masking import Masker
-        from airflow_sky.runtime.outage import await_connection
-
-        def connect() -> JobBackend:
-            return self._connector(self.cluster, self.managed).open(self.log, Masker())
-
-        if await_connection(connect, max(1.0, deadline - time.time()), self.log):
-            self._defer_until(deadline, selection)
-        self.log.info("The sensor waits on its worker.")
-        wait = self._trigger(deadline, selection).wait
-        return self._connector(self.cluster, self.managed).run(wait, self.log, has_worked=True)
-
-    @property
-    def _interval(self) -> float:
-        return max(self.poke_interval, 0.1)
 
     def _conclude(self, result: SensorResult, context: Context) -> Any:
         from airflow_sky.jobs.sensing.condition import PASSED, SKIPPED
@@ -171,7 +141,7 @@ class SkyBaseSensor(SkyBaseOperator, BaseSensorOperator):
         return result.value
 
     def _write_record(self, context: Context, result: SensorResult | None = None) -> None:
-        from airflow_sky.runtime.record import JOB_SENSOR, POOL, SERVICE, Ending, TaskRecord, write_record_for_ui
+        from airflow_sky.airflow_api.record import JOB_SENSOR, POOL, SERVICE, Ending, TaskRecord, write_record_for_ui
 
         selection, ending = self._selection(), Ending(result.job, result.message) if result else None
         kind = SERVICE if selection.service else POOL if selection.pool else JOB_SENSOR

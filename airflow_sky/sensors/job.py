@@ -7,40 +7,71 @@ from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from airflow_sky.airflow_api import arguments, settings
+from airflow_sky.airflow_api.xcom_keys import SENSED_KEY
 from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.operators._base import (
-    DEFAULT_DEFERRABLE,
-    IDENTITY_FIELDS,
-)
-from airflow_sky.runtime import arguments, settings
-from airflow_sky.runtime.xcom_keys import SENSED_KEY
 from airflow_sky.sensors._base import SkyBaseSensor
 
 if TYPE_CHECKING:
     from airflow_sky.compat import Context
-    from airflow_sky.jobs.sensing.condition import SensorCondition, SensorResult
+    from airflow_sky.jobs.sensing.condition import SensorResult
     from airflow_sky.jobs.sensing.selection import JobSelection
+    from airflow_sky.waiting.goal import SensorCondition
 
 __all__ = ["SkyJobExitCodeSensor", "SkyJobStatusSensor"]
 
 
 class _JobSensor(SkyBaseSensor):
-    """A sensor that selects jobs by their ids or by a name."""
+    """A sensor that selects jobs by their ids or by a name.
 
-    job_id: Any
-    job_name: str | None
-    submitted_after: datetime | str | None
+    :param job_id: An id, a list of ids, or the dict that a job operator has returned. (templated)
+    :param job_name: Instead of ``job_id``: the newest job with exactly this name. It need not exist yet. (templated)
+    :param submitted_after: With ``job_name``, ignore the jobs from before this time. A time without a zone is in UTC.
+        By default, a scheduled run ignores those from before its data interval, and the job of the run before it.
+        (templated)
+    :param cluster: On a ``skypilot`` connection, mean this cluster's jobs instead of managed jobs. (templated)
+    :param managed: On a ``skylet`` connection, mean managed jobs instead of the cluster's own jobs.
+    :param workspace: The workspace in which a name is looked for. If neither this nor the connection names one, every
+        workspace that the user may see. (templated)
+    :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``. (templated)
+    """
+
+    template_fields: Sequence[str] = (
+        *SkyBaseSensor.template_fields,
+        "job_id",
+        "job_name",
+        "submitted_after",
+        "cluster",
+    )
+    _conn_type = None
+
+    def __init__(
+        self,
+        *,
+        job_id: Any = None,
+        job_name: str | None = None,
+        submitted_after: datetime | str | None = None,
+        cluster: str | None = None,
+        managed: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.job_id = job_id
+        self.job_name = job_name
+        self.submitted_after = submitted_after
+        self.cluster = cluster
+        self.managed = managed
 
     def _selection(self) -> JobSelection:
-        from airflow_sky.runtime.job_selection import selection_of
+        from airflow_sky.request.job_selection import selection_of
 
         return selection_of(self.job_id, self.job_name, self.submitted_after)
 
     def _selection_in(self, context: Context) -> JobSelection:
         """Unless told otherwise, a scheduled run wants a job of its own time, and not the one of the run before it."""
+        from airflow_sky.airflow_api.outage import retry_blocking
         from airflow_sky.compat import state
-        from airflow_sky.runtime.outage import retry_blocking
 
         selection = self._selection()
         if not (key := self._memory_key(context)):
@@ -81,61 +112,16 @@ class SkyJobStatusSensor(_JobSensor):
         SkyJobStatusSensor(task_id="started", job_name="train", target_statuses=["RUNNING"], deferrable=True)
 
     :param target_statuses: The statuses that pass. If there are several jobs, each must reach one of them. (templated)
-    :param job_id: An id, a list of ids, or the dict that a job operator has returned. (templated)
-    :param job_name: Instead of ``job_id``: the newest job with exactly this name. It need not exist yet. (templated)
-    :param submitted_after: With ``job_name``, ignore the jobs from before this time. A time without a zone is in UTC.
-        By default, a scheduled run ignores those from before its data interval, and the job of the run before it.
-        (templated)
-    :param cluster: On a ``skypilot`` connection, mean this cluster's jobs instead of managed jobs. (templated)
-    :param managed: On a ``skylet`` connection, mean managed jobs instead of the cluster's own jobs.
-    :param deferrable: Wait in the triggerer, and free the worker.
-    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
-    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
-    :param workspace: The workspace in which a name is looked for. If neither this nor the connection names one, every
-        workspace that the user may see. (templated)
-    :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``. (templated)
     """
 
-    template_fields: Sequence[str] = (
-        *IDENTITY_FIELDS,
-        "job_id",
-        "job_name",
-        "submitted_after",
-        "cluster",
-        "target_statuses",
-    )
+    template_fields: Sequence[str] = (*_JobSensor.template_fields, "target_statuses")
 
-    def __init__(
-        self,
-        *,
-        target_statuses: str | Collection[str] = "SUCCEEDED",
-        job_id: Any = None,
-        job_name: str | None = None,
-        submitted_after: datetime | str | None = None,
-        cluster: str | None = None,
-        managed: bool = False,
-        deferrable: bool = DEFAULT_DEFERRABLE,
-        user_id: str | None = None,
-        user_name: str | None = None,
-        workspace: str | None = None,
-        sky_conn_id: str = "skypilot_default",
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *, target_statuses: str | Collection[str] = "SUCCEEDED", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.target_statuses = target_statuses
-        self.job_id = job_id
-        self.job_name = job_name
-        self.submitted_after = submitted_after
-        self.cluster = cluster
-        self.managed = managed
-        self.deferrable = deferrable
-        self.user_id = user_id
-        self.user_name = user_name
-        self.workspace = workspace
-        self.sky_conn_id = sky_conn_id
 
     def _condition(self) -> SensorCondition:
-        from airflow_sky.jobs.sensing.condition import SensorCondition
+        from airflow_sky.waiting.goal import SensorCondition
 
         return SensorCondition(statuses=arguments.statuses("target_statuses", self.target_statuses))
 
@@ -153,56 +139,21 @@ class SkyJobExitCodeSensor(_JobSensor):
 
     :param allowed_exit_codes: The codes that pass.
     :param skip_on_exit_code: The codes that skip the task, even if they are also allowed.
-    :param job_id: An id, a list of ids, or the dict that a job operator has returned. (templated)
-    :param job_name: Instead of ``job_id``: the newest job with exactly this name. It need not exist yet. (templated)
-    :param submitted_after: With ``job_name``, ignore the jobs from before this time. A time without a zone is in UTC.
-        By default, a scheduled run ignores those from before its data interval, and the job of the run before it.
-        (templated)
-    :param cluster: On a ``skypilot`` connection, mean this cluster's jobs instead of managed jobs. (templated)
-    :param managed: On a ``skylet`` connection, mean managed jobs instead of the cluster's own jobs.
-    :param deferrable: Wait in the triggerer, and free the worker.
-    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
-    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
-    :param workspace: The workspace in which a name is looked for. If neither this nor the connection names one, every
-        workspace that the user may see. (templated)
-    :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``. (templated)
     """
-
-    template_fields: Sequence[str] = (*IDENTITY_FIELDS, "job_id", "job_name", "submitted_after", "cluster")
 
     def __init__(
         self,
         *,
         allowed_exit_codes: int | Collection[int] = (0,),
         skip_on_exit_code: int | Collection[int] | None = None,
-        job_id: Any = None,
-        job_name: str | None = None,
-        submitted_after: datetime | str | None = None,
-        cluster: str | None = None,
-        managed: bool = False,
-        deferrable: bool = DEFAULT_DEFERRABLE,
-        user_id: str | None = None,
-        user_name: str | None = None,
-        workspace: str | None = None,
-        sky_conn_id: str = "skypilot_default",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.allowed_exit_codes = allowed_exit_codes
         self.skip_on_exit_code = skip_on_exit_code
-        self.job_id = job_id
-        self.job_name = job_name
-        self.submitted_after = submitted_after
-        self.cluster = cluster
-        self.managed = managed
-        self.deferrable = deferrable
-        self.user_id = user_id
-        self.user_name = user_name
-        self.workspace = workspace
-        self.sky_conn_id = sky_conn_id
 
     def _condition(self) -> SensorCondition:
-        from airflow_sky.jobs.sensing.condition import SensorCondition
+        from airflow_sky.waiting.goal import SensorCondition
 
         allowed = sorted(arguments.exit_codes("allowed_exit_codes", self.allowed_exit_codes))
         if not allowed:

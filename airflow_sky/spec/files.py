@@ -1,27 +1,22 @@
-"""A job's inputs and outputs: checks them, and puts the steps that move them around its ``run``."""
+"""The inputs and outputs that a spec carries, and the steps that it puts around its ``run`` to move them."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import os
-import posixpath
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.remote.folders import overlap
-from airflow_sky.remote.places import OUTPUT_NAME, RETURN_VALUE, Place, launch_folder
+from airflow_sky.remote.store_urls import StoreUrl, launch_folder
 from airflow_sky.remote.values import NOT_READY
 from airflow_sky.spec.shell import NEW_FOLDER, REMOTE_PACKAGE, write_remote_package, write_text
 
-MOST_INPUTS = 10_000
 WORKDIR = "~/sky_workdir"
 _MODULES = (
-    *("access", "folders", "hand_back", "home", "imports", "inputs", "libraries", "machine", "made", "parts"),
-    *("places", "relay", "saving", "scripts", "steps", "stores", "transfer", "turns", "values"),
+    *("access", "folders", "hand_back", "home", "imports", "inputs", "installers", "libraries", "machine", "made"),
+    *("parts", "store_urls", "relay", "saving", "scripts", "steps", "stores", "transfer", "turns", "values"),
 )
 _START = "import sys, pathlib; job = pathlib.Path(sys.argv[1]); sys.path.append(str(job / 'code.zip'))"
 _STEP = f"{_START}; from {REMOTE_PACKAGE}.steps import run; run(sys.argv[2], job, int(sys.argv[3]))"
@@ -50,7 +45,7 @@ _sky_code=$?; rm -rf "$_sky_job"; (exit $_sky_code)
 _NO_PYTHON = f"echo 'airflow-sky: inputs and outputs need Python 3.8 or later on the node.'; (exit {NOT_READY})"
 
 
-class Inputs(dict[str, Place | None]):
+class Inputs(dict[str, StoreUrl | None]):
     """What goes to each path. ``lists`` has the paths that were given a list, and hold nothing but its items."""
 
     lists: Sequence[str] = ()
@@ -60,17 +55,17 @@ class Inputs(dict[str, Place | None]):
 class Files:
     """What a job takes from a store, and what it leaves there."""
 
-    store: Place
-    folder: Place  # the execution's own
+    store: StoreUrl
+    folder: StoreUrl  # the execution's own
     try_number: int
     patience: float
-    inputs: Mapping[str, Place | None] = field(default_factory=dict)  # by path. None stands for an empty list.
+    inputs: Mapping[str, StoreUrl | None] = field(default_factory=dict)  # by path. None stands for an empty list.
     outputs: Mapping[str, str] = field(default_factory=dict)  # paths, by name
     shared: bool = False  # whether other jobs use the machine
     by_rank: bool = False  # whether each output is a list, with a URL for each rank
     keeps_result: bool = True
     secret_names: Sequence[str] = ()  # the variables that a result must not repeat
-    arguments: Mapping[str, Place] = field(default_factory=dict)  # what a function's call needs, by SHA-256
+    arguments: Mapping[str, StoreUrl] = field(default_factory=dict)  # what a function's call needs, by SHA-256
     clients: Mapping[str, Any] = field(default_factory=dict)  # the settings of each S3 bucket's connection
     on_cluster: bool = False  # whether the shared machine is a cluster, where users look for files, or a pool's worker
     digests: Mapping[str, str] = field(default_factory=dict)  # what inputs must hold, by URL
@@ -89,7 +84,7 @@ class Files:
                 )
 
     @property
-    def own_folder(self) -> Place:
+    def own_folder(self) -> StoreUrl:
         """The folder that the job writes to."""
         return launch_folder(self.folder, self.launch_id)
 
@@ -142,82 +137,6 @@ class Files:
             relay=_RELAY,
             step=step,
         )
-
-
-def read_store(url: Any, where: str) -> Place:
-    """Read the URL of a store. The error does not repeat it, as it may hold a key."""
-    place = Place.parse(url.strip()) if isinstance(url, str) else None
-    if place is None or not url.strip().isprintable() or re.search(r"[?#]|(^|/)\.\.?(/|$)", place.key):
-        raise SkyConfigError(
-            f"{where} must be a URL such as s3://bucket/folder, gs://bucket/folder or file:///mnt/folder, with no key "
-            "or options in it. To name an AWS connection, which can have an endpoint_url, write s3://conn_id@bucket."
-        )
-    return place
-
-
-def read_outputs(given: Mapping[Any, Any], shared: bool) -> dict[str, str]:
-    """Check the argument ``outputs``, and return the paths by name."""
-    if RETURN_VALUE in given:
-        raise SkyConfigError(f"The output name {RETURN_VALUE} is reserved.")
-    for name in given:
-        if not isinstance(name, str) or not re.fullmatch(OUTPUT_NAME, name):
-            raise SkyConfigError(
-                f"outputs maps names to paths, as in {{'model': '~/out'}}. A name starts with a letter and has up to "
-                f"100 letters, digits, _ and -, which {str(name)[:120]!r} does not."
-            )
-    return {name: _path(path, f"The path of output {name}", shared) for name, path in given.items()}
-
-
-def read_inputs(given: Mapping[Any, Any], shared: bool, locate: Callable[[Place], Place]) -> Inputs:
-    """Check the argument ``inputs``, and return what goes to each path. A list's items go to ``0``, ``1`` and so on."""
-    paths = [_path(path, "A key of inputs", shared) for path in given]
-    if both := overlap((path, posixpath.join("" if path.startswith("~/") else WORKDIR, path)) for path in paths):
-        raise SkyConfigError(f"The inputs {both[0]} and {both[1]} would overwrite each other.")
-    found = Inputs()
-    for path, value in zip(paths, given.values(), strict=True):
-        for inner, place in _places(path, value):
-            found[inner] = place and locate(place)
-            if len(found) > MOST_INPUTS:
-                raise SkyConfigError(f"inputs has over {MOST_INPUTS:,} URLs. Give the URL of a folder that holds them.")
-    found.lists = [path for path in paths if path not in found]
-    return found
-
-
-def _places(path: str, value: Any) -> Iterator[tuple[str, Place | None]]:
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        items = list(value)  # a mapped task's outputs are read one by one as they are asked for
-        if not items:
-            yield path, None
-        # In Airflow's own list, a mapped task that has failed or skipped itself is None. It leaves a gap.
-        has_gaps = type(value).__module__.startswith("airflow.") and any(it is not None for it in items)
-        for index, item in enumerate(items):
-            yield from () if has_gaps and item is None else _places(f"{path}/{index}", item)
-        return
-    if value is None or value in ("", "None"):
-        raise SkyConfigError(f"Input {path} has no URL. Check that the task before it declares an output of that name.")
-    text = str(value) if isinstance(value, str) or hasattr(value, "protocol") else ""  # as an ObjectStoragePath has
-    line = re.sub(r"[\r\n]\s*\Z", "", text.lstrip())  # a name may end in a space, which the store's listing shows
-    if not (place := Place.parse(line) or Place.parse(line.rstrip())):
-        raise SkyConfigError(
-            f"Input {path} must be an s3://, gs:// or file:/// URL with no key in it, or a list of those. "
-            "For a local file, use file_mounts."
-        )
-    yield path, place
-
-
-def _path(given: Any, what: str, shared: bool) -> str:
-    text = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
-    path = posixpath.normpath(text)
-    if not text.isprintable() or "://" in text or ".." in text.split("/") or path.strip("/") in ("", ".", "~"):
-        raise SkyConfigError(f"{what} must name a file or a folder on the node, such as ~/data, without `..` in it.")
-    if re.search(r"[$*]|^~[^/]", path):
-        raise SkyConfigError(f"{what} is {path}, but variables, wildcards and ~user are not expanded.")
-    if shared and path.startswith("/"):
-        raise SkyConfigError(
-            f"{what} is {path}, which other jobs on the same machine would see. "
-            "On a pool or a shared cluster, use a path under ~ or one that is relative to the workdir."
-        )
-    return path
 
 
 def _short_hash(value: Any) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.spec import doubts, parse
+from airflow_sky.spec import parse
 from airflow_sky.spec.config import overlaid
 from airflow_sky.spec.git import GitWorkdir
 from airflow_sky.spec.model import Document, Spec, secrets_of
@@ -17,6 +17,7 @@ from airflow_sky.spec.mounts import Mounts, expand
 from airflow_sky.spec.parse import Parsed
 from airflow_sky.spec.resources import bad_accelerator, override
 from airflow_sky.spec.variables import merge_variables
+from airflow_sky.spec.warnings import unknown_keys, unknown_overrides
 
 _OF_AIRFLOW = (  # other tools' templates have `var(...)`, and a bare `task` or `params`
     r"(?:dag_run|data_interval_end|data_interval_start|ds|ds_nodash|logical_date|run_id|task_instance|ts|ts_nodash)\b"
@@ -65,11 +66,11 @@ def load_spec(
     if overrides.run is not None and len(documents) > 1:
         raise SkyConfigError(f"{origin}: a function runs as one task, so its base cannot be a pipeline or a group.")
     mounts, repositories = Mounts(base_dir, None if overrides.workdir is None else overrides.workdir_base), {}
-    warnings += doubts.unknown_overrides(overrides.resources)
+    warnings += unknown_overrides(overrides.resources)
     for index, task in enumerate(documents):
         task.values = {key: value for key, value in task.values.items() if value is not None or key == "pool"}
         _check_kind(task, kind)
-        warnings += doubts.unknown_keys(task)
+        warnings += unknown_keys(task)
         envs, secrets = _variables(task, overrides)
         _apply(task, overrides)
         mounts.resolve(task, envs, secrets)

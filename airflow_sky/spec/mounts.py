@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from airflow_sky.spec.bundle import Source
-from airflow_sky.spec.doubts import wrong_workdir
 from airflow_sky.spec.parse import LARGEST_FILE, Parsed
+from airflow_sky.spec.warnings import wrong_workdir
 
 _VARIABLE = re.compile(r"\$\{?([a-zA-Z_]\w*)\}?", re.ASCII)
 _REMOTE = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://[^/?#]")

@@ -14,6 +14,7 @@ LONGEST_VARIABLE = 131_070  # bytes of its name and its value. Linux starts no p
 _NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
 # Each pattern starts with fixed text, by which it is found at the speed of reading.
 _RUN_VARIABLES = [re.compile(it) for it in (rb"AIRFLOW_(?:CTX|SKY_EXECUTION)_\w*", rb"OPENLINEAGE_\w*PARENT_ID")]
+EXECUTION_ID = "AIRFLOW_SKY_EXECUTION_ID"
 
 
 def variable_text(name: Any, value: Any) -> str:

@@ -19,13 +19,14 @@ __all__ = ["FakeLaunch", "SkyFake", "sky_fake", "sky_sandbox"]
 
 
 @pytest.fixture
-def sky_fake(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytest.TempPathFactory) -> Iterator[SkyFake]:
+def sky_fake(tmp_path_factory: pytest.TempPathFactory) -> Iterator[SkyFake]:
     """A `SkyFake` that answers for every SkyPilot connection during the test. It starts no process and runs no job."""
-    from airflow_sky.testing._server import install
+    from airflow_sky.connections.gateway import using_gateway
+    from airflow_sky.testing._server import FakeGateway
 
     fake = SkyFake(tmp_path_factory.mktemp("store"))
-    install(fake, monkeypatch)
-    yield fake
+    with using_gateway(FakeGateway(fake)):
+        yield fake
     if unused := fake.unused_scripts():
         warnings.warn(f"sky_fake has a script for {', '.join(unused)}, which launched no job.", stacklevel=1)
 

@@ -1,14 +1,13 @@
-"""The fake's side of the backend protocol, and of the few calls that pools, services and clusters make beside it."""
+"""The fake's gateway, its job tables, and its answers to the few calls for pools, services and clusters."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncGenerator, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-import pytest
 import yaml
 
 from airflow_sky.client.masking import Masker
@@ -16,21 +15,21 @@ from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.retry import Log
 from airflow_sky.client.serve import POOL, Kind
 from airflow_sky.client.server import Identity, Server, ServerInfo
+from airflow_sky.connections.api_server import identity_on
+from airflow_sky.connections.gateway import Gateway
+from airflow_sky.connections.reader import SKYLET, SKYPILOT, ConnectionReader, extras
 from airflow_sky.errors import SkyConfigError, _MissingConnectionError
-from airflow_sky.execution.files import inputs_only
-from airflow_sky.execution.service import ServiceTask
-from airflow_sky.hooks import SkyHook, SkyletHook, _connection, _connector
+from airflow_sky.hooks.skylet import SkyletHook
 from airflow_sky.jobs.backends import upload
-from airflow_sky.jobs.backends.base import BackendRef, JobBackend, LostNode
+from airflow_sky.jobs.backends.base import BackendRef, JobBackend, Launches, LostNode, Machines
 from airflow_sky.jobs.backends.rows import parse_managed_jobs
 from airflow_sky.jobs.model import CLUSTER_STATUSES, MANAGED_STATUSES, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.jobs.serve.rollout import Rollout
-from airflow_sky.remote.places import Place
-from airflow_sky.runtime.lookup import Lookup
+from airflow_sky.remote.store_urls import StoreUrl
 from airflow_sky.spec.bundle import Bundle
 from airflow_sky.spec.fingerprint import hash_of
+from airflow_sky.spec.git import GitWorkdir
 from airflow_sky.spec.model import Spec
 from airflow_sky.testing._fake import FakeLaunch, SkyFake
 from airflow_sky.testing._job import FakeJob, play
@@ -128,21 +127,21 @@ class FakeClient(RestClient):
         raise SkyConfigError(f"sky_fake does not answer {path}. Test this with sky_sandbox.")
 
 
-class FakeBackend(JobBackend):
-    """One of the fake's job tables."""
+class FakeBackend(JobBackend, Launches, Machines):
+    """One of the fake's job tables. It is also its own launches and machines."""
 
-    client: FakeClient
     statuses = (*MANAGED_STATUSES, *CLUSTER_STATUSES)
 
-    def __init__(self, client: FakeClient, table: str = "", cluster: str | None = None, down: bool = False) -> None:
-        self.client = self.api_client = client
-        self.log, self.mask, self._state = client.log, client.mask, client.state
-        self._table, self.cluster, self.owns_cluster = cluster or table, cluster, down
+    def __init__(self, state: _State, client: RestClient, table: str, ref: BackendRef) -> None:
+        super().__init__(self)
+        self._state, self._client, self._table, self.log, self.mask = state, client, table, client.log, client.mask
+        self.launches = self.machines = self
+        self.cluster, self.are_own = ref.cluster, ref.down
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         jobs = [job for job in self._all() if job.job_id in job_ids]
         if any(self._state.jobs[job.job_id].is_lost for job in jobs):
-            await self.client.cluster_down(self._table, False)
+            await self._client.cluster_down(self._table, False)
             raise LostNode(f"Cluster {self._table} has lost a node.")
         return jobs
 
@@ -156,14 +155,16 @@ class FakeBackend(JobBackend):
         return [job for job in await self.live() if job.pool == pool]
 
     def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
-        return self.client.logs(job.job_id, stage=stage.index)
+        return self._client.logs(job.job_id, follow=False, stage=stage.index)
 
     def url(self, job_id: int) -> str | None:
-        return self.client.server.dashboard(f"jobs/{job_id}")
+        return self._client.server.dashboard(f"jobs/{job_id}")
 
     async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
-        spec, _ = await upload.prepare(self.client, plan.spec, f"a job for {self._table}" if self._table else str(plan))
-        fake, identity, first = self._state.fake, self.client.identity, len(self._state.jobs) + 1
+        spec, _ = await upload.prepare(
+            self._client, plan.spec, f"a job for {self._table}" if self._table else str(plan)
+        )
+        fake, identity, first = self._state.fake, self._client.identity, len(self._state.jobs) + 1
         task_id, job_ids = owner.task_id or plan.name_prefix or "", list(range(first, first + plan.ranks))
         columns = {
             "job_name": owner.job_name(plan.name_prefix),
@@ -173,7 +174,9 @@ class FakeBackend(JobBackend):
         ending = fake.next_ending(task_id, owner.map_index)
         for rank, job_id in enumerate(job_ids):
             self._state.jobs[job_id] = play(plan, ending, rank, self._table, job_id=job_id, **columns)
-        fake.launches.append(launch_of(self.client, plan, spec, replace(owner, task_id=task_id), job_ids, self.cluster))
+        fake.launches.append(
+            launch_of(self._client, plan, spec, replace(owner, task_id=task_id), job_ids, self.cluster)
+        )
         return json.dumps(job_ids)
 
     async def launched(self, request_id: str) -> list[int]:
@@ -184,7 +187,10 @@ class FakeBackend(JobBackend):
             self._state.jobs[job_id].cancel()
 
     async def release(self, key: str | None = None) -> bool:
-        return self.owns_cluster and await self.client.cluster_down(self._table, False)
+        return self.are_own and await self._client.cluster_down(self._table, False)
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
 
     def __str__(self) -> str:
         return "sky_fake"
@@ -195,7 +201,7 @@ class FakeBackend(JobBackend):
 
 
 def launch_of(
-    client: FakeClient, plan: LaunchPlan, sent: Spec, owner: Owner, job_ids: list[int], cluster: str | None = None
+    client: RestClient, plan: LaunchPlan, sent: Spec, owner: Owner, job_ids: list[int], cluster: str | None = None
 ) -> FakeLaunch:
     """Describe what a task has sent."""
     spec, files, identity = plan.spec.hidden(client.mask), plan.spec.files, client.identity
@@ -218,51 +224,52 @@ def launch_of(
     )
 
 
-def install(fake: SkyFake, patch: pytest.MonkeyPatch) -> None:
-    """Have the hooks open the fake's backends. A connection need not exist, and gives only its user and settings."""
-    state, find_connection = _State(fake, FakeServices(fake)), _connection.find_connection
-    apply_service, listing = ServiceTask.apply, Lookup.listing
+class FakeGateway(Gateway):
+    """Opens the fake's backends. A connection need not exist, and gives only its user and its settings."""
 
-    def connection_or_empty(hook: Any, conn_id: str, conn_type: str) -> Any:
+    def __init__(self, fake: SkyFake) -> None:
+        self._state = _State(fake, FakeServices(fake))
+
+    def connection(self, reader: ConnectionReader) -> Any:
         try:
-            return find_connection(hook, conn_id, conn_type)
+            return reader.read()
         except _MissingConnectionError:
-            kind = SkyletHook.conn_type if conn_id == SkyletHook.default_conn_name else conn_type
-            return SimpleNamespace(conn_id=conn_id, conn_type=kind, extra=None)
+            kind = reader.conn_type or (SKYLET if reader.conn_id == SkyletHook.default_conn_name else SKYPILOT)
+            return SimpleNamespace(conn_id=reader.conn_id, conn_type=kind, extra=None)
 
-    def create_client(hook: Any, log: Log, mask: Masker, connection: Any = None) -> FakeClient:
-        extra = _connection.extras(connection_or_empty(hook, hook.sky_conn_id, hook.conn_type))
-        identity = _connection.identity_of(vars(hook)).over(_connection.identity_of(extra))
-        client = FakeClient(state, identity, log, mask, hook.sky_conn_id)
-        client.default_config, client.prices = extra.get("sky_config"), extra.get("prices")
+    def api_client(
+        self, reader: ConnectionReader, connection: Any, ref: BackendRef, log: Log, mask: Masker
+    ) -> FakeClient:
+        client = FakeClient(self._state, identity_on(connection, ref), log, mask, ref.conn_id)
+        client.default_config = extras(connection).get("sky_config")
         return client
 
-    def open_backend(hook: Any, ref: BackendRef, log: Log, mask: Masker) -> FakeBackend:
-        table = hook.sky_conn_id if isinstance(hook, SkyletHook) and not ref.managed else ""
-        return FakeBackend(create_client(hook, log, mask), table, ref.cluster, ref.down)
+    def api_jobs(self, client: RestClient, ref: BackendRef, controller: str | None, mask: Masker) -> FakeBackend:
+        return FakeBackend(self._state, client, ref.cluster or "", ref)
 
-    def apply_and_record(task: ServiceTask, name: str, plan: LaunchPlan, inputs: Any, mode: str) -> Rollout:
-        client, whole = create_client(task.hook, task.log, Masker(plan.secrets)), inputs_only(plan, inputs, None)
-        state.services.launch = launch_of(client, whole, upload.with_default_config(client, plan.spec), task.owner, [])
-        return apply_service(task, name, plan, inputs, mode)
-
-    def listing_of_a_file(lookup: Lookup, place: Place, is_input: bool) -> str | Callable[[], str]:
-        return listing(lookup, place, is_input) if place.scheme == "file" else str(place)  # no bucket is asked
-
-    def refuse(*arguments: Any) -> NoReturn:
+    def skylet_client(self, reader: ConnectionReader, connection: Any, log: Log, mask: Masker) -> NoReturn:
         raise SkyConfigError("sky_fake does not answer a SkyletHook's own calls. Test them with sky_sandbox.")
 
-    patch.setattr(_connector, "find_connection", connection_or_empty)
-    patch.setattr(SkyHook, "create_client", create_client)
-    patch.setattr(SkyHook, "managed_jobs", lambda hook, client: FakeBackend(client))
-    patch.setattr(SkyHook, "store_url", lambda hook: f"file://{fake.store}")
-    patch.setattr(SkyletHook, "create_client", refuse)
-    for hook_class in (SkyHook, SkyletHook):
-        patch.setattr(hook_class, "open_backend", open_backend)
-    patch.setattr(ServiceTask, "apply", apply_and_record)
-    patch.setattr(Lookup, "listing", listing_of_a_file)
-    patch.setattr("airflow_sky.runtime.lookup.image_digest", lambda image, variables: image)
-    patch.setattr(upload, "resolved", lambda repository: replace(repository, commit=hash_of(repository.address)))
-    patch.setattr("airflow_sky.jobs.sensing.serve_check._SETTLE", 0)
-    patch.setattr("airflow_sky.triggers._handover._SOONEST_EVENT", 0)  # `dag.test()` has no scheduler to wait for
-    patch.setattr("airflow_sky.execution.pool_users._SETTLE", 0)  # nor another run
+    def skylet_jobs(
+        self, reader: ConnectionReader, connection: Any, ref: BackendRef, log: Log, mask: Masker, has_worked: bool
+    ) -> FakeBackend:
+        client = self.api_client(reader, connection, ref, log, mask)
+        return FakeBackend(self._state, client, "" if ref.managed else ref.conn_id, ref)
+
+    def store_url(self, reader: ConnectionReader) -> str:
+        return f"file://{self._state.fake.store}"
+
+    def resolved(self, repository: GitWorkdir) -> GitWorkdir:
+        return replace(repository, commit=hash_of(repository.address))
+
+    def image_digest(self, image: str, variables: Mapping[str, str]) -> str:
+        return image
+
+    def reaches(self, place: StoreUrl) -> bool:
+        return place.scheme == "file"
+
+    def settle_time(self, seconds: float) -> float:
+        return 0.0  # `dag.test()` has no scheduler and no other run, and the fake no load balancer
+
+    def will_apply(self, client: RestClient, plan: LaunchPlan, owner: Owner) -> None:
+        self._state.services.launch = launch_of(client, plan, upload.with_default_config(client, plan.spec), owner, [])

@@ -12,21 +12,23 @@ from typing import Any
 import anyio
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_sky.airflow_api import identity, settings
+from airflow_sky.airflow_api.arguments import is_bad_input
+from airflow_sky.airflow_api.cancel_policy import CLEARED, OUT_OF_TIME, reason_for_a_trigger
+from airflow_sky.airflow_api.identity import Identity
+from airflow_sky.airflow_api.secrets import masker_for
 from airflow_sky.client.masking import Masker
 from airflow_sky.compat import TRIGGERS_HAVE_ON_KILL, TaskKey, mask_secret
 from airflow_sky.compat.triggerer import ask_airflow, log_backlog
+from airflow_sky.connections.connector import Connector
+from airflow_sky.connections.gateway import OpenConnection
 from airflow_sky.errors import SkyError
-from airflow_sky.hooks._connector import Connector
-from airflow_sky.jobs.backends.base import BackendRef, JobBackend
+from airflow_sky.jobs.backends.base import BackendRef
+from airflow_sky.jobs.launch.stop import spare_shared_cluster
 from airflow_sky.jobs.logs.budget import LogLimits, shared_log_limits
-from airflow_sky.jobs.orphans import spare_shared_cluster
 from airflow_sky.jobs.watch.loop import WatchOptions
-from airflow_sky.runtime import identity, settings
-from airflow_sky.runtime.arguments import is_bad_input
-from airflow_sky.runtime.cancel_policy import CLEARED, OUT_OF_TIME, reason_for_a_trigger
-from airflow_sky.runtime.identity import Identity
-from airflow_sky.runtime.secrets import masker_for
-from airflow_sky.triggers._handover import TriggerResult, await_worker_exit, connect
+from airflow_sky.triggers._handover import await_worker_exit, connect
+from airflow_sky.waiting.events import Failed, Sent
 
 _cancelling: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 _ours: set[str | None] = set()  # the ids that this process has found to be its Airflow's
@@ -69,11 +71,11 @@ class AttemptTrigger(BaseTrigger):
         began = anyio.current_time()
         try:
             await self._await_ownership()
-            backend, mask = await connect(self._connect, self.log)
-            async with backend.shared() as backend:
-                event = await self._watch(backend, mask)
+            opened, mask = await connect(self._connect, self.log)
+            async with opened.shared() as opened:
+                event = await self._watch(opened, mask)
         except SkyError as error:
-            event = TriggerResult.of_error(error)
+            event = Failed.of(error)
         await await_worker_exit(self, began)
         await self._limits.budget.drain()
         self._firing()
@@ -93,11 +95,11 @@ class AttemptTrigger(BaseTrigger):
         if not TRIGGERS_HAVE_ON_KILL and not self._fired:
             await self.on_kill()
 
-    async def _watch(self, backend: JobBackend, mask: Masker | None) -> TriggerResult:
+    async def _watch(self, opened: OpenConnection, mask: Masker | None) -> Sent:
         """Wait, and return the event. With no ``mask``, the job's secrets are not known here."""
         raise NotImplementedError
 
-    async def _stop(self, backend: JobBackend, why: str, keep_cluster: bool) -> None:
+    async def _stop(self, opened: OpenConnection, why: str, keep_cluster: bool) -> None:
         """Stop what the try has started."""
         raise NotImplementedError
 
@@ -162,11 +164,11 @@ class AttemptTrigger(BaseTrigger):
                 if self._task:
                     await self._check_ownership(ask_airflow)
                 opened = await ask_airflow(self._connector.open, self.log, self._mask, True)
-                async with opened.shared() as backend:
-                    await spare_shared_cluster(backend, self._airflow_id)
-                    await self._stop(backend, why, keep_cluster=why == CLEARED)  # the next try takes the cluster over
+                async with opened.shared() as opened:
+                    await spare_shared_cluster(opened.jobs, self._airflow_id)
+                    await self._stop(opened, why, keep_cluster=why == CLEARED)  # the next try takes the cluster over
 
-    def _connect(self) -> tuple[JobBackend, Masker | None]:
+    def _connect(self) -> tuple[OpenConnection, Masker | None]:
         mask, problem = None, None
         try:
             mask = None if self._secrets is None else masker_for(self._secrets, self._credentials)
@@ -175,9 +177,9 @@ class AttemptTrigger(BaseTrigger):
             if time.time() < self._failing_since + _SECRETS_TIME and not is_bad_input(error):
                 raise
             problem = type(error).__name__
-        backend = self._connector.open(self.log, mask or self._mask, True)
+        opened = self._connector.open(self.log, mask or self._mask, True)
         if problem:
             self.log.warning("The job's secrets cannot be read here (%s), so its log comes at the end.", problem)
         for value in mask.values if mask else ():
             mask_secret(value)
-        return backend, mask
+        return opened, mask

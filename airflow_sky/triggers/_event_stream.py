@@ -13,8 +13,9 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.retry import Log
 from airflow_sky.compat.triggerer import ask_airflow
+from airflow_sky.connections.connector import Connector
 from airflow_sky.errors import SkyError
-from airflow_sky.hooks.api_server import SkyHook
+from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.model import MANAGED_STATUSES, JobState, is_final
 from airflow_sky.jobs.sensing.events import EventCursor, JobEventReader
@@ -29,13 +30,14 @@ async def payloads(arguments: Mapping[str, Any], stores: Sequence[Any], log: Log
     """
     statuses = sorted(arguments["target_statuses"], key=MANAGED_STATUSES.index)
     reader = JobEventReader(statuses, arguments["name_pattern"], arguments["sky_pool"])
-    hook, store = SkyHook(arguments["sky_conn_id"], workspace=arguments["workspace"]), CursorStore(arguments, stores)
+    connector = Connector(BackendRef(arguments["sky_conn_id"], workspace=arguments["workspace"]))
+    store = SavedCursor(arguments, stores)
     cursor = saved = await ask_airflow(store.load)
     while True:
         events: list[tuple[JobState, str]] = []
         try:
             # The connection is read each time, because credentials are rotated.
-            backend = ManagedBackend(await ask_airflow(hook.create_client, log, Masker()))
+            backend = ManagedBackend(await ask_airflow(connector.api_client, log, Masker()))
             async with contextlib.aclosing(backend):
                 events, cursor = await reader.read(backend, cursor)
         except ControllerIdle:
@@ -68,7 +70,7 @@ def _payload(job: JobState, status: str, url: str | None) -> dict[str, Any]:
     }
 
 
-class CursorStore:
+class SavedCursor:
     """Keeps a trigger's cursor in its assets' state. A trigger can serve several assets, and an asset have several."""
 
     def __init__(self, arguments: Mapping[str, Any], stores: Sequence[Any]) -> None:

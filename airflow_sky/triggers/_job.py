@@ -12,27 +12,28 @@ from typing import Any, NoReturn
 
 import anyio
 
+from airflow_sky.airflow_api import metrics
+from airflow_sky.airflow_api.cancel_policy import OUT_OF_TIME
+from airflow_sky.airflow_api.record import write_snapshots
+from airflow_sky.airflow_api.xcom_keys import CURSOR_KEY, MARKS_KEY, RESULTS_KEY
 from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.compat import TaskKey, state
 from airflow_sky.compat.triggerer import ask_airflow, log_outlives_the_triggerer
-from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.connections.gateway import OpenConnection
+from airflow_sky.jobs.account import read_stopped
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.stop import stop
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor, recoveries_in
 from airflow_sky.jobs.model import JobState
-from airflow_sky.jobs.sighting import Sighting
+from airflow_sky.jobs.snapshot import JobSnapshot
 from airflow_sky.jobs.watch.beside import Beside
 from airflow_sky.jobs.watch.limit_check import SlowStart
 from airflow_sky.jobs.watch.loop import watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.jobs.watch.silence import LogMarks
-from airflow_sky.runtime.accounting import count_stopped
-from airflow_sky.runtime.cancel_policy import OUT_OF_TIME
-from airflow_sky.runtime.record import write_sightings
-from airflow_sky.runtime.xcom_keys import CURSOR_KEY, MARKS_KEY, RESULTS_KEY
 from airflow_sky.triggers._base import AttemptTrigger
-from airflow_sky.triggers._handover import TriggerResult
+from airflow_sky.waiting.events import Ended, Sent, StartIsSlow, WatchAgain
 
 # The jobs whose log this process has begun to show. A triggerer that gets a trigger back overwrites its own log of it.
 _begun: set[tuple[str, float]] = set()
@@ -66,51 +67,53 @@ class JobTrigger(AttemptTrigger):
         super()._firing()
         _begun.discard(self._key)
 
-    async def _stop(self, backend: JobBackend, why: str, keep_cluster: bool) -> None:
-        await stop(backend, self._handle, None, why, self._cancel_time, keep_cluster=keep_cluster)
+    async def _stop(self, opened: OpenConnection, why: str, keep_cluster: bool) -> None:
+        await stop(opened.jobs, self._handle, None, why, self._cancel_time, keep_cluster=keep_cluster)
         if why != OUT_OF_TIME:  # then the task resumes, and counts it
-            account = await count_stopped(backend, self._handle, self._task)
+            metrics.count_endings(account := await read_stopped(opened.jobs, opened.meter, self._handle), self._task)
             with contextlib.suppress(Exception):
                 await self._write(account.cancelled_by(f"Airflow, as {why}").jobs)
 
     async def _note_run(self, jobs: list[JobState]) -> None:
-        await self._write([Sighting.of(job, self._handle) for job in jobs])
+        await self._write([JobSnapshot.of(job, self._handle) for job in jobs])
 
-    async def _write(self, sightings: Sequence[Sighting]) -> None:
+    async def _write(self, snapshots: Sequence[JobSnapshot]) -> None:
         if task := self._task:
-            await ask_airflow(write_sightings, task, sightings)
+            await ask_airflow(write_snapshots, task, snapshots)
 
     @property
     def _key(self) -> tuple[str, float]:
         return self._handle.name, self._handle.launched_at
 
-    async def _watch(self, backend: JobBackend, mask: Masker | None) -> TriggerResult:
+    async def _watch(self, opened: OpenConnection, mask: Masker | None) -> Sent:
         cursor = await self._load_cursor() if mask is not None and self._options.logs == "live" else {}
         task = self._task if self._options.limits and self._options.limits.no_output_timeout else None
         marks = await self._load_marks(task) if task else {}
         try:
             async with Beside(self.log, self._save(task, MARKS_KEY, marks) if task else None):
                 if mask is None:
-                    return await self._watch_without_log(backend, marks)
-                return await self._watch_with_log(backend, cursor, marks)
+                    return await self._watch_without_log(opened, marks)
+                return await self._watch_with_log(opened, cursor, marks)
         except SlowStart:
-            return TriggerResult(again=True, slow_start=True, cursor=cursor)
+            return StartIsSlow(cursor=cursor)
 
-    async def _watch_without_log(self, backend: JobBackend, marks: LogMarks) -> TriggerResult:
-        backend.mask, quiet = HideAll(), replace(self._options, logs="off")
+    async def _watch_without_log(self, opened: OpenConnection, marks: LogMarks) -> Sent:
+        opened.jobs.mask, quiet = HideAll(), replace(self._options, logs="off")
         limits = replace(self._limits, live=None, final=None)
-        outcome = await watch_to_completion(backend, self._handle, quiet, {}, limits, marks, self._note_run)
-        return TriggerResult(outcome, unread=True)
+        outcome = await watch_to_completion(opened.jobs, self._handle, quiet, {}, limits, marks, self._note_run)
+        return Ended(outcome, unread=True)
 
-    async def _watch_with_log(self, backend: JobBackend, cursor: LogCursor, marks: LogMarks) -> TriggerResult:
-        limits = self._limits if backend.limits_log_streams else LogLimits(self._limits.budget)
-        watch = watch_to_completion(backend, self._handle, self._options, cursor, limits, marks, self._note_run)
+    async def _watch_with_log(self, opened: OpenConnection, cursor: LogCursor, marks: LogMarks) -> Sent:
+        limits = self._limits if opened.jobs.limits_log_streams else LogLimits(self._limits.budget)
+        watch = watch_to_completion(
+            opened.jobs, self._handle, self._options, cursor, limits, marks, self._note_run, opened.meter
+        )
         if not (self._task and self._options.logs == "live"):
             return await self._event(await watch, cursor)
         with anyio.CancelScope() as watching:
             async with Beside(self.log, self._keep_the_log_safe(self._task, cursor, watching)):
                 return await self._event(await watch, cursor)
-        return TriggerResult(again=True, cursor=cursor)
+        return WatchAgain(cursor=cursor)
 
     @staticmethod
     async def _load_marks(task: TaskKey) -> LogMarks:
@@ -119,17 +122,17 @@ class JobTrigger(AttemptTrigger):
             return dict(await ask_airflow(state.xcom_get, task, MARKS_KEY) or {})
         return {}
 
-    async def _event(self, outcome: Outcome, cursor: LogCursor) -> TriggerResult:
+    async def _event(self, outcome: Outcome, cursor: LogCursor) -> Sent:
         """Build the trigger's result. Airflow writes an event into the task's log, so job results go by XCom."""
         bare = replace(outcome, results=replace(outcome.results, texts=[]))
         if outcome.log_is_left:
-            return TriggerResult(bare, unread=True, cursor=cursor)
+            return Ended(bare, unread=True, cursor=cursor)
         if (task := self._task) and any(outcome.results.texts):
             key = f"{RESULTS_KEY}_{self._handle.send_id}"  # the trigger of a cleared try may still be running
             with contextlib.suppress(Exception):
                 await ask_airflow(lambda: state.xcom_set(task, key, outcome.results.texts, in_backend=True))
-                return TriggerResult(bare, results_key=key)
-        return TriggerResult(outcome)
+                return Ended(bare, results_key=key)
+        return Ended(outcome)
 
     async def _load_cursor(self) -> LogCursor:
         if self._key in _begun and log_outlives_the_triggerer():

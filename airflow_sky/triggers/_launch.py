@@ -9,8 +9,10 @@ from typing import Any
 
 import anyio
 
+from airflow_sky.airflow_api import settings
 from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.client.replies import RequestLost
+from airflow_sky.connections.gateway import OpenConnection
 from airflow_sky.errors import SkyAuthError, SkyConfigError, SkyRequestError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.launch.launcher import Launcher, LaunchState
@@ -18,9 +20,8 @@ from airflow_sky.jobs.launch.stop import stop
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.polling.schedule import FixedSchedule
 from airflow_sky.jobs.watch.loop import retry_through_outage
-from airflow_sky.runtime import settings
 from airflow_sky.triggers._base import AttemptTrigger
-from airflow_sky.triggers._handover import TriggerResult
+from airflow_sky.waiting.events import Launched, Sent, StartIsSlow, TimeIsUp
 
 
 class LaunchTrigger(AttemptTrigger):
@@ -54,28 +55,28 @@ class LaunchTrigger(AttemptTrigger):
     def _deadline(self) -> float:
         return min(super()._deadline, self._launch.deadline or math.inf)
 
-    async def _watch(self, backend: JobBackend, mask: Masker | None) -> TriggerResult:
-        self._mask = mask or self._mask
+    async def _watch(self, opened: OpenConnection, mask: Masker | None) -> Sent:
+        backend, self._mask = opened.jobs, mask or self._mask
         slow_at = self._options.slow_start_at
         with anyio.move_on_after(min(self._deadline, slow_at) - time.time() + 0.1):
             schedule = FixedSchedule(self._options.poll_interval)
             await retry_through_outage(
                 lambda: self._await_launches(backend), self._options, backend.log, schedule, may_be_slow=True
             )
-            return TriggerResult(launched=True)
+            return Launched()
         if slow_at < self._deadline and time.time() < self._deadline:
-            return TriggerResult(slow_start=True)
-        if not backend.owns_cluster:  # the task cannot stay until there is a job to cancel
+            return StartIsSlow()
+        if not backend.machines.are_own:  # the task cannot stay until there is a job to cancel
             self._start_cancelling()
-        return TriggerResult(launched=False)
+        return TimeIsUp()
 
     async def _await_launches(self, backend: JobBackend) -> None:
         if self._launch.request_id is not None:
             with contextlib.suppress(RequestLost, SkyAuthError, SkyConfigError, SkyRequestError):
-                await backend.launched(self._launch.request_id)
-        await backend.await_launches(self._owner.key)
+                await backend.launches.launched(self._launch.request_id)
+        await backend.launches.await_launches(self._owner.key)
 
-    async def _stop(self, backend: JobBackend, why: str, keep_cluster: bool) -> None:
+    async def _stop(self, opened: OpenConnection, why: str, keep_cluster: bool) -> None:
         patience = settings.retry_timeout()
-        launcher = Launcher(backend, self._owner, patience, self._launch)
-        await stop(backend, None, launcher, why, patience, keep_cluster=keep_cluster)
+        launcher = Launcher(opened.jobs, self._owner, patience, self._launch)
+        await stop(opened.jobs, None, launcher, why, patience, keep_cluster=keep_cluster)

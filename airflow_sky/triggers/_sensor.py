@@ -5,7 +5,6 @@ Its class path and its arguments are stored formats.
 
 from __future__ import annotations
 
-import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -13,15 +12,13 @@ import anyio
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_sky.client.masking import Masker
+from airflow_sky.connections.connector import Connector
 from airflow_sky.errors import SkyError
-from airflow_sky.hooks._connector import Connector
-from airflow_sky.jobs.backends.base import BackendRef, JobBackend
-from airflow_sky.jobs.sensing.check import check_for
-from airflow_sky.jobs.sensing.condition import SensorCondition, SensorResult
+from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.sensing.selection import JobSelection
-from airflow_sky.triggers._handover import TriggerResult, await_worker_exit, connect
-
-_LAST_CHECK = 10.0  # a trigger that starts after its deadline still looks
+from airflow_sky.triggers._handover import await_worker_exit, connect
+from airflow_sky.waiting.events import Failed, Sensed, Sent, TimeIsUp
+from airflow_sky.waiting.goal import Goal, SensorCondition
 
 
 class SensorTrigger(BaseTrigger):
@@ -48,41 +45,35 @@ class SensorTrigger(BaseTrigger):
     ) -> None:
         BaseTrigger.__init__(self)
         self._connector = Connector(BackendRef.decode(target), hook_path=hook)
-        self._selection, self._condition = JobSelection.decode(selection), SensorCondition.decode(goal)
-        self._interval, self._deadline, self._silent = interval, deadline, silent
+        self._goal = Goal(JobSelection.decode(selection), SensorCondition.decode(goal), interval, silent)
+        self._deadline = deadline
+
+    @classmethod
+    def of(cls, connector: Connector, goal: Goal, deadline: float) -> SensorTrigger:
+        """Return the trigger that waits for a goal."""
+        return cls(**_arguments(connector, goal, deadline))
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return "airflow_sky.triggers._sensor.SensorTrigger", {
-            **self._connector.trigger_arguments(),
-            "selection": self._selection.encode(),
-            "goal": self._condition.encode(),
-            "interval": self._interval,
-            "deadline": self._deadline,
-            "silent": self._silent,
-        }
+        return "airflow_sky.triggers._sensor.SensorTrigger", _arguments(self._connector, self._goal, self._deadline)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         began = anyio.current_time()
         try:
-            backend = await connect(lambda: self._connector.open(self.log, Masker(), True), self.log)
-            async with backend.shared() as backend:
-                event = TriggerResult(sensor_result=await self.wait(backend))
+            opened = await connect(lambda: self._connector.open(self.log, Masker(), True), self.log)
+            result = await self._goal.wait(opened, self._deadline, is_shared=True)
+            event: Sent = Sensed(result) if result else TimeIsUp()
         except SkyError as error:
-            event = TriggerResult.of_error(error, self._deadline)
+            event = Failed.of(error, self._deadline)
         await await_worker_exit(self, began)
-        yield TriggerEvent({"verdict": None, **event.encode()})  # a worker of release 0.1.0 needs that key
+        yield TriggerEvent(event.encode())
 
-    async def wait(self, backend: JobBackend) -> SensorResult | None:
-        """Wait for the sensor's result, until the deadline."""
-        while True:
-            left = self._deadline - time.time()
-            try:
-                check = check_for(backend, self._selection, self._condition)
-                return await check.wait(self._interval, left if left > 0 else _LAST_CHECK, once=left <= 0)
-            except SkyError as error:
-                if not self._silent:
-                    raise
-                backend.log.warning("The sensor goes on, as it has silent_fail. %s", error)
-            if left <= 0:
-                return None
-            await anyio.sleep(min(left, self._interval))
+
+def _arguments(connector: Connector, goal: Goal, deadline: float) -> dict[str, Any]:
+    return {
+        **connector.trigger_arguments(),
+        "selection": goal.selection.encode(),
+        "goal": goal.condition.encode(),
+        "interval": goal.interval,
+        "deadline": deadline,
+        "silent": goal.is_silent,
+    }

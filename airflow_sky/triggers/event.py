@@ -8,9 +8,9 @@ from typing import Any
 
 from airflow.triggers.base import BaseEventTrigger, TriggerEvent
 
+from airflow_sky.airflow_api import arguments
 from airflow_sky.compat.triggerer import asset_stores
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.runtime import arguments
 
 __all__ = ["SkyJobEventTrigger"]
 

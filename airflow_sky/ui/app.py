@@ -11,12 +11,12 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, Field
 
+from airflow_sky.airflow_api import identity
+from airflow_sky.airflow_api.record import POOL, SERVICE
 from airflow_sky.compat import TaskKey
 from airflow_sky.errors import SkyError, SkyNotFoundError
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.model import JobState
-from airflow_sky.runtime import identity
-from airflow_sky.runtime.record import POOL, SERVICE
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer, from_our_page, logged_in
 from airflow_sky.ui.machines import Machines, machines_of

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from airflow_sky.jobs.backends.base import BackendRef, JobBackend
+from airflow_sky.compat import ENDED_STATES
+from airflow_sky.connections.gateway import OpenConnection
+from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.cost.lookup import read_costs, read_tenants_costs
 from airflow_sky.jobs.model import ENDED
-from airflow_sky.jobs.orphans import ENDED_STATES
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.lines import Key, Line
@@ -85,14 +86,14 @@ def _read(ref: BackendRef, lines: list[Line]) -> Reading[dict[Key, _Answer]]:
         _wanted[ref] |= {line.key: (line, now) for line in lines}
         everyones = [line for line, _ in _wanted[ref].values()]
 
-    async def read(backend: JobBackend) -> dict[Key, _Answer]:
-        tenants = {it.key: tenant for it in everyones if backend.api_client and (tenant := tenant_of(it))}
+    async def read(opened: OpenConnection) -> dict[Key, _Answer]:
+        tenants = {it.key: tenant for it in everyones if opened.meter and (tenant := tenant_of(it))}
         managed = [it for it in everyones if it.key not in tenants]
         since = min((it.owner.sent_at for it in managed), default=0.0)
-        by_id = await read_costs(backend, [it.job for it in managed], since)
+        by_id = await read_costs(opened.meter, [it.job for it in managed], since)
         costs = {it.key: by_id[it.job.job_id] for it in managed}
-        if tenants and backend.api_client:
-            costs |= zip(tenants, await read_tenants_costs(backend.api_client, list(tenants.values())), strict=True)
+        if tenants and opened.meter:
+            costs |= zip(tenants, await read_tenants_costs(opened.meter, list(tenants.values())), strict=True)
         return {it.key: _Answer(costs[it.key], it.job.ended) for it in everyones}
 
     reading = sky.ask(ref, "costs", read, _AGE)

@@ -22,15 +22,15 @@ from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 from sqlalchemy import JSON, Text, cast, select, tuple_, type_coerce
 
+from airflow_sky.airflow_api.arguments import text
+from airflow_sky.airflow_api.record import TaskRecord, read_record_in_database
+from airflow_sky.airflow_api.xcom_keys import RECORD_KEY
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import as_dict
+from airflow_sky.connections.connector import Connector
+from airflow_sky.connections.reader import extras
 from airflow_sky.errors import SkyError, _MissingConnectionError
-from airflow_sky.hooks import SkyHook
-from airflow_sky.hooks._connection import extras, find_connection
 from airflow_sky.jobs.backends.base import BackendRef
-from airflow_sky.runtime.arguments import text
-from airflow_sky.runtime.record import TaskRecord, read_record_in_database
-from airflow_sky.runtime.xcom_keys import RECORD_KEY
 
 _WHERE = ("sky_conn_id", "user_id", "user_name", "workspace", "sky_pool", "service")
 _RUNS_AT_ONCE = 500
@@ -96,7 +96,7 @@ def _connection(conn_id: str) -> _Connection:
 @functools.lru_cache(maxsize=1024)
 def _read_connection(conn_id: str, period: float) -> _Connection:
     try:
-        found = find_connection(SkyHook, conn_id, "skypilot")
+        found = Connector(BackendRef(conn_id, conn_type=None)).connection()
         return _Connection(found.conn_type == "skylet", text(extras(found).get("workspace")))
     except SkyError as error:  # the read that follows says so
         return _Connection(is_missing=isinstance(error, _MissingConnectionError))

@@ -8,12 +8,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from airflow_sky.airflow_api import identity
 from airflow_sky.client.rest import Row
 from airflow_sky.client.serve import POOL
-from airflow_sky.compat import TaskKey
+from airflow_sky.compat import ENDED_STATES, TaskKey
 from airflow_sky.jobs.backends.base import BackendRef
-from airflow_sky.jobs.orphans import ENDED_STATES
-from airflow_sky.runtime import identity
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading

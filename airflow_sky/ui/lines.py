@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from airflow_sky.airflow_api.record import JOB, TaskRecord
 from airflow_sky.client.server import Identity
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.backends.base import BackendRef
@@ -14,8 +15,7 @@ from airflow_sky.jobs.cost.report import job_cluster_name
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.model import ENDED, SUCCEEDED, JobState, Stage
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.sighting import Sighting, latest
-from airflow_sky.runtime.record import JOB, TaskRecord
+from airflow_sky.jobs.snapshot import JobSnapshot, latest
 
 LAUNCHED = "LAUNCHED"  # not SkyPilot's: all that Airflow knows of a job that no task has seen run
 Key = tuple[str, str, int]  # the same for a job whichever connection it is read through
@@ -31,7 +31,7 @@ class Line:
     job: JobState
     owner: Owner
     as_of: float
-    seen: Sighting | None = None  # Airflow's record of it
+    seen: JobSnapshot | None = None  # Airflow's record of it
     recorded_at: BackendRef | None = None  # where that says it is. Users can write XComs, so nothing is sent there.
     ref: BackendRef | None = None  # where SkyPilot has shown it, if `job` is SkyPilot's word
     url: str | None = None
@@ -113,9 +113,9 @@ def job_query(job: JobState) -> str:
 
 
 def recorded_lines(
-    task: TaskKey, record: TaskRecord, seen: Iterable[Sighting], deployment: str, task_state: str | None = None
+    task: TaskKey, record: TaskRecord, seen: Iterable[JobSnapshot], deployment: str, task_state: str | None = None
 ) -> list[Line]:
-    """List the jobs in a task's record and in its other sightings, oldest first."""
+    """List the jobs in a task's record and in its other snapshots, oldest first."""
     if record.kind not in (None, JOB):
         return []
     stand_ins = _stand_ins(record, record.handle) if record.handle else []
@@ -129,17 +129,19 @@ def recorded_lines(
     return lines
 
 
-def _stand_ins(record: TaskRecord, handle: JobHandle) -> Sequence[Sighting]:
-    """Make sightings of a launch's jobs from what every record has. Release 0.1.0 kept only the deciding job's end."""
+def _stand_ins(record: TaskRecord, handle: JobHandle) -> Sequence[JobSnapshot]:
+    """Make snapshots of a launch's jobs from what every record has. Release 0.1.0 kept only the deciding job's end."""
     if any(it.send_id == handle.send_id for it in record.jobs):
         return []
     ended = record.ending.job if record.ending else None
     stage = Stage(0, handle.name, LAUNCHED, ended=False, resources=record.hardware)
     try_number = handle.try_number or (record.owner.try_number if record.owner else 1)
-    sightings = []
+    snapshots = []
     for job_id in handle.job_ids:
         job, seen_at = JobState(job_id, handle.name, (stage,), None, None, handle.workspace, record.pool), 0.0
         if ended and (ended.job_id == job_id or ended.status == SUCCEEDED):
-            job, seen_at = replace(Sighting.of(ended, handle).job, job_id=job_id), ended.deciding.ended_at or 0.0
-        sightings.append(Sighting(job, try_number, handle.send_id, handle.waited_since, seen_at or handle.launched_at))
-    return sightings
+            job, seen_at = replace(JobSnapshot.of(ended, handle).job, job_id=job_id), ended.deciding.ended_at or 0.0
+        snapshots.append(
+            JobSnapshot(job, try_number, handle.send_id, handle.waited_since, seen_at or handle.launched_at)
+        )
+    return snapshots

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 
+from airflow_sky.airflow_api import identity
+from airflow_sky.airflow_api.secrets import is_reference
 from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import masks_digest
 from airflow_sky.jobs.watch.explanation import Explanation
-from airflow_sky.runtime import identity
-from airflow_sky.runtime.secrets import is_reference
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from airflow_sky.airflow_api import settings
 from airflow_sky.jobs.cost.charges import Charge
 from airflow_sky.jobs.cost.usage import FAILED, IDLE, RECOVERY, WORK, Item, grouped, is_lost, totals, within
-from airflow_sky.runtime import settings
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.gather import Gathered

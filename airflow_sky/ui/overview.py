@@ -7,9 +7,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from airflow_sky.airflow_api import settings
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.model import FAILED
-from airflow_sky.runtime import settings
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading

@@ -45,4 +45,4 @@ class SkyPlugin(AirflowPlugin):
     name = "skypilot"
     fastapi_apps = [{"name": "SkyPilot", "app": _Pages(), "url_prefix": PREFIX}] if HAS_UI_PLUGINS else []
     external_views = _views() if HAS_UI_PLUGINS else []
-    listeners = [importlib.import_module("airflow_sky.runtime.listener")] if AIRFLOW_3 else []
+    listeners = [importlib.import_module("airflow_sky.reaper.listener")] if AIRFLOW_3 else []

@@ -15,14 +15,14 @@ from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 from sqlalchemy import and_, select
 
+from airflow_sky.airflow_api import settings
+from airflow_sky.airflow_api.record import TaskRecord
+from airflow_sky.airflow_api.xcom_keys import RECORD_KEY, SEEN_KEY
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import as_dict
 from airflow_sky.jobs.cost.charges import Cost
-from airflow_sky.jobs.sighting import Sighting
+from airflow_sky.jobs.snapshot import JobSnapshot
 from airflow_sky.jobs.stored import UnreadableValue
-from airflow_sky.runtime import settings
-from airflow_sky.runtime.record import TaskRecord
-from airflow_sky.runtime.xcom_keys import RECORD_KEY, SEEN_KEY
 from airflow_sky.ui.lines import Line, recorded_lines
 
 MOST_TASKS = 20_000
@@ -85,8 +85,8 @@ def _decode(task: TaskKey, values: dict[str, Any], deployment: str, state: str |
     """Return a task's jobs. A record that is damaged has none."""
     with contextlib.suppress(UnreadableValue, IndexError, TypeError, ValueError):
         seen = values.get(SEEN_KEY) or []
-        sightings = [Sighting.decode(it) for it in (json.loads(seen) if isinstance(seen, str) else seen)]
-        lines = recorded_lines(task, TaskRecord.decode(as_dict(values.get(RECORD_KEY))), sightings, deployment, state)
+        snapshots = [JobSnapshot.decode(it) for it in (json.loads(seen) if isinstance(seen, str) else seen)]
+        lines = recorded_lines(task, TaskRecord.decode(as_dict(values.get(RECORD_KEY))), snapshots, deployment, state)
         return [line for line in lines if _is_plausible(line)]
     return []
 

@@ -15,8 +15,8 @@ import jinja2
 from airflow_sky.compat import TaskKey, api_root_path
 from airflow_sky.jobs.model import CANCELLED, ENDED, RUNNING, SUCCEEDED
 from airflow_sky.jobs.owner import Owner
-from airflow_sky.jobs.serve.services import is_loopback
 from airflow_sky.jobs.watch.outcome import ADVICE
+from airflow_sky.serving.services import is_loopback
 from airflow_sky.ui.database import label
 from airflow_sky.ui.lines import job_query
 from airflow_sky.ui.plugin import root

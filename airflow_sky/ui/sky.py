@@ -13,18 +13,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
+from airflow_sky.airflow_api.secrets import masker_for
 from airflow_sky.client.masking import Masker
-from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.rest import Row
 from airflow_sky.client.serve import Kind
+from airflow_sky.connections.connector import Connector
+from airflow_sky.connections.gateway import OpenConnection
 from airflow_sky.errors import SkyError, SkyNotFoundError
-from airflow_sky.hooks._connector import Connector
-from airflow_sky.jobs.backends.base import BackendRef, JobBackend
-from airflow_sky.jobs.backends.rows import FIELDS
+from airflow_sky.jobs.backends.base import BackendRef
+from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cancel import cancel_and_confirm, send_cancel
 from airflow_sky.jobs.model import JobState
-from airflow_sky.jobs.serve.common import replica_log
 from airflow_sky.jobs.watch.explanation import Explanation, explain, situation
-from airflow_sky.runtime.secrets import masker_for
+from airflow_sky.serving.common import replica_log
 from airflow_sky.ui.cache import Cache, Reading
 from airflow_sky.ui.lines import Line, ended_unseen, of_a_skylet
 from airflow_sky.ui.table import DETAILED, MOST_JOBS, Table
@@ -95,14 +96,16 @@ _tables: weakref.WeakValueDictionary[BackendRef, Table] = (
 def listing(ref: BackendRef) -> Reading[Listing]:
     """Return a backend's job table from the cache."""
 
-    async def read(backend: JobBackend) -> Listing:
-        source = ref, time.time(), str(backend)
-        if backend.pages_jobs:
+    async def read(opened: OpenConnection) -> Listing:
+        backend, source = opened.jobs, (ref, time.time(), str(opened.jobs))
+        if opened.api and not ref.cluster:
             table = _tables.setdefault(ref, Table())
-            found = Listing(*source, await table.refresh(backend), backend.url, backend.workspace, table)
+            found = Listing(
+                *source, await table.refresh(ManagedBackend(opened.api)), backend.url, backend.workspace, table
+            )
         else:
             jobs, before = await backend.search("", mine=False), last_listing(ref)
-            jobs = jobs if backend.api_client or ref.managed else list(map(of_a_skylet, jobs))
+            jobs = jobs if opened.api or ref.managed else list(map(of_a_skylet, jobs))
             kept = jobs or map(ended_unseen, before.jobs.values() if before else ())
             found = Listing(*source, {it.job_id: it for it in kept}, backend.url, backend.workspace, is_gone=not jobs)
         await asyncio.to_thread(lambda: found.lines)
@@ -119,19 +122,21 @@ def last_listing(ref: BackendRef) -> Listing | None:
 
 def old_jobs(ref: BackendRef, job_ids: Sequence[int]) -> Reading[list[JobState]]:
     """Return, from the cache, jobs that are too old to be in the listing."""
-    return ask(ref, tuple(job_ids), lambda backend: backend.peek(DETAILED, job_ids=job_ids), _STATUS_AGE)
+    return ask(
+        ref, tuple(job_ids), lambda it: ManagedBackend(it.require_api()).peek(DETAILED, job_ids=job_ids), _STATUS_AGE
+    )
 
 
 def served(ref: BackendRef, kind: Kind) -> Reading[dict[str, Row]]:
     """Return a server's pools or services from the cache, by name."""
-    return ask(ref, kind, lambda backend: _api_client(backend).serve_status(kind, None), _STATUS_AGE)
+    return ask(ref, kind, lambda it: it.require_api().serve_status(kind, None), _STATUS_AGE)
 
 
 def failed_log(ref: BackendRef, kind: Kind, record: Row, replica: Row, mask: Masker) -> Reading[str]:
     """Return from the cache the end of a replica's log, masked with ``mask`` and with its version's secrets."""
 
-    async def read(backend: JobBackend) -> str:
-        client = _api_client(backend)
+    async def read(opened: OpenConnection) -> str:
+        client = opened.require_api()
         client.mask = client.mask.including(mask.secrets)
         return await replica_log(client, kind, record["name"], replica)
 
@@ -142,12 +147,12 @@ def failed_log(ref: BackendRef, kind: Kind, record: Row, replica: Row, mask: Mas
 def events(ref: BackendRef, job: JobState) -> Reading[list[Row]]:
     """Return a job's events from the cache. They are read again when a stage changes, or after an hour."""
     key = "events", job.job_id, job.name, tuple((stage.status, stage.recoveries) for stage in job.stages)
-    return ask(ref, key, lambda backend: _api_client(backend).events(job.job_id), _EVENTS_AGE)
+    return ask(ref, key, lambda it: it.require_api().events(job.job_id), _EVENTS_AGE)
 
 
 def explanation(ref: BackendRef, job: JobState) -> Reading[Explanation]:
     """Return from the cache why a job waits. Its reasons are not masked yet."""
-    return ask(ref, ("why", situation(job)), lambda backend: explain(backend, job), _REASON_AGE)
+    return ask(ref, ("why", situation(job)), lambda it: explain(it.jobs, job), _REASON_AGE)
 
 
 def masker(references: Sequence[str], credentials: dict[str, str], launch: str) -> Reading[Masker]:
@@ -163,8 +168,9 @@ async def cancel(ref: BackendRef, job_id: int, is_meant: Callable[[JobState], bo
     """
 
     async def work() -> JobState:
-        async with _open(ref) as backend:
-            found = await (backend.peek(FIELDS, job_ids=[job_id]) if backend.pages_jobs else backend.states([job_id]))
+        async with _open(ref) as opened:
+            backend, table = opened.jobs, ManagedBackend(opened.api) if opened.api and not ref.cluster else None
+            found = await (table.peek(job_ids=[job_id]) if table else backend.states([job_id]))
             jobs = [job for job in found if is_meant(job)]
             if not jobs:
                 raise SkyNotFoundError(f"This DAG has no job {job_id} of that name.")
@@ -179,33 +185,24 @@ async def cancel(ref: BackendRef, job_id: int, is_meant: Callable[[JobState], bo
 async def _confirm_cancel(ref: BackendRef, jobs: list[JobState], why: str) -> None:
     """Repeat a cancel that SkyPilot has dropped. The page does not wait for that."""
     try:
-        async with _open(ref) as backend:
-            await cancel_and_confirm(backend, jobs, why, _CANCEL_TIME, strict=True, sent=True)
+        async with _open(ref) as opened:
+            await cancel_and_confirm(opened.jobs, jobs, why, _CANCEL_TIME, strict=True, sent=True)
     except SkyError as error:
         log.warning("The job may still be running, as its cancel was not confirmed: %s", error)
 
 
-def ask(ref: BackendRef, what: Hashable, read: Callable[[JobBackend], Awaitable[T]], max_age: float) -> Reading[T]:
+def ask(ref: BackendRef, what: Hashable, read: Callable[[OpenConnection], Awaitable[T]], max_age: float) -> Reading[T]:
     """Return from the cache what ``read`` gives for a backend."""
 
     async def work() -> T:
-        async with _room[ref.conn_id], _open(ref) as backend:
-            return await read(backend)
+        async with _room[ref.conn_id], _open(ref) as opened:
+            return await read(opened)
 
     return cache.get((ref, what), work, max_age)
 
 
 @contextlib.asynccontextmanager
-async def _open(ref: BackendRef) -> AsyncIterator[JobBackend]:
-    backend = await asyncio.to_thread(Connector(ref).open, log, Masker())
-    backend.client.retry_timeout = _RETRY_TIME
-    try:
-        yield backend
-    finally:
-        await backend.aclose()
-
-
-def _api_client(backend: JobBackend) -> RestClient:
-    if backend.api_client is None:
-        raise SkyNotFoundError("This needs a connection to an API server.")
-    return backend.api_client
+async def _open(ref: BackendRef) -> AsyncIterator[OpenConnection]:
+    opened = await asyncio.to_thread(Connector(ref, retry_timeout=_RETRY_TIME).open, log, Masker())
+    async with contextlib.aclosing(opened):
+        yield opened

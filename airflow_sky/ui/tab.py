@@ -8,24 +8,22 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from airflow_sky.airflow_api import identity
+from airflow_sky.airflow_api.arguments import text
+from airflow_sky.airflow_api.record import JOB, JOB_SENSOR, POOL, SERVICE, Ending, TaskRecord
+from airflow_sky.airflow_api.xcom_keys import LINK_KEY, MARKS_KEY
 from airflow_sky.client import serve
 from airflow_sky.client.masking import HideAll
-from airflow_sky.compat import TaskKey
+from airflow_sky.compat import ENDED_STATES, TaskKey
 from airflow_sky.compat.state import as_dict, raw_xcom
 from airflow_sky.errors import SkyConfigError, SkyError
-from airflow_sky.execution.files import output_urls
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.cost.charges import Cost
-from airflow_sky.jobs.model import CANCELLED, CANCELLING, ENDED, SUCCEEDED, JobState
-from airflow_sky.jobs.orphans import ENDED_STATES
+from airflow_sky.jobs.model import CANCELLED, CANCELLING, ENDED, SUCCEEDED, JobState, waiting_stages
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sensing.selection import JobSelection
-from airflow_sky.jobs.watch.explanation import waiting_stages
-from airflow_sky.runtime import identity
-from airflow_sky.runtime.arguments import text
-from airflow_sky.runtime.job_selection import selection_of
-from airflow_sky.runtime.record import JOB, JOB_SENSOR, POOL, SERVICE, Ending, TaskRecord
-from airflow_sky.runtime.xcom_keys import LINK_KEY, MARKS_KEY
+from airflow_sky.request.job_selection import selection_of
+from airflow_sky.store.outputs import output_urls
 from airflow_sky.ui import database, masks, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading

@@ -6,14 +6,14 @@ import contextlib
 import time
 from dataclasses import replace
 
+from airflow_sky.airflow_api import settings
+from airflow_sky.airflow_api.record import TaskRecord
+from airflow_sky.airflow_api.xcom_keys import RECORD_KEY, SEEN_KEY
 from airflow_sky.compat.xcoms import stored_xcoms
 from airflow_sky.jobs.cost.charges import Tenant
 from airflow_sky.jobs.model import CANCELLED, is_final
-from airflow_sky.jobs.sighting import Sighting
+from airflow_sky.jobs.snapshot import JobSnapshot
 from airflow_sky.jobs.stored import UnreadableValue
-from airflow_sky.runtime import settings
-from airflow_sky.runtime.record import TaskRecord
-from airflow_sky.runtime.xcom_keys import RECORD_KEY, SEEN_KEY
 from airflow_sky.ui.lines import Line, recorded_lines
 
 _CLOCK_SKEW = 86_400
@@ -35,7 +35,7 @@ def read_tenants(since: float) -> list[Tenant]:
     lines, deployment = list[Line](), settings.deployment()
     for (task, state), values in stored_xcoms([RECORD_KEY, SEEN_KEY], since, _MANAGED).items():
         with contextlib.suppress(UnreadableValue, IndexError, TypeError, ValueError):
-            seen = [Sighting.decode(it) for it in values.get(SEEN_KEY) or ()]
+            seen = [JobSnapshot.decode(it) for it in values.get(SEEN_KEY) or ()]
             lines += recorded_lines(task, TaskRecord.decode(values.get(RECORD_KEY) or {}), seen, deployment, state)
     return [tenant for line in lines if _has_possible_times(line) and (tenant := tenant_of(line))]
 

@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 
 from airflow_sky.client.rest import Row
 from airflow_sky.jobs.model import RUNNING, JobState, Stage
-from airflow_sky.jobs.sighting import Sighting
+from airflow_sky.jobs.snapshot import JobSnapshot
 
 PHASES = PENDING, STARTING, RUNS, RECOVERING = "pending", "starting", "running", "recovering"
 
@@ -58,7 +58,7 @@ def timeline(job: JobState, created: float | None, events: Sequence[Row], now: f
     return Timeline(lanes, min(it.start for it in spans), max(it.end for it in spans)) if spans else None
 
 
-def recorded_events(seen: Sighting | None) -> list[Row]:
+def recorded_events(seen: JobSnapshot | None) -> list[Row]:
     """Return the events that a task has recorded of its job, as SkyPilot gives them."""
     return [dict(zip(("task_id", "new_status", "timestamp"), it, strict=True)) for it in (seen.events if seen else ())]
 

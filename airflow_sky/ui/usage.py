@@ -9,9 +9,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from airflow_sky.jobs.backends.base import BackendRef, JobBackend
+from airflow_sky.airflow_api import identity
+from airflow_sky.connections.gateway import OpenConnection
+from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.cost.usage import Item, read_usage
-from airflow_sky.runtime import identity
 from airflow_sky.ui import sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
@@ -60,11 +61,11 @@ def usage(ref: BackendRef, seconds: int) -> Reading[Usage]:
         _wanted[ref] = {length: at for length, at in _wanted[ref].items() if now - at < _WANTED_FOR} | {seconds: now}
         since = time.time() - max(_wanted[ref])
 
-    async def read(backend: JobBackend) -> Usage:
-        assert backend.api_client is not None
+    async def read(opened: OpenConnection) -> Usage:
+        assert opened.meter is not None
         table = listing.value.jobs.values() if listing.value and not listing.is_stale else None
         recorded = await asyncio.to_thread(read_tenants, since)
-        return Usage(since, await read_usage(backend.api_client, since, table, recorded))
+        return Usage(since, await read_usage(opened.meter, since, table, recorded))
 
     reading = sky.ask(ref, "usage", read, _AGE)
     if reading.value and not reading.error and reading.value.since > time.time() - seconds:

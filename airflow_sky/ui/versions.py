@@ -6,7 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from airflow_sky.client.rest import Row
-from airflow_sky.jobs.serve.rollout import Version
+from airflow_sky.serving.rollout import Version
 
 UPDATING, UPDATE_FAILING, UPDATE_FAILED = "UPDATING", "UPDATE_FAILING", "UPDATE_FAILED"  # not SkyPilot's
 _FAILURES = {

@@ -7,12 +7,12 @@ import pytest
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
+from airflow_sky.connections.connector import Connector
 from airflow_sky.errors import SkyUnavailableError
-from airflow_sky.execution.reaper import reap
 from airflow_sky.hooks import SkyHook
-from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator, SkyPoolApplyOperator, SkyPoolDownOperator
+from airflow_sky.reaper.reap import reap
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyPoolSensor
 from tests.support.tasks import execute, where_every_task_is

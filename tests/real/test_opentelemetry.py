@@ -13,11 +13,11 @@ SEND = """
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.sighting import Sighting
-from airflow_sky.runtime import metrics
+from airflow_sky.jobs.snapshot import JobSnapshot
+from airflow_sky.airflow_api import metrics
 from tests.support.jobs import job
 
-seen = Sighting.of(job("SUCCEEDED"), JobHandle([7], "train", 95.0, sent_at=80.0))
+seen = JobSnapshot.of(job("SUCCEEDED"), JobHandle([7], "train", 95.0, sent_at=80.0))
 metrics.count_endings([seen], Cost(0.25, False, 480.0), TaskKey("nightly", "run", "train", -1))
 """
 

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from airflow_sky.sandbox.environment import ensure_environment
-from airflow_sky.spec import doubts
+from airflow_sky.spec import warnings
 from airflow_sky.spec.ignore import ignore_rules
 from airflow_sky.spec.load import Overrides, load_spec
 from tests.support.skypilots_parser import Parser
@@ -141,10 +141,10 @@ def test_what_skypilot_leaves_out_by_a_skyignore_stays_out(parser, tmp_path, lin
 
 
 def test_the_known_keys_are_skypilots(parser):
-    ours = doubts.TASK_KEYS, set(doubts.RESOURCE_KEYS) - {"gpus"}, doubts.STORAGE_KEYS
+    ours = warnings.TASK_KEYS, set(warnings.RESOURCE_KEYS) - {"gpus"}, warnings.STORAGE_KEYS
     for known, theirs in zip(ours, parser.ask(keys=True), strict=True):
         assert set(known) == {key for key in theirs if not key.startswith("_")}
-    for section, known in doubts.SECTION_KEYS.items():
+    for section, known in warnings.SECTION_KEYS.items():
         assert set(known) == set(parser.ask(section=section)), section
 
 

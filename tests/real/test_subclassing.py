@@ -2,7 +2,6 @@
 
 import functools
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
@@ -44,12 +43,6 @@ def test_a_hook_that_the_triggerer_cannot_import_leaves_the_wait_to_the_worker(w
     task = through(InTheDagFile(warm_cluster), SkyletJobOperator, command="echo ::sky-result::7", deferrable=True)
     assert (tasks.execute(task)["result"], task.deferrals) == (7, ["JobTrigger"])
     assert "InTheDagFile cannot be built here" in task.log.text
-
-
-def test_a_subclass_may_keep_something_else_under_that_name(skylet):
-    task = Recorder()(SkyletJobOperator(**skylet))
-    task.hook = SimpleNamespace(conn_type="aws")
-    assert (tasks.execute(task)["result"], "is not used" in task.log.text) == (7, True)
 
 
 class DefersFirst(SkyletJobOperator):

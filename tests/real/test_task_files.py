@@ -50,9 +50,7 @@ def test_tasks_that_start_together_upload_once(proxy, tmp_path):
     (tmp_path / "data").write_bytes(os.urandom(1_000_000))
     spec = load_spec("workdir: .", base_dir=tmp_path)
     with ThreadPoolExecutor(8) as pool:
-        blobs = set(
-            pool.map(lambda _: SkyHook().run_with_client(lambda client: prepare(client, spec, "a job"))[1], range(8))
-        )
+        blobs = set(pool.map(lambda _: SkyHook()._call(lambda client: prepare(client, spec, "a job"))[1], range(8)))
     assert (len(blobs), chunks(proxy)) == (1, [0])
 
 

@@ -7,11 +7,11 @@ import pytest
 import yaml
 from airflow.sdk.exceptions import AirflowSkipException, TaskDeferred
 
+from airflow_sky.connections.connector import Connector
 from airflow_sky.errors import SkyError, SkyJobFailedError
-from airflow_sky.execution.reaper import reap
-from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.operators import SkyClusterJobOperator, SkyletJobOperator
+from airflow_sky.reaper.reap import reap
 from airflow_sky.sensors import SkyJobExitCodeSensor
 from airflow_sky.spec.once import once
 from tests.stock import scripts, uploads

@@ -84,19 +84,16 @@ class Node:
         (home / "workdir").mkdir(parents=True, exist_ok=True)
 
     def plan(self, task, found=None):
-        from airflow_sky.execution.planning import owner_of, with_template_secrets
-
-        self.log, found = Recorder(), found or context()
-        plan = with_template_secrets(self.log(task)._plan(found), task._lookups, found)
-        return task._with_files(plan, owner_of(found))
+        self.log = Recorder()
+        return tasks.planned(self.log(task), found or context())
 
     def start(self, task):
         """Launch a task's job, and return a function that runs it."""
-        from airflow_sky.execution.planning import owner_of
-        from airflow_sky.execution.task_store import TaskStore
+        from airflow_sky.airflow_api.kill import KillSwitch
+        from airflow_sky.store.task_store import TaskStore
 
-        plan = self.plan(task, found := context())
-        TaskStore(task.hook, owner_of(found), False, self.log, lambda: None).upload(plan)
+        plan = self.plan(task, context())
+        TaskStore(KillSwitch(), self.log).upload(plan)
         [job], files = plan.spec.tasks, plan.spec.files
         env = {"HOME": str(self.home), "PATH": self.path, "AIRFLOW_SKY_PYTHON": str(self.python)}
         env |= plan.spec.completed().tasks[0].get("envs", {}) | job.get("secrets", {})
@@ -124,7 +121,8 @@ def conclude(task, done):
     results = Results(texts or [None], problem_of(texts[0], Masker()) if texts else None)
     status, codes = ("FAILED", [done.returncode]) if done.returncode else ("SUCCEEDED", None)
     outcome = Outcome(status, codes, 0, 1, f"Job 7 ended.\n{LAST_LINES}\n{done.stdout[-3000:]}", results=results)
-    return task._conclude(JobHandle([7], "fit", 0), outcome, {"cached": False, "outputs": {}}, task._xcoms(context()))
+    job, found = {"cached": False, "outputs": {}}, context()
+    return task._conclude(JobHandle([7], "fit", 0), outcome, job, tasks.request_of(task, found), task._xcoms(found))
 
 
 def stored(value):

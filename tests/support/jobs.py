@@ -3,7 +3,7 @@
 import asyncio
 
 from airflow_sky.client.masking import Masker
-from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.base import Diagnosis, JobBackend, Launches
 from airflow_sky.jobs.backends.rows import parse_managed_jobs
 from airflow_sky.jobs.model import MANAGED_STATUSES, is_final
 from tests.support.virtual_time import Recorder
@@ -47,12 +47,13 @@ def printed(*lines):
     return "".join(f"\x1b[36m(train, pid=42)\x1b[0m {line}\n" for line in lines)
 
 
-class PlaybackBackend(JobBackend):
+class PlaybackBackend(JobBackend, Launches, Diagnosis):
     """Each look takes the next state, and each read the next stream. An exception among them is raised."""
 
-    job_kind, statuses, schedules_after_launch = "A managed job", MANAGED_STATUSES, True
+    job_kind, statuses, hand_over_later = "A managed job", MANAGED_STATUSES, True
 
     def __init__(self, states, streams=(), secrets=()):
+        self.launches = self.diagnosis = self._jobs = self
         self.log, self.mask = Recorder(), Masker(secrets)
         self.timeline, self.streams = list(states), list(streams)
         self.looks, self.cancelled, self.reads = 0, [], []
@@ -69,6 +70,9 @@ class PlaybackBackend(JobBackend):
 
     async def live(self):
         return [it for it in self.timeline if not it.ended]
+
+    async def is_stranded(self, job):
+        return False
 
     async def aclose(self):
         pass

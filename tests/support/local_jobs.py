@@ -9,13 +9,8 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
-from airflow_sky.jobs.backends import upload
-from airflow_sky.runtime import lookup
 from airflow_sky.testing import _server
 from airflow_sky.testing._fake import Ending
-
-_REAL = (upload, "resolved", upload.resolved), (lookup, "image_digest", lookup.image_digest)
-_REAL += ((lookup.Lookup, "listing", lookup.Lookup.listing),)
 
 
 def run_jobs_here(monkeypatch, folder, buckets=None):
@@ -35,8 +30,8 @@ def run_jobs_here(monkeypatch, folder, buckets=None):
         return job
 
     monkeypatch.setattr(_server, "play", run)
-    for owner, name, real in _REAL:
-        monkeypatch.setattr(owner, name, real)
+    for name in ("resolved", "image_digest", "reaches"):
+        monkeypatch.delattr(_server.FakeGateway, name)
 
 
 def _run_stage(spec, stage, rank, home, buckets):

@@ -16,10 +16,13 @@ from sqlalchemy import StaticPool, create_engine
 from sqlalchemy.orm import sessionmaker
 from sqlalchemy.schema import CreateTable
 
+from airflow_sky.airflow_api import settings
 from airflow_sky.client.masking import Masker
 from airflow_sky.compat import TaskKey
+from airflow_sky.connections.gateway import OpenConnection
 from airflow_sky.errors import SkyUnavailableError
-from airflow_sky.runtime import settings
+from airflow_sky.jobs.backends.base import Diagnosis
+from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.ui import app, cache, database, overview, records, sky
 from tests.support.waiting import wait_for
 from tests.support.web import text_of
@@ -51,6 +54,7 @@ class Pages:
             monkeypatch.setattr(f"{module}.create_session", self._session)
         monkeypatch.setattr(database, "_connection", lambda name: database._Connection(is_skylet=name == "skylet"))
         monkeypatch.setattr(sky, "_open", self._open)
+        monkeypatch.setattr(sky, "ManagedBackend", lambda client: client)
         monkeypatch.setattr(settings, "deployment", lambda: "tests")
         self.jobs, self.served, self.log, self.asked, self.now = [], {}, "", [], 0.0
         self.restart()
@@ -119,17 +123,13 @@ class Pages:
 
         client = _Answering(mask=Masker(), serve_secrets=secrets, replica_logs=log)
         client.serve_status = lambda *_: answer(self.served, "served")
-        is_managed = not ref.cluster and ref.conn_id != "skylet"
         jobs = self.jobs if isinstance(self.jobs, Exception) else [it for it in self.jobs if not it.workspace]
         managed = self.jobs if isinstance(self.jobs, Exception) else [it for it in self.jobs if it.workspace]
-        yield _Answering(
-            pages_jobs=is_managed,
-            api_client=None if ref.conn_id == "skylet" else client,
-            workspace=None,
-            url=lambda job_id: None,
-            peek=lambda *_, **__: answer(managed, "jobs"),
-            search=lambda *_, **__: answer(jobs, "jobs"),
-        )
+        client.peek = lambda *_, **__: answer(managed, "jobs")
+        table = _Answering(workspace=None, url=lambda job_id: None, search=lambda *_, **__: answer(jobs, "jobs"))
+        table.diagnosis = Diagnosis()
+        is_skylet = ref.conn_id == "skylet"
+        yield OpenConnection(table, None if is_skylet else Meter(client, table), None if is_skylet else client)
 
 
 def owned(job, owner, on_cluster=False):

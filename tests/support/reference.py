@@ -1,4 +1,4 @@
-"""Reads the public API out of the code, and writes docs/reference/api.md from it. `make reference` runs this."""
+"""Reads the public API out of the code, and writes the reference and the editors' stubs. `make reference` runs this."""
 
 import argparse
 import ast
@@ -9,13 +9,14 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
-from airflow_sky import decorators, errors, hooks, operators, sandbox, sensors, testing, triggers
+from airflow_sky import errors, hooks, operators, sandbox, sensors, testing, triggers
+from airflow_sky.airflow_api.arguments import is_bad_input
 from airflow_sky.cli import _parser
+from airflow_sky.decorators._operator import _SkyDecoratedOperator
 from airflow_sky.provider_info import get_provider_info
-from airflow_sky.runtime.arguments import is_bad_input
 
 PAGE = Path(__file__).parents[2] / "docs/reference/api.md"
-STUB = Path(decorators.__file__).with_name("_typed.pyi")
+PACKAGE = Path(operators.__file__).parents[1]
 TEMPLATED = " (templated)"
 _FIELD = re.compile(r"^:(param|return|raises) ?(\w*): (.*(?:\n +.*)*)", re.MULTILINE)
 _EXAMPLE = re.compile(r"\.\. code-block:: python\n\n((?:(?: {4}.*)?\n)+)")
@@ -68,16 +69,25 @@ def definition(function):
     return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
 
 
-def decorator_definition():
-    return next(node for node in ast.walk(ast.parse(STUB.read_text())) if isinstance(node, ast.FunctionDef))
-
-
 def arguments(node):
     """Each named argument, with its type and its default as text. One with no default has None."""
     given = node.args
     positional = zip(given.args, [None] * (len(given.args) - len(given.defaults)) + given.defaults, strict=True)
     pairs = [*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True)]
     return {it.arg: (ast.unparse(it.annotation), value and ast.unparse(value)) for it, value in pairs[1:]}
+
+
+def constructor(cls):
+    """A class's docstring and its arguments, with those of our base classes. The nearest class decides."""
+    given, params = {}, {}
+    for base in (base for base in cls.__mro__ if base.__module__.startswith("airflow_sky")):
+        own = arguments(definition(base.__init__)) if "__init__" in vars(base) else {}
+        given |= {name: it for name, it in own.items() if name not in given}
+        params = parse(base.__doc__).params | params
+    if cls is _SkyDecoratedOperator:  # Airflow's own
+        given["multiple_outputs"] = ("bool | None", "None")
+    first = sorted(given, key=lambda name: name not in ("yaml_file", "spec") and given[name][1] is not None)
+    return parse(cls.__doc__)._replace(params={name: params[name] for name in first}), {it: given[it] for it in first}
 
 
 def markdown(text):
@@ -89,13 +99,12 @@ def table(head, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def describe(docstring, node, cls=None):
+def describe(doc, given, cls=None):
     def default(value):
         if value == "DEFAULT_DEFERRABLE":
             return "`[operators] default_deferrable`"
         return "required" if value is None else f"`{getattr(cls, value)!r}`" if hasattr(cls, value) else f"`{value}`"
 
-    doc, given = parse(docstring), arguments(node)
     yield markdown(doc.text)
     if doc.example:
         yield f"```python\n{doc.example}\n```"
@@ -122,12 +131,12 @@ def classes(title, module, with_methods=False):
             yield markdown(inspect.cleandoc(cls.__doc__))
             yield table(("Field", "Type"), [(f"`{name}`", f"`{kind}`") for name, kind in cls.__annotations__.items()])
             continue
-        yield from describe(cls.__doc__, definition(cls.__init__), cls)
+        yield from describe(*constructor(cls), cls)
         if found := members(cls, lambda it: isinstance(it, property | functools.cached_property)):
             yield markdown("\n".join(f"- Attribute `{name}`: {it.__doc__}" for name, it in found.items()))
         for method in methods(cls) if with_methods else ():
             yield f"#### {cls.__name__}.{method.__name__}"
-            yield from describe(method.__doc__, definition(method))
+            yield from describe(parse(method.__doc__), arguments(definition(method)))
 
 
 def commands(words, parser):
@@ -136,8 +145,9 @@ def commands(words, parser):
             for choice in action._choices_actions:
                 yield f"`{words} {choice.dest}`", "", choice.help
                 yield from commands(f"{words} {choice.dest}", action.choices[choice.dest])
-        elif action.dest not in ("help", "version"):
-            yield "", f"`{', '.join(action.option_strings) or action.metavar or action.dest}`", action.help or ""
+        elif action.dest != "help":
+            meaning = (action.help or "") + (f" ({', '.join(action.choices)})" if action.choices else "")
+            yield "", f"`{', '.join(action.option_strings) or action.metavar or action.dest}`", meaning
 
 
 def retried(error):
@@ -147,7 +157,7 @@ def retried(error):
 
 
 def parts():
-    info, sky = get_provider_info(), decorator_definition()
+    info = get_provider_info()
     yield "# Reference"
     yield (
         "This page is generated from the code by `make reference`. Operators and sensors also take the arguments of\n"
@@ -156,7 +166,7 @@ def parts():
     )
     yield from classes("Operators", operators)
     yield "## The decorator\n\n### @task.sky"
-    yield from describe(ast.get_docstring(sky), sky)
+    yield from describe(*constructor(_SkyDecoratedOperator))
     yield from classes("Sensors", sensors)
     yield from classes("Triggers", triggers)
     yield from classes("Hooks", hooks, with_methods=True)
@@ -181,7 +191,7 @@ def parts():
         "retries every error. A sensor that can never pass, or a result that cannot be used, raises Airflow's own\n"
         "`AirflowFailException`, which is not retried."
     )
-    rows = [(f"`{it.__name__}`", inspect.cleandoc(it.__doc__), retried(it)) for it in exported(errors)]
+    rows = [(f"`{it.__name__}`", " ".join(it.__doc__.split()), retried(it)) for it in exported(errors)]
     yield table(("Error", "Meaning", "Retried"), rows)
 
 
@@ -189,5 +199,55 @@ def page():
     return "\n\n".join(parts()) + "\n"
 
 
+def declaration(cls, indent):
+    """The keyword arguments and the docstring of a class, as lines of a stub."""
+    doc, given = constructor(cls)
+    defaults = {None: "", "DEFAULT_DEFERRABLE": " = ..."}
+    signature = [f"{name}: {kind}{defaults.get(value, f' = {value}')}," for name, (kind, value) in given.items()]
+    text = "\n".join([doc.text.partition("\n\n")[0], "", *(f":param {name}: {it}" for name, it in doc.params.items())])
+    signature = textwrap.indent("\n".join(["self, *,", *signature, "**kwargs: Any,"]), " " * 8)
+    return signature, textwrap.indent(f'"""{text}\n"""', " " * indent)
+
+
+def stub(imports, body):
+    names = "import os\nfrom collections.abc import Callable, Collection, Mapping, Sequence\n"
+    head = "# Generated by `make reference`. It shows editors every argument, also those of the base classes.\n"
+    names += "from datetime import datetime, timedelta\nfrom typing import Any, overload\n"
+    return f"{head}{names}\n{imports}\n\n{body}"
+
+
+def stub_of(module):
+    modules, classes = set(), []
+    for cls in exported(module):
+        modules.add(home := cls.__module__.rpartition(".")[2])
+        signature, docstring = declaration(cls, 4)
+        name = cls.__name__
+        classes.append(
+            f"class {name}({home}.{name}):\n{docstring}\n    def __init__(\n{signature}\n    ) -> None: ...\n"
+        )
+    return stub(f"from . import {', '.join(sorted(modules))}\n\n__all__ = {module.__all__}", "\n".join(classes))
+
+
+def stub_of_the_decorator():
+    signature, docstring = declaration(_SkyDecoratedOperator, 8)
+    return stub(
+        "from airflow.sdk.bases.decorator import FParams, FReturn, Task, TaskDecorator\n"
+        "from airflow.sdk.definitions.decorators import TaskDecoratorCollection",
+        "class _TaskWithSky(TaskDecoratorCollection):\n    @overload\n"
+        f"    def sky(\n{signature}\n    ) -> TaskDecorator:\n{docstring}\n    @overload\n"
+        "    def sky(self, python_callable: Callable[FParams, FReturn]) -> Task[FParams, FReturn]: ...\n\n"
+        "task: _TaskWithSky\n",
+    )
+
+
+def stubs():
+    return {
+        PACKAGE / "operators/__init__.pyi": stub_of(operators),
+        PACKAGE / "sensors/__init__.pyi": stub_of(sensors),
+        PACKAGE / "decorators/_typed.pyi": stub_of_the_decorator(),
+    }
+
+
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path, text in {PAGE: page(), **stubs()}.items():
+        path.write_text(text)

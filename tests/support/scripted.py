@@ -9,6 +9,7 @@ import httpx
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient
 from airflow_sky.client.server import Identity, Server, ServerInfo
+from airflow_sky.jobs.cost.meter import Meter
 from tests.support.virtual_time import Recorder, now
 
 _EMPTY = ("/status", "/jobs/events", "/serve/status", "/enabled_clouds")
@@ -123,3 +124,8 @@ def _headers(number):
 
 def _reply(status, body, number=0):
     return httpx.Response(status, content=json.dumps(body), headers=_headers(number))
+
+
+def meter_of(backend, prices=None):
+    """The meter of a backend on an API server."""
+    return Meter(backend._client, backend, prices)

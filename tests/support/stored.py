@@ -48,12 +48,12 @@ def watcher():
     from airflow_sky.jobs.backends.managed import ManagedBackend
     from airflow_sky.jobs.sensing.events import JobEventReader
     from airflow_sky.triggers import SkyJobEventTrigger
-    from airflow_sky.triggers._event_stream import CursorStore
+    from airflow_sky.triggers._event_stream import SavedCursor
 
     hook, trigger, saved = SkyHook(), SkyJobEventTrigger(**WATCHER), {}
     reader = JobEventReader(trigger.target_statuses, trigger.name_pattern)
-    mark = asyncio.run(reader.read(ManagedBackend(hook.create_client(hook.log, Masker())), None))[1]
-    CursorStore(trigger.serialize()[1], [type("Store", (), {"set": saved.__setitem__})]).save(mark)
+    mark = asyncio.run(reader.read(ManagedBackend(hook.connector().api_client(hook.log, Masker())), None))[1]
+    SavedCursor(trigger.serialize()[1], [type("Store", (), {"set": saved.__setitem__})]).save(mark)
     [(key, mark)] = saved.items()
     return {"trigger": trigger.serialize(), "key": key, "mark": mark}
 

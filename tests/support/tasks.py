@@ -51,6 +51,17 @@ def context(run_id=None, try_number=1, max_tries=0, map_index=-1, **of_run):
     return {"ti": ti, "task_instance": ti, "dag_run": run, "var": secret_sources()["var"]}
 
 
+def request_of(task, found):
+    return task._request(found, task._xcoms(found))
+
+
+def planned(task, found=None, with_files=True):
+    """The plan that a job operator's try would send."""
+    request, running = request_of(task, found := found or context()), task._task_context(found)
+    plan = request.plan(running, running.owner())
+    return request.with_files(plan, running.owner(), task.log) if with_files else plan
+
+
 def execute(task, **where):
     """Each deferral goes through JSON both ways, as in Airflow. `task.deferrals` gets the triggers' names."""
     where = {"run_id": uuid.uuid4().hex, **where}

@@ -46,7 +46,7 @@ def start(twin):
 def test_another_user_and_password_keep_the_id(airflow):
     user, url = f"rotated_{uuid.uuid4().hex[:8]}", airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"]
     airflow.sql(f"CREATE USER {user} PASSWORD 'new'; GRANT SELECT ON ALL TABLES IN SCHEMA public TO {user}")
-    script = "from airflow_sky.runtime.identity import of_database; print(of_database().id)"
+    script = "from airflow_sky.airflow_api.identity import of_database; print(of_database().id)"
     try:
         ids = [
             airflow.command("-c", script, program="python", AIRFLOW__DATABASE__SQL_ALCHEMY_CONN=it).split()[-1]

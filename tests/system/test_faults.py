@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from airflow_sky.runtime.listener import INTERVAL
+from airflow_sky.reaper.listener import INTERVAL
 from tests.support.case import RUN_ID, matrix
 from tests.support.proxy import FROM_SKYPILOT, SHUTTING_DOWN
 from tests.support.waiting import wait_for

@@ -75,7 +75,7 @@ def test_the_reaper_takes_down_the_pool_of_a_deleted_run(case):
     case.airflow.sql("DELETE FROM dag_run WHERE dag_id = %s", case.name)
     case.start_dag(
         f"""
-        from airflow_sky.execution import reaper
+        from airflow_sky.reaper import reap as reaper
 
         reaper.Reaper._is_meant = lambda *_: False  # the other tests' jobs are not this one's to take
         SkyReapOperator(task_id="reap", cancel=True, sky_conn_id={case.name!r})

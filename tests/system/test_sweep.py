@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from airflow_sky.runtime.listener import INTERVAL
+from airflow_sky.reaper.listener import INTERVAL
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.full, pytest.mark.side_by_side]

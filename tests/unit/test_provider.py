@@ -37,7 +37,7 @@ def spy(name, globals=None, *rest, **more):
 builtins.__import__ = spy
 import airflow_sky.hooks, airflow_sky.operators, airflow_sky.sensors, airflow_sky.decorators
 print(*seen)
-import airflow_sky.execution.attempt
+import airflow_sky.attempt.machine
 print(*seen)
 """
     lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-2:]

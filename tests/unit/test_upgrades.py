@@ -7,25 +7,27 @@ from pathlib import Path
 import pytest
 from airflow.sdk import DAG
 
+from airflow_sky.airflow_api.record import TaskRecord
 from airflow_sky.compat import state
-from airflow_sky.hooks._connector import Connector
+from airflow_sky.connections.connector import Connector
+from airflow_sky.connections.gateway import OpenConnection
 from airflow_sky.jobs.backends.managed import ManagedBackend
+from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.launch.launcher import Launcher
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sensing.events import JobEventReader
-from airflow_sky.jobs.serve.services import apply_service
 from airflow_sky.operators import SkyJobOperator, SkyServiceApplyOperator
-from airflow_sky.remote.places import Place
+from airflow_sky.remote.store_urls import StoreUrl
 from airflow_sky.remote.stores import Disk
 from airflow_sky.remote.transfer import Transfer
-from airflow_sky.runtime.job_selection import selection_of
-from airflow_sky.runtime.record import TaskRecord
+from airflow_sky.request.job_selection import selection_of
 from airflow_sky.sandbox import folder
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyJobExitCodeSensor
+from airflow_sky.serving.services import apply_service
 from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.model import same_digest
-from airflow_sky.triggers._event_stream import CursorStore
+from airflow_sky.triggers._event_stream import SavedCursor
 from tests.support import tasks
 from tests.support.jobs import FINISHED, START, PlaybackBackend, job, printed
 from tests.support.scripted import Scripted
@@ -59,7 +61,10 @@ class OldJobs(PlaybackBackend):
 @pytest.mark.parametrize(("name", "kind"), [("operator", SkyJobOperator), ("sensor", SkyJobExitCodeSensor)])
 def test_a_deferred_task_finishes(stored, monkeypatch, name, kind, fired):
     old = stored[name]
-    monkeypatch.setattr(Connector, "open", lambda *_, **__: OldJobs(old["rows"]))
+    client = Scripted({"/cost_report": [], "/jobs/queue/v2": {"jobs": []}}).client
+    monkeypatch.setattr(
+        Connector, "open", lambda *_, **__: OpenConnection(jobs := OldJobs(old["rows"]), Meter(client(), jobs))
+    )
     monkeypatch.setattr(state, "xcom_get", lambda task, key, in_backend=False: old["xcoms"][key])
     monkeypatch.setattr(state, "xcom_set", lambda *_: None)
     event = old["event"] if fired == "before the upgrade" else run(tasks._first(revive(old["trigger"]).run())).payload
@@ -80,7 +85,7 @@ def test_a_retry_knows_its_job_and_takes_its_result(stored):
         "names"
     ]
     task = SkyJobOperator(task_id="task", dag=DAG("dag"), **old["arguments"])
-    plan = task._plan(tasks.context("run") | {"var": {"value": {"key": "rotated"}}})
+    plan = tasks.planned(task, tasks.context("run") | {"var": {"value": {"key": "rotated"}}}, with_files=False)
     retry = Owner("production", "dag", "run", "task", -1, tasks.STARTED.timestamp(), max_tries=0, try_number=2)
     handle = run(Launcher(backend, retry, 60).launch(plan))
     assert (handle.job_ids, handle.adopted) == (old["returned"]["job_ids"], True)
@@ -103,7 +108,7 @@ def test_a_watcher_finds_its_mark_and_repeats_nothing(stored):
         JobEventReader(trigger.target_statuses, trigger.name_pattern),
     )
     backend.timeline.append(job(*stored["sensor"]["rows"]))
-    mark = CursorStore(trigger.serialize()[1], [{old["key"]: old["mark"]}]).load()
+    mark = SavedCursor(trigger.serialize()[1], [{old["key"]: old["mark"]}]).load()
     assert (mark.told, run(feed.read(backend, mark))[0]) == (old["mark"]["told"], [])
 
 
@@ -121,7 +126,9 @@ def test_a_service_is_waited_for_and_gets_no_new_version(stored, monkeypatch, fi
     old = since_0_2(stored, "service")
     server = Scripted({"/serve/status": [old["record"]]})
     tasks.keep_xcoms_here(monkeypatch.setattr)
-    monkeypatch.setattr(Connector, "open", lambda *_, **__: ManagedBackend(server.client()))
+    monkeypatch.setattr(
+        Connector, "open", lambda *_, **__: OpenConnection(ManagedBackend(client := server.client()), api=client)
+    )
     event = old["event"] if fired == "before the upgrade" else run(tasks._first(revive(old["trigger"]).run())).payload
     task = SkyServiceApplyOperator(task_id="task", dag=DAG("dag"), **old["arguments"])
     assert task.resume_execution(old["method"], old["kwargs"] | {"event": event}, tasks.context()) == old["returned"]
@@ -138,7 +145,7 @@ def test_a_cache_entry_is_a_miss_and_its_outputs_still_open(stored, sky_fake, mo
     tasks.keep_xcoms_here(monkeypatch.setattr)
     returned = tasks.execute(SkyJobOperator(task_id="task", dag=DAG("dag"), **old["arguments"]))
     assert returned["cached"] is False  # its key has not said what the job was made of
-    [output] = map(Place.parse, old["returned"]["outputs"].values())
+    [output] = map(StoreUrl.parse, old["returned"]["outputs"].values())
     Transfer(Disk(), 0, print).fetch(output, tmp_path / "model")
     assert (tmp_path / "model").read_text() == Path(output.key).read_text()
 

@@ -11,7 +11,7 @@ import anyio
 from airflow_sky.client.rest import RestClient
 from airflow_sky.client.skylet import SkyletClient
 from airflow_sky.errors import SkyError
-from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.base import JobBackend, Launches
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.backends.rows import FIELDS, parse_managed_jobs_async
 from airflow_sky.jobs.model import MANAGED_STATUSES, JobState, Stage
@@ -26,10 +26,10 @@ class ControllerBackend(JobBackend):
     """The managed jobs of a jobs controller, through its skylet."""
 
     job_kind, statuses = "A managed job", MANAGED_STATUSES
-    client: SkyletClient
 
     def __init__(self, client: SkyletClient, workspace: str | None = None) -> None:
-        self.client, self.log, self.mask, self.workspace = client, client.log, client.mask, workspace
+        self._client, self.log, self.mask, self.workspace = client, client.log, client.mask, workspace
+        self.launches = Launches(self)
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         return await self._table(job_ids=list(job_ids))
@@ -45,17 +45,20 @@ class ControllerBackend(JobBackend):
         return [job for job in jobs if not job.ended and job.pool == pool]
 
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
-        await self.client.cancel_managed_jobs(workspace or "default", job_ids)
+        await self._client.cancel_managed_jobs(workspace or "default", job_ids)
 
     def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
-        return self.client.managed_logs(job.job_id, follow=follow)
+        return self._client.managed_logs(job.job_id, follow=follow)
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
 
     def __str__(self) -> str:
-        return f"the managed job table of {self.client}"
+        return f"the managed job table of {self._client}"
 
     async def _table(self, **filters: Any) -> list[JobState]:
         return await parse_managed_jobs_async(
-            (await self.client.job_table(fields=FIELDS, **filters))["jobs"], self.mask
+            (await self._client.job_table(fields=FIELDS, **filters))["jobs"], self.mask
         )
 
 
@@ -68,7 +71,7 @@ class FastStatusBackend(ManagedBackend):
     def __init__(self, client: RestClient, skylet: SkyletClient) -> None:
         super().__init__(client)
         skylet.retry_timeout = 0
-        self._controller = ControllerBackend(skylet)
+        self._skylet, self._controller = skylet, ControllerBackend(skylet)
         self._confirmed: dict[int, tuple[object, str | None]] = {}  # each job's identity, and its workspace's name
         self._retry_at = 0.0
 
@@ -85,10 +88,6 @@ class FastStatusBackend(ManagedBackend):
             return await slow(text, mine=True)
         return await self._read(lambda: self._controller.search(text, mine=False), lambda: slow(text, mine=False), 1)
 
-    async def aclose(self) -> None:
-        await self.close_own()
-        await super().aclose()
-
     async def close_own(self) -> None:
         await self._controller.aclose()
 
@@ -96,7 +95,7 @@ class FastStatusBackend(ManagedBackend):
         return super()._poller_key(), str(self._controller)
 
     def _through(self, client: RestClient) -> ManagedBackend:
-        return FastStatusBackend(client, self._controller.client.with_log(client.log, client.mask))
+        return FastStatusBackend(client, self._skylet.with_log(client.log, client.mask))
 
     async def _read(
         self, fast: Callable[[], Awaitable[list[JobState]]], slow: Callable[[], Awaitable[list[JobState]]], least: int

@@ -13,7 +13,7 @@ import anyio
 from airflow_sky.client.lines import lines_of
 from airflow_sky.client.skylet import Row, SkyletClient
 from airflow_sky.errors import SkyVersionError
-from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.base import Diagnosis, JobBackend, Launches
 from airflow_sky.jobs.backends.command import submit_command
 from airflow_sky.jobs.backends.rows import parse_cluster_job
 from airflow_sky.jobs.model import FAILED, JobState, Stage
@@ -28,17 +28,16 @@ _NUMBERED = re.compile(r"(\([^()]*pid=\d+), line=(\d+)\)")
 class SkyletBackend(JobBackend):
     """The jobs of one cluster, through its skylet."""
 
-    client: SkyletClient
-
     def __init__(self, client: SkyletClient) -> None:
-        self.client, self.log, self.mask = client, client.log, client.mask
+        self._client, self.log, self.mask = client, client.log, client.mask
+        self.launches, self.diagnosis = _Launches(self, client), _Diagnosis(client)
         self._known: tuple[object, list[JobState]] = (None, [])
         self._sweep_at = 0.0
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
         # Only the whole table can be listed, so that is done when a job's status or its name has changed.
         await self._sweep()
-        sign = await self.client.job_statuses(job_ids), await self.client.log_dirs(job_ids)
+        sign = await self._client.job_statuses(job_ids), await self._client.log_dirs(job_ids)
         if sign != self._known[0]:
             self._known = sign, await self._jobs([row for row in await self._rows() if row["job_id"] in job_ids])
         return self._known[1]
@@ -51,24 +50,8 @@ class SkyletBackend(JobBackend):
         await self._sweep()
         return await self._jobs(await self._rows(all_jobs=False))
 
-    async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
-        return str(await submit_command(self.client, plan, owner))
-
-    async def await_launches(self, key: str) -> None:
-        # An INIT job cannot be cancelled, and runs if its QueueJob arrives after all. So we wait until it cannot.
-        for look in itertools.count():
-            await self.client.update_status()
-            if not any(row["status"] == "INIT" and row["job_name"].endswith(key) for row in await self._rows()):
-                return
-            if not look:
-                self.log.info("Waiting until the skylet has given up on a launch of this task that was cut off.")
-            await asyncio.sleep(_LOG_POLL)
-
-    async def is_stranded(self, job: JobState) -> bool:
-        return True
-
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
-        await self.client.cancel_jobs(job_ids)
+        await self._client.cancel_jobs(job_ids)
 
     async def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
         async with aclosing(self._poll(job) if follow else self._read(job, 0, whole=True)) as lines:
@@ -81,12 +64,11 @@ class SkyletBackend(JobBackend):
             async for line in lines:
                 yield f"{line}\n"
 
-    async def controller_log(self, job: JobState) -> list[str]:
-        # For a job that never started, the log holds only what our program said of that.
-        return [] if job.started else [self.mask(line) async for line in self._read(job, 30, whole=True)]
+    async def aclose(self) -> None:
+        await self._client.aclose()
 
     def __str__(self) -> str:
-        return str(self.client)
+        return str(self._client)
 
     async def _poll(self, job: JobState) -> AsyncGenerator[str, None]:
         """Follow the log of a job of ours, by reading its end again and again. Its line numbers say what is new.
@@ -115,21 +97,54 @@ class SkyletBackend(JobBackend):
             await asyncio.sleep(_LOG_POLL)
 
     def _read(self, job: JobState, tail: int, *, whole: bool) -> AsyncGenerator[str, None]:
-        return lines_of(self.client.tail_logs(job.job_id, follow=False, tail=tail), unfinished=whole)
+        return lines_of(self._client.tail_logs(job.job_id, follow=False, tail=tail), unfinished=whole)
 
     async def _sweep(self) -> None:
         if anyio.current_time() >= self._sweep_at:
-            await self.client.update_status()
+            await self._client.update_status()
             self._sweep_at = anyio.current_time() + _SWEEP_INTERVAL
 
     async def _rows(self, all_jobs: bool = True) -> list[Row]:
-        return sorted(await self.client.job_queue(all_jobs=all_jobs), key=lambda row: row["job_id"])
+        return sorted(await self._client.job_queue(all_jobs=all_jobs), key=lambda row: row["job_id"])
 
     async def _jobs(self, rows: list[Row]) -> list[JobState]:
         return [parse_cluster_job(row, await self._exit_codes(row)) for row in rows]
 
     async def _exit_codes(self, row: Row) -> list[int] | None:
         try:
-            return await self.client.exit_codes(row["job_id"]) if row["status"] in (FAILED, "FAILED_SETUP") else None
+            return await self._client.exit_codes(row["job_id"]) if row["status"] in (FAILED, "FAILED_SETUP") else None
         except SkyVersionError:
             return None  # the job's log has them
+
+
+class _Launches(Launches):
+    def __init__(self, jobs: JobBackend, client: SkyletClient) -> None:
+        super().__init__(jobs)
+        self._client = client
+
+    async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
+        return str(await submit_command(self._client, plan, owner))
+
+    async def await_launches(self, key: str) -> None:
+        # An INIT job cannot be cancelled, and runs if its QueueJob arrives after all. So we wait until it cannot.
+        for look in itertools.count():
+            await self._client.update_status()
+            rows = await self._client.job_queue(all_jobs=True)
+            if not any(row["status"] == "INIT" and row["job_name"].endswith(key) for row in rows):
+                return
+            if not look:
+                self._client.log.info(
+                    "Waiting until the skylet has given up on a launch of this task that was cut off."
+                )
+            await asyncio.sleep(_LOG_POLL)
+
+
+class _Diagnosis(Diagnosis):
+    def __init__(self, client: SkyletClient) -> None:
+        self._client = client
+
+    async def controller_log(self, job: JobState) -> list[str]:
+        if job.started:  # or else the log holds only what our program said of that
+            return []
+        lines = lines_of(self._client.tail_logs(job.job_id, follow=False, tail=30), unfinished=True)
+        return [self._client.mask(line) async for line in lines]

@@ -9,7 +9,7 @@ import functools
 import math
 import os
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
@@ -29,20 +29,20 @@ CHUNK = 95_000_000  # the server assumes this size when it checks an upload agai
 _ROUNDS = 3
 
 
-def pinned(spec: Spec) -> Spec:
-    """Return the spec with its files and its commits as they are now. Whatever is sent of it is then just that."""
-    if spec.bundle or not (spec.sources or spec.repositories):
-        return spec
-    with _masking(Masker(spec.secrets)):
-        bundle, once = Bundle(spec.sources), functools.cache(resolved)  # so that all stages get the same commit
-        bundle.contents  # noqa: B018
-        return replace(spec, bundle=bundle, repositories={at: once(it) for at, it in spec.repositories.items()})
-
-
 def resolved(repository: GitWorkdir) -> GitWorkdir:
     """Return a git workdir with its commit, if git can read the repository from here."""
     refs = None if repository.commit else list_refs(repository.url, repository.token, repository.ssh_key)
     return repository if refs is None else repository.at(refs)
+
+
+def pinned(spec: Spec, resolve: Callable[[GitWorkdir], GitWorkdir] = resolved) -> Spec:
+    """Return the spec with its files and its commits as they are now. Whatever is sent of it is then just that."""
+    if spec.bundle or not (spec.sources or spec.repositories):
+        return spec
+    with _masking(Masker(spec.secrets)):
+        bundle, once = Bundle(spec.sources), functools.cache(resolve)  # so that all stages get the same commit
+        bundle.contents  # noqa: B018
+        return replace(spec, bundle=bundle, repositories={at: once(it) for at, it in spec.repositories.items()})
 
 
 async def prepare(client: RestClient, spec: Spec, what: str, shares_machine: bool = False) -> tuple[Spec, str | None]:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.cost.catalogue import catalogue_for, read_catalogue
 from airflow_sky.jobs.cost.charges import between, known_dollars, uptime
 from airflow_sky.jobs.cost.hardware import Hardware
 from airflow_sky.jobs.cost.lookup import read_charges
+from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.cost.report import OWN_HARDWARE, read_rentals
 from airflow_sky.jobs.model import CANCELLED, JobState, Stage
 from airflow_sky.jobs.owner import Owner
@@ -31,17 +31,15 @@ class _Machine(NamedTuple):
     cloud: str | None = None  # if the task says
 
 
-async def require_price(backend: JobBackend, plan: LaunchPlan, owner: Owner) -> None:
+async def require_price(meter: Meter, plan: LaunchPlan, owner: Owner) -> None:
     """Raise unless all machines that a plan may run on will have a price. A source that fails raises its own error."""
-    client = backend.api_client
-    assert client is not None
-    machines, may_be_reported = await _unpriced_machines(client, plan, backend.cluster, owner)
+    machines, may_be_reported = await _unpriced_machines(meter, plan, meter.jobs.cluster, owner)
     named = [it for it in machines if it.accelerator != _BY_MEMORY]
-    catalogue = await read_catalogue(client, (Hardware(1, it.accelerator, 1) for it in named))
+    catalogue = await read_catalogue(meter, (Hardware(1, it.accelerator, 1) for it in named))
     machines = [it for it in machines if catalogue.hourly(Hardware(1, it.accelerator, 1)) is None]
     if may_be_reported and any(it.accelerator in (None, _BY_MEMORY) for it in machines):
-        clouds = await client.enabled_clouds()
-        is_reported = bool(backend.cluster) or not await _has_separate_controller(client)
+        clouds = await meter.client.enabled_clouds()
+        is_reported = bool(meter.jobs.cluster) or not await _has_separate_controller(meter.client)
         machines = [it for it in machines if not _will_have_a_price(it, clouds, is_reported)]
     if any(it.accelerator == _BY_MEMORY for it in machines):
         raise SkyConfigError(f"max_cost has no price for {_BY_MEMORY}, so no job is launched. Name the accelerator.")
@@ -49,44 +47,44 @@ async def require_price(backend: JobBackend, plan: LaunchPlan, owner: Owner) -> 
         example = ", ".join(f'"{name}": {0.1 if name == "CPU" else 2.5}' for name in names)
         raise SkyConfigError(
             f"max_cost cannot be enforced, so no job is launched: SkyPilot has no price for {' or '.join(names)} here. "
-            f"In the extra of connection {client.conn_id}, give the dollars for an hour of one accelerator, or with "
-            f'CPU of a node that has none, as in {{"prices": {{{example}}}}}. Or pass max_cost=None.'
+            f"In the extra of connection {meter.client.conn_id}, give the dollars for an hour of one accelerator, or "
+            f'with CPU of a node that has none, as in {{"prices": {{{example}}}}}. Or pass max_cost=None.'
         )
 
 
-async def read_spent(backend: JobBackend, owner: Owner, but: Collection[int] = (), before: float = math.inf) -> float:
+async def read_spent(meter: Meter | None, owner: Owner, but: Collection[int] = (), before: float = math.inf) -> float:
     """Read what the tries before ``owner``'s have cost since the last clear. It raises if that cannot be read.
 
     The jobs that the try goes on with are left out, by their ids and by when they were sent.
     """
-    if (client := backend.api_client) is None:
+    if meter is None:
         return 0.0
 
     def is_earlier(its: Owner) -> bool:
         return its.execution_id == owner.execution_id and its.turn < owner.turn
 
-    if backend.owns_cluster:  # their jobs went with their clusters
-        rentals = await read_rentals(client, owner.run_started, [str(backend.cluster)], or_raise=True)
+    if meter.jobs.machines.are_own:  # their jobs went with their clusters
+        rentals = await read_rentals(meter, owner.run_started, [str(meter.jobs.cluster)], or_raise=True)
         ours = [it for it in rentals if it.owner and it.owner.execution_id == owner.execution_id]
         since = {it: 0.0 if it.is_one_tasks or not it.owner else math.floor(it.owner.sent_at) for it in ours}
         charges = [charge for it in ours if not it.may_have_queued for charge in between(uptime(it), since[it], before)]
-        return known_dollars(map((await catalogue_for(client, charges, or_raise=True)).priced, charges))
-    found = await backend.search(owner.key, mine=True)
+        return known_dollars(map((await catalogue_for(meter, charges, or_raise=True)).priced, charges))
+    found = await meter.jobs.search(owner.key, mine=True)
     tries = ((job, job.owner) for job in found if job.owner and job.job_id not in but)
     jobs = [_with_certain_run_time(job) for job, its in tries if is_earlier(its)]
-    return known_dollars(await read_charges(backend, jobs, owner.run_started))
+    return known_dollars(await read_charges(meter, jobs, owner.run_started))
 
 
 async def _unpriced_machines(
-    client: RestClient, plan: LaunchPlan, cluster: str | None, owner: Owner
+    meter: Meter, plan: LaunchPlan, cluster: str | None, owner: Owner
 ) -> tuple[list[_Machine], bool]:
     """List the machines that the report has no price for, and say whether that is because they are still to come.
 
     The report is read in any case, since the limit cannot do without it.
     """
-    pool = next(iter(await client.pool_status([plan.pool])), None) if plan.pool else None
+    pool = next(iter(await meter.client.pool_status([plan.pool])), None) if plan.pool else None
     names = {cluster or owner.key, *(it["name"] for it in (pool["replica_info"] if pool else ()) if it["name"])}
-    rentals = [it for it in await read_rentals(client, owner.run_started, names) if it.exists and it.spans]
+    rentals = [it for it in await read_rentals(meter, owner.run_started, names) if it.exists and it.spans]
     if rentals:
         unpriced = (it.resources for it in rentals if it.hourly is None)
         return [_Machine(it.accelerator) for text in unpriced for it in Hardware.candidates(text)], False

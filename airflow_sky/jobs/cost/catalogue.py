@@ -10,6 +10,7 @@ from airflow_sky.client.rest import RestClient
 from airflow_sky.errors import SkyError, SkyProtocolError, SkyRequestError, SkyUnavailableError
 from airflow_sky.jobs.cost.charges import Charge
 from airflow_sky.jobs.cost.hardware import Hardware, Prices, dearest
+from airflow_sky.jobs.cost.meter import Meter
 
 
 class Offer(NamedTuple):
@@ -62,13 +63,13 @@ class Catalogue:
         return charge if hourly is None else replace(charge, hourly=hourly * charge.share, is_estimate=True)
 
 
-async def read_catalogue(client: RestClient, machines: Iterable[Hardware]) -> Catalogue:
+async def read_catalogue(meter: Meter, machines: Iterable[Hardware]) -> Catalogue:
     """Read the offers for those machines that the connection has no price for. A failure is an outage."""
-    prices = Prices(client.prices)
+    prices = meter.prices
     if not (names := {it.accelerator for it in machines if it.accelerator and prices.hourly(it) is None}):
         return Catalogue(prices)
     try:
-        return Catalogue(prices, await _read_offers(client, names))
+        return Catalogue(prices, await _read_offers(meter.client, names))
     except SkyRequestError as error:  # the server downloads its catalogue
         raise SkyUnavailableError(
             f"SkyPilot's catalogue could not be read for the price of {', '.join(sorted(names))}. The connection's "
@@ -76,15 +77,15 @@ async def read_catalogue(client: RestClient, machines: Iterable[Hardware]) -> Ca
         ) from None
 
 
-async def catalogue_for(client: RestClient, charges: Iterable[Charge], or_raise: bool = False) -> Catalogue:
+async def catalogue_for(meter: Meter, charges: Iterable[Charge], or_raise: bool = False) -> Catalogue:
     """Read the catalogue for the charges that have no price. Unless ``or_raise``, a failure leaves them without."""
     unpriced = {charge.resources for charge in charges if charge.hourly is None}
     try:
-        return await read_catalogue(client, (it for text in unpriced for it in Hardware.candidates(text)))
+        return await read_catalogue(meter, (it for text in unpriced for it in Hardware.candidates(text)))
     except SkyError as error:
         if or_raise:
             raise
-        client.log.warning("Some prices are unknown. %s", error)
+        meter.client.log.warning("Some prices are unknown. %s", error)
         return Catalogue(Prices())
 
 

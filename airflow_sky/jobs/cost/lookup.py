@@ -12,11 +12,11 @@ import anyio
 
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.errors import SkyError
-from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job
 from airflow_sky.jobs.cost.catalogue import catalogue_for
 from airflow_sky.jobs.cost.charges import Charge, Cost, Rentals, Tenant, stages_of
-from airflow_sky.jobs.cost.hardware import Hardware, Prices
+from airflow_sky.jobs.cost.hardware import Hardware
+from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.cost.report import Rental, job_cluster_name, read_rentals
 from airflow_sky.jobs.cost.sharing import Load
 from airflow_sky.jobs.model import JobState, Stage
@@ -26,26 +26,26 @@ ByStage = list[list[Charge]]  # one job's charges
 _TABLE_WAIT, _TABLES_AT_ONCE = 20.0, 4
 
 
-async def read_costs(backend: JobBackend, jobs: Sequence[JobState], sent_at: float) -> dict[int, Cost]:
+async def read_costs(meter: Meter | None, jobs: Sequence[JobState], sent_at: float) -> dict[int, Cost]:
     """Read each job's cost so far, by its id. None of their launches was sent before that time."""
-    if backend.api_client is None or not jobs:
+    if meter is None or not jobs:
         return {job.job_id: Cost() for job in jobs}
-    costs = await _as_costs(backend.api_client, jobs, await _charges(backend, backend.api_client, jobs, sent_at, False))
+    costs = await _as_costs(meter, jobs, await _charges(meter, jobs, sent_at, False))
     return {job.job_id: cost for job, cost in zip(jobs, costs, strict=True)}
 
 
-async def read_tenants_costs(client: RestClient, tenants: Sequence[Tenant]) -> list[Cost]:
+async def read_tenants_costs(meter: Meter, tenants: Sequence[Tenant]) -> list[Cost]:
     """Read the cost of jobs on any of a server's clusters."""
-    return await _as_costs(client, [it.job for it in tenants], await _of_tenants(client, tenants))
+    return await _as_costs(meter, [it.job for it in tenants], await _of_tenants(meter, tenants))
 
 
-async def read_charges(backend: JobBackend, jobs: Sequence[JobState], sent_at: float) -> list[Charge]:
+async def read_charges(meter: Meter | None, jobs: Sequence[JobState], sent_at: float) -> list[Charge]:
     """List what jobs have been charged so far, for a limit. It raises if a price cannot be read."""
-    if backend.api_client is None or not jobs:
+    if meter is None or not jobs:
         return []
-    found = await _charges(backend, backend.api_client, jobs, sent_at, for_a_limit=True)
+    found = await _charges(meter, jobs, sent_at, for_a_limit=True)
     charges = [charge for job in found for stage in job for charge in stage]
-    return list(map((await catalogue_for(backend.api_client, charges, or_raise=True)).priced, charges))
+    return list(map((await catalogue_for(meter, charges, or_raise=True)).priced, charges))
 
 
 async def read_tables(client: RestClient, clusters: Sequence[Rental]) -> dict[Rental, list[Tenant]]:
@@ -67,34 +67,34 @@ async def read_tables(client: RestClient, clusters: Sequence[Rental]) -> dict[Re
     return found
 
 
-async def _as_costs(client: RestClient, jobs: Sequence[JobState], found: Sequence[ByStage]) -> list[Cost]:
-    priced = (await catalogue_for(client, (charge for job in found for stage in job for charge in stage))).priced
+async def _as_costs(meter: Meter, jobs: Sequence[JobState], found: Sequence[ByStage]) -> list[Cost]:
+    priced = (await catalogue_for(meter, (charge for job in found for stage in job for charge in stage))).priced
     return [Cost.of(job, [list(map(priced, it)) for it in stages]) for job, stages in zip(jobs, found, strict=True)]
 
 
-async def _charges(
-    backend: JobBackend, client: RestClient, jobs: Sequence[JobState], since: float, for_a_limit: bool
-) -> list[ByStage]:
-    if backend.cluster:
-        return await _of_tenants(client, [Tenant(backend.cluster, it, since, backend.owns_cluster) for it in jobs])
+async def _charges(meter: Meter, jobs: Sequence[JobState], since: float, for_a_limit: bool) -> list[ByStage]:
+    if meter.jobs.cluster:
+        return await _of_tenants(
+            meter, [Tenant(meter.jobs.cluster, it, since, meter.jobs.machines.are_own) for it in jobs]
+        )
     rows: Mapping[tuple[int, int], Row] = {}
-    if backend.pages_jobs and any(job.pool and job.started and not job.stages[0].worker for job in jobs):
-        jobs = _placed(jobs, rows := await _read_places(client, jobs), False)  # a skylet names no worker
+    if any(job.pool and job.started and not job.stages[0].worker for job in jobs):
+        jobs = _placed(jobs, rows := await _read_places(meter.client, jobs), False)  # a skylet names no worker
     names = {stage.worker if job.pool else job_cluster_name(stage.name, job.job_id) for job, stage in stages_of(jobs)}
-    found = await read_rentals(client, since, set(filter(None, names)))
+    found = await read_rentals(meter, since, set(filter(None, names)))
     # A separate controller keeps its machines out of the report.
-    if backend.pages_jobs and not found and any(it.started_at and not it.infra for _, it in stages_of(jobs)):
-        jobs = _placed(jobs, rows or await _read_places(client, jobs), for_a_limit)
+    if not found and any(it.started_at and not it.infra for _, it in stages_of(jobs)):
+        jobs = _placed(jobs, rows or await _read_places(meter.client, jobs), for_a_limit)
     pools = sorted({job.pool for job in jobs if job.pool and job.started})
-    rentals = Rentals(found, Prices(client.prices), await client.pool_status(pools) if pools and not found else ())
+    rentals = Rentals(found, meter.prices, await meter.client.pool_status(pools) if pools and not found else ())
     return [[rentals.of_stage(job, stage) for stage in job.stages] for job in jobs]
 
 
-async def _of_tenants(client: RestClient, tenants: Sequence[Tenant]) -> list[ByStage]:
-    found = await read_rentals(client, min(it.sent_at for it in tenants), {it.cluster for it in tenants})
-    rentals = Rentals(found, Prices(client.prices))
+async def _of_tenants(meter: Meter, tenants: Sequence[Tenant]) -> list[ByStage]:
+    found = await read_rentals(meter, min(it.sent_at for it in tenants), {it.cluster for it in tenants})
+    rentals = Rentals(found, meter.prices)
     hosts = [rentals.host_of(it) for it in tenants]
-    tables, own = await read_tables(client, list(set(filter(None, hosts)))), list(map(rentals.of_tenant, tenants))
+    tables, own = await read_tables(meter.client, list(set(filter(None, hosts)))), list(map(rentals.of_tenant, tenants))
     held: dict[Rental | None, dict[int, list[Charge]]] = defaultdict(dict)  # by job id
     for cluster, table in tables.items():
         held[cluster] = {it.job.job_id: rentals.on_cluster(it, cluster) for it in table}

@@ -11,11 +11,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from airflow_sky.client.label import Label
-from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.rest import Row
 from airflow_sky.errors import SkyProtocolError
-from airflow_sky.jobs.backends.cluster import goes_with_its_task
+from airflow_sky.jobs.backends.cluster_machines import goes_with_its_task
 from airflow_sky.jobs.cost.arrivals import Cluster, read_arrivals
 from airflow_sky.jobs.cost.hardware import Hardware, Prices, dearest
+from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.owner import Owner
 
 _DAY = 86_400
@@ -63,14 +64,14 @@ class Rental:
 
 
 async def read_rentals(
-    client: RestClient, since: float, names: Collection[str] | None = None, or_raise: bool = False
+    meter: Meter, since: float, names: Collection[str] | None = None, or_raise: bool = False
 ) -> list[Rental]:
     """List the clusters that have been up since then, oldest first: those with these names, or else all.
 
     A wait in a queue is taken off, as far as its end can be read soon. With ``or_raise``, a failure to read it raises.
     """
-    prices = Prices(client.prices)
-    rows = await client.cost_report(math.ceil(max(0, time.time() - since) / _DAY) + 1, names)
+    prices = meter.prices
+    rows = await meter.client.cost_report(math.ceil(max(0, time.time() - since) / _DAY) + 1, names)
     try:
         rentals = sorted((_rental(row, prices) for row in rows), key=lambda rental: rental.launched_at)
     except (KeyError, TypeError, ValueError) as error:
@@ -78,7 +79,7 @@ async def read_rentals(
     queued = [it for it in rentals if it.may_have_queued and it.spans and (it.is_up or it.spans[-1][1] >= since)]
     longest_first = sorted(queued, key=lambda it: it.spans[0][0] - it.spans[-1][1])
     clusters = [Cluster(it.cluster_hash, it.launched_at, it.is_up) for it in longest_first if it.cluster_hash]
-    came = await read_arrivals(client, clusters, or_raise)
+    came = await read_arrivals(meter.client, clusters, or_raise)
     return [it.held_from(came[it.cluster_hash]) if it.cluster_hash in came else it for it in rentals]
 
 

@@ -30,6 +30,7 @@ from airflow_sky.jobs.cost.charges import (
 )
 from airflow_sky.jobs.cost.hardware import Hardware, Prices, dearest
 from airflow_sky.jobs.cost.lookup import read_tables
+from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.cost.report import Rental, read_rentals
 from airflow_sky.jobs.cost.sharing import Load
 from airflow_sky.jobs.model import CANCELLED, RUNNING, SUCCEEDED, JobState, Stage, is_final
@@ -73,17 +74,17 @@ class Item:
 
 
 async def read_usage(
-    client: RestClient, since: float, table: Iterable[JobState] | None = None, recorded: Sequence[Tenant] = ()
+    meter: Meter, since: float, table: Iterable[JobState] | None = None, recorded: Sequence[Tenant] = ()
 ) -> list[Item]:
     """Read everyone's machine time since then. It leaves a stopped jobs controller as it is.
 
     :param table: The managed jobs, if they have been read.
     :param recorded: Clusters' jobs as Airflow has recorded them. SkyPilot forgets them when their cluster stops.
     """
-    table = await _read_jobs(client) if table is None else table
+    table = await _read_jobs(meter.client) if table is None else table
     jobs = [job for job in table if any((it.ended_at or since) > since - _TEARDOWN for it in job.stages)]
-    rentals, prices = await read_rentals(client, since), Prices(client.prices)
-    pools, services = await client.pool_status(None), await _read_services(client)
+    rentals, prices = await read_rentals(meter, since), meter.prices
+    pools, services = await meter.client.pool_status(None), await _read_services(meter.client)
     cannot_place = {job.pool for job, stage in stages_of(jobs) if stage.started_at and not stage.worker}
     rentals += _unreported([*(it for it in pools if it["name"] not in cannot_place), *services], rentals, prices)
     index = Rentals(rentals, prices, pools)
@@ -92,7 +93,7 @@ async def read_usage(
     kinds |= {job.pool: POOL.noun for job in jobs if job.pool}
     others = [it for it in rentals if it not in claimed and between(uptime(it), since)]
     replicas = {it: kinds[_stem(it)] for it in others if _stem(it) in kinds}
-    clusters = await _with_owners(client, since, sorted({it.name for it in others if it not in replicas}))
+    clusters = await _with_owners(meter, since, sorted({it.name for it in others if it not in replicas}))
     hashes = {it.cluster_hash for it in claimed} - {None}
     clusters = [it for it in clusters if it.cluster_hash not in hashes]  # a name can be used again
     replicas |= {it: it.replica_of for it in clusters if it.replica_of and _stem(it)}  # of one that has gone
@@ -102,10 +103,10 @@ async def read_usage(
         *_job_items(index, [job for job in jobs if not job.pool]),
         *_pool_items(index, [job for job in jobs if job.pool], workers),
         *(it for replica, kind in replicas.items() if kind == SERVICE.noun for it in _service_items(replica)),
-        *await _cluster_items(client, clusters, recorded),
+        *await _cluster_items(meter, clusters, recorded),
     ]
     items = list(within(items, since))
-    priced = (await catalogue_for(client, (item.charge for item in items))).priced
+    priced = (await catalogue_for(meter, (item.charge for item in items))).priced
     return [item if item.charge.hourly is not None else replace(item, charge=priced(item.charge)) for item in items]
 
 
@@ -172,9 +173,9 @@ async def _read_services(client: RestClient) -> list[Row]:
         return []
 
 
-async def _with_owners(client: RestClient, since: float, names: list[str]) -> list[Rental]:
+async def _with_owners(meter: Meter, since: float, names: list[str]) -> list[Rental]:
     batches = (names[at : at + _NAMES_AT_ONCE] for at in range(0, len(names), _NAMES_AT_ONCE))
-    return [rental for batch in batches for rental in await read_rentals(client, since, batch)]
+    return [rental for batch in batches for rental in await read_rentals(meter, since, batch)]
 
 
 def _unreported(records: list[Row], rentals: list[Rental], prices: Prices) -> list[Rental]:
@@ -238,15 +239,18 @@ def _shared_out(machine: Rental, items: list[Item], rest: str, pool: str | None 
         yield Item(charge, rest, None, None, machine.user, machine.user_name, pool)
 
 
-async def _cluster_items(client: RestClient, clusters: list[Rental], recorded: Sequence[Tenant]) -> list[Item]:
+async def _cluster_items(meter: Meter, clusters: list[Rental], recorded: Sequence[Tenant]) -> list[Item]:
     """Share out each cluster among the jobs in its table, or if that cannot be read, among the recorded ones."""
-    index, items = Rentals(clusters, Prices(client.prices)), list[Item]()
+    index, items = Rentals(clusters, meter.prices), list[Item]()
     sent = {it.owner.send_id for it in clusters if it.owner}
-    connections = {client.conn_id, *(it.conn_id for it in recorded if it.send_id in sent)}  # that lead to this server
+    connections = {
+        meter.client.conn_id,
+        *(it.conn_id for it in recorded if it.send_id in sent),
+    }  # that lead to this server
     known: dict[Rental | None, list[Tenant]] = defaultdict(list)
     for tenant in (it for it in recorded if it.conn_id in connections):
         known[index.host_of(tenant)].append(tenant)
-    tables = await read_tables(client, [it for it in clusters if it.owner or known[it]])
+    tables = await read_tables(meter.client, [it for it in clusters if it.owner or known[it]])
     last_tries: dict[str, int] = defaultdict(int)
     for launch in filter(None, (cluster.owner for cluster in clusters)):
         last_tries[launch.execution_id] = max(last_tries[launch.execution_id], launch.try_number)

@@ -160,7 +160,7 @@ class Launcher:
     async def cancel_surplus(self, handle: JobHandle) -> None:
         """Cancel the jobs of launch requests that arrived after we had given up on them, and make up for any check."""
         if handle.in_doubt:
-            await self._backend.await_launches(self.key)
+            await self._backend.launches.await_launches(self.key)
             await self._cancel(live_jobs(await self._read_submissions(), but=handle.job_ids), "surplus")
             await self._stop_when_idle()
 
@@ -173,7 +173,7 @@ class Launcher:
                 self._backend.log.warning("The launch did not finish, or its cancel failed: %s", error)
         elif self._sending:
             await asyncio.sleep(_SHOWS_WITHIN)
-        await self._backend.await_launches(self.key)
+        await self._backend.launches.await_launches(self.key)
         await self._cancel(live_jobs(await self._read_submissions()), why)
         await self._stop_when_idle()
 
@@ -183,9 +183,9 @@ class Launcher:
 
     async def _launched_or_withdrawn(self, request_id: str) -> list[int]:
         with anyio.move_on_after(_QUICK_LAUNCH):
-            return await self._backend.launched(request_id)
-        await self._backend.withdraw(request_id)
-        return await self._backend.launched(request_id)
+            return await self._backend.launches.launched(request_id)
+        await self._backend.launches.withdraw(request_id)
+        return await self._backend.launches.launched(request_id)
 
     async def _submit(self, plan: LaunchPlan) -> None:
         send_id, sent_at, self._sending = uuid.uuid4().hex[:12], round(time.time(), 3), True
@@ -193,7 +193,7 @@ class Launcher:
         masks = masks_digest(plan.secret_references, plan.credentials)
         owner = replace(self._sender(), send_id=send_id, sent_at=sent_at, masks=masks)
         try:
-            request_id = await self._backend.submit(plan, owner)
+            request_id = await self._backend.launches.submit(plan, owner)
             self._state = replace(self._state, request_id=request_id, send_id=send_id, sent_at=sent_at, deadline=None)
         except SkyError:
             self._sending = False
@@ -204,7 +204,7 @@ class Launcher:
         request_id = self._state.request_id
         assert request_id is not None
         try:
-            job_ids = await self._wait(lambda: self._backend.launched(request_id))
+            job_ids = await self._wait(lambda: self._backend.launches.launched(request_id))
         except (SkyConfigError, SkyRequestError) as error:
             self._state, self._sending = replace(self._state, request_id=None), False
             if isinstance(error, SkyRequestError):  # one that fails half way leaves a row that stays PENDING
@@ -213,7 +213,7 @@ class Launcher:
         rows: list[JobState] = []
 
         async def check() -> None:
-            rows.extend(await self._backend.rows_of_launch(job_ids, self.key))
+            rows.extend(await self._backend.launches.rows_of_launch(job_ids, self.key))
             ours = (job for job in rows if job.owner and job.owner.send_id == self._state.send_id)
             extra = [job for job in ours if job.job_id not in job_ids and not job.ended]
             await send_cancel(self._backend, extra, "SkyPilot ran the launch twice, and this row will never start")
@@ -253,7 +253,7 @@ class Launcher:
 
     async def _adopt_or_cancel(self) -> JobHandle | None:
         """Choose the launch request to continue with, if there is one, and stop every other."""
-        await self._wait(lambda: self._backend.await_launches(self.key))
+        await self._wait(lambda: self._backend.launches.await_launches(self.key))
         failed_start = await self._wake()
         submissions = await self._read_submissions()
         # Only the latest try's launch counts. Of its requests the first complete one does, unless it was cancelled.
@@ -281,11 +281,15 @@ class Launcher:
 
     async def _wake(self) -> SkyRequestError | None:
         """Restart the jobs' cluster if they cannot be read otherwise, and return the error if that has failed."""
-        if not self._state.woken and (sent := await self._wait(lambda: self._backend.wake(self._state.name), True)):
-            self._state = replace(self._state, woken=True, wake_id=sent, had_lost_nodes=self._backend.had_lost_nodes)
+        if not self._state.woken and (
+            sent := await self._wait(lambda: self._backend.machines.wake(self._state.name), True)
+        ):
+            self._state = replace(
+                self._state, woken=True, wake_id=sent, had_lost_nodes=self._backend.machines.had_lost_nodes
+            )
         if request_id := self._state.wake_id:
             try:
-                await self._wait(lambda: self._backend.woken(request_id))
+                await self._wait(lambda: self._backend.machines.woken(request_id))
             except SkyRequestError as error:
                 self._backend.log.warning("%s", error)  # the job table may fail next, with less to say
                 return error
@@ -296,14 +300,14 @@ class Launcher:
         return None
 
     async def _stop_when_idle(self) -> bool:
-        return await self._best_effort(self._backend.stop_when_idle, "that the cluster stops when it is idle")
+        return await self._best_effort(self._backend.machines.stop_when_idle, "that the cluster stops when it is idle")
 
     async def _is_complete(self, submission: Submission) -> bool:
         """Return whether a launch request has all its jobs, and nothing shows that they will never be scheduled."""
         waiting = [job for job in submission.jobs if not job.handed_over]
         if len(submission.jobs) < submission.owner.ranks or any(job.ended for job in waiting):
             return False
-        return not (waiting and await self._backend.is_stranded(waiting[0]))
+        return not (waiting and await self._backend.launches.is_stranded(waiting[0]))
 
     def _is_usable(self, submission: Submission) -> bool:
         if submission.owner.try_number == self._owner.try_number:
@@ -338,7 +342,7 @@ class Launcher:
 
         async def check() -> None:
             nonlocal cancelled
-            cancelled = await self._backend.is_being_cancelled(live[0])
+            cancelled = await self._backend.launches.is_being_cancelled(live[0])
 
         if live:
             await self._best_effort(check, "that the earlier try's job has not been cancelled")

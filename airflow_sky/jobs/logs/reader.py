@@ -412,7 +412,7 @@ class LogReader:
         Once a job has ended, its stream is the saved log of all its stages.
         """
         attempt = read.stage.index, read.attempt
-        if attempt == (0, 0) and (is_first := await self._backend.is_in_first_attempt(read.job)) is not None:
+        if attempt == (0, 0) and (is_first := await self._backend.diagnosis.is_in_first_attempt(read.job)) is not None:
             return is_first
         job = (await read_states())[0]
         return not job.ended and self._attempt(job, _current(job)) == attempt

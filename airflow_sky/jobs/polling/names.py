@@ -8,9 +8,9 @@ from typing import Protocol
 
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.polling.window import BEHIND, is_same_table
 
 _FEW_NAMES, _MOST_SEARCHES = 2, 10  # more new names than that share one search, which may read the whole table
-_BEHIND = 50  # launches run side by side, so a job can show after one with a higher id
 _MOST_KEPT = 20  # of one name
 
 
@@ -39,7 +39,8 @@ class NameIndex:
     async def read(self, names: Sequence[str]) -> dict[str, list[JobState]]:
         """Return the newest jobs of each name, by rising id."""
         latest = await self._latest() if len(names) > _FEW_NAMES else None
-        before = self._found if self._continues_in(latest) else {}
+        seen = [(self._newest.job_id, self._newest.name)] if self._newest else []
+        before = self._found if latest is not None and is_same_table(seen, latest) else {}
         known = {name: before[name] for name in names if name in before}
         old = {job.job_id: job for jobs in known.values() for job in jobs}
         final = [job for job in old.values() if job.ended and not job.cleaning_up]
@@ -61,12 +62,7 @@ class NameIndex:
         """Read the jobs that have come since the last read, and a few before. None if the controller has stopped."""
         try:
             if self._found:
-                return await self._table.newer_than(max(0, self._newest.job_id - _BEHIND) if self._newest else 0)
-            return await self._table.newest(_BEHIND)
+                return await self._table.newer_than(max(0, self._newest.job_id - BEHIND) if self._newest else 0)
+            return await self._table.newest(BEHIND)
         except ControllerIdle:
             return None
-
-    def _continues_in(self, latest: list[JobState] | None) -> bool:
-        """Return whether these are jobs of the table that was read last. One that is rebuilt uses its ids again."""
-        was = self._newest
-        return latest is not None and (not was or any((it.job_id, it.name) == (was.job_id, was.name) for it in latest))

@@ -50,7 +50,7 @@ class Notes:
         return lines
 
 
-class Ration:
+class RateLimiter:
     """Lets ``burst`` callers go at once, and after that one every ``gap`` seconds."""
 
     def __init__(self, gap: float, burst: int = 1) -> None:
@@ -73,7 +73,7 @@ class Poller(Generic[K, V]):
     def __init__(self, read: Callable[[list[K]], Awaitable[Mapping[K, V]]], notes: Notes) -> None:
         self._read: Callable[[list[K]], Awaitable[Mapping[K, V]]] = read
         self._notes = notes
-        self.early_polls = Ration(SOON, _EARLY_POLLS)  # the budget for polls that come before they are due
+        self.early_polls = RateLimiter(SOON, _EARLY_POLLS)  # the budget for polls that come before they are due
         self._waiting: Askers[K, V] = {}
         self._due, self._sooner = float("inf"), asyncio.Event()
         self._began = self._ended = -float("inf")  # the last poll

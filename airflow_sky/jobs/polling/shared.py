@@ -9,7 +9,6 @@ from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from airflow_sky.client.rest import RestClient
-from airflow_sky.jobs.polling.collector import freezer
 from airflow_sky.jobs.polling.poller import Notes
 
 
@@ -62,7 +61,7 @@ class Sharing(Generic[C, B]):
     """Gives a backend that shares its HTTP connections and its pollers, for an ``async with`` block.
 
     :param key: What the users of the same pollers have in common, besides their `sharing_key`.
-    :param new_backend: Takes a client with the log and the masks of ``client``, the pollers, and a function that says
+    :param new_backend: Takes the client, which is from now on on the shared link, the pollers, and a function that says
         whether they have few users.
     """
 
@@ -76,16 +75,14 @@ class Sharing(Generic[C, B]):
         self._client, self._key, self._new_pollers, self._new_backend = client, key, new_pollers, new_backend
 
     async def __aenter__(self) -> B:
-        own, key = self._client, sharing_key(self._client)
-        self._link = _join(key, lambda: own.link)
-        self._link.value.has_worked |= own.link.has_worked
-        client = own.on_link(self._link.value, own.log, own.mask, own.retry_timeout)
+        client, key = self._client, sharing_key(self._client)
+        self._link = _join(key, lambda: client.link)
+        self._link.value.has_worked |= client.link.has_worked
+        client.link = self._link.value
         self._pollers = _join((self._key, key), lambda: self._new_pollers(client))
-        freezer.__enter__()
         return self._new_backend(client, self._pollers.value, self._pollers.has_few_users)
 
     async def __aexit__(self, *error: object) -> None:
-        freezer.__exit__()
         try:
             await _leave(self._pollers)
         finally:
@@ -95,3 +92,8 @@ class Sharing(Generic[C, B]):
 def for_a_poller(client: RestClient, notes: Notes) -> RestClient:
     """Return a client on the same connections that has no task's log or masks."""
     return client.on_link(client.link, notes, None, _POLLER_RETRY_TIMEOUT)
+
+
+def for_a_hint(client: RestClient) -> RestClient:
+    """Return a client that neither retries nor logs, for calls that only save a status check."""
+    return client.on_link(client.link, Notes(), None, 0)

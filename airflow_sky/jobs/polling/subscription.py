@@ -11,7 +11,6 @@ import anyio
 
 from airflow_sky.client.retry import Log
 from airflow_sky.errors import SkyError
-from airflow_sky.jobs.polling.collector import freezer
 from airflow_sky.jobs.polling.poller import SOON, Answer, K, Poller, V
 from airflow_sky.jobs.polling.schedule import Expected, PollSchedule
 
@@ -49,7 +48,6 @@ class Subscription(Generic[K, V]):
         """Return the values from the poll that has just ended a pause, or else from one that comes soon."""
         fresh, self._fresh = self._fresh, None
         answer = fresh[1] if fresh and list(fresh[0]) == list(keys) else await self._ask(keys, SOON)
-        freezer.step()
         for note in answer.notes:
             self._log.warning("%s", note)
         if isinstance(answer.error, SkyError):  # a copy, since each watcher adds to its traceback

@@ -9,34 +9,22 @@ from datetime import datetime, timedelta, timezone
 
 import anyio
 
-from airflow_sky.client.serve import POOL, SERVICE
 from airflow_sky.errors import SkyNotFoundError, SkyVersionError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.logs.reader import LogReader
 from airflow_sky.jobs.model import FAILED, SUCCEEDED, JobState
 from airflow_sky.jobs.polling.schedule import FixedSchedule
-from airflow_sky.jobs.sensing.condition import MISSED, SensorCondition, SensorResult
+from airflow_sky.jobs.sensing.condition import MISSED, JobCondition, SensorResult
 from airflow_sky.jobs.sensing.selection import JobSelection
-from airflow_sky.jobs.sensing.serve_check import CountCheck, RolloutCheck, ServeCheck
 from airflow_sky.jobs.watch.explanation import Explanation
 from airflow_sky.jobs.watch.loop import WatchOptions, watch
 from airflow_sky.jobs.watch.waiting import WaitCheck
 
 
-def check_for(backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> JobCheck | ServeCheck:
-    """Return the check that waits for a condition on the selected jobs, pool or service."""
-    if condition.rollout:
-        return RolloutCheck(backend, condition.rollout)
-    if condition.min_workers is None:
-        return JobCheck(backend, selection, condition)
-    kind = SERVICE if selection.service else POOL
-    return CountCheck(backend, kind, str(selection.service or selection.pool), condition)
-
-
 class JobCheck:
     """Waits until the selected jobs meet a sensor's condition, or can no longer meet it."""
 
-    def __init__(self, backend: JobBackend, selection: JobSelection, condition: SensorCondition) -> None:
+    def __init__(self, backend: JobBackend, selection: JobSelection, condition: JobCondition) -> None:
         condition.check(backend)
         self._backend, self._selection, self._condition = backend, selection, condition
         self._matched: list[int] | None = None

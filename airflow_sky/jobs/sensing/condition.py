@@ -9,7 +9,6 @@ from typing import Any
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.model import CANCELLED, FAILED, RUNNING, SUCCEEDED, JobState
-from airflow_sky.jobs.serve.rollout import Rollout
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.jobs.watch.outcome import asks_to_skip, describe
 
@@ -28,15 +27,12 @@ class SensorResult(Stored):
 
 
 @dataclass(frozen=True)
-class SensorCondition(Stored):
-    """What a sensor waits for: statuses to reach, exit codes to end with, a number of replicas, or a version."""
+class JobCondition(Stored):
+    """What a sensor waits for in jobs: statuses to reach, or exit codes to end with."""
 
     statuses: list[str] | None = None
     allowed_codes: list[int] | None = None
     skip_codes: list[int] | None = None
-    min_workers: int | None = None  # or a service's replicas
-    any_version: bool | None = None
-    rollout: Rollout | None = None
 
     def check(self, backend: JobBackend) -> None:
         """Refuse a status that the backend's jobs never have."""

@@ -7,10 +7,9 @@ from fnmatch import fnmatchcase
 
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.model import JobState
+from airflow_sky.jobs.polling.window import BEHIND, is_same_table
 from airflow_sky.jobs.sensing.condition import statuses_reached
 from airflow_sky.jobs.stored import Stored
-
-_MARGIN = 50  # launches run side by side, so a job can show after one with a higher id
 
 
 @dataclass(frozen=True)
@@ -36,11 +35,7 @@ class JobEventReader:
     ) -> tuple[list[tuple[JobState, str]], EventCursor]:
         """Return the new events, oldest job first, and the next cursor. With no cursor, nothing counts as new."""
         jobs = await self._read(backend, cursor)
-        if (
-            cursor
-            and cursor.newest
-            and (cursor.newest[0], cursor.newest[1]) not in {(job.job_id, job.name) for job in jobs}
-        ):
+        if cursor and cursor.newest and not is_same_table([cursor.newest], jobs):
             # The ids have started again, or we may no longer see that job. Either way, only time says what is new.
             if not (jobs := await backend.newer_than(0)):
                 return [], cursor
@@ -50,7 +45,7 @@ class JobEventReader:
                 0, {**same, **{str(job.job_id): self.statuses for job in old}}, None, cursor.latest_time
             )
         newest = max(jobs, key=lambda job: job.job_id, default=None)
-        floor = max(cursor.floor if cursor else 0, newest.job_id - _MARGIN if newest else 0)
+        floor = max(cursor.floor if cursor else 0, newest.job_id - BEHIND if newest else 0)
         events, told = [], {}
         for job in filter(lambda job: self._matches(job, backend.workspace), jobs):
             over = job.settled or (cursor is None and job.ended)
@@ -64,7 +59,7 @@ class JobEventReader:
 
     async def _read(self, backend: ManagedBackend, cursor: EventCursor | None) -> list[JobState]:
         if cursor is None:
-            older, newer = await backend.live(), await backend.newest(_MARGIN)
+            older, newer = await backend.live(), await backend.newest(BEHIND)
         else:
             newer = await backend.newer_than(cursor.floor)
             ids = [job_id for job_id in map(int, cursor.told) if job_id <= cursor.floor]

@@ -29,9 +29,9 @@ class AnomalyCheck:
             self._looked = True
             self._check_name_and_metadata(jobs[0])
         waiting = [job for job in jobs if not job.handed_over and not job.ended]
-        if waiting and self._backend.schedules_after_launch and anyio.current_time() >= self._ask_at:
+        if waiting and self._backend.launches.hand_over_later and anyio.current_time() >= self._ask_at:
             self._ask_at = anyio.current_time() + _ASK_AGAIN
-            if await self._backend.is_stranded(waiting[0]):
+            if await self._backend.launches.is_stranded(waiting[0]):
                 raise SkyTimeoutError(
                     f"Job {waiting[0]} will never start: SkyPilot accepted it, and then failed to hand it to its "
                     "scheduler. The cause is in the jobs controller's folder sky_logs."

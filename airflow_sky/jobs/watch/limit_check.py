@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import anyio
 
 from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.limits import MAX_RECOVERIES, LimitReached, Limits
 from airflow_sky.jobs.logs.budget import LogLimits
@@ -31,15 +32,20 @@ class LimitCheck:
     """
 
     def __init__(
-        self, backend: JobBackend, handle: JobHandle, limits: Limits, marks: LogMarks, slots: LogLimits | None
+        self,
+        backend: JobBackend,
+        meter: Meter | None,
+        handle: JobHandle,
+        limits: Limits,
+        marks: LogMarks,
+        slots: LogLimits | None,
     ) -> None:
         self._limits, self._slow_at = limits, limits.slow_start_at(handle.launched_at)
         self._due, self._pause = math.inf, Pause()
         self._spending = self.silence = None
         if limits.max_cost is not None:
-            self._spending = SpendingCheck(
-                backend, handle, limits.max_cost, limits.spent, slots.cost if slots else None
-            )
+            assert meter is not None, "max_cost is refused where there are no prices"
+            self._spending = SpendingCheck(meter, handle, limits.max_cost, limits.spent, slots.cost if slots else None)
         if limits.no_output_timeout is not None:
             turn = slots.silence if slots else None
             self.silence = SilenceCheck(backend, limits.no_output_timeout, marks, turn, self._pause.cut_short)

@@ -22,18 +22,18 @@ from airflow_sky.errors import (
 )
 from airflow_sky.jobs.backends.base import JobBackend, LostNode
 from airflow_sky.jobs.cancel import cancel_handle
+from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.limits import LimitReached, Limits
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT
 from airflow_sky.jobs.logs.reader import LogReader, ReadStates
-from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, SUCCEEDED, JobState, following_on
+from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, SUCCEEDED, JobState, following_on, waiting_stages
 from airflow_sky.jobs.polling.schedule import Expected, PollSchedule
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.jobs.watch.anomalies import AnomalyCheck
 from airflow_sky.jobs.watch.beside import Beside
-from airflow_sky.jobs.watch.explanation import waiting_stages
 from airflow_sky.jobs.watch.limit_check import LimitCheck
 from airflow_sky.jobs.watch.outcome import Outcome, judge
 from airflow_sky.jobs.watch.silence import LogMarks
@@ -134,13 +134,15 @@ async def watch_to_completion(
     log_limits: LogLimits | None = None,
     marks: LogMarks | None = None,
     on_run: OnRun | None = None,
+    meter: Meter | None = None,
 ) -> Outcome:
     """Watch a try's jobs to their end, with their output, and cancel them at a limit. It can raise `SlowStart`.
 
     ``on_run`` is given the jobs whenever they are seen to run a new stage or attempt. Its failure is ignored.
+    ``max_cost`` needs a ``meter``.
     """
     reader = LogReader(backend, None if options.logs == "off" else cursor, log_limits, options.log_limit)
-    limits = LimitCheck(backend, handle, options.limits or Limits(), {} if marks is None else marks, log_limits)
+    limits = LimitCheck(backend, meter, handle, options.limits or Limits(), {} if marks is None else marks, log_limits)
     with contextlib.closing(reader):
         try:
             jobs, late, limit = await _wait_for_end(backend, handle, options, reader, limits, on_run), None, None
@@ -292,7 +294,7 @@ async def _explanation(backend: JobBackend, jobs: list[JobState]) -> list[str]:
         if job.status.startswith("FAILED_") and job.status != "FAILED_SETUP":
             with anyio.move_on_after(_LOG_WAIT):
                 try:
-                    return await backend.controller_log(job)
+                    return await backend.diagnosis.controller_log(job)
                 except SkyError as error:
                     backend.log.warning("The controller's log of job %s could not be read: %s", job, error)
     return []

@@ -10,10 +10,10 @@ from contextlib import nullcontext
 import anyio
 
 from airflow_sky.client.retry import describe_error
-from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.cost.budget import read_spent
 from airflow_sky.jobs.cost.charges import in_dollars, known_dollars, stages_of
 from airflow_sky.jobs.cost.lookup import read_charges
+from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.limits import MAX_COST, LimitReached
 from airflow_sky.jobs.model import JobState
@@ -31,9 +31,9 @@ class SpendingCheck:
     """
 
     def __init__(
-        self, backend: JobBackend, handle: JobHandle, limit: float, spent: float, turn: asyncio.Semaphore | None
+        self, meter: Meter, handle: JobHandle, limit: float, spent: float, turn: asyncio.Semaphore | None
     ) -> None:
-        self._backend, self._handle, self._limit, self._spent, self._turn = backend, handle, limit, spent, turn
+        self._meter, self._handle, self._limit, self._spent, self._turn = meter, handle, limit, spent, turn
         self._read_for: tuple[list[object], int] | None = None  # the `_situation` in which the cost was read
         self._starting_since: float | None = None
         self._dollars = self._hourly = self._read_at = self._ask_at = 0.0
@@ -59,7 +59,7 @@ class SpendingCheck:
                 except Exception as error:
                     problem = describe_error(error)
         self._ask_at = anyio.current_time() + _ASK_AGAIN
-        self._backend.log.warning("max_cost cannot be enforced until the cost can be read again. %s", problem)
+        self._meter.jobs.log.warning("max_cost cannot be enforced until the cost can be read again. %s", problem)
 
     def time_left(self, jobs: Sequence[JobState]) -> float:
         """Return the seconds until the money is used up. Raises `LimitReached` if it is."""
@@ -83,13 +83,13 @@ class SpendingCheck:
         return attempts, int(waited // _NOW_AND_THEN)
 
     async def _read(self, jobs: Sequence[JobState], is_running: bool) -> None:
-        charges, log = await read_charges(self._backend, jobs, self._handle.waited_since), self._backend.log
+        charges, log = await read_charges(self._meter, jobs, self._handle.waited_since), self._meter.jobs.log
         if self._starting_since is not None:
             charges = [charge for charge in charges if not charge.is_doubtful]
         hourly = sum(charge.hourly or 0.0 for charge in charges if charge.is_open)
         self._dollars, self._read_at = known_dollars(charges), anyio.current_time()
         unpriced = {charge.resources or "its machines" for charge in charges if charge.hourly is None}
-        is_shared = self._backend.cluster and not self._backend.owns_cluster
+        is_shared = self._meter.jobs.cluster and not self._meter.jobs.machines.are_own
         self._stale_at = self._read_at + _NOW_AND_THEN if unpriced or is_shared else math.inf
         if is_running and (new := sorted(unpriced - self._unpriced)):
             self._unpriced |= unpriced
@@ -107,5 +107,5 @@ class SpendingCheck:
         """Read what they have spent, unless the task could when it began to watch."""
         if not self._knows_spent and (owner := jobs[0].owner) and owner.try_number > 1:
             sent_at = math.floor(self._handle.waited_since)
-            self._spent = await read_spent(self._backend, owner, self._handle.job_ids, sent_at)
+            self._spent = await read_spent(self._meter, owner, self._handle.job_ids, sent_at)
         self._knows_spent = True

@@ -12,17 +12,10 @@ import anyio
 
 from airflow_sky.client.text import one_line
 from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.managed_diagnosis import PATIENCE
 from airflow_sky.jobs.limits import NO_IMAGE, LimitReached
-from airflow_sky.jobs.model import OOM_KILLED, JobState, Stage
-from airflow_sky.jobs.watch.explanation import (
-    JUST_NOW,
-    PATIENCE,
-    WAITING,
-    Explanation,
-    explain,
-    situation,
-    waiting_stages,
-)
+from airflow_sky.jobs.model import OOM_KILLED, WAITING, JobState, Stage, waiting_stages
+from airflow_sky.jobs.watch.explanation import JUST_NOW, Explanation, explain, situation
 
 _HOLD_UP = 5.0  # for how long a status check waits for an answer
 _USUAL_WAIT = 20.0  # a start, or a wait for a pool's worker, is not asked about sooner

@@ -13,22 +13,22 @@ import anyio
 import greenlet
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 
+from airflow_sky.airflow_api.identity import Identity
 from airflow_sky.client.masking import Masker
+from airflow_sky.connections.gateway import Gateway, OpenConnection
 from airflow_sky.errors import SkyError
-from airflow_sky.execution.reaper import reap
 from airflow_sky.hooks import SkyHook
-from airflow_sky.hooks._connector import Connector
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.operators import SkyJobOperator
-from airflow_sky.runtime.identity import Identity
+from airflow_sky.reaper.reap import reap
 from airflow_sky.spec.model import Spec
 from tests.support.model.server import RETRY_TIMEOUT, ModelBackend, Quiet
 
 AIRFLOW_ID = "0ur1d0"
 _STARTED = datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc)
 _CLOCK_READERS = (
-    *("runtime.outage", "jobs.launch.launcher", "jobs.watch.anomalies", "jobs.watch.loop", "execution.attempt"),
-    *("execution.planning", "triggers._base", "triggers._handover", "triggers._job", "triggers._launch"),
+    *("airflow_api.outage", "jobs.launch.launcher", "jobs.watch.anomalies", "jobs.watch.loop", "attempt.machine"),
+    *("operators._job_arguments", "triggers._base", "waiting.waiter", "triggers._job", "triggers._launch"),
 )
 _process = contextvars.ContextVar("process")
 
@@ -37,13 +37,13 @@ class Outage(Exception):
     """Airflow's API, or its secrets backend, does not answer."""
 
 
-class ModelHook(SkyHook):
-    def store_url(self):
+class ModelGateway(Gateway):
+    def store_url(self, reader):
         return None
 
-    def open_backend(self, ref, log, mask):
+    def open(self, reader, ref, log, mask, has_worked):
         process = _process.get()
-        return process.airflow.ask(process.backend)
+        return OpenConnection(process.airflow.ask(process.backend))
 
 
 class ModelSpec(Spec):
@@ -51,10 +51,7 @@ class ModelSpec(Spec):
 
 
 class ModelOperator(SkyJobOperator):
-    hook, log = ModelHook(), Quiet()
-
-    def _plan(self, context):
-        return LaunchPlan(ModelSpec({}, []))
+    log = Quiet()
 
 
 class Process:
@@ -130,16 +127,18 @@ class Airflow:
         settings = {"deployment": "ours", "retry_timeout": RETRY_TIMEOUT, "outage_timeout": 3600}
         return {
             **{f"airflow_sky.{module}.time": clock for module in _CLOCK_READERS},
+            "airflow_sky.connections.gateway._gateways": [ModelGateway()],
+            "airflow_sky.request.job.JobRequest.plan": lambda *_: LaunchPlan(ModelSpec({}, [])),
             "airflow_sky.compat.state.xcom_get": lambda _, key, **options: self.ask(self.xcom.get(key)),
             "airflow_sky.compat.state.xcom_set": self._xcom_set,
             "airflow_sky.triggers._base.masker_for": lambda references, credentials: self.ask(Masker()),
             "airflow_sky.triggers._base.log_backlog": lambda: 0,
-            "airflow_sky.execution.attempt.masker_for": lambda references, credentials: self.ask(Masker()),
-            "airflow_sky.execution.session.background": background,
-            "airflow_sky.execution.reaper.background": background,
-            "airflow_sky.runtime.identity.read": lambda *_: self.ask(Identity(AIRFLOW_ID, AIRFLOW_ID)),
-            "airflow_sky.runtime.cancel_policy.from_a_task": lambda: self,
-            "airflow_sky.runtime.settings._get": (settings | {"live_logs": "8", "max_log_mb": "100"}).get,
+            "airflow_sky.attempt.plans.masker_for": lambda references, credentials: self.ask(Masker()),
+            "airflow_sky.attempt.session.background": background,
+            "airflow_sky.reaper.reap.background": background,
+            "airflow_sky.airflow_api.identity.read": lambda *_: self.ask(Identity(AIRFLOW_ID, AIRFLOW_ID)),
+            "airflow_sky.airflow_api.cancel_policy.from_a_task": lambda: self,
+            "airflow_sky.airflow_api.settings._get": (settings | {"live_logs": "8", "max_log_mb": "100"}).get,
         }
 
     def task_state(self, task):
@@ -277,7 +276,7 @@ class Airflow:
     def reap(self):
         async def main(process):
             with contextlib.suppress(SkyError, Outage):
-                await process.block(lambda: reap(Connector.through(ModelHook()), True, self, Quiet()))
+                await process.block(lambda: reap(SkyHook().connector(), True, self, Quiet()))
 
         Process(self, main)
 

@@ -2,13 +2,12 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.replies import RequestForgotten
 from airflow_sky.client.retry import OutcomeUnknown
 from airflow_sky.errors import SkyAuthError, SkyUnavailableError
-from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.backends.base import JobBackend, Launches
 from airflow_sky.jobs.model import JobState, Stage, is_final
 
 LATENCY = 0.25  # each way
@@ -120,14 +119,15 @@ class Quiet:
     warning = error = info
 
 
-class ModelBackend(JobBackend):
+class ModelBackend(JobBackend, Launches):
     """One process's view of the server."""
 
-    schedules_after_launch = True
-    log, mask, client = Quiet(), Masker(), SimpleNamespace(expect_access=lambda: None)
+    hand_over_later = True
+    log, mask = Quiet(), Masker()
 
     def __init__(self, server, execution=None, on_send=None, on_give_up=None):
         self.server, self.execution, self.on_send, self.on_give_up = server, execution, on_send, on_give_up
+        self.launches = self._jobs = self
 
     async def states(self, job_ids):
         if self.server.loop.time() < self.server.denied_until:

@@ -10,12 +10,12 @@ import pytest
 import yaml
 from airflow.sdk._shared.secrets_masker import _secrets_masker
 
+from airflow_sky.airflow_api.credentials import _AWS_SHAPES
 from airflow_sky.cli import main
 from airflow_sky.client.lines import lines_of
 from airflow_sky.client.masking import Masker
 from airflow_sky.compat import mask_secret, redact
 from airflow_sky.jobs.logs.printer import mask_and_cut
-from airflow_sky.runtime.credentials import _AWS_SHAPES
 
 SECRETS = [
     "pa55'w0rd-long",

@@ -8,7 +8,7 @@ import pytest
 
 from airflow_sky.compat import mask_secret
 from airflow_sky.errors import SkyConfigError, SkyJobFailedError
-from airflow_sky.spec.function.folders import CodeFolders
+from airflow_sky.functions.folders import CodeFolders
 from tests.support.functions import conclude
 
 READER = """
@@ -140,7 +140,7 @@ def test_a_module_that_only_an_annotation_names_needs_no_data(node, parse):
 
 
 def test_a_folder_with_too_many_files_to_list(node, parse, monkeypatch):
-    monkeypatch.setattr("airflow_sky.spec.function.data._MOST_LISTED", 10)
+    monkeypatch.setattr("airflow_sky.functions.data._MOST_LISTED", 10)
     files = {f"images/{at}": "" for at in range(20)}
     source = "\nimport os\n@task.sky\ndef job(name): return os.listdir(os.path.dirname(__file__) + {})"
     with pytest.raises(SkyConfigError, match="Add 'images' to `include`"):

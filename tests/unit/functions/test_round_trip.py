@@ -21,12 +21,12 @@ from airflow.sdk.definitions.mappedoperator import is_mappable_value
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_sky.compat import allow_in_xcom
-from airflow_sky.decorators._xcom import for_xcom
 from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.functions.value_reader import ValueReader
+from airflow_sky.functions.xcom import for_xcom
 from airflow_sky.remote.decoding import Decoder
 from airflow_sky.remote.encoding import Encoder, Uncarriable
 from airflow_sky.remote.sameness import is_same
-from airflow_sky.runtime.value_reader import ValueReader
 from airflow_sky.runtime.xcom_value import Value, passed_on
 from tests.support import functions
 from tests.support.functions import pulled, stored

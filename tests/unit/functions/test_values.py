@@ -78,7 +78,7 @@ def test_tables_and_large_values_go_through_the_store_from_job_to_job(node, stor
 
     second = returning("[x['table'].shape, float(x['weights'][-1])]")
     with passed_on(), monkeypatch.context() as patch:
-        patch.setattr("airflow_sky.runtime.value_reader.ValueReader._stored", None)  # the worker reads none of it
+        patch.setattr("airflow_sky.functions.value_reader.ValueReader._stored", None)  # the worker reads none of it
         second.op_args = [pulled(xcom)]
         assert node.run(second) == [(2, 1), 499_999.0]
 

@@ -13,20 +13,20 @@ from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cancel import cancel_and_confirm
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.sensing.check import JobCheck
-from airflow_sky.jobs.sensing.condition import SensorCondition
 from airflow_sky.jobs.sensing.selection import JobSelection
-from airflow_sky.jobs.serve.pools import apply_pool, take_down
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
+from airflow_sky.serving.pools import apply_pool, take_down
 from airflow_sky.spec.fingerprint import Description
+from airflow_sky.waiting.goal import SensorCondition
 from tests.support.jobs import job, row
 from tests.support.scripted import IDLE, NO_CLUSTER, UNREACHABLE, Failed, Scripted, controller, table
 from tests.support.virtual_time import now, run
 
 QUESTIONS = {
-    "pool down": lambda backend: take_down(backend, "p", False, lambda job: True),
-    "resize": lambda backend: apply_pool(backend.client, "p", None, Description(), 2, "rolling"),
+    "pool down": lambda backend: take_down(backend._client, "p", False, lambda job: True),
+    "resize": lambda backend: apply_pool(backend._client, "p", None, Description(), 2, "rolling"),
     "cancel by pool": lambda backend: JobSelection(pool="p").live(backend),
-    "pool status": lambda backend: backend.client.pool_status(None),
+    "pool status": lambda backend: backend._client.pool_status(None),
     "cancel": lambda backend: backend.cancel([7], None),
 }
 
@@ -75,7 +75,7 @@ async def whole(chunks):
     ("question", "answer", "wakes"),
     [
         (lambda backend: backend.states([7]), [job("SUCCEEDED")], True),
-        (lambda backend: whole(backend.client.logs(7, follow=False)), "the log\n", True),
+        (lambda backend: whole(backend._client.logs(7, follow=False)), "the log\n", True),
         (QUESTIONS["pool down"], [], True),
         (lambda backend: backend.live(), [], False),
         (QUESTIONS["pool status"], [], False),
@@ -175,7 +175,7 @@ def test_a_workspace_is_known_by_its_name_or_its_id(asked):
     server = Scripted({"/jobs/queue/v2": table(row("RUNNING", pool="p", **where)), "/status": [cluster]})
     backend = ManagedBackend(server.client(workspace=asked))
     assert [it.workspace for it in run(JobSelection(pool="p").live(backend))] == [asked]
-    assert len(run(backend.client.clusters_launched_by_us())) == 1
+    assert len(run(backend._client.clusters_launched_by_us())) == 1
 
 
 def test_a_controller_is_not_one_of_our_clusters():
@@ -217,9 +217,9 @@ def test_only_the_clouds_word_makes_a_cluster_that_is_init_lost(event, error):
     for question in (lambda: backend.states([1]), lambda: backend.search("key", mine=True)):
         with pytest.raises(error):
             run(question())
-    assert (bool(run(backend.wake("job"))), len(server.sent("/start"))) == (True, 1)
+    assert (bool(run(backend.machines.wake("job"))), len(server.sent("/start"))) == (True, 1)
 
 
 def test_a_cluster_that_has_never_been_up_has_no_jobs():
     _, backend = init_cluster("Provisioning on AWS in us-east-1", ever_up=False)
-    assert (run(backend.search("key", mine=True)), run(backend.wake("job"))) == ([], None)
+    assert (run(backend.search("key", mine=True)), run(backend.machines.wake("job"))) == ([], None)

@@ -14,8 +14,8 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import Launcher, StillLaunching
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.jobs.serve.pools import apply_pool, take_down
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
+from airflow_sky.serving.pools import apply_pool, take_down
 from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.model import Spec
 from tests.support.jobs import job, row
@@ -70,7 +70,7 @@ def test_a_task_that_may_defer_stops_waiting_and_goes_on_where_it_was():
         with pytest.raises(StillLaunching) as pending:
             await launch(server, may_defer=True)
         left_at, backend = now(), ClusterBackend(server.client(), "gpus")
-        await backend.await_launches(OWNER.key)
+        await backend.launches.await_launches(OWNER.key)
         return left_at, await Launcher(backend, OWNER, 600, pending.value.state, may_defer=True).resume()
 
     left_at, handle = run(in_two_processes())
@@ -132,7 +132,7 @@ def test_slow_launches_that_are_all_lost_are_not_sent_for_ever():
                 await launcher.launch(LaunchPlan(SPEC))
             except StillLaunching as pending:
                 state = pending.state
-                await backend.await_launches(OWNER.key)
+                await backend.launches.await_launches(OWNER.key)
 
     with pytest.raises(SkyUnavailableError, match="has lost 3 launches"):
         run(deferring())
@@ -158,7 +158,7 @@ def test_a_launch_that_is_still_queued_goes_with_its_cluster():
     async def stop():
         for name in (OWNER.job_name(), "another-task"):
             server.store("/launch", {"entrypoint_command": str(Label(name))})
-        return await ClusterBackend(server.client(), "gpus", owns_cluster=True).release(OWNER.key)
+        return await ClusterBackend(server.client(), "gpus", owns_cluster=True).machines.release(OWNER.key)
 
     assert run(stop())
     assert ([body["request_ids"] for body in server.sent("/api/cancel")], len(server.sent("/down"))) == ([["0"]], 2)
@@ -193,14 +193,14 @@ def test_a_pool_goes_down_however_long_its_jobs_and_its_workers_take():
         return table(*[row("RUNNING", pool="p")] * (now() < 4 * 3600))
 
     server = Scripted({"/jobs/pool_status": status, "/jobs/queue/v2": jobs, "/jobs/pool_down": None})
-    assert run(take_down(ManagedBackend(server.client()), "p", False, lambda job: True)) == []
+    assert run(take_down(server.client(), "p", False, lambda job: True)) == []
     assert [it.sent_at > 4 * 3600 for it in server.requests if it.path == "/jobs/pool_down"] == [True]
 
 
 def test_downs_that_have_no_effect_are_given_up_on():
     server = Scripted({"/jobs/pool_status": pool("READY"), "/jobs/queue/v2": table(), "/jobs/pool_down": None})
     with pytest.raises(SkyTimeoutError, match="Pool p is still READY"):
-        run(take_down(ManagedBackend(server.client()), "p", False, lambda job: True))
+        run(take_down(server.client(), "p", False, lambda job: True))
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
+from airflow_sky.airflow_api.record import Ending, TaskRecord
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.stored import UnreadableValue
 from airflow_sky.jobs.watch.loop import WatchOptions
-from airflow_sky.runtime.record import Ending, TaskRecord
 from tests.support.jobs import job, row
 
 FAILED = job(row("FAILED", failure_reason="Job exited with exit code 3")).for_record()

@@ -2,7 +2,10 @@
 
 from unittest import mock
 
-from airflow_sky.hooks import SkyHook
+import pytest
+
+from airflow_sky.errors import SkyConfigError
+from airflow_sky.hooks import SkyHook, SkyletHook
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.operators import SkyJobOperator
 
@@ -26,3 +29,10 @@ def test_a_replaced_hook_gets_the_tasks_user_and_workspace_unless_it_has_its_own
     assert operator.hook.sky_conn_id == "skypilot_default"
     operator.hook = SkyHook(user_id="b", workspace="serving")
     assert operator._connector().ref == BackendRef("skypilot_default", "b", None, "serving")
+
+
+@pytest.mark.parametrize("other", [object(), SkyletHook()])
+def test_a_hook_for_something_else_is_refused(other):
+    (operator := task()).hook = other
+    with pytest.raises(SkyConfigError, match="must be one for a skypilot connection"):
+        operator._connector()

@@ -12,9 +12,10 @@ import pytest
 from botocore.config import Config
 
 from airflow_sky.remote import turns
-from airflow_sky.remote.places import Place, execution_folder, launch_folder
+from airflow_sky.remote.store_urls import StoreUrl, execution_folder, launch_folder
 from airflow_sky.remote.stores import GCS, S3, Disk
-from airflow_sky.spec.files import Files, read_inputs
+from airflow_sky.spec.files import Files
+from airflow_sky.store.arguments import read_inputs
 from tests.support.stores import DiskStore, gcs_server, s3_server
 
 
@@ -72,7 +73,7 @@ class Node:
         self.python = Path(sys.executable)
 
     def place(self, url):
-        return Place.parse(url)._replace(endpoint=self.endpoint)
+        return StoreUrl.parse(url)._replace(endpoint=self.endpoint)
 
     def url(self, name, rank=0):
         return str(self.execution / rank / name)

@@ -39,7 +39,7 @@ def test_an_image_whose_library_is_broken_gets_another_before_run(node, packages
     assert [it in said for it in ("AttributeError: out of step", "not be installed", "\nran")] == [True, True, False]
 
     names = f"{OURS}/{{boto3,botocore,s3transfer,jmespath,dateutil,urllib3,six.py}}"
-    (uv := node.python.with_name("uv")).write_text(f'#!/bin/bash\nmkdir -p "$7" && ln -s {names} "$7"')
+    (uv := node.python.with_name("uv")).write_text(f'#!/bin/bash\nmkdir -p "$8" && ln -s {names} "$8"')
     uv.chmod(0o755)
     assert node.run(f"rm {uv}; echo 1 > ~/model", **OUTPUT).count("installing boto3") == 1
     assert node.store.get(node.url("model")) == b"1\n"

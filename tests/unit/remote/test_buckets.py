@@ -10,8 +10,8 @@ from botocore.awsrequest import AWSResponse
 
 from airflow_sky.remote import transfer
 from airflow_sky.remote.parts import PART
-from airflow_sky.remote.places import Place
 from airflow_sky.remote.saving import Saving, Stage, save_alone
+from airflow_sky.remote.store_urls import StoreUrl
 from airflow_sky.remote.stores import Taken
 from airflow_sky.remote.transfer import Transfer, TransferError
 from airflow_sky.remote.turns import Node
@@ -164,10 +164,10 @@ def test_a_file_that_may_be_read_and_not_listed_is_an_input(node, opened, kind, 
     else:
         refused = (_ for _ in ()).throw
         monkeypatch.setattr(opened._bucket, "list_blobs", lambda prefix: map(refused, [opened._errors.Forbidden("")]))
-    Transfer(opened, 0, print).fetch(Place.parse(f"{url}/one.csv"), node.folder / "in")
+    Transfer(opened, 0, print).fetch(StoreUrl.parse(f"{url}/one.csv"), node.folder / "in")
     assert (node.folder / "in").read_text() == "1"
     with pytest.raises(TransferError, match="403"):  # and not "there is nothing"
-        Transfer(opened, 0, print).describe(Place.parse(url))
+        Transfer(opened, 0, print).describe(StoreUrl.parse(url))
 
 
 @on_both
@@ -181,7 +181,7 @@ def test_the_markers_of_folders_are_no_files(node, opened, kind):
         listed = [*opened._bucket.list_blobs(prefix="sky/spark/")]
         listed += [SimpleNamespace(name=f"sky/spark/{it}", **empty) for it in markers]
         opened._bucket.list_blobs = lambda prefix: listed
-    assert sorted(Transfer(opened, 0, print).fetch(Place.parse(url), node.folder / "in").files) == sorted(files)
+    assert sorted(Transfer(opened, 0, print).fetch(StoreUrl.parse(url), node.folder / "in").files) == sorted(files)
 
 
 @pytest.mark.parametrize("kind", ["s3", pytest.param("gcs", marks=pytest.mark.full)])

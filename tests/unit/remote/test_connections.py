@@ -13,13 +13,12 @@ from airflow.sdk._shared.secrets_masker import _secrets_masker
 from moto.server import create_backend_app
 from werkzeug.serving import make_server
 
+from airflow_sky.airflow_api.credentials import optional_gcp_key
 from airflow_sky.compat import secret_sources
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.execution.planning import owner_of
 from airflow_sky.operators import SkyJobOperator, SkyPoolApplyOperator, SkyServiceApplyOperator
-from airflow_sky.remote.places import Place
-from airflow_sky.runtime.credentials import optional_gcp_key
-from airflow_sky.runtime.store import StoreAccess
+from airflow_sky.remote.store_urls import StoreUrl
+from airflow_sky.store.access import StoreAccess
 from tests.support import tasks
 from tests.support.stores import AWS_KEYS, NO_METADATA
 from tests.support.tls import make_certificates
@@ -43,7 +42,7 @@ def plan(connect):
             operator = kind(task_id="task", **{"spec": "run: a"} | arguments)
         context = tasks.context() | secret_sources()
         operator.render_template_fields(context)
-        return operator._with_files(operator._plan(context), owner_of(context))
+        return tasks.planned(operator, context)
 
     return plan
 
@@ -150,7 +149,7 @@ def test_the_endpoint_of_the_jobs_credentials_is_not_used_for_another_connection
     # It only makes the node's clients, and sends nothing.
     code = f"""if 1:
         from pathlib import Path
-        from airflow_sky.remote.access import Place, open_store, set_up
+        from airflow_sky.remote.access import StoreUrl, open_store, set_up
         set_up(Path.cwd(), {spec.files.clients})
         print(*(open_store(it)._client.meta.endpoint_url for it in {list(spec.files.inputs.values())}))"""
     env = {"HOME": str(tmp_path), **NO_METADATA, **spec.tasks[0]["envs"], **spec.tasks[0]["secrets"]}
@@ -162,7 +161,7 @@ def test_a_profiles_endpoint_and_region_reach_the_node(connect, tmp_path, monkey
     (tmp_path / "config").write_text("[profile r2]\nregion = auto\nendpoint_url = http://127.0.0.1:1")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     connect("r2", conn_type="aws", extra={"profile_name": "r2"})
-    place = StoreAccess(None, {}).for_node(Place.parse("s3://r2@store"))
+    place = StoreAccess(None, {}).for_node(StoreUrl.parse("s3://r2@store"))
     assert (place.endpoint, place.region) == ("http://127.0.0.1:1", "auto")
 
 
@@ -187,7 +186,7 @@ def test_a_google_connection_never_falls_back_on_the_workers_identity(connect, n
     assert optional_gcp_key("gcp") is None
     connect("gcp", conn_type="google_cloud_platform", extra={f"extra__google_cloud_platform__{name}": "true"})
     with pytest.raises(SkyConfigError, match=f"has ({name}|no key)"):
-        StoreAccess(None, {}).transfer(Place.parse("gs://gcp@store"))
+        StoreAccess(None, {}).transfer(StoreUrl.parse("gs://gcp@store"))
 
 
 def test_a_credential_config_file_is_a_key(connect, tmp_path):

@@ -7,10 +7,10 @@ import subprocess
 import pytest
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.remote.places import Place
+from airflow_sky.remote.store_urls import StoreUrl
 from airflow_sky.remote.stores import Disk, Item
 from airflow_sky.remote.transfer import Transfer, TransferError
-from airflow_sky.spec.files import read_inputs, read_outputs, read_store
+from airflow_sky.store.arguments import read_inputs, read_outputs, read_store
 from tests.support.pythons import find_python
 from tests.support.waiting import wait_for
 
@@ -79,7 +79,7 @@ def test_a_name_cannot_leave_an_inputs_folder(name, tmp_path):
             return {name: Item(0, "")}
 
     with pytest.raises(TransferError, match="leads out of its folder"):
-        Transfer(Hostile(), 0, print).fetch(Place.parse("file:///input"), tmp_path / "input")
+        Transfer(Hostile(), 0, print).fetch(StoreUrl.parse("file:///input"), tmp_path / "input")
     assert list(tmp_path.iterdir()) == []
 
 

@@ -10,12 +10,13 @@ import pytest
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote import steps
-from airflow_sky.remote.places import Place, execution_folder
 from airflow_sky.remote.saving import save_alone
+from airflow_sky.remote.store_urls import StoreUrl, execution_folder
 from airflow_sky.remote.stores import Disk
 from airflow_sky.remote.transfer import File, Manifest, NothingThere, Transfer, TransferError
-from airflow_sky.runtime.store import StoreAccess
-from airflow_sky.spec.files import Files, read_inputs
+from airflow_sky.spec.files import Files
+from airflow_sky.store.access import StoreAccess
+from airflow_sky.store.arguments import read_inputs
 from tests.support.stores import AWS_KEYS, NO_METADATA
 
 
@@ -33,9 +34,9 @@ def test_a_folder_that_is_replaced_after_its_listing_arrives_in_one_version_or_n
     opened.list, transfer, path = list_and_replace, Transfer(opened, 0, print), node.folder / "in"
     if changes == 3:
         with pytest.raises(TransferError, match="changed while it was being fetched"):
-            transfer.fetch(Place.parse(url), path)
+            transfer.fetch(StoreUrl.parse(url), path)
     else:
-        assert transfer.fetch(Place.parse(url), path) == transfer.describe(Place.parse(url))
+        assert transfer.fetch(StoreUrl.parse(url), path) == transfer.describe(StoreUrl.parse(url))
         assert [it.read_text() for it in path.iterdir()] == ["1", "1"]
 
 
@@ -53,7 +54,7 @@ def test_a_file_that_is_replaced_between_its_parts_is_not_mixed(node, opened, pi
     node.store.put(url, b"1" * size)
     opened._in_parts.use_threads = False
     opened._client.meta.events.register("provide-client-params.s3.GetObject", replace)
-    Transfer(opened, 0, print).fetch(Place.parse(url), node.folder / "in")
+    Transfer(opened, 0, print).fetch(StoreUrl.parse(url), node.folder / "in")
     assert set((node.folder / "in").read_bytes()) == set(b"2")
 
 
@@ -62,14 +63,14 @@ def test_a_gzip_encoded_object_arrives_as_its_clouds_own_tools_give_it(node, ope
     packed, url = gzip.compress(b"a,b\n") + gzip.compress(b"1,2\n"), f"{node.store.url}/packed"
     node.store.put(f"{url}/x.csv", packed, "gzip")
     node.store.put(f"{url}/x.csv.gz", packed)
-    Transfer(opened, 0, print).fetch(Place.parse(url), path := node.folder / "in")
+    Transfer(opened, 0, print).fetch(StoreUrl.parse(url), path := node.folder / "in")
     found = {it.name: it.read_bytes() for it in path.iterdir()}
     assert found == {"x.csv": b"a,b\n1,2\n" if kind == "gcs" else packed, "x.csv.gz": packed}
 
 
 @pytest.mark.parametrize("kind", ["gcs"])
 def test_the_encoding_counts_as_content_and_a_cut_archive_is_refused(node, opened):
-    cut, place = gzip.compress(b"a,b\n")[:-4], Place.parse(f"{node.store.url}/cut")
+    cut, place = gzip.compress(b"a,b\n")[:-4], StoreUrl.parse(f"{node.store.url}/cut")
     transfer, digests = Transfer(opened, 0, print), set()
     for encoding in (None, "gzip"):
         node.store.put(str(place), cut, encoding)
@@ -165,7 +166,7 @@ def access(connect, monkeypatch):
     endpoints["private"] = "https://bucket.vpce-1.s3.us-east-1.vpce.amazonaws.com"
     for name, key in keys.items():
         connect(name, conn_type="aws", login=key, password="secret", extra={"endpoint_url": endpoints.get(name)})
-    return lambda store, conn_id: StoreAccess(Place.parse(store), {"aws": conn_id} if conn_id else {})
+    return lambda store, conn_id: StoreAccess(StoreUrl.parse(store), {"aws": conn_id} if conn_id else {})
 
 
 @pytest.mark.parametrize(
@@ -185,7 +186,7 @@ def access(connect, monkeypatch):
     ],
 )
 def test_the_worker_and_the_node_ask_the_same_service_for_a_bucket(access, store, credentials, url, endpoint):
-    way, place = access(store, credentials), Place.parse(url)
+    way, place = access(store, credentials), StoreUrl.parse(url)
     of_worker = way.transfer(place)._store._client.meta.endpoint_url
     assert way.for_node(place).endpoint == endpoint
     assert of_worker == endpoint if endpoint else of_worker.endswith(".amazonaws.com")
@@ -196,12 +197,15 @@ def test_a_bucket_whose_service_is_in_doubt_is_refused(access, credentials):
     way = access("s3://minio@store", credentials)
     for call in (way.for_node, way.transfer):
         with pytest.raises(SkyConfigError, match=r"s3://minio@data for the store's service, or s3://conn_id@data"):
-            call(Place.parse("s3://data/a"))
+            call(StoreUrl.parse("s3://data/a"))
 
 
 def test_a_job_that_would_need_the_keys_of_two_services_is_refused(access):
     way = access("s3://minio@store", "aws")
-    store, inputs = way.for_node(Place.parse("s3://minio@store")), read_inputs({"a": "s3://data"}, False, way.for_node)
+    store, inputs = (
+        way.for_node(StoreUrl.parse("s3://minio@store")),
+        read_inputs({"a": "s3://data"}, False, way.for_node),
+    )
     folder = execution_folder(store, "dag", "task", "0" * 16)
     assert json.dumps(inputs) in Files(store, folder, 1, 0, inputs).around("", 0, 1)
     with pytest.raises(SkyConfigError, match="one set of AWS keys"):
@@ -210,7 +214,7 @@ def test_a_job_that_would_need_the_keys_of_two_services_is_refused(access):
 
 def test_the_worker_sends_another_service_no_checksum_that_it_may_refuse(s3, connect):
     connect("minio", conn_type="aws", extra={"endpoint_url": s3.endpoint, **AWS_KEYS})
-    place, sent = Place.parse("s3://minio@store/a"), []
+    place, sent = StoreUrl.parse("s3://minio@store/a"), []
     transfer = StoreAccess(place, {}).transfer(place)
     transfer._store._client.meta.events.register("before-send", lambda request, **_: sent.extend(request.headers))
     transfer.write(place, b"a")

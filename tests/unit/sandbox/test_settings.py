@@ -11,7 +11,7 @@ from airflow_sky.errors import SkySandboxError
 from airflow_sky.sandbox import Sandbox, folder, server
 from airflow_sky.sandbox.plugin import conditions
 from airflow_sky.sandbox.plugin.conditions import Conditions
-from airflow_sky.sandbox.plugin.layout import PACKAGE, Layout
+from airflow_sky.sandbox.plugin.layout import Layout
 
 
 @pytest.fixture
@@ -67,10 +67,3 @@ def test_down_resets_and_set_needs_a_sandbox(layout, tmp_path):
     for absent in (box, Sandbox(tmp_path / "never")):
         with pytest.raises(SkySandboxError, match="No sandbox is up"):
             absent.set(provision_delay=5)
-
-
-def test_a_plugin_that_reads_no_settings_is_not_given_any(layout):
-    (layout.lib / PACKAGE / "conditions.py").unlink()
-    with pytest.raises(SkySandboxError, match="started by an older airflow-sky, and cannot honour `set`"):
-        Sandbox(layout.root).set(provision_delay=5)
-    assert conditions.load(layout) == Conditions()

@@ -13,12 +13,13 @@ import pytest
 import yaml
 from airflow.sdk import DAG
 
+from airflow_sky.airflow_api.credentials import credential_masks
 from airflow_sky.cli import main
 from airflow_sky.client.masking import Masker
 from airflow_sky.errors import SkyConfigError, SkyError
 from airflow_sky.jobs.launch.source import find_spec
 from airflow_sky.operators import SkyJobOperator
-from airflow_sky.runtime.credentials import credential_masks
+from airflow_sky.request.source import plan_task
 from airflow_sky.spec import bundle
 from airflow_sky.spec.load import Overrides, load_spec
 from tests.support import tasks
@@ -40,7 +41,8 @@ def sent(spec):
 def spec_of(context=None, dag=None, **arguments):
     task = SkyJobOperator(task_id="t", dag=DAG("d", **(dag or {})), **arguments)
     task.render_template_fields(context or {})
-    return task._plan_task({**tasks.context(), **(context or {})}).spec
+    running = task._task_context({**tasks.context(), **(context or {})})
+    return plan_task(task._source(), running, "job", running.run_variables(running.owner())).spec
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])

@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_sky.runtime import identity
+from airflow_sky.airflow_api import identity
 
 
 @pytest.fixture(autouse=True)

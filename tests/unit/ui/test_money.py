@@ -7,14 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from airflow_sky.airflow_api import settings
+from airflow_sky.airflow_api.record import JOB, TaskRecord
 from airflow_sky.compat import TaskKey
+from airflow_sky.connections.gateway import OpenConnection
 from airflow_sky.jobs.backends.base import BackendRef
+from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cost.charges import Charge, Cost
 from airflow_sky.jobs.cost.usage import IDLE, WORK, Item
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.sighting import Sighting
-from airflow_sky.runtime import settings
-from airflow_sky.runtime.record import JOB, TaskRecord
+from airflow_sky.jobs.snapshot import JobSnapshot
 from airflow_sky.ui import costs, database, machines, render, sky, usage
 from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.gather import Gathered
@@ -22,7 +24,7 @@ from airflow_sky.ui.lines import recorded_lines
 from airflow_sky.ui.money import RANGES, money
 from airflow_sky.ui.tenants import tenant_of
 from tests.support.jobs import job, rental, row
-from tests.support.scripted import Scripted
+from tests.support.scripted import Scripted, meter_of
 from tests.support.virtual_time import run
 from tests.support.web import text_of
 
@@ -37,7 +39,7 @@ def line(number, ago, cost=None, status="SUCCEEDED", at=REF, state="success"):
     end = NOW - ago * HOUR
     times = {"submitted_at": end - HOUR, "start_at": end - HOUR, "job_duration": HOUR}
     found = job(row(status, job_id=number, **times, end_at=None if status == "RUNNING" else end))
-    seen = Sighting.of(found, JobHandle([number], "train", 0, send_id=f"s{number}", sent_at=end - HOUR), cost)
+    seen = JobSnapshot.of(found, JobHandle([number], "train", 0, send_id=f"s{number}", sent_at=end - HOUR), cost)
     record = TaskRecord(JOB, at, jobs=[seen])
     return recorded_lines(TaskKey("dag", "run", "task", -1), record, [], settings.deployment(), state)[0]
 
@@ -126,9 +128,8 @@ def test_a_run_shows_what_its_pool_has_cost_during_it_and_since(answers, monkeyp
 
 
 def answer(answers, report):
-    client = Scripted({"/cost_report": report}).client()
-    backend = SimpleNamespace(api_client=client, cluster=None, pages_jobs=False)
-    answers.values["costs"] = Reading(run(answers.reads["costs"](backend)), NOW)
+    meter = meter_of(ManagedBackend(Scripted({"/cost_report": report}).client()))
+    answers.values["costs"] = Reading(run(answers.reads["costs"](OpenConnection(meter.jobs, meter))), NOW)
 
 
 @pytest.mark.parametrize("recorded", [None, Cost(), Cost(3.0, True, is_open=True)])

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import pytest
 
+from airflow_sky.airflow_api.record import JOB, JOB_SENSOR, POOL, SERVICE, Ending, FilesRecord, TaskRecord
 from airflow_sky.errors import SkyUnavailableError
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.owner import Owner, masks_digest
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.jobs.sighting import Sighting, latest
-from airflow_sky.runtime.record import JOB, JOB_SENSOR, POOL, SERVICE, Ending, FilesRecord, TaskRecord
+from airflow_sky.jobs.snapshot import JobSnapshot, latest
 from airflow_sky.ui import gather, sky
 from airflow_sky.ui.lines import Line, ended_unseen, recorded_lines
 from airflow_sky.ui.versions import standing
@@ -46,7 +46,7 @@ def pages(monkeypatch):
 
 
 def seen(state, seconds_ago=300):
-    return replace(Sighting.of(owned(state, OWNER), HANDLE), seen_at=ago(seconds_ago))
+    return replace(JobSnapshot.of(owned(state, OWNER), HANDLE), seen_at=ago(seconds_ago))
 
 
 def statuses(pages):

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from airflow_sky.airflow_api.record import JOB, Ending, TaskRecord
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.limits import Limits
-from airflow_sky.jobs.sighting import Sighting
+from airflow_sky.jobs.snapshot import JobSnapshot
 from airflow_sky.jobs.watch.loop import WatchOptions
-from airflow_sky.runtime.record import JOB, Ending, TaskRecord
 from airflow_sky.ui import overview
 from airflow_sky.ui.gather import Gathered
 from airflow_sky.ui.gauges import gauges
@@ -63,7 +63,7 @@ def test_a_damaged_record_shows_nothing_and_breaks_nothing(damage):
 @pytest.mark.parametrize("number", [-1, 1e300, float("nan"), float("inf")])
 @pytest.mark.parametrize("field", ["ended_at", "submitted_at", "ran", "dollars", "recovery_share", "seen_at"])
 def test_a_job_with_an_impossible_number_is_left_out(field, number):
-    seen = Sighting.of(job("SUCCEEDED"), HANDLE, Cost(2.0)).encode()
+    seen = JobSnapshot.of(job("SUCCEEDED"), HANDLE, Cost(2.0)).encode()
     record = {"_sky_job": TaskRecord(JOB, REF).encode(), "_sky_seen": [seen]}
     assert len(_decode(TASK, record, "", None)) == 1
     for part in (seen, seen["cost"], seen["job"]["stages"][0]):
@@ -71,13 +71,13 @@ def test_a_job_with_an_impossible_number_is_left_out(field, number):
     assert _decode(TASK, record, "", None) == []
 
 
-def test_a_sighting_holds_none_of_the_jobs_own_text():
+def test_a_snapshot_holds_none_of_the_jobs_own_text():
     noisy = job(row("FAILED", failure_reason="the key is hunter2", links={"run": "https://a.example/hunter2"}))
-    assert "hunter2" not in json.dumps(Sighting.of(noisy, HANDLE).encode())
+    assert "hunter2" not in json.dumps(JobSnapshot.of(noisy, HANDLE).encode())
 
 
 def test_the_newer_of_the_record_and_skypilots_word_is_shown():
-    [launched], [ended] = lines(), lines(None, Sighting.of(job("SUCCEEDED"), HANDLE, Cost(2.0)))
+    [launched], [ended] = lines(), lines(None, JobSnapshot.of(job("SUCCEEDED"), HANDLE, Cost(2.0)))
     old = Line.of_live(job("RUNNING"), launched.owner, time.time() - 600, REF, None)
     assert (old.key, old.over(launched).job.status) == (launched.key, "RUNNING")
     assert (old.over(ended).job.status, old.over(ended).cost) == ("SUCCEEDED", Cost(2.0))
@@ -94,7 +94,7 @@ def test_money_from_the_records_alone():
 
     def ended(job_id, status, start, hours, cost):
         times = {"submitted_at": start, "start_at": start + 60 * job_id, "end_at": start + hours * 3600}
-        return Sighting.of(job(row(status, job_id=job_id, **times)), replace(HANDLE, sent_at=start), cost)
+        return JobSnapshot.of(job(row(status, job_id=job_id, **times)), replace(HANDLE, sent_at=start), cost)
 
     seen = [
         ended(1, "SUCCEEDED", midnight - 3600, 4, Cost(80, False, 8 * 3600, recovery_share=0.25)),

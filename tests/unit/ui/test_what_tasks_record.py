@@ -3,12 +3,12 @@
 import pytest
 from airflow.sdk import DAG
 
+from airflow_sky.airflow_api.record import read_record
 from airflow_sky.compat import TaskKey, state
 from airflow_sky.errors import SkyJobFailedError
-from airflow_sky.execution.shared_pools import SharedPool
 from airflow_sky.hooks import SkyHook
 from airflow_sky.operators import SkyClusterJobOperator, SkyPoolApplyOperator, SkyServiceApplyOperator
-from airflow_sky.runtime.record import read_record
+from airflow_sky.serving.shared_pools import SharedPool
 from tests.support import services, tasks
 
 TASK = TaskKey("dag", "run", "task", -1)

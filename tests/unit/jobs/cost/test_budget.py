@@ -19,7 +19,7 @@ from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.spec.model import Spec
 from tests.support.jobs import job, rental, row
-from tests.support.scripted import IDLE, Failed, Scripted, controller, table
+from tests.support.scripted import IDLE, Failed, Scripted, controller, meter_of, table
 from tests.support.virtual_time import run
 
 HOUR = 3600
@@ -57,7 +57,7 @@ def an_hour(resources, infra="-", **values):
 
 def cost(stage, **options):
     _, client = server(("aws", "lambda", "kubernetes"), **{"/jobs/queue/v2": table(stage)} | options)
-    return run(read_costs(ManagedBackend(client), [job(stage | {"infra": None})], 0))[7]
+    return run(read_costs(meter_of(ManagedBackend(client), client.prices), [job(stage | {"infra": None})], 0))[7]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,10 @@ def test_the_connections_price_comes_before_the_catalogue_and_a_broken_one_leave
 def test_a_limit_goes_by_the_machine_that_was_launched():
     stage = an_hour("1x[T4:1]", "AWS (us-east-1a)", cluster_resources="1x(gpus=T4:1, g4dn.16xlarge, ...)")
     _, client = server(**{"/jobs/queue/v2": table(stage)})
-    assert [it.dollars for it in run(read_charges(ManagedBackend(client), [job(stage | {"infra": None})], 0))] == [4]
+    assert [
+        it.dollars
+        for it in run(read_charges(meter_of(ManagedBackend(client), client.prices), [job(stage | {"infra": None})], 0))
+    ] == [4]
 
 
 def plan(resources, **options):
@@ -100,7 +103,11 @@ def plan(resources, **options):
 def check(resources, cluster=None, pool=None, **options):
     _, client = server(**options)
     backend = ClusterBackend(client, cluster) if cluster else ManagedBackend(client)
-    return run(EarlierTries(backend, OWNER, Limits(max_cost=5), None).adjust(plan(resources, pool=pool)))
+    return run(
+        EarlierTries(backend, meter_of(backend, backend._client.prices), OWNER, Limits(max_cost=5), None).adjust(
+            plan(resources, pool=pool)
+        )
+    )
 
 
 def pool(hardware):
@@ -157,7 +164,7 @@ def test_a_catalogue_that_cannot_be_read_is_an_outage_and_does_not_keep_a_retry_
     backend, wanted = ManagedBackend(client), plan({"accelerators": "H100:8"})
 
     def launch(owner):
-        tries = EarlierTries(backend, owner, Limits(max_cost=5), None)
+        tries = EarlierTries(backend, meter_of(backend, backend._client.prices), owner, Limits(max_cost=5), None)
         return run(Launcher(backend, owner, 60).launch(wanted, None, lambda: tries.adjust(wanted)))
 
     with pytest.raises(SkyUnavailableError, match="catalogue could not be read for the price of H100"):
@@ -169,7 +176,9 @@ def test_a_catalogue_that_cannot_be_read_is_an_outage_and_does_not_keep_a_retry_
 def test_a_retry_launches_nothing_while_the_earlier_tries_cost_is_unknown():
     failed = an_hour("1x[H100:8]", job_name=OWNER.job_name(), metadata=OWNER.to_metadata()) | {"status": "FAILED"}
     scripted, client = server(**{"/jobs/queue/v2": table(failed)})
-    tries = EarlierTries(ManagedBackend(client), replace(OWNER, try_number=2), Limits(max_cost=50), None)
+    tries = EarlierTries(
+        backend := ManagedBackend(client), meter_of(backend), replace(OWNER, try_number=2), Limits(max_cost=50), None
+    )
     with pytest.raises(SkyConfigError, match=r"earlier tries have cost \$56.00"):
         run(tries.adjust(plan({})))
     scripted.direct["/cost_report"] = lambda request: httpx.Response(503)
@@ -191,10 +200,10 @@ def test_an_earlier_trys_cluster_on_kubernetes_counts_from_when_its_pods_came():
     name, retry = OWNER.cluster_name(), replace(OWNER, try_number=2)
     label = str(Label(name, OWNER.to_metadata() | {"down": "1"}))
     _, client = server(prices={"H100": 2.5}, **on_kubernetes(name, last_creation_command=label))
-    assert run(read_spent(ClusterBackend(client, name, True), retry)) == 20
+    assert run(read_spent(meter_of(ClusterBackend(client, name, True), client.prices), retry)) == 20
     _, client = server(**on_kubernetes(name, last_creation_command=label) | {"/cluster_events": BROKEN})
     with pytest.raises(SkyRequestError):
-        run(read_spent(ClusterBackend(client, name, True), retry))
+        run(read_spent(meter_of(ClusterBackend(client, name, True), client.prices), retry))
 
 
 @pytest.mark.parametrize(
@@ -211,6 +220,6 @@ def test_a_job_on_kubernetes_pays_while_its_pods_have_a_node_or_else_for_its_run
     ran = row("SUCCEEDED", start_at=6.75 * HOUR, end_at=7 * HOUR, job_duration=HOUR / 4, infra="Kubernetes (ours)")
     scripted, client = server(prices={"H100": 2.5}, **on_kubernetes("stage0-7", scheduled_at) | events)
     for _ in range(2):
-        [found] = run(read_costs(ManagedBackend(client), [job(ran)], 0.0)).values()
+        [found] = run(read_costs(meter_of(ManagedBackend(client), client.prices), [job(ran)], 0.0)).values()
         assert (found.dollars, found.is_estimate) == cost
     assert len(scripted.sent("/cluster_events")) == 1 + (BROKEN in events.values())

@@ -17,7 +17,7 @@ from airflow_sky.jobs.cost.report import job_cluster_name
 from airflow_sky.jobs.cost.usage import grouped, read_usage
 from airflow_sky.jobs.owner import Owner
 from tests.support.jobs import job, rental, row
-from tests.support.scripted import Scripted, table
+from tests.support.scripted import Scripted, meter_of, table
 from tests.support.virtual_time import run
 
 HOUR = 3600
@@ -32,14 +32,14 @@ def ran(start, end, status="SUCCEEDED", **values):
 
 def cost(rows, report=(), prices=None, pools=()):
     server = Scripted({"/cost_report": list(report), "/jobs/queue/v2": table(*rows), "/jobs/pool_status": list(pools)})
-    (client := server.client()).prices = prices
-    return run(read_costs(ManagedBackend(client), [job(*rows)], 0))[7]
+    meter = meter_of(ManagedBackend(server.client()), prices)
+    return run(read_costs(meter, [job(*rows)], 0))[7]
 
 
 def usage(rows, report, by, since=0, prices=None, pools=()):
     server = Scripted({"/cost_report": report, "/jobs/queue/v2": table(*rows), "/jobs/pool_status": list(pools)})
-    (client := server.client()).prices = prices
-    return {it.pop(by): it for it in grouped(run(read_usage(client, since)), by, "prod")}
+    meter = meter_of(ManagedBackend(server.client()), prices)
+    return {it.pop(by): it for it in grouped(run(read_usage(meter, since)), by, "prod")}
 
 
 def test_a_stages_cluster_is_named_as_skypilot_names_it():
@@ -93,7 +93,7 @@ def test_a_separate_controllers_job_is_an_estimate_by_its_run_time():
 
 def test_a_tasks_own_cluster_that_the_report_lacks_is_not_free():
     backend = ClusterBackend(Scripted({"/cost_report": []}).client(), "own", owns_cluster=True)
-    assert run(read_costs(backend, [job("SUCCEEDED")], 0))[7] == Cost(cluster="own")
+    assert run(read_costs(meter_of(backend), [job("SUCCEEDED")], 0))[7] == Cost(cluster="own")
 
 
 def test_a_pool_job_that_names_no_hardware_has_the_whole_worker():

@@ -7,13 +7,14 @@ import pytest
 
 from airflow_sky.client.label import Label
 from airflow_sky.jobs.backends.cluster import ClusterBackend
+from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.backends.rows import parse_cluster_job
 from airflow_sky.jobs.cost.charges import Tenant
 from airflow_sky.jobs.cost.lookup import read_costs
 from airflow_sky.jobs.cost.usage import grouped, read_usage, within
 from airflow_sky.jobs.owner import Owner
 from tests.support.jobs import rental, row
-from tests.support.scripted import Failed, Scripted, table
+from tests.support.scripted import Failed, Scripted, meter_of, table
 from tests.support.virtual_time import run
 
 HOUR = 3600
@@ -47,8 +48,7 @@ def server(report, queue=(), managed=(), **routes):
 
 
 def items(scripted, records=(), since=0, prices=None):
-    (client := scripted.client()).prices = prices
-    return run(read_usage(client, since * HOUR, recorded=records))
+    return run(read_usage(meter_of(ManagedBackend(scripted.client()), prices), since * HOUR, recorded=records))
 
 
 def bill(*arguments, key="cost", by="dag", **options):
@@ -57,7 +57,9 @@ def bill(*arguments, key="cost", by="dag", **options):
 
 def tasks_cost(scripted, job, name="gpus", down=False):
     found = parse_cluster_job(job)
-    return run(read_costs(ClusterBackend(scripted.client(), name, down), [found], found.owner.sent_at))[found.job_id]
+    return run(read_costs(meter_of(ClusterBackend(scripted.client(), name, down)), [found], found.owner.sent_at))[
+        found.job_id
+    ]
 
 
 JOBS = [ran(1, "train", 1, 3), ran(2, "probe", 4, 4.5, "1x[H100:2]", "FAILED"), ran(3, None, 5, 6, "1x[H100:4]")]

@@ -40,7 +40,7 @@ class Cluster(Scripted):
         try:
             return await launcher.launch(LaunchPlan(load_spec(text)), time_limit)
         except StillLaunching as pending:
-            await ClusterBackend(self.client(), "gpus").await_launches(owner.key)
+            await ClusterBackend(self.client(), "gpus").launches.await_launches(owner.key)
             return await self.launcher(owner, LaunchState.decode(pending.state.encode())).resume()
 
     @property

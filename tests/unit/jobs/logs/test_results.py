@@ -9,10 +9,10 @@ from airflow.sdk.exceptions import AirflowFailException
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from airflow_sky.attempt.conclusion import error_of, job_dict
 from airflow_sky.client.masking import HideAll
 from airflow_sky.client.retry import OutcomeUnknown
 from airflow_sky.errors import SkyJobFailedError, SkyUnavailableError
-from airflow_sky.execution.conclusion import error_of, job_dict
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.operators import SkyJobOperator

@@ -135,13 +135,13 @@ def test_a_blocking_task_reads_the_queue_when_a_hint_changes_and_now_and_then(hi
 
 
 def test_a_launch_waits_while_many_are_in_flight():
-    client = Table(None).backend().client
+    client = Table(None).backend()._client
 
     async def in_flight(kind):
         return ["airflow-sky x"] * (4 if now() < 30 else 3)
 
     async def wait():
-        await ManagedBackend(client)._wait_for_room(4)
+        await ManagedBackend(client).launches._wait_for_room(4)
         return now()
 
     client.in_flight = in_flight

@@ -117,7 +117,7 @@ def test_jobs_that_keep_ending_stay_within_the_budget():
 )
 def test_events_vouch_for_a_stream_only_in_a_plain_first_attempt(events, answer):
     sky = Scripted({"/jobs/events": [{"new_status": status} for status in events.split()]})
-    assert run(ManagedBackend(sky.client()).is_in_first_attempt(job("RUNNING"))) is answer
+    assert run(ManagedBackend(sky.client()).diagnosis.is_in_first_attempt(job("RUNNING"))) is answer
 
 
 @both_modes

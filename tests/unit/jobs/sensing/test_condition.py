@@ -4,9 +4,10 @@ import pytest
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.sensing.check import JobCheck
-from airflow_sky.jobs.sensing.condition import MISSED, PASSED, SKIPPED, SensorCondition
+from airflow_sky.jobs.sensing.condition import MISSED, PASSED, SKIPPED
 from airflow_sky.jobs.sensing.selection import JobSelection
-from airflow_sky.runtime.job_selection import selection_of
+from airflow_sky.request.job_selection import selection_of
+from airflow_sky.waiting.goal import SensorCondition
 from tests.support import virtual_time
 from tests.support.jobs import FINISHED, START, PlaybackBackend, job, printed, row
 

@@ -14,7 +14,7 @@ from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.watch.limit_check import SlowStart
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from tests.support.jobs import START, job, printed, rental, row
-from tests.support.scripted import Failed, Scripted, table
+from tests.support.scripted import Failed, Scripted, meter_of, table
 from tests.support.virtual_time import now, run
 
 HOUR, EPOCH = 3600, 1000
@@ -46,7 +46,8 @@ def watch(state=running, ends_at=10 * HOUR, marks=None, ignores_cancels=False, o
 
     async def timed():
         handle, options = JobHandle([7], "train", time.time()), WatchOptions(300, HOUR, limits=limits)
-        outcome = await watch_to_completion(ManagedBackend(server.client()), handle, options, {}, None, marks)
+        backend = ManagedBackend(server.client())
+        outcome = await watch_to_completion(backend, handle, options, {}, None, marks, meter=meter_of(backend))
         return SimpleNamespace(limit=outcome.limit, status=outcome.status, took=now(), server=server)
 
     return run(timed())

@@ -8,10 +8,10 @@ from airflow_sky.client.retry import Refused
 from airflow_sky.errors import SkyNotFoundError, SkyUnavailableError
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.sensing.check import JobCheck
-from airflow_sky.jobs.sensing.condition import SensorCondition
 from airflow_sky.jobs.sensing.selection import JobSelection
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from airflow_sky.jobs.watch.outcome import asks_to_skip
+from airflow_sky.waiting.goal import SensorCondition
 from tests.support.jobs import FINISHED, START, PlaybackBackend, job, printed, row
 from tests.support.virtual_time import now, run
 

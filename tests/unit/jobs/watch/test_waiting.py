@@ -216,7 +216,7 @@ def test_a_retry_takes_an_oom_kill_that_has_ended_the_job_for_137(history, max_r
     cancelled = row("CANCELLED", job_name=owner.job_name(), metadata=owner.to_metadata())
     backend = ManagedBackend(server(**{"/jobs/queue/v2": table(cancelled), "/jobs/events": events(*history)}).client())
     fallbacks = [Fallback(frozenset([on]), envs={"WHY": why}) for on, why in (("preempted", "spot"), (137, "memory"))]
-    tries = EarlierTries(backend, replace(owner, try_number=2), Limits(max_recoveries=max_recoveries), None)
+    tries = EarlierTries(backend, None, replace(owner, try_number=2), Limits(max_recoveries=max_recoveries), None)
     plan = run(tries.adjust(LaunchPlan(load_spec("run: a"), fallbacks=fallbacks)))
     assert plan.spec.tasks[0].get("envs", {}).get("WHY") == chosen
 

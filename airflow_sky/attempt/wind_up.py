@@ -1,0 +1,70 @@
+"""Does what is left when a try's jobs have ended: their last lines, any second job, the task's cluster and the cost."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from airflow_sky.airflow_api.kill import TaskKilled
+from airflow_sky.airflow_api.record import try_to_store, write_snapshots
+from airflow_sky.attempt.conclusion import AttemptResult, misses_result
+from airflow_sky.attempt.session import Session
+from airflow_sky.client.retry import Log
+from airflow_sky.compat import TaskKey
+from airflow_sky.errors import SkyError, SkyNotFoundError, SkyUnavailableError
+from airflow_sky.jobs.account import Account, read_account
+from airflow_sky.jobs.backends.base import LostNode
+from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.logs.cursor import LogCursor
+from airflow_sky.jobs.logs.result import Results
+from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.snapshot import JobSnapshot
+from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
+from airflow_sky.jobs.watch.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class WindUp:
+    """The last steps of a try, within its session."""
+
+    session: Session
+    owner: Owner
+    expects_result: bool
+    log: Log
+
+    def read_rest_of_log(self, handle: JobHandle, options: WatchOptions, seen: Outcome, cursor: LogCursor) -> Outcome:
+        """Read the log that a trigger has left. The end that it has seen stands, even if the job has since gone."""
+        final = replace(options, logs="final", deadline=None, limits=None)
+        try:
+            read = self.session.run(lambda: watch_to_completion(self.session.backend, handle, final, cursor))
+        except (LostNode, SkyNotFoundError, SkyUnavailableError) as error:
+            self.log.warning("The rest of the job's log could not be read. %s", error)
+            gone = not isinstance(error, SkyUnavailableError)
+            return replace(seen, results=Results(unread=True, lost=seen.results.lost, gone=gone))
+        return seen if seen.timed_out else read
+
+    def cancel_second_job(self, handle: JobHandle) -> None:
+        """Cancel what a launch request of unknown outcome has made."""
+        try:
+            if handle.in_doubt:
+                launcher = self.session.launcher or self.session.new_launcher()
+                self.session.run(lambda: launcher.cancel_surplus(handle))
+        except TaskKilled:
+            raise
+        except SkyError as error:  # the job's result stands
+            self.log.warning("Could not check that no second job is running: %s", error)
+
+    def finish(self, handle: JobHandle, outcome: Outcome) -> AttemptResult:
+        """Take down the task's own cluster, and read what the jobs have cost."""
+        session, backend, job = self.session, self.session.backend, outcome.job
+        if job and backend.machines.are_own:  # SkyPilot's word goes with the cluster
+            try_to_store(lambda: write_snapshots(TaskKey.of(self.owner), [JobSnapshot.of(job, handle)]), self.log)
+        is_released = not self.is_left_to_a_retry(outcome) and session.release()
+        is_settled = (is_released or not backend.machines.are_own) and not (outcome.timed_out or handle.in_doubt)
+        account = session.run(lambda: read_account(backend, session.opened.meter, handle, job)) if job else Account()
+        if outcome.timed_out:
+            account = account.cancelled_by(f"the task, at {outcome.limit or 'its timeout'}")
+        return AttemptResult(handle, backend.url(handle.job_ids[0]), outcome, account, is_settled=is_settled)
+
+    def is_left_to_a_retry(self, outcome: Outcome) -> bool:
+        """Return whether a retry will read the result again, for which it needs the log and so the cluster."""
+        return misses_result(outcome, self.expects_result) and not outcome.results.gone and self.owner.may_retry

@@ -1,0 +1,1 @@
+"""Reads Airflow's connections, and opens the clients and the backends behind them."""

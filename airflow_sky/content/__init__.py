@@ -1,0 +1,1 @@
+"""Describes what a task is made of, for the cache, for pools and for services."""

@@ -1,1 +1,0 @@
-"""Applies services and pools, follows their versions, and takes them down."""

@@ -1,0 +1,1 @@
+"""Finds and stops the jobs, clusters and pools that have outlived their tasks."""

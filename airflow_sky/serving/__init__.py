@@ -1,0 +1,1 @@
+"""Pools and services. To SkyPilot a pool is a kind of service."""

@@ -1,1 +1,0 @@
-"""Turns a call of a Python function into a job's ``run``, with the code, values and files that it uses."""
