@@ -112,7 +112,10 @@ def _script(call: Call, log: Any, has_secret: Callable[..., bool]) -> Script:
     arguments = files.relocated(arguments, is_argument=True)
     check_registries(objects)
     plan |= {"steps": steps, "kept": kept, "lazy": objects.source.postpones_annotations}
-    plan |= {"libraries": _libraries([arguments, steps, kept], objects.modules.mentions), "package": objects.package}
+    plan |= {
+        "libraries": _libraries([arguments, steps, kept], objects.modules.mentions),
+        "package": objects.source.package,
+    }
     places = _places(objects, call.folders, files) | _module(objects, call.folders, spares.may_unpickle)
     environment = {name: value for name, value in dataclasses.asdict(call.environment).items() if name != "secrets"}
     documents = {"call": plan | places, "arguments": arguments, "environment": environment}

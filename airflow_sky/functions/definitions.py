@@ -15,8 +15,8 @@ from typing import Any, Protocol
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.functions import names
 from airflow_sky.functions.kept import environment_reads, is_data
-from airflow_sky.functions.modules import Code, LocalModules, is_airflows
-from airflow_sky.functions.source import Function, assigned, is_literal, kept_expression, parameters
+from airflow_sky.functions.modules import LocalModules, is_airflows
+from airflow_sky.functions.source import Function, SourceFile, assigned, is_literal, kept_expression, parameters
 from airflow_sky.functions.steps import Defined, Steps
 from airflow_sky.remote.encoding import Uncarriable, tagged
 from airflow_sky.remote.rebuild import compile_definition
@@ -46,9 +46,9 @@ class Definitions:
     """
 
     def __init__(
-        self, code: Code, namespace: dict[str, Any], steps: Steps, modules: LocalModules, values: Values
+        self, source: SourceFile, namespace: dict[str, Any], steps: Steps, modules: LocalModules, values: Values
     ) -> None:
-        self._code, self._source, self._namespace = code, code.source, namespace
+        self._source, self._namespace = source, namespace
         self._steps, self._modules, self._values = steps, modules, values
         self._quoted: set[Any] = set()
         self._reads_annotations = bool(_READS_ANNOTATIONS.search(self._source.text))
@@ -183,7 +183,7 @@ class Definitions:
             self._steps.catch_up()
         self._steps.add("define", value, text, name, numbers if cells else None)
         self._steps.defined.append(Defined(node, line, value, frozenset(self._quoted.intersection(replacements))))
-        self._modules.read(self._code, [*decorators, *node.body] if isinstance(node, Function) else [node])
+        self._modules.read(self._source, [*decorators, *node.body] if isinstance(node, Function) else [node])
         if self._namespace.get(name) is value:  # so that `pickle` finds it, for another process of the job
             uses.append(names.Use(name, line, False, False))
         self._steps.later([functools.partial(bind, it) for it in uses if not it.is_early])

@@ -48,13 +48,13 @@ class ShippedFiles:
             Sensitive().check(real, "include", "Leave that out of `include`.", in_folder=True)
         self.kept: dict[str, Any] = {}
         self.left_out: list[str] = []  # the files that a value names, and that are not shipped
-        for name, (file, code) in modules.shipped.items():
+        for name, (file, source) in modules.shipped.items():
             if file.handle.is_file():
                 self.contents[file.shipped] = file.read()
-            if code:
-                text, kept = with_kept_values(name, code.source, modules, holds_secret)
+            if source:
+                text, kept = with_kept_values(name, source, modules, holds_secret)
                 self.kept |= kept
-                if text != code.source.text:
+                if text != source.text:
                     self.contents[file.shipped] = _encoded(text, self.contents[file.shipped])
         has_paths = any(text.startswith(self._starts) for text in texts_in([values, self.kept]))
         self._finds_files = has_paths or bool(modules.mentions & _FINDS_FILES)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import importlib.util
 import re
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from airflow_sky.functions.folders import CodeFolders, LocalFile
 from airflow_sky.functions.names import searched_module, searched_name
@@ -18,13 +19,6 @@ from airflow_sky.remote import airflow_stubs
 NEVER_TRUE = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
 _TAKES_A_MODULE = re.compile(r"(\bimport_module|^files|\bresources\.(files|path|read_\w+)|\bpkgutil\.get_data)$")
 _CATCH_IMPORTS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
-
-
-class Code(NamedTuple):
-    """A file that code is read in."""
-
-    source: SourceFile
-    package: str | None
 
 
 def is_airflows(module: str | None) -> bool:
@@ -40,7 +34,7 @@ class LocalModules:
 
     def __init__(self, folders: CodeFolders, dag_file: str) -> None:
         self._folders, self.dag_file = folders, dag_file
-        self.shipped: dict[str, tuple[LocalFile, Code | None]] = {}  # by module. Code is None if it cannot be parsed.
+        self.shipped: dict[str, tuple[LocalFile, SourceFile | None]] = {}  # by module, parsed if it can be
         self.mentions: set[str] = set()
         self.packages: set[str] = set()  # the other top-level modules, which the job must have
         self.imported: set[str] = set()  # every module that code which may run imports, and its top-level one
@@ -50,9 +44,9 @@ class LocalModules:
         self.stand_ins: set[str] = set()  # Airflow's modules from which only what `airflow_stubs` has is imported
         self.airflow_import: str | None = None
         self.run: set[str] = set()  # the shipped modules that code which may run imports
-        self._unmentioned: dict[str, list[tuple[Code, Any]]] = defaultdict(list)
-        self._unread: deque[Code] = deque()  # the modules whose imports are still to be shipped
-        self._unvisited: list[tuple[Code, Any, bool]] = []  # each node with whether its imports may fail
+        self._unmentioned: dict[str, list[tuple[SourceFile, Any]]] = defaultdict(list)
+        self._unread: deque[SourceFile] = deque()  # the modules whose imports are still to be shipped
+        self._unvisited: list[tuple[SourceFile, Any, bool]] = []  # each node with whether its imports may fail
         self._needs_airflow: dict[str, bool] = {}
 
     def needs_airflow(self, module: str) -> bool:
@@ -68,10 +62,10 @@ class LocalModules:
         self._use(module, names, where, False)
         self._follow()
 
-    def read(self, code: Code, nodes: Sequence[Any]) -> None:
+    def read(self, source: SourceFile, nodes: Sequence[Any]) -> None:
         """Note the imports in a part of the DAG file, all of which may run."""
         self._mention(it.name for node in nodes for it in ast.walk(node) if isinstance(it, Function))
-        self._visit_next(code, nodes, False)
+        self._visit_next(source, nodes, False)
         self._follow()
 
     def include(self, file: LocalFile) -> None:
@@ -86,8 +80,8 @@ class LocalModules:
         while self._unvisited:
             self._visit(*self._unvisited.pop())
         while self._unread:
-            code = self._unread.popleft()
-            for module, names in (it for node in ast.walk(code.source.tree) for it in _imports(node, code.package)):
+            source = self._unread.popleft()
+            for module, names in (it for node in ast.walk(source.tree) for it in _imports(node, source.package)):
                 if not is_airflows(module):
                     self._ship(module, names)
 
@@ -100,15 +94,15 @@ class LocalModules:
         if not (found := self._ship(module, names)) and not is_optional:
             self.packages |= {module.partition(".")[0]} - sys.stdlib_module_names
         for name in reversed(found):
-            if name not in self.run and (code := self.shipped[name][1]):
+            if name not in self.run and (source := self.shipped[name][1]):
                 self.run.add(name)
-                self._visit_next(code, code.source.tree.body, is_optional)
+                self._visit_next(source, source.tree.body, is_optional)
 
     def _mention(self, names: Iterable[str]) -> None:
         for name in names:
             self.mentions.add(name)
-            for code, function in self._unmentioned.pop(name, ()):
-                self._visit_next(code, function.body, False)
+            for source, function in self._unmentioned.pop(name, ()):
+                self._visit_next(source, function.body, False)
 
     def _ship(self, module: str, names: Sequence[str]) -> list[str]:
         """Ship the local modules that an import loads, and return their names."""
@@ -131,35 +125,33 @@ class LocalModules:
         self.shipped[name] = file, None
         if file.handle.is_dir():
             return
-        try:
-            source = SourceFile(file.path, importlib.util.decode_source(file.read()))
-        except (SyntaxError, ValueError):  # the job's Python may be a later one
-            return
-        code = Code(source, name if file.path.endswith("/__init__.py") else name.rpartition(".")[0])
-        self.shipped[name] = file, code
-        self._unread.append(code)
+        package = name if file.path.endswith("/__init__.py") else name.rpartition(".")[0]
+        with contextlib.suppress(SyntaxError, ValueError):  # the job's Python may be a later one
+            source = SourceFile(file.path, importlib.util.decode_source(file.read()), package)
+            self.shipped[name] = file, source
+            self._unread.append(source)
 
-    def _visit_next(self, code: Code, nodes: Sequence[Any], is_optional: bool) -> None:
-        self._unvisited += [(code, node, is_optional) for node in reversed(nodes)]
+    def _visit_next(self, source: SourceFile, nodes: Sequence[Any], is_optional: bool) -> None:
+        self._unvisited += [(source, node, is_optional) for node in reversed(nodes)]
 
-    def _visit(self, code: Code, node: Any, is_optional: bool) -> None:
-        for module, names in _imports(node, code.package):
-            self._use(module, names, code.source.where(node), is_optional)
-        self._note_unseen(code.source, node)
+    def _visit(self, source: SourceFile, node: Any, is_optional: bool) -> None:
+        for module, names in _imports(node, source.package):
+            self._use(module, names, source.where(node), is_optional)
+        self._note_unseen(source, node)
         inner, tried = list(ast.iter_child_nodes(node)), []
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
             self._mention([node.id if isinstance(node, ast.Name) else node.attr])
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and 0 < len(node.value) < 200:
             self.texts.add(node.value)
         elif isinstance(node, Function) and node.name not in self.mentions and not node.name.startswith("__"):
-            self._unmentioned[node.name].append((code, node))
+            self._unmentioned[node.name].append((source, node))
             inner = [*node.decorator_list, node.args]
         elif isinstance(node, ast.If) and ast.unparse(node.test) in NEVER_TRUE:
             inner = list(node.orelse)
         elif isinstance(node, ast.Try) and any(map(_catches_imports, node.handlers)):
             inner, tried = [*node.handlers, *node.orelse, *node.finalbody], node.body
-        self._visit_next(code, inner, is_optional)
-        self._visit_next(code, tried, True)
+        self._visit_next(source, inner, is_optional)
+        self._visit_next(source, tried, True)
 
     def _note_unseen(self, source: SourceFile, node: Any) -> None:
         """Note what a node may read or change without naming it as a global."""

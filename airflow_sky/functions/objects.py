@@ -18,7 +18,7 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.functions.definitions import Definitions, is_of_airflow
 from airflow_sky.functions.folders import CodeFolders, is_users_own
 from airflow_sky.functions.kept import LARGEST_KEPT, is_data, looks_secret
-from airflow_sky.functions.modules import Code, LocalModules, is_airflows
+from airflow_sky.functions.modules import LocalModules, is_airflows
 from airflow_sky.functions.source import SourceFile, absolute, is_over
 from airflow_sky.functions.steps import Cycle, Steps
 from airflow_sky.remote import airflow_stubs
@@ -47,10 +47,9 @@ class Objects(Encoder):
         self.namespace: dict[str, Any] = self._inner.__globals__
         self._module = str(self.namespace.get("__name__"))
         self.source = _source_of(self._inner)
-        self.package = self.namespace.get("__package__") or None
         self.steps, self.modules = Steps(), LocalModules(folders, self.source.path)
         self.imports_local_modules = False  # at the file's top level
-        self.definitions = Definitions(Code(self.source, self.package), self.namespace, self.steps, self.modules, self)
+        self.definitions = Definitions(self.source, self.namespace, self.steps, self.modules, self)
         bound = self.source.bindings(self.source.tree)
         self._names = {
             id(value): name
@@ -132,7 +131,7 @@ class Objects(Encoder):
         """Return the import that has bound a name to its value, if one has."""
         stars = [it for it in self.source.bindings(self.source.tree).get("*", []) if value is not _ANY]
         for statement in (it for it in statements or stars if isinstance(it, ast.Import | ast.ImportFrom)):
-            module, attribute, submodules = _import_of(statement, name, statements, self.package)
+            module, attribute, submodules = _import_of(statement, name, statements, self.source.package)
             found = sys.modules.get(module)
             found = getattr(found, attribute, None) if attribute else found
             if found is None or not (value is _ANY or found is value):
@@ -272,7 +271,7 @@ def _source_of(function: Any) -> SourceFile:
     linecache.checkcache(path)
     try:
         if lines := linecache.getlines(path, function.__globals__):
-            return SourceFile(path, "".join(lines))
+            return SourceFile(path, "".join(lines), function.__globals__.get("__package__") or None)
         problem = f"{path} is not a file"
     except SyntaxError as error:
         problem = str(error)

@@ -13,8 +13,8 @@ from airflow_sky.functions.objects import Objects
 def check_registries(objects: Objects) -> None:
     """Refuse a function whose local module holds a function or a class that only code left in Airflow has put there."""
     shipped = objects.modules.shipped
-    for module, (_, code) in shipped.items():
-        namespace = live_namespace(module, code.source) if code else {}
+    for module, (_, source) in shipped.items():
+        namespace = live_namespace(module, source) if source else {}
         classes = [it for it in namespace.values() if isinstance(it, type) and it.__module__ == module]
         for name, registry in (pair for holder in (namespace, *map(vars, classes)) for pair in holder.items()):
             if name not in objects.modules.mentions or type(registry) not in (dict, list, set):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from airflow_sky.functions.folders import CodeFolders, is_users_own
 from airflow_sky.functions.kept import live_namespace
-from airflow_sky.functions.modules import NEVER_TRUE, Code, LocalModules
+from airflow_sky.functions.modules import NEVER_TRUE, LocalModules
 from airflow_sky.functions.objects import Objects
 from airflow_sky.functions.source import Function, SourceFile
 
@@ -63,8 +63,8 @@ class Parse:
     def __init__(self, objects: Objects, folders: CodeFolders) -> None:
         parsed, self._modules = LocalModules(folders, objects.source.path), objects.modules
         imports = [it for it in executed(objects.source.tree) if isinstance(it, ast.Import | ast.ImportFrom)]
-        parsed.read(Code(objects.source, objects.package), imports)
-        loaded = ((it.source, live_namespace(name, it.source)) for name, (_, it) in parsed.shipped.items() if it)
+        parsed.read(objects.source, imports)
+        loaded = ((it, live_namespace(name, it)) for name, (_, it) in parsed.shipped.items() if it)
         self._files = {it.path: (it, names) for it, names in (*loaded, (objects.source, objects.namespace)) if names}
         self._imported = {objects.modules.shipped[name][0].path for name in objects.modules.run}
         self._sent = {it.node for it in objects.steps.defined}

@@ -18,10 +18,10 @@ _SCOPES = Function | ast.ClassDef | ast.Lambda | ast.ListComp | ast.SetComp | as
 
 
 class SourceFile:
-    """A parsed file. Raises `SyntaxError`."""
+    """A parsed file, and the package that its relative imports start from. Raises `SyntaxError`."""
 
-    def __init__(self, path: str, text: str) -> None:
-        self.path, self.text, self.tree = path, text, ast.parse(text, path)
+    def __init__(self, path: str, text: str, package: str | None) -> None:
+        self.path, self.text, self.package, self.tree = path, text, package, ast.parse(text, path)
         self._lines = text.encode().split(b"\n")  # a node's columns count bytes
         self.bindings, self.reads = functools.cache(self._bindings), functools.cache(self._reads)
 

@@ -83,8 +83,8 @@ def _may_go(name: str, holds_secret: Callable[[Any], bool]) -> bool:
 def _variables_read(objects: Objects) -> set[str]:
     """Return the worker's variables that the code names where it runs after its import."""
     modules, nodes = objects.modules, [it.node for it in objects.steps.defined]
-    for _, code in (modules.shipped[name] for name in modules.run):
-        found = (it for each in code.source.definitions.values() for it in each) if code else ()
+    for _, source in (modules.shipped[name] for name in modules.run):
+        found = (it for each in source.definitions.values() for it in each) if source else ()
         nodes += [it for it in found if isinstance(it, ast.Lambda) or it.name in modules.mentions]
     texts, patterns = texts_in([it[2:] for it in objects.steps.steps if it[0] != "define"]), set()
     for node in (it for each in nodes for it in ast.walk(each)):
