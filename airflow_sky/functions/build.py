@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.functions.context import carried, wanted_keys
+from airflow_sky.functions.context import carried_context
 from airflow_sky.functions.environment import Environment
 from airflow_sky.functions.files import ShippedFiles
 from airflow_sky.functions.folders import CodeFolders, LocalFile
@@ -103,7 +103,7 @@ def _script(call: Call, log: Any, has_secret: Callable[..., bool]) -> Script:
     spares.add_pickled()
     has_dotenv = any(it.name.endswith(".env") for it in call.included)
     plan["variables"], needed = variables(parse.lines, objects, call.variables, has_dotenv)
-    arguments |= _context(call, objects)
+    arguments |= carried_context(call.function, call.args, call.kwargs, call.context, objects)
     stored = _take_urls([arguments, objects.steps.steps])
     values = [arguments, objects.steps.steps, objects.steps.kept]
     files = ShippedFiles(call.folders, objects.modules, call.included, values, holds_secret)
@@ -187,18 +187,6 @@ def _arguments(call: Call, objects: Objects) -> dict[str, Any]:
         ],
         "kwargs": [[name, objects.send(it, f"its argument {name}")] for name, it in call.kwargs.items()],
     }
-
-
-def _context(call: Call, objects: Objects) -> dict[str, Any]:
-    function, signature = call.function, inspect.signature(call.function)
-    names = [it.name for it in signature.parameters.values() if it.kind != it.VAR_POSITIONAL][: len(call.args)]
-    node = objects.definitions.node_of(inspect.unwrap(function))
-    wanted = wanted_keys(function, node, list(call.context), [*names, *call.kwargs], objects.modules.mentions)
-    try:
-        signature.bind(*call.args, **dict.fromkeys(wanted.as_arguments), **call.kwargs)
-    except TypeError as error:
-        raise SkyConfigError(f"{node.name} cannot be called with its arguments: {error}.") from None
-    return {"context": carried(call.context, wanted, objects.source, objects.send), "from_context": wanted.as_arguments}
 
 
 def _take_urls(node: Any) -> dict[str, str]:

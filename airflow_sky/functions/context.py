@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 import datetime
 import inspect
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.functions.source import SourceFile
+from airflow_sky.functions.objects import Objects
 from airflow_sky.remote.airflow_stubs import stays_in_airflow
 from airflow_sky.remote.encoding import Encoded, tagged
 
@@ -20,54 +20,43 @@ _OF_DAG_RUN = (
 )
 
 
-class Wanted(NamedTuple):
-    """The keys of the context that a function may read."""
-
-    keys: list[str]
-    as_arguments: list[str]
-    lines: dict[str, int]  # where its source shows that it reads one
-
-
-def wanted_keys(
-    function: Any, node: Any, keys: Collection[str], given: Collection[str], mentions: Collection[str]
-) -> Wanted:
-    """Read from a function's source which keys it needs. ``given`` are the parameters that have arguments.
-
-    If the source does not show that, it gets them all.
-    """
-    parameters = inspect.signature(function).parameters.values()
+def carried_context(
+    function: Any, args: Sequence[object], kwargs: Mapping[str, object], context: Mapping[str, Any], objects: Objects
+) -> dict[str, Any]:
+    """Encode the keys that a function's source reads, or all if it does not show which. Name those it takes."""
+    signature, node = inspect.signature(function), objects.definitions.node_of(inspect.unwrap(function))
+    parameters, keys = signature.parameters.values(), list(context)
+    positional = [it.name for it in parameters if it.kind != it.VAR_POSITIONAL][: len(args)]
+    free = set(keys).difference(positional, kwargs)  # an argument takes the place of a key of its name
     rest = next((it.name for it in parameters if it.kind == it.VAR_KEYWORD), None)
-    named = [it.name for it in parameters if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)]
-    named = [name for name in named if name in keys and name not in given]
-    lines = {it.id: it.lineno for it in _walk(node) if isinstance(it, ast.Name) and it.id in named}
+    named = free & {it.name for it in parameters if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)}
     read, is_whole = _reads(node, rest)
-    read = {key: line for key, line in read.items() if key in keys and key not in given}
-    every = is_whole or _CURRENT in mentions
-    through_rest = [key for key in keys if key not in given and (is_whole or key in read)] if rest else []
-    return Wanted(sorted(keys if every else {*named, *read}), sorted({*named, *through_rest}), read | lines)
+    read = {key: line for key, line in read.items() if key in free}
+    through_rest = {key for key in free if rest and (is_whole or key in read)}
+    taken = sorted(named | through_rest)
+    try:
+        signature.bind(*args, **dict.fromkeys(taken), **kwargs)
+    except TypeError as error:
+        raise SkyConfigError(f"{node.name} cannot be called with its arguments: {error}.") from None
+    lines = read | {it.id: it.lineno for it in _walk(node) if isinstance(it, ast.Name) and it.id in named}
+    wanted = sorted(keys if is_whole or _CURRENT in objects.modules.mentions else {*named, *read})
+    carried = {key: _carried(key, context[key], lines.get(key), objects) for key in wanted}
+    return {"context": carried, "from_context": taken}
 
 
-def carried(context: Mapping[str, Any], wanted: Wanted, source: SourceFile, send: Any) -> dict[str, Any]:
-    """Encode the wanted keys. What cannot travel becomes an object that fails by name."""
-    found = {}
-    for key in wanted.keys:
-        value = context[key]
-        if hasattr(type(value), "__wrapped__"):  # Airflow looks some up only when they are used
-            value = value.__wrapped__
-        if key == "dag_run" and value is not None:
-            fields = {name: _plain(getattr(value, name)) for name in _OF_DAG_RUN if hasattr(value, name)}
-            found[key] = tagged("unavailable", key, send(fields, key))
-        elif key == "params" or isinstance(value, str | int | float | datetime.date | None) or _is_empty(value):
-            found[key] = send(_plain(value), key)
-        elif key in wanted.lines:
-            raise SkyConfigError(f"{source.path}, line {wanted.lines[key]}: {stays_in_airflow(key)}")
-        else:
-            found[key] = send(Encoded(tagged("unavailable", key, {})), key)
-    return found
-
-
-def _is_empty(value: Any) -> bool:
-    return type(value) in (list, dict) and not value
+def _carried(key: str, value: Any, line: int | None, objects: Objects) -> Any:
+    """What cannot travel is refused if the source reads it on a ``line``, and otherwise fails by name in the job."""
+    if hasattr(type(value), "__wrapped__"):  # Airflow looks some up only when they are used
+        value = value.__wrapped__
+    if key == "dag_run" and value is not None:
+        fields = {name: _plain(getattr(value, name)) for name in _OF_DAG_RUN if hasattr(value, name)}
+        return tagged("unavailable", key, objects.send(fields, key))
+    is_empty = type(value) in (list, dict) and not value
+    if key == "params" or isinstance(value, str | int | float | datetime.date | None) or is_empty:
+        return objects.send(_plain(value), key)
+    if line:
+        raise SkyConfigError(f"{objects.source.path}, line {line}: {stays_in_airflow(key)}")
+    return objects.send(Encoded(tagged("unavailable", key, {})), key)
 
 
 def _plain(value: Any) -> Any:
@@ -95,7 +84,7 @@ def _reads(node: Any, rest: str | None) -> tuple[dict[str, int], bool]:
     return read, bool(rest and others)
 
 
-def _is_current(node: Any) -> bool:
+def _is_current(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_CURRENT)
 
 
