@@ -11,10 +11,12 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from airflow_sky.client.masking import Masker
+from airflow_sky.client.retry import Log
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.functions.context import carried_context
 from airflow_sky.functions.environment import Environment
@@ -66,37 +68,24 @@ class Call:
 
     function: Any
     folders: CodeFolders
-    args: Sequence[Any] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
-    context: Mapping[str, Any] = field(default_factory=dict)
-    included: Sequence[LocalFile] = ()
-    environment: Environment = field(default_factory=Environment)
-    variables: Collection[str] = ()  # those that the task's arguments give the job
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    context: Mapping[str, Any]
+    included: Sequence[LocalFile]
+    environment: Environment
+    variables: Collection[str]  # those that the task's arguments give the job
 
 
-def script(call: Call, log: Any, has_secret: Callable[..., bool]) -> Script:
+def script(call: Call, log: Log, secrets: Masker) -> Script:
     """Build a script that makes the call and needs only Python, or raise an error that says what prevents it."""
-    try:
-        return _script(call, log, has_secret)
-    except RecursionError:
-        raise SkyConfigError(
-            "The function cannot be sent to a job: what it uses is nested too deep, as in a long chain of base "
-            "classes, defaults or objects. Move that to a module beside the DAG, which is sent whole."
-        ) from None
-
-
-def _script(call: Call, log: Any, has_secret: Callable[..., bool]) -> Script:
-    def holds_secret(node: Any) -> bool:
-        return has_secret(*texts_in(node))
-
     _check_kind(call.function)
-    objects = Objects(call.function, call.folders, holds_secret)
+    objects = Objects(call.function, call.folders, lambda node: secrets.is_in(*texts_in(node)))
     plan = {"function": objects.send(call.function, "it")}
     arguments = _arguments(call, objects)
     _check_syntax(objects, call.environment.python_version)
     spares, plan["spare"] = Spares(objects), len(objects.steps.steps)
     spares.add_used_unseen()
-    parse = Parse(objects, call.folders)
+    parse = Parse(objects)
     held = {"pandas"} if objects.may_hold_tables or spares.may_unpickle else set()
     spares.add_settings(Settings(parse, objects, held).to_run())
     plan["on_demand"] = len(objects.steps.steps)
@@ -105,9 +94,8 @@ def _script(call: Call, log: Any, has_secret: Callable[..., bool]) -> Script:
     plan["variables"], needed = variables(parse.lines, objects, call.variables, has_dotenv)
     arguments |= carried_context(call.function, call.args, call.kwargs, call.context, objects)
     stored = _take_urls([arguments, objects.steps.steps])
-    values = [arguments, objects.steps.steps, objects.steps.kept]
-    files = ShippedFiles(call.folders, objects.modules, call.included, values, holds_secret)
-    _check_constants(objects, holds_secret)
+    files = ShippedFiles(objects, call.included, [arguments, objects.steps.steps, objects.steps.kept])
+    _check_constants(objects)
     steps, kept = files.relocated(objects.steps.steps), files.relocated(objects.steps.kept | files.kept)
     arguments = files.relocated(arguments, is_argument=True)
     check_registries(objects)
@@ -116,7 +104,7 @@ def _script(call: Call, log: Any, has_secret: Callable[..., bool]) -> Script:
         "libraries": _libraries([arguments, steps, kept], objects.modules.mentions),
         "package": objects.source.package,
     }
-    places = _places(objects, call.folders, files) | _module(objects, call.folders, spares.may_unpickle)
+    places = _places(objects, files) | _module(objects, spares.may_unpickle)
     environment = {name: value for name, value in dataclasses.asdict(call.environment).items() if name != "secrets"}
     documents = {"call": plan | places, "arguments": arguments, "environment": environment}
     contents = {f"{name}.json": json.dumps(value).encode() for name, value in documents.items()}
@@ -126,9 +114,10 @@ def _script(call: Call, log: Any, has_secret: Callable[..., bool]) -> Script:
     _tell(log, objects, files)
     context = arguments["context"]
     of_try = {key: value for key, value in context.items() if key.startswith(_OF_THE_TRY)}
+    constants = [it for it in steps if it[0] != "define"]
     parts = {
         "source": [it for it in steps if it[0] == "define"],
-        "constants": [[it for it in steps if it[0] != "define"], {**plan, "steps": None}],
+        "constants": [constants, {**plan, "steps": None}],
         "args": arguments["args"],
         "kwargs": arguments["kwargs"],
         **{f"context {key}": value for key, value in context.items() if key not in of_try},
@@ -148,7 +137,7 @@ def _script(call: Call, log: Any, has_secret: Callable[..., bool]) -> Script:
         plan["variables"],
         needed,
         _given(arguments),
-        _values(arguments, [[it for it in steps if it[0] != "define"], kept, plan["variables"]], environment),
+        _values(arguments, [constants, kept, plan["variables"]], environment),
     )
 
 
@@ -198,12 +187,10 @@ def _take_urls(node: Any) -> dict[str, str]:
     return urls
 
 
-def _check_constants(objects: Objects, holds_secret: Callable[[Any], bool]) -> None:
-    values = [it for it in objects.steps.steps if it[0] != "define"] + [
-        ["default", "", it] for it in objects.steps.kept.values()
-    ]
-    for step, target, *fields in values:
-        if holds_secret(fields):
+def _check_constants(objects: Objects) -> None:
+    defaults = [["default", "", it] for it in objects.steps.kept.values()]
+    for step, target, *fields in [*objects.steps.steps, *defaults]:
+        if step != "define" and objects.holds_secret(fields):
             what = f"The constant {target}" if step == "global" else "A value that the function uses"
             raise SkyConfigError(
                 f"{what} in {objects.source.path} holds a secret, which other users of the SkyPilot server could read "
@@ -214,11 +201,10 @@ def _check_constants(objects: Objects, holds_secret: Callable[[Any], bool]) -> N
 def _check_syntax(objects: Objects, python_version: str) -> None:
     if "." not in python_version or (version := (3, int(python_version.split(".")[1]))) >= sys.version_info:
         return
-    for step, defined in zip(
-        (it for it in objects.steps.steps if it[0] == "define"), objects.steps.defined, strict=True
-    ):
+    texts = (it[2] for it in objects.steps.steps if it[0] == "define")
+    for text, defined in zip(texts, objects.steps.defined, strict=True):
         try:
-            ast.parse(f"{'if 1:' if step[2][0].isspace() else ''}\n{step[2]}", feature_version=version)
+            ast.parse(f"{'if 1:' if text[0].isspace() else ''}\n{text}", feature_version=version)
         except SyntaxError as error:
             where = f"{objects.source.path}, line {defined.line + (error.lineno or 2) - 2}"
             raise SkyConfigError(
@@ -238,9 +224,10 @@ def _libraries(node: Any, mentions: set[str]) -> list[str]:
     return ["pendulum"] if mentions & own.difference(dir(datetime.datetime), dir(datetime.timedelta)) else []
 
 
-def _places(objects: Objects, folders: CodeFolders, files: ShippedFiles) -> dict[str, Any]:
+def _places(objects: Objects, files: ShippedFiles) -> dict[str, Any]:
     """Return where the code is written, which is no part of what the call does."""
-    file, shipped = folders.find(objects.source.path), objects.modules.shipped
+    folders, shipped = objects.folders, objects.modules.shipped
+    file = folders.find(objects.source.path)
     name = file.shipped if file else f"files/own/{os.path.basename(objects.source.path)}"
     tops = {
         top: it.shipped.removesuffix("/__init__.py") for top, (it, code) in shipped.items() if code and "." not in top
@@ -258,13 +245,13 @@ def _places(objects: Objects, folders: CodeFolders, files: ShippedFiles) -> dict
     }
 
 
-def _module(objects: Objects, folders: CodeFolders, may_unpickle: bool) -> dict[str, Any]:
+def _module(objects: Objects, may_unpickle: bool) -> dict[str, Any]:
     """Return the names of the file's module and of what it defines, which are no part of what the call does."""
     source, found = objects.source, OF_A_DAG_FILE.fullmatch(objects.module_name)
     base, bindings = os.path.basename(source.path), source.bindings(source.tree)
     defined = (name for name, it in bindings.items() if not isinstance(it[0], ast.Import | ast.ImportFrom))
     # Another checkout's name for the file cannot be told from the name of another file with the same stem.
-    is_unique = may_unpickle and sum(base in names for _, _, names in os.walk(folders.folders[0].path)) <= 1
+    is_unique = may_unpickle and sum(base in names for _, _, names in os.walk(objects.folders.folders[0].path)) <= 1
     return {
         "module": objects.module_name,
         "stem": found[1] if found and is_unique else None,
@@ -282,7 +269,7 @@ def _text(archive: bytes) -> tuple[str, bytes | None]:
     return script, None if fits else archive
 
 
-def _tell(log: Any, objects: Objects, files: ShippedFiles) -> None:
+def _tell(log: Log, objects: Objects, files: ShippedFiles) -> None:
     if names := [name.split("/", 2)[2] for name in files.contents]:
         more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
         log.info("These files go with the function: %s%s.", ", ".join(names[:10]), more)

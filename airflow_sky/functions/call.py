@@ -44,10 +44,15 @@ class FunctionCall:
         environment = Environment(*requirements, self.python_version, *_indexes(self.index_conn_ids))
         with passed_on():
             args, kwargs = _loaded(list(self.args)), _loaded(dict(self.kwargs))
-        call = Call(
-            self.function, folders, args, kwargs, context, folders.included(self.include, start), environment, variables
-        )
-        return script(call, log, known_secrets().is_in)
+        included = folders.included(self.include, start)
+        call = Call(self.function, folders, args, kwargs, context, included, environment, variables)
+        try:
+            return script(call, log, known_secrets())
+        except RecursionError:
+            raise SkyConfigError(
+                "The function cannot be sent to a job: what it uses is nested too deep, as in a long chain of base "
+                "classes, defaults or objects. Move that to a module beside the DAG, which is sent whole."
+            ) from None
 
 
 def check_needs(spec: Spec) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import io
 import os
 import tokenize
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.functions.data import Surroundings
-from airflow_sky.functions.folders import CodeFolders, LocalFile
-from airflow_sky.functions.kept import with_kept_values
-from airflow_sky.functions.modules import LocalModules
+from airflow_sky.functions.folders import LocalFile
+from airflow_sky.functions.kept import Keeper
+from airflow_sky.functions.objects import Objects
 from airflow_sky.remote.encoding import tagged
 from airflow_sky.remote.values import texts_in
 from airflow_sky.spec.sensitive import Sensitive
@@ -30,15 +30,8 @@ class ShippedFiles:
     :param values: The encoded constants and arguments, among which may be paths.
     """
 
-    def __init__(
-        self,
-        folders: CodeFolders,
-        modules: LocalModules,
-        included: Sequence[LocalFile],
-        values: Any,
-        holds_secret: Callable[[Any], bool],
-    ) -> None:
-        self._folders, self._modules = folders, modules
+    def __init__(self, objects: Objects, included: Sequence[LocalFile], values: Any) -> None:
+        self._folders, self._modules = folders, modules = objects.folders, objects.modules
         self._starts = tuple({start for it in folders.folders for start in (it.path, os.path.realpath(it.path))})
         for file in included:
             modules.include(file)
@@ -52,15 +45,16 @@ class ShippedFiles:
             if file.handle.is_file():
                 self.contents[file.shipped] = file.read()
             if source:
-                text, kept = with_kept_values(name, source, modules, holds_secret)
-                self.kept |= kept
+                keeper = Keeper(name, source, modules, objects.holds_secret)
+                text = keeper.rewrite()
+                self.kept |= keeper.kept
                 if text != source.text:
                     self.contents[file.shipped] = _encoded(text, self.contents[file.shipped])
         has_paths = any(text.startswith(self._starts) for text in texts_in([values, self.kept]))
         self._finds_files = has_paths or bool(modules.mentions & _FINDS_FILES)
         is_everywhere = self._finds_files or bool(modules.mentions & _FINDS_MODULES)
         self._around = Surroundings(folders, self._packages(), self._sent(), is_everywhere)
-        self.contents |= self._around.take_data(modules.texts, holds_secret)
+        self.contents |= self._around.take_data(modules.texts, objects.holds_secret)
         self._known = self._sent()
         self.placeholders = set(self._placeholders())
         self._check_searches()

@@ -67,54 +67,46 @@ def is_data(value: Any) -> bool:
     return True
 
 
-def with_kept_values(
-    module: str, source: SourceFile, modules: LocalModules, holds_secret: Callable[[Any], bool]
-) -> tuple[str, dict[str, Any]]:
-    """Return a module's text with what it has computed replaced, and those encoded values by key.
-
-    A module that the worker has not imported has no such values. The job computes a secret or a large value by itself,
-    and the text checks that it could.
-    """
-    if not (namespace := live_namespace(module, source)):
-        return source.text, {}
-    keeper, bindings = _Keeper(module, source, namespace, modules, holds_secret), source.bindings(source.tree)
-    is_searched = bool({source.path, module.rpartition(".")[2]} & modules.searched)
-    for name, value in namespace.items():
-        statements = bindings.get(name, [])
-        expression = assigned(statements)
-        if name.startswith("__") or not name.isidentifier() or (expression and is_literal(expression, value)):
-            continue
-        if is_searched or name in modules.mentions or name in modules.texts:
-            keeper.keep_global(name, statements)
-        elif expression and is_data(value) and "environ[" in ast.unparse(expression):
-            keeper.leave_out(name, expression)  # it is unused, and the job may lack the variable
-    for read, variable in environment_reads(source.tree, keeper.replacements):
-        if variable in os.environ and (key := keeper.keep(f"os.environ.{variable}", os.environ[variable])):
-            keeper.replacements[read] = kept_expression(key)
-    if not (keeper.kept or keeper.at_end):
-        return source.text, {}
-    text = source.between((1, 0), source.tree.body[-1], keeper.replacements) if source.tree.body else ""
-    return "\n".join([text, *keeper.at_end, ""]), keeper.kept
-
-
-class _Keeper:
+class Keeper:
     """Gathers one module's kept values, the expressions that they replace, and the lines to run at its end."""
 
     def __init__(
-        self,
-        module: str,
-        source: SourceFile,
-        namespace: dict[str, Any],
-        modules: LocalModules,
-        holds_secret: Callable[[Any], bool],
+        self, module: str, source: SourceFile, modules: LocalModules, holds_secret: Callable[[Any], bool]
     ) -> None:
-        self._module, self._source, self._namespace = module, source, namespace
+        self._module, self._source, self._namespace = module, source, live_namespace(module, source)
         self._modules, self._holds_secret = modules, holds_secret
-        self.kept: dict[str, Any] = {}
-        self.replacements: dict[Any, str] = {}
-        self.at_end: list[str] = []
+        self.kept: dict[str, Any] = {}  # encoded, by key
+        self._replacements: dict[ast.expr, str] = {}
+        self._at_end: list[str] = []
 
-    def keep(self, name: str, value: Any, check: Callable[[str, Any], None] = lambda kind, value: None) -> str | None:
+    def rewrite(self) -> str:
+        """Fill `kept`, and return the module's text with what it has computed replaced.
+
+        A module that the worker has not imported has no such values. The job computes a secret or a large value by
+        itself, and the text checks that it could.
+        """
+        source, modules = self._source, self._modules
+        if not self._namespace:
+            return source.text
+        is_searched = bool({source.path, self._module.rpartition(".")[2]} & modules.searched)
+        for name, value in self._namespace.items():
+            statements = source.bindings(source.tree).get(name, [])
+            expression = assigned(statements)
+            if name.startswith("__") or not name.isidentifier() or (expression and is_literal(expression, value)):
+                continue
+            if is_searched or name in modules.mentions or name in modules.texts:
+                self._keep_global(name, statements)
+            elif expression and is_data(value) and "environ[" in ast.unparse(expression):
+                self._leave_out(name, expression)  # it is unused, and the job may lack the variable
+        for read, variable in environment_reads(source.tree, self._replacements):
+            if variable in os.environ and (key := self._keep(f"os.environ.{variable}", os.environ[variable])):
+                self._replacements[read] = kept_expression(key)
+        if not (self.kept or self._at_end):
+            return source.text
+        text = source.between((1, 0), source.tree.body[-1], self._replacements) if source.tree.body else ""
+        return "\n".join([text, *self._at_end, ""])
+
+    def _keep(self, name: str, value: Any, check: Callable[[str, Any], None] = lambda kind, value: None) -> str | None:
         """Keep a value if it may be, and return its key. ``check`` is told of data that may not, and why."""
         node = None
         if not (is_large := is_over(value, LARGEST_KEPT)):
@@ -131,18 +123,18 @@ class _Keeper:
             return key
         return None
 
-    def keep_global(self, name: str, statements: list[Any]) -> None:
+    def _keep_global(self, name: str, statements: list[Any]) -> None:
         """Keep a global's value, or else those of its parts."""
         value, expression = self._namespace[name], assigned(statements)
         is_assigned = all(isinstance(it, ast.Assign | ast.AnnAssign | ast.AugAssign) for it in statements)
         check = functools.partial(self._check, name, f"globals().get({name!r})", statements)
-        if is_assigned and (key := self.keep(name, value, check)):
-            self.at_end.append(f"{name} = {REBUILD}.settled(globals().get({name!r}), {key!r})")
+        if is_assigned and (key := self._keep(name, value, check)):
+            self._at_end.append(f"{name} = {REBUILD}.settled(globals().get({name!r}), {key!r})")
             # The lines that change it run again, so they must find its first value.
             if expression and _may_read_the_machine(expression) and not self._moves_a_seed(expression):
                 is_fixed = isinstance(value, Hashable)
                 if is_fixed or not first_change(self._source, name, statements[0], self._namespace):
-                    self.replacements[expression] = kept_expression(key)
+                    self._replacements[expression] = kept_expression(key)
         elif statements and (is_assigned or isinstance(statements[0], Function | ast.ClassDef)):
             self._check_not_replaced(name, statements)
             self._keep_parts(name, statements)
@@ -158,18 +150,14 @@ class _Keeper:
         is_mixed = type(value) is dict and not is_data(value)
         is_whole = is_mixed or is_record(type(value)) or is_model(type(value))
         is_whole |= bool({name, "self"} & modules.searched or "vars" in modules.mentions)
+        own = self._source.bindings(statements[0]) if isinstance(statements[0], ast.ClassDef) else {}
         for part, item in (value if is_mixed else _attributes(value)).items():
             is_named = part in modules.mentions or part in modules.texts
             if type(part) is str and not part.startswith("__") and (is_named or is_whole):
                 place = f"{name}.get({part!r})" if is_mixed else f"getattr({name}, {part!r}, None)"
-                own = (
-                    self._source.bindings(statements[0]).get(part, [])
-                    if isinstance(statements[0], ast.ClassDef)
-                    else []
-                )
-                check = [functools.partial(self._check, f"{name}.{part}", place, own)] if is_named else []
-                if key := self.keep(f"{name}.{part}", item, *check):
-                    self.at_end.append(f"{REBUILD}.settle({name}, {part!r}, {key!r})")
+                check = [functools.partial(self._check, f"{name}.{part}", place, own.get(part, []))] if is_named else []
+                if key := self._keep(f"{name}.{part}", item, *check):
+                    self._at_end.append(f"{REBUILD}.settle({name}, {part!r}, {key!r})")
 
     def _check(self, name: str, place: str, statements: list[Any], kind: str, value: Any) -> None:
         """Have the job check what it has computed. A global fails when it is used, unless a default has taken it."""
@@ -178,7 +166,7 @@ class _Keeper:
         at_once = "." in name or name in self._in_defaults
         if expected is not None:
             call = f"{WITHHELD}.{kind}({place}, {f'{self._module}.{name}'!r}, {expected!r}, {at_once})"
-            self.at_end.append(call if at_once else f"{name} = {call}")
+            self._at_end.append(call if at_once else f"{name} = {call}")
 
     @functools.cached_property
     def _in_defaults(self) -> set[str]:
@@ -201,9 +189,9 @@ class _Keeper:
                 "Give it that value in the task's function."
             )
 
-    def leave_out(self, name: str, expression: ast.expr) -> None:
+    def _leave_out(self, name: str, expression: ast.expr) -> None:
         key = f"{self._module}.{name}"
-        self.kept[key], self.replacements[expression] = tagged("unavailable", key, {}), kept_expression(key)
+        self.kept[key], self._replacements[expression] = tagged("unavailable", key, {}), kept_expression(key)
 
 
 def live_namespace(module: str, source: SourceFile) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class Objects(Encoder):
         self.holds_secret = holds_secret
         self.may_hold_tables = False  # whose methods use pandas, even if nothing imports that
         self.is_spare = False  # whether what is added now is only what the function may use
-        self._function, self._folders, self._inner = function, folders, inspect.unwrap(function)
+        self._function, self.folders, self._inner = function, folders, inspect.unwrap(function)
         self.namespace: dict[str, Any] = self._inner.__globals__
         self._module = str(self.namespace.get("__name__"))
         self.source = _source_of(self._inner)
@@ -66,7 +66,7 @@ class Objects(Encoder):
     @property
     def is_importable(self) -> bool:
         """Whether the file is a local module, which the job rebuilds in part."""
-        file = self._folders.module(self._module)
+        file = self.folders.module(self._module)
         return bool(file and file.path == self.source.path and self.modules.dag_file)
 
     def send(self, value: Any, name: str) -> Any:
@@ -192,7 +192,7 @@ class Objects(Encoder):
     @functools.cached_property
     def _goes_whole(self) -> bool:
         """Whether the function is a part of an ordinary local module, which has only been handed to the decorator."""
-        file = self._folders.module(self._module)
+        file = self.folders.module(self._module)
         is_there = self.namespace.get(self._inner.__name__) is self._function
         if not (file and file.path == self.source.path and is_there) or self.modules.needs_airflow(self._module):
             return False
@@ -227,7 +227,7 @@ class Objects(Encoder):
             return reference
         cls = type(value)
         is_known = cls.__module__.partition(".")[0] in sys.stdlib_module_names or cls.__module__ == self._module
-        if not (is_known or cls.__module__.startswith("numpy.random.") or self._folders.module(cls.__module__)):
+        if not (is_known or cls.__module__.startswith("numpy.random.") or self.folders.module(cls.__module__)):
             return super()._other(value)
         try:
             parts = copyreg.dispatch_table[cls](value) if cls in copyreg.dispatch_table else value.__reduce_ex__(2)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from airflow_sky.functions.folders import CodeFolders, is_users_own
+from airflow_sky.functions.folders import is_users_own
 from airflow_sky.functions.kept import live_namespace
 from airflow_sky.functions.modules import NEVER_TRUE, LocalModules
 from airflow_sky.functions.objects import Objects
@@ -60,8 +60,8 @@ class Line(NamedTuple):
 class Parse:
     """The DAG file and the local modules that it has imported. `lines` are theirs, and those of what they call."""
 
-    def __init__(self, objects: Objects, folders: CodeFolders) -> None:
-        parsed, self._modules = LocalModules(folders, objects.source.path), objects.modules
+    def __init__(self, objects: Objects) -> None:
+        parsed, self._modules = LocalModules(objects.folders, objects.source.path), objects.modules
         imports = [it for it in executed(objects.source.tree) if isinstance(it, ast.Import | ast.ImportFrom)]
         parsed.read(objects.source, imports)
         loaded = ((it, live_namespace(name, it)) for name, (_, it) in parsed.shipped.items() if it)
