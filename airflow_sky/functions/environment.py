@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +26,14 @@ _ADVICE = "Give the project's folder as `workdir`, and the path from there. The 
 class Environment:
     """What the job installs before it calls the function."""
 
-    requirements: str = ""
-    constraints: str = ""
-    python_version: str = ""
-    indexes: Sequence[Sequence[Any]] = ()  # host, login and password: each as text, or as {"secret": variable}
-    secrets: dict[str, str] = field(default_factory=dict)  # templates, by variable
+    requirements: str
+    constraints: str
+    python_version: str
+    indexes: Sequence[Sequence[Any]]  # host, login and password: each as text, or as {"secret": variable}
+    secrets: dict[str, str]  # templates, by variable
 
 
-def read_requirements(given: Any, start: str, folders: CodeFolders) -> tuple[str, str]:
+def read_requirements(given: object, start: str, folders: CodeFolders) -> tuple[str, str]:
     """Return the requirements and the constraints, with the files that they name written out."""
     lines = [given] if isinstance(given, str | os.PathLike) else given or []
     if not isinstance(lines, list | tuple) or not all(isinstance(line, str | os.PathLike) for line in lines):
@@ -50,12 +50,8 @@ def read_requirements(given: Any, start: str, folders: CodeFolders) -> tuple[str
             elif path in within:
                 raise SkyConfigError(f"The requirements file {path} includes itself.")
             else:
-                add(
-                    _read(path),
-                    os.path.dirname(path),
-                    other[1] in ("-c", "--constraint") or is_constraint,
-                    (*within, path),
-                )
+                has_constraints = is_constraint or other[1] in ("-c", "--constraint")
+                add(_read(path), os.path.dirname(path), has_constraints, (*within, path))
 
     for line in map(os.fspath, lines):
         is_file = line.endswith(".txt") and "\n" not in line and not line.startswith("-")
@@ -90,7 +86,7 @@ def check_local_paths(spec: Spec) -> None:
             raise SkyConfigError(f"requirements has the path {source.place!r}, which the job will not have. {_ADVICE}")
 
 
-def read_python_version(given: Any) -> str:
+def read_python_version(given: object) -> str:
     """Check the argument ``python_version``."""
     if given is None:
         return ""

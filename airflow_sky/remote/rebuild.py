@@ -201,7 +201,7 @@ class Call(Decoder):
     def _attribute(self, owner: Any, path: str) -> Any:
         return functools.reduce(getattr, path.split("."), owner)
 
-    def _import(self, module: str, name: str | None = None, submodules: Any = ()) -> Any:
+    def _import(self, module: str, name: str | None, submodules: list[str]) -> Any:
         for submodule in submodules:
             importlib.import_module(submodule)
         return getattr(__import__(module, fromlist=[name]), name) if name else importlib.import_module(module)

@@ -28,7 +28,7 @@ def expand(value: Any, variables: Mapping[str, str]) -> Any:
 class Mounts:
     """Collects the local sources of a job's tasks. The server reads any source that is not mapped from its own disk."""
 
-    def __init__(self, base_dir: Path | None, workdir_base: Path | None = None) -> None:
+    def __init__(self, base_dir: Path | None, workdir_base: Path | None) -> None:
         """``workdir_base`` is where the workdir starts, if that is an argument and not the task's own."""
         self._base_dir, self._workdir_base, self._budget = base_dir, workdir_base, LARGEST_FILE
         self.sources: dict[tuple[Path, bool], Source] = {}

@@ -18,15 +18,15 @@ class Script:
     # What it runs, without where that is written and without our own code. These stand for it in the digest.
     parts: Mapping[str, Any] = field(repr=False)
     # What it is told that can differ between tries. That counts in a cache key, but is no reason for another job.
-    parts_of_try: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    upload: bytes | None = field(default=None, repr=False)  # the call, if it is too large to be in the script
-    stored: Mapping[str, str] = field(default_factory=dict)  # the URLs of arguments that are in a store, by SHA-256
-    secrets: Mapping[str, str] = field(default_factory=dict)  # templates, by variable
-    airflow_import: str | None = None  # where its code imports more of Airflow than a job has
-    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # that the DAG file sets, and so does it
-    unsent_variables: Mapping[str, str] = field(default_factory=dict)  # that it reads, with where the parse sets each
-    given: Mapping[str, str] = field(default_factory=dict)  # a hash of each argument, whatever the code around it
-    values: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as they are sent, by what an error calls each
+    parts_of_try: Mapping[str, Any] = field(repr=False)
+    upload: bytes | None = field(repr=False)  # the call, if it is too large to be in the script
+    stored: Mapping[str, str]  # the URLs of arguments that are in a store, by SHA-256
+    secrets: Mapping[str, str]  # templates, by variable
+    airflow_import: str | None  # where its code imports more of Airflow than a job has
+    variables: Mapping[str, str] = field(repr=False)  # that the DAG file sets, and so does it
+    unsent_variables: Mapping[str, str]  # that it reads, with where the parse sets each
+    given: Mapping[str, str]  # a hash of each argument, whatever the code around it
+    values: Mapping[str, Any] = field(repr=False)  # as they are sent, by what an error calls each
 
     @functools.cached_property
     def upload_name(self) -> str:
