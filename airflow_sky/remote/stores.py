@@ -40,34 +40,28 @@ class Sink(Protocol):
     def write(self, block: bytes, /) -> object: ...
 
 
-class Store:
+class Store(Protocol):
     """One bucket, or the disk. A call raises its library's own errors."""
 
     most_listed: int | None = None  # a bucket's listing ends there
 
     def list(self, key: str) -> dict[str, Item]:
         """List a folder's files by their names in it, or a file under the name ""."""
-        raise NotImplementedError
 
     def item(self, key: str) -> Item | None:
         """Return a file as a listing has it, or None if there is no such file."""
-        raise NotImplementedError
 
     def read(self, key: str) -> bytes | None:
         """Return a small file's content, or None if there is no such file."""
-        raise NotImplementedError
 
     def write(self, key: str, content: bytes, once: bool = False) -> None:
         """Write a small file. A reader sees it whole or not at all. With ``once``, raise `Taken` if it exists."""
-        raise NotImplementedError
 
     def upload(self, path: Path, key: str, repeat: Repeat) -> None:
         """Create a file in parts, or raise `Taken`. Each part is a call of its own, so a break costs only that."""
-        raise NotImplementedError
 
     def copy(self, source: str, key: str) -> None:
         """Copy a file within the store. A bucket does that without sending it here."""
-        raise NotImplementedError
 
     def expiry(self, key: str) -> str:
         """Return what the store says of a rule that will delete a file, if it says."""
@@ -75,15 +69,12 @@ class Store:
 
     def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
         """Pass on a file's stored bytes. Return False if a version is given, and they may be of another."""
-        raise NotImplementedError
 
     def remove(self, key: str) -> None:
         """Remove a file if it is there, and on a disk also a folder."""
-        raise NotImplementedError
 
     def may_pass(self, error: Exception) -> bool:
         """Return whether a call that has raised this may work later."""
-        raise NotImplementedError
 
 
 class Disk(Store):
