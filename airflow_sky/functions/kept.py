@@ -27,8 +27,8 @@ from airflow_sky.functions.source import (
     is_over,
     kept_expression,
 )
-from airflow_sky.remote.encoding import Encoder, Uncarriable, is_model, is_record, tagged, type_name
-from airflow_sky.remote.values import texts_in
+from airflow_sky.remote.encoding import Encoder, Uncarriable, is_model, is_record, tagged
+from airflow_sky.remote.values import texts_in, type_name
 from airflow_sky.remote.withheld import digest_of
 from airflow_sky.spec.sensitive import spells_a_secret
 

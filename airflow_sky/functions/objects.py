@@ -22,9 +22,9 @@ from airflow_sky.functions.modules import LocalModules, is_airflows
 from airflow_sky.functions.source import SourceFile, absolute, is_over
 from airflow_sky.functions.steps import Cycle, Steps
 from airflow_sky.remote import airflow_stubs
-from airflow_sky.remote.encoding import Encoded, Encoder, Uncarriable, tagged, type_name
+from airflow_sky.remote.encoding import Encoded, Encoder, Uncarriable, tagged
 from airflow_sky.remote.rebuild import MODULE, OF_A_DAG_FILE
-from airflow_sky.remote.values import texts_in
+from airflow_sky.remote.values import texts_in, type_name
 
 _SCALARS = (type(None), bool, int, float, str)
 _BUILT_IN = (*_SCALARS, bytes, dict, frozenset, list, set, tuple)

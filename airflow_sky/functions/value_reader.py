@@ -19,7 +19,6 @@ from airflow_sky.remote.decoding import Absent, Decoder
 from airflow_sky.remote.encoding import TAG, is_bulky, tags_in
 from airflow_sky.remote.forms import Lacking
 from airflow_sky.remote.rebuild import MODULE
-from airflow_sky.remote.store_urls import StoreUrl
 from airflow_sky.remote.transfer import TransferError
 
 _COLLECTIONS = ("defaultdict", "deque", "dict", "frozenset", "mapping", "namedtuple", "set", "tuple")
@@ -64,9 +63,9 @@ class ValueReader(Decoder):
 
     def _stored(self, digest: str, url: str) -> bytes:
         from airflow_sky.store.access import StoreAccess
+        from airflow_sky.store.outputs import place_of
 
-        if not (place := StoreUrl.parse(url)):
-            raise SkyError("A stored URL is damaged.")
+        place = place_of(url)
         try:
             access = StoreAccess(None, self._credentials, log.warning, settings.retry_timeout())
             content = access.transfer(place).read(place)

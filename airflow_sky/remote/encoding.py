@@ -26,7 +26,7 @@ from .forms import Forms, Part, attributes_of
 from .sameness import is_same
 from .tables import Tables, table_forms
 from .times import Times, time_forms
-from .values import DEEPEST, LARGEST_CALL, RESERVED_KEYS, is_storable
+from .values import DEEPEST, LARGEST_CALL, RESERVED_KEYS, is_storable, type_name
 
 TAG = "$sky"
 STAND_IN = "_sky_stand_in"  # marks a named tuple's class that was made because the real one is not here
@@ -92,10 +92,6 @@ def class_in(namespace: Mapping[str, Any], qualname: str) -> type | None:
     first, *rest = qualname.split(".")
     found = functools.reduce(lambda it, name: getattr(it, name, None), rest, namespace.get(first))
     return found if isinstance(found, type) else None
-
-
-def type_name(value: Any) -> str:
-    return f"{type(value).__module__}.{type(value).__qualname__}".replace("builtins.", "", 1)
 
 
 def is_record(cls: type) -> bool:

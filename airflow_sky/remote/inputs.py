@@ -20,7 +20,7 @@ from typing import Any, Callable, Iterator
 from .access import open_store
 from .folders import DESK, entries_in, is_folder, make_folder, remove
 from .store_urls import StoreUrl
-from .stores import GCS, S3, Store
+from .stores import GCS, S3, Disk, Store
 from .transfer import TransferError
 
 _NOT_CONTENT = (DESK, "lost+found")
@@ -76,9 +76,7 @@ class Spot:
                         serial = receipt["serial"] if receipt.get("content") == content else uuid.uuid4().hex
                         receipt = {"content": content, "serial": serial, "stamp": _stamp(self.path)}
             peers = receipt["nodes"] if is_fetched_by_a_peer(receipt) else []
-            written = desk / f"{uuid.uuid4().hex}.json"
-            written.write_text(json.dumps({**receipt, "job": _hash(job), "nodes": [*peers, node]}))
-            written.replace(file)
+            Disk().write(str(file), json.dumps({**receipt, "job": _hash(job), "nodes": [*peers, node]}).encode())
         return str(file), receipt["serial"]
 
     @staticmethod

@@ -13,12 +13,11 @@ from typing import Any, Callable
 from .folders import walk
 from .parts import PART, each
 from .store_urls import StoreUrl
-from .stores import Taken
+from .stores import BLOCK, Taken
 from .transfer import File, Transfer, TransferError
 
 _MOST_ROUNDS = 3
 _MOST_FLAWS = 100  # so many are no longer the files' own fault
-_BLOCK = 1 << 20
 
 
 class Made:
@@ -104,7 +103,7 @@ class Made:
             key = path, _version(os.fstat(file.fileno()))
             if key not in self._checksums:
                 digest = hashlib.sha256()
-                for block in iter(lambda: file.read(_BLOCK), b""):
+                for block in iter(lambda: file.read(BLOCK), b""):
                     digest.update(block)
                 self._checksums[key] = digest.hexdigest()
         return self._checksums[key]

@@ -20,7 +20,7 @@ from .parts import FILES_AT_ONCE, PART, PARTS_AT_ONCE, Repeat, to_gcs, to_s3
 T = TypeVar("T")
 
 GZIPPED = " gzip"  # ends the version of a file whose stored bytes have to be unpacked
-_BLOCK = 1 << 20
+BLOCK = 1 << 20
 
 
 class Taken(Exception):
@@ -117,7 +117,7 @@ class Disk(Store):
             if os.path.lexists(key):
                 raise Taken(f"{key} exists")
             with path.open("rb") as source, open(key, "xb") as target:
-                shutil.copyfileobj(source, target, _BLOCK)
+                shutil.copyfileobj(source, target, BLOCK)
 
         repeat(copy)
 
@@ -129,7 +129,7 @@ class Disk(Store):
 
     def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
         with open(key, "rb") as file:
-            shutil.copyfileobj(file, sink, _BLOCK)
+            shutil.copyfileobj(file, sink, BLOCK)
             return version in (None, _on_disk(os.fstat(file.fileno())).version)
 
     def remove(self, key: str) -> None:
@@ -213,7 +213,7 @@ class S3(Store):
     def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
         if size <= PART:
             reply = self._client.get_object(Bucket=self._bucket, Key=key)
-            shutil.copyfileobj(reply["Body"], sink, _BLOCK)
+            shutil.copyfileobj(reply["Body"], sink, BLOCK)
             return version is None or _bare(reply["ETag"]) == _bare(version)
         try:
             with self._one_large_file:

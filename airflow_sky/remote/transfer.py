@@ -19,13 +19,12 @@ from typing import Any, BinaryIO, Callable, Mapping, NamedTuple, Sequence, TypeV
 from .folders import make_folder, remove
 from .parts import each
 from .store_urls import StoreUrl, enclosing_output, manifest_file
-from .stores import GZIPPED, Item, Store, Taken
+from .stores import BLOCK, GZIPPED, Item, Store, Taken
 
 T = TypeVar("T")
 Hold = Callable[[], None]  # is called before each try of a call that changes the store, and raises to stop it
 
 _MANIFEST_FORMAT = 1
-_BLOCK = 1 << 20
 _LONGEST_PAUSE = 30.0
 _LISTING_LAG = 90.0  # a network disk can take a minute to show what another node has written
 _MOST_FETCHES = 3  # of an input that keeps changing
@@ -307,6 +306,6 @@ def _unpack(source: StoreUrl, path: Path) -> None:
         with gzip.open(path) as packed:
             path.unlink()
             with path.open("wb") as file:
-                shutil.copyfileobj(packed, file, _BLOCK)
+                shutil.copyfileobj(packed, file, BLOCK)
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise TransferError(f"{source} is damaged: its Content-Encoding is gzip, and it cannot be unpacked") from None

@@ -31,6 +31,10 @@ def is_storable(text: str) -> bool:
     return not _UNSTORABLE.search(text)
 
 
+def type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}".replace("builtins.", "", 1)
+
+
 def flaw(value: Any, name: str, depth: int = 0) -> str | None:
     """Return what keeps ``value`` from passing, and where in it that is."""
     if depth > DEEPEST:
@@ -45,8 +49,7 @@ def flaw(value: Any, name: str, depth: int = 0) -> str | None:
         return None if math.isfinite(value) else f"{name} is {value}, which JSON does not have"
     if isinstance(value, int):
         return None if -(2**63) <= value < 2**63 else f"{name} is an integer of more than 64 bits"
-    kind = f"{type(value).__module__}.{type(value).__qualname__}".replace("builtins.", "", 1)
-    return None if value is None else f"{name} is of type {kind}, which is not JSON"
+    return None if value is None else f"{name} is of type {type_name(value)}, which is not JSON"
 
 
 def _flaw_in_dict(value: dict[Any, Any], name: str, depth: int) -> str | None:

@@ -104,13 +104,11 @@ class Spec:
         Only a header names a job, and any key that SkyPilot does not expect there makes the header a task. Without
         ``metadata`` the YAML is only to be read or checked, and each ``run`` stays as it is.
         """
-        marked = [
-            task
-            | {"_metadata": {**task.get("_metadata", {}), **metadata}}
-            | ({"run": once(task["run"], (name, metadata))} if task.get("run") else {})
-            for task in self.tasks
-        ]
-        return _dump([{"name": name, **self.header}, *(marked if metadata else self.tasks)])
+        tasks = self.tasks
+        if metadata:
+            tasks = [task | {"run": once(task["run"], (name, metadata))} if task.get("run") else task for task in tasks]
+            tasks = [_marked(task, metadata) for task in tasks]
+        return _dump([{"name": name, **self.header}, *tasks])
 
     def to_cluster_yaml(self, name: str, metadata: Mapping[str, str], more_idle_minutes: int = 0) -> str:
         """Return the YAML of a launch on a cluster.
@@ -120,8 +118,7 @@ class Spec:
         [task] = copy.deepcopy(self.tasks)
         if more_idle_minutes:
             task["resources"]["autostop"]["idle_minutes"] += more_idle_minutes
-        marks = {"name": name, "run": task.get("run") or "true", "_metadata": {**task.get("_metadata", {}), **metadata}}
-        return _dump([task | marks])
+        return marked_yaml(task | {"name": name, "run": task.get("run") or "true"}, metadata)
 
     def as_pool(self, workers: int | None) -> Document:
         """Return the task as a pool, with ``workers`` in it. The server ignores a number sent beside the YAML."""
@@ -159,8 +156,11 @@ def _as_secrets(task: Document, names: frozenset[str]) -> Document:
 
 
 def marked_yaml(task: Document, metadata: Mapping[str, str]) -> str:
-    """Return the YAML of a pool or a service, with our own metadata."""
-    return _dump([task | {"_metadata": {**task.get("_metadata", {}), **metadata}}])
+    return _dump([_marked(task, metadata)])
+
+
+def _marked(task: Document, metadata: Mapping[str, str]) -> Document:
+    return task | {"_metadata": {**task.get("_metadata", {}), **metadata}}
 
 
 def masked(value: Any, mask: Callable[[str], str]) -> Any:
