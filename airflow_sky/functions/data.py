@@ -38,7 +38,7 @@ class Surroundings:
     ) -> None:
         self._folders, self._packages, self._sent = folders, {it.shipped: it for it in packages}, sent
         self._data: list[LocalFile] = []
-        self._rules = functools.cache(self._new_rules)
+        self._rules, self._sensitive = functools.cache(self._new_rules), functools.cache(Sensitive)
         self.files: dict[str, LocalFile] = {}  # that stay behind
         self.closed: dict[str, LocalFile] = {}  # the folders that are not searched: hidden ones, and any too large
         self._seen: set[str] = set()
@@ -106,11 +106,7 @@ class Surroundings:
                 ):
                     return True
             folder /= name
-        return self._sensitive.is_own(real, file.size)
-
-    @functools.cached_property
-    def _sensitive(self) -> Sensitive:
-        return Sensitive()
+        return self._sensitive().is_own(real, file.size)
 
     def _new_rules(self, shipped: str, path: str) -> list[Ignored]:
         """Return the rules that start in a folder. Those of its .gitignore also hold where there is no git."""

@@ -82,21 +82,17 @@ def _outcome_of(error: Exception, renamed: dict[str, str], job: Path | None) -> 
         text = text.replace(here, real)
     text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
     print(text, end="", file=sys.__stderr__)
-    return (RAISED, _shortened(text)), FAILED_FOR_GOOD if airflow_stubs.is_airflows(
-        error, airflow_stubs.AirflowFailException
-    ) else 1
+    is_for_good = airflow_stubs.is_airflows(error, airflow_stubs.AirflowFailException)
+    return (RAISED, _shortened(text)), FAILED_FOR_GOOD if is_for_good else 1
 
 
 def _advice(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError):
         return "Add the module's package to the task's `requirements`, or a local module to its `include`.\n"
-    if isinstance(error, RecursionError) and _is_in_imports(error):
+    imports = sum(frame.f_code.co_name == "<module>" for frame, _ in traceback.walk_tb(error.__traceback__))
+    if isinstance(error, RecursionError) and imports > 50:
         return "The modules import each other deeper than Python can. Move some of the imports into functions.\n"
     return ""
-
-
-def _is_in_imports(error: Exception) -> bool:
-    return sum(frame.f_code.co_name == "<module>" for frame, _ in traceback.walk_tb(error.__traceback__)) > 50
 
 
 def _shortened(text: str) -> str:

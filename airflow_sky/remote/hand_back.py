@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Callable, Dict, Iterator, List, Sequence
 
 from .folders import entries_in, is_folder, make_folder, remove
-from .scripts import is_environment
 
 LARGEST_COPY = 1 << 20  # of a file that cannot have a hard link, or that two jobs have made
 OURS = 0o1000  # the sticky bit tells our folder from one made in its place, which may have the same inode
@@ -83,7 +82,7 @@ class HandBack:
         """Move a folder's new and changed files, and return the folders in it."""
         entries = {f"{folder}/{it.name}": it for it in entries_in(self._own + folder)}
         if made.get(folder) != []:  # the job has made it
-            if any(map(is_environment, entries.values())):
+            if any(it.name in ("pyvenv.cfg", "conda-meta") for it in entries.values()):
                 return []  # an environment has this home's path in its files
             if folder in made and not is_folder(self._real + folder):
                 remove(Path(self._real + folder))

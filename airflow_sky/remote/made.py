@@ -33,11 +33,6 @@ class Made:
         if not self._paths:  # what is left out is all that there is
             self._flaws += self._notes
 
-    @staticmethod
-    def is_at(path: Path) -> bool:
-        """Return whether there is a file or a folder at a path."""
-        return os.path.isfile(path) or os.path.isdir(path)
-
     def offer(self, with_checksums: bool) -> tuple[dict[str, str], list[str]]:
         """Return the files, each with what tells it from another node's, and the empty folders."""
         files = dict.fromkeys(self._paths, uuid.uuid4().hex)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import time
 import uuid
 from pathlib import Path
@@ -122,7 +123,8 @@ class Saving:
         others = [None] * (self._node.of - 1)
         # Until all programs have ended, one may still write to another's disk.
         names = turn.meet(None, lambda nodes: [list(paths)] * len(nodes))
-        made = {name: Made(paths[name], since) for name in names if name in paths and Made.is_at(paths[name])}
+        there = {name for name, path in paths.items() if os.path.isfile(path) or os.path.isdir(path)}
+        made = {name: Made(paths[name], since) for name in names if name in there}
         offer = {name: it.offer(with_checksums=bool(others)) for name, it in made.items()}
         share = turn.meet(offer, lambda offers: self._make_room(turn, share_out(offers)))
         sent = {

@@ -11,6 +11,7 @@ from typing import Iterator
 CODE, SMALL, BULK = "code", "small", "bulk"  # it has code somewhere; it has none; it is large, installed or a mount
 
 _SUFFIXES = (".py", ".sh", ".bash", ".ipynb", ".r", ".jl", ".js", ".mjs", ".ts", ".rb", ".pl", ".lua")
+# A name that shows its folder to be an environment or a tool's cache.
 _INSTALLED = re.compile(r"pyvenv\.cfg|conda-meta|CACHEDIR\.TAG|\.install|.*\.dist-info")  # .install is in gcloud's
 _INSTALLED_FOLDERS = ("site-packages", "node_modules", "__pycache__")
 # How many names are read to judge a folder: its share of what is read for it and its siblings, within these bounds.
@@ -22,16 +23,6 @@ def is_code(entry: os.DirEntry[str]) -> bool:
     if "." in entry.name:
         return entry.name == ".git" or entry.name.lower().endswith(_SUFFIXES)
     return entry.is_file(follow_symlinks=False) and os.access(entry.path, os.X_OK)
-
-
-def is_installed(entry: os.DirEntry[str]) -> bool:
-    """Return whether a folder's entry shows the folder to be an environment or a tool's cache."""
-    return bool(_INSTALLED.fullmatch(entry.name))
-
-
-def is_environment(entry: os.DirEntry[str]) -> bool:
-    """Return whether a folder's entry shows the folder to be an environment, which cannot be moved."""
-    return entry.name in ("pyvenv.cfg", "conda-meta")
 
 
 def scripts_named(run: str, home: str, workdir: str) -> Iterator[str]:
@@ -102,7 +93,7 @@ class Survey:
                 entries = list(itertools.islice(listing, most))
         except OSError:
             return None
-        return None if any(map(is_installed, entries)) else entries
+        return None if any(_INSTALLED.fullmatch(it.name) for it in entries) else entries
 
     def _is_on_this_disk(self, folder: str) -> bool:
         try:

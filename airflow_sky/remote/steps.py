@@ -37,14 +37,11 @@ class Job:
         self._folder = StoreUrl(*self._plan["folder"])
         self._rank = os.environ.get("SKYPILOT_JOB_RANK") or "0"
         self._is_head = os.environ.get("SKYPILOT_NODE_RANK", "0") == "0"
+        self._has_files = bool(self._plan["inputs"] or self._plan["outputs"])
         self._has_own_home = self._plan["shared"] and self._has_files
         self._home = OwnHome.path_for(scratch) if self._has_own_home else Path.home()
         self._transfer = functools.lru_cache(maxsize=None)(self._open)
         set_up(scratch, self._plan["clients"])
-
-    @property
-    def _has_files(self) -> bool:
-        return bool(self._plan["inputs"] or self._plan["outputs"])
 
     def before(self, shell: int) -> None:
         """Fetch the inputs, and make sure that the outputs can be saved before any time is spent on them."""

@@ -34,5 +34,4 @@ class Script:
 
     @property
     def call(self) -> str:
-        """The parts as text."""
         return json.dumps(self.parts)

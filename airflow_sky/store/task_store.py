@@ -50,7 +50,9 @@ class TaskStore:
         """Return the outcome with any results that the log has lost, or with the files' part in a failure."""
         if not (files := record.files):
             return outcome
-        if files.store and lacks_result(outcome, expects_result):
+        logged = outcome.results
+        is_lost = logged.unread or logged.refused or (expects_result and None in logged.texts)
+        if files.store and outcome.status == SUCCEEDED and is_lost:
             access = self.access_to(files.store, record.credentials)
             if results := stored_results(files, handle, access, masker, self._log):
                 return replace(outcome, results=results)
@@ -80,13 +82,6 @@ def with_blame(outcome: Outcome, files: FilesRecord) -> Outcome:
     if not (code := next((code for code in causes if code in (outcome.exit_codes or ())), None)):
         return outcome
     return replace(outcome, message=f"{causes[code]}\n{outcome.message}", transfer_failed=code != OUTPUT_MISSING)
-
-
-def lacks_result(outcome: Outcome, expects_result: bool) -> bool:
-    """Return whether the store may have a result that the log has lost or damaged."""
-    results = outcome.results
-    is_lost = results.unread or bool(results.refused) or (expects_result and None in results.texts)
-    return outcome.status == SUCCEEDED and is_lost
 
 
 def stored_results(
