@@ -83,9 +83,9 @@ class Lookup:
         if kind != references.INPUT and (not place or place.scheme == "file" or "$" in address):
             return Unseen("Airflow can list only a bucket whose s3:// or gs:// URL is written out")
         assert place is not None
-        return self.listing(place, is_input=kind == references.INPUT)
+        return self._listing(place, is_input=kind == references.INPUT)
 
-    def listing(self, place: StoreUrl, is_input: bool) -> str | Callable[[], str]:
+    def _listing(self, place: StoreUrl, is_input: bool) -> str | Callable[[], str]:
         """Return the call that hashes what an input or a mounted bucket holds."""
         if not gateway().reaches(place):
             return str(place)

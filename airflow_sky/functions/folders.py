@@ -141,9 +141,8 @@ def _shown(path: str) -> str:
 def is_installed(path: str) -> bool:
     """Return whether a path is in Python's own library, or among its installed packages."""
     whole = PurePath(os.path.abspath(path))
-    return whole.is_relative_to(sysconfig.get_path("stdlib")) or bool(
-        {"site-packages", "dist-packages"} & {*whole.parts}
-    )
+    is_among_packages = "site-packages" in whole.parts or "dist-packages" in whole.parts
+    return is_among_packages or whole.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def is_users_own(module: str, default: bool = False) -> bool:

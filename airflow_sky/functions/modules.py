@@ -112,11 +112,8 @@ class LocalModules:
             for child in beside.children() if beside else ():
                 self._ship(module, [child.name.removesuffix(".py")])
         for name in [".".join(parts[: at + 1]) for at in range(len(parts))] + [f"{module}.{it}" for it in names]:
-            if (
-                name not in self.shipped
-                and (file := name and self._folders.module(name))
-                and file.path != self.dag_file
-            ):
+            file = self._folders.module(name) if name and name not in self.shipped else None
+            if file and file.path != self.dag_file:
                 self._add(name, file)
             found += [name] if name in self.shipped else []
         return found

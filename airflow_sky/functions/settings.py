@@ -102,9 +102,8 @@ class Settings:
         for module in (getattr(each, "module", None) or it.name for each in imports for it in each.names):
             if module in self._modules.shipped or (is_seed and is_users_own(module)):
                 return False
-        made_anew = [
-            it.node for it in self._objects.steps.defined if isinstance(it.node, ast.expr) and it.line > top.lineno
-        ]
+        defined = self._objects.steps.defined
+        made_anew = [it.node for it in defined if isinstance(it.node, ast.expr) and it.line > top.lineno]
         return not self._calls_a_library(later if is_seed else made_anew)
 
     def _calls_a_library(self, nodes: Sequence[Any]) -> bool:
@@ -115,11 +114,8 @@ class Settings:
             node, namespace = left.pop()
             for function in (it.func for it in _evaluated(node) if isinstance(it, ast.Call)):
                 text, value = ast.unparse(function), live(function, namespace)
-                makers = (
-                    [getattr(value, it, None) for it in ("__init__", "__post_init__")]
-                    if isinstance(value, type)
-                    else [value]
-                )
+                constructors = (getattr(value, it, None) for it in ("__init__", "__post_init__"))
+                makers = constructors if isinstance(value, type) else [value]
                 own = list(filter(None, map(self._parse.definition_of, makers)))
                 left += [(it, names) for inner, _, names in own if inner not in seen for it in executed(inner)]
                 seen.update(it[0] for it in own)

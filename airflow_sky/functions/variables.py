@@ -61,14 +61,12 @@ def _variables_set(line: Line) -> list[str] | None:
         keys = [ast.Constant(it.arg) for it in call.keywords]
         for given in call.args:
             named = live(given, line.namespace) if node is line.top else None
-            keys += (
-                given.keys
-                if isinstance(given, ast.Dict)
-                else map(ast.Constant, named if type(named) is dict else [None])
-            )
-    is_fixed = all(isinstance(it, ast.Constant) for it in keys) or not (
-        node is not line.top or any(isinstance(it, ast.For | ast.While) for it in line.source.around(node))
-    )
+            if isinstance(given, ast.Dict):
+                keys += given.keys
+            else:
+                keys += map(ast.Constant, named if type(named) is dict else [None])
+    runs_once = node is line.top and not any(isinstance(it, ast.For | ast.While) for it in line.source.around(node))
+    is_fixed = runs_once or all(isinstance(it, ast.Constant) for it in keys)
     names = [live(it, line.namespace) for it in keys]
     return names if is_fixed and all(isinstance(it, str) for it in names) else None
 

@@ -50,20 +50,16 @@ def install(
         env.update({f"UV_{name}": url for name, url in indexes.items()})
         if urls:
             env.pop("UV_DEFAULT_INDEX", None)
+        command = [uv, "pip", "install", "--python", python, "--compile-bytecode", *["--refresh"] * is_fresh, *wanted]
         with around_uv():
-            if _run(
-                [uv, "pip", "install", "--python", python, "--compile-bytecode", *["--refresh"] * is_fresh, *wanted],
-                env,
-            ):
+            if _run(command, env):
                 return
         if subprocess.run([python, "-c", "import pip"], capture_output=True).returncode:
             raise InstallError("uv has failed. See above.")
         print("uv has failed, so pip is tried.", flush=True)
     pip = [python, "-m", "pip", "install", "--disable-pip-version-check", "--no-input", "--progress-bar=off"]
-    if not _run(
-        [*pip, *["--no-cache-dir"] * is_fresh, *wanted],
-        {**os.environ, **{f"PIP_{name}": url for name, url in indexes.items()}},
-    ):
+    env = {**os.environ, **{f"PIP_{name}": url for name, url in indexes.items()}}
+    if not _run([*pip, *["--no-cache-dir"] * is_fresh, *wanted], env):
         raise InstallError("pip has failed. See above.")
 
 

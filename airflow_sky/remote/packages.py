@@ -75,12 +75,8 @@ def environment(requirements: str, constraints: str, python_version: str, indexe
         if None in versions:
             build(folder := Path(__file__).parents[2] / "environment")  # it goes with the call's folder
             return folder / "bin"
-        recipe = [
-            *map(os.path.expandvars, (requirements, constraints)),
-            "" if is_ours else python_version,
-            json.dumps(indexes),
-        ]
-        recipe += filter(None, versions)
+        texts = map(os.path.expandvars, (requirements, constraints))
+        recipe = [*texts, "" if is_ours else python_version, json.dumps(indexes), *filter(None, versions)]
         folder, is_new = built_once("requirements", recipe, build)
     except (InstallError, subprocess.CalledProcessError) as error:
         sys.exit(f"The function's requirements could not be installed: {error}")

@@ -108,11 +108,8 @@ def _pandas_parts(value: Any) -> Any:
         return [*value.names, *value.levels, *value.codes]
     if isinstance(value, pandas.Index):
         is_range = isinstance(value, pandas.RangeIndex)
-        return [
-            value.name,
-            frequency_of(value),
-            range(value.start, value.stop, value.step) if is_range else values_of(value),
-        ]
+        labels = range(value.start, value.stop, value.step) if is_range else values_of(value)
+        return [value.name, frequency_of(value), labels]
     if isinstance(value, pandas.offsets.BaseOffset):
         return [value.n, value.normalize, sorted(value.kwds.items())]
     names = _PANDAS_PARTS.get(type(value).__name__) if library_of(value) == "pandas" else None

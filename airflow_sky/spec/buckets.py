@@ -24,32 +24,31 @@ class Bucket(NamedTuple):
 
 def buckets(spec: Spec) -> list[Bucket]:
     """List the buckets that a spec mounts. An address that holds a secret is left out."""
-    found: dict[tuple[str, str], Bucket] = {}
+    is_written: dict[tuple[str, str], bool] = {}
     for task in spec.tasks:
         secrets = {name: value for name, value in secrets_of(task).items() if value}
-        for url, read, written in _mounts(task):
+        for url, is_writable in _mounts(task):
             parts = _BUCKET.match(expand(url, secrets))
             if parts and not any(secret in "/".join(parts.groups()) for secret in spec.secrets if secret):
                 key = f"{parts[1]}://{parts[2]}", parts[3].rstrip("/") or "/"
-                before = found.get(key, Bucket(*key, False, False))
-                found[key] = Bucket(*key, read or before.read, written or before.written)
-    return list(found.values())
+                is_written[key] = is_writable or is_written.get(key, False)
+    return [Bucket(*key, read=True, written=it) for key, it in is_written.items()]
 
 
-def _mounts(task: Document) -> Iterator[tuple[str, bool, bool]]:
-    """Yield each mount's address, and whether it is read and written.
+def _mounts(task: Document) -> Iterator[tuple[str, bool]]:
+    """Yield each mount's address, and whether it can be written.
 
     SkyPilot does not say what a job does with a mount, so one that can be written counts as read and written.
     """
     for mount in task.get("file_mounts", {}).values():
         if isinstance(mount, str):
-            yield mount, True, False
+            yield mount, False
             continue
         config: Any = mount.get("config") if isinstance(mount.get("config"), dict) else {}
         read_only = any(isinstance(it, dict) and it.get("read_only") for it in config.values())
         writable = str(mount.get("mode") or "MOUNT").upper() != "COPY" and not read_only
         if url := mount_url(mount):
-            yield url, True, writable
+            yield url, writable
 
 
 def mount_url(mount: Document) -> str | None:

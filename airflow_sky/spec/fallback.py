@@ -61,10 +61,8 @@ def describe_fallbacks(applied: Iterable[Fallback]) -> str:
     """Say what fallbacks have set. Only values that cannot be secrets are given."""
     values: dict[str, Any] = {}
     for fallback in applied:
-        shown = {key: value for key, value in fallback.resources.items() if key in SHOWN}
-        values |= (
-            dict.fromkeys(fallback.settings, "")
-            | shown
-            | ({"num_nodes": fallback.num_nodes} if fallback.num_nodes else {})
-        )
+        values |= dict.fromkeys(fallback.settings, "")
+        values |= {key: value for key, value in fallback.resources.items() if key in SHOWN}
+        if fallback.num_nodes:
+            values["num_nodes"] = fallback.num_nodes
     return ", ".join(f"{key} {in_words(value)}".strip() for key, value in values.items())[:300]

@@ -54,9 +54,8 @@ class GitWorkdir:
     def at(self, refs: Mapping[str, str]) -> GitWorkdir:
         """Return the workdir at the commit that its ref now stands for. ``refs`` are the repository's."""
         # An annotated tag is an object of its own, and is listed a second time with its commit.
-        names = (
-            (f"refs/heads/{self.ref}", f"refs/tags/{self.ref}^{{}}", f"refs/tags/{self.ref}") if self.ref else ["HEAD"]
-        )
+        named = f"refs/heads/{self.ref}", f"refs/tags/{self.ref}^{{}}", f"refs/tags/{self.ref}"
+        names = named if self.ref else ["HEAD"]
         if not (commit := next((refs[it] for it in names if it in refs), self.ref if self.may_be_commit else None)):
             raise SkyConfigError(f"{self.url} has no branch or tag {self.ref or 'HEAD'}.")
         return replace(self, commit=commit)

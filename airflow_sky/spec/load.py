@@ -120,11 +120,8 @@ def _apply(task: Parsed, overrides: Overrides) -> None:
     if overrides.resources:
         override(values.setdefault("resources", {}), parse.plain(overrides.resources, "sky_resources"))
     if (accelerator := bad_accelerator(values.get("resources", {}))) is not None:
-        where = (
-            "sky_resources"
-            if {"accelerators", "gpus"} & {*overrides.resources}
-            else task.where("resources", "accelerators")
-        )
+        is_override = {"accelerators", "gpus"} & {*overrides.resources}
+        where = "sky_resources" if is_override else task.where("resources", "accelerators")
         raise SkyConfigError(f"{where}: an accelerator is a name and a count, as in H100:8, not {accelerator[:80]!r}.")
     given = {
         "num_nodes": overrides.num_nodes,

@@ -73,10 +73,8 @@ def guarded(spec: Spec) -> Spec:
 
 def _files(task: Document, bundle: Bundle) -> Iterator[tuple[str, str]]:
     """Yield the path that each uploaded file has on the node, and its checksum."""
-    targets, mapping = (
-        {WORKDIR: task.get("workdir"), **task.get("file_mounts", {})},
-        task.get("file_mounts_mapping", {}),
-    )
+    targets = {WORKDIR: task.get("workdir"), **task.get("file_mounts", {})}
+    mapping = task.get("file_mounts_mapping", {})
     for target, source in targets.items():
         if not (isinstance(source, str) and source in mapping):
             continue

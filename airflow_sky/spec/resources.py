@@ -48,14 +48,11 @@ def bad_accelerator(resources: dict[str, Any]) -> str | None:
     return None
 
 
-def describe(resources: Mapping[str, Any]) -> str:
+def describe(resources: dict[str, Any]) -> str:
     """Return the hardware that a task asks for, in a line."""
-    text = ", ".join(
-        f"{key} {in_words(value)}" for key, value in resources.items() if value is not None and key in SHOWN
-    )
-    has_accelerators = any(
-        level.get(key) for level in levels(dict(resources)) for key in (*_GROUPS[0], "instance_type")
-    )
+    shown = {key: value for key, value in resources.items() if value is not None and key in SHOWN}
+    text = ", ".join(f"{key} {in_words(value)}" for key, value in shown.items())
+    has_accelerators = any(level.get(key) for level in levels(resources) for key in (*_GROUPS[0], "instance_type"))
     return text if has_accelerators else f"no accelerators{', ' if text else ''}{text}"
 
 
