@@ -85,7 +85,6 @@ def secret_mask(plan: LaunchPlan) -> Callable[[str], str]:
 
 
 def variables_of(spec: Spec) -> Mapping[str, Any]:
-    """Return the envs and the secrets of all of a spec's stages."""
     return {name: it for task in spec.tasks for name, it in {**task.get("envs", {}), **secrets_of(task)}.items() if it}
 
 

@@ -28,8 +28,6 @@ _MISSING = object()
 
 
 class Values(Protocol):
-    """Encodes the values that definitions use."""
-
     is_spare: bool
 
     def encode(self, value: Any) -> Any: ...

@@ -87,7 +87,6 @@ def check_local_paths(spec: Spec) -> None:
 
 
 def read_python_version(given: object) -> str:
-    """Check the argument ``python_version``."""
     if given is None:
         return ""
     if not isinstance(given, str) or not re.fullmatch(r"3(\.\d+){0,2}", given):  # the number 3.10 would be 3.1

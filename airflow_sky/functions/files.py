@@ -131,7 +131,6 @@ class ShippedFiles:
 
 
 def _with_folders(names: Iterable[str]) -> set[str]:
-    """Return the names, and every folder that they are in."""
     return {"/".join(parts[:at]) for parts in (it.split("/") for it in names) for at in range(1, len(parts) + 1)}
 
 

@@ -20,8 +20,6 @@ _ONLY_READ = {"get", "items", "keys", "values"}
 
 
 class Use(NamedTuple):
-    """A name that a definition reads."""
-
     name: str
     line: int
     is_early: bool  # it is read when the definition runs, and not only when its function is called
@@ -54,7 +52,6 @@ def annotation_names(node: ast.AST) -> Iterator[str]:
 
 
 def in_annotations(node: ast.AST) -> list[str]:
-    """Return the names in all the annotations of a definition."""
     written = (getattr(it, "annotation", None) or getattr(it, "returns", None) for it in ast.walk(node))
     return [name for it in written if it for name in names_in_annotation(it)]
 

@@ -127,7 +127,6 @@ def target_of(statement: Any) -> str | None:
 
 
 def library_of(value: Any) -> str:
-    """Return the top-level module that a value comes from."""
     if inspect.ismodule(value):
         return value.__name__.partition(".")[0]
     is_named = isinstance(value, type) or inspect.isroutine(value)
@@ -136,7 +135,6 @@ def library_of(value: Any) -> str:
 
 
 def root_of(text: str) -> str:
-    """Return the name that an expression starts with."""
     return re.split(r"\W", text)[0]
 
 

@@ -54,7 +54,6 @@ def _keep_identity(kept: Path) -> None:
 
 
 def open_store(place: StoreUrl) -> Store:
-    """Return the store that holds a place."""
     return Disk() if place.scheme == "file" else _bucket(place._replace(key=""))
 
 

@@ -91,7 +91,6 @@ def _content_of(
 
 
 def entries_in(path: str | Path) -> list[os.DirEntry[str]]:
-    """Return what a folder holds."""
     with os.scandir(path) as listing:
         return list(listing)
 

@@ -42,7 +42,6 @@ class OwnHome:
 
     @staticmethod
     def path_for(scratch: Path) -> Path:
-        """Return where the job with this scratch folder has its home."""
         return scratch.resolve().parent.parent / "homes" / scratch.name
 
     def make(

@@ -69,7 +69,6 @@ class Call(Decoder):
         self.placeholders = Placeholders(FOLDER, self.plan["placeholders"], self.plan["shown"] and self.file)
 
     def make_module(self) -> None:
-        """Make the module, and define in it what the function uses."""
         plan, name = self.plan, self.plan["module"]
         if plan["shown"]:
             linecache.cache[self.file] = 0, None, [f"{it}\n" for it in plan["shown"].split("\n")], self.file

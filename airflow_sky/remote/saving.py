@@ -36,8 +36,6 @@ class Record(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Where a stage saves."""
-
     folder: StoreUrl  # that of its launch and its rank
     try_number: int
     number: int = 0

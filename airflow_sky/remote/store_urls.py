@@ -65,7 +65,6 @@ def result_file(folder: StoreUrl, rank: int | str, try_number: int, stage: int) 
 
 
 def manifest_file(output: StoreUrl) -> StoreUrl:
-    """Return where an output's manifest is kept."""
     return output._replace(key=f"{output.key}.manifest.json")
 
 

@@ -28,8 +28,6 @@ class Taken(Exception):
 
 
 class Item(NamedTuple):
-    """A file in a listing."""
-
     size: int
     version: str  # it changes whenever the content does
 
@@ -162,7 +160,6 @@ class S3(Store):
 
     @staticmethod
     def settings() -> Any:
-        """Return the settings for a client."""
         from botocore.config import Config
 
         connections = FILES_AT_ONCE * PARTS_AT_ONCE

@@ -48,8 +48,6 @@ class _Changed(TransferError):
 
 
 class File(NamedTuple):
-    """A file in a manifest."""
-
     size: int
     checksum: str  # an output's SHA-256, or the version that the store gives any other file
     executable: bool = False
@@ -123,7 +121,6 @@ class Transfer:
         self._locks: dict[str, threading.Lock] = {}
 
     def read(self, place: StoreUrl) -> bytes | None:
-        """Return a small file's content, or None if there is no such file."""
         return self._call(place, lambda: self._store.read(place.key))
 
     def write(self, place: StoreUrl, content: bytes, once: bool = False, hold: Hold | None = None) -> None:

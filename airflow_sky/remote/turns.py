@@ -24,8 +24,6 @@ _FIRST_PAUSE = 0.05
 
 
 class Node(NamedTuple):
-    """One of a job's nodes."""
-
     rank: int = 0
     of: int = 1
     start: str = ""  # is the same on the nodes of one start, and differs on any others that are alive

@@ -33,8 +33,6 @@ _LONGEST_NAME = 100  # of a variable that is found although it lies across two b
 
 @dataclass(frozen=True)
 class Source:
-    """A local file or folder to upload."""
-
     path: Path
     name: str  # its place in the zip
     where: str  # the file and line that ask for it
@@ -88,7 +86,6 @@ class Bundle:
         ]
 
     def paths(self) -> list[str]:
-        """List the files by their local paths."""
         return [f"{source.path}{name}" for source, sizes in self._sizes.items() for name in sorted(sizes)]
 
     @functools.cached_property

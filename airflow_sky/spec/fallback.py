@@ -29,7 +29,6 @@ class Fallback:
         return [*self.resources, *(f"env {name}" for name in self.envs), *["num_nodes"] * bool(self.num_nodes)]
 
     def applied_to(self, spec: Spec) -> Spec:
-        """Return a copy of the spec with these overrides."""
         tasks = copy.deepcopy(spec.tasks)
         for task in tasks:
             if self.resources:

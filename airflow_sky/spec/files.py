@@ -85,7 +85,6 @@ class Files:
 
     @property
     def own_folder(self) -> StoreUrl:
-        """The folder that the job writes to."""
         return launch_folder(self.folder, self.launch_id)
 
     @property

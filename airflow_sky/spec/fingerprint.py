@@ -43,7 +43,6 @@ class Description:
         return [it for it in self.contents if it in self.unseen or it.name in self.ignored]
 
     def without_doubts(self) -> Description:
-        """Return only what has been seen."""
         doubts = set(self.doubts)
         return replace(self, contents={it: content for it, content in self.contents.items() if it not in doubts})
 
@@ -67,7 +66,6 @@ def spec_values(spec: Spec) -> dict[str, Any]:
 
 
 def key_of(parts: Parts) -> str:
-    """Return the key that these parts make."""
     return hash_of(sorted(parts.items()))
 
 

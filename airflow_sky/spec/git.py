@@ -15,8 +15,6 @@ REF_VARIABLES = ("GIT_BRANCH", "GIT_TAG", "GIT_COMMIT_HASH")
 
 @dataclass(frozen=True)
 class GitWorkdir:
-    """A git repository to clone as the workdir, and the credentials for it."""
-
     url: str
     ref: str | None
     token: str | None = field(repr=False)

@@ -47,7 +47,6 @@ class Spec:
 
     @property
     def secrets(self) -> list[str]:
-        """The values of all the tasks' secrets."""
         return [value for task in self.tasks for value in secrets_of(task).values() if value is not None]
 
     @property

@@ -51,7 +51,6 @@ def decode(data: bytes, origin: str) -> str:
 
 
 def parse_text(text: str, origin: str) -> list[Parsed]:
-    """Parse YAML text into its documents."""
     if len(text) > LARGEST_FILE:
         raise SkyConfigError(f"{origin} is over {LARGEST_FILE:,} characters, the limit for a task file.")
     try:

@@ -23,8 +23,6 @@ _OWN_VOLUMES = {"name", "emptyDir", "ephemeral", "downwardAPI"}  # a pod's volum
 
 
 class Reference(NamedTuple):
-    """Something that a spec names."""
-
     kind: str
     name: str  # what the argument `ignore_changes` calls it
     address: str = ""  # where its content is, if that is anywhere that Airflow can look

@@ -123,7 +123,6 @@ def holds_a_key(path: str, size: int) -> bool:
 
 
 def is_a_key(content: bytes) -> bool:
-    """Return whether a file's content has what `holds_a_key` looks for."""
     return any(it.search(content) for it in _KEYS)
 
 

@@ -39,7 +39,6 @@ def zipped(files: Mapping[str, bytes]) -> bytes:
 
 
 def write_bytes(path: str, content: bytes) -> str:
-    """Return a command that writes bytes to a path."""
     return f"base64 -d > \"{path}\" <<'END_OF_BYTES'\n{base64.b64encode(content).decode()}\nEND_OF_BYTES"
 
 

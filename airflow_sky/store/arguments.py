@@ -28,7 +28,6 @@ class FileOptions:
 
 
 def read_cache_version(given: object, waits: bool) -> str | None:
-    """Check the argument ``cache``."""
     if given is None:
         return None
     if isinstance(given, bool) or not isinstance(given, str | int | float) or not str(given).strip():
@@ -50,7 +49,6 @@ def read_store(url: Any, where: str) -> StoreUrl:
 
 
 def read_outputs(given: Mapping[Any, Any], shared: bool) -> dict[str, str]:
-    """Check the argument ``outputs``, and return the paths by name."""
     if RETURN_VALUE in given:
         raise SkyConfigError(f"The output name {RETURN_VALUE} is reserved.")
     for name in given:

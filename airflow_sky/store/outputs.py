@@ -20,12 +20,10 @@ def place_of(url: str | None) -> StoreUrl:
 
 
 def folder_of(files: FilesRecord, handle: JobHandle) -> StoreUrl:
-    """Return the folder that these jobs write to."""
     return launch_folder(place_of(files.folder), (handle.fingerprint or Fingerprint()).launch_id)
 
 
 def output_urls(files: FilesRecord | None, handle: JobHandle) -> dict[str, Any]:
-    """Return the URLs of the outputs that these jobs save."""
     if not (files and files.outputs):
         return {}
     if files.outputs_tag not in handle.spec_hash:

@@ -59,7 +59,6 @@ class TaskStore:
         return with_blame(outcome, files)
 
     def access_to(self, store: str | None, credentials: Mapping[str, str]) -> StoreAccess:
-        """Return the way to the task's store."""
         self._access = self._access or StoreAccess(place_of(store), credentials, self.warn, settings.retry_timeout())
         return self._access
 
