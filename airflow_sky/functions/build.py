@@ -11,7 +11,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +66,7 @@ _OF_THE_TRY = ("prev_", "try_number", "task_reschedule_count")
 class Call:
     """A function with all that its task says about calling it."""
 
-    function: Any
+    function: Callable[..., object]
     folders: CodeFolders
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -141,7 +141,7 @@ def script(call: Call, log: Log, secrets: Masker) -> Script:
     )
 
 
-def _values(arguments: Mapping[str, Any], constants: Any, environment: Any) -> dict[str, Any]:
+def _values(arguments: Mapping[str, Any], constants: list[Any], environment: dict[str, Any]) -> dict[str, Any]:
     return {
         **{f"The function's argument {at + 1}": it for at, it in enumerate(arguments["args"])},
         **{f"The function's argument {name}": it for name, it in arguments["kwargs"]},
@@ -158,7 +158,7 @@ def _given(arguments: Mapping[str, Any]) -> dict[str, str]:
     return {name: _hash(re.sub(r'"slot", \d+', "", json.dumps(it)).encode()) for name, it in named.items()}
 
 
-def _check_kind(function: Any) -> None:
+def _check_kind(function: Callable[..., object]) -> None:
     inner = inspect.unwrap(function)
     name = getattr(inner, "__name__", type(inner).__name__)
     if not inspect.isfunction(inner) or inner.__code__.co_name == "<lambda>":

@@ -10,6 +10,7 @@ from typing import Any
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.functions.objects import Objects
+from airflow_sky.functions.source import Function
 from airflow_sky.remote.airflow_stubs import stays_in_airflow
 from airflow_sky.remote.encoding import Encoded, tagged
 
@@ -65,7 +66,7 @@ def _plain(value: Any) -> Any:
     return getattr(value, "value", value) if isinstance(value, str) else value  # a run's type is an enum of Airflow's
 
 
-def _reads(node: Any, rest: str | None) -> tuple[dict[str, int], bool]:
+def _reads(node: Function, rest: str | None) -> tuple[dict[str, int], bool]:
     """Return the keys that a function reads from its context by name, and whether it uses ``**rest`` otherwise."""
     assignments = (it for it in _walk(node) if isinstance(it, ast.Assign) and _is_current(it.value))
     holders = {rest, *(getattr(it.targets[0], "id", None) for it in assignments)} - {None}
@@ -88,5 +89,5 @@ def _is_current(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_CURRENT)
 
 
-def _walk(function: Any) -> Iterator[Any]:
+def _walk(function: Function) -> Iterator[Any]:
     return (node for statement in function.body for node in ast.walk(statement))

@@ -8,7 +8,7 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any, Protocol
 
@@ -57,7 +57,7 @@ class Definitions:
         is_function = type(value) is FunctionType and value.__globals__ is self._namespace
         return is_function and value.__code__.co_filename == self._source.path
 
-    def node_of(self, function: Any) -> Any:
+    def node_of(self, function: FunctionType) -> Any:
         """Return the `def` or the lambda of a function that the file owns."""
         code = function.__code__
         found = self._source.definitions[code.co_name, code.co_firstlineno]
@@ -71,7 +71,7 @@ class Definitions:
             raise Uncarriable("is one of several lambdas on a line")
         return found[-1]
 
-    def add_function(self, function: Any) -> None:
+    def add_function(self, function: FunctionType) -> None:
         """Add a function as it is, without its decorators: whatever they have done is in the objects around it."""
         node = self.node_of(function)
         self._define(function, node, self._signature(node, function, may_quote=True), [function], [])
@@ -136,14 +136,16 @@ class Definitions:
         statements = self._source.bindings(self._source.tree).get(name)
         self._bind_global(names.Use(name, statements[0].lineno if statements else 1, False, False))
 
-    def check_unchanged(self, name: str, statement: Any) -> None:
+    def check_unchanged(self, name: str, statement: ast.stmt) -> None:
         if change := names.first_change(self._source, name, statement, self._namespace):
             raise SkyConfigError(
                 f"{self._source.where(change)} may change {name}, which a job can only make anew, as line "
                 f"{statement.lineno} does. Make it in a function, and call that from the task's function."
             )
 
-    def _define(self, value: Any, node: Any, replacements: dict[Any, str], live: list[Any], decorators: Any) -> None:
+    def _define(
+        self, value: Any, node: Any, replacements: dict[ast.expr, str], live: list[Any], decorators: list[ast.expr]
+    ) -> None:
         if isinstance(node, ast.expr):
             line, name = node.lineno, _VALUE
             text = f"{_VALUE} = ({self._source.between(_start(node), node, replacements)})"
@@ -219,7 +221,7 @@ class Definitions:
         known = [name for name in found if not is_of_airflow(self._namespace.get(name))]
         return [names.Use(name, node.lineno, False, False) for name in known if name in self._namespace]
 
-    def _signature(self, node: Any, function: Any, may_quote: bool) -> dict[Any, str]:
+    def _signature(self, node: Any, function: Any, may_quote: bool) -> dict[ast.expr, str]:
         """Keep the defaults' values. Turn annotations that the file does not read into text, which cannot fail."""
         keywords = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
         defaults = [*zip(node.args.defaults, function.__defaults__ or (), strict=False)]
@@ -232,10 +234,10 @@ class Definitions:
             self._quoted.update(quoted)
         return replacements
 
-    def _members(self, node: ast.ClassDef, cls: type) -> dict[Any, str]:
+    def _members(self, node: ast.ClassDef, cls: type) -> dict[ast.expr, str]:
         pairs = list(zip(node.bases, cls.__bases__, strict=False)) if "<locals>" in cls.__qualname__ else []
         pairs = [it for it in pairs if getattr(it[0], "id", None) == it[1].__name__]
-        replacements: dict[Any, str] = {}
+        replacements: dict[ast.expr, str] = {}
         for name, statements in self._source.bindings(node).items():
             member, expression = vars(cls).get(name, _MISSING), assigned(statements)
             is_field = isinstance(expression, ast.Call) and ast.unparse(expression.func).lower().endswith("field")
@@ -248,7 +250,7 @@ class Definitions:
         reads = environment_reads(node, replacements)  # such as in the default of a model's field
         return replacements | self._kept([(read, os.environ[name]) for read, name in reads if name in os.environ])
 
-    def _kept(self, pairs: list[tuple[Any, Any]]) -> dict[Any, str]:
+    def _kept(self, pairs: list[tuple[Any, Any]]) -> dict[ast.expr, str]:
         """Return what to put in place of expressions. One whose value cannot be sent is left to run again."""
         replacements = {}
         for expression, value in (it for it in pairs if not is_literal(*it)):
@@ -260,7 +262,7 @@ class Definitions:
                     raise
         return replacements
 
-    def _set_attributes(self, owner: Any, attributes: dict[str, Any]) -> None:
+    def _set_attributes(self, owner: object, attributes: dict[str, Any]) -> None:
         def add(name: str) -> None:
             self._steps.add("attribute", owner, name, self._values.encode(attributes[name]))
 
@@ -293,7 +295,7 @@ def _layers(value: Any) -> Iterator[Any]:
             return
 
 
-def _functions(member: Any) -> list[Callable[..., Any]]:
+def _functions(member: Any) -> list[FunctionType]:
     """Return the functions behind a class's member."""
     found = [inspect.getattr_static(member, "func", None), member]
     if isinstance(member, property | staticmethod | classmethod):
@@ -301,7 +303,7 @@ def _functions(member: Any) -> list[Callable[..., Any]]:
     return [layer for it in found for layer in _layers(it) if type(layer) is FunctionType]
 
 
-def _start(node: Any) -> tuple[int, int]:
+def _start(node: ast.expr) -> tuple[int, int]:
     return node.lineno, node.col_offset
 
 

@@ -12,7 +12,7 @@ import sysconfig
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.values import LARGEST_CALL
@@ -26,18 +26,18 @@ class LocalFile(NamedTuple):
 
     path: str  # on the worker, also if it leads into a zip
     shipped: str  # in the job, under the call's folder
-    handle: Any  # a `pathlib.Path` or a `zipfile.Path`
+    handle: Path | zipfile.Path
 
     def __truediv__(self, name: str) -> LocalFile:
         return LocalFile(f"{self.path}/{name}", f"{self.shipped}/{name}", self.handle / name)
 
     @property
     def size(self) -> int:
-        return int(self.handle.stat().st_size if isinstance(self.handle, Path) else len(self.read()))
+        return self.handle.stat().st_size if isinstance(self.handle, Path) else len(self.read())
 
     def read(self) -> bytes:
         try:
-            return bytes(self.handle.read_bytes())
+            return self.handle.read_bytes()
         except OSError as error:
             raise SkyConfigError(f"{self.path} cannot be read: {error.strerror or 'there is no such file'}.") from None
 
@@ -57,7 +57,7 @@ class LocalFile(NamedTuple):
 
     def exists(self) -> bool:
         with contextlib.suppress(OSError, ValueError):
-            return bool(self.handle.exists())
+            return self.handle.exists()
         return False
 
     def children(self, hidden: bool = False) -> list[LocalFile]:

@@ -150,7 +150,7 @@ class LocalModules:
         self._visit_next(source, inner, is_optional)
         self._visit_next(source, tried, True)
 
-    def _note_unseen(self, source: SourceFile, node: Any) -> None:
+    def _note_unseen(self, source: SourceFile, node: ast.AST) -> None:
         """Note what a node may read or change without naming it as a global."""
         if name := searched_name(node):
             self.searched.add(source.aliases.get(name, name))
@@ -168,7 +168,7 @@ class LocalModules:
                 self.airflow_import = self.airflow_import or f"{where} imports {whole}"
 
 
-def _imports(node: Any, package: str | None) -> list[tuple[str, list[str]]]:
+def _imports(node: ast.AST, package: str | None) -> list[tuple[str, list[str]]]:
     """Return the modules that a node imports, each with the names that it takes from it."""
     if isinstance(node, ast.Import):
         return [(alias.name, []) for alias in node.names]

@@ -74,7 +74,7 @@ def names_in_queries(node: ast.AST) -> Iterator[str]:
 
 def searched_module(node: ast.AST) -> str | None:
     """Say whose globals a node gets at by names that the source may not show: its "own" module's, or "any" one's."""
-    key: Any = None
+    key: ast.expr | None = None
     if isinstance(node, ast.Call):
         called = _last_name(node.func)
         if isinstance(node.func, ast.Name) and (called, len(node.args)) in (("eval", 1), ("exec", 1), ("globals", 0)):
@@ -89,7 +89,7 @@ def searched_module(node: ast.AST) -> str | None:
     return {"__module__": "any", "__name__": "own" if isinstance(key, ast.Name) else None}.get(_last_name(key))
 
 
-def _last_name(node: Any) -> str:
+def _last_name(node: ast.AST | None) -> str:
     return str(getattr(node, "id", getattr(node, "attr", "")))
 
 
@@ -102,7 +102,7 @@ def searched_name(node: ast.AST) -> str:
     return _last_name(searched)
 
 
-def first_change(source: SourceFile, name: str, statement: Any, namespace: dict[str, Any]) -> Any:
+def first_change(source: SourceFile, name: str, statement: ast.stmt, namespace: dict[str, Any]) -> Any:
     """Return a node of the statement's scope that may change the object of this name, if there is one."""
     scope = next(it for it in source.around(statement) if isinstance(it, ast.Module | ast.FunctionDef))
     for node in source.reads(scope)[name]:

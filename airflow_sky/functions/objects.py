@@ -38,7 +38,9 @@ class _OfAirflow(Uncarriable):
 class Objects(Encoder):
     """Encodes values for a job, exactly, and gathers the code that they need."""
 
-    def __init__(self, function: Any, folders: CodeFolders, holds_secret: Callable[[Any], bool]) -> None:
+    def __init__(
+        self, function: Callable[..., object], folders: CodeFolders, holds_secret: Callable[[Any], bool]
+    ) -> None:
         super().__init__()
         self.holds_secret = holds_secret
         self.may_hold_tables = False  # whose methods use pandas, even if nothing imports that
@@ -254,7 +256,7 @@ def _may_be_secret(name: str, value: Any, written: Any) -> bool:
 
 
 def _import_of(
-    statement: Any, name: str, statements: list[Any], package: str | None
+    statement: ast.Import | ast.ImportFrom, name: str, statements: list[Any], package: str | None
 ) -> tuple[str, str | None, list[str]]:
     """Return the module, the attribute of it, and the submodules that an import statement binds to a name."""
     alias = next((it for it in statement.names if (it.asname or it.name.partition(".")[0]) == name), None)
@@ -266,7 +268,7 @@ def _import_of(
     return name, None, [it.name for it in aliases if it.name.startswith(f"{name}.") and it.name in sys.modules]
 
 
-def _source_of(function: Any) -> SourceFile:
+def _source_of(function: FunctionType) -> SourceFile:
     path = function.__code__.co_filename
     linecache.checkcache(path)
     try:

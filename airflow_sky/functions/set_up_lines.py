@@ -29,7 +29,7 @@ class Line(NamedTuple):
     target: str  # what it calls, or assigns to
     source: SourceFile
     namespace: Mapping[str, Any]
-    top: Any  # the statement of a file's top level that has led to it
+    top: ast.stmt  # the statement of a file's top level that has led to it
     is_imported: bool  # that file is a module which the job imports too
     is_called: bool  # it is reached through a function that the job's code calls too
 
@@ -82,7 +82,7 @@ class Parse:
         found = [it for it in source.definitions[code.co_name, code.co_firstlineno] if isinstance(it, Function)]
         return (found[0], source, namespace) if found else None
 
-    def _led_to(self, top: Any, source: SourceFile, namespace: Mapping[str, Any]) -> list[Line]:
+    def _led_to(self, top: ast.stmt, source: SourceFile, namespace: Mapping[str, Any]) -> list[Line]:
         left: list[Any] = [([top], source, namespace, False)]
         is_imported, seen, found = source.path in self._imported, set(), []
         while left:
@@ -115,7 +115,7 @@ def executed(scope: Any) -> Iterator[Any]:
             left += reversed([it for it in ast.iter_child_nodes(node) if not isinstance(it, ast.expr)])
 
 
-def target_of(statement: Any) -> str | None:
+def target_of(statement: ast.stmt) -> str | None:
     """Return what a statement calls or assigns to, if that may change a library's state."""
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         called = ast.unparse(statement.value.func)
@@ -138,7 +138,7 @@ def root_of(text: str) -> str:
     return re.split(r"\W", text)[0]
 
 
-def live(node: Any, namespace: Mapping[str, Any]) -> Any:
+def live(node: ast.expr | None, namespace: Mapping[str, Any]) -> Any:
     """Return the value of a name, or of a module's attribute."""
     if isinstance(node, ast.Attribute):
         return vars(owner).get(node.attr) if inspect.ismodule(owner := live(node.value, namespace)) else None

@@ -128,7 +128,7 @@ class Settings:
         return False
 
 
-def _evaluated(statement: Any) -> Iterator[Any]:
+def _evaluated(statement: ast.AST) -> Iterator[ast.AST]:
     """Yield the nodes that a statement evaluates by itself, or with its class's body."""
     left = [statement]
     while left:

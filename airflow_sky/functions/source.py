@@ -103,8 +103,8 @@ class SourceFile:
                     lines.setdefault(first_line(first) - 1, self._indent(outer) + head)
         return "".join(f"{lines.get(at + 1, '')}\n" for at in range(max(lines, default=1)))
 
-    def _indent(self, statement: Any) -> str:
-        line: bytes = self._lines[statement.lineno - 1]
+    def _indent(self, statement: ast.stmt) -> str:
+        line = self._lines[statement.lineno - 1]
         return line[: len(line) - len(line.lstrip())].decode()
 
     def _cut(self, start: tuple[int, int], end: tuple[int, int]) -> str:
@@ -150,7 +150,7 @@ def in_scope(scope: Any) -> Iterator[Any]:
         left += reversed(list(inner))
 
 
-def parameters(function: Any) -> list[ast.arg]:
+def parameters(function: Function | ast.Lambda) -> list[ast.arg]:
     given = function.args
     return list(filter(None, [*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg]))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from airflow_sky.remote.encoding import tagged
@@ -26,7 +26,7 @@ class _Work(NamedTuple):
     """The top of a stack that is never changed, so that a trial can put it back at no cost."""
 
     do: Callable[[], object]
-    below: Any
+    below: _Work | None
 
 
 class Steps:
@@ -37,8 +37,8 @@ class Steps:
         self.defined: list[Defined] = []
         self.kept: dict[str, Any] = {}
         self._slots: dict[int, tuple[int, Any]] = {}  # by id. The object stays alive, or its id would be used again.
-        self._cells: dict[Any, int] = {}
-        self._bound: dict[tuple[str, Any], None] = {}
+        self._cells: dict[Hashable, int] = {}
+        self._bound: dict[tuple[str, str | int], None] = {}
         self._postponed: list[Callable[[], object]] = []
         self._open: set[int] = set()
         self._work: _Work | None = None
@@ -63,7 +63,7 @@ class Steps:
         """Add a step that makes or changes an object."""
         self.steps.append([step, self._slots.setdefault(id(value), (len(self._slots), value))[0], *fields])
 
-    def bind(self, step: str, target: Any, encode: Callable[[], Any]) -> None:
+    def bind(self, step: str, target: str | int, encode: Callable[[], Any]) -> None:
         """Give a global or a cell its value, once."""
         if (step, target) not in self._bound:
             node = encode()
@@ -71,7 +71,7 @@ class Steps:
                 self._bound[step, target] = None
                 self.steps.append([step, target, node])
 
-    def cell(self, key: Any) -> int:
+    def cell(self, key: Hashable) -> int:
         return self._cells.setdefault(key, len(self._cells))
 
     def keep(self, node: Any) -> str:

@@ -36,7 +36,7 @@ def for_xcom(value: Any, credentials: Mapping[str, str]) -> Any:
     return value if not is_bulky(node) and _comes_back(value) else Value(node, credentials)
 
 
-def allow_classes_of(function: Any) -> None:
+def allow_classes_of(function: object) -> None:
     """Let the tasks of a function's DAG read its values from XCom: ours, and its file's dataclasses and models."""
     from airflow_sky.functions.folders import is_users_own
 

@@ -21,7 +21,7 @@ import sys
 import time
 import types
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from .airflow_stubs import Unavailable
 from .decoding import Decoder
@@ -61,7 +61,7 @@ class Call(Decoder):
     def __init__(self) -> None:
         self.plan: dict[str, Any] = json.loads((FOLDER / "call.json").read_text())
         self._slots: dict[int, Any] = {}
-        self._cells: dict[int, Any] = {}
+        self._cells: dict[int, types.CellType] = {}
         self._done, self._lines = 0, iter(self.plan["lines"])
         self._is_spare = self._is_made = False
         self.file = self._shipped(self.plan["shipped_file"])
@@ -139,7 +139,7 @@ class Call(Decoder):
             StandIn.used = used  # what has used one is a stand-in itself
         self._done, self._is_spare = end, False
 
-    def _attempt(self, make: Any, *arguments: Any) -> Any:
+    def _attempt(self, make: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return make(*arguments)
         except Exception as error:
@@ -183,7 +183,7 @@ class Call(Decoder):
         container.clear()
         (container.extend if isinstance(container, list) else container.update)(content)
 
-    def _cell(self, number: int) -> Any:
+    def _cell(self, number: int) -> types.CellType:
         return self._cells.setdefault(number, types.CellType())
 
     def _slot(self, number: int) -> Any:
@@ -205,7 +205,9 @@ class Call(Decoder):
             importlib.import_module(submodule)
         return getattr(__import__(module, fromlist=[name]), name) if name else importlib.import_module(module)
 
-    def _copy(self, make: Any, arguments: list[Any], state: Any, items: list[Any], pairs: list[Any]) -> Any:
+    def _copy(
+        self, make: Callable[..., Any], arguments: list[Any], state: Any, items: list[Any], pairs: list[Any]
+    ) -> Any:
         """Make an object from the parts by which `copy.copy` would."""
         made = make(*arguments)
         if state is not None and hasattr(made, "__setstate__"):

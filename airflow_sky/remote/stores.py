@@ -233,7 +233,7 @@ class S3(Store):
         lasting = (exceptions.NoCredentialsError, exceptions.ParamValidationError, exceptions.SSLError, UnicodeError)
         return not isinstance(error, lasting) and not _is_about_a_local_file(error)
 
-    def _create(self, call: Any, **arguments: Any) -> None:
+    def _create(self, call: Callable[..., Any], **arguments: Any) -> None:
         """Make a call on the condition that its key is free. Older libraries and some services have no conditions."""
         from botocore.exceptions import ClientError, ParamValidationError
 
@@ -257,7 +257,7 @@ class S3(Store):
         item = self.item(key)
         return item is not None and _bare(item.version) == _bare(version)
 
-    def _if_there(self, call: Any, key: str) -> Any:
+    def _if_there(self, call: Callable[..., Any], key: str) -> Any:
         try:
             return call(Bucket=self._bucket, Key=key)
         except self._client.exceptions.ClientError as error:

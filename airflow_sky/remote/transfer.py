@@ -269,7 +269,7 @@ class Transfer:
             sink = _HashingSink(file)
             return sink.digest.hexdigest() if self._store.download(source.key, sink, size, version) else None
 
-    def _list(self, place: StoreUrl) -> dict[str, Any]:
+    def _list(self, place: StoreUrl) -> dict[str, Item]:
         return self._call(place, lambda: self._store.list(place.key))
 
     def _call(self, place: StoreUrl, call: Callable[[], T], hold: Hold | None = None) -> T:

@@ -70,7 +70,7 @@ class Mounts:
         if self._budget < 0:
             raise task.error(f"with its variables expanded, `{key}` is past the limit of {LARGEST_FILE:,} bytes.", key)
 
-    def _check_start(self, written: Any, variables: Mapping[str, str], task: Parsed, path: tuple[str, ...]) -> None:
+    def _check_start(self, written: object, variables: Mapping[str, str], task: Parsed, path: tuple[str, ...]) -> None:
         """Refuse a source that an empty variable makes into nothing or the root, and warn if it makes it absolute."""
         if isinstance(written, str) and (found := _VARIABLE.match(written)) and variables.get(found[1]) == "":
             problem = f"`{'.'.join(path)}` starts with env {found[1]}, which is empty. Give it a value in `envs`."

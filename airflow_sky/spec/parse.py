@@ -7,7 +7,7 @@ import enum
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,7 +92,7 @@ def plain(value: Any, origin: str) -> Any:
     return copy(value, ())
 
 
-def _scalar(item: Any, where: str) -> Any:
+def _scalar(item: object, where: str) -> object:
     if isinstance(item, int) and item.bit_length() > _MOST_BITS:
         raise SkyConfigError(f"{where} is too long for a number. Put it in quotes if it is text.")
     if item is None or type(item) in (bool, int, float, bytes, datetime.date, datetime.datetime):
@@ -104,7 +104,7 @@ def _scalar(item: Any, where: str) -> Any:
     raise SkyConfigError(f"{where} is a {type(item).__name__}, which a task cannot hold. Give it as text.")
 
 
-def _documents(pairs: Any, origin: str) -> list[Parsed]:
+def _documents(pairs: Iterable[tuple[object, dict[tuple[str, ...], int]]], origin: str) -> list[Parsed]:
     documents = [Parsed(plain(values, origin), origin, lines) for values, lines in pairs if values is not None]
     for document in documents or [Parsed({}, origin)]:
         if not documents or not isinstance(document.values, dict):
@@ -183,7 +183,7 @@ class _PreScan:
                 self._grow(0, 0, size[2])
         return self._lines
 
-    def _begin(self, event: Any) -> None:
+    def _begin(self, event: yaml.NodeEvent) -> None:
         self._lines[-1].setdefault((), self._line)
         if self._stack:
             parent = self._stack[-1]

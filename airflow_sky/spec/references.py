@@ -67,7 +67,7 @@ def _in_resources(resources: Document) -> Iterator[Reference]:
         yield from (Reference(VOLUME, str(it.get("path"))) for it in _items(level, "volumes") if it.get("name"))
 
 
-def _in_config(config: Any) -> Iterator[Reference]:
+def _in_config(config: object) -> Iterator[Reference]:
     """Yield the images and the volumes of each ``pod_config`` in SkyPilot's settings."""
     for key, value in config.items() if isinstance(config, dict) else ():
         if key != "pod_config":
@@ -80,7 +80,7 @@ def _in_config(config: Any) -> Iterator[Reference]:
         yield from (Reference(VOLUME, str(it.get("name"))) for it in _items(pod, "volumes") if set(it) - _OWN_VOLUMES)
 
 
-def _section(holder: Any, key: str) -> Mapping[Any, Any]:
+def _section(holder: object, key: str) -> Mapping[Any, Any]:
     return value if isinstance(holder, dict) and isinstance(value := holder.get(key), dict) else {}
 
 

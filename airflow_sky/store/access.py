@@ -139,7 +139,7 @@ def _variable_of(store: StoreUrl) -> str:
     return f"airflow_sky_store_{hashlib.sha256(store.key.encode()).hexdigest()[:8]}"
 
 
-def optional_store(url: Any) -> StoreUrl | None:
+def optional_store(url: object) -> StoreUrl | None:
     """Read a connection's store where it only says which connection reaches its own URLs, so that none is needed."""
     try:
         return read_store(url, "The store")

@@ -97,7 +97,7 @@ def _places(path: str, value: Any) -> Iterator[tuple[str, StoreUrl | None]]:
     yield path, place
 
 
-def _path(given: Any, what: str, shared: bool) -> str:
+def _path(given: object, what: str, shared: bool) -> str:
     text = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
     path = posixpath.normpath(text)
     if not text.isprintable() or "://" in text or ".." in text.split("/") or path.strip("/") in ("", ".", "~"):
