@@ -6,6 +6,7 @@ SkyPilot has no cursor. Every read starts at the top of one attempt of one stage
 from __future__ import annotations
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, nullcontext, suppress
@@ -25,7 +26,6 @@ from airflow_sky.jobs.logs.cursor import LogCursor, attempt_of, stage_key
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT, Line, LogPrinter, head, mask_and_cut
 from airflow_sky.jobs.logs.result import ResultCollector, Results, is_misplaced
 from airflow_sky.jobs.model import FAILED, SUCCEEDED, JobState, Stage
-from airflow_sky.jobs.polling.schedule import Expected, Pause, PollSchedule
 from airflow_sky.remote.values import MARKER
 
 ReadStates = Callable[[], Awaitable[list[JobState]]]
@@ -37,7 +37,7 @@ _FINAL_READ_SILENCE = 120.0  # it doubles each time that it passes, since the se
 _SLICE, _TURN = 8000, 0.002  # the event loop gets a turn after that many characters, or seconds
 _SMALL_LOG, _SHORT_WAIT = 2_000_000, 3.0  # a triggerer reads an ended job's log up to this size, and this wait
 _LAG = _LOOK_WAIT = 10.0
-_END_SHOWS_WITHIN = 30.0  # a controller looks at its job every 15 s
+_NO_QUEUE = nullcontext()
 
 
 class _LogGone(SkyUnavailableError):
@@ -73,7 +73,7 @@ class LogReader:
         """Create a reader. With no cursor, nothing is shown and there are no results."""
         self._backend, self._cursor, self._limits = backend, {} if cursor is None else cursor, limits
         self._collector = None if cursor is None else ResultCollector(backend.log)
-        self._limit = limit
+        self._limit, self._final_turn = limit, (limits and limits.final) or _NO_QUEUE
         self._tails: dict[str, deque[tuple[str, bool]]] = {}  # each line, and whether it is a redraw
         self._exit_codes: dict[str, tuple[int, ...]] = {}
         self._job: JobState | None = None
@@ -83,7 +83,6 @@ class LogReader:
         self._failing_since: float | None = None  # of final reads, whichever job's
         self._lags = self._warned = False
         self._complete: tuple[tuple[int, int], float] | None = None  # the last attempt followed to its end, and when
-        self._pause = Pause()
         self._second_look: asyncio.Task[bool] | None = None
         self._finished: set[str] = set()  # the stages whose log need not be read again
         self._reads: dict[tuple[str, bool], _Read] = {}  # each stage's last, by whether it was live
@@ -123,25 +122,14 @@ class LogReader:
             if attempt != current:
                 scope.cancel()  # the server's link to a lost node can hang while its heartbeats go on
 
-    def hurrying(self, schedule: PollSchedule) -> PollSchedule:
-        """Return a schedule that expects the job's end once its followed log has ended."""
+    def log_ended_at(self) -> float:
+        """Return the loop's time at which `follow` saw the end of the job's latest attempt, or minus infinity."""
+        if self._complete and self._job and self._complete[0] == self._attempt(self._job, _current(self._job)):
+            return self._complete[1]
+        return -math.inf
 
-        async def pause(expected: Expected = Expected.NOTHING) -> None:
-            if self._has_just_ended() or not await self._pause.take(schedule, expected):
-                await schedule(Expected.END)
-
-        return pause
-
-    def _has_just_ended(self) -> bool:
-        if not (self._complete and self._job):
-            return False
-        attempt, at = self._complete
-        return (
-            attempt == self._attempt(self._job, _current(self._job)) and anyio.current_time() < at + _END_SHOWS_WITHIN
-        )
-
-    async def follow(self, read_states: ReadStates, waits_for_slot: bool = False) -> None:
-        """Show output as it is written, until cancelled or at the limit."""
+    async def follow(self, read_states: ReadStates, on_end: Callable[[], None], waits_for_slot: bool) -> None:
+        """Show output as it is written, until cancelled or at the limit. ``on_end`` is called when a log ends."""
         self._changed = changed = asyncio.Event()
         while not (self._job and _current(self._job).has_output):
             changed.clear()
@@ -149,18 +137,18 @@ class LogReader:
         turn = self._limits.live if waits_for_slot and self._limits else None
         if turn and turn.locked():
             self._backend.log.info("The job's log comes when it ends, or when its turn does ([skypilot] live_logs).")
-        async with turn or nullcontext():
+        async with turn or _NO_QUEUE:
             changed.set()
             writing = asyncio.create_task(self._printer.keep_up())
             try:
-                await self._follow(read_states, changed)
+                await self._follow(read_states, on_end, changed)
             except _LimitReached:
                 await self._printer.write()
                 self._backend.log.info("The log is at [skypilot] max_log_mb. Its last lines come when the job ends.")
             finally:
                 writing.cancel()
 
-    async def _follow(self, read_states: ReadStates, changed: asyncio.Event) -> None:
+    async def _follow(self, read_states: ReadStates, on_end: Callable[[], None], changed: asyncio.Event) -> None:
         """Copy the job's live log. Each attempt of each stage gets a stream of its own."""
         pause = 1.0
         while True:
@@ -177,7 +165,7 @@ class LogReader:
                 try:
                     if await self._copy(job, stage, read_states):
                         self._complete = attempt, anyio.current_time()
-                        self._pause.cut_short()
+                        on_end()
                         if self._has_one_log(job) and self._reads[stage_key(job, stage), True].started:
                             self._second_look = asyncio.create_task(self._has_nothing_new(job, stage))
                         continue
@@ -195,7 +183,7 @@ class LogReader:
         """
         followed, again = self._reads[stage_key(job, stage), True], self._new_read(job, stage, shows=False)
         with suppress(SkyError, _LimitReached):
-            async with (self._limits and self._limits.final) or nullcontext():
+            async with self._final_turn:
                 return await self._run(again, None) and (again.own, again.other) == (followed.own, followed.other)
         return False
 
@@ -236,7 +224,7 @@ class LogReader:
         """
 
         async def read(stage: Stage) -> None:
-            async with (self._limits and self._limits.final) or nullcontext():
+            async with self._final_turn:
                 if not await self._read_whole(job, stage) or self._is_behind(job, stage):
                     raise _LogGone("SkyPilot has not saved it yet.")
             self._finished.add(stage_key(job, stage))
@@ -270,7 +258,7 @@ class LogReader:
         pause = 1.0
         while True:
             try:
-                async with (self._limits and self._limits.final) or nullcontext():
+                async with self._final_turn:
                     await self._read_whole(job, stage)
                 self._failing_since = None
                 return

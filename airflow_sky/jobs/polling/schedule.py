@@ -19,6 +19,7 @@ Events = list[dict[str, Any]]
 
 _SOONEST, _HURRIED = 0.25, 2.0  # pauses double from the one to the other while a change is expected
 _HINTS_PER_CHECK, _HINT_PATIENCE, _HURRIED_HINT = 4, 10.0, 0.5
+_END_SHOWS_WITHIN = 30.0  # a controller looks at its job every 15 s
 _MOST_RECHECKS = 2  # the end may be that of a pipeline's stage
 
 
@@ -69,6 +70,18 @@ class Pause:
         """End the pause that is under way, if there is one."""
         if self._scope:
             self._scope.cancel()
+
+
+class LogEndSchedule(Pause):
+    """Has a schedule expect a job's end for a while after its log has ended. Call `cut_short` when the log does."""
+
+    def __init__(self, schedule: PollSchedule, log_ended_at: Callable[[], float]) -> None:
+        self._schedule, self._log_ended_at = schedule, log_ended_at
+
+    async def __call__(self, expected: Expected = Expected.NOTHING) -> None:
+        has_just_ended = anyio.current_time() < self._log_ended_at() + _END_SHOWS_WITHIN
+        if has_just_ended or not await self.take(self._schedule, expected):
+            await self._schedule(Expected.END)
 
 
 async def ask_briefly(hint: Callable[[], Awaitable[Events]]) -> Events | None:

@@ -30,7 +30,7 @@ from airflow_sky.jobs.logs.cursor import LogCursor
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT
 from airflow_sky.jobs.logs.reader import LogReader, ReadStates
 from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, SUCCEEDED, JobState, following_on, waiting_stages
-from airflow_sky.jobs.polling.schedule import Expected, PollSchedule
+from airflow_sky.jobs.polling.schedule import Expected, LogEndSchedule, PollSchedule
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.jobs.watch.anomalies import AnomalyCheck
 from airflow_sky.jobs.watch.beside import Beside
@@ -203,14 +203,15 @@ async def _wait_for_end(
         limits.check(jobs)
         return False
 
-    following = reader.follow(read_states, options.waits_for_log_slot) if options.logs == "live" else None
+    schedule, following = backend.poll_schedule(handle.job_ids, options.poll_interval), None
+    if options.logs == "live":
+        schedule = LogEndSchedule(schedule, reader.log_ended_at)
+        following = reader.follow(read_states, schedule.cut_short, options.waits_for_log_slot)
     listening = limits.silence.follow() if limits.silence else None
     async with Beside(backend.log, following, listening):
         left = None if options.deadline is None else options.deadline - time.time()
         with contextlib.closing(waits), anyio.move_on_after(left):
-            schedule = backend.poll_schedule(handle.job_ids, options.poll_interval)
-            schedule = limits.hurrying(reader.hurrying(schedule) if following else schedule)
-            return await watch(read_and_check, over, options, backend.log, schedule)
+            return await watch(read_and_check, over, options, backend.log, limits.hurrying(schedule))
     waiting = [_it_was(job) for job in explained if waiting_stages(job)]
     raise SkyTimeoutError(" ".join([str(execution_timeout(handle, options.execution_timeout)), *waiting[:1]]))
 
