@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-import anyio
-
+from airflow_sky.client.patience import answer_within
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient
-from airflow_sky.errors import SkyAuthError, SkyError, SkyUnavailableError
+from airflow_sky.errors import SkyAuthError, SkyError
 from airflow_sky.jobs.backends.capacity import read_gpus
 from airflow_sky.jobs.cost.hardware import Prices
 
@@ -20,7 +19,7 @@ _NO_ANSWER = f"The server did not answer within {_PATIENCE:g} s."
 async def diagnose(client: RestClient, prices: object, report: Callable[[str, str], None]) -> None:
     """Report the server, the user, the workspace and the GPUs of a connection, and raise if it does not work."""
     client.retry_timeout = 0
-    with anyio.move_on_after(_PATIENCE) as waiting:
+    with answer_within(_PATIENCE, _NO_ANSWER):
         info, asked = await client.info(), client.identity
         report("Server", f"SkyPilot {info.version} (API version {info.api_version}) at {client.server.url}")
         await client.get("/api/status", "list requests", {"limit": 1})  # the health route lets anyone in
@@ -33,15 +32,11 @@ async def diagnose(client: RestClient, prices: object, report: Callable[[str, st
         with contextlib.suppress(ControllerIdle):  # a launch starts it
             await client.queue(wake=False, limit=1, fields=["job_id", "status"])
         Prices(prices)
-    if waiting.cancelled_caught:
-        raise SkyUnavailableError(_NO_ANSWER)
-    problem = _NO_ANSWER
-    with anyio.move_on_after(_PATIENCE):
-        try:
-            return await _gpus(client, report)
-        except SkyError as error:
-            problem = str(error)
-    report("Warning", f"Its GPUs on Kubernetes could not be counted. {problem}")
+    try:
+        with answer_within(_PATIENCE, _NO_ANSWER):
+            await _gpus(client, report)
+    except SkyError as error:
+        report("Warning", f"Its GPUs on Kubernetes could not be counted. {error}")
 
 
 async def _gpus(client: RestClient, report: Callable[[str, str], None]) -> None:

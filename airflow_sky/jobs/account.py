@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import anyio
 
+from airflow_sky.client.patience import answer_within
 from airflow_sky.client.retry import describe_error
 from airflow_sky.errors import SkyError, SkyNotFoundError
 from airflow_sky.jobs.backends.base import JobBackend
@@ -44,17 +45,14 @@ class Account:
 
 async def read_account(backend: JobBackend, meter: Meter | None, handle: JobHandle, deciding: JobState) -> Account:
     """Read the account of the jobs of which ``deciding`` has decided the outcome."""
-    jobs, problem = [deciding], "The server did not answer."
-    costs: Mapping[int, Cost] = {}
-    with anyio.move_on_after(_PATIENCE):
-        try:
+    jobs = [deciding]
+    try:
+        with answer_within(_PATIENCE, "The server did not answer."):
             if len(handle.job_ids) > 1:
                 jobs = [deciding if it.job_id == deciding.job_id else it for it in await handle.states(backend)]
             costs = await read_costs(meter, jobs, handle.waited_since)
-        except Exception as error:
-            problem = describe_error(error)
-    if not costs:
-        backend.log.warning("The cost of job %s is unknown. %s", deciding, problem)
+    except Exception as error:
+        backend.log.warning("The cost of job %s is unknown. %s", deciding, describe_error(error))
         costs = {job.job_id: Cost(cluster=backend.cluster or job.deciding.worker) for job in jobs}
     seen = {job.job_id: JobSnapshot.of(job, handle, costs[job.job_id]) for job in jobs}
     with anyio.move_on_after(_QUICK_LOOK), contextlib.suppress(SkyError):

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import anyio
 
+from airflow_sky.client.patience import answer_within
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.serve import KEPT, SERVICE, balancer_settings, service_hash
 from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError
@@ -123,14 +124,12 @@ async def give_up(client: RestClient, rollout: Rollout) -> str:
 
 async def _take_down_unused(client: RestClient, name: str) -> str:
     """Take down a service that has never served, which would keep its controller up, and say how that has ended."""
-    problem = "Its shutdown has not ended yet."
-    with anyio.move_on_after(_STOP_WAIT):
-        try:
+    try:
+        with answer_within(_STOP_WAIT, "Its shutdown has not ended yet."):
             await common.take_down(client, SERVICE, name, purge=False)
-            return "The service has never served, so it has been taken down."
-        except SkyError as error:
-            problem = str(error)
-    return f"The service has never served, so it is to be taken down, but its replicas may still be up. {problem}"
+    except SkyError as error:
+        return f"The service has never served, so it is to be taken down, but its replicas may still be up. {error}"
+    return "The service has never served, so it has been taken down."
 
 
 async def _terminate(client: RestClient, name: str, replica: Row, purge: bool) -> None:

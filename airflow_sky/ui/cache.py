@@ -12,8 +12,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
-import anyio
-
+from airflow_sky.client.patience import answer_within
 from airflow_sky.errors import SkyError
 
 T = TypeVar("T")
@@ -92,15 +91,14 @@ class Cache:
         return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
 
     async def _read(self, entry: _Entry, read: Callable[[], Awaitable[Any]], max_age: float) -> None:
-        reading = replace(entry.reading, pending=False, error=f"There was no answer in {_PATIENCE:g} s.")
-        with anyio.move_on_after(_PATIENCE):
-            try:
-                began = time.time()
+        before, began = replace(entry.reading, pending=False), time.time()
+        try:
+            with answer_within(_PATIENCE, f"There was no answer in {_PATIENCE:g} s."):
                 reading = Reading(await read(), began)
-            except SkyError as error:
-                reading = replace(reading, error=str(error))
-            except Exception as error:  # its text may hold anything, so the page gets only its kind
-                log.exception("A read for the SkyPilot pages failed.")
-                reading = replace(reading, error=f"{type(error).__name__}. The API server's log has more.")
+        except SkyError as error:
+            reading = replace(before, error=str(error))
+        except Exception as error:  # its text may hold anything, so the page gets only its kind
+            log.exception("A read for the SkyPilot pages failed.")
+            reading = replace(before, error=f"{type(error).__name__}. The API server's log has more.")
         with self._lock:
             entry.reading, entry.due = reading, self._clock() + (_RETRY_AFTER if reading.error else max_age)

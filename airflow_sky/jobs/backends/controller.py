@@ -8,6 +8,7 @@ from typing import Any
 
 import anyio
 
+from airflow_sky.client.patience import answer_within
 from airflow_sky.client.rest import RestClient
 from airflow_sky.client.skylet import SkyletClient
 from airflow_sky.errors import SkyError
@@ -122,15 +123,13 @@ class FastStatusBackend(ManagedBackend):
     async def _try(self, read: Callable[[], Awaitable[list[JobState]]]) -> list[JobState] | None:
         if anyio.current_time() < self._retry_at:
             return None
-        problem = f"There was no answer in {_PATIENCE:g} s."
-        with anyio.move_on_after(_PATIENCE):
-            try:
+        try:
+            with answer_within(_PATIENCE, f"There was no answer in {_PATIENCE:g} s."):
                 return await read()
-            except SkyError as error:
-                problem = str(error)
-        self._retry_at = anyio.current_time() + _RETRY_AFTER
-        self.log.warning("Status comes from the API server while the controller's skylet is unreachable. %s", problem)
-        return None
+        except SkyError as error:
+            self._retry_at = anyio.current_time() + _RETRY_AFTER
+            self.log.warning("Status comes from the API server while the controller's skylet is unreachable. %s", error)
+            return None
 
     def _compare(self, jobs: list[JobState], theirs: dict[int, JobState]) -> None:
         for job in jobs:

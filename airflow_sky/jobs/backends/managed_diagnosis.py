@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +12,7 @@ from weakref import WeakKeyDictionary
 import anyio
 
 from airflow_sky.client.lines import lines_of
+from airflow_sky.client.patience import ask_briefly
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.serve import is_unlisted
 from airflow_sky.client.transport import Link
@@ -21,12 +21,12 @@ from airflow_sky.jobs.backends.capacity import describe_free, kinds_in, read_gpu
 from airflow_sky.jobs.backends.history import History
 from airflow_sky.jobs.model import RUNNING, JobState, is_final, waiting_stages
 from airflow_sky.jobs.polling.poller import RateLimiter
-from airflow_sky.jobs.polling.schedule import ask_briefly
+from airflow_sky.jobs.polling.schedule import HINT_PATIENCE
 from airflow_sky.jobs.polling.shared import for_a_hint
 
 T = TypeVar("T")
 
-PATIENCE = 20.0  # for one answer
+PATIENCE = 20.0  # for one answer. It only explains a wait, so no failure of it may count as an outage.
 _GAP, _BURST = 1.0, 8  # for the reads of jobs' events, by all the triggers that share a connection
 _CONTROLLER_LINES, _LATEST_EVENTS = 30, 20
 _HISTORY_LINES, _HISTORY_EVENTS = 400, 200
@@ -55,7 +55,8 @@ class ManagedDiagnosis(Diagnosis):
     async def is_in_first_attempt(self, job: JobState) -> bool | None:
         if len(job.stages) > 1:
             return None
-        events = await ask_briefly(partial(for_a_hint(self._client).events, job.job_id, _LATEST_EVENTS)) or []
+        read = partial(for_a_hint(self._client).events, job.job_id, _LATEST_EVENTS)
+        events = await ask_briefly(read, HINT_PATIENCE) or []
         statuses = [str(event.get("new_status")) for event in events]  # newest first
         if statuses and is_final(statuses[0]):
             return False
@@ -82,7 +83,7 @@ class ManagedDiagnosis(Diagnosis):
         histories: Mapping[int, History] = {}
         if job.interruptions or not job.pool:
             await _shared.setdefault(client.link, _Shared()).turns.take()
-            histories = await _briefly(lambda: self.histories(job)) or {}
+            histories = await ask_briefly(lambda: self.histories(job), PATIENCE, Exception) or {}
         for stage in waiting_stages(job):
             if pool := job.pool:
                 remarks[stage.index] = await _ask_once(client, pool, partial(_describe_pool, client, pool), max_age)
@@ -114,13 +115,6 @@ async def _ask_once(client: RestClient, key: Hashable, read: Callable[[], Awaita
     """Return an answer that all jobs on a connection share. The key is a pool's name, or None for the GPUs."""
     answers, now = _shared.setdefault(client.link, _Shared()).answers, anyio.current_time()
     if key not in answers or (answers[key][1].done() and now >= answers[key][0] + max_age):
-        answers[key] = now, asyncio.create_task(_briefly(read))
+        answers[key] = now, asyncio.create_task(ask_briefly(read, PATIENCE, Exception))
     answer: T | None = await asyncio.shield(answers[key][1])
     return answer
-
-
-async def _briefly(read: Callable[[], Awaitable[T]]) -> T | None:
-    """Read what only explains a wait. No failure of that may count as an outage."""
-    with anyio.move_on_after(PATIENCE), contextlib.suppress(Exception):
-        return await read()
-    return None

@@ -12,12 +12,13 @@ import math
 import random
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import anyio
 
+from airflow_sky.client.patience import answer_within
 from airflow_sky.client.replies import RequestForgotten, RequestLost
 from airflow_sky.client.retry import OutcomeUnknown, note_retry
 from airflow_sky.client.transport import SLOW_REQUEST
@@ -208,17 +209,17 @@ class Launcher:
         except (SkyConfigError, SkyRequestError) as error:
             self._state, self._sending = replace(self._state, request_id=None), False
             if isinstance(error, SkyRequestError):  # one that fails half way leaves a row that stays PENDING
-                await self._best_effort(self.abandon, "what the failed launch left behind")
+                with self._best_effort("what the failed launch left behind"):
+                    await self.abandon()
             raise
-        rows: list[JobState] = []
-
-        async def check() -> None:
-            rows.extend(await self._backend.launches.rows_of_launch(job_ids, self.key))
+        rows, is_checked = list[JobState](), False
+        with self._best_effort("that the launch made no extra rows"):
+            rows = await self._backend.launches.rows_of_launch(job_ids, self.key)
             ours = (job for job in rows if job.owner and job.owner.send_id == self._state.send_id)
             extra = [job for job in ours if job.job_id not in job_ids and not job.ended]
             await send_cancel(self._backend, extra, "SkyPilot ran the launch twice, and this row will never start")
-
-        if not await self._best_effort(check, "that the launch made no extra rows") or not await self._stop_when_idle():
+            is_checked = True
+        if not (is_checked and await self._stop_when_idle()):
             self._state = replace(self._state, in_doubt=True)
         name = next((job.name for job in rows if job.job_id in job_ids), self._state.name)
         return self._handle(self._sender(), job_ids, name, None)
@@ -273,9 +274,8 @@ class Launcher:
             )
             return await self._adopt_or_cancel() if usable else None  # it may have succeeded before its cancel
         job_ids, first = [job.job_id for job in newest.jobs], newest.jobs[0]
-        await self._best_effort(
-            lambda: send_cancel(self._backend, live_jobs(submissions, but=job_ids), "surplus"), "for a second job"
-        )
+        with self._best_effort("for a second job"):
+            await send_cancel(self._backend, live_jobs(submissions, but=job_ids), "surplus")
         await self._stop_when_idle()
         return self._handle(newest.owner, job_ids, first.name, first.workspace)
 
@@ -300,7 +300,10 @@ class Launcher:
         return None
 
     async def _stop_when_idle(self) -> bool:
-        return await self._best_effort(self._backend.machines.stop_when_idle, "that the cluster stops when it is idle")
+        with self._best_effort("that the cluster stops when it is idle"):
+            await self._backend.machines.stop_when_idle()
+            return True
+        return False
 
     async def _is_complete(self, submission: Submission) -> bool:
         """Return whether a launch request has all its jobs, and nothing shows that they will never be scheduled."""
@@ -335,18 +338,11 @@ class Launcher:
 
     async def _is_being_cancelled(self, submission: Submission) -> bool:
         """Return whether an earlier try's job was cancelled just before this try began. If unknown, it was not."""
-        live = [
-            job for job in submission.jobs if not job.ended and submission.owner.try_number != self._owner.try_number
-        ]
-        cancelled = False
-
-        async def check() -> None:
-            nonlocal cancelled
-            cancelled = await self._backend.launches.is_being_cancelled(live[0])
-
-        if live:
-            await self._best_effort(check, "that the earlier try's job has not been cancelled")
-        return cancelled
+        live = [job for job in submission.jobs if not job.ended]
+        if live and submission.owner.try_number != self._owner.try_number:
+            with self._best_effort("that the earlier try's job has not been cancelled"):
+                return await self._backend.launches.is_being_cancelled(live[0])
+        return False
 
     async def _read_submissions(self) -> list[Submission]:
         """Read every launch request of this task instance from the job table.
@@ -373,17 +369,14 @@ class Launcher:
             return await work()
         raise StillLaunching(state) if defer else state.timeout()
 
-    async def _best_effort(self, work: Callable[[], Awaitable[None]], what: str) -> bool:
-        """Run a check whose failure must not fail the launch, and return whether it was done."""
-        problem = "the server did not answer in time"
-        with anyio.move_on_after(_CHECK_TIME):
-            try:
-                await work()
-                return True
-            except SkyError as error:
-                problem = str(error)
-        self._backend.log.warning("Could not check %s: %s", what, problem)
-        return False
+    @contextlib.contextmanager
+    def _best_effort(self, what: str) -> Iterator[None]:
+        """Run a check whose failure must not fail the launch. It only ends the block, with a warning."""
+        try:
+            with answer_within(_CHECK_TIME, "the server did not answer in time"):
+                yield
+        except SkyError as error:
+            self._backend.log.warning("Could not check %s: %s", what, error)
 
     async def _cancel(self, jobs: Sequence[JobState], why: str) -> None:
         self._state = replace(self._state, cancelled=[*self._state.cancelled, *(job.job_id for job in jobs)])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import enum
 import math
 import random
@@ -12,13 +11,13 @@ from typing import Any, Protocol
 
 import anyio
 
-from airflow_sky.errors import SkyError
+from airflow_sky.client.patience import ask_briefly
 from airflow_sky.jobs.model import is_final
 
 Events = list[dict[str, Any]]
 
 _SOONEST, _HURRIED = 0.25, 2.0  # pauses double from the one to the other while a change is expected
-_HINTS_PER_CHECK, _HINT_PATIENCE, _HURRIED_HINT = 4, 10.0, 0.5
+_HINTS_PER_CHECK, HINT_PATIENCE, _HURRIED_HINT = 4, 10.0, 0.5
 _END_SHOWS_WITHIN = 30.0  # a controller looks at its job every 15 s
 _MOST_RECHECKS = 2  # the end may be that of a pipeline's stage
 
@@ -84,13 +83,6 @@ class LogEndSchedule(Pause):
             await self._schedule(Expected.END)
 
 
-async def ask_briefly(hint: Callable[[], Awaitable[Events]]) -> Events | None:
-    """Read a job's events, which only save a status check. None if they do not come soon."""
-    with anyio.move_on_after(_HINT_PATIENCE), contextlib.suppress(SkyError):
-        return await hint()
-    return None
-
-
 class EventSchedule(FixedSchedule):
     """Polls a cheap ``hint``, and makes the expensive status check due when that changes, or every few intervals.
 
@@ -107,7 +99,7 @@ class EventSchedule(FixedSchedule):
 
     async def __call__(self, expected: Expected = Expected.NOTHING) -> None:
         if self._last is None and self._only_hints and not self._first:  # the last hint has failed
-            self._last = await ask_briefly(self._hint)
+            self._last = await ask_briefly(self._hint, HINT_PATIENCE)
         if expected is not Expected.CLEAN_UP and self._shows_an_end() and self._rechecks < _MOST_RECHECKS:
             self._rechecks += 1  # SkyPilot writes an event before the status, so the last check may have missed it
             await super().__call__(Expected.END)
@@ -115,7 +107,7 @@ class EventSchedule(FixedSchedule):
         if self._first or expected is Expected.CLEAN_UP or not self._last:
             await super().__call__(expected)
             if expected is not Expected.CLEAN_UP and self._last != []:
-                self._last = await ask_briefly(self._hint)
+                self._last = await ask_briefly(self._hint, HINT_PATIENCE)
             return
         await self._await_change(is_ending=expected is Expected.END)
 
@@ -126,7 +118,7 @@ class EventSchedule(FixedSchedule):
         pause = 0.0 if is_ending else self._usual_pause()
         while self._last == before and anyio.current_time() < due:
             await asyncio.sleep(pause * random.uniform(0.9, 1))
-            self._last = await ask_briefly(self._hint)
+            self._last = await ask_briefly(self._hint, HINT_PATIENCE)
             pause = _HURRIED_HINT if is_ending else self._usual_pause()
         self._rechecks = self._rechecks if self._last == before else 0
 

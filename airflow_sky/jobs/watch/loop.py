@@ -11,6 +11,7 @@ from typing import ClassVar, TypeVar
 
 import anyio
 
+from airflow_sky.client.patience import answer_within
 from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT, Log, describe_error
 from airflow_sky.errors import (
     SkyError,
@@ -262,18 +263,16 @@ def execution_timeout(handle: JobHandle, seconds: float | None) -> SkyTimeoutErr
 
 async def _stop(backend: JobBackend, handle: JobHandle, timeout: SkyTimeoutError) -> tuple[list[JobState], str | None]:
     """Cancel jobs that have reached a limit. Ones that turn out to have ended first keep their own result."""
-    problem = "the server did not answer"
-    with anyio.move_on_after(2 * _CANCEL_WAIT):
-        try:
+    try:
+        with answer_within(2 * _CANCEL_WAIT, "the server did not answer"):
             jobs = await handle.states(backend)
             if all(job.ended for job in jobs):
                 return jobs, None
             await cancel_handle(backend, handle, "the task has given up on it", _CANCEL_WAIT, checked=False)
             jobs = following_on(jobs, await handle.states(backend))
             return jobs, None if all(job.status == SUCCEEDED for job in jobs) else f"{timeout} It has been cancelled."
-        except SkyError as error:
-            problem = str(error)
-    raise SkyTimeoutError(f"{timeout} Its cancel could not be confirmed: {problem}")
+    except SkyError as error:
+        raise SkyTimeoutError(f"{timeout} Its cancel could not be confirmed: {error}") from None
 
 
 def _with_logs_to_read(jobs: list[JobState], options: WatchOptions) -> list[JobState]:

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 
 import anyio
 
+from airflow_sky.client.patience import answer_within
 from airflow_sky.client.retry import describe_error
 from airflow_sky.jobs.cost.budget import read_spent
 from airflow_sky.jobs.cost.charges import in_dollars, known_dollars, stages_of
@@ -48,18 +49,15 @@ class SpendingCheck:
         is_read = situation == self._read_for and now < self._stale_at and self._knows_spent
         if not any(situation) or is_read or now < self._ask_at:
             return
-        problem = "The server did not answer."
-        async with self._turn or nullcontext():
-            with anyio.move_on_after(_PATIENCE):
-                try:
+        try:
+            async with self._turn or nullcontext():
+                with answer_within(_PATIENCE, "The server did not answer."):
                     await self._read(jobs, is_running=bool(situation[0]))
                     self._read_for = situation
                     await self._read_earlier_tries(jobs)
-                    return
-                except Exception as error:
-                    problem = describe_error(error)
-        self._ask_at = anyio.current_time() + _ASK_AGAIN
-        self._meter.jobs.log.warning("max_cost cannot be enforced until the cost can be read again. %s", problem)
+        except Exception as error:
+            self._ask_at, problem = anyio.current_time() + _ASK_AGAIN, describe_error(error)
+            self._meter.jobs.log.warning("max_cost cannot be enforced until the cost can be read again. %s", problem)
 
     def time_left(self, jobs: Sequence[JobState]) -> float:
         """Return the seconds until the money is used up. Raises `LimitReached` if it is."""
