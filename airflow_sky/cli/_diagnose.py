@@ -10,7 +10,7 @@ from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient
 from airflow_sky.errors import SkyAuthError, SkyError
 from airflow_sky.jobs.backends.capacity import read_gpus
-from airflow_sky.jobs.cost.hardware import Prices
+from airflow_sky.jobs.cost.meter import Prices
 
 _PATIENCE = 90.0
 _NO_ANSWER = f"The server did not answer within {_PATIENCE:g} s."

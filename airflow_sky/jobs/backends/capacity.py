@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import anyio
-
+from airflow_sky.client.patience import ask_briefly
 from airflow_sky.client.rest import RestClient
-from airflow_sky.errors import SkyError, SkyProtocolError
+from airflow_sky.errors import SkyProtocolError
+from airflow_sky.jobs.backends.hardware import Hardware
 
 _PATIENCE = 20.0
-# In SkyPilot's descriptions of resources, "1x[H100:8, L4:1]" or "1x(gpus=H100:8, ...)".
-_KIND = re.compile(r"(?<![\w.-])(?!CPU:)([A-Za-z][\w.-]*):\d")
 
 
 class Gpus(NamedTuple):
@@ -42,22 +38,16 @@ async def read_gpus(client: RestClient) -> list[Gpus]:
 
 def kinds_in(resources: str | None) -> set[str]:
     """Return the kinds of accelerator in a description of resources, in upper case."""
-    return {kind.upper() for kind in _KIND.findall(resources or "")}
+    return {it.accelerator.upper() for it in Hardware.candidates(resources) if it.accelerator}
 
 
 def describe_free(gpus: Sequence[Gpus], kinds: set[str]) -> str | None:
     """Say how many of those kinds are free. SkyPilot gives -1 if it may not list the pods."""
-    counts = [f"{it.free} of {it.total} {it.kind} in context {it.context}" for it in gpus if _is_told(it, kinds)]
+    told = (it for it in gpus if it.kind.upper() in kinds and it.free >= 0)
+    counts = [f"{it.free} of {it.total} {it.kind} in context {it.context}" for it in told]
     return f"Free GPUs: {', '.join(counts)}" if counts else None
 
 
-async def free_gpus(client: RestClient, resources: str | None) -> str | None:
-    """Say how many of the GPUs in a description of resources are free, if that can be read soon."""
-    if kinds := kinds_in(resources):
-        with anyio.move_on_after(_PATIENCE), contextlib.suppress(SkyError):
-            return describe_free(await read_gpus(client), kinds)
-    return None
-
-
-def _is_told(gpus: Gpus, kinds: set[str]) -> bool:
-    return gpus.kind.upper() in kinds and gpus.free >= 0
+async def free_gpus(client: RestClient, kinds: set[str]) -> str | None:
+    """Say how many of those kinds are free, if that can be read soon."""
+    return describe_free(await ask_briefly(lambda: read_gpus(client), _PATIENCE) or [], kinds) if kinds else None

@@ -11,7 +11,7 @@ from airflow_sky.client.rest import CLUSTER_DOWN, CLUSTER_LAUNCH, CLUSTER_START,
 from airflow_sky.errors import SkyConfigError, SkyRequestError
 from airflow_sky.jobs.backends.api_launches import ApiLaunches, last_launch, launches_in_flight
 from airflow_sky.jobs.backends.base import JobBackend
-from airflow_sky.jobs.backends.capacity import free_gpus
+from airflow_sky.jobs.backends.capacity import free_gpus, kinds_in
 from airflow_sky.jobs.backends.cluster_machines import GOES_WITH_TASK, STOPS_WHEN_IDLE, TO_END_THE_BILL, marks_of
 from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.model import JobState
@@ -21,7 +21,7 @@ from airflow_sky.spec.model import Spec
 from airflow_sky.spec.resources import cloud_of, levels
 
 _CANNOT_STOP = ("kubernetes", "ssh", "slurm", "runpod", "lambda")
-_SHORT_OF_GPUS = re.compile(r"✗ Kubernetes .*\((gpus=\S+).*\n.*Failed to acquire resources \(GPUs\)")
+_SHORT_OF_GPUS = re.compile(r"✗ Kubernetes .*\(gpus=([\w.-]+):.*\n.*Failed to acquire resources \(GPUs\)")
 _AUTOSTOP_REFUSED = re.compile(r"(?i)support.{0,60}(?:auto-?)?(?:stop|down)|(?:auto-?(?:stop|down)).{0,60}support")
 
 
@@ -61,7 +61,7 @@ class ClusterLaunches(ApiLaunches):
         progress = await super().progress(request_id, name)
         record = await self._client.cluster(self._name) if progress else None
         is_queued = record and str(record.get("last_event")).startswith("Provisioning on kubernetes")
-        free = await free_gpus(self._client, record.get("resources_str")) if record and is_queued else None
+        free = await free_gpus(self._client, kinds_in(record.get("resources_str"))) if record and is_queued else None
         return f"{progress} {free}." if free else progress
 
     async def of_any_airflow(self, owner: Owner) -> list[JobState]:
@@ -97,7 +97,7 @@ class ClusterLaunches(ApiLaunches):
         """Return what there is to add to the error of a launch."""
         if _AUTOSTOP_REFUSED.search(failure):
             return "If this cloud cannot stop a cluster, pass down=True. If it has no autodown, pass idle_minutes=-1."
-        return await free_gpus(self._client, " ".join(_SHORT_OF_GPUS.findall(failure)))
+        return await free_gpus(self._client, {kind.upper() for kind in _SHORT_OF_GPUS.findall(failure)})
 
 
 def _without_own_autostop(spec: Spec, record: Row | None) -> tuple[Spec, dict[str, str]]:

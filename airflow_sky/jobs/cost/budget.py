@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.jobs.backends.hardware import Hardware
 from airflow_sky.jobs.cost.catalogue import catalogue_for, read_catalogue
 from airflow_sky.jobs.cost.charges import between, known_dollars, uptime
-from airflow_sky.jobs.cost.hardware import Hardware
 from airflow_sky.jobs.cost.lookup import read_charges
 from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.cost.report import OWN_HARDWARE, read_rentals

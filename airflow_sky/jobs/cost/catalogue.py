@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from airflow_sky.client.rest import RestClient
 from airflow_sky.errors import SkyError, SkyProtocolError, SkyRequestError, SkyUnavailableError
+from airflow_sky.jobs.backends.hardware import Hardware
 from airflow_sky.jobs.cost.charges import Charge
-from airflow_sky.jobs.cost.hardware import Hardware, Prices, dearest
-from airflow_sky.jobs.cost.meter import Meter
+from airflow_sky.jobs.cost.meter import Meter, Prices, dearest
 
 
 class Offer(NamedTuple):

@@ -12,10 +12,10 @@ import anyio
 
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.errors import SkyError
+from airflow_sky.jobs.backends.hardware import Hardware
 from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job
 from airflow_sky.jobs.cost.catalogue import catalogue_for
 from airflow_sky.jobs.cost.charges import Charge, Cost, Rentals, Tenant, stages_of
-from airflow_sky.jobs.cost.hardware import Hardware
 from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.cost.report import Rental, job_cluster_name, read_rentals
 from airflow_sky.jobs.cost.sharing import Load

@@ -14,9 +14,9 @@ from airflow_sky.client.label import Label
 from airflow_sky.client.rest import Row
 from airflow_sky.errors import SkyProtocolError
 from airflow_sky.jobs.backends.cluster_machines import goes_with_its_task
+from airflow_sky.jobs.backends.hardware import Hardware
 from airflow_sky.jobs.cost.arrivals import Cluster, read_arrivals
-from airflow_sky.jobs.cost.hardware import Hardware, Prices, dearest
-from airflow_sky.jobs.cost.meter import Meter
+from airflow_sky.jobs.cost.meter import Meter, Prices, dearest
 from airflow_sky.jobs.owner import Owner
 
 _DAY = 86_400

@@ -14,6 +14,7 @@ from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.serve import POOL, SERVICE
 from airflow_sky.errors import SkyError
+from airflow_sky.jobs.backends.hardware import Hardware
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.backends.rows import FIELDS
 from airflow_sky.jobs.cost.catalogue import catalogue_for
@@ -28,9 +29,8 @@ from airflow_sky.jobs.cost.charges import (
     stages_of,
     uptime,
 )
-from airflow_sky.jobs.cost.hardware import Hardware, Prices, dearest
 from airflow_sky.jobs.cost.lookup import read_tables
-from airflow_sky.jobs.cost.meter import Meter
+from airflow_sky.jobs.cost.meter import Meter, Prices, dearest
 from airflow_sky.jobs.cost.report import Rental, read_rentals
 from airflow_sky.jobs.cost.sharing import Load
 from airflow_sky.jobs.model import CANCELLED, RUNNING, SUCCEEDED, JobState, Stage, is_final

@@ -4,7 +4,7 @@ import pytest
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.cost.charges import Cost, Rentals
-from airflow_sky.jobs.cost.hardware import Prices
+from airflow_sky.jobs.cost.meter import Prices
 from airflow_sky.jobs.logs import framing
 from airflow_sky.jobs.sensing.condition import statuses_reached
 from airflow_sky.spec.config import check_not_dropped, read_config

@@ -9,10 +9,11 @@ from airflow_sky.cli import main
 from airflow_sky.cli.usage import _as_text_in_a_spreadsheet
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.backends.cluster import ClusterBackend
+from airflow_sky.jobs.backends.hardware import Hardware
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cost.charges import Cost
-from airflow_sky.jobs.cost.hardware import Hardware, Prices
 from airflow_sky.jobs.cost.lookup import read_costs
+from airflow_sky.jobs.cost.meter import Prices
 from airflow_sky.jobs.cost.report import job_cluster_name
 from airflow_sky.jobs.cost.usage import grouped, read_usage
 from airflow_sky.jobs.owner import Owner

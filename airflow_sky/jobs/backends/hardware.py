@@ -1,17 +1,11 @@
-"""Machines as SkyPilot describes them, and the prices that a connection gives for them."""
+"""Reads SkyPilot's descriptions of machines."""
 
 from __future__ import annotations
 
-import json
-import math
 import re
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from airflow_sky.errors import SkyConfigError
-
-_CPU = "CPU"  # in `prices`, a node that has no accelerators
+CPU = "CPU"  # in a description and in `prices`, a node that has no accelerators
 # As asked for, "2x[H100:8, H200:8][Spot]", or as launched, "2x[spot](gpus=H100:8, p5.48xlarge, ...)".
 _ASKED = re.compile(r"(\d+)x\[((?:[\w.-]+:[\d.]+\+?(?:, )?)+)\](?!\()")
 _LAUNCHED = re.compile(r"(\d+)x(?:\[\w+\])?\((?:gpus=([\w.-]+):([\d.]+)|cpus=([\d.]+))?")
@@ -38,7 +32,7 @@ class Hardware:
         nodes = int(found[1])
         return [
             cls(nodes, cpus=0.0 if count in _ANY_CPUS else nodes * float(count.rstrip("+")))
-            if name == _CPU
+            if name == CPU
             else cls(nodes, name, nodes * float(count.rstrip("+")))
             for name, count in re.findall(r"([\w.-]+):([\d.]+\+?)", found[2])
         ]
@@ -52,35 +46,3 @@ class Hardware:
         """Return how much of a machine is held by a job that asks for this. One that names nothing has whole nodes."""
         pairs = (self.accelerators, machine.accelerators), (self.cpus, machine.cpus), (self.nodes, machine.nodes)
         return next((min(1.0, asked / whole) for asked, whole in pairs if asked and whole), 1.0)
-
-
-def dearest(resources: str | None, hourly: Callable[[Hardware], float | None]) -> float | None:
-    """Return the price of the costliest candidate in a description, if each has one."""
-    prices = list(map(hourly, Hardware.candidates(resources)))
-    return None if None in prices else max((it or 0.0 for it in prices), default=None)
-
-
-class Prices:
-    """The connection's extra ``prices``: dollars for an hour of one accelerator, by its name."""
-
-    def __init__(self, given: Any = None) -> None:
-        try:
-            table = json.loads(given) if isinstance(given, str) else {} if given is None else given
-        except ValueError:
-            table = None
-        if not isinstance(table, Mapping) or not all(map(_is_price, table.values())):
-            raise SkyConfigError(
-                "The connection's `prices` must give dollars for an hour of each accelerator, as in "
-                '{"H100": 2.5, "CPU": 0.1}.'
-            )
-        self._table = {str(name).strip().upper(): float(price) for name, price in table.items()}
-
-    def hourly(self, hardware: Hardware) -> float | None:
-        """Return the dollars for an hour of all that hardware, if they are known."""
-        if (price := self._table.get((hardware.accelerator or _CPU).upper())) is None:
-            return None
-        return price * (hardware.accelerators or hardware.nodes)
-
-
-def _is_price(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < math.inf
