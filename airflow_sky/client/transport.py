@@ -116,11 +116,10 @@ class Transport:
         """Treat a refusal of the credentials as an outage, since they have already launched a job."""
         self.link.has_worked = True
 
-    def on_link(self: S, link: Link, log: Log, mask: Masker | None, retry_timeout: float) -> S:
-        """Return a new client for the same user, which sends its calls over an existing link."""
+    def with_log(self: S, log: Log, retry_timeout: float) -> S:
+        """Return a client for the same user and on the same link, which masks only the server's own secrets."""
         client = copy.copy(self)
-        client.link, client.log, client.retry_timeout = link, log, retry_timeout
-        client.mask = (mask or Masker()).including(link.server.secrets)
+        client.log, client.mask, client.retry_timeout = log, Masker(self.server.secrets), retry_timeout
         return client
 
     def as_caller(self: S) -> S:

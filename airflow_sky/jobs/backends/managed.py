@@ -102,7 +102,7 @@ class ManagedBackend(JobBackend):
         return self._client.server.dashboard(f"jobs/{job_id}")
 
     def shared(self) -> contextlib.AbstractAsyncContextManager[JobBackend]:
-        return Sharing(self._client, self._poller_key(), self._new_pollers, PolledBackend)
+        return Sharing(self._client, self._poller_key(), partial(_Pollers, self._through), PolledBackend)
 
     async def aclose(self) -> None:
         await self.close_own()
@@ -117,9 +117,6 @@ class ManagedBackend(JobBackend):
 
     def _poller_key(self) -> Hashable:
         return "managed"
-
-    def _new_pollers(self, client: RestClient) -> _Pollers:
-        return _Pollers(lambda notes: self._through(for_a_poller(client, notes)))
 
     def _through(self, client: RestClient) -> ManagedBackend:
         """Return the same jobs, read through another client and with its log."""
@@ -140,11 +137,11 @@ class ManagedBackend(JobBackend):
 
 
 class _Pollers:
-    """What the triggers of an event loop share on one server, as one user. ``new_backend`` takes a poller's log."""
+    """What the triggers of an event loop share on one server, as one user."""
 
-    def __init__(self, new_backend: Callable[[Notes], ManagedBackend]) -> None:
+    def __init__(self, new_backend: Callable[[RestClient], ManagedBackend], client: RestClient) -> None:
         notes = Notes()
-        self._backend = new_backend(notes)
+        self._backend = new_backend(for_a_poller(client, notes))
         self.states: Poller[int, JobState] = Poller(self._states_by_id, notes)
         self.names: Poller[str, list[JobState]] = Poller(NameIndex(self._backend).read, notes)
         self.hints = RateLimiter(_HINT_GAP)

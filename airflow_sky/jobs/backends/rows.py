@@ -98,11 +98,12 @@ def _managed_job(job_id: int, rows: list[Row], mask: Masker) -> JobState:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         reason = f"its row in the job table cannot be read ({type(error).__name__})."
         stages = (Stage(0, "", UNREADABLE, ended=False, reason=reason),)
+    label = Label.parse(first.get("entrypoint"))  # it has the owner too, since an admin policy can drop the metadata
     return JobState(
         job_id=job_id,
         name=str(first.get("job_name") or ""),
         stages=stages,
-        owner=Owner.from_metadata(first.get("metadata")) or _owner_in_label(first),
+        owner=Owner.from_metadata(first.get("metadata")) or Owner.from_metadata(label.values if label else None),
         user=first.get("user_hash"),
         workspace=first.get("workspace"),
         pool=first.get("pool"),
@@ -111,12 +112,6 @@ def _managed_job(job_id: int, rows: list[Row], mask: Masker) -> JobState:
         cleaning_up=first.get("schedule_state") not in (None, "DONE", "INACTIVE", "WAITING"),
         user_name=first.get("user_name"),
     )
-
-
-def _owner_in_label(row: Row) -> Owner | None:
-    """Read a job's owner from its launch's label, since an admin policy can drop the job's metadata."""
-    label = Label.parse(row.get("entrypoint"))
-    return Owner.from_metadata(label.values) if label else None
 
 
 def _stage(row: Row, mask: Masker) -> Stage:

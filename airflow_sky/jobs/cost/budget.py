@@ -33,7 +33,7 @@ class _Machine(NamedTuple):
 
 async def require_price(meter: Meter, plan: LaunchPlan, owner: Owner) -> None:
     """Raise unless all machines that a plan may run on will have a price. A source that fails raises its own error."""
-    machines, may_be_reported = await _unpriced_machines(meter, plan, meter.jobs.cluster, owner)
+    machines, may_be_reported = await _unpriced_machines(meter, plan, owner)
     named = [it for it in machines if it.accelerator != _BY_MEMORY]
     catalogue = await read_catalogue(meter, (Hardware(1, it.accelerator, 1) for it in named))
     machines = [it for it in machines if catalogue.hourly(Hardware(1, it.accelerator, 1)) is None]
@@ -75,15 +75,14 @@ async def read_spent(meter: Meter | None, owner: Owner, but: Collection[int] = (
     return known_dollars(await read_charges(meter, jobs, owner.run_started))
 
 
-async def _unpriced_machines(
-    meter: Meter, plan: LaunchPlan, cluster: str | None, owner: Owner
-) -> tuple[list[_Machine], bool]:
+async def _unpriced_machines(meter: Meter, plan: LaunchPlan, owner: Owner) -> tuple[list[_Machine], bool]:
     """List the machines that the report has no price for, and say whether that is because they are still to come.
 
     The report is read in any case, since the limit cannot do without it.
     """
     pool = next(iter(await meter.client.pool_status([plan.pool])), None) if plan.pool else None
-    names = {cluster or owner.key, *(it["name"] for it in (pool["replica_info"] if pool else ()) if it["name"])}
+    workers = (it["name"] for it in (pool["replica_info"] if pool else ()) if it["name"])
+    names = {meter.jobs.cluster or owner.key, *workers}
     rentals = [it for it in await read_rentals(meter, owner.run_started, names) if it.exists and it.spans]
     if rentals:
         unpriced = (it.resources for it in rentals if it.hourly is None)

@@ -39,9 +39,9 @@ async def read_tenants_costs(meter: Meter, tenants: Sequence[Tenant]) -> list[Co
     return await _as_costs(meter, [it.job for it in tenants], await _of_tenants(meter, tenants))
 
 
-async def read_charges(meter: Meter | None, jobs: Sequence[JobState], sent_at: float) -> list[Charge]:
+async def read_charges(meter: Meter, jobs: Sequence[JobState], sent_at: float) -> list[Charge]:
     """List what jobs have been charged so far, for a limit. It raises if a price cannot be read."""
-    if meter is None or not jobs:
+    if not jobs:
         return []
     found = await _charges(meter, jobs, sent_at, for_a_limit=True)
     charges = [charge for job in found for stage in job for charge in stage]

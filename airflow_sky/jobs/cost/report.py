@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from airflow_sky.client.label import Label
 from airflow_sky.client.rest import Row
 from airflow_sky.errors import SkyProtocolError
-from airflow_sky.jobs.backends.cluster_machines import goes_with_its_task
+from airflow_sky.jobs.backends.cluster_machines import GOES_WITH_TASK
 from airflow_sky.jobs.backends.hardware import Hardware
 from airflow_sky.jobs.cost.arrivals import Cluster, read_arrivals
 from airflow_sky.jobs.cost.meter import Meter, Prices, dearest
@@ -114,7 +114,7 @@ def _rental(row: Row, prices: Prices) -> Rental:
         user=row.get("user_hash"),
         user_name=row.get("user_name"),
         owner=Owner.from_metadata(label.values) if label else None,
-        goes_with_task=goes_with_its_task({"last_use": row.get("last_creation_command")}),
+        goes_with_task=label is not None and GOES_WITH_TASK in label.values,
         replica_of=None if label else row.get("replica_of"),
         may_have_queued=str(row.get("cloud")).lower() in OWN_HARDWARE,
         is_coming=row.get("status") == "INIT",

@@ -243,12 +243,9 @@ async def _cluster_items(meter: Meter, clusters: list[Rental], recorded: Sequenc
     """Share out each cluster among the jobs in its table, or if that cannot be read, among the recorded ones."""
     index, items = Rentals(clusters, meter.prices), list[Item]()
     sent = {it.owner.send_id for it in clusters if it.owner}
-    connections = {
-        meter.client.conn_id,
-        *(it.conn_id for it in recorded if it.send_id in sent),
-    }  # that lead to this server
+    to_this_server = {meter.client.conn_id, *(it.conn_id for it in recorded if it.send_id in sent)}
     known: dict[Rental | None, list[Tenant]] = defaultdict(list)
-    for tenant in (it for it in recorded if it.conn_id in connections):
+    for tenant in (it for it in recorded if it.conn_id in to_this_server):
         known[index.host_of(tenant)].append(tenant)
     tables = await read_tables(meter.client, [it for it in clusters if it.owner or known[it]])
     last_tries: dict[str, int] = defaultdict(int)

@@ -100,20 +100,12 @@ class Launcher:
         may_defer: bool = False,
     ) -> None:
         self._backend, self._owner, self._patience, self._may_defer = backend, owner, patience, may_defer
-        self._state = state or LaunchState(in_doubt=owner.try_number > 1)
-        self._sending = self._state.request_id is not None
-
-    @property
-    def key(self) -> str:
-        return self._owner.key
-
-    @property
-    def state(self) -> LaunchState:
-        return self._state
+        self.key, self.state = owner.key, state or LaunchState(in_doubt=owner.try_number > 1)
+        self._sending = self.state.request_id is not None
 
     @property
     def may_have_launched(self) -> bool:
-        return self._state.in_doubt or self._sending
+        return self.state.in_doubt or self._sending
 
     async def launch(
         self, plan: LaunchPlan, time_limit: float | None = None, adjust: Adjust | None = None
@@ -122,10 +114,10 @@ class Launcher:
 
         ``adjust`` gives the plan to send, once all earlier jobs have ended.
         """
-        self._state = replace(self._state_for(plan), time_limit=time_limit)
+        self.state = replace(self._state_for(plan), time_limit=time_limit)
         give_up_at, pause = None, _FIRST_PAUSE
         while True:
-            if self._state.in_doubt and (handle := await self._adopt_or_cancel()):
+            if self.state.in_doubt and (handle := await self._adopt_or_cancel()):
                 return handle
             try:
                 await self._submit((await adjust() if adjust else plan).for_one_launch())
@@ -141,21 +133,21 @@ class Launcher:
 
     async def attach(self, plan: LaunchPlan) -> JobHandle | None:
         """Return an earlier try's jobs if this try can go on with them. Nothing is launched."""
-        self._state = self._state_for(plan)
+        self.state = self._state_for(plan)
         return await self._adopt_or_cancel()
 
     async def resume(self) -> JobHandle | None:
         """Go on after `StillLaunching`. None means that there is no job yet, and that `launch` is next."""
-        if self._state.deadline is not None:  # the time spent waiting for a worker is not SkyPilot's
-            self._state = replace(self._state, deadline=max(self._state.deadline, time.time() + SLOW_REQUEST))
-        if self._state.request_id is not None:
+        if self.state.deadline is not None:  # the time spent waiting for a worker is not SkyPilot's
+            self.state = replace(self.state, deadline=max(self.state.deadline, time.time() + SLOW_REQUEST))
+        if self.state.request_id is not None:
             try:
                 return await self._finish()
             except OutcomeUnknown as error:
-                self._state = replace(self._state, lost=self._state.lost + 1)
+                self.state = replace(self.state, lost=self.state.lost + 1)
                 await self._await_unclear_request(error, _FIRST_PAUSE)
-        if (handle := await self._adopt_or_cancel()) is None and self._state.lost >= _MOST_LOST:
-            raise SkyUnavailableError(f"SkyPilot has lost {self._state.lost} launches of job {self._state.name}.")
+        if (handle := await self._adopt_or_cancel()) is None and self.state.lost >= _MOST_LOST:
+            raise SkyUnavailableError(f"SkyPilot has lost {self.state.lost} launches of job {self.state.name}.")
         return handle
 
     async def cancel_surplus(self, handle: JobHandle) -> None:
@@ -167,9 +159,9 @@ class Launcher:
 
     async def abandon(self, why: str = "no longer wanted") -> None:
         """Cancel whatever this try and earlier ones have launched, quickest first: the process may have seconds."""
-        if self._state.request_id is not None:
+        if self.state.request_id is not None:
             try:
-                await self._backend.cancel(await self._launched_or_withdrawn(self._state.request_id), None)
+                await self._backend.cancel(await self._launched_or_withdrawn(self.state.request_id), None)
             except SkyError as error:
                 self._backend.log.warning("The launch did not finish, or its cancel failed: %s", error)
         elif self._sending:
@@ -180,7 +172,7 @@ class Launcher:
 
     def _state_for(self, plan: LaunchPlan) -> LaunchState:
         name = self._owner.job_name(plan.name_prefix)
-        return replace(self._state, name=name, spec_hash=plan.digest, fingerprint=plan.fingerprint)
+        return replace(self.state, name=name, spec_hash=plan.digest, fingerprint=plan.fingerprint)
 
     async def _launched_or_withdrawn(self, request_id: str) -> list[int]:
         with anyio.move_on_after(_QUICK_LAUNCH):
@@ -190,24 +182,24 @@ class Launcher:
 
     async def _submit(self, plan: LaunchPlan) -> None:
         send_id, sent_at, self._sending = uuid.uuid4().hex[:12], round(time.time(), 3), True
-        self._state = replace(self._state, fallback=plan.fallback, fingerprint=plan.fingerprint)
+        self.state = replace(self.state, fallback=plan.fallback, fingerprint=plan.fingerprint)
         masks = masks_digest(plan.secret_references, plan.credentials)
         owner = replace(self._sender(), send_id=send_id, sent_at=sent_at, masks=masks)
         try:
             request_id = await self._backend.launches.submit(plan, owner)
-            self._state = replace(self._state, request_id=request_id, send_id=send_id, sent_at=sent_at, deadline=None)
+            self.state = replace(self.state, request_id=request_id, send_id=send_id, sent_at=sent_at, deadline=None)
         except SkyError:
             self._sending = False
             raise
 
     async def _finish(self) -> JobHandle:
         """Wait for the launch request that has been accepted, and return the handle of its jobs."""
-        request_id = self._state.request_id
+        request_id = self.state.request_id
         assert request_id is not None
         try:
             job_ids = await self._wait(lambda: self._backend.launches.launched(request_id))
         except (SkyConfigError, SkyRequestError) as error:
-            self._state, self._sending = replace(self._state, request_id=None), False
+            self.state, self._sending = replace(self.state, request_id=None), False
             if isinstance(error, SkyRequestError):  # one that fails half way leaves a row that stays PENDING
                 with self._best_effort("what the failed launch left behind"):
                     await self.abandon()
@@ -215,24 +207,24 @@ class Launcher:
         rows, is_checked = list[JobState](), False
         with self._best_effort("that the launch made no extra rows"):
             rows = await self._backend.launches.rows_of_launch(job_ids, self.key)
-            ours = (job for job in rows if job.owner and job.owner.send_id == self._state.send_id)
+            ours = (job for job in rows if job.owner and job.owner.send_id == self.state.send_id)
             extra = [job for job in ours if job.job_id not in job_ids and not job.ended]
             await send_cancel(self._backend, extra, "SkyPilot ran the launch twice, and this row will never start")
             is_checked = True
         if not (is_checked and await self._stop_when_idle()):
-            self._state = replace(self._state, in_doubt=True)
-        name = next((job.name for job in rows if job.job_id in job_ids), self._state.name)
+            self.state = replace(self.state, in_doubt=True)
+        name = next((job.name for job in rows if job.job_id in job_ids), self.state.name)
         return self._handle(self._sender(), job_ids, name, None)
 
     def _sender(self) -> Owner:
         """Return the owner of the latest launch request."""
-        state = self._state
+        state = self.state
         sender = replace(self._owner, send_id=state.send_id, spec_hash=state.spec_hash, sent_at=state.sent_at or 0.0)
         return replace(sender, fallback=state.fallback, fingerprint=state.fingerprint)
 
     async def _await_unclear_request(self, error: OutcomeUnknown, pause: float) -> None:
         """Give a launch request whose outcome is unknown the time to show in the job table."""
-        self._state = replace(self._state, request_id=None, in_doubt=True)
+        self.state = replace(self.state, request_id=None, in_doubt=True)
         self._backend.log.warning(
             "The launch may or may not have arrived: %s. Looking for it before sending again.", error
         )
@@ -244,11 +236,7 @@ class Launcher:
 
     async def _has_shown(self) -> bool:
         with contextlib.suppress(SkyRequestError):  # a cluster that is half made
-            ours = (
-                submission
-                for submission in await self._read_submissions()
-                if submission.owner.send_id == self._state.send_id
-            )
+            ours = (it for it in await self._read_submissions() if it.owner.send_id == self.state.send_id)
             return any(job.handed_over for submission in ours for job in submission.jobs)
         return False
 
@@ -265,9 +253,9 @@ class Launcher:
         usable = newest is not None and self._is_usable(newest)
         if failed_start and not (newest and usable and not newest.live):
             # SkyPilot can go on calling a job RUNNING that has lost its nodes. Any other job may be well.
-            dead = live_jobs(submissions) if self._state.had_lost_nodes else []
+            dead = live_jobs(submissions) if self.state.had_lost_nodes else []
             await self._wait(lambda: self._cancel(dead, "its cluster's restart has failed"), here=True)
-            raise SkyError(f"{failed_start}\nJob {self._state.name} is not launched. Check the cluster, and retry.")
+            raise SkyError(f"{failed_start}\nJob {self.state.name} is not launched. Check the cluster, and retry.")
         if not (newest and usable) or await self._is_being_cancelled(newest):
             await self._wait(
                 lambda: self._cancel(live_jobs(submissions), "left by an earlier launch of this task"), here=True
@@ -281,20 +269,20 @@ class Launcher:
 
     async def _wake(self) -> SkyRequestError | None:
         """Restart the jobs' cluster if they cannot be read otherwise, and return the error if that has failed."""
-        if not self._state.woken and (
-            sent := await self._wait(lambda: self._backend.machines.wake(self._state.name), True)
+        if not self.state.woken and (
+            sent := await self._wait(lambda: self._backend.machines.wake(self.state.name), True)
         ):
-            self._state = replace(
-                self._state, woken=True, wake_id=sent, had_lost_nodes=self._backend.machines.had_lost_nodes
+            self.state = replace(
+                self.state, woken=True, wake_id=sent, had_lost_nodes=self._backend.machines.had_lost_nodes
             )
-        if request_id := self._state.wake_id:
+        if request_id := self.state.wake_id:
             try:
                 await self._wait(lambda: self._backend.machines.woken(request_id))
             except SkyRequestError as error:
                 self._backend.log.warning("%s", error)  # the job table may fail next, with less to say
                 return error
             except RequestLost:  # the cluster's status says whether another is needed
-                self._state = replace(self._state, woken=False, wake_id=None)
+                self.state = replace(self.state, woken=False, wake_id=None)
                 await asyncio.sleep(_LONGEST_PAUSE)
                 return await self._wake()
         return None
@@ -315,15 +303,15 @@ class Launcher:
     def _is_usable(self, submission: Submission) -> bool:
         if submission.owner.try_number == self._owner.try_number:
             # Our own request, whose result is ours whatever it is, unless we caught it half made and cancelled it.
-            return not any(job.job_id in self._state.cancelled for job in submission.jobs)
+            return not any(job.job_id in self.state.cancelled for job in submission.jobs)
         if not submission.healthy:
             return False
-        theirs, ours = (it or Fingerprint() for it in (submission.owner.fingerprint, self._state.fingerprint))
+        theirs, ours = (it or Fingerprint() for it in (submission.owner.fingerprint, self.state.fingerprint))
         job, log = submission.jobs[0], self._backend.log
         if theirs.has_other_arguments(ours):
             log.warning("Job %s is replaced, as the task now has other inputs, outputs, envs or arguments.", job)
             return False
-        is_same = same_digest(submission.owner.spec_hash, self._state.spec_hash)
+        is_same = same_digest(submission.owner.spec_hash, self.state.spec_hash)
         if is_same and not theirs.differs_in(ours, "uploads", "commits"):
             return True
         if submission.live:
@@ -349,7 +337,7 @@ class Launcher:
 
         Await its launches first: the other order can miss both the request and its job.
         """
-        owner = replace(self._owner, spec_hash=self._state.spec_hash)
+        owner = replace(self._owner, spec_hash=self.state.spec_hash)
         submissions = submissions_of(owner, await self._backend.search(self.key, mine=True))
         for submission in submissions:
             if submission.owner.turn > self._owner.turn:
@@ -360,9 +348,9 @@ class Launcher:
 
     async def _wait(self, work: Callable[[], Awaitable[T]], here: bool = False) -> T:
         """Wait for SkyPilot, never deferring if ``here``. The time limit starts now, and again with each request."""
-        state = self._state
+        state = self.state
         if state.time_limit is not None and state.deadline is None:
-            state = self._state = replace(state, deadline=time.time() + state.time_limit)
+            state = self.state = replace(state, deadline=time.time() + state.time_limit)
         left = math.inf if state.deadline is None else state.deadline - time.time()
         defer = self._may_defer and not here and left > SLOW_REQUEST
         with anyio.move_on_after(SLOW_REQUEST if defer else left):
@@ -379,7 +367,7 @@ class Launcher:
             self._backend.log.warning("Could not check %s: %s", what, error)
 
     async def _cancel(self, jobs: Sequence[JobState], why: str) -> None:
-        self._state = replace(self._state, cancelled=[*self._state.cancelled, *(job.job_id for job in jobs)])
+        self.state = replace(self.state, cancelled=[*self.state.cancelled, *(job.job_id for job in jobs)])
         await cancel_and_confirm(self._backend, jobs, why, self._patience)
 
     def _handle(self, owner: Owner, job_ids: list[int], name: str, workspace: str | None) -> JobHandle:
@@ -390,4 +378,4 @@ class Launcher:
         launched_at = (adopted and owner.sent_at) or now
         sent = owner.spec_hash, owner.sent_at or None, owner.fallback, owner.fingerprint
         sender = owner.send_id, owner.try_number, *sent
-        return JobHandle(job_ids, name, launched_at, workspace, adopted, self._state.in_doubt, now, *sender)
+        return JobHandle(job_ids, name, launched_at, workspace, adopted, self.state.in_doubt, now, *sender)

@@ -52,15 +52,10 @@ async def _leave(entry: _Shared) -> None:
         await entry.value.aclose()
 
 
-def sharing_key(client: RestClient) -> Hashable:
-    """Return what two clients must have in common to share anything: the connection, its credentials and the user."""
-    return client.conn_id, client.server, client.identity
-
-
 class Sharing(Generic[C, B]):
     """Gives a backend that shares its HTTP connections and its pollers, for an ``async with`` block.
 
-    :param key: What the users of the same pollers have in common, besides their `sharing_key`.
+    :param key: What the users of the same pollers share, besides the connection, its credentials and the user.
     :param new_backend: Takes the client, which is from now on on the shared link, the pollers, and a function that says
         whether they have few users.
     """
@@ -75,7 +70,8 @@ class Sharing(Generic[C, B]):
         self._client, self._key, self._new_pollers, self._new_backend = client, key, new_pollers, new_backend
 
     async def __aenter__(self) -> B:
-        client, key = self._client, sharing_key(self._client)
+        client = self._client
+        key = client.conn_id, client.server, client.identity
         self._link = _join(key, lambda: client.link)
         self._link.value.has_worked |= client.link.has_worked
         client.link = self._link.value
@@ -91,9 +87,9 @@ class Sharing(Generic[C, B]):
 
 def for_a_poller(client: RestClient, notes: Notes) -> RestClient:
     """Return a client on the same connections that has no task's log or masks."""
-    return client.on_link(client.link, notes, None, _POLLER_RETRY_TIMEOUT)
+    return client.with_log(notes, _POLLER_RETRY_TIMEOUT)
 
 
 def for_a_hint(client: RestClient) -> RestClient:
     """Return a client that neither retries nor logs, for calls that only save a status check."""
-    return client.on_link(client.link, Notes(), None, 0)
+    return client.with_log(Notes(), 0)

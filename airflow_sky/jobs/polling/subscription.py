@@ -35,7 +35,7 @@ class Subscription(Generic[K, V]):
             if hints and (hint := hints()):
                 self._fresh = keys, await self._ask_sooner_at_a_hint(keys, interval, hint, expected)
             else:
-                self._fresh = keys, await self._poller.ask(keys, interval, self._since)
+                self._fresh = keys, await self._ask(keys, interval)
 
         return next_poll
 
