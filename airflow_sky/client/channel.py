@@ -79,7 +79,7 @@ class Channel:
     async def call_once(self, request: Message, reply: type[M], what: str, deadline: float) -> M:
         channel, loop, done = await self._open(), asyncio.get_running_loop(), asyncio.Event()
 
-        def wake(_: Any) -> None:
+        def wake(_: object) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(done.set)
 

@@ -32,7 +32,7 @@ class ControllerClient(Transport):
             self._name_workspace(record)
         return records
 
-    def _name_workspace(self, row: Any) -> None:
+    def _name_workspace(self, row: object) -> None:
         """Put the workspace's name in a row, unless we were given its id. From SkyPilot 0.14.3 a row has the id."""
         if isinstance(row, dict) and row.get("workspace_name") and row.get("workspace") != self.identity.workspace:
             row["workspace"] = row["workspace_name"]

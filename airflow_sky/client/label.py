@@ -9,7 +9,6 @@ from __future__ import annotations
 import base64
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 _START = "airflow-sky "
 
@@ -26,7 +25,7 @@ class Label:
         return _START + " ".join([*pairs, self.name])
 
     @classmethod
-    def parse(cls, command: Any) -> Label | None:
+    def parse(cls, command: object) -> Label | None:
         """Read a command line. None if it is not ours."""
         if not isinstance(command, str) or not command.startswith(_START):
             return None

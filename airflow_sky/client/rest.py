@@ -13,13 +13,11 @@ from typing import Any, NamedTuple
 from airflow_sky.client.controllers import ControllerClient
 from airflow_sky.client.label import Label
 from airflow_sky.client.replies import (
-    REQUEST_ID,
     ClusterNotUp,
     ClusterStopped,
     ControllerIdle,
     NoSuchCluster,
     RequestLost,
-    not_skypilot,
     refusal,
 )
 from airflow_sky.client.retry import OutcomeUnknown
@@ -72,15 +70,8 @@ class RestClient(ControllerClient):
         self, task: str, label: Label, pool: str | None, blob_id: str | None, ranks: int, config: Row | None = None
     ) -> str:
         """Send a launch and return its request id. Raises `OutcomeUnknown` rather than risk a second job."""
-        body: Row = {
-            "task": task,
-            "name": None,
-            "pool": pool,
-            "entrypoint_command": str(label),
-            "file_mounts_blob_id": blob_id,
-        }
+        body = self._launch_body(task, label, blob_id, config) | {"name": None, "pool": pool}
         body |= {"num_jobs": ranks} if ranks > 1 else {}
-        body |= self._with_config(config)
         return await self.submit("/jobs/launch", body, "launch the job", idempotent=False)
 
     async def validate(self, task: str, config: Row | None = None) -> str | None:
@@ -206,15 +197,15 @@ class RestClient(ControllerClient):
 
         Each apply makes a new version of the pool, so like a launch it is not repeated when its outcome is unknown.
         """
-        body = {"pool_name": name, "task": task, "workers": workers, "mode": mode, "file_mounts_blob_id": blob_id}
-        body |= {"entrypoint_command": str(Label(name)), **self._with_config(config)}
+        body = self._launch_body(task, Label(name), blob_id, config)
+        body |= {"pool_name": name, "workers": workers, "mode": mode}
         what = f"apply pool {name}"
         await self.result(await self.submit("/jobs/pool_apply", body, what, idempotent=False), what)
 
     async def service_apply(self, name: str, task: str, mode: str | None, blob_id: str | None, config: Row) -> None:
         """Create a service, or with a ``mode`` update it, and wait for the request, as `pool_apply` does."""
-        body = {"service_name": name, "task": task, "file_mounts_blob_id": blob_id} | ({"mode": mode} if mode else {})
-        body |= {"entrypoint_command": str(Label(name)), **self._with_config(config)}
+        body = self._launch_body(task, Label(name), blob_id, config)
+        body |= {"service_name": name} | ({"mode": mode} if mode else {})
         route, what = "/serve/update" if mode else "/serve/up", f"apply service {name}"
         await self.result(await self.submit(route, body, what, idempotent=False), what)
 
@@ -285,8 +276,7 @@ class RestClient(ControllerClient):
         self, task: str, label: Label, cluster: str, blob_id: str | None, config: Row | None = None
     ) -> str:
         """Send a launch on a cluster, and return its request id. Raises `OutcomeUnknown` as `submit_launch` does."""
-        body = {"task": task, "cluster_name": cluster, "entrypoint_command": str(label), "file_mounts_blob_id": blob_id}
-        body |= self._with_config(config)
+        body = self._launch_body(task, label, blob_id, config) | {"cluster_name": cluster}
         return await self.submit("/launch", body, f"launch on cluster {cluster}", idempotent=False)
 
     async def submit_cluster_start(self, cluster: str, label: Label) -> str:
@@ -358,10 +348,7 @@ class RestClient(ControllerClient):
         what, params = "list its clouds", {"workspace": self.identity.workspace} if self.identity.workspace else {}
 
         async def attempt() -> Any:  # a stored request like any other, but for its method
-            response = await self._expect_ok("GET", "/enabled_clouds", params=params)
-            if REQUEST_ID not in response.headers:
-                raise not_skypilot(response)
-            return await self.result(response.headers[REQUEST_ID], what)
+            return await self.result(await self._store("GET", "/enabled_clouds", params=params), what)
 
         await self.info()
         return [str(cloud).lower() for cloud in await self.retry(attempt, what) or []]
@@ -373,10 +360,10 @@ class RestClient(ControllerClient):
         found = await self.call("/list_accelerators", body | {"all_regions": True}, "read its catalogue") or {}
         return [row for rows in found.values() for row in rows]
 
-    def _with_config(self, config: Row | None) -> Row:
-        """Return the part of a launch's body that holds its settings, with the workspace among them."""
-        workspace = {"active_workspace": self.identity.workspace} if self.identity.workspace else {}
-        return {"override_skypilot_config": {**(config or {}), **workspace}}
+    def _launch_body(self, task: str | None, label: Label, blob_id: str | None, config: Row | None) -> Row:
+        """Return what is the same in each request that starts machines for a task."""
+        body = {"task": task, "entrypoint_command": str(label), "file_mounts_blob_id": blob_id}
+        return body | self._with_config(config)
 
 
 def _cost_row(row: Row) -> Row:

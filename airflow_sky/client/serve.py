@@ -48,11 +48,11 @@ _REPLICA_KEYS = ("replica_id", "name", "status", "version", "launched_at", "stat
 def read_record(kind: Kind, raw: Row) -> Row:
     """Return the parts of a record that hold no secret."""
     task, replicas = _document(raw.get("yaml_content")), raw.get("replica_info") or []
-    mark = re.fullmatch(r"1-(\w+)", str(_section(task, "_metadata").get(kind.mark)))
-    service, kept = _section(task, "service"), _document(_section(task, "_metadata").get(KEPT))
+    metadata, service = _section(task, "_metadata"), _section(task, "service")
+    mark, kept = re.fullmatch(r"1-(\w+)", str(metadata.get(kind.mark))), _document(metadata.get(KEPT))
     shared = pick(raw, *_KEYS) | {"is_withheld": _is_withheld(raw)}
     if kind is POOL:
-        made_of = _document(_section(task, "_metadata").get(MADE_OF))
+        made_of = _document(metadata.get(MADE_OF))
         return shared | {
             "replica_info": [pick(worker, *_REPLICA_KEYS, "used_by") for worker in replicas],
             "spec_hash": mark and mark[1],
@@ -60,21 +60,18 @@ def read_record(kind: Kind, raw: Row) -> Row:
             "made_of": made_of.get("key"),
             "references": made_of.get("references", []),
             "seen": made_of.get("seen"),
-            "airflow_id": str(_section(task, "_metadata").get(MADE_BY) or "") or None,
+            "airflow_id": str(metadata.get(MADE_BY) or "") or None,
             "workers": (_section(service, "pool") or _section(task, "pool")).get("workers"),
         }
     sent = _section(_document(task.get("_user_specified_yaml")), "service")  # the other has SkyPilot's defaults in it
-    return (
-        shared
-        | pick(raw, "active_versions", "uptime")
-        | {
-            "endpoint": None if str(raw.get("endpoint")).endswith("://None") else raw.get("endpoint"),  # no address yet
-            "replica_info": [pick(replica, *_REPLICA_KEYS, "resources_str", "infra") for replica in replicas],
-            "spec_hash": mark and service_hash(mark[1], sent),
-            "kept": balancer_settings(sent) | ({} if raw.get("tls_encrypted") else {"tls": ""}) | kept,
-            "min_replicas": _section(service, "replica_policy").get("min_replicas"),
-        }
-    )
+    return shared | {
+        **pick(raw, "active_versions", "uptime"),
+        "endpoint": None if str(raw.get("endpoint")).endswith("://None") else raw.get("endpoint"),  # no address yet
+        "replica_info": [pick(replica, *_REPLICA_KEYS, "resources_str", "infra") for replica in replicas],
+        "spec_hash": mark and service_hash(mark[1], sent),
+        "kept": balancer_settings(sent) | ({} if raw.get("tls_encrypted") else {"tls": ""}) | kept,
+        "min_replicas": _section(service, "replica_policy").get("min_replicas"),
+    }
 
 
 def is_unlisted(record: Row) -> bool:
@@ -121,7 +118,7 @@ def _is_withheld(raw: Row) -> bool:
     return str(raw.get("yaml_content")).startswith("# Created by another user")
 
 
-def _document(text: Any) -> Row:
+def _document(text: object) -> Row:
     try:
         task = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if isinstance(text, str) else None
     except yaml.YAMLError:

@@ -168,14 +168,14 @@ class Transport:
         payload = await self._payload(body)
 
         async def attempt() -> Any:
-            return await self.result(await self._post(path, payload), what)
+            return await self.result(await self._store("POST", path, json=payload), what)
 
         return await self.retry(attempt, what)
 
     async def submit(self, path: str, body: Mapping[str, Any], what: str, idempotent: bool) -> str:
         """Have the server store a request, and return its id."""
         payload = await self._payload(body)
-        return await self.retry(lambda: self._post(path, payload), what, idempotent)
+        return await self.retry(lambda: self._store("POST", path, json=payload), what, idempotent)
 
     async def result(self, request_id: str, what: str) -> Any:
         """Wait for a stored request, however long it takes. Raises `RequestLost` if it will never finish."""
@@ -239,16 +239,21 @@ class Transport:
 
     async def _payload(self, body: Mapping[str, Any]) -> dict[str, Any]:
         # Any common key that is left out is filled from the server's own process, its identity included.
-        info, workspace = await self.info(), self.identity.workspace
+        info = await self.info()
         return {
             "env_vars": {"SKYPILOT_USER_ID": info.user_id, "SKYPILOT_USER": info.user_name},
             "entrypoint": "airflow-sky",
             "entrypoint_command": "airflow-sky",
             "using_remote_api_server": True,
-            "override_skypilot_config": {"active_workspace": workspace} if workspace else {},
+            **self._with_config(None),
             "override_skypilot_config_path": None,
             **body,
         }
+
+    def _with_config(self, config: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Return the part of a body that holds its settings, with the workspace among them."""
+        workspace = {"active_workspace": self.identity.workspace} if self.identity.workspace else {}
+        return {"override_skypilot_config": {**(config or {}), **workspace}}
 
     async def post(self, path: str, body: Mapping[str, Any], what: str) -> httpx.Response:
         """Post to a route that answers directly and changes nothing. A reply of HTTP 400 is returned too."""
@@ -261,8 +266,8 @@ class Transport:
 
         return await self.retry(attempt, what)
 
-    async def _post(self, path: str, payload: Mapping[str, Any]) -> str:
-        response = await self._expect_ok("POST", path, json=payload)
+    async def _store(self, method: str, path: str, **options: Any) -> str:
+        response = await self._expect_ok(method, path, **options)
         if replies.REQUEST_ID not in response.headers:
             raise replies.not_skypilot(response)
         return response.headers[replies.REQUEST_ID]

@@ -12,13 +12,14 @@ import socket
 import tempfile
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import paramiko
 
 from airflow_sky.client.retry import Refused
 from airflow_sky.client.text import one_line
 from airflow_sky.errors import SkyAuthError, SkyConfigError
+
+_End = socket.socket | paramiko.Channel
 
 _OPEN_TIMEOUT = 15.0
 
@@ -119,14 +120,14 @@ def _is_refusal(error: BaseException) -> bool:
     return isinstance(error, paramiko.BadHostKeyException) or any(phrase in text for phrase in known)
 
 
-def _copy(source: Any, sink: Any) -> None:
+def _copy(source: _End, sink: _End) -> None:
     with contextlib.suppress(OSError, EOFError):
         while data := source.recv(65536):
             sink.sendall(data)
     _shut(sink)
 
 
-def _shut(end: Any) -> None:
+def _shut(end: _End) -> None:
     """Shut down and close a socket or an SSH channel. Closing alone does not wake a thread that is reading."""
     with contextlib.suppress(OSError, EOFError):
         end.shutdown(socket.SHUT_RDWR)
@@ -134,5 +135,5 @@ def _shut(end: Any) -> None:
         end.close()
 
 
-def _spawn(work: Callable[..., None], *arguments: Any) -> None:
+def _spawn(work: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=work, args=arguments, name="skylet-tunnel", daemon=True).start()
