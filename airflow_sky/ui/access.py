@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
+from typing import Literal
 from urllib.parse import urlsplit
 
 from airflow.api_fastapi.app import get_auth_manager
+from airflow.api_fastapi.auth.managers.models.base_user import BaseUser
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.core_api.security import GetUserDep, requires_access_dag
 from fastapi import HTTPException, Request
@@ -19,9 +20,9 @@ HEADER = "X-Airflow-Sky"
 class Viewer:
     """A logged-in user, and what Airflow lets them see and do."""
 
-    def __init__(self, user: Any) -> None:
+    def __init__(self, user: BaseUser) -> None:
         self._user = user
-        self._answers: dict[tuple[str, str, DagAccessEntity | None], bool] = {}
+        self._answers: dict[tuple[str, str, DagAccessEntity], bool] = {}
 
     @property
     def name(self) -> str:
@@ -44,7 +45,7 @@ class Viewer:
     def _dags(self) -> set[str]:
         return get_auth_manager().get_authorized_dag_ids(user=self._user)
 
-    def _may(self, dag_id: str, method: Any, entity: DagAccessEntity | None) -> bool:
+    def _may(self, dag_id: str, method: Literal["GET", "PUT"], entity: DagAccessEntity) -> bool:
         """Return whether the user has a permission on a DAG.
 
         Airflow's own check is asked, since what it needs besides a DAG's id differs between versions.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
 import time
 from collections import defaultdict
@@ -18,10 +17,11 @@ from airflow_sky.jobs.cost.lookup import read_costs, read_tenants_costs
 from airflow_sky.jobs.model import ENDED
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.cache import Reading
+from airflow_sky.ui.gather import read_sources
 from airflow_sky.ui.lines import Key, Line
 from airflow_sky.ui.tenants import tenant_of
 
-_AGE, _SOURCES_AGE, _WANTED_FOR = 30.0, 15.0, 120.0
+_AGE, _WANTED_FOR = 30.0, 120.0
 _wanted: dict[BackendRef, dict[Key, tuple[Line, float]]] = defaultdict(dict)  # with when a page last showed each
 _lock = threading.Lock()
 
@@ -36,7 +36,7 @@ def with_costs(lines: Sequence[Line]) -> tuple[list[Line], list[Reading[Any]]]:
     wanted, by_server = [line for line in lines if _is_to_be_read(line)], defaultdict(list)
     sources = Reading[list[database.Source]]()
     if not all(line.ref for line in wanted):  # users can write XComs, so a record counts only for its DAG's connections
-        sources = sky.cache.get("sources", lambda: asyncio.to_thread(database.sources), _SOURCES_AGE)
+        sources = read_sources()
     servers = {(it.dag_id, it.ref.conn_id): it.ref for it in sources.value or () if not it.is_missing}
     for line in wanted:
         if ref := line.ref or (line.recorded_at and servers.get((line.owner.dag_id, line.recorded_at.conn_id))):

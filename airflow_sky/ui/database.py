@@ -67,7 +67,9 @@ class Task:
     record: TaskRecord  # empty if it has none
 
 
-def backend_ref_for(conn_id: Any, who: Mapping[str, Any], cluster: Any = None, managed: Any = False) -> BackendRef:
+def backend_ref_for(
+    conn_id: object, who: Mapping[str, object], cluster: object = None, managed: bool | None = None
+) -> BackendRef:
     """Return the backend address for a task. All tasks that see one job table get the same, and share its status call.
 
     The task's user matters only in a workspace, which may be private to them.

@@ -6,7 +6,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from airflow_sky.airflow_api import identity
 from airflow_sky.client.rest import Row
@@ -59,6 +59,11 @@ class Gathered:
         return reading
 
 
+def read_sources() -> Reading[list[database.Source]]:
+    """Return from the cache what all DAGs use."""
+    return sky.cache.get("sources", lambda: asyncio.to_thread(database.sources), _SOURCES_AGE)
+
+
 def recorded_only(viewer: Viewer, recorded: Iterable[Line]) -> Gathered:
     """Return the recorded jobs that the viewer may see."""
     return Gathered({line.key: line for line in recorded if viewer.sees_tasks(line.owner.dag_id)})
@@ -67,7 +72,7 @@ def recorded_only(viewer: Viewer, recorded: Iterable[Line]) -> Gathered:
 def gather(viewer: Viewer, recorded: Iterable[Line], run: tuple[str, str] | None = None) -> Gathered:
     """Lay what the DAGs' servers say over the recorded jobs. ``run`` is a DAG id and a run id to keep to."""
     found = recorded_only(viewer, recorded)
-    known: Reading[Any] = sky.cache.get("sources", lambda: asyncio.to_thread(database.sources), _SOURCES_AGE)
+    known = read_sources()
     found.pending, found.loaded = known.pending, known.value is not None
     found.problems += [f"Airflow's database: {known.error}"] if known.error else []
     sources = [it for it in known.value or () if viewer.sees_tasks(it.dag_id) and (not run or it.dag_id == run[0])]

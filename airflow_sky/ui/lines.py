@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import json
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from airflow_sky.airflow_api.record import JOB, TaskRecord
+from airflow_sky.airflow_api.xcom_keys import RECORD_KEY, SEEN_KEY
 from airflow_sky.client.server import Identity
 from airflow_sky.compat import TaskKey
+from airflow_sky.compat.state import as_dict
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.cost.report import job_cluster_name
@@ -16,9 +22,11 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.model import ENDED, SUCCEEDED, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.snapshot import JobSnapshot, latest
+from airflow_sky.jobs.stored import UnreadableValue
 
 LAUNCHED = "LAUNCHED"  # not SkyPilot's: all that Airflow knows of a job that no task has seen run
 Key = tuple[str, str, int]  # the same for a job whichever connection it is read through
+_CLOCK_SKEW, _MOST_AMOUNT = 86_400, 1e12
 _DEFAULT_USER = Identity()
 _NAMES: dict[str | None, str] = {_DEFAULT_USER.id: _DEFAULT_USER.name}
 
@@ -68,6 +76,11 @@ class Line:
         is_own = self.job.workspace and stage.submitted_at and not self.job.pool  # only managed jobs have a workspace
         return known or (job_cluster_name(stage.name, self.job.job_id) if is_own else None)
 
+    @property
+    def facets(self) -> dict[str, str | None]:
+        """Its values for the filters that choose the money too."""
+        return {"dag": self.owner.dag_id, "pool": self.job.pool, "user": self.job.who}
+
     def over(self, recorded: Line) -> Line:
         """Lay SkyPilot's word over Airflow's record of the same job. The one that has come further gives the state.
 
@@ -79,6 +92,11 @@ class Line:
             return replace(recorded, key=self.key, job=job, owner=self.owner, url=self.url, ref=self.ref)
         kept = recorded.seen, recorded.recorded_at, self.ref, self.url, recorded.task_state
         return Line(self.key, self.job, self.owner, self.as_of, *kept, cost=recorded.cost if self.job.ended else None)
+
+
+def is_chosen(facets: Mapping[str, str | None], chosen: Mapping[str, str]) -> bool:
+    """Return whether these values pass the filters of the same names, as far as those are set."""
+    return all(chosen.get(name, value) == value for name, value in facets.items())
 
 
 def _with_details(job: JobState, earlier: JobState) -> JobState:
@@ -145,3 +163,23 @@ def _stand_ins(record: TaskRecord, handle: JobHandle) -> Sequence[JobSnapshot]:
             JobSnapshot(job, try_number, handle.send_id, handle.waited_since, seen_at or handle.launched_at)
         )
     return snapshots
+
+
+def decoded_lines(task: TaskKey, values: dict[str, Any], deployment: str, state: str | None) -> list[Line]:
+    """Return the jobs in a task's XComs, which are given by key. A record that is damaged has none."""
+    with contextlib.suppress(UnreadableValue, IndexError, TypeError, ValueError):
+        seen = values.get(SEEN_KEY) or []
+        snapshots = [JobSnapshot.decode(it) for it in (json.loads(seen) if isinstance(seen, str) else seen)]
+        lines = recorded_lines(task, TaskRecord.decode(as_dict(values.get(RECORD_KEY))), snapshots, deployment, state)
+        return [line for line in lines if _is_plausible(line)]
+    return []
+
+
+def _is_plausible(line: Line) -> bool:
+    """Return whether a job's times and amounts can be drawn and added up. Users can write any number in an XCom."""
+    cost, stages = line.cost or Cost(), line.job.stages
+    times: list[float | None] = [line.owner.sent_at, line.as_of]
+    times += [at for it in stages for at in (it.submitted_at, it.started_at, it.recovered_at, it.ended_at, it.ran)]
+    amounts = [cost.dollars, cost.accelerator_seconds]
+    bounds = (times, time.time() + _CLOCK_SKEW), (amounts, _MOST_AMOUNT), ([cost.recovery_share], 1)
+    return bool(stages) and all(0 <= (it or 0) <= most for numbers, most in bounds for it in numbers)

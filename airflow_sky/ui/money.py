@@ -16,7 +16,7 @@ from airflow_sky.jobs.cost.usage import FAILED, IDLE, RECOVERY, WORK, Item, grou
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.gather import Gathered
-from airflow_sky.ui.lines import Line
+from airflow_sky.ui.lines import Line, is_chosen
 from airflow_sky.ui.usage import Usage, places, usage
 
 _HOUR, _DAY = 3600, 86_400
@@ -65,7 +65,7 @@ def money(found: Gathered, viewer: Viewer, seconds: int, stack: str, chosen: Map
     launches = {it.owner.send_id for it in reported if it.owner} | {it.job for it in reported}
     parts = [(line, _unreported(line, readings, launches, now - seconds)) for line in found.lines.values()]
     items = [*within(reported, now - seconds), *(item for _, its in parts for item in its)]
-    items = [it for it in items if _is_chosen(it, chosen)]
+    items = [it for it in items if is_chosen(_facets(it), chosen)]
     total, step = totals(items), _HOUR if seconds <= _DAY else _DAY
     unit = "cost" if total["cost"] else "accelerator_hours"
     losses = totals([it for it in items if it.purpose in (FAILED, RECOVERY)])
@@ -138,17 +138,12 @@ def _recorded(line: Line) -> Iterator[Item]:
             yield Item(whole.scaled(share), purpose, key, line.owner, job.user, job.user_name, job.pool)
 
 
-def _is_chosen(item: Item, chosen: Mapping[str, str]) -> bool:
-    facets = {"dag": item.owner and item.owner.dag_id, "pool": item.pool, "user": item.user_name or item.user}
-    return all(chosen.get(name, value) == value for name, value in facets.items())
+def _facets(item: Item) -> dict[str, str | None]:
+    return {"dag": item.owner.dag_id if item.owner else None, "pool": item.pool, "user": item.user_name or item.user}
 
 
 def _median_wait(lines: Iterable[Line], chosen: Mapping[str, str]) -> float | None:
-    def is_chosen(line: Line) -> bool:
-        facets = {"dag": line.owner.dag_id, "pool": line.job.pool, "user": line.job.who}
-        return all(chosen.get(name, value) == value for name, value in facets.items())
-
-    waits = [line.job.queue_time(line.owner.sent_at) for line in lines if is_chosen(line)]
+    waits = [line.job.queue_time(line.owner.sent_at) for line in lines if is_chosen(line.facets, chosen)]
     return statistics.median(known) if (known := [it for it in waits if it is not None]) else None
 
 

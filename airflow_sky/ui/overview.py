@@ -15,7 +15,7 @@ from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.costs import with_costs
 from airflow_sky.ui.gather import Gathered, gather, is_live, recorded_only
-from airflow_sky.ui.lines import Line
+from airflow_sky.ui.lines import Line, is_chosen
 from airflow_sky.ui.money import RANGES, STACKS, Money, money
 from airflow_sky.ui.records import Records
 
@@ -89,12 +89,12 @@ def read_records() -> Reading[list[Line]]:
 def _choose_lines(view: Overview, page: int) -> None:
     lines = list(view.found.lines.values())
     view.live, view.orphaned = sum(map(is_live, lines)), sum(line.is_orphan for line in lines)
-    faceted = [(line, _facets(line)) for line in lines]
+    every = [line.facets | {"status": line.job.status} for line in lines]
     for name in FILTERS:
-        values = {facets[name] for _, facets in faceted} | {view.chosen.get(name)}
+        values = {facets[name] for facets in every} | {view.chosen.get(name)}
         values |= {FAILED} if name == "status" and any(str(it).startswith(FAILED) for it in values) else set()
         view.choices[name] = sorted(it for it in values if it and (name != "status" or it not in (LIVE, ORPHANED)))
-    lines = [line for line, facets in faceted if _matches(line, facets, view.chosen)]
+    lines = [line for line in lines if _matches(line, view.chosen)]
     text = view.chosen.get("q")
     lines.sort(key=lambda it: (str(it.job.job_id) == text, it.owner.sent_at, it.job.job_id), reverse=True)
     view.total, view.pages = len(lines), max(1, math.ceil(len(lines) / PAGE_SIZE))
@@ -103,16 +103,11 @@ def _choose_lines(view: Overview, page: int) -> None:
     view.found.pending |= any(reading.pending for reading in readings)
 
 
-def _facets(line: Line) -> dict[str, str | None]:
-    """Return a job's value for each filter."""
-    return {"status": line.job.status, "dag": line.owner.dag_id, "pool": line.job.pool, "user": line.job.who}
-
-
-def _matches(line: Line, facets: dict[str, str | None], chosen: dict[str, str]) -> bool:
-    if any(name in chosen and facets[name] != chosen[name] for name in ("dag", "pool", "user")):
+def _matches(line: Line, chosen: dict[str, str]) -> bool:
+    if not is_chosen(line.facets, chosen):
         return False
-    if (status := chosen.get("status")) and facets["status"] != status:
-        kinds = {LIVE: is_live(line), ORPHANED: line.is_orphan, FAILED: str(facets["status"]).startswith(FAILED)}
+    if (status := chosen.get("status")) and line.job.status != status:
+        kinds = {LIVE: is_live(line), ORPHANED: line.is_orphan, FAILED: line.job.status.startswith(FAILED)}
         if not kinds.get(status):
             return False
     if not (text := chosen.get("q", "").lower()):

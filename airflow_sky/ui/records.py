@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import time
 from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime
@@ -16,17 +13,11 @@ from airflow.utils.session import create_session
 from sqlalchemy import and_, select
 
 from airflow_sky.airflow_api import settings
-from airflow_sky.airflow_api.record import TaskRecord
 from airflow_sky.airflow_api.xcom_keys import RECORD_KEY, SEEN_KEY
 from airflow_sky.compat import TaskKey
-from airflow_sky.compat.state import as_dict
-from airflow_sky.jobs.cost.charges import Cost
-from airflow_sky.jobs.snapshot import JobSnapshot
-from airflow_sky.jobs.stored import UnreadableValue
-from airflow_sky.ui.lines import Line, recorded_lines
+from airflow_sky.ui.lines import Line, decoded_lines
 
 MOST_TASKS = 20_000
-_CLOCK_SKEW, _MOST_AMOUNT = 86_400, 1e12
 _TASK = XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index
 
 
@@ -52,7 +43,7 @@ class Records:
         entries, deployment = {}, settings.deployment()
         for task, now in stamps.items():
             if task in changed:
-                lines = _decode(task, values.get(task, {}), deployment, states[task])
+                lines = decoded_lines(task, values.get(task, {}), deployment, states[task])
             elif (was := self._entries[task]).state != states[task]:
                 lines = [replace(line, task_state=states[task]) for line in was.lines]
             else:
@@ -79,23 +70,3 @@ class Records:
             for row in session.execute(query):
                 values[TaskKey(*row[:4])][row[4]] = row[5]
         return values
-
-
-def _decode(task: TaskKey, values: dict[str, Any], deployment: str, state: str | None) -> list[Line]:
-    """Return a task's jobs. A record that is damaged has none."""
-    with contextlib.suppress(UnreadableValue, IndexError, TypeError, ValueError):
-        seen = values.get(SEEN_KEY) or []
-        snapshots = [JobSnapshot.decode(it) for it in (json.loads(seen) if isinstance(seen, str) else seen)]
-        lines = recorded_lines(task, TaskRecord.decode(as_dict(values.get(RECORD_KEY))), snapshots, deployment, state)
-        return [line for line in lines if _is_plausible(line)]
-    return []
-
-
-def _is_plausible(line: Line) -> bool:
-    """Return whether a job's times and amounts can be drawn and added up. Users can write any number in an XCom."""
-    cost, stages = line.cost or Cost(), line.job.stages
-    times: list[float | None] = [line.owner.sent_at, line.as_of]
-    times += [at for it in stages for at in (it.submitted_at, it.started_at, it.recovered_at, it.ended_at)]
-    amounts = [cost.dollars, cost.accelerator_seconds, *(it.ran for it in stages)]
-    bounds = (times, time.time() + _CLOCK_SKEW), (amounts, _MOST_AMOUNT), ([cost.recovery_share], 1)
-    return bool(stages) and all(0 <= (it or 0) <= most for numbers, most in bounds for it in numbers)

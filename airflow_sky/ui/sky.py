@@ -88,9 +88,7 @@ class Listing:
         return replace(line, job=ended_unseen(line.job))
 
 
-_tables: weakref.WeakValueDictionary[BackendRef, Table] = (
-    weakref.WeakValueDictionary()
-)  # a cached listing holds its own
+_tables = weakref.WeakValueDictionary[BackendRef, Table]()  # a cached listing holds its own
 
 
 def listing(ref: BackendRef) -> Reading[Listing]:

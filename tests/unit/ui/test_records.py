@@ -19,9 +19,8 @@ from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.ui import overview
 from airflow_sky.ui.gather import Gathered
 from airflow_sky.ui.gauges import gauges
-from airflow_sky.ui.lines import Line, recorded_lines
+from airflow_sky.ui.lines import Line, decoded_lines, recorded_lines
 from airflow_sky.ui.money import money
-from airflow_sky.ui.records import _decode
 from tests.support.jobs import job, row
 
 TASK, REF, DAY = TaskKey("dag", "run", "task", -1), BackendRef("sky"), 86_400
@@ -38,7 +37,7 @@ def test_the_releases_records_still_show():
     records = [it for it in _dicts(stored) if "ticket" in it and "site" in it]
     assert records
     for record in records:
-        shown = _decode(TASK, {"_sky_job": record}, "", "success")
+        shown = decoded_lines(TASK, {"_sky_job": record}, "", "success")
         assert [line.job.job_id for line in shown] == record["ticket"]["job_ids"]
 
 
@@ -57,7 +56,7 @@ def test_of_the_releases_ranks_only_a_success_speaks_for_all():
 
 @pytest.mark.parametrize("damage", [None, "text", [1], {"jobs": 3}, {"format": 99}, {"ticket": {"job_ids": "x"}}])
 def test_a_damaged_record_shows_nothing_and_breaks_nothing(damage):
-    assert _decode(TASK, {"_sky_job": damage, "_sky_seen": damage}, "", None) == []
+    assert decoded_lines(TASK, {"_sky_job": damage, "_sky_seen": damage}, "", None) == []
 
 
 @pytest.mark.parametrize("number", [-1, 1e300, float("nan"), float("inf")])
@@ -65,10 +64,10 @@ def test_a_damaged_record_shows_nothing_and_breaks_nothing(damage):
 def test_a_job_with_an_impossible_number_is_left_out(field, number):
     seen = JobSnapshot.of(job("SUCCEEDED"), HANDLE, Cost(2.0)).encode()
     record = {"_sky_job": TaskRecord(JOB, REF).encode(), "_sky_seen": [seen]}
-    assert len(_decode(TASK, record, "", None)) == 1
+    assert len(decoded_lines(TASK, record, "", None)) == 1
     for part in (seen, seen["cost"], seen["job"]["stages"][0]):
         part[field] = number
-    assert _decode(TASK, record, "", None) == []
+    assert decoded_lines(TASK, record, "", None) == []
 
 
 def test_a_snapshot_holds_none_of_the_jobs_own_text():
@@ -86,7 +85,7 @@ def test_the_newer_of_the_record_and_skypilots_word_is_shown():
 def test_the_filter_for_failed_takes_every_kind_of_failure():
     [line] = lines()
     each = [replace(line, job=job(status)) for status in ("FAILED", "FAILED_SETUP", "CANCELLED")]
-    assert [overview._matches(it, overview._facets(it), {"status": "FAILED"}) for it in each] == [True, True, False]
+    assert [overview._matches(it, {"status": "FAILED"}) for it in each] == [True, True, False]
 
 
 def test_money_from_the_records_alone():
