@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import secrets
 import shlex
 import sqlite3
@@ -16,9 +17,12 @@ import httpx
 import psutil
 
 from airflow_sky.cli._own_airflow import OwnAirflow, say
+from airflow_sky.client.rest import RestClient
+from airflow_sky.client.server import Identity, Server
 from airflow_sky.errors import SkyError
+from airflow_sky.jobs.background import background
 from airflow_sky.sandbox import Sandbox
-from airflow_sky.sandbox.server import free_port
+from airflow_sky.sandbox.plugin import ports
 
 # A log server would listen on every interface. The last two start when the API server answers, or tasks would fail.
 _PARTS = ("api-server", "dag-processor", "triggerer --skip-serve-logs", "scheduler --skip-serve-logs")
@@ -27,8 +31,8 @@ _START_SECONDS = 600
 
 def serve(airflow: OwnAirflow, sandbox: Sandbox, sky_url: str) -> NoReturn:
     """Start Airflow's components, print how to log in, and run until interrupted."""
-    port, password = free_port(8080), secrets.token_urlsafe(12)
-    url = f"http://127.0.0.1:{port}"
+    with ports.reserved(8080) as port:  # only to choose one that is free
+        url, password = f"http://127.0.0.1:{port}", secrets.token_urlsafe(12)
     _configure(airflow, port, url, password)
     say("Starting a cluster for the skylet example, and Airflow")
     airflow.env["AIRFLOW_CONN_SKYLET_DEFAULT"] = f"skylet://{_warm_cluster(sandbox, sky_url)}"
@@ -76,12 +80,6 @@ def _configure(airflow: OwnAirflow, port: int, url: str, password: str) -> None:
 
 
 def _warm_cluster(sandbox: Sandbox, sky_url: str) -> str:
-    import logging
-
-    from airflow_sky.client.rest import RestClient
-    from airflow_sky.client.server import Identity, Server
-    from airflow_sky.jobs.background import background
-
     client = RestClient(Server(sky_url), Identity(), logging.getLogger(__name__))
     with background(client.aclose) as loop:
         loop.run(lambda: client.call("/launch", {"task": "name: idle", "cluster_name": "warm"}, "start a cluster"))

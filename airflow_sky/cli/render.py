@@ -31,10 +31,8 @@ def _run(args: argparse.Namespace) -> int:
     from airflow_sky.spec.bundle import Bundle
     from airflow_sky.spec.load import Overrides
 
-    log, overrides = (
-        Stderr(),
-        Overrides(_pairs("--env", args.env), _pairs("--secret", args.secret), workdir=args.workdir),
-    )
+    log = Stderr()
+    overrides = Overrides(_pairs("--env", args.env), _pairs("--secret", args.secret), workdir=args.workdir)
     spec = find_spec(args.file, None, overrides, log, base_dir=args.base_dir, env_file=args.env_file)
     mask = Masker(secret for secret in spec.secrets if len(secret) > 4)  # a secret "1" is not behind every 1
     try:

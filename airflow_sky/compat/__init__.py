@@ -84,6 +84,7 @@ _HOMES = {
     "task_decorator_factory": ((3, 0), "airflow.sdk.bases.decorator", "airflow.decorators.base"),
 }
 _EXCEPTIONS = (3, 2), "airflow.sdk.exceptions", "airflow.exceptions"
+_OLD_MASKER = "airflow.sdk.execution_time.secrets_masker" if AIRFLOW_3 else "airflow.utils.log.secrets_masker"
 
 
 def __getattr__(name: str) -> Any:
@@ -148,8 +149,7 @@ def redact(value: Any, name: str | None = None) -> Any:
 
 def masked_values() -> tuple[str, ...]:
     """Return the secrets that Airflow masks in this process's log."""
-    old = "airflow.sdk.execution_time.secrets_masker" if AIRFLOW_3 else "airflow.utils.log.secrets_masker"
-    masker = module_since((3, 1), "airflow.sdk._shared.secrets_masker", old)._secrets_masker()  # noqa: SLF001
+    masker = module_since((3, 1), "airflow.sdk._shared.secrets_masker", _OLD_MASKER)._secrets_masker()  # noqa: SLF001
     return _unescaped(frozenset(masker.patterns))
 
 
@@ -159,8 +159,7 @@ def _unescaped(patterns: frozenset[str]) -> tuple[str, ...]:
 
 
 def _masking() -> Any:
-    old = "airflow.sdk.execution_time.secrets_masker" if AIRFLOW_3 else "airflow.utils.log.secrets_masker"
-    return module_since((3, 1), "airflow.sdk.log", old)
+    return module_since((3, 1), "airflow.sdk.log", _OLD_MASKER)
 
 
 def serde() -> Any:

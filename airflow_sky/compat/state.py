@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,7 +12,7 @@ from typing import Any
 
 from airflow_sky import compat
 from airflow_sky.compat import AIRFLOW_3, TaskKey, module_since
-from airflow_sky.compat.triggerer import in_path
+from airflow_sky.compat.triggerer import in_path, supervisor
 
 _LIVE_RUN = ["queued", "running"]
 _team: ContextVar[str | None] = ContextVar("team", default=None)
@@ -159,7 +158,7 @@ class ExecutionApi(Database):
     @property
     def has_api(self) -> bool:
         """Whether an Airflow runs this code at all."""
-        return _supervisor() is not None
+        return supervisor() is not None
 
     def xcom(self, task: TaskKey, key: str) -> Any:
         return _plain_xcom(task, key)
@@ -190,12 +189,8 @@ def from_a_task(scope: str | None = None) -> Database:
     return ExecutionApi(scope) if AIRFLOW_3 else Database()
 
 
-def _supervisor() -> Any:
-    return getattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS", None)
-
-
 def _is_in_process() -> bool:
-    return type(_supervisor()).__name__ == "InProcessSupervisorComms"
+    return type(supervisor()).__name__ == "InProcessSupervisorComms"
 
 
 def _connection_of_team(conn_id: str) -> Any:

@@ -48,13 +48,17 @@ async def ask_airflow(call: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.shield(sync_to_async(marked, thread_sensitive=False)())
 
 
+def supervisor() -> object:
+    """Return this process's channel to Airflow 3, if it is a task's or a triggerer's."""
+    return getattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS", None)
+
+
 def _channel_has_closed() -> bool:
     """Return whether the triggerer's channel to Airflow has closed.
 
     A call would never be answered, and the triggerer waits for it before it exits.
     """
-    channel = getattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS", None)
-    reader = getattr(channel, "_reader_task", None)
+    reader = getattr(supervisor(), "_reader_task", None)
     return reader is not None and bool(reader.done())
 
 

@@ -7,6 +7,7 @@ import functools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from airflow_sky.airflow_api import arguments
@@ -50,7 +51,7 @@ class Checker:
 
     def __init__(self) -> None:
         self.plans: list[tuple[LaunchPlan, Any, Finding]] = []  # of the tasks that have passed
-        self._uploads: dict[tuple[Any, bool], list[tuple[str, str]]] = {}
+        self._flaws: dict[tuple[Path, bool], str | None] = {}
         self._environment = functools.cache(lambda dag: dag.get_template_env(force_sandboxed=True))
 
     def check(self, task: Any, place: Finding) -> set[Finding]:
@@ -65,7 +66,7 @@ class Checker:
             said += [(WARNING, warning) for warning in log.warnings if UNKNOWN not in warning]
         return {place.saying(severity, message) for severity, message in said}
 
-    def _check(self, task: Any, expansion: Any, log: _Log, place: Finding) -> list[tuple[str, str]]:
+    def _check(self, task: Any, expansion: dict[str, Any] | None, log: _Log, place: Finding) -> list[tuple[str, str]]:
         placeholders = Placeholders(task, self._environment(task.dag))
         if expansion is None:
             own = copy.copy(task)
@@ -84,16 +85,16 @@ class Checker:
             return []
         self.plans.append((plan, own, place))
         known = [it for it in plan.spec.sources if UNKNOWN not in str(it.path)]
-        return [(severity, Masker(plan.secrets)(text)) for it in known for severity, text in self._upload(it)]
+        return [(ERROR, Masker(plan.secrets)(f"{it.where}: {flaw}")) for it in known if (flaw := self._flaw_of(it))]
 
-    def _upload(self, source: Source) -> list[tuple[str, str]]:
-        if (key := (source.path, source.must_be_folder)) not in self._uploads:
-            said = self._uploads[key] = []
+    def _flaw_of(self, upload: Source) -> str | None:
+        if (key := (upload.path, upload.must_be_folder)) not in self._flaws:
+            self._flaws[key] = None
             try:
-                Bundle([replace(source, where="")])
+                Bundle([replace(upload, where="")])
             except SkyConfigError as error:
-                said.append((ERROR, str(error)))
-        return [(severity, f"{source.where}: {text.removeprefix(': ')}") for severity, text in self._uploads[key]]
+                self._flaws[key] = str(error).removeprefix(": ")
+        return self._flaws[key]
 
 
 def _plan(task: Any, may_get_envs: bool) -> LaunchPlan | None:
@@ -137,12 +138,12 @@ def _without_lookups(filled: Mapping[str, Any]) -> dict[str, Any]:
     return found | ({"index_urls_from_connection_ids": None} if "requirements" in filled else {})
 
 
-def _may_be_url(value: Any) -> bool:
+def _may_be_url(value: object) -> bool:
     before, is_unknown, _ = str(value).partition(UNKNOWN)
     return bool(is_unknown) and ("/" not in before or "://" in before)
 
 
-def _is_unknown(value: Any) -> bool:
+def _is_unknown(value: object) -> bool:
     return isinstance(value, str) and UNKNOWN in value and "\n" not in value
 
 

@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from airflow_sky.compat import conf, load_dags, module_since
@@ -65,7 +66,7 @@ def _noting_places() -> Iterator[dict[int, tuple[str, int]]]:
         dag_class.add_task = add_task
 
 
-def _is_users(frame: Any, task: Any) -> bool:
+def _is_users(frame: FrameType, task: Any) -> bool:
     file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
     is_own = package in ("airflow", "airflow_sky") or file.startswith("<") or frame.f_locals.get("self") is task
     return not (is_own or is_installed(file))

@@ -119,7 +119,10 @@ class Sandbox:
         with self._lock():
             if not folder.load(self._layout).active:
                 raise self._not_up()
-            settings.store(self._layout, delay, names)
+            now = conditions.load(self._layout)
+            delay = now.provision_delay if delay is None else delay
+            names = now.out_of_stock if names is None else names
+            conditions.save(self._layout, conditions.Conditions(delay, names))
 
     def preempt(self, cluster: str) -> None:
         """Take a cluster's machines away without warning, as a cloud takes a spot instance.

@@ -44,13 +44,8 @@ def ensure_environment(progress: Callable[[str], None], version: str = SKYPILOT_
                 "SkyPilot's nightly build is not installed. "
                 "Run `python -m airflow_sky.sandbox.install_nightly` first, outside the network namespace."
             )
-        _install(progress, version)
+        install(progress, version)
     return home / "bin" / "python"
-
-
-def install_nightly(progress: Callable[[str], None]) -> None:
-    """Install the newest nightly build that the package index has, in place of the last one."""
-    _install(progress, NIGHTLY)
 
 
 def nightly_version() -> str | None:
@@ -73,7 +68,8 @@ def _home(version: str) -> Path:
     return cache / f"skypilot-{version}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
 
 
-def _install(progress: Callable[[str], None], version: str) -> None:
+def install(progress: Callable[[str], None], version: str) -> None:
+    """Install a release unless it is there, or the newest nightly build in place of the last one."""
     home, nightly = _home(version), version == NIGHTLY
     cache, done = home.parent, home / "complete"
     cache.mkdir(parents=True, exist_ok=True)
@@ -85,10 +81,10 @@ def _install(progress: Callable[[str], None], version: str) -> None:
         done.unlink(missing_ok=True)
         shutil.rmtree(home, ignore_errors=True)
         _uv(cache, progress, "venv", "--quiet", "--no-project", "--python", os.path.realpath(sys.executable), str(home))
-        install = ("pip", "install", "--python", str(home / "bin" / "python"))
+        pip_install = ("pip", "install", "--python", str(home / "bin" / "python"))
         newest = ("--refresh-package", "skypilot-nightly") if nightly else ()
-        _uv(cache, progress, *install, *newest, *_requirements(version))
-        _uv(cache, progress, *install, "--quiet", "--target", str(home / PIP_FOLDER), "pip")
+        _uv(cache, progress, *pip_install, *newest, *_requirements(version))
+        _uv(cache, progress, *pip_install, "--quiet", "--target", str(home / PIP_FOLDER), "pip")
         (next(home.glob("lib/python*/site-packages")) / "airflow_sky_sandbox.pth").write_text(_LOADER)
         done.touch()
         progress(f"Installed SkyPilot in {time.monotonic() - started:.0f} s")

@@ -9,7 +9,7 @@ from airflow_sky.sandbox import environment
 
 if __name__ == "__main__":
     try:
-        environment.install_nightly(lambda message: print(message, file=sys.stderr, flush=True))
+        environment.install(lambda message: print(message, file=sys.stderr, flush=True), environment.NIGHTLY)
     except SkySandboxError as error:
         sys.exit(str(error))
     print(f"skypilot-nightly {environment.nightly_version()}")

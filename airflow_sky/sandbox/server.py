@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -26,17 +25,6 @@ _CONFIG = "".join(f"{name}:\n  controller:\n    consolidation_mode: true\n" for 
 
 def url(state: State) -> str:
     return f"http://{HOST}:{state.port}"
-
-
-def free_port(wanted: int) -> int:
-    """Return ``wanted`` if it is free, else any free port. Unlike ``ports.reserved``, it does not hold the port."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((HOST, wanted))
-        except OSError:
-            probe.bind((HOST, 0))
-        return int(probe.getsockname()[1])
 
 
 def prepare(layout: Layout, state: State, python: Path) -> None:

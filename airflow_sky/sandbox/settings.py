@@ -1,14 +1,11 @@
-"""Checks what ``Sandbox.set`` is given, and stores it where the running plugin looks."""
+"""Checks what ``Sandbox.set`` is given."""
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Iterable
 
 from airflow_sky.errors import SkySandboxError
-from airflow_sky.sandbox.plugin import conditions
-from airflow_sky.sandbox.plugin.layout import Layout
 
 _LONGEST_DELAY = 7 * 24 * 3600
 
@@ -32,13 +29,3 @@ def checked_accelerators(given: object) -> tuple[str, ...]:
             )
         names.setdefault(name.lower(), name)
     return tuple(names.values())
-
-
-def store(layout: Layout, delay: float | None, out_of_stock: tuple[str, ...] | None) -> None:
-    """Change the values that are not None. The caller holds the sandbox's lock."""
-    current = conditions.load(layout)
-    if delay is not None:
-        current = dataclasses.replace(current, provision_delay=delay)
-    if out_of_stock is not None:
-        current = dataclasses.replace(current, out_of_stock=out_of_stock)
-    conditions.save(layout, current)

@@ -48,7 +48,7 @@ class PoolUsers:
         """
         own, told = Use(self._server, *task, state, temporary, **more), None
         while True:
-            uses = self._change(lambda uses: uses if own in uses else [*self._without(uses, task), own])
+            uses = self._change(lambda uses: uses if own in uses else [*(it for it in uses if it.task != task), own])
             changing = (use for use in uses[: uses.index(own)] if use.state in (APPLYING, LEAVING))
             if not (ahead := next((it for it in changing if self._airflow.task_state(it.task) == "running"), None)):
                 return own
@@ -91,10 +91,6 @@ class PoolUsers:
 
     def _replace(self, new: Use, is_old: Callable[[Use], bool]) -> None:
         self._change(lambda uses: [it for it in uses if it == new or not is_old(it)] + ([] if new in uses else [new]))
-
-    @staticmethod
-    def _without(uses: list[Use], task: TaskKey) -> list[Use]:
-        return [use for use in uses if use.task != task]
 
     def _change(self, edit: Callable[[list[Use]], list[Use]]) -> list[Use]:
         """Write until ``edit`` finds nothing more to do."""

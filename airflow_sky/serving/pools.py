@@ -17,7 +17,6 @@ from airflow_sky.client.serve import KEPT, MADE_BY, MADE_OF, POOL, is_unlisted
 from airflow_sky.errors import SkyConfigError, SkyTimeoutError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.managed import ManagedBackend
-from airflow_sky.jobs.backends.rows import FIELDS
 from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.cancel import send_cancel
 from airflow_sky.jobs.model import CANCELLING, CLEAN_UP_WAIT, JobState
@@ -166,7 +165,7 @@ async def await_own_jobs(client: RestClient, name: str, is_ours: Callable[[JobSt
     wait = Waiting(backend.log)
     with contextlib.suppress(ControllerIdle), anyio.move_on_after(CLEAN_UP_WAIT):
         while True:  # their tasks have not waited for the clean-up, which fails without its worker
-            jobs = await backend.peek(FIELDS, pool_match=name, limit=_NEWEST, page=1)
+            jobs = await backend.peek(pool_match=name, limit=_NEWEST, page=1)
             if not (ending := [job for job in jobs if is_ours(job) and job.ended and not job.settled]):
                 break
             await wait.saying(f"Taking pool {name} down: job {ending[0]} is being cleaned up.")

@@ -22,9 +22,8 @@ class Records:
 
     async def read(self, name: str) -> Row | None:
         """Read one's record, if it exists."""
-        return (await (self._polls.read([name]) if self._polls else self.client.serve_status(self.kind, [name]))).get(
-            name
-        )
+        found = await (self._polls.read([name]) if self._polls else self.client.serve_status(self.kind, [name]))
+        return found.get(name)
 
     def schedule(self, name: str, interval: float) -> PollSchedule:
         """Return the cheapest way to wait between two calls of `read`."""
