@@ -8,7 +8,6 @@ from airflow_sky.airflow_api.console import with_airflow
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    """Add the ``check`` subcommand."""
     parser = commands.add_parser("check", help="try a connection, and say what to fix")
     parser.add_argument("--conn-id", default="skypilot_default", help="a skypilot or skylet connection")
     parser.set_defaults(run=_run)

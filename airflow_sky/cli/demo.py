@@ -22,7 +22,6 @@ _MARK = "\t|\t"  # between a logger's name and its message
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    """Add the ``demo`` subcommand."""
     parser = commands.add_parser("demo", help="run an example DAG on a real SkyPilot on this machine")
     parser.add_argument("--ui", action="store_true", help="keep a whole Airflow running, with every example")
     parser.set_defaults(run=_demo)

@@ -12,7 +12,6 @@ from airflow_sky.airflow_api.console import Stderr, with_airflow
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    """Add the ``lint`` subcommand."""
     parser = commands.add_parser("lint", help="check the SkyPilot tasks of DAGs, with no server and no database")
     parser.add_argument("path", metavar="PATH", help="a folder of DAGs, or one file")
     parser.add_argument("--strict", action="store_true", help="fail on a warning too")

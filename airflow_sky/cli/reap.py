@@ -9,7 +9,6 @@ from airflow_sky.airflow_api.console import Stderr, with_airflow
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    """Add the ``reap`` subcommand."""
     parser = commands.add_parser(
         "reap",
         help="list live jobs whose Airflow task has ended",

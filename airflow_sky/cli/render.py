@@ -11,7 +11,6 @@ from airflow_sky.errors import SkyConfigError
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    """Add the ``render`` subcommand."""
     parser = commands.add_parser("render", help="print what would be sent for a task file, with secrets hidden")
     parser.add_argument("file", metavar="FILE", help="a path or a URL")
     for flag in ("--env", "--secret"):

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    """Add the ``sandbox`` subcommand and its verbs."""
     parser = commands.add_parser("sandbox", help="run a real SkyPilot on this machine, with no cloud")
     verbs = parser.add_subparsers(required=True, metavar="VERB")
     common = argparse.ArgumentParser(add_help=False)

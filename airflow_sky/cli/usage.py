@@ -23,7 +23,6 @@ _COLUMNS = {"": "In all", "failed_": "Failed tries", "recovery_": "Recoveries", 
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    """Add the ``usage`` subcommand."""
     parser = commands.add_parser("usage", help="show accelerator-hours and cost, and how much of them was lost")
     parser.add_argument("--conn-id", default="skypilot_default", help="a skypilot connection")
     parser.add_argument("--since", default="24h", type=_seconds, help="such as 90m, 24h (the default), 7d or 2w")

@@ -217,7 +217,6 @@ class RestClient(ControllerClient):
         return {raw["name"]: read_record(kind, raw) for raw in await self._served(kind, names, wake)}
 
     async def pool_status(self, names: Sequence[str] | None) -> list[Row]:
-        """List the records of these pools, or of all."""
         return list((await self.serve_status(POOL, names)).values())
 
     async def serve_secrets(self, kind: Kind, name: str, version: int) -> list[str] | None:

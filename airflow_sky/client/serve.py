@@ -109,7 +109,6 @@ def secrets_in(raw: Row) -> list[str] | None:
 
 
 def pick(record: Row, *keys: str) -> Row:
-    """Return these fields of a record."""
     return {key: record.get(key) for key in keys}
 
 

@@ -143,7 +143,6 @@ class Transport:
         await self.link.aclose()
 
     async def retry(self, call: Callable[[], Awaitable[T]], what: str, idempotent: bool = True) -> T:
-        """Run `retrying` with this client's timeout and log."""
         return await retrying(call, what=what, timeout=self.retry_timeout, log=self.log, idempotent=idempotent)
 
     async def info(self) -> ServerInfo:

@@ -79,7 +79,6 @@ def newest_live_scheduler() -> int | None:
 
 
 def team_of(dag_id: str) -> str | None:
-    """Return the team that a DAG belongs to."""
     from airflow.models.dag import DagModel
 
     return DagModel.get_team_name(dag_id) if has_teams() else None

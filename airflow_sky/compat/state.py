@@ -130,7 +130,6 @@ class Database:
             return _state([row.state for row in rows.order_by(TaskInstance.try_number.desc())])
 
     def run_is_live(self, dag_id: str, run_id: str) -> bool:
-        """Return whether a DAG run is queued or running."""
         from airflow.models.dagrun import DagRun
         from airflow.utils.session import create_session
 

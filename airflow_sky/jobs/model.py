@@ -103,7 +103,6 @@ class JobState(Stored):
 
     @property
     def who(self) -> str | None:
-        """The user's name, or else the user's id."""
         return self.user_name or self.user
 
     @property
@@ -217,7 +216,6 @@ class JobState(Stored):
         return replace(self, stages=tuple(stages))
 
     def with_exit_codes(self, codes: tuple[int, ...] | None) -> JobState:
-        """Return the job with these exit codes in its deciding stage."""
         deciding = self.deciding
         return replace(
             self, stages=tuple(replace(it, exit_codes=codes) if it is deciding else it for it in self.stages)

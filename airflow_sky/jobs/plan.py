@@ -87,5 +87,4 @@ class LaunchPlan:
 
 
 def contents_hash(contents: Mapping[Reference, str]) -> str:
-    """Return a hash of what a job's references stand for."""
     return hash_of(sorted(contents.items()))[:12]

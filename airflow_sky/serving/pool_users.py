@@ -86,7 +86,6 @@ class PoolUsers:
         self._replace(replace(own, state=LEFT, spec_hash=spec_hash), lambda use: use.run == own.run)
 
     def forget(self, old: list[Use]) -> None:
-        """Remove these uses from the Variable."""
         self._change(lambda uses: [use for use in uses if use not in old])
 
     def _replace(self, new: Use, is_old: Callable[[Use], bool]) -> None:

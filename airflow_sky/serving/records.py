@@ -21,7 +21,6 @@ class Records:
         self._polls = poller and Subscription(poller, client.log)
 
     async def read(self, name: str) -> Row | None:
-        """Read one's record, if it exists."""
         found = await (self._polls.read([name]) if self._polls else self.client.serve_status(self.kind, [name]))
         return found.get(name)
 

@@ -51,7 +51,6 @@ class Version:
         self.failed = [it for it in self.replicas if it["status"].startswith("FAILED")]
 
     def having(self, *statuses: str) -> list[Row]:
-        """List the replicas that have one of these statuses."""
         return [it for it in self.replicas if it["status"] in statuses]
 
     @property

@@ -41,8 +41,6 @@ _CANCEL_TIME = 60.0
 
 
 class Cancel(BaseModel):
-    """The body of a request to cancel a job."""
-
     dag_id: str
     server: str
     job_id: int = Field(ge=1, lt=2**31)
@@ -82,7 +80,6 @@ def task_tab(viewer: Person, dag_id: str, task_id: str, map_index: str, run_id: 
 
 @app.get("/static/{name}")
 def asset(name: str) -> Response:
-    """Serve a static file."""
     if name not in ASSETS:
         raise HTTPException(404)
     headers = _HEADERS | {"Cache-Control": "private, max-age=86400"}

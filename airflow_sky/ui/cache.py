@@ -87,7 +87,6 @@ class Cache:
                 entry.due = 0.0
 
     def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        """Run a coroutine on the cache's loop."""
         return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
 
     async def _read(self, entry: _Entry, read: Callable[[], Awaitable[Any]], max_age: float) -> None:

@@ -127,7 +127,6 @@ def sources(dag_id: str | None = None, run_id: str | None = None, task_id: str |
 
 
 def run_times(dag_id: str, run_id: str) -> tuple[float | None, float | None]:
-    """Read when a DAG run has started and ended."""
     with create_session() as session:
         query = select(DagRun.start_date, DagRun.end_date).filter_by(dag_id=dag_id, run_id=run_id)
         start, end = session.execute(query).first() or (None, None)
@@ -174,7 +173,6 @@ def cached_tasks(dag_id: str, run_id: str) -> list[TaskKey]:
 
 
 def audit_cancel(user: str, key: TaskKey, job_id: int, name: str) -> None:
-    """Add a cancel to Airflow's audit log."""
     extra = json.dumps({"job_id": job_id, "name": name})
     with create_session() as session:
         session.add(Log(_CANCEL_EVENT, owner=user, extra=extra, **key._asdict()))

@@ -65,7 +65,6 @@ def read_sources() -> Reading[list[database.Source]]:
 
 
 def recorded_only(viewer: Viewer, recorded: Iterable[Line]) -> Gathered:
-    """Return the recorded jobs that the viewer may see."""
     return Gathered({line.key: line for line in recorded if viewer.sees_tasks(line.owner.dag_id)})
 
 

@@ -42,7 +42,6 @@ class RunTab:
 
 
 def run_tab(viewer: Viewer, dag_id: str, run_id: str) -> RunTab:
-    """Build a DAG run's tab."""
     found = gather(viewer, Records(dag_id=dag_id, run_id=run_id).refresh(), (dag_id, run_id))
     lines, readings = with_costs(sorted(found.lines.values(), key=lambda it: (it.owner.sent_at, it.job.job_id)))
     found.pending |= any(reading.pending for reading in readings)

@@ -17,8 +17,6 @@ _WHOLE_AFTER = 600.0  # links are added after a job's end, and workspaces that w
 
 
 class Table:
-    """A copy of the newest jobs in a server's managed job table."""
-
     def __init__(self) -> None:
         self._jobs: dict[int, JobState] = {}
         self._whole_at = -float("inf")

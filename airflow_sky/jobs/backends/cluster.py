@@ -23,8 +23,6 @@ from airflow_sky.jobs.polling.subscription import Subscription
 
 
 class ClusterBackend(JobBackend):
-    """The jobs of one cluster, through the API server."""
-
     limits_log_streams = True
     cluster: str
     machines: ClusterMachines

@@ -26,8 +26,6 @@ _AUTOSTOP_REFUSED = re.compile(r"(?i)support.{0,60}(?:auto-?)?(?:stop|down)|(?:a
 
 
 class ClusterLaunches(ApiLaunches):
-    """The launch requests of one cluster."""
-
     include_provisioning = True
 
     def __init__(self, jobs: JobBackend, client: RestClient, name: str) -> None:
@@ -94,7 +92,6 @@ class ClusterLaunches(ApiLaunches):
             )
 
     async def _advice_on(self, failure: str) -> str | None:
-        """Return what there is to add to the error of a launch."""
         if _AUTOSTOP_REFUSED.search(failure):
             return "If this cloud cannot stop a cluster, pass down=True. If it has no autodown, pass idle_minutes=-1."
         return await free_gpus(self._client, {kind.upper() for kind in _SHORT_OF_GPUS.findall(failure)})

@@ -55,8 +55,6 @@ def hides_jobs(record: Row | None) -> bool:
 
 
 class ClusterMachines(Machines):
-    """The machines of one of an API server's clusters."""
-
     def __init__(self, client: RestClient, name: str, are_own: bool) -> None:
         self._client, self._name, self.are_own = client, name, are_own
 

@@ -24,8 +24,6 @@ _MOST_CONFIRMED = 50_000  # a triggerer's backend can live for months
 
 
 class ControllerBackend(JobBackend):
-    """The managed jobs of a jobs controller, through its skylet."""
-
     job_kind, statuses = "A managed job", MANAGED_STATUSES
 
     def __init__(self, client: SkyletClient, workspace: str | None = None) -> None:

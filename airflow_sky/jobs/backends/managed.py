@@ -30,8 +30,6 @@ _HINT_GAP = 0.4  # between two calls for events, from all the triggers that shar
 
 
 class ManagedBackend(JobBackend):
-    """The managed jobs of an API server."""
-
     job_kind, statuses = "A managed job", MANAGED_STATUSES
     limits_log_streams = True
 

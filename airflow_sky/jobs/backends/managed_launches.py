@@ -25,8 +25,6 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.5, 3.0  # for room to launch
 
 
 class ManagedLaunches(ApiLaunches):
-    """The launch requests of an API server's managed jobs."""
-
     hand_over_later = True
 
     async def submit(self, plan: LaunchPlan, owner: Owner) -> str:

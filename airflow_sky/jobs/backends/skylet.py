@@ -26,8 +26,6 @@ _NUMBERED = re.compile(r"(\([^()]*pid=\d+), line=(\d+)\)")
 
 
 class SkyletBackend(JobBackend):
-    """The jobs of one cluster, through its skylet."""
-
     def __init__(self, client: SkyletClient) -> None:
         self._client, self.log, self.mask = client, client.log, client.mask
         self.launches, self.diagnosis = _Launches(self, client), _Diagnosis(client)

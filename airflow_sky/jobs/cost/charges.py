@@ -178,7 +178,6 @@ class Rentals:
         return next(by_label, None) or next((it for it in named if it.is_up or it.spans[-1][1] >= began), None)
 
     def on_cluster(self, tenant: Tenant, host: Rental | None) -> list[Charge]:
-        """Return the charges for a job on a given cluster."""
         stage = tenant.job.stages[0]
         if not tenant.takes_down:
             charges = [self._by_run_time(stage, run, host, tenant.cluster, shared=True) for run in _runs(stage)]
@@ -239,7 +238,6 @@ def _runs(stage: Stage) -> list[tuple[float, float]]:
 
 
 def stages_of(jobs: Iterable[JobState]) -> list[tuple[JobState, Stage]]:
-    """List every stage, with its job."""
     return [(job, stage) for job in jobs for stage in job.stages]
 
 

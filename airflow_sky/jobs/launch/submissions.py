@@ -51,7 +51,6 @@ def submissions_of(owner: Owner, rows: Iterable[JobState]) -> list[Submission]:
 
 
 def live_jobs(submissions: Iterable[Submission], but: Collection[int] = ()) -> list[JobState]:
-    """List the rows that have not ended."""
     return [job for submission in submissions for job in submission.rows if not job.ended and job.job_id not in but]
 
 

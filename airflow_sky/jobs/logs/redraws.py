@@ -18,7 +18,6 @@ _LOOKED_AT = 500  # characters; a bar fits a terminal
 
 
 def is_bar(line: str) -> bool:
-    """Return whether the line is a progress bar."""
     return isinstance(line, Redraw) or ("]" in line and len(line) <= _LOOKED_AT and _BAR.search(line) is not None)
 
 

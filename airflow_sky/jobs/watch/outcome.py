@@ -25,8 +25,6 @@ _MISSED_DEADLINE = "SkyPilot gave it up at the task's job.wait_for_scheduling_ti
 
 @dataclass(frozen=True)
 class Outcome(Stored):
-    """How a try's jobs ended."""
-
     status: str
     exit_codes: list[int] | None
     recoveries: int

@@ -20,8 +20,6 @@ QUEUE_PORT_VAR = "AIRFLOW_SKY_SANDBOX_QUEUE_PORT"
 
 
 class Layout:
-    """The paths in a sandbox's folder."""
-
     def __init__(self, root: Path) -> None:
         self.root = root
         self.lock = root / "airflow-sky.lock"

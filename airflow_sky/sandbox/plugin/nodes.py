@@ -63,7 +63,6 @@ class Node:
         self._stopped = self.folder / "stopped"
 
     def sibling(self, index: int) -> Node:
-        """Return the node with this index in the same cluster."""
         return Node(self.layout, self.name, index)
 
     @property
