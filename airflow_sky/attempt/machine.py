@@ -156,7 +156,7 @@ class Attempt:
             self._records.keep(jobs=self._retry_state.jobs())
         may_have_launched = self._ids.look(self._task.context, patience) or is_retry
         try:
-            plan, options = self._plans.read(patience), self._request.require_launch().watch
+            plan, options = self._plans.read(patience), self._request.launch.get().watch
         except Exception:
             if is_retry:  # the session decides about an earlier try's job
                 self._connect(Masker(), patience)

@@ -29,7 +29,7 @@ class Plans:
 
     def read(self, patience: float) -> LaunchPlan:
         """Return the plan with its files. An outage of Airflow is waited out for ``patience`` seconds."""
-        self._request.require_launch()
+        self._request.launch.get()
         retry_blocking(self.bare, "read the task", patience, self._task.log, self._unless_hopeless)
         return retry_blocking(self.with_files, "read the connection", patience, self._task.log, self._unless_hopeless)
 
@@ -47,6 +47,6 @@ class Plans:
             return None
 
     def _unless_hopeless(self, error: BaseException) -> None:
-        if arguments.is_bad_input(error) or error is self._request.launch:
+        if arguments.is_bad_input(error) or error is self._request.launch.error:
             raise error
         self._task.kill.check()

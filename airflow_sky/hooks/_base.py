@@ -63,8 +63,8 @@ class SkyBaseHook(BaseHook, Generic[C]):
     def get_ui_field_behaviour(cls) -> dict[str, Any]:
         return {key.replace("-", "_"): value for key, value in cls._description["ui-field-behaviour"].items()}
 
-    def connector(self) -> Connector:
-        """Return the way to this hook's connection, for the provider's own use.
+    def connector(self, **user: Any) -> Connector:
+        """Return the way to this hook's connection. A task's ``user`` applies where the hook has none of its own.
 
         :meta private:
         """
@@ -72,7 +72,7 @@ class SkyBaseHook(BaseHook, Generic[C]):
         from airflow_sky.connections.reader import own_hook
         from airflow_sky.jobs.backends.base import BackendRef
 
-        kind, ref = type(self), BackendRef(self.sky_conn_id, conn_type=self.conn_type)
+        kind, ref = type(self), BackendRef(self.sky_conn_id, conn_type=self.conn_type, **user)
         path = None if kind is own_hook(self.conn_type) else f"{kind.__module__}:{kind.__qualname__}"
         return Connector(ref, self.get_connection, path)
 

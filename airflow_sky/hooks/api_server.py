@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -264,9 +265,12 @@ class SkyHook(SkyBaseHook["RestClient"]):
 
         self._call(lambda client: send_down(client, POOL, sky_pool, purge))
 
-    def connector(self) -> Connector:
-        user = {name: arguments.text(getattr(self, name)) for name in ("user_id", "user_name", "workspace")}
-        return super().connector().to(**user)
+    def connector(self, **user: Any) -> Connector:
+        own = {name: arguments.text(getattr(self, name)) for name in ("user_id", "user_name", "workspace")}
+        taken = ["workspace"] if own["user_id"] or own["user_name"] else list(own)
+        own |= {name: own[name] or user.get(name) for name in taken}
+        vars(hook := copy.copy(self)).update(own)  # a subclass may choose its connection by them
+        return super(SkyHook, hook).connector(**own)
 
     async def _probe(self, client: RestClient) -> str:
         info = await client.info()

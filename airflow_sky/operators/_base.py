@@ -143,18 +143,14 @@ class SkyBaseOperator(BaseOperator):
 
         if cluster is not None and not arguments.text(cluster):
             raise SkyConfigError("`cluster` is empty. Leave it out to mean a managed job.")
-        if (
-            not (self._assigned_hook or self._built_hook) and type(self).hook is SkyBaseOperator.hook
-        ):  # this needs no lookup
-            connector = Connector(BackendRef(self.sky_conn_id, conn_type=self._conn_type))
+        user: dict[str, Any] = self._user()
+        if type(self).hook is SkyBaseOperator.hook and not (self._assigned_hook or self._built_hook):  # no lookup
+            connector = Connector(BackendRef(self.sky_conn_id, conn_type=self._conn_type, **user))
         elif isinstance(hook := self.hook, SkyHook | SkyletHook) and self._conn_type in (None, hook.conn_type):
-            connector = hook.connector()
+            connector = hook.connector(**user)
         else:
             raise SkyConfigError(f"The task's `hook` must be one for a {self._conn_type or 'SkyPilot'} connection.")
-        ref, user = connector.ref, self._user()
-        connector = connector if ref.user_id or ref.user_name else connector.to(**user)
-        workspace = ref.workspace or user.get("workspace")
-        return connector.to(workspace=workspace, cluster=arguments.text(cluster), managed=bool(managed))
+        return connector.to(cluster=arguments.text(cluster), managed=bool(managed))
 
 
 class SkyUserOperator(SkyBaseOperator):

@@ -10,6 +10,7 @@ from airflow_sky.airflow_api import arguments, settings
 from airflow_sky.compat import TRIGGER_FAILED, XCOMS_TAKE_NONE, TaskKey, allow_in_xcom, is_resuming
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.operators._job_arguments import SkyJobArguments
+from airflow_sky.request.reading import Reading
 from airflow_sky.request.templates import varies_by_try
 from airflow_sky.runtime.placeholders import Nothing, UnknownResult
 
@@ -87,7 +88,7 @@ class SkyJobBaseOperator(SkyJobArguments):
 
         request, task = self._request(context, self._xcoms(context)), self._task_context(context)
         plan = request.plan(task, task.owner())
-        if files := request.require_launch().files:
+        if files := request.launch.get().files:
             check_files(plan, files)
         return plan
 
@@ -101,20 +102,16 @@ class SkyJobBaseOperator(SkyJobArguments):
                 raise error
             self._kill.check()
 
-        launch: LaunchRequest | Exception
-        try:
-            read = functools.partial(self._launch_request, TaskKey.of(context["ti"]).map_index >= 0, xcoms)
-            launch = retry_blocking(read, "read the task", patience, self.log, unless_hopeless)
-        except Exception as error:
-            launch = error
+        read = functools.partial(self._launch_request, TaskKey.of(context["ti"]).map_index >= 0, xcoms)
         connector, has_own_cluster = self._target()
         return JobRequest(
             connector,
-            launch,
+            Reading(lambda: retry_blocking(read, "read the task", patience, self.log, unless_hopeless)),
             has_own_cluster,
             waits=bool(self.wait_for_completion),
             deferrable=bool(self.deferrable),
             expects_result=self._expects_result,
+            skip_codes=Reading(lambda: arguments.exit_codes("skip_on_exit_code", self.skip_on_exit_code)),
             slow_start_callbacks=self._slow_start_callbacks(),
         )
 
@@ -129,8 +126,7 @@ class SkyJobBaseOperator(SkyJobArguments):
             )
         job = self._job()
         watch = self._watch_options(is_mapped or (isinstance(job, ManagedJob) and (job.num_jobs or 1) > 1))
-        skip_codes = arguments.exit_codes("skip_on_exit_code", self.skip_on_exit_code)
-        return LaunchRequest(job, self._files(), watch, skip_codes, xcoms.arguments)
+        return LaunchRequest(job, self._files(), watch, xcoms.arguments)
 
     def _job(self) -> Job:
         """Read the arguments that say what to launch."""
@@ -160,7 +156,7 @@ class SkyJobBaseOperator(SkyJobArguments):
         """Return the task's result, or raise its error, now that its jobs have ended. ``job`` is their dict."""
         from airflow_sky.attempt.conclusion import error_of
 
-        if error := error_of(handle, outcome, request.skip_codes, self.expect_result):
+        if error := error_of(handle, outcome, request.skip_codes.get(), self.expect_result):
             xcoms.push(self._own_xcoms(job))
             raise error
         return job

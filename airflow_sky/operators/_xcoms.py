@@ -9,12 +9,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from airflow.sdk import BaseOperator
-
 from airflow_sky.airflow_api.exposure import is_in_value, known_secrets
 from airflow_sky.airflow_api.kill import KillSwitch
 from airflow_sky.client.retry import describe_error
-from airflow_sky.compat import XCOMS_TAKE_NONE, AirflowSkipException, TaskDeferred, TaskKey, mapping, redact, serde
+from airflow_sky.compat import (
+    XCOMS_TAKE_NONE,
+    AirflowSkipException,
+    BaseOperator,
+    TaskDeferred,
+    TaskKey,
+    mapping,
+    redact,
+    serde,
+)
 from airflow_sky.jobs.launch.launcher import Superseded
 from airflow_sky.jobs.model import FAILED, SUCCEEDED
 from airflow_sky.remote.values import flaw

@@ -80,7 +80,7 @@ class SkyServiceApplyOperator(SkyTaskOperator):
             return self._deploy(request, context, None if limit is None else time.time() + limit)
 
     def check_arguments(self, context: Context) -> LaunchPlan:
-        return self._request().plan(self._task_context(context))
+        return self._request().version.get().plan(self._task_context(context))
 
     def _resume(self, context: Context, event: Any, rollout: Any, deadline: float | None) -> dict[str, Any]:
         """Go on after the trigger has fired. Deferred tasks have stored this method's name and its arguments."""
@@ -91,8 +91,14 @@ class SkyServiceApplyOperator(SkyTaskOperator):
             return self._deploy(self._request(), context, deadline, Rollout.decode(rollout), decode_event(event))
 
     def _request(self) -> ServiceRequest:
-        from airflow_sky.request.serving import ServiceRequest
+        from airflow_sky.request.reading import Reading
+        from airflow_sky.request.serving import ServiceRequest, ServiceVersion
         from airflow_sky.serving.common import UPDATE_MODES
+
+        def version() -> ServiceVersion:
+            mode = arguments.one_of("update_mode", self.update_mode, UPDATE_MODES)
+            name, source = arguments.name("service", self.service), self._source()
+            return ServiceVersion(name, mode, source, arguments.mapping("inputs", self.inputs))
 
         # Airflow times a blocking task by itself, but on Airflow 3 not a deferred one.
         limits = {
@@ -100,10 +106,8 @@ class SkyServiceApplyOperator(SkyTaskOperator):
             "execution_timeout": self.execution_timeout if self.deferrable else None,
         }
         return ServiceRequest(
-            name=arguments.name("service", self.service),
-            update_mode=arguments.one_of("update_mode", self.update_mode, UPDATE_MODES),
-            source=self._source(),
-            inputs=arguments.mapping("inputs", self.inputs),
+            version=Reading(version),
+            credentials=arguments.mapping("credentials", self.credentials),
             poll_interval=arguments.seconds("poll_interval", self.poll_interval),
             time_limit=min(
                 (arguments.seconds(name, it) for name, it in limits.items() if it is not None), default=None
@@ -128,9 +132,9 @@ class SkyServiceApplyOperator(SkyTaskOperator):
         task, connector, is_tried = self._task_context(context), self._connector(), False
         service = Deployment(connector, task.owner(), functools.partial(request.masks, task), self.log)
         while True:
-            rollout = rollout or service.apply(
-                request.name, request.plan(task), request.inputs, request.update_mode, is_tried
-            )
+            if not rollout:
+                it = request.version.get()
+                rollout = service.apply(it.name, it.plan(task), it.inputs, it.update_mode, is_tried)
             goal, may_defer = Goal.of_rollout(rollout, request.poll_interval), request.deferrable and rollout.is_new
             step = await_goal(connector, goal, deadline, may_defer, self.log, event)
             seen = value_of(step, "_resume", rollout=rollout.encode(), deadline=deadline)

@@ -122,8 +122,11 @@ class Disk(Store):
     def copy(self, source: str, key: str) -> None:
         draft = Path(key).with_name(f".{uuid.uuid4().hex}.draft")
         make_folder(draft.parent, self._anchor)
-        shutil.copyfile(source, draft)
-        draft.replace(key)
+        try:
+            shutil.copyfile(source, draft)
+            draft.replace(key)
+        finally:
+            remove(draft)
 
     def download(self, key: str, sink: Sink, size: int, version: str | None) -> bool:
         with open(key, "rb") as file:

@@ -6,12 +6,10 @@ import importlib.util
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk.execution_time.context import context_to_airflow_vars
-
 from airflow_sky.airflow_api import settings
 from airflow_sky.airflow_api.kill import KillSwitch
 from airflow_sky.client.retry import Log
-from airflow_sky.compat import TaskKey
+from airflow_sky.compat import TaskKey, context_to_airflow_vars
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.request.templates import TemplateNotes
 from airflow_sky.spec.variables import EXECUTION_ID

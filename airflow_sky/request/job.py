@@ -20,6 +20,7 @@ from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.request.context import TaskContext
 from airflow_sky.request.expiry import check_keys_for_files
 from airflow_sky.request.fallbacks import Fallbacks
+from airflow_sky.request.reading import Reading
 from airflow_sky.request.source import TaskSource, plan_task, tell_template_problems, with_template_secrets
 from airflow_sky.spec.model import Spec, masked
 from airflow_sky.spec.variables import variable_text
@@ -103,46 +104,33 @@ class LaunchRequest:
     job: Job
     files: FileOptions | None  # None: the job cannot use a store
     watch: WatchOptions
-    skip_codes: frozenset[int]
     mapped: Mapping[str, object]  # what the task was mapped over
 
 
 @dataclass(frozen=True)
 class JobRequest:
-    """All of a job operator's arguments.
-
-    If those for the launch cannot be read, ``launch`` is the error. A try that has a job already goes on without them,
-    and a retry has first to decide what becomes of an earlier try's job.
-    """
+    """All of a job operator's arguments."""
 
     connector: Connector
-    launch: LaunchRequest | Exception
+    launch: Reading[LaunchRequest]
     has_own_cluster: bool  # whose name is made from the task's owner
     waits: bool
     deferrable: bool
     expects_result: bool
+    skip_codes: Reading[frozenset[int]]
     slow_start_callbacks: Sequence[Callable[..., object]]
-
-    @property
-    def skip_codes(self) -> frozenset[int]:
-        return frozenset() if isinstance(self.launch, Exception) else self.launch.skip_codes
-
-    def require_launch(self) -> LaunchRequest:
-        """Return the arguments for the launch, or raise what is wrong with them."""
-        if isinstance(self.launch, Exception):
-            raise self.launch
-        return self.launch
 
     def plan(self, task: TaskContext, owner: Owner) -> LaunchPlan:
         """Read the files, secrets and connections that the arguments name, and return what would be sent."""
-        launch = self.require_launch()
+        launch = self.launch.get()
+        self.skip_codes.get()
         plan = with_template_secrets(launch.job.plan(task, task.run_variables(owner)), task)
         spec = replace(plan.spec, expects_result=True) if self.expects_result and launch.files else plan.spec
         return replace(plan, spec=spec, arguments=_what_it_works_on(plan, launch, task.templates.of_the_try))
 
     def with_files(self, plan: LaunchPlan, owner: Owner, log: Log) -> LaunchPlan:
         """Add to a plan what its job takes from the store, and leaves there."""
-        if files := self.require_launch().files:
+        if files := self.launch.get().files:
             check_keys_for_files(plan := with_files(without_open_secrets(plan), files, owner, self.connector, log))
         return plan
 

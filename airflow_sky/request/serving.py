@@ -9,6 +9,7 @@ from airflow_sky.airflow_api.credentials import credential_masks
 from airflow_sky.airflow_api.secrets import secrets_in
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.request.context import TaskContext
+from airflow_sky.request.reading import Reading
 from airflow_sky.request.source import TaskSource, plan_version
 from airflow_sky.serving.pools import check_pool
 from airflow_sky.store.arguments import read_inputs
@@ -32,16 +33,13 @@ class PoolRequest:
 
 
 @dataclass(frozen=True)
-class ServiceRequest:
-    """The arguments of `SkyServiceApplyOperator`."""
+class ServiceVersion:
+    """What a task applies as a service."""
 
     name: str
     update_mode: str
     source: TaskSource
     inputs: Mapping[str, object]
-    poll_interval: float
-    time_limit: float | None
-    deferrable: bool
 
     def plan(self, task: TaskContext) -> LaunchPlan:
         """Read what the arguments name, and return what would be sent."""
@@ -49,7 +47,18 @@ class ServiceRequest:
         (plan := plan_version(self.source, task, "service")).spec.as_service()
         return plan
 
+
+@dataclass(frozen=True)
+class ServiceRequest:
+    """The arguments of `SkyServiceApplyOperator`."""
+
+    version: Reading[ServiceVersion]
+    credentials: Mapping[str, str]
+    poll_interval: float
+    time_limit: float | None
+    deferrable: bool
+
     def masks(self, task: TaskContext) -> list[str]:
         """Read the secrets that a replica's log may have, besides those that SkyPilot has stored."""
         looked_up = secrets_in(task.templates.lookups, task.context) or {}
-        return [*credential_masks(self.source.credentials), *looked_up.values()]
+        return [*credential_masks(self.credentials), *looked_up.values()]

@@ -100,8 +100,8 @@ class JobTrigger(AttemptTrigger):
     async def _watch_without_log(self, opened: OpenConnection, marks: LogMarks) -> Sent:
         opened.jobs.mask, quiet = HideAll(), replace(self._options, logs="off")
         limits = replace(self._limits, live=None, final=None)
-        outcome = await watch_to_completion(opened.jobs, self._handle, quiet, {}, limits, marks, self._note_run)
-        return Ended(outcome, unread=True)
+        watch = watch_to_completion(opened.jobs, self._handle, quiet, {}, limits, marks, self._note_run, opened.meter)
+        return Ended(await watch, unread=True)
 
     async def _watch_with_log(self, opened: OpenConnection, cursor: LogCursor, marks: LogMarks) -> Sent:
         limits = self._limits if opened.jobs.limits_log_streams else LogLimits(self._limits.budget)

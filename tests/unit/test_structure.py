@@ -63,13 +63,22 @@ def test_no_caller_can_reach_through_a_backend_for_its_client(kind):
 def test_a_request_holds_no_operator(build):
     with DAG("dag"):
         request = tasks.request_of(build(), tasks.context())
-    held, seen = [request.require_launch(), request], set()
+    held, seen = [request.launch.get(), request], set()
     while held:
         if id(it := held.pop()) not in seen and not isinstance(it, type | ModuleType):
             seen.add(id(it))
             assert not isinstance(it, BaseOperator)
             held += it.__closure__ or () if inspect.isfunction(it) else gc.get_referents(it)
     assert len(seen) > 20
+
+
+def test_only_compat_imports_the_task_sdk():
+    """Airflow 2 has none."""
+    sources = [it for it in PROJECT.glob("airflow_sky/**/*.py") if not {"compat", "_examples"}.intersection(it.parts)]
+    always = [(path.name, node) for path in sources for node in ast.parse(path.read_text()).body]
+    imports = [(name, node.module or "") for name, node in always if isinstance(node, ast.ImportFrom)]
+    assert len(imports) > 1000
+    assert [it for it in imports if it[1].startswith("airflow.sdk")] == []
 
 
 def test_the_fake_patches_nothing():

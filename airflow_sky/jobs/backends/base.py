@@ -131,7 +131,7 @@ class Diagnosis:
         return {}, {}
 
     async def controller_log(self, job: JobState) -> list[str]:
-        """Read the last lines that SkyPilot itself wrote about the job, if it keeps any."""
+        """Read the last lines that SkyPilot itself wrote about the job, if it keeps any. They are not masked."""
         return []
 
 

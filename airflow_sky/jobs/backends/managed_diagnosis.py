@@ -76,7 +76,7 @@ class ManagedDiagnosis(Diagnosis):
 
     async def controller_log(self, job: JobState) -> list[str]:
         chunks = self._client.logs(job.job_id, follow=False, controller=True, tail=_CONTROLLER_LINES)
-        return [self._client.mask(line) async for line in lines_of(chunks)]
+        return [line async for line in lines_of(chunks)]
 
     async def why_it_waits(self, job: JobState, max_age: float) -> tuple[Mapping[int, History], Remarks]:
         client, remarks = self._client, {}

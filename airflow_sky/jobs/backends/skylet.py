@@ -145,4 +145,4 @@ class _Diagnosis(Diagnosis):
         if job.started:  # or else the log holds only what our program said of that
             return []
         lines = lines_of(self._client.tail_logs(job.job_id, follow=False, tail=30), unfinished=True)
-        return [self._client.mask(line) async for line in lines]
+        return [line async for line in lines]

@@ -294,7 +294,7 @@ async def _explanation(backend: JobBackend, jobs: list[JobState]) -> list[str]:
         if job.status.startswith("FAILED_") and job.status != "FAILED_SETUP":
             with anyio.move_on_after(_LOG_WAIT):
                 try:
-                    return await backend.diagnosis.controller_log(job)
+                    return list(map(backend.mask, await backend.diagnosis.controller_log(job)))
                 except SkyError as error:
                     backend.log.warning("The controller's log of job %s could not be read: %s", job, error)
     return []

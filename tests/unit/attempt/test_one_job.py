@@ -267,7 +267,9 @@ async def _always(*arguments):
         ("airflow_sky.jobs.owner.Owner.generation", 0, "another execution's"),
         slow("airflow_sky.triggers._base.reason_for_a_trigger", lambda *_: "told to", "a healthy job"),
         ("airflow_sky.airflow_api.cancel_policy._RESET_STATES", (), "a healthy job"),
-        ("airflow_sky.attempt.session.Session._is_the_last_try", lambda it: not it._owner.may_retry, "a healthy job"),
+        slow(
+            "airflow_sky.attempt.session.Session._is_the_last_try", lambda it: not it._owner.may_retry, "a healthy job"
+        ),
         slow(
             "airflow_sky.jobs.watch.loop.WatchOptions",
             functools.partial(WatchOptions, owns_the_job=False),
