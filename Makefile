@@ -4,22 +4,23 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 # Without bytecode, each Airflow process that a test starts takes twice as long to load.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test _servers _units test-full test-stock stock-up stock-down test-kubernetes kubernetes-up kubernetes-down test-versions soak lint docs unit bench reference stubs programs programs-full programs-stock clean
+.PHONY: demo test _system _real _unit test-full test-stock stock-up stock-down test-kubernetes kubernetes-up kubernetes-down test-versions soak lint docs unit bench reference stubs programs programs-full programs-stock clean
 
 demo: .venv/demo.stamp
 	$(BIN)/airflow-sky demo $(ARGS)
 
-# The unit tests compute while the other tiers wait for servers, so they run side by side and give way to those.
-test: lint docs programs
-	$(if $(ARGS),$(BIN)/pytest -m "not full" $(ARGS),$(MAKE) --jobs=2 --keep-going --output-sync _servers _units)
+# The tiers with servers mostly wait, so all three run side by side. What only computes gives way.
+test: .venv/dev.stamp programs
+	$(if $(ARGS),$(MAKE) lint && $(BIN)/pytest -m "not full" $(ARGS),$(MAKE) --jobs=3 --keep-going --output-sync _system _real _unit)
 
-_servers:
-	$(BIN)/pytest -m "not full" --ignore=tests/unit
+_system _real:
+	$(BIN)/pytest -m "not full" --durations=10 tests/$(@:_%=%)
 
-_units:
-	nice -n 19 $(BIN)/pytest -m "not full" tests/unit
+_unit:
+	nice -n 19 $(MAKE) lint docs
+	nice -n 19 $(BIN)/pytest -m "not full" --durations=10 tests/unit
 
-test-full: lint programs-full
+test-full: lint docs programs-full
 	$(BIN)/pytest $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-stock)
 	$(if $(ARGS),,$(MAKE) test-kubernetes)

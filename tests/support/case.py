@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import textwrap
+import zlib
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,7 @@ RUN_ID = "run"
 EXAMPLES = Path(__file__).parents[2] / "dags_examples"
 both_modes = pytest.mark.parametrize("deferrable", [False, True], ids=["blocking", "deferred"])
 VARIANTS = ("managed-blocking", "managed-deferred", "skylet-blocking", "skylet-deferred")
+WITH_CLUSTERS = (*VARIANTS, "cluster-blocking", "cluster-deferred")
 _COMPAT = "airflow.providers.common.compat.sdk"
 _DAG = """\
 import datetime
@@ -56,7 +58,7 @@ class Case:
         self.sky_url = sandbox.status().url
         self.raw, self.proxy = Raw(self.sky_url), Proxy(self.sky_url)
         self.connect(name, conn_type="skypilot", host=self.proxy.url)
-        self.skylet, self.run_id = None, RUN_ID
+        self.skylet, self.cluster, self.run_id = None, None, RUN_ID
         self.listened_to = False
         self._sdk = "airflow.sdk" if airflow.version == (3, 0) else _COMPAT  # its own common-compat has no such module
 
@@ -68,6 +70,8 @@ class Case:
         self.proxy.close()
         if self.skylet:
             self.skylet.close()
+        if self.cluster in self.sandbox.status().clusters:
+            self.raw.call("/down", cluster_name=self.cluster)
         if error:
             print(f"--- task logs of {self.name}\n{self.log(None)[-12000:]}")
 
@@ -125,13 +129,13 @@ class Case:
     def jobs(self):
         """The first row of each of this DAG's jobs, oldest first, read past the proxy and without our client."""
         body = {"all_users": True, "name_match": self.name.replace("_", "-")[:35]}
-        rows = self._cluster_rows() if self.skylet else self.raw.call("/jobs/queue/v2", **body)["jobs"]
+        rows = self._cluster_rows() if self.skylet or self.cluster else self.raw.call("/jobs/queue/v2", **body)["jobs"]
         owners = [(row, json.loads((row["metadata"] or {}).get("airflow_sky", "{}"))) for row in rows]
         mine = [row | {"owner": owner} for row, owner in owners if owner.get("dag_id") == self.name]
         return sorted((row for row in mine if row["task_id"] == 0), key=lambda row: row["job_id"])
 
     def _cluster_rows(self):
-        with grpc.insecure_channel(self.sandbox.status().clusters["warm"]) as channel:
+        with grpc.insecure_channel(self.sandbox.status().clusters[self.cluster or "warm"]) as channel:
             request = jobs_pb2.GetJobQueueRequest(all_jobs=True).SerializeToString()
             reply = channel.unary_unary("/jobs.v1.JobsService/GetJobQueue")(request, timeout=60)
         for job in jobs_pb2.GetJobQueueResponse.FromString(reply).jobs:
@@ -171,12 +175,16 @@ class Case:
         if variant.startswith("skylet"):
             self.skylet = GrpcProxy(self.sandbox.status().clusters["warm"])
             self.connect(f"{self.name}_skylet", conn_type="skylet", host=self.skylet.address)
+        elif variant.startswith("cluster"):
+            self.cluster = f"own-{zlib.crc32(self.name.encode())}"
         return self
 
     def run(self, script, dag=None, **arguments):
         arguments = {"deferrable": self.deferrable, "logs": "off", **arguments}
         if self.skylet:
             self.start("SkyletJobOperator", dag, command=script, sky_conn_id=f"{self.name}_skylet", **arguments)
+        elif self.cluster:
+            self.start("SkyClusterJobOperator", dag, spec={"run": script}, cluster=self.cluster, **arguments)
         else:
             self.start(dag=dag, spec={"run": script}, **arguments)
 

@@ -62,8 +62,11 @@ def planned(task, found=None, with_files=True):
     return request.with_files(plan, running.owner(), task.log) if with_files else plan
 
 
-def execute(task, **where):
-    """Each deferral goes through JSON both ways, as in Airflow. `task.deferrals` gets the triggers' names."""
+def execute(task, meanwhile=lambda: None, **where):
+    """Each deferral goes through JSON both ways, as in Airflow. `task.deferrals` gets the triggers' names.
+
+    `meanwhile` is called before each resume.
+    """
     where = {"run_id": uuid.uuid4().hex, **where}
     _xcoms[where["run_id"]], step, task.__dict__["deferrals"] = {}, task.execute, []
     while True:
@@ -76,6 +79,7 @@ def execute(task, **where):
             trigger._log = task.log
             task.deferrals.append(name)
             event = _through_json(asyncio.run(_first(trigger.run())).payload)
+            meanwhile()
             step = functools.partial(
                 task.resume_execution, deferral.method_name, {**(deferral.kwargs or {}), "event": event}
             )

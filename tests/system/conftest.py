@@ -1,5 +1,6 @@
 import os
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -13,18 +14,29 @@ from tests.support.web import set_the_scene, web_server
 
 
 @pytest.fixture(scope="session")
-def airflow(tmp_path_factory, sky_sandbox, warm_cluster):
-    """The tests' own Airflow, or the recipe's that AIRFLOW_SKY_TEST_AIRFLOW names."""
-    programs = environment(os.environ.get("AIRFLOW_SKY_TEST_AIRFLOW"), tmp_path_factory.mktemp("env"))
-    kind = Airflow if version_in(programs) >= (3, 0) else Airflow2
-    with database() as url:
-        home = tmp_path_factory.mktemp("airflow")
-        airflow = kind(home, url, sky_sandbox.status().url, warm_cluster, programs=programs)
-        try:
-            airflow.up()
-            yield airflow
-        finally:
-            airflow.down()
+def run_airflow(tmp_path_factory, sky_sandbox, warm_cluster):
+    """Runs an Airflow for a block: that of a recipe, or with None the tests' own."""
+
+    @contextmanager
+    def run_airflow(recipe):
+        programs = environment(recipe, tmp_path_factory.mktemp("env"))
+        kind = Airflow if version_in(programs) >= (3, 0) else Airflow2
+        with database() as url:
+            home = tmp_path_factory.mktemp("airflow")
+            airflow = kind(home, url, sky_sandbox.status().url, warm_cluster, programs=programs)
+            try:
+                airflow.up()
+                yield airflow
+            finally:
+                airflow.down()
+
+    return run_airflow
+
+
+@pytest.fixture(scope="session")
+def airflow(run_airflow):
+    with run_airflow(os.environ.get("AIRFLOW_SKY_TEST_AIRFLOW")) as airflow:
+        yield airflow
 
 
 @pytest.fixture(scope="session")

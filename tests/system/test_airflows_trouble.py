@@ -135,8 +135,13 @@ def test_a_retry_does_not_attach_to_a_job_whose_cancel_does_not_show_yet(case):
     assert "Attaching" not in case.log()
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("end", ["killed on its last try", "marked between tries", "run failed between tries"])
+@pytest.mark.parametrize(
+    "end",
+    [
+        "killed on its last try",
+        *(pytest.param(it, marks=pytest.mark.full) for it in ("marked between tries", "run failed between tries")),
+    ],
+)
 def test_the_listener_cancels(case, end):
     case.listened_to, retries = True, int("between" in end)
     case.use("managed-blocking").run(case.script(hold=True), retries=retries, retry_delay=datetime.timedelta(hours=1))

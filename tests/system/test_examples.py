@@ -17,7 +17,8 @@ EXPECTED = {
 # The tasks that end otherwise than in success.
 SKIPPED = {"branch_on_exit_code": {"publish"}, "launch_and_sense": {"give_up"}, "promote_if_better": {"keep"}}
 RETURNED = {"python_functions": {"best": 0.1}, "staging_service": {"ask": "hello"}}
-QUICK = {"promote_if_better", "reaper", "warm_cluster"}
+WITHOUT_MANAGED_JOBS = {"own_cluster", "reaper", "staging_service", "warm_cluster"}
+QUICK = {"promote_if_better", "python_functions", "reaper", "warm_cluster"}
 WITH_OWN_TEST = {
     *("resume_from_checkpoint", "when_a_job_ends", "lineage", "train_pipeline", "guarded_training"),
     "deploy_if_better",
@@ -41,10 +42,11 @@ def test_example(case, example):
     assert {task: case.xcom(task=task) for task in RETURNED.get(example, ())} == RETURNED.get(example, {})
     others = case.airflow.sql("SELECT task_id FROM task_instance WHERE dag_id = %s AND state != 'success'", case.name)
     assert {task for (task,) in others} == SKIPPED.get(example, set())
-    assert set(case.statuses()) <= {"SUCCEEDED", "FAILED", "CANCELLED"}
+    statuses = case.statuses()
+    assert bool(statuses) == (example not in WITHOUT_MANAGED_JOBS)
+    assert set(statuses) <= {"SUCCEEDED", "FAILED", "CANCELLED"}
 
 
-@pytest.mark.full
 @pytest.mark.side_by_side
 def test_train_pipeline(case):
     case.use_example("train_pipeline")
@@ -52,12 +54,19 @@ def test_train_pipeline(case):
     assert case.wait_for_run() == "success"
     assert "trained 50 trees on 800 rows" in case.output("train")
     assert case.xcom("result", "evaluate")["accuracy"] > 0.9
-    case.run_id = "next_night"
-    case.trigger()
-    assert case.wait_for_run() == "success"
-    assert "are those of run run of sky_train_pipeline.train" in case.log("train")
-    launched = sorted(job["owner"]["task_id"] for job in case.jobs())
-    assert launched == ["evaluate", "evaluate", "preprocess", "preprocess", "train"]
+    assert (case.statuses(), case.raw.pools("evaluators")) == (["SUCCEEDED"] * 3, [])
+
+
+@pytest.mark.full
+def test_train_pipeline_trains_nothing_when_the_data_is_as_it_was(new_case):
+    with new_case("nights") as case:
+        case.use_example("train_pipeline")
+        for case.run_id in ("a_night", "next_night"):
+            case.trigger()
+            assert case.wait_for_run() == "success"
+        assert "of sky_train_pipeline.train" in case.log("train")
+        launched = [job["owner"]["task_id"] for job in case.jobs() if job["owner"]["run_id"] == "next_night"]
+        assert launched == ["preprocess", "evaluate"]
 
 
 @pytest.mark.full

@@ -8,17 +8,18 @@ import time
 import pytest
 
 from airflow_sky.reaper.listener import INTERVAL
-from tests.support.case import RUN_ID, matrix
+from tests.support.case import RUN_ID, WITH_CLUSTERS, matrix
 from tests.support.proxy import FROM_SKYPILOT, SHUTTING_DOWN
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.side_by_side
 MANAGED = ("managed-blocking", "managed-deferred")
 BLOCKING = ("managed-blocking", "skylet-blocking")
+ALL_BLOCKING = (*BLOCKING, "cluster-blocking")
 
 
 def launch_route(case):
-    return (case.skylet, "QueueJob") if case.skylet else (case.proxy, "/jobs/launch")
+    return (case.skylet, "QueueJob") if case.skylet else (case.proxy, "/launch" if case.cluster else "/jobs/launch")
 
 
 def hold_launch(case, deliver):
@@ -48,6 +49,7 @@ def space(case):
     "how when",
     *((how, when) for how in ("SIGKILL", "SIGTERM") for when in ("unsent", "unanswered")),
     core=["SIGKILL unanswered managed-deferred"],
+    variants=WITH_CLUSTERS,
 )
 def test_death_in_launch(case, how, when, variant):
     gate = hold_launch(case.use(variant), deliver=when == "unanswered")
@@ -58,7 +60,9 @@ def test_death_in_launch(case, how, when, variant):
     assert case.column("try_number") == 2
 
 
-@matrix("how", "SIGKILL", "SIGTERM", variants=BLOCKING, core=["SIGTERM managed-blocking"])
+@matrix(
+    "how", "SIGKILL", "SIGTERM", variants=ALL_BLOCKING, core=["SIGTERM managed-blocking", "SIGKILL cluster-blocking"]
+)
 def test_death_mid_run(case, how, variant):
     case.use(variant).run(case.script(hold=True), retries=1)
     case.wait_until_watching()
@@ -80,7 +84,7 @@ def test_death_after_success(case, how, variant):
     assert case.column("try_number") == 2
 
 
-@matrix("", variants=BLOCKING, core=["skylet-blocking"])
+@matrix("", variants=ALL_BLOCKING, core=["skylet-blocking"])
 def test_eviction_of_last_try(case, variant):
     case.use(variant).run(case.script(hold=True))
     case.wait_until_watching()
@@ -119,7 +123,7 @@ def test_the_reaper_takes_only_what_is_forgotten(case):
 # The network fails
 
 
-@matrix("", core=["managed-blocking"])
+@matrix("", variants=WITH_CLUSTERS, core=["managed-blocking"])
 def test_reply_dropped(case, variant):
     proxy, route = launch_route(case.use(variant))
     proxy.on(route, lambda exchange: (exchange.deliver(), exchange.hang_up()), times=1)
@@ -232,7 +236,7 @@ def test_marked_while_queued(case, variant):
     case.expect("failed", 1, "CANCELLED")
 
 
-@matrix("", core=["managed-deferred"])
+@matrix("", variants=WITH_CLUSTERS, core=["managed-deferred", "cluster-deferred"])
 def test_cleared_mid_run(case, variant):
     case.use(variant).run(case.script(hold=True))
     case.wait_until_watching()
@@ -329,7 +333,7 @@ def test_a_retry_that_cannot_start_takes_the_job_with_it(case):
 # The job itself fails
 
 
-@matrix("", core=["skylet-deferred"])
+@matrix("", variants=WITH_CLUSTERS, core=["skylet-deferred"])
 def test_retry_after_failure(case, variant):
     case.use(variant).run(case.script(f"[ $(wc -l < {case.folder}/runs) = 2 ]"), retries=1)
     case.expect("success", 2, "FAILED", "SUCCEEDED")

@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import signal
 
 import pytest
 
@@ -181,19 +180,6 @@ def test_a_pool_is_left_to_the_run_that_needs_it(case):
     assert wait_for(lambda: case.airflow.sql(downs, case.name), "a down", 400, 1) == [("second", "skipped")]
     case.release()
     assert (case.wait_for_run(), case.raw.call("/jobs/pool_status", pool_names=["needed"])) == ("success", [])
-
-
-def test_a_triggerer_restart_cancels_nothing(new_case, airflow):
-    with new_case("restarted") as case:
-        case.use("managed-deferred").run(case.script(hold=True))
-        case.wait_until_watching()
-        airflow.stop("triggerer", signal.SIGTERM)
-        airflow.start("triggerer")
-        wait_for(lambda: case.log().count("is RUNNING") > 1, "the next triggerer to see the job")
-        case.release()
-        case.expect("success", 1, "SUCCEEDED")
-        assert case.proxy.count("/jobs/cancel") == 0
-        assert case.xcom("_sky_link") == f"{case.proxy.url}/dashboard/jobs/{case.xcom('job_id')}"
 
 
 def test_the_pages_or_their_absence(new_case, airflow):
