@@ -65,7 +65,7 @@ SKYLET_CONNECTION: dict[str, Any] = {
     "conn-fields": {
         "ssh_conn_id": _field(
             "SSH connection", "Tunnel through this connection, such as ssh_gpu_box. A skylet has no authentication."
-        ),
+        )
     },
     "ui-field-behaviour": {
         "hidden-fields": ["schema", "login", "password"],

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from airflow_sky.client.retry import Log
+from airflow_sky.client.retry import Log, best_effort
 from airflow_sky.compat import ENDED_STATES, TaskKey
 from airflow_sky.compat.state import from_a_task
 
@@ -39,8 +39,6 @@ def _decision(state: str | None) -> str | None:
 
 
 def _state(task: TaskKey, log: Log) -> str | None:
-    try:
+    with best_effort(log, "Airflow could not say why the task was stopped."):
         return from_a_task().task_state(task) or "deleted"
-    except Exception as error:
-        log.warning("Airflow could not say why the task was stopped: %r", error)
-        return None
+    return None

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from airflow_sky import compat
-from airflow_sky.client.retry import describe_error, on_retry
+from airflow_sky.client.retry import best_effort, on_retry
 from airflow_sky.jobs.account import Account
 from airflow_sky.jobs.model import MANAGED_STATUSES
 
@@ -51,7 +51,5 @@ def _send(method: str, name: str, value: Any, task: compat.TaskKey | None) -> No
     if method == "incr" and not value:
         return
     tags = {"dag_id": task.dag_id, "task_id": task.task_id} if task else {}
-    try:
+    with best_effort(log, f"The metric skypilot.{name} could not be sent."):  # a metric never decides a task
         getattr(compat.stats(), method)(f"skypilot.{name}", value, tags=tags)
-    except Exception as error:  # a metric never decides a task
-        log.warning("The metric skypilot.%s could not be sent. %s", name, describe_error(error))

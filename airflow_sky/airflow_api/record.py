@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from airflow_sky.airflow_api.xcom_keys import RECORD_KEY, SEEN_KEY
-from airflow_sky.client.retry import Log, describe_error
+from airflow_sky.client.retry import Log, best_effort
 from airflow_sky.compat import TaskKey, redact, state
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.handle import JobHandle
@@ -130,17 +130,13 @@ def write_snapshots(task: TaskKey, snapshots: Sequence[JobSnapshot]) -> None:
 
 def write_record_for_ui(task: TaskKey, record: TaskRecord, log: Log) -> None:
     """Store a record on which the task's result does not depend. A failure is only logged."""
-    try:
+    with best_effort(log, "The SkyPilot tab may be incomplete, as Airflow did not store its record."):
         write_record(task, record)
-    except Exception as error:
-        log.warning("The SkyPilot tab may be incomplete, as Airflow did not store its record: %r", error)
 
 
 def try_to_store(store: Callable[[], None], log: Log) -> bool:
     """Write an XCom that the task can do without, and return whether that worked."""
-    try:
+    with best_effort(log, "The task goes on, although an XCom could not be stored."):
         store()
-    except Exception as error:
-        log.warning("The task goes on, although an XCom could not be stored. %s", describe_error(error))
-        return False
-    return True
+        return True
+    return False

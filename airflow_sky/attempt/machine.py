@@ -173,9 +173,8 @@ class Attempt:
         if may_have_launched or not entry:
             self._connect(Masker(plan.secrets), patience)
         if not entry:
-            return Launching(
-                options, session.new_launcher(LaunchState(in_doubt=may_have_launched), self._waiter.may_defer)
-            )
+            state = LaunchState(in_doubt=may_have_launched)
+            return Launching(options, session.new_launcher(state, self._waiter.may_defer))
         if may_have_launched:
             launcher = session.new_launcher()
             session.run(lambda: launcher.abandon("no longer needed, as the cache has its result"))

@@ -9,15 +9,7 @@ from typing import Any, TypeVar
 from airflow_sky.airflow_api import settings
 from airflow_sky.airflow_api.kill import KillSwitch
 from airflow_sky.airflow_api.outage import retry_blocking
-from airflow_sky.airflow_api.record import (
-    JOB,
-    Ending,
-    TaskRecord,
-    read_record,
-    try_to_store,
-    write_record,
-    write_record_for_ui,
-)
+from airflow_sky.airflow_api.record import JOB, Ending, TaskRecord, read_record, try_to_store, write_record
 from airflow_sky.attempt.conclusion import AttemptResult
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey
@@ -75,7 +67,7 @@ class RecordKeeper:
         """Store how the jobs have ended. The task's result does not depend on that."""
         jobs, ending = latest([*self.record.jobs, *result.account.jobs]), Ending(outcome.job, outcome.message)
         self.record = replace(self.record, ending=ending, jobs=jobs, unsettled=not result.is_settled or None)
-        write_record_for_ui(self._task, self.record, self._log)
+        try_to_store(lambda: write_record(self._task, self.record), self._log)
 
     def require_stored(self) -> None:
         """Make sure that Airflow has the record, from which a deferred task goes on."""

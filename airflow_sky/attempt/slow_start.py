@@ -15,7 +15,7 @@ import anyio
 from airflow_sky.attempt.conclusion import job_dict
 from airflow_sky.attempt.retry_state import RetryState
 from airflow_sky.attempt.session import Session
-from airflow_sky.client.retry import describe_error
+from airflow_sky.client.retry import best_effort
 from airflow_sky.errors import SkyError
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.watch.explanation import explain_wait
@@ -86,10 +86,8 @@ class SlowStartAlert:
         for callback in self._callbacks:
             context: Any = copy.copy(self._context)
             context.update(reason=reason, sky_job=job)
-            try:
+            with best_effort(self._log, "on_slow_start_callback has failed, and the task goes on."):
                 _call_with_reason(callback, context, reason)
-            except Exception as error:
-                self._log.warning("on_slow_start_callback has failed, and the task goes on. %s", describe_error(error))
 
 
 def _call_with_reason(callback: Callable[..., Any], context: Any, reason: str) -> None:

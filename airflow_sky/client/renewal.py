@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 import anyio
 
-from airflow_sky.client.retry import Log
+from airflow_sky.client.retry import Log, best_effort
 
 T = TypeVar("T")
 
@@ -32,9 +32,6 @@ class Renewal(Generic[T]):
         async with self._lock:
             if anyio.current_time() < self._read_at + _INTERVAL:
                 return
-            try:
-                with anyio.fail_after(_PATIENCE):
-                    self.value = await self._read()
-            except Exception as error:  # a secrets backend's words can quote what it holds
-                log.warning("The connection could not be read again (%s).", type(error).__name__)
+            with best_effort(log, "The connection could not be read again."), anyio.fail_after(_PATIENCE):
+                self.value = await self._read()
             self._read_at = anyio.current_time()

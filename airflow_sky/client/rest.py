@@ -12,14 +12,7 @@ from typing import Any, NamedTuple
 
 from airflow_sky.client.controllers import ControllerClient
 from airflow_sky.client.label import Label
-from airflow_sky.client.replies import (
-    ClusterNotUp,
-    ClusterStopped,
-    ControllerIdle,
-    NoSuchCluster,
-    RequestLost,
-    refusal,
-)
+from airflow_sky.client.replies import ClusterNotUp, ClusterStopped, ControllerIdle, NoSuchCluster, RequestLost, refusal
 from airflow_sky.client.retry import OutcomeUnknown
 from airflow_sky.client.serve import (
     JOBS_CONTROLLER,

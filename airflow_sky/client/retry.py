@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 import tenacity
@@ -44,6 +45,15 @@ def describe_error(error: BaseException) -> str:
         f" in {frame.name} ({frame.filename}:{frame.lineno})" for frame in traceback.extract_tb(cause.__traceback__)
     ]
     return f"{type(cause).__name__}{''.join(places[-1:])}."
+
+
+@contextmanager
+def best_effort(log: Log, warning: str) -> Iterator[None]:
+    """End a block that fails with a warning, and go on."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s %s", warning, describe_error(error))
 
 
 def failure_of(state: tenacity.RetryCallState) -> BaseException:

@@ -1,7 +1,9 @@
-"""Reads Airflow's database directly, for the deployment's id and for the sweep. Each call blocks."""
+"""Reads Airflow's database directly, for the deployment's id, the sweep and the pages. Each call blocks."""
 
 from __future__ import annotations
 
+import importlib
+import json
 from collections.abc import Collection
 from datetime import datetime, timedelta, timezone
 from typing import Any, NamedTuple
@@ -11,7 +13,7 @@ from airflow.models.variable import Variable
 from airflow.utils.session import create_session
 from sqlalchemy import JSON, and_, func, or_, select, text, tuple_, type_coerce
 
-from airflow_sky.compat import TaskKey, conf, has_teams
+from airflow_sky.compat import AIRFLOW_3, TaskKey, conf, has_teams
 from airflow_sky.compat.state import as_dict
 
 _DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
@@ -128,6 +130,33 @@ def latest_xcoms(key: str, since: float) -> dict[TaskKey, dict[str, Any]]:
     return _by_task(
         select(*_address(XComModel), XComModel.value).where(*recent, tuple_(*task, XComModel.timestamp).in_(last))
     )
+
+
+def stored_xcoms(
+    keys: Collection[str], since: float, but_operators: Collection[str]
+) -> dict[tuple[TaskKey, str | None], dict[str, Any]]:
+    """Read these XComs as plain JSON, by task instance and its state, of the tasks that had not ended by ``since``."""
+    xcom = getattr(importlib.import_module("airflow.models.xcom"), "XComModel" if AIRFLOW_3 else "BaseXCom")
+    task, ended = _address(xcom), TaskInstance.end_date
+    query = (
+        select(*task, TaskInstance.state, xcom.key, xcom.value)
+        .join(TaskInstance, and_(*(it == getattr(TaskInstance, it.key) for it in task)))
+        .where(xcom.key.in_(keys), TaskInstance.operator.not_in(but_operators))
+        .where(or_(ended.is_(None), ended >= datetime.fromtimestamp(since, timezone.utc)))
+    )
+    found: dict[tuple[TaskKey, str | None], dict[str, Any]] = {}
+    with create_session() as session:
+        for *key, state, name, value in session.execute(query):
+            found.setdefault((TaskKey(*key), state), {})[name] = _parsed(value)
+    return found
+
+
+def _parsed(value: Any) -> Any:
+    """Airflow 2 stores bytes, and some releases of Airflow 3 text."""
+    try:
+        return json.loads(value) if isinstance(value, bytes | str) else value
+    except ValueError:
+        return None
 
 
 def _address(table: Any) -> list[Any]:

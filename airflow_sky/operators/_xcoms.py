@@ -11,7 +11,7 @@ from typing import Any
 
 from airflow_sky.airflow_api.exposure import is_in_value, known_secrets
 from airflow_sky.airflow_api.kill import KillSwitch
-from airflow_sky.client.retry import describe_error
+from airflow_sky.client.retry import best_effort
 from airflow_sky.compat import (
     XCOMS_TAKE_NONE,
     AirflowSkipException,
@@ -31,6 +31,7 @@ from airflow_sky.runtime.xcom_value import passed_on
 
 SUMMARY, RETURN_VALUE, RESULT_KEYS = "summary", "return_value", ("result", "results")
 SKIPPED = "SKIPPED"
+_NOT_STORED = "The task's summary could not be stored."
 _LARGEST_ARGUMENT = 65_536  # characters
 
 
@@ -58,7 +59,7 @@ class TaskXComs:
 
     def reserve(self) -> None:
         """Push a summary, and take a mapped task's place in each list that is read. They stand if the try is killed."""
-        with self._best_effort():
+        with best_effort(self._task.log, _NOT_STORED):
             self.push(dict.fromkeys(sorted(self.read_later - {SUMMARY})) if self._map_index >= 0 else {})
             self.summarize(None, {"result": None})
 
@@ -91,7 +92,7 @@ class TaskXComs:
             job = {**(getattr(error, "job", None) or {}), "result": None, "outputs": {}}
             status = FAILED if job.get("status") in (None, SUCCEEDED) else job["status"]
             if not kill.is_set:
-                with self._best_effort():
+                with best_effort(self._task.log, _NOT_STORED):
                     self.summarize(SKIPPED if isinstance(error, AirflowSkipException) else status, job, fallback())
             raise
 
@@ -108,13 +109,6 @@ class TaskXComs:
             return f"<a large {type(value).__name__}>"
         # Airflow masks nothing in a key, a set, a dataclass or a table.
         return "***" if is_in_value(known_secrets(), [json.loads(text), serde().serialize(carried)]) else carried
-
-    @contextmanager
-    def _best_effort(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._task.log.warning("The task's summary could not be stored. %s", describe_error(error))
 
 
 def as_json(value: Any) -> Any:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 __all__ = ["SkyJobOperator"]
 
+_OWN_FIELDS = ("sky_pool", "num_jobs", "job_name_prefix", "fallbacks")
+
 
 class SkyJobOperator(SkyTaskJobOperator):
     """Runs a SkyPilot managed job. The task succeeds or fails as the job does.
@@ -48,13 +50,7 @@ class SkyJobOperator(SkyTaskJobOperator):
         fallback can set ``sky_resources``, ``num_nodes`` and ``envs``. (templated)
     """
 
-    template_fields: Sequence[str] = (
-        *SkyTaskJobOperator.template_fields,
-        "sky_pool",
-        "num_jobs",
-        "job_name_prefix",
-        "fallbacks",
-    )
+    template_fields: Sequence[str] = (*SkyTaskJobOperator.template_fields, *_OWN_FIELDS)
 
     def __init__(
         self,

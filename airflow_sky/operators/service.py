@@ -101,17 +101,13 @@ class SkyServiceApplyOperator(SkyTaskOperator):
             return ServiceVersion(name, mode, source, arguments.mapping("inputs", self.inputs))
 
         # Airflow times a blocking task by itself, but on Airflow 3 not a deferred one.
-        limits = {
-            "start_timeout": self.start_timeout,
-            "execution_timeout": self.execution_timeout if self.deferrable else None,
-        }
+        of_task = self.execution_timeout if self.deferrable else None
+        limits = {"start_timeout": self.start_timeout, "execution_timeout": of_task}
         return ServiceRequest(
             version=Reading(version),
             credentials=arguments.mapping("credentials", self.credentials),
             poll_interval=arguments.seconds("poll_interval", self.poll_interval),
-            time_limit=min(
-                (arguments.seconds(name, it) for name, it in limits.items() if it is not None), default=None
-            ),
+            time_limit=min((arguments.seconds(*it) for it in limits.items() if it[1] is not None), default=None),
             deferrable=bool(self.deferrable),
         )
 

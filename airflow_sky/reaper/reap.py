@@ -155,9 +155,8 @@ class Reaper:
         for key in self._only.pools if self._only else [claims.key_of(it, self._airflow.scope) for it in pools]:
             try:
                 if pool := pools.get(claims.pool_of(key)):
-                    found += await self._sweep_pool(
-                        client, pool, PoolUsers(self._airflow, client.server.url, key, self._log)
-                    )
+                    users = PoolUsers(self._airflow, client.server.url, key, self._log)
+                    found += await self._sweep_pool(client, pool, users)
             except Exception as error:
                 self._log.warning("Pool %s is left as it is. %s", claims.pool_of(key), describe_error(error))
                 self.is_finished = False

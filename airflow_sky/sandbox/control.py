@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from airflow_sky.errors import SkySandboxError
-from airflow_sky.sandbox import environment, folder, nightly, server, settings
+from airflow_sky.sandbox import environment, folder, server, settings
 from airflow_sky.sandbox.plugin import conditions, nodes, ports, processes
 from airflow_sky.sandbox.plugin.layout import Layout
 
@@ -73,7 +73,7 @@ class Sandbox:
         if sky_version not in (None, environment.NIGHTLY, *(known := environment.SKYPILOT_VERSIONS)):
             raise SkySandboxError(f"The sandbox runs SkyPilot {', '.join(known)}, and not {sky_version}.")
         if sky_version == environment.NIGHTLY:
-            nightly.require_isolation()
+            environment.require_isolation()
         folder.claim(self._layout)
         with self._lock():
             state = folder.load(self._layout)
@@ -87,7 +87,7 @@ class Sandbox:
                 )
             else:
                 if state.sky_version == environment.NIGHTLY:
-                    nightly.require_isolation()
+                    environment.require_isolation()
                 self._start(state)
                 (self._layout.store / "runs").mkdir(parents=True, exist_ok=True)  # Airflow may know it from before
         return self.status()

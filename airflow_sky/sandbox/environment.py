@@ -6,6 +6,7 @@ import configparser
 import hashlib
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -21,6 +22,8 @@ from airflow_sky.sandbox.plugin.layout import PACKAGE, PIP_FOLDER, ROOT_VAR
 # The plugin replaces parts of SkyPilot, and only a release that it was checked against is known to stay on loopback.
 SKYPILOT_VERSIONS = ("0.14.3", "0.14.1", "0.13.0", "0.12.3")
 NIGHTLY = "nightly"
+# A kernel that has tunnel drivers puts these in every namespace. They carry nothing without a real interface.
+_INERT = frozenset({"tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0", "ip6gre0"})
 
 # SkyPilot starts many interpreters that load no server plugin, and clears PYTHONPATH for them. A .pth file reaches all.
 _LOADER = (
@@ -42,16 +45,20 @@ def ensure_environment(progress: Callable[[str], None], version: str = SKYPILOT_
         if version == NIGHTLY:  # It is started only where no package index can be reached.
             raise SkySandboxError(
                 "SkyPilot's nightly build is not installed. "
-                "Run `python -m airflow_sky.sandbox.install_nightly` first, outside the network namespace."
+                "`tests/run-nightly` installs it, outside the network namespace."
             )
         install(progress, version)
     return home / "bin" / "python"
 
 
-def nightly_version() -> str | None:
-    """Return the version of the nightly build that is installed, if one is."""
-    found = next(_home(NIGHTLY).glob("lib/python*/site-packages/skypilot_nightly-*.dist-info"), None)
-    return found.stem.partition("-")[2] if found else None
+def require_isolation() -> None:
+    """Raise unless this process's network namespace has only loopback."""
+    if others := sorted({name for _, name in socket.if_nameindex()} - _INERT - {"lo"}):
+        raise SkySandboxError(
+            "The sandbox has not been checked against SkyPilot's nightly build, which might contact outside "
+            "addresses. So it runs it only in a network namespace that has only loopback, "
+            f"and this one also has {', '.join(others)}."
+        )
 
 
 def _requirements(version: str) -> tuple[str, ...]:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 __all__ = ["SkyJobExitCodeSensor", "SkyJobStatusSensor"]
 
+_OWN_FIELDS = ("job_id", "job_name", "submitted_after", "cluster")
+
 
 class _JobSensor(SkyBaseSensor):
     """A sensor that selects jobs by their ids or by a name.
@@ -37,13 +39,7 @@ class _JobSensor(SkyBaseSensor):
     :param sky_conn_id: A connection of type ``skypilot`` or ``skylet``. (templated)
     """
 
-    template_fields: Sequence[str] = (
-        *SkyBaseSensor.template_fields,
-        "job_id",
-        "job_name",
-        "submitted_after",
-        "cluster",
-    )
+    template_fields: Sequence[str] = (*SkyBaseSensor.template_fields, *_OWN_FIELDS)
     _conn_type = None
 
     def __init__(

@@ -57,8 +57,8 @@ class AttemptTrigger(BaseTrigger):
         target: dict[str, Any],
         waiting: dict[str, Any],
         secrets: list[str] | None,
-        credentials: dict[str, str] | None,
-        hook: str | None,
+        credentials: dict[str, str] | None = None,
+        hook: str | None = None,
     ) -> None:
         BaseTrigger.__init__(self)
         self._connector = Connector(BackendRef.decode(target), hook_path=hook)

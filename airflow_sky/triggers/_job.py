@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import copy
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -17,6 +16,7 @@ from airflow_sky.airflow_api.cancel_policy import OUT_OF_TIME
 from airflow_sky.airflow_api.record import write_snapshots
 from airflow_sky.airflow_api.xcom_keys import CURSOR_KEY, MARKS_KEY, RESULTS_KEY
 from airflow_sky.client.masking import HideAll, Masker
+from airflow_sky.client.retry import best_effort
 from airflow_sky.compat import TaskKey, state
 from airflow_sky.compat.triggerer import ask_airflow, log_outlives_the_triggerer
 from airflow_sky.connections.gateway import OpenConnection
@@ -47,16 +47,8 @@ class JobTrigger(AttemptTrigger):
     ``ticket`` is an encoded `JobHandle`. The other arguments are those of `AttemptTrigger`.
     """
 
-    def __init__(
-        self,
-        target: dict[str, Any],
-        ticket: dict[str, Any],
-        waiting: dict[str, Any],
-        secrets: list[str] | None,
-        credentials: dict[str, str] | None = None,
-        hook: str | None = None,
-    ) -> None:
-        super().__init__(target, waiting, secrets, credentials, hook)
+    def __init__(self, ticket: dict[str, Any], **arguments: Any) -> None:
+        super().__init__(**arguments)
         self._handle = JobHandle.decode(ticket)
         self._airflow_id = self._handle.airflow_id
 
@@ -72,14 +64,12 @@ class JobTrigger(AttemptTrigger):
         if why != OUT_OF_TIME:  # then the task resumes, and counts it
             metrics.count_endings(account := await read_stopped(opened.jobs, opened.meter, self._handle), self._task)
             with contextlib.suppress(Exception):
-                await self._write(account.cancelled_by(f"Airflow, as {why}").jobs)
+                if task := self._task:
+                    await ask_airflow(write_snapshots, task, account.cancelled_by(f"Airflow, as {why}").jobs)
 
     async def _note_run(self, jobs: list[JobState]) -> None:
-        await self._write([JobSnapshot.of(job, self._handle) for job in jobs])
-
-    async def _write(self, snapshots: Sequence[JobSnapshot]) -> None:
         if task := self._task:
-            await ask_airflow(write_snapshots, task, snapshots)
+            await ask_airflow(write_snapshots, task, [JobSnapshot.of(job, self._handle) for job in jobs])
 
     @property
     def _key(self) -> tuple[str, float]:
@@ -91,17 +81,13 @@ class JobTrigger(AttemptTrigger):
         marks = await self._load_marks(task) if task else {}
         try:
             async with Beside(self.log, self._save(task, MARKS_KEY, marks) if task else None):
-                if mask is None:
-                    return await self._watch_without_log(opened, marks)
-                return await self._watch_with_log(opened, cursor, marks)
+                if mask is not None:
+                    return await self._watch_with_log(opened, cursor, marks)
+                opened.jobs.mask, quiet = HideAll(), replace(self._options, logs="off")
+                rest = replace(self._limits, live=None, final=None), marks, self._note_run, opened.meter
+                return Ended(await watch_to_completion(opened.jobs, self._handle, quiet, {}, *rest), unread=True)
         except SlowStart:
             return StartIsSlow(cursor=cursor)
-
-    async def _watch_without_log(self, opened: OpenConnection, marks: LogMarks) -> Sent:
-        opened.jobs.mask, quiet = HideAll(), replace(self._options, logs="off")
-        limits = replace(self._limits, live=None, final=None)
-        watch = watch_to_completion(opened.jobs, self._handle, quiet, {}, limits, marks, self._note_run, opened.meter)
-        return Ended(await watch, unread=True)
 
     async def _watch_with_log(self, opened: OpenConnection, cursor: LogCursor, marks: LogMarks) -> Sent:
         limits = self._limits if opened.jobs.limits_log_streams else LogLimits(self._limits.budget)
@@ -138,11 +124,9 @@ class JobTrigger(AttemptTrigger):
         if self._key in _begun and log_outlives_the_triggerer():
             return {}
         _begun.add(self._key)
-        try:
+        with best_effort(self.log, "Lines of the job's log may repeat, as our place in it could not be read."):
             return dict((self._task and await ask_airflow(state.xcom_get, self._task, CURSOR_KEY)) or {})
-        except Exception as error:
-            self.log.warning("Lines of the job's log may repeat, as our place in it could not be read: %r", error)
-            return {}
+        return {}
 
     async def _keep_the_log_safe(self, task: TaskKey, cursor: LogCursor, watching: anyio.CancelScope) -> None:
         """Make sure that a trigger which takes over from this one loses no line."""

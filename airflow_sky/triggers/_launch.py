@@ -32,17 +32,8 @@ class LaunchTrigger(AttemptTrigger):
 
     _cancel_time = 3 * 3600.0  # a launch's job can be cancelled only when it exists, after its machines have come
 
-    def __init__(
-        self,
-        target: dict[str, Any],
-        owner: dict[str, Any],
-        launch: dict[str, Any],
-        waiting: dict[str, Any],
-        secrets: list[str] | None,
-        credentials: dict[str, str] | None = None,
-        hook: str | None = None,
-    ) -> None:
-        super().__init__(target, waiting, secrets, credentials, hook)
+    def __init__(self, owner: dict[str, Any], launch: dict[str, Any], **arguments: Any) -> None:
+        super().__init__(**arguments)
         self._owner, self._launch = Owner.decode(owner), LaunchState.decode(launch)
         self._airflow_id = self._owner.airflow_id
         self._mask = HideAll()  # a launch's log and its error can quote the task

@@ -9,9 +9,8 @@ import functools
 import hashlib
 import json
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, replace
-from datetime import datetime
 from typing import Any, NamedTuple
 
 from airflow.models.dagrun import DagRun
@@ -33,7 +32,6 @@ from airflow_sky.errors import SkyError, _MissingConnectionError
 from airflow_sky.jobs.backends.base import BackendRef
 
 _WHERE = ("sky_conn_id", "user_id", "user_name", "workspace", "sky_pool", "service")
-_RUNS_AT_ONCE = 500
 _CANCEL_EVENT = "skypilot_cancel"
 _CONNECTION_AGE = 60.0
 
@@ -142,19 +140,6 @@ def task(key: TaskKey) -> Task | None:
         rendered = session.scalar(select(Rendered.rendered_fields).filter_by(**key._asdict()))
     record = read_record_in_database(key) or TaskRecord()
     return found and Task(key, found[0] or found[1] or "", found[2], found[3], as_dict(rendered), record)
-
-
-def task_states(runs: Collection[tuple[str, str]]) -> dict[TaskKey, tuple[str, datetime | None]]:
-    """Read the state and the end time of each task instance in these runs, given as (DAG id, run id)."""
-    ti, found, wanted = TaskInstance, {}, sorted(runs)
-    with create_session() as session:
-        for start in range(0, len(wanted), _RUNS_AT_ONCE):
-            dag_ids, run_ids = map(set, zip(*wanted[start : start + _RUNS_AT_ONCE], strict=True))
-            query = select(ti.dag_id, ti.run_id, ti.task_id, ti.map_index, ti.state, ti.end_date)
-            query = query.where(ti.dag_id.in_(dag_ids), ti.run_id.in_(run_ids))
-            for row in session.execute(query.order_by(ti.try_number)):
-                found[TaskKey(*row[:4])] = row[4] or "none", row[5]
-    return found
 
 
 def existing(tasks: Iterable[TaskKey]) -> set[TaskKey]:

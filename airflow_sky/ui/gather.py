@@ -12,6 +12,7 @@ from airflow_sky.airflow_api import identity
 from airflow_sky.client.rest import Row
 from airflow_sky.client.serve import POOL
 from airflow_sky.compat import ENDED_STATES, TaskKey
+from airflow_sky.compat.database import task_states
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
@@ -143,9 +144,9 @@ def _clusters_with_live_jobs(found: Gathered, sources: Sequence[database.Source]
 def _mark_orphans(found: Gathered) -> None:
     live = [line for line in found.lines.values() if line.ref and not line.job.ended]
     unsure = [line for line in live if line.task_state is None or line.task_state in ENDED_STATES]
-    states = database.task_states({(line.owner.dag_id, line.owner.run_id) for line in unsure})
+    states = task_states({(line.owner.dag_id, line.owner.run_id) for line in unsure})
     for line in unsure:
-        state, ended = states.get(TaskKey.of(line.owner), (None, None))
-        has_ended = state in ENDED_STATES and not (ended and ended.timestamp() > line.as_of)  # or it saw its job end
+        state, changed_at = states.get(TaskKey.of(line.owner), (None, 0.0))
+        has_ended = state in ENDED_STATES and changed_at <= line.as_of  # or it saw its job end
         if has_ended and line.owner.waited:
             found.lines[line.key] = replace(line, task_state=state, is_orphan=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from airflow_sky.airflow_api import settings
 from airflow_sky.airflow_api.xcom_keys import RECORD_KEY, SEEN_KEY
-from airflow_sky.compat.xcoms import stored_xcoms
+from airflow_sky.compat.database import stored_xcoms
 from airflow_sky.jobs.cost.charges import Tenant
 from airflow_sky.jobs.model import CANCELLED, is_final
 from airflow_sky.ui.lines import Line, decoded_lines

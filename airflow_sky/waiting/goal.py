@@ -58,11 +58,9 @@ class Goal:
         source = self._source(opened)
         async with source.shared() if is_shared else contextlib.nullcontext(source) as source:
             while True:
-                left = deadline - time.time()
+                patience = left if (left := deadline - time.time()) > 0 else _LAST_CHECK
                 try:
-                    return await self._check(source).wait(
-                        self.interval, left if left > 0 else _LAST_CHECK, once=left <= 0
-                    )
+                    return await self._check(source).wait(self.interval, patience, once=left <= 0)
                 except SkyError as error:
                     if not self.is_silent:
                         raise

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import uv
 
-from airflow_sky.sandbox.environment import NIGHTLY, SKYPILOT_VERSIONS, index_settings, nightly_version
+from airflow_sky.sandbox.environment import NIGHTLY, SKYPILOT_VERSIONS, _home, index_settings
 from tests.support.pythons import find_python
 
 PROJECT = Path(__file__).parents[2]
@@ -26,6 +26,12 @@ RECIPES = {
     "2.11": ("3.10", "apache-airflow==2.11.2", *_THEN),
     "floors": ("3.10", "--resolution", "lowest-direct", "apache-airflow-providers-common-compat>=1.13", *_THEN),
 }
+
+
+def nightly_version():
+    """Return the version of the nightly build that is installed, if one is."""
+    found = next(_home(NIGHTLY).glob("lib/python*/site-packages/skypilot_nightly-*.dist-info"), None)
+    return found.stem.partition("-")[2] if found else None
 
 
 def sky_release():

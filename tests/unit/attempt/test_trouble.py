@@ -69,7 +69,7 @@ def test_a_token_that_is_revoked_before_its_successor_is_stored_is_an_outage(gua
     answers, ended = run(two_calls())
     # At worst: 10 s until the connection may be read again, and two pauses of 30 s.
     assert (answers, 200 < ended < 275, len(reads) <= 21) == ([["an event"]] * 2, True, True)
-    assert ("could not be read again (OSError)" in client.log.text, "hunter2" in client.log.text) == (True, False)
+    assert ("could not be read again. OSError" in client.log.text, "hunter2" in client.log.text) == (True, False)
 
 
 def test_a_token_that_has_never_worked_fails_at_once(guarded):

@@ -31,7 +31,7 @@ def test_it_is_refused_beside_a_real_interface_also_on_a_restart(interfaces, tmp
 
 def test_it_must_be_installed_beforehand(interfaces, tmp_path):
     interfaces("lo", "sit0")
-    with pytest.raises(SkySandboxError, match=r"not installed.*install_nightly"):
+    with pytest.raises(SkySandboxError, match=r"not installed.*run-nightly"):
         Sandbox(tmp_path / "box").up(sky_version="nightly")
 
 
