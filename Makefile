@@ -4,21 +4,27 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 # Without bytecode, each Airflow process that a test starts takes twice as long to load.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test _system _real _unit test-full test-stock stock-up stock-down test-kubernetes kubernetes-up kubernetes-down test-versions soak lint docs unit bench reference stubs programs programs-full programs-stock clean
+.PHONY: demo test _system _real _checks _units test-full test-stock stock-up stock-down test-kubernetes kubernetes-up kubernetes-down test-versions soak lint docs unit bench reference stubs programs programs-full programs-stock clean
 
 demo: .venv/demo.stamp
 	$(BIN)/airflow-sky demo $(ARGS)
 
-# The tiers with servers mostly wait, so all three run side by side. What only computes gives way.
+# The tiers with servers wait a lot, so all run side by side. What only computes gives way, and comes in two halves.
+LANES := _system _real _checks _units
+HALF := tests/unit/cache tests/unit/functions tests/unit/remote
+QUICK := $(BIN)/pytest -m "not full" --durations=10
 test: .venv/dev.stamp programs
-	$(if $(ARGS),$(MAKE) lint && $(BIN)/pytest -m "not full" $(ARGS),$(MAKE) --jobs=3 --keep-going --output-sync _system _real _unit)
+	$(if $(ARGS),$(MAKE) lint && $(QUICK) $(ARGS),$(MAKE) --jobs --keep-going --output-sync $(LANES))
 
 _system _real:
-	$(BIN)/pytest -m "not full" --durations=10 tests/$(@:_%=%)
+	$(QUICK) tests/$(@:_%=%)
 
-_unit:
-	nice -n 19 $(MAKE) lint docs
-	nice -n 19 $(BIN)/pytest -m "not full" --durations=10 tests/unit
+_checks:
+	nice -n 10 $(MAKE) lint docs
+	nice -n 10 $(QUICK) tests/unit $(HALF:%=--ignore=%)
+
+_units:
+	nice -n 10 $(QUICK) $(HALF)
 
 test-full: lint docs programs-full
 	$(BIN)/pytest $(ARGS)

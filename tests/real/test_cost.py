@@ -34,10 +34,13 @@ def reported(case):
 
 @side_by_side
 def test_a_pipeline_costs_all_its_stages_machines_with_the_one_that_was_lost(case):
-    first = {"name": "A_stage.with-a-name-of-over-25-letters", "num_nodes": 2, "run": "sleep 12"}
+    preempted = case.sandbox.directory / case.name
+    run = f"for _ in $(seq 400); do [ -e {preempted} ] && break; sleep 1; done; sleep 12"
+    first = {"name": "A_stage.with-a-name-of-over-25-letters", "num_nodes": 2, "run": run}
     pipeline = [first | {"resources": {"accelerators": "H100:2", "use_spot": True}}, {"name": "last", "run": "true"}]
     task = case.start(pipeline, logs="off", deferrable=True)
     case.preempt()
+    preempted.touch()
     result, rows = task.result(), case.report()
     on_gpus, on_cpus = ([row["duration"] for row in rows if row["num_nodes"] == nodes] for nodes in (2, 1))
     assert (len(on_gpus), len(on_cpus), result["recoveries"], result["cost_is_estimate"]) == (2, 1, 1, False)

@@ -50,9 +50,8 @@ def listening(box):
     return {host.removeprefix("::ffff:") for host in hosts}
 
 
-@pytest.mark.parametrize(
-    "version", [pytest.param(it, marks=pytest.mark.full if old else ()) for old, it in enumerate(SKYPILOT_VERSIONS)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("version", SKYPILOT_VERSIONS)
 def test_it_stays_on_loopback_and_in_its_folder(box, tmp_path, monkeypatch, version):
     assert shutil.which("strace"), "This test needs strace."
     environment.ensure_environment(print, version)  # The one step that is meant to download.

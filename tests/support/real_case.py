@@ -2,8 +2,9 @@
 
 import json
 import os
+import threading
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 
 from airflow.sdk import DAG
 
@@ -45,9 +46,16 @@ class RealCase:
         return execute(task, run_id=f"{self.name}-{run_id}", try_number=try_number, max_tries=max_tries)
 
     def start(self, spec, **options):
-        threads = ThreadPoolExecutor(1)
-        running = threads.submit(self.run, spec, **options)
-        threads.shutdown(wait=False)
+        """Run the try beside the test. If that fails first, the try must not keep the process from ending."""
+
+        def run():
+            try:
+                running.set_result(self.run(spec, **options))
+            except BaseException as error:
+                running.set_exception(error)
+
+        running = Future()
+        threading.Thread(target=run, daemon=True).start()
         return running
 
     def rows(self):

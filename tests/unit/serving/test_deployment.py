@@ -132,7 +132,7 @@ def test_a_version_that_scales_to_zero_is_tried_on_one_replica(apply, sky_fake, 
 
 def test_there_is_one_trial_of_a_service_whose_mount_keeps_changing(apply, monkeypatch):
     listings = iter("abc")
-    monkeypatch.setattr(lookup.Lookup, "listing", lambda *arguments, **options: next(listings))
+    monkeypatch.setattr(lookup.Lookup, "_listing", lambda *arguments, **options: next(listings))
     done = apply({}, spec=services.scaling_to_zero(file_mounts={"/logs": "s3://logs"}))
     assert (done["version"], done["replicas"]) == (2, 0)
 
