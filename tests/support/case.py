@@ -70,7 +70,7 @@ class Case:
         self.proxy.close()
         if self.skylet:
             self.skylet.close()
-        if self.cluster in self.sandbox.status().clusters:
+        if self.cluster and self.cluster in self.sandbox.status().clusters:
             self.raw.call("/down", cluster_name=self.cluster)
         if error:
             print(f"--- task logs of {self.name}\n{self.log(None)[-12000:]}")

@@ -50,7 +50,7 @@ class Pages:
             for model in (TaskInstance, Rendered, XComModel, Log, DagRun):
                 connection.execute(CreateTable(model.__table__, include_foreign_key_constraints=[]))
         self._sessions, self._lock, self._monkeypatch = sessionmaker(engine), threading.Lock(), monkeypatch
-        for module in (database.__name__, records.__name__, "airflow_sky.compat.database"):
+        for module in (database.__name__, records.__name__, "airflow_sky.compat.database", "airflow.utils.session"):
             monkeypatch.setattr(f"{module}.create_session", self._session)
         monkeypatch.setattr(database, "_connection", lambda name: database._Connection(is_skylet=name == "skylet"))
         monkeypatch.setattr(sky, "_open", self._open)
