@@ -58,7 +58,8 @@ async def mixed(interval, waits):
     async def trigger(ref, what):
         ref, options = {"conn_id": "skypilot_default", **ref}, {"poll_interval": interval, "outage_timeout": 600}
         if isinstance(what, list):
-            it = JobTrigger(ref, {"job_ids": what[:1], "name": what[1], "launched_at": LAUNCHED_AT}, options, [])
+            handle = {"job_ids": what[:1], "name": what[1], "launched_at": LAUNCHED_AT}
+            it = JobTrigger(target=ref, ticket=handle, waiting=options, secrets=[])
         else:
             goal = {"min_workers": 9} if "pool" in what else {"statuses": ["SUCCEEDED"]}
             it = SensorTrigger(ref, what, goal, interval, time.time() + 3600)
@@ -81,7 +82,8 @@ async def watch(name, first, count, interval):
 
     async def trigger(job_id):
         handle = {"job_ids": [job_id], "name": name, "launched_at": LAUNCHED_AT}
-        it = JobTrigger({"conn_id": "skypilot_default"}, handle, {"poll_interval": interval, "outage_timeout": 600}, [])
+        options = {"poll_interval": interval, "outage_timeout": 600}
+        it = JobTrigger(target={"conn_id": "skypilot_default"}, ticket=handle, waiting=options, secrets=[])
         it._log = log
         assert "outcome" in (await anext(it.run())).payload
         fired[job_id] = time.time()
