@@ -304,6 +304,7 @@ def test_trigger_crash(case, variant):
     case.use(variant).run(case.script(hold=True))
     case.wait_until_watching()
     row = case.jobs()[0] | {"status": "SUCCEEDED", "schedule_state": "DONE", "start_at": "dawn", "end_at": "dusk"}
+    row["run_timestamp"] = None  # or the row would only count as unreadable
     nonsense = {"status": "SUCCEEDED", "error": "null", "return_value": json.dumps({"jobs": [row]})}
 
     def spoil_the_status(exchange):
