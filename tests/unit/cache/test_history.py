@@ -21,6 +21,7 @@ def _jobs(sky_fake, monkeypatch, tmp_path):
     run_jobs_here(monkeypatch, tmp_path, tmp_path / "buckets")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_job(seed, tmp_path, monkeypatch):
     with s3_server() as bucket, registry(tmp_path / "images") as host:
