@@ -44,6 +44,7 @@ stock-up: programs-stock .venv/dev.stamp
 
 # SkyPilot on a real Kubernetes, likewise. Its programs go into the cache, and not onto the machine.
 test-kubernetes: .venv/dev.stamp
+	$(BIN)/python -c "from tests.support.training import torch_packages; torch_packages()"
 	$(BIN)/python -m tests.kubernetes.rig $(RIG) env AIRFLOW_SKY_TEST_WIDTH=$(PODS) \
 		$(BIN)/pytest -o testpaths=tests/kubernetes -o 'norecursedirs=.* rig' $(ARGS)
 

@@ -38,11 +38,15 @@ nav:
       - write/task-files.md
       - write/functions.md
       - write/files.md
+      - write/checkpoints.md
       - write/cache.md
       - write/results.md
       - write/sensors.md
       - write/events.md
       - write/testing.md
+  - Recipes:
+      - recipes/fine-tune.md
+      - recipes/debug.md
   - Other compute:
       - compute/pools.md
       - compute/clusters.md

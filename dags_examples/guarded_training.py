@@ -35,13 +35,14 @@ def tell_of_failure(context):
     post(context, str(error or "The task has failed.").partition("\n")[0], spent, job.get("url"))
 
 
-PARAMS = {"budget": 200, "checkpoints": "/tmp/checkpoints", "steps": 30}
+PARAMS = {"budget": 200, "steps": 30}
 
 with DAG("sky_guarded_training", schedule=None, params=PARAMS, doc_md=__doc__, tags=["skypilot"]):
     SkyJobOperator(
         task_id="train",
         yaml_file="tasks/resumable.yaml",
-        envs={"CHECKPOINTS": "{{ params.checkpoints }}", "STEPS": "{{ params.steps }}"},
+        envs={"STEPS": "{{ params.steps }}"},
+        checkpoint="~/ckpt",
         start_timeout=timedelta(hours=1),
         run_timeout=timedelta(hours=6),
         no_output_timeout=timedelta(minutes=30),

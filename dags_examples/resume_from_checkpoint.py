@@ -6,14 +6,12 @@ from airflow.providers.common.compat.sdk import DAG
 
 from airflow_sky.operators import SkyJobOperator
 
-# On a cloud, `checkpoints` is where the task file mounts a bucket. In the sandbox, any folder outlives a node.
-PARAMS = {"checkpoints": "/tmp/checkpoints", "steps": 30}
-
-with DAG("sky_resume_from_checkpoint", schedule=None, params=PARAMS, doc_md=__doc__, tags=["skypilot"]):
+with DAG("sky_resume_from_checkpoint", schedule=None, params={"steps": 30}, doc_md=__doc__, tags=["skypilot"]):
     SkyJobOperator(
         task_id="train",
         yaml_file="tasks/resumable.yaml",
-        envs={"CHECKPOINTS": "{{ params.checkpoints }}", "STEPS": "{{ params.steps }}"},
+        envs={"STEPS": "{{ params.steps }}"},
+        checkpoint="~/ckpt",
         deferrable=True,
         poll_interval=5,
         retries=2,

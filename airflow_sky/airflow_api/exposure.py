@@ -30,10 +30,14 @@ def is_in_value(secrets: Masker, node: Any) -> bool:
     return any(secrets.is_in(*texts) for texts in _texts(node))
 
 
+def secrets_to_refuse(plan: LaunchPlan) -> Masker:
+    """Return Airflow's secrets and a plan's own, without those that a text can have by chance."""
+    return known_secrets().including(it for it in Masker(plan.secrets).values if len(it) >= _SHORTEST_GIVEN)
+
+
 def without_open_secrets(plan: LaunchPlan) -> LaunchPlan:
     """Have each env that holds a secret sent as one, and refuse a secret in a command or in a function's values."""
-    spec = plan.spec
-    mask = known_secrets().including(it for it in Masker(plan.secrets).values if len(it) >= _SHORTEST_GIVEN)
+    spec, mask = plan.spec, secrets_to_refuse(plan)
     for name, node in spec.function.values.items() if spec.function else ():
         if is_in_value(mask, node):
             raise SkyConfigError(f"{name} {_WHO_READS}. Pass it in `secrets`, and read it from os.environ.")

@@ -46,6 +46,7 @@ class FilesRecord(Stored):
     cache_parts: dict[str, str] | None = None
     references: list[tuple[str, str, str]] | None = None  # those of the cache key that are looked up again at the end
     cached_from: Owner | None = None  # the try whose success has made a job needless
+    checkpoint: tuple[str, str] | None = None  # its path on the node, and its URL
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ class TaskRecord(Stored):
     version: str | None = None  # `mark_of` the version that it has applied
     ending: Ending | None = None
     unsettled: bool | None = None  # in spite of its ending, a job or the task's own cluster may be left
+    kept_until: float | None = None  # the reaper leaves the task's own cluster to its autodown until then
+    has_replay: bool | None = None  # whether the task has that XCom
 
     @classmethod
     def of_version(cls, kind: str, spec_hash: str, plan: LaunchPlan) -> TaskRecord:

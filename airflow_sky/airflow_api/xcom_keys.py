@@ -1,6 +1,7 @@
 """The keys of the XComs that the provider keeps for itself. They are stored formats."""
 
 RECORD_KEY = "_sky_job"  # a `TaskRecord`
+REPLAY_KEY = "_sky_replay"  # a packed `Replay`
 LINK_KEY = "_sky_link"  # the job's page in SkyPilot's dashboard
 CURSOR_KEY = "_sky_log_cursor"  # how much of the job's log a trigger has copied
 SEEN_KEY = "_sky_seen"  # a list of `JobSnapshot`s that were made while the task waited, or as it was stopped

@@ -27,6 +27,7 @@ class AttemptResult(NamedTuple):
     outputs: Mapping[str, str | list[str]] = {}
     cached: bool = False
     is_settled: bool = True  # whether it has certainly left nothing running
+    kept_until: float | None = None  # when its cluster goes, if that is kept after a failure
 
 
 def job_dict(

@@ -85,7 +85,8 @@ class Attempt:
         self._retry_state = RetryState(task.context, owner, task.log)
         self._alert = SlowStartAlert(request.slow_start_callbacks, task, self._session, self._retry_state)
         self._ids = EarlierIds(this, owner, self._session)
-        self._wind_up = WindUp(self._session, owner, request.expects_result, task.log)
+        self._wind_up = WindUp(self._session, owner, request, task.log)
+        self._sent: LaunchPlan | None = None
         self.job_so_far, self.cancel_left_job = self._session.job_so_far, self._session.cancel_left_job
 
     @property
@@ -205,15 +206,17 @@ class Attempt:
         def keyed_anew(plan: LaunchPlan) -> LaunchPlan:
             if entry := self._cache.find(plan := self._cache.with_key(plan)):
                 raise _Cached(entry, plan)
-            self._records.note_files(plan)
+            self._records.note(files=files_record(plan))
             return plan
 
         async def to_send() -> LaunchPlan:
             adjusted = await self._earlier_tries(options).adjust(self._plans.pinned())
             if adjusted.fallback and adjusted.cache_version and (ask := waiting_thread.get()):
-                return await ask(lambda: keyed_anew(adjusted))
-            return adjusted if adjusted.fallback else plan
+                adjusted = await ask(lambda: keyed_anew(adjusted))
+            self._sent = adjusted if adjusted.fallback else plan
+            return self._sent
 
+        self._sent = plan
         self._records.note_plan(plan)
         self._records.keep()
         try:
@@ -232,11 +235,15 @@ class Attempt:
         self, options: WatchOptions, launcher: Launcher, work: Callable[[], Awaitable[JobHandle | None]]
     ) -> Step:
         """Wait for a step of the launch, and defer if SkyPilot takes long over it."""
+        launch = None
         try:
             handle = self._session.run(work, lambda: self._alert.check_launch(options))
-            return HasJobs(options, handle) if handle else Launching(options, launcher)
         except StillLaunching as pending:
-            launch, options = pending.state, self._alert.updated(options)
+            handle, launch, options = None, pending.state, self._alert.updated(options)
+        if sent := self._sent:
+            self._plans.keep_replay(self._records, sent)
+        if launch is None:
+            return HasJobs(options, handle) if handle else Launching(options, launcher)
         self._records.keep_launch(options=options, launch=launch)
         self._log.info("SkyPilot is still working on the launch, so the task waits for it in the triggerer.")
         trigger = LaunchTrigger(owner=self._owner.encode(), launch=launch.encode(), **self._for_trigger(options))
@@ -311,6 +318,8 @@ class Attempt:
                 return AttemptResult(handle, self._session.backend.url(handle.job_ids[0]), None)
             masker = functools.partial(self._plans.masker, self.record)
             outcome = self._store.complete(self.record, handle, outcome, self._request.expects_result, masker)
+            if outcome.status != SUCCEEDED and not self.record.has_replay:
+                self._plans.keep_replay(self._records)
             return self._wind_up.finish(handle, outcome)
 
     def _recorded(self, result: AttemptResult) -> AttemptResult:

@@ -49,9 +49,9 @@ class RecordKeeper:
             jobs=self.record.jobs,
         )
 
-    def note_files(self, plan: LaunchPlan) -> None:
-        """Take the cache key of a plan that has got a fallback. It too is stored with the next change."""
-        self.record = replace(self.record, files=files_record(plan))
+    def note(self, **changes: Any) -> None:
+        """Change fields of the record. They too are stored with the next change."""
+        self.record = replace(self.record, **changes)
 
     def keep(self, **changes: Any) -> None:
         """Change fields of the record, and try to store it."""
@@ -66,7 +66,7 @@ class RecordKeeper:
     def end(self, result: AttemptResult, outcome: Outcome) -> None:
         """Store how the jobs have ended. The task's result does not depend on that."""
         jobs, ending = latest([*self.record.jobs, *result.account.jobs]), Ending(outcome.job, outcome.message)
-        self.record = replace(self.record, ending=ending, jobs=jobs, unsettled=not result.is_settled or None)
+        self.note(ending=ending, jobs=jobs, unsettled=not result.is_settled or None, kept_until=result.kept_until)
         try_to_store(lambda: write_record(self._task, self.record), self._log)
 
     def require_stored(self) -> None:

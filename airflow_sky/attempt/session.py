@@ -118,6 +118,11 @@ class Session:
         """Take down the task's own cluster, and return whether that was done."""
         return self.run(self._release)
 
+    def keep_cluster_for(self, minutes: int) -> bool:
+        """Have the task's own cluster go after that time, whatever runs on it, and return whether it will."""
+        self.run(lambda: spare_shared_cluster(self.backend, self._owner.airflow_id))
+        return self.run(lambda: self.backend.machines.keep_for(minutes))
+
     async def _release(self) -> bool:
         await spare_shared_cluster(self.backend, self._owner.airflow_id)
         return await self.backend.machines.release()

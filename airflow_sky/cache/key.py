@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from airflow_sky.client.retry import Log
+from airflow_sky.content.description import without_variables
 from airflow_sky.jobs.plan import CacheKey, LaunchPlan
 from airflow_sky.spec import references
 from airflow_sky.spec.fingerprint import Description, hash_of, key_of
@@ -53,6 +54,4 @@ def _mentioned_run_variables(spec: Spec) -> set[str]:
 
 
 def _with_run_variables(spec: Spec, kept: Collection[str]) -> Spec:
-    left_out = spec.run_envs.difference(kept)
-    envs = [{name: it for name, it in task.get("envs", {}).items() if name not in left_out} for task in spec.tasks]
-    return replace(spec, tasks=[task | {"envs": own} for task, own in zip(spec.tasks, envs, strict=True)])
+    return without_variables(spec, spec.run_envs.difference(kept))

@@ -34,14 +34,12 @@ class TaskCache:
 
     def with_key(self, plan: LaunchPlan) -> LaunchPlan:
         """Return a pinned plan with its cache key, if it can have one."""
+        return with_cache_key(plan, self.describe, self.was_cleared, self.log) if plan.cache_version else plan
 
-        def described(plan: LaunchPlan) -> Description:
-            owner = self.owner
-            return describe(
-                plan, "job", owner.execution_id, self.connector, self.log, self.store.warn, owner.airflow_id
-            )
-
-        return with_cache_key(plan, described, self.was_cleared, self.log) if plan.cache_version else plan
+    def describe(self, plan: LaunchPlan) -> Description:
+        """Describe what a pinned plan's job is made of."""
+        owner = self.owner
+        return describe(plan, "job", owner.execution_id, self.connector, self.log, self.store.warn, owner.airflow_id)
 
     def find(self, plan: LaunchPlan) -> Entry | None:
         """Return the earlier success that makes the plan's job needless, if there is one."""

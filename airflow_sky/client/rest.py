@@ -20,6 +20,7 @@ from airflow_sky.client.serve import (
     SERVE_CONTROLLER,
     SERVICE,
     Kind,
+    definition_in,
     pick,
     read_record,
     secrets_in,
@@ -217,6 +218,10 @@ class RestClient(ControllerClient):
         found = (raw for raw in await self._served(kind, [name]) if (raw["name"], raw["version"]) == (name, version))
         return next(map(secrets_in, found), None)
 
+    async def pool_definition(self, name: str) -> Row:
+        """Read the task that a pool's workers are made from, with its secrets. It is empty if it cannot be had."""
+        return next((definition_in(raw) for raw in await self._served(POOL, [name]) if raw["name"] == name), {})
+
     def replica_logs(self, kind: Kind, name: str, replica_id: int) -> AsyncGenerator[str, None]:
         body = {f"{kind.noun}_name": name, "target": "replica", f"{kind.replica}_id": replica_id, "follow": False}
         return self.stream(f"{kind.route}logs", body, f"read the {kind.replica}'s log")
@@ -275,8 +280,10 @@ class RestClient(ControllerClient):
         body = {"cluster_name": cluster, "entrypoint_command": str(label)}
         return await self.submit("/start", body, f"start cluster {cluster}", idempotent=True)
 
-    async def cluster_autostop(self, cluster: str, idle_minutes: int) -> None:
-        body = {"cluster_name": cluster, "idle_minutes": idle_minutes, "down": False}
+    async def cluster_autostop(self, cluster: str, idle_minutes: int, is_final: bool = False) -> None:
+        """Have a cluster stop when it has been idle. If that ``is_final``, it goes then, whatever runs on it."""
+        body = {"cluster_name": cluster, "idle_minutes": idle_minutes, "down": is_final}
+        body |= {"wait_for": "none"} if is_final else {}
         await self.call("/autostop", body, f"set the autostop of cluster {cluster}")
 
     async def cluster_down(self, cluster: str, purge: bool) -> bool:

@@ -102,9 +102,14 @@ def balancer_settings(section: Row) -> dict[str, str]:
     }
 
 
+def definition_in(raw: Row) -> Row:
+    """Return the latest version's task, with its secrets. It is empty if its YAML cannot be read."""
+    return {} if _is_withheld(raw) else _document(raw.get("yaml_content"))
+
+
 def secrets_in(raw: Row) -> list[str] | None:
     """Return the values of the latest version's secrets. None if its YAML cannot be read."""
-    task = {} if _is_withheld(raw) else _document(raw.get("yaml_content"))
+    task = definition_in(raw)
     return [str(value) for value in _section(task, "secrets").values() if value] if task else None
 
 

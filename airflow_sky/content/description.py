@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -82,6 +82,11 @@ def secret_mask(plan: LaunchPlan) -> Callable[[str], str]:
     """Return what hides a plan's secrets and Airflow's in a text, and leaves any other text as it is."""
     masker = Masker(plan.secrets)
     return lambda text: str(redact(masker(text) if masker.is_in(text) else text))
+
+
+def without_variables(spec: Spec, names: Collection[str]) -> Spec:
+    envs = [{name: it for name, it in task.get("envs", {}).items() if name not in names} for task in spec.tasks]
+    return replace(spec, tasks=[task | {"envs": own} for task, own in zip(spec.tasks, envs, strict=True)])
 
 
 def variables_of(spec: Spec) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""The decorator that runs a Python function as a managed job."""
+"""The decorator that runs a Python function as a job."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from airflow_sky.airflow_api import arguments
 from airflow_sky.compat import AirflowFailException, DecoratedOperator, plain_xcom_arg, task_decorator_factory
 from airflow_sky.errors import SkyConfigError, SkyJobFailedError
 from airflow_sky.functions.xcom import allow_classes_of, for_xcom
+from airflow_sky.operators._task_job import SkyTaskJobOperator
+from airflow_sky.operators.cluster import SkyClusterJobOperator
 from airflow_sky.operators.job import SkyJobOperator
 from airflow_sky.remote.encoding import TAG, Uncarriable
 from airflow_sky.remote.values import FAILED_FOR_GOOD
@@ -26,10 +28,14 @@ if TYPE_CHECKING:
     from airflow_sky.request.job import JobRequest
 
 _OWN_FIELDS = ("op_args", "op_kwargs", "requirements", "index_urls_from_connection_ids")
+_OF_A_MANAGED_JOB = ("sky_pool", "num_jobs", "job_name_prefix", "wait_for_cleanup", "max_recoveries", "fallbacks")
 
 
-class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
-    """Run the function as a SkyPilot managed job. The task returns what the function returns.
+class _FunctionOperator(DecoratedOperator, SkyTaskJobOperator):
+    """Run the function as a SkyPilot job. The task returns what the function returns.
+
+    That is a managed job, unless the decorator itself is given ``cluster`` or ``keep_on_failure``. It then takes the
+    arguments of `SkyClusterJobOperator` in place of those that only `SkyJobOperator` has.
 
     .. code-block:: python
 
@@ -49,8 +55,6 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
     :param yaml_file: A SkyPilot task file, as a path or a URL. It gives everything but ``run``, which is the
         function. (templated)
     :param spec: Instead of a file: a task as a dict, or YAML text. (templated)
-    :param num_jobs: Launch this many copies of the job in one request, each with its own ``SKYPILOT_JOB_RANK``.
-        The task then returns a list. (templated)
     :param logs: When the job's output is copied to the task's log: ``live``, ``final`` (at the job's end), or
         ``auto``. That is ``final`` for mapped tasks and ranks, and otherwise ``live`` within ``[skypilot]
         live_logs``. It cannot be ``off``.
@@ -58,10 +62,10 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
     """
 
     custom_operator_name = "@task.sky"
-    template_fields: Sequence[str] = (*_OWN_FIELDS, *SkyJobOperator.template_fields)
+    num_jobs: int | str | None = None
     template_fields_renderers: ClassVar[dict[str, str]] = {
         **DecoratedOperator.template_fields_renderers,
-        **SkyJobOperator.template_fields_renderers,
+        **SkyTaskJobOperator.template_fields_renderers,
     }
 
     def __init__(
@@ -154,15 +158,39 @@ class _SkyDecoratedOperator(DecoratedOperator, SkyJobOperator):
         return for_xcom(reader.decode(node), credentials)
 
 
+class _SkyDecoratedOperator(_FunctionOperator, SkyJobOperator):
+    """Runs the function as a managed job.
+
+    :param num_jobs: Launch this many copies of the job in one request, each with its own ``SKYPILOT_JOB_RANK``.
+        The task then returns a list. (templated)
+    """
+
+    template_fields: Sequence[str] = (*_OWN_FIELDS, *SkyJobOperator.template_fields)
+
+
+class _SkyDecoratedClusterOperator(_FunctionOperator, SkyClusterJobOperator):
+    """Runs the function on a cluster.
+
+    :param cluster: The cluster to run on, which is launched if it is not up. (templated)
+    """
+
+    template_fields: Sequence[str] = (*_OWN_FIELDS, *SkyClusterJobOperator.template_fields)
+
+
 def sky_task(
     python_callable: Callable[..., Any] | None = None, multiple_outputs: bool | None = None, **kwargs: Any
 ) -> Any:
-    """Run the function as a SkyPilot managed job. `_SkyDecoratedOperator` documents the arguments."""
+    """Run the function as a SkyPilot job. `_FunctionOperator` documents the arguments."""
+    choice = {name: it for name in ("cluster", "keep_on_failure") if (it := kwargs.pop(name, None)) is not None}
+    kind = _SkyDecoratedClusterOperator if choice else _SkyDecoratedOperator
+    if choice and (others := [name for name in _OF_A_MANAGED_JOB if name in kwargs]):
+        raise TypeError(f"@task.sky takes {others[0]} only for a managed job, so not with {min(choice)}.")
+    kwargs |= choice
 
     def decorate(function: Callable[..., Any]) -> Any:
         allow_classes_of(inspect.unwrap(function))
         return task_decorator_factory(
-            function, multiple_outputs=multiple_outputs, decorated_operator_class=_SkyDecoratedOperator, **kwargs
+            function, multiple_outputs=multiple_outputs, decorated_operator_class=kind, **kwargs
         )
 
     if python_callable is not None and not callable(python_callable):

@@ -37,19 +37,8 @@ from airflow_sky.spec.shell import NEW_FOLDER, write_bytes, write_remote_package
 from airflow_sky.spec.variables import run_variables_in
 
 _MODULES = (
-    *(
-        "call",
-        "decoding",
-        "encoding",
-        "airflow_stubs",
-        "installers",
-        "machine",
-        "packages",
-        "store_urls",
-        "rebuild",
-        "reply",
-    ),
-    *("start", "values", "arrays", "classes", "columns", "forms", "sameness", "tables", "times", "withheld"),
+    *("call", "decoding", "encoding", "airflow_stubs", "installers", "machine", "packages", "store_urls", "rebuild"),
+    *("reply", "start", "values", "arrays", "classes", "columns", "forms", "sameness", "tables", "times", "withheld"),
 )
 # It uses neither `trap` nor `exit`, which would undo what is put around it. `_sky_job` is set if there is a store.
 _SCRIPT = """\
@@ -110,7 +99,7 @@ def script(call: Call, log: Log, secrets: Masker) -> Script:
     contents = {f"{name}.json": json.dumps(value).encode() for name, value in documents.items()}
     if sum(map(len, [*contents.values(), *files.contents.values()])) > LARGEST_CALL:
         raise SkyConfigError("A function's arguments and files are over 1 GB. Give such data in `inputs`.")
-    text, upload = _text(zipped(contents | files.contents | files.generated()))
+    text, upload = script_of(archive := zipped(contents | files.contents | files.generated()))
     _tell(log, objects, files)
     context = arguments["context"]
     of_try = {key: value for key, value in context.items() if key.startswith(_OF_THE_TRY)}
@@ -131,6 +120,7 @@ def script(call: Call, log: Log, secrets: Masker) -> Script:
         {name: _short(value) for name, value in parts.items()},
         {f"context {key}": value for key, value in of_try.items()},
         upload,
+        archive,
         stored,
         call.environment.secrets,
         objects.modules.airflow_import,
@@ -138,6 +128,7 @@ def script(call: Call, log: Log, secrets: Masker) -> Script:
         needed,
         _given(arguments),
         _values(arguments, [constants, kept, plan["variables"]], environment),
+        inspect.signature(call.function).bind_partial(*call.args, **call.kwargs).arguments,
     )
 
 
@@ -261,12 +252,14 @@ def _module(objects: Objects, may_unpickle: bool) -> dict[str, Any]:
     }
 
 
-def _text(archive: bytes) -> tuple[str, bytes | None]:
-    path, fits = "$_sky_call/call.zip", len(archive) <= LARGEST
-    call = write_bytes(path, archive) if fits else f'mv "$_sky_job/given/{_hash(archive)}" "{path}"'
+def script_of(archive: bytes | str) -> tuple[str, bytes | None]:
+    """Return the script for a call, and the call if it has to go through the store. Text names one that is there."""
+    path, upload = "$_sky_call/call.zip", archive if isinstance(archive, bytes) and len(archive) > LARGEST else None
+    name = _hash(upload) if upload else archive
+    call = write_bytes(path, name) if isinstance(name, bytes) else f'mv "$_sky_job/given/{name}" "{path}"'
     code = write_remote_package("$_sky_call/code.zip", *_MODULES)
     script = _SCRIPT.format(new_folder=NEW_FOLDER, code=code, call=call, start=COMMAND.format("start"))
-    return script, None if fits else archive
+    return script, upload
 
 
 def _tell(log: Log, objects: Objects, files: ShippedFiles) -> None:

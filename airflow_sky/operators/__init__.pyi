@@ -64,8 +64,10 @@ class SkyClusterJobOperator(cluster.SkyClusterJobOperator):
     :param cluster: The cluster's name. By default the task has a cluster of its own, with a generated name. (templated)
     :param down: Take the cluster down when the task ends. By default that is done only if its name was generated.
     :param idle_minutes: After this many minutes without a job, the cluster takes itself down if ``down`` is true, and otherwise stops. With ``down`` the default is 10, plus the time for a retry to come. Without it, the task file's own autostop applies, or the cluster's. A cluster that a task has created gets 60, if it can be stopped. -1 turns autostop off, to keep the cluster up or for a cloud that has no autodown. (templated)
+    :param keep_on_failure: If the job fails and no retry follows, leave the cluster up for this long, to look into it. It then takes itself down, even if it is in use. This needs a cluster that would otherwise be taken down.
     :param inputs: What to fetch before ``run`` starts, as ``{path: url}``. A URL is another task's output, or any ``s3://``, ``gs://`` or ``file://`` URL. A list of URLs goes to the names ``0``, ``1`` and so on under the path. (templated)
     :param outputs: The files or folders to save in the connection's store when ``run`` succeeds, as ``{name: path}``. Each one's URL is in the XCom ``outputs.<name>``. (templated)
+    :param checkpoint: The folder in which the program keeps its checkpoint. It is saved in the connection's store while the job runs, and is back before ``run`` after a preemption, a retry or a clear. (templated)
     :param cache: A version text, such as ``"v1"``. The task then launches no job if an earlier success had the same version and was made of the same content, and returns that one's result and outputs. (templated)
     :param envs: Environment variables. They override those of the file. (templated)
     :param secrets: Like ``envs``, but masked in logs and never stored by Airflow. Give each one as a reference, such as ``"{{ var.value.hf_token }}"``.
@@ -102,8 +104,10 @@ class SkyClusterJobOperator(cluster.SkyClusterJobOperator):
         cluster: str | None = None,
         down: bool | None = None,
         idle_minutes: int | str | None = None,
+        keep_on_failure: float | timedelta | None = None,
         inputs: Mapping[str, Any] | None = None,
         outputs: Mapping[str, str] | None = None,
+        checkpoint: str | None = None,
         cache: str | None = None,
         envs: Mapping[str, Any] | None = None,
         secrets: Mapping[str, str] | None = None,
@@ -148,6 +152,7 @@ class SkyJobOperator(job.SkyJobOperator):
     :param fallbacks: Overrides for a retry, by how the earlier jobs ended, such as ``[{"on": 137, "sky_resources": {"memory": "64+"}}]``. ``on`` is an exit code, ``"no_capacity"`` or ``"preempted"``, or a list of those. A fallback can set ``sky_resources``, ``num_nodes`` and ``envs``. (templated)
     :param inputs: What to fetch before ``run`` starts, as ``{path: url}``. A URL is another task's output, or any ``s3://``, ``gs://`` or ``file://`` URL. A list of URLs goes to the names ``0``, ``1`` and so on under the path. (templated)
     :param outputs: The files or folders to save in the connection's store when ``run`` succeeds, as ``{name: path}``. Each one's URL is in the XCom ``outputs.<name>``. (templated)
+    :param checkpoint: The folder in which the program keeps its checkpoint. It is saved in the connection's store while the job runs, and is back before ``run`` after a preemption, a retry or a clear. (templated)
     :param cache: A version text, such as ``"v1"``. The task then launches no job if an earlier success had the same version and was made of the same content, and returns that one's result and outputs. (templated)
     :param envs: Environment variables. They override those of the file, in every stage. (templated)
     :param secrets: Like ``envs``, but masked in logs and never stored by Airflow. Give each one as a reference, such as ``"{{ var.value.hf_token }}"``.
@@ -189,6 +194,7 @@ class SkyJobOperator(job.SkyJobOperator):
         fallbacks: Sequence[Mapping[str, Any]] | None = None,
         inputs: Mapping[str, Any] | None = None,
         outputs: Mapping[str, str] | None = None,
+        checkpoint: str | None = None,
         cache: str | None = None,
         envs: Mapping[str, Any] | None = None,
         secrets: Mapping[str, str] | None = None,

@@ -207,7 +207,7 @@ class SkyJobBaseOperator(SkyJobArguments):
             self._record = attempt.record
             if attempt.has_left_job and getattr(self, "retry_policy", None):  # it can still refuse a retry
                 self.on_failure_callback = [lambda _: attempt.cancel_left_job(), *self.on_failure_callback]
-        handle, url, outcome, account, outputs, cached, _ = result
+        handle, url, outcome, account, outputs, cached, *_ = result
         job = job_dict(handle, url, outcome, account) | {"outputs": dict(outputs), "cached": cached}
         if outcome and not cached:
             self.log.info("%s", last_line(handle, outcome, account))

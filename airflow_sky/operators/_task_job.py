@@ -11,7 +11,10 @@ from airflow_sky.operators._link import SkyJobLink
 from airflow_sky.operators._task_base import SkyTaskOperator
 
 if TYPE_CHECKING:
+    from airflow_sky.functions.call import FunctionCall
     from airflow_sky.store.arguments import FileOptions
+
+_OWN_FIELDS = ("inputs", "outputs", "checkpoint", "cache")
 
 
 class SkyTaskJobOperator(SkyTaskOperator, SkyJobBaseOperator):
@@ -22,11 +25,13 @@ class SkyTaskJobOperator(SkyTaskOperator, SkyJobBaseOperator):
         path. (templated)
     :param outputs: The files or folders to save in the connection's store when ``run`` succeeds, as ``{name: path}``.
         Each one's URL is in the XCom ``outputs.<name>``. (templated)
+    :param checkpoint: The folder in which the program keeps its checkpoint. It is saved in the connection's store while
+        the job runs, and is back before ``run`` after a preemption, a retry or a clear. (templated)
     :param cache: A version text, such as ``"v1"``. The task then launches no job if an earlier success had the same
         version and was made of the same content, and returns that one's result and outputs. (templated)
     """
 
-    template_fields: Sequence[str] = (*SkyTaskOperator.template_fields, "inputs", "outputs", "cache", "max_cost")
+    template_fields: Sequence[str] = (*SkyTaskOperator.template_fields, *_OWN_FIELDS, "max_cost")
     operator_extra_links = (SkyJobLink(),)
 
     def __init__(
@@ -34,18 +39,23 @@ class SkyTaskJobOperator(SkyTaskOperator, SkyJobBaseOperator):
         *,
         inputs: Mapping[str, Any] | None = None,
         outputs: Mapping[str, str] | None = None,
+        checkpoint: str | None = None,
         cache: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.inputs = inputs
         self.outputs = outputs
+        self.checkpoint = checkpoint
         self.cache = cache
 
     def _files(self) -> FileOptions:
         from airflow_sky.store.arguments import FileOptions, read_cache_version
 
         inputs, outputs = arguments.mapping("inputs", self.inputs), arguments.mapping("outputs", self.outputs)
-        return FileOptions(
-            inputs, outputs, read_cache_version(self.cache, self.wait_for_completion), self.logs != "off"
-        )
+        version = read_cache_version(self.cache, self.wait_for_completion)
+        return FileOptions(inputs, outputs, self.checkpoint, version, self.logs != "off")
+
+    def _function(self) -> FunctionCall | None:
+        """Read the arguments about a function that runs in place of the task's own ``run``."""
+        return None

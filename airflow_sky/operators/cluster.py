@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky.airflow_api import arguments, settings
+from airflow_sky.errors import SkyConfigError
 from airflow_sky.operators._base import SkyUserOperator
 from airflow_sky.operators._task_job import SkyTaskJobOperator
 
@@ -35,6 +37,8 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
         otherwise stops. With ``down`` the default is 10, plus the time for a retry to come. Without it, the task file's
         own autostop applies, or the cluster's. A cluster that a task has created gets 60, if it can be stopped. -1
         turns autostop off, to keep the cluster up or for a cloud that has no autodown. (templated)
+    :param keep_on_failure: If the job fails and no retry follows, leave the cluster up for this long, to look into it.
+        It then takes itself down, even if it is in use. This needs a cluster that would otherwise be taken down.
     """
 
     template_fields: Sequence[str] = (*SkyTaskJobOperator.template_fields, "cluster", "idle_minutes")
@@ -45,12 +49,14 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
         cluster: str | None = None,
         down: bool | None = None,
         idle_minutes: int | str | None = None,
+        keep_on_failure: float | timedelta | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.cluster = cluster
         self.down = down
         self.idle_minutes = idle_minutes
+        self.keep_on_failure = keep_on_failure
 
     def _target(self) -> tuple[Connector, bool]:
         return self._connector(self._name).to(down=self._takes_down), self._name is None
@@ -61,9 +67,18 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
         # An ended job's log is read again for a while, and the cluster must still be there for the next try.
         awaits_a_retry = self.idle_minutes is None and self._takes_down and self.retries
         extra_minutes = math.ceil(2 * settings.retry_timeout() / 60) if awaits_a_retry else 0
-        return ClusterJob(
-            self._source(**self._autostop()), self._name, self._takes_down, self._has_a_down_task(), extra_minutes
-        )
+        source, ending = self._source(**self._autostop()), (self._takes_down, self._has_a_down_task(), extra_minutes)
+        return ClusterJob(source, self._function(), self._name, *ending, self._minutes_kept())
+
+    def _minutes_kept(self) -> int | None:
+        if self.keep_on_failure is None:
+            return None
+        if not self._takes_down or str(self.idle_minutes).strip() == "-1":
+            raise SkyConfigError(
+                "keep_on_failure puts off a cluster's teardown with an autodown, so it needs down=True for a named "
+                "cluster, and does not go with idle_minutes=-1. keep_on_failure=None overrides default_args."
+            )
+        return math.ceil(arguments.seconds("keep_on_failure", self.keep_on_failure) / 60)
 
     @property
     def _name(self) -> str | None:

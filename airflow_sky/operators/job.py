@@ -9,7 +9,6 @@ from airflow_sky.airflow_api import arguments
 from airflow_sky.operators._task_job import SkyTaskJobOperator
 
 if TYPE_CHECKING:
-    from airflow_sky.functions.call import FunctionCall
     from airflow_sky.request.job import ManagedJob
 
 __all__ = ["SkyJobOperator"]
@@ -85,7 +84,3 @@ class SkyJobOperator(SkyTaskJobOperator):
                 self.fallbacks, self.max_recoveries is not None, self.start_timeout is not None, bool(self.retries)
             ),
         )
-
-    def _function(self) -> FunctionCall | None:
-        """Read the arguments about a function that runs in place of the task's own ``run``."""
-        return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -142,6 +143,8 @@ class Reaper:
             self.is_finished = False
         if not (now and now["status"] == status and (found := await self._orphans(last_launch(now)))):
             return []
+        if status == "UP" and now["to_down"] and await _ask(lambda: self._is_kept(found[0].owner)):
+            return []
         if down := self._cancel and found[0].is_certain and goes_with_its_task(now):
             await backend.machines.take_down()
             if status != "UP":  # or else its job has been counted
@@ -183,6 +186,11 @@ class Reaper:
         self.is_finished &= down
         last = uses[-1].task._asdict() | {"task_state": None, "cancelled": down, "cluster": None, "sky_pool": name}
         return [{"job_id": None, "name": name, "status": pool["status"], **last}]
+
+    def _is_kept(self, owner: Owner) -> bool:
+        """Return whether a task has failed with ``keep_on_failure``, and that time has yet to pass."""
+        until = as_dict(self._airflow.xcom(TaskKey.of(owner), RECORD_KEY)).get("kept_until")
+        return isinstance(until, float) and time.time() < until
 
     def _is_meant(self, owner: Owner | None) -> bool:
         if not (owner and owner.waited and self._this.owns(owner)):

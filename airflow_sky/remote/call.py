@@ -15,7 +15,7 @@ from . import airflow_stubs
 from .encoding import tags_in
 from .rebuild import FOLDER, MODULE, current_call, set_up
 from .reply import FORMAT, RAISED, SKIPPED, Reply
-from .values import FAILED_FOR_GOOD, MARKER, checksum
+from .values import FAILED_FOR_GOOD, MARKER, WITH_PDB, checksum
 from .withheld import unused
 
 _LONGEST_TRACEBACK = 20_000
@@ -60,12 +60,28 @@ def _call() -> Any:
     given = call.decode(json.loads((FOLDER / "arguments.json").read_text()))
     airflow_stubs.context.update(given["context"])
     kwargs = {**{name: given["context"][name] for name in given["from_context"]}, **dict(given["kwargs"])}
-    value = call.decode(call.plan["function"])(*given["args"], **kwargs)
+    function = call.decode(call.plan["function"])
+    value = (_under_pdb(function) if os.environ.get(WITH_PDB) else function)(*given["args"], **kwargs)
     if inspect.iscoroutine(value):
         import asyncio
 
         value = asyncio.run(value)
     return value
+
+
+def _under_pdb(function: Any) -> Any:
+    """Have pdb stop at the function's first line, and again where it raises."""
+    import pdb
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return pdb.runcall(function, *args, **kwargs)
+        except Exception as error:
+            print(f"The function has raised {error!r}.", flush=True)
+            pdb.post_mortem(error.__traceback__)
+            raise
+
+    return run
 
 
 def _outcome_of(error: Exception, renamed: dict[str, str], job: Path | None) -> tuple[tuple[str, Any], int]:

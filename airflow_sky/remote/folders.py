@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Callable, Iterable, Iterator
 
 DESK = ".airflow-sky-inputs"  # the folder that `inputs.py` works in. It is no part of an input or an output.
+NOT_CONTENT = (DESK, "lost+found")
 _MOST_SEARCHED = 100_000  # of the old files and folders behind one link
 _LARGEST_KEY = 1 << 20
 _LONG_PATH = 2000  # half of what the system takes

@@ -24,7 +24,7 @@ from typing import Callable, Sequence
 from .folders import entries_in, make_folder, remove
 from .hand_back import LARGEST_COPY, OURS, HandBack, Made
 from .imports import in_own_home, own_copy
-from .machine import cache_folder
+from .machine import cache_folder, has_ended
 from .scripts import CODE, SMALL, Survey, is_code, scripts_named
 
 _WATCH_INTERVAL = 0.5
@@ -146,7 +146,7 @@ class OwnHome:
             os._exit(0)
 
     def _outlive(self, process: int, scratch: Path) -> None:
-        while not _has_ended(process):
+        while not has_ended(process):
             time.sleep(_WATCH_INTERVAL)
         for _ in range(_MOST_ROUNDS):  # the job's other processes may still be writing
             self.give_up(lambda message: None)
@@ -197,10 +197,3 @@ def _this_start() -> list[str]:
     """Return what tells this machine from others that share its home, and from itself before a restart."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return [socket.gethostname(), boot.read_text() if boot.exists() else ""]
-
-
-def _has_ended(process: int) -> bool:
-    try:
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except OSError:
-        return True

@@ -18,12 +18,12 @@ from pathlib import Path
 from typing import Any, Callable, Iterator
 
 from .access import open_store
-from .folders import DESK, entries_in, is_folder, make_folder, remove
+from .folders import DESK, NOT_CONTENT, entries_in, is_folder, make_folder, remove
 from .store_urls import StoreUrl
 from .stores import GCS, S3, Disk, Store
 from .transfer import TransferError
 
-_NOT_CONTENT = (DESK, "lost+found")
+IN_USE_FOR = 60.0  # after a job has last said so
 _ABANDONED = 24 * 3600  # the age of a draft that a killed job must have left
 
 
@@ -42,10 +42,14 @@ def open_source(bucket: StoreUrl, say: Callable[[str], None]) -> Store:
 
 
 class Spot:
-    """The path of one input. A symlink there is something that is in the way, and is not followed."""
+    """The path of one input. A symlink there is something that is in the way, and is not followed.
 
-    def __init__(self, path: Path) -> None:
-        self.path = Path(os.path.realpath(path.parent), path.name)
+    :param writer: Names the task whose jobs change what is put there, as they do a checkpoint. What they have left is
+        not kept, and no other task gets the path while it is in use.
+    """
+
+    def __init__(self, path: Path, writer: object = None) -> None:
+        self.path, self._writer = Path(os.path.realpath(path.parent), path.name), _hash(writer) if writer else None
 
     def provide(
         self, job: object, describe: Callable[[], object], fetch: Callable[[Path], object], say: Callable[[str], None]
@@ -65,6 +69,8 @@ class Spot:
 
         with _locked(desk):
             receipt = _read(file)
+            if receipt.get("writer") not in (None, self._writer) and time.time() < file.stat().st_mtime + IN_USE_FOR:
+                raise TransferError(f"another task's job keeps its checkpoint at {self.path}. Give each its own path")
             if is_fetched_by_a_peer(receipt) or (self._is_as_left(receipt) and receipt["content"] == _hash(describe())):
                 say(f"the input at {self.path} is there already.")
             else:
@@ -72,12 +78,19 @@ class Spot:
                     content = _hash(fetch(draft / "new"))
                     receipt = _read(file)  # on some network disks, a lock holds only for its own machine
                     if not is_fetched_by_a_peer(receipt):
-                        self._move_in(draft, self._is_as_left(receipt), say)
+                        is_own = self._writer is not None and receipt.get("writer") == self._writer
+                        self._move_in(draft, is_own or self._is_as_left(receipt), say)
                         serial = receipt["serial"] if receipt.get("content") == content else uuid.uuid4().hex
                         receipt = {"content": content, "serial": serial, "stamp": _stamp(self.path)}
             peers = receipt["nodes"] if is_fetched_by_a_peer(receipt) else []
-            Disk().write(str(file), json.dumps({**receipt, "job": _hash(job), "nodes": [*peers, node]}).encode())
+            receipt = {**receipt, "job": _hash(job), "nodes": [*peers, node], "writer": self._writer}
+            Disk().write(str(file), json.dumps(receipt).encode())
         return str(file), receipt["serial"]
+
+    def note_use(self, at: float) -> None:
+        """Note when the writer has last used the path. 0 gives it up."""
+        with contextlib.suppress(OSError):  # a home of the job's own needs no receipt
+            os.utime(self._desk() / "receipt.json", (at, at))
 
     @staticmethod
     def was_replaced(file: str, serial: str) -> bool:
@@ -114,7 +127,7 @@ class Spot:
             for name in os.listdir(new):
                 shutil.move(str(new / name), self.path / name)
             return
-        if is_ours or (held is not None and not os.listdir(self.path)):
+        if (is_ours and os.path.lexists(self.path)) or (held is not None and not os.listdir(self.path)):
             shutil.move(str(self.path), draft / "old")
         elif os.path.lexists(self.path):
             aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=draft.parent), self.path.name)
@@ -163,7 +176,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _content(folder: str | Path) -> list[str]:
-    return [name for name in os.listdir(folder) if name not in _NOT_CONTENT]
+    return [name for name in os.listdir(folder) if name not in NOT_CONTENT]
 
 
 def _stamp(path: Path) -> str | None:

@@ -34,3 +34,10 @@ def built_once(kind: str, recipe: object, build: Callable[[Path], None]) -> tupl
 def find_uv() -> str | None:
     """Return the path of uv. SkyPilot installs it on every node, but not on the PATH."""
     return shutil.which("uv") or shutil.which("uv", path=os.path.expanduser("~/.local/bin"))
+
+
+def has_ended(process: int) -> bool:
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except OSError:
+        return True

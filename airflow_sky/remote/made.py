@@ -14,7 +14,7 @@ from .folders import walk
 from .parts import PART, each
 from .store_urls import StoreUrl
 from .stores import BLOCK, Taken
-from .transfer import File, Transfer, TransferError
+from .transfer import File, Hold, Transfer, TransferError
 
 _MOST_ROUNDS = 3
 _MOST_FLAWS = 100  # so many are no longer the files' own fault
@@ -44,7 +44,10 @@ class Made:
         each(note, files if with_checksums else ())
         return files, self._folders
 
-    def send(self, transfer: Transfer, output: StoreUrl, names: list[str], hold: Callable[[], None]) -> dict[str, Any]:
+    def sizes(self) -> dict[str, int]:
+        return {name: path.stat().st_size for name, path in self._paths.items() if path.exists()}
+
+    def send(self, transfer: Transfer, output: StoreUrl, names: list[str], hold: Hold) -> dict[str, Any]:
         """Upload these files until the store lists them all. Return the files that it has, the notes and the flaws."""
         sent: dict[str, File] = {}
         flaws: dict[str, str] = {}
@@ -53,10 +56,10 @@ class Made:
             path = self._paths[name]
             try:
                 try:
-                    sent[name] = self._upload(transfer, path, output / name, hold)
+                    sent[name] = upload_file(transfer, path, output / name, hold, self._sha256)
                 except Taken:  # by a round before this one, or by the last call of a start that has lost its turn
                     transfer.remove(output / name, hold)
-                    sent[name] = self._upload(transfer, path, output / name, hold)
+                    sent[name] = upload_file(transfer, path, output / name, hold, self._sha256)
             except (OSError, Taken, TransferError) as error:
                 if isinstance(error, FileNotFoundError) and not os.path.lexists(path) and os.path.isdir(self._root):
                     self._notes.append(f"{path} is left out, as it was removed during the save")
@@ -78,33 +81,40 @@ class Made:
             flaws["/"] = str(error)
         return {"files": sent, "notes": sorted(set(self._notes)), "flaws": [*self._flaws, *flaws.values()]}
 
-    def _upload(self, transfer: Transfer, path: Path, place: StoreUrl, hold: Callable[[], None]) -> File:
-        with path.open("rb") as file:
-            before = os.fstat(file.fileno())
-            content = file.read() if before.st_size <= PART else None
-        is_executable = bool(before.st_mode & 0o100)
-        if content is not None:  # in one piece, so that a log that is still growing is saved as far as it goes
-            transfer.write(place, content, once=True, hold=hold)
-            return File(len(content), hashlib.sha256(content).hexdigest(), is_executable)
-        with ThreadPoolExecutor(1) as beside:
-            checksum = beside.submit(self._sha256, path)
-            transfer.upload(path, place, hold)
-        if _version(before) != _version(path.stat()):
-            raise TransferError(f"{path} changed while it was being saved")
-        return File(before.st_size, checksum.result(), is_executable)
-
     def _sha256(self, path: Path) -> str:
-        with path.open("rb", buffering=0) as file:
-            key = path, _version(os.fstat(file.fileno()))
-            if key not in self._checksums:
-                digest = hashlib.sha256()
-                for block in iter(lambda: file.read(BLOCK), b""):
-                    digest.update(block)
-                self._checksums[key] = digest.hexdigest()
+        if (key := (path, _version(path.stat()))) not in self._checksums:
+            self._checksums[key] = sha256_of(path)
         return self._checksums[key]
 
     def _leave_out(self, problem: str, is_lost: bool) -> None:
         (self._flaws if is_lost else self._notes).append(problem)
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        for block in iter(lambda: file.read(BLOCK), b""):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def upload_file(
+    transfer: Transfer, path: Path, place: StoreUrl, hold: Hold, sha256: Callable[[Path], str] = sha256_of
+) -> File:
+    """Create a file in the store, or raise `Taken`."""
+    with path.open("rb") as file:
+        before = os.fstat(file.fileno())
+        content = file.read() if before.st_size <= PART else None
+    is_executable = bool(before.st_mode & 0o100)
+    if content is not None:  # in one piece, so that a log that is still growing is saved as far as it goes
+        transfer.write(place, content, once=True, hold=hold)
+        return File(len(content), hashlib.sha256(content).hexdigest(), is_executable)
+    with ThreadPoolExecutor(1) as beside:
+        checksum = beside.submit(sha256, path)
+        transfer.upload(path, place, hold)
+    if _version(before) != _version(path.stat()):
+        raise TransferError(f"{path} changed while it was being saved")
+    return File(before.st_size, checksum.result(), is_executable)
 
 
 def _version(stat: os.stat_result) -> tuple[int, int, int]:

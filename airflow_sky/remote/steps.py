@@ -7,21 +7,27 @@ import functools
 import hashlib
 import json
 import os
+import shlex
+import signal
 import sys
 import time
 from pathlib import Path
-from typing import Any, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from .access import check_keys_last, open_store, set_up
 from .folders import make_folder, overlap, walk
 from .home import OwnHome
 from .inputs import Spot, open_source
+from .partial import MOST_SECONDS, save_partial
 from .saving import Record, Saving, Stage
-from .store_urls import RETURN_VALUE, StoreUrl, result_file
+from .store_urls import RETURN_VALUE, StoreUrl, partial_folder, result_file
 from .stores import Disk
 from .transfer import Manifest, Transfer, TransferError
 from .turns import Node
 from .values import FILE_CODES, MARKER, NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED, UNMOUNTED, holds_a_secret
+
+if TYPE_CHECKING:
+    from .checkpoint_steps import CheckpointSteps
 
 _RESULT_FORMAT = 1
 _RESULT_PATIENCE = 15.0  # the log has it too
@@ -37,7 +43,7 @@ class Job:
         self._folder = StoreUrl(*self._plan["folder"])
         self._rank = os.environ.get("SKYPILOT_JOB_RANK") or "0"
         self._is_head = os.environ.get("SKYPILOT_NODE_RANK", "0") == "0"
-        self._has_files = bool(self._plan["inputs"] or self._plan["outputs"])
+        self._has_files = bool(self._plan["inputs"] or self._plan["outputs"] or self._plan["checkpoint"])
         self._has_own_home = self._plan["shared"] and self._has_files
         self._home = OwnHome.path_for(scratch) if self._has_own_home else Path.home()
         self._transfer = functools.lru_cache(maxsize=None)(self._open)
@@ -49,15 +55,19 @@ class Job:
         if self._has_own_home:
             with _failing(NOT_READY, "the job's own home could not be made"):
                 self._make_home(shell, list(inputs))
-        if self._plan["outputs"]:
-            with _failing(NOT_READY, "the store cannot be used for the outputs"):
+        if self._saves:
+            what = "outputs" if self._plan["outputs"] else "checkpoint"
+            with _failing(NOT_READY, f"the store cannot be used for the {what}"):
                 check_keys_last(self._folder)
                 saving = self._begin()
-                if saving.record():
-                    (self._scratch / "run").write_text("")
+                if (run := self._instead_of_run(saving)) is not None:
+                    (self._scratch / "run").write_text(run, "utf-8")
                     return _say("an earlier start of this job has run to its end, so the program is not run again.")
                 saving.rehearse(self._scratch / "plan.json")
         self._fetch_inputs(inputs)
+        if checkpoint := self.checkpoint:
+            with _failing(NOT_READY, "the checkpoint could not be restored"):
+                checkpoint.restore(self._has_own_home)
         for name, written in self._plan["outputs"].items():
             with _failing(NOT_READY, f"the folder for output {name} could not be made"):
                 make_folder(self._path(written).parent)
@@ -69,14 +79,63 @@ class Job:
         (self._scratch / "began").touch()
 
     def after(self, code: int) -> int:
-        """Save the outputs and the result of a run that has succeeded, and return the job's exit code."""
-        if code in FILE_CODES and self._has_files:
-            _say(f"the program exited with {code}, which is kept for inputs and outputs, so the job exits with 1.")
-            return 1
-        if code == 0:
+        """Save what the run has made, and return the job's exit code."""
+        if code:
+            if code in FILE_CODES and self._has_files:
+                _say(f"the program exited with {code}, which is kept for inputs and outputs, so the job exits with 1.")
+                code = 1
+            self._save_partial(code)
+            return code
+        checkpoint = self.checkpoint
+        try:
             self._check_inputs()
             self._save()
-        return code
+        except SystemExit:
+            if checkpoint:
+                checkpoint.save_at_the_end()
+            raise
+        if checkpoint:
+            checkpoint.remove(self._result(quietly=True) if self._is_head else [])
+        return 0
+
+    @functools.cached_property
+    def checkpoint(self) -> CheckpointSteps | None:
+        if not self._plan["checkpoint"]:
+            return None
+        from .checkpoint_steps import CheckpointSteps  # only such a job has it
+
+        node, path = _this_node(), self._path(self._plan["checkpoint"]["path"])
+        return CheckpointSteps(self._scratch, self._plan, self._rank, node, path, self._to_store, _say)
+
+    @property
+    def _saves(self) -> bool:
+        return bool(self._plan["outputs"] or (self._plan["checkpoint"] and not self._plan["checkpoint"]["copy_of"]))
+
+    def _instead_of_run(self, saving: Saving) -> str | None:
+        """Return the script that takes the place of a program which an earlier start has run to its end."""
+        if saving.record():
+            return ""
+        if self.checkpoint is None or (result := self.checkpoint.result_if_finished()) is None:
+            return None
+        return "".join(f"printf '%s\\n' {shlex.quote(MARKER + it)}" for it in result if it and self._is_head)
+
+    def _save_partial(self, code: int) -> None:
+        """Save what there is of the outputs. Whatever goes wrong, the job ends in time and with its own code."""
+        if self._plan["outputs"]:
+            signal.signal(signal.SIGALRM, lambda *_: os._exit(code))
+            signal.alarm(MOST_SECONDS + 5)
+            paths = {name: self._path(written) for name, written in self._plan["outputs"].items()}
+            try:
+                transfer, folder = self._to_store(_RESULT_PATIENCE), partial_folder(self._folder, self._rank)
+                save_partial(transfer, folder, paths, _this_node().rank, self._began, _say)
+            except Exception as error:
+                _say(f"what there is of the outputs could not be saved: {error}.")
+            signal.alarm(0)
+
+    @property
+    def _began(self) -> float:
+        began = self._scratch / "began"
+        return began.stat().st_mtime if began.exists() else time.time()
 
     def clean_up(self, code: object) -> None:
         if self._has_own_home:  # a cluster keeps the outputs in any case
@@ -86,7 +145,8 @@ class Job:
         home, run = OwnHome(self._home), (self._scratch / "run").read_bytes()
         home.give_up_after(shell, self._scratch)
         home.give_up_abandoned(_say)
-        private = ([self._path(written) for written in it] for it in (inputs, self._plan["outputs"].values()))
+        made = [*self._plan["outputs"].values(), *([it["path"]] if (it := self._plan["checkpoint"]) else ())]
+        private = ([self._path(written) for written in paths] for paths in (inputs, made))
         home.make(*private, workdir=self._path("."), run=run, keeps_all=self._plan["on_cluster"])
         (self._scratch / "enter").write_bytes(os.fsencode(home.way_in(self._path("."))))
 
@@ -165,13 +225,15 @@ class Job:
             return self._home / Path.cwd().relative_to(Path.home().resolve()) / written
         return Path.cwd() / written
 
-    def _to_store(self, patience: float, anchor: StoreUrl | None = None) -> Transfer:
+    def _to_store(
+        self, patience: float, warn: Callable[[str], None] | None = None, anchor: StoreUrl | None = None
+    ) -> Transfer:
         store = StoreUrl(*self._plan["store"])
         if store.scheme != "file":
-            return Transfer(open_store(store), patience, _say)
+            return Transfer(open_store(store), patience, warn or _say)
         if not (anchor or os.path.isdir(self._plan["landmark"])):  # or the files would go with the node's own disk
             raise TransferError(f"this node has no folder {self._plan['landmark']}. {UNMOUNTED}")
-        return Transfer(Disk(anchor.key if anchor else self._plan["landmark"]), patience, _say)
+        return Transfer(Disk(anchor.key if anchor else self._plan["landmark"]), patience, warn or _say)
 
     def _begin(self) -> Saving:
         mark = "started.json" if self._is_head else f"started.{self._node.rank}.json"
@@ -182,18 +244,15 @@ class Job:
         """The store is waited for as long as it would take to do the work again, or for the plan's time at least."""
         plan, folder = self._plan, self._folder / self._rank
         stage = Stage(folder, plan["try_number"], plan["stage"], plan["is_last"])
-        return Saving(self._to_store(max(plan["patience"], has_run_for), folder), stage, self._node)
+        return Saving(self._to_store(max(plan["patience"], has_run_for), anchor=folder), stage, self._node)
 
     @property
     def _node(self) -> Node:
-        if not self._plan["outputs"]:  # only the node of rank 0 has anything to save
-            return Node()
-        start = hashlib.sha256(json.dumps(_of_this_start()).encode()).hexdigest()[:16]
-        return Node(int(os.getenv("SKYPILOT_NODE_RANK", "0")), int(os.getenv("SKYPILOT_NUM_NODES", "1")), start)
+        return _this_node() if self._plan["outputs"] else Node()  # or only the node of rank 0 has anything to save
 
     def _save(self) -> None:
         """Save the outputs and a function's large values, and then the result. The last stage checks that all exist."""
-        outputs, value, began = self._plan["outputs"], self._scratch / RETURN_VALUE, self._scratch / "began"
+        outputs, value = self._plan["outputs"], self._scratch / RETURN_VALUE
         paths = {name: self._path(written) for name, written in outputs.items()}
         if self._plan["stage"]:  # a folder that was only made for an output inside it replaces no earlier stage's
             made = {folder for path in paths.values() for folder in path.parents}
@@ -205,7 +264,7 @@ class Job:
         if outputs or paths:
             shown = f"{(self._scratch / 'shown').read_text('utf-8')}\n" if RETURN_VALUE in paths else ""
             with _failing(OUTPUT_NOT_SAVED, f"{shown}{'the outputs' if outputs else 'this value'} could not be saved"):
-                since = began.stat().st_mtime if began.exists() else time.time()
+                since = self._began
                 if not outputs:
                     self._begin()
                 saving = self._saving(time.time() - since)
@@ -231,14 +290,15 @@ class Job:
         if problems:
             _fail(OUTPUT_NOT_SAVED if record.failed else OUTPUT_MISSING, "; ".join(problems))
 
-    def _result(self) -> list[str | None]:
+    def _result(self, quietly: bool = False) -> list[str | None]:
         """Return the result as a `Record` has it."""
         kept = self._scratch / "result"
         if not kept.exists():
             return [None]
         text = kept.read_text("utf-8", "replace")
         if self._plan["keeps_result"] and holds_a_secret(text, [os.getenv(it, "") for it in self._plan["secrets"]]):
-            _say("the result is not kept in the store, as it may hold a secret.")
+            if not quietly:
+                _say("the result is not kept in the store, as it may hold a secret.")
             return []
         return [text] if self._plan["keeps_result"] else []
 
@@ -249,6 +309,7 @@ class Job:
             _fail(OUTPUT_NOT_SAVED, "the result of that start is not in the store. A retry runs the job again")
         if record.result[0] is not None:
             sys.stdout.buffer.write(f"{MARKER}{record.result[0]}\n".encode())
+            sys.stdout.buffer.flush()
         return record.result
 
     def _save_result(self, result: list[str | None]) -> None:
@@ -260,6 +321,11 @@ class Job:
             self._to_store(_RESULT_PATIENCE).write(place, content)
         except Exception as error:
             _say(f"the result is only in the log, as the store cannot be written: {error}.")
+
+
+def _this_node() -> Node:
+    start = hashlib.sha256(json.dumps(_of_this_start()).encode()).hexdigest()[:16]
+    return Node(int(os.getenv("SKYPILOT_NODE_RANK", "0")), int(os.getenv("SKYPILOT_NUM_NODES", "1")), start)
 
 
 def _of_this_start() -> list[str | None]:
@@ -287,16 +353,17 @@ def _fail(code: int, message: str) -> None:
 
 
 def _say(message: str) -> None:
-    sys.stdout.buffer.write(f"airflow-sky: {message}\n".encode(errors="backslashreplace"))
-    sys.stdout.buffer.flush()
+    with contextlib.suppress(BrokenPipeError):  # a cancel closes the log first
+        os.write(1, f"airflow-sky: {message}\n".encode(errors="backslashreplace"))
 
 
 def run(step: str, scratch: Path, number: int) -> None:
-    """Run the step ``before``, with the shell's process id, or ``after``, with the exit code of the job's ``run``."""
+    """Run the step ``before`` or ``beside``, with the shell's process id, or ``after``, with the exit code."""
     job = Job(scratch)
     if step == "before":
-        job.before(number)
-        return
+        return job.before(number)
+    if step == "beside":
+        return job.checkpoint.keep(number) if job.checkpoint else None
     try:
         sys.exit(job.after(number))
     finally:

@@ -45,8 +45,22 @@ class StoreUrl(NamedTuple):
 
 def execution_folder(store: StoreUrl, dag_id: str, task_id: str, execution_id: str) -> StoreUrl:
     """Return the folder of one execution. It has a folder for each rank, with that job's outputs and results."""
+    return _task_folder(store, dag_id, task_id) / f"execution-{execution_id}"
+
+
+def checkpoint_folder(store: StoreUrl, dag_id: str, task_id: str, key: str) -> StoreUrl:
+    """Return the folder of one task instance's checkpoints, which outlasts a clear. ``key`` is its owner's."""
+    return _task_folder(store, dag_id, task_id) / f"checkpoints-{key}"
+
+
+def _task_folder(store: StoreUrl, dag_id: str, task_id: str) -> StoreUrl:
     dag, task = (re.sub(r"^\.|/", "_", name) for name in (dag_id, task_id))
-    return store / "runs" / dag / task / f"execution-{execution_id}"
+    return store / "runs" / dag / task
+
+
+def partial_folder(launch: StoreUrl, rank: int | str) -> StoreUrl:
+    """Return where a failed job leaves what there is of its outputs. No output can have that name."""
+    return launch / rank / "partial.files"
 
 
 def launch_folder(execution: StoreUrl, launch_id: str | None) -> StoreUrl:

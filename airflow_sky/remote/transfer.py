@@ -43,6 +43,10 @@ class NothingThere(TransferError):
     """The store has answered, and does not have the input."""
 
 
+class Damaged(TransferError):
+    """The store does not have what was saved."""
+
+
 class _Changed(TransferError):
     """A file is no longer the one that was listed."""
 
@@ -98,11 +102,12 @@ class _Index:
 class _HashingSink:
     """Hashes a file as it is written, which saves reading it again."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self.digest = file, hashlib.sha256()
+    def __init__(self, file: BinaryIO, advance: Callable[[int], None]) -> None:
+        self._file, self._advance, self.digest = file, advance, hashlib.sha256()
 
     def write(self, block: bytes) -> int:
         self.digest.update(block)
+        self._advance(len(block))
         return self._file.write(block)
 
 
@@ -115,6 +120,7 @@ class Transfer:
 
     def __init__(self, store: Store, patience: float, warn: Callable[[str], None]) -> None:
         self._store, self._patience, self._warn = store, patience, warn
+        self.on_download: Callable[[int], None] = lambda size: None
         self._given_up: set[str] = set()  # the kinds of call that have run out of time, until one succeeds again
         self._indexes: dict[str, _Index] = {}
         self._indexed = 0
@@ -133,23 +139,30 @@ class Transfer:
 
     def remove(self, place: StoreUrl, hold: Hold | None = None) -> None:
         """Remove a file or a folder, if it is there."""
+        each(lambda name: self.remove_file(place / name, hold), filter(None, self.list(place)))
+        self.remove_file(place, hold)
 
-        def remove_one(name: str) -> None:
-            self._call(place / name, lambda: self._store.remove((place / name).key), hold)
+    def remove_file(self, place: StoreUrl, hold: Hold | None = None) -> None:
+        self._call(place, lambda: self._store.remove(place.key), hold)
 
-        each(remove_one, filter(None, self._list(place)))
-        remove_one("")
+    def list(self, place: StoreUrl) -> dict[str, Item]:
+        """List a folder's files by their names in it, or a file under the name ""."""
+        return self._call(place, lambda: self._store.list(place.key))
 
-    def lacks(self, folder: StoreUrl, sizes: Mapping[str, int]) -> list[str]:
+    def listing(self, place: StoreUrl) -> Manifest:
+        """Return what a file or a folder holds, by the store's own listing."""
+        return Manifest({name: File(*item) for name, item in self.list(place).items()}, [])
+
+    def lacks(self, folder: StoreUrl, sizes: Mapping[str, int]) -> Sequence[str]:
         """Return those of a folder's files that the store does not list at these sizes."""
-        listed = {name: item.size for name, item in self._list(folder).items()}
+        listed = {name: item.size for name, item in self.list(folder).items()}
         return [name for name, size in sizes.items() if listed.get(name) != size]
 
     def publish(self, output: StoreUrl, manifest: Manifest) -> None:
         """Write an output's manifest, if it has none, once the store has each of its files and no other."""
         if self.read(manifest_file(output)) is not None:
             return
-        for name in self._list(output).keys() - {"", *manifest.files}:  # left by a call that was cut off
+        for name in self.list(output).keys() - {"", *manifest.files}:  # left by a call that was cut off
             self.remove(output / name)
         give_up_at = time.monotonic() + min(self._patience, _LISTING_LAG)
         while lacking := self.lacks(output, {name: file.size for name, file in manifest.files.items()}):
@@ -184,7 +197,7 @@ class Transfer:
 
     def stamp(self, output: StoreUrl, digest: str) -> str | None:
         """Return what changes with any of an output's files, or None unless it has this digest and all of them."""
-        manifest, listed = self.manifest(output), self._list(output)
+        manifest, listed = self.manifest(output), self.list(output)
         if manifest is None or manifest.digest != digest:
             return None
         if any(name not in listed or listed[name].size != file.size for name, file in manifest.files.items()):
@@ -218,7 +231,7 @@ class Transfer:
     def _holdings(self, place: StoreUrl) -> Manifest:
         output, name = enclosing_output(place) or (None, "")
         if output is None:
-            return Manifest({name: File(*item) for name, item in self._list(place).items()}, [])
+            return self.listing(place)
         manifest = self._part(output, name) if name else self.manifest(output)
         if manifest is None:
             raise NothingThere(f"{output} is incomplete or has expired: it has no manifest")
@@ -241,20 +254,24 @@ class Transfer:
         return index.within(name)
 
     def _fetch(self, place: StoreUrl, manifest: Manifest, path: Path) -> Manifest:
+        return self.fetch_files(manifest, path, place.__truediv__)
+
+    def fetch_files(self, manifest: Manifest, path: Path, source_of: Callable[[str], StoreUrl]) -> Manifest:
+        """Download and check a manifest's files, each from the place that ``source_of`` gives for its name."""
         for name in (*manifest.files, *manifest.folders):
             if name and (name.startswith("/") or ".." in name.split("/")):
-                raise TransferError(f"{place} holds the name {name!r}, which leads out of its folder")
+                raise Damaged(f"what is fetched to {path} holds the name {name!r}, which leads out of its folder")
         for folder in {*(path / name for name in manifest.folders), *((path / name).parent for name in manifest.files)}:
             make_folder(folder)
 
         def download(name: str) -> None:
-            source, target, file = place / name, path / name, manifest.files[name]
+            source, target, file = source_of(name), path / name, manifest.files[name]
             version = None if manifest.try_number else file.checksum
             checksum = self._call(source, lambda: self._download(source, target, file.size, version))
             if checksum is None:
                 raise _Changed(f"{source} changed while it was being fetched")
             if target.stat().st_size != file.size or (manifest.try_number and checksum != file.checksum):
-                raise TransferError(f"{source} is damaged: its content is not what was saved")
+                raise Damaged(f"{source} is damaged: its content is not what was saved")
             if file.checksum.endswith(GZIPPED):
                 _unpack(source, target)
             if file.executable:
@@ -266,11 +283,8 @@ class Transfer:
     def _download(self, source: StoreUrl, target: Path, size: int, version: str | None) -> str | None:
         """Download a file. Return its SHA-256, or None if it is not of this version."""
         with target.open("wb") as file:
-            sink = _HashingSink(file)
+            sink = _HashingSink(file, self.on_download)
             return sink.digest.hexdigest() if self._store.download(source.key, sink, size, version) else None
-
-    def _list(self, place: StoreUrl) -> dict[str, Item]:
-        return self._call(place, lambda: self._store.list(place.key))
 
     def _call(self, place: StoreUrl, call: Callable[[], T], hold: Hold | None = None) -> T:
         kind, failing_since, pause = "with a hold" if hold else "plain", None, 1.0

@@ -39,7 +39,7 @@ class Turn:
     def __init__(self, transfer: Transfer, folder: StoreUrl, node: Node, is_done: Callable[[], object]) -> None:
         self._transfer, self._folder, self._node, self._is_done = transfer, folder, node, is_done
         self._own = self._token = uuid.uuid4().hex  # the token is that of the node of rank 0
-        self._number, self._meetings, self._sure_until = 0, 0, 0.0
+        self.number, self._meetings, self._sure_until = 0, 0, 0.0
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
@@ -66,7 +66,7 @@ class Turn:
     def hold(self) -> None:
         """Raise `TurnLost` unless the turn is still ours. This comes before each call that changes the store."""
         while (now := time.monotonic()) > self._sure_until:
-            if self._read(self._number + 1) or self._read(self._number).get("token") != self._token:
+            if self._read(self.number + 1) or self._read(self.number).get("token") != self._token:
                 raise TurnLost
             if time.monotonic() < now + _SILENCE / 2:  # or else the answer is itself too old
                 self._sure_until = now + _BEAT
@@ -104,9 +104,9 @@ class Turn:
             if latest != seen:
                 seen, since = latest, time.monotonic()
             if latest.get("beat") is None or time.monotonic() - since > _SILENCE:
-                self._number += 1
+                self.number += 1
                 with contextlib.suppress(Taken):  # which may be our own doing, if a reply was lost
-                    self._transfer.write(self._folder / self._number, self._content(self._own), once=True)
+                    self._transfer.write(self._folder / self.number, self._content(self._own), once=True)
                 self.hold()
                 if self._is_done():  # just now, by the start that seemed to be dead
                     raise TurnLost
@@ -118,7 +118,7 @@ class Turn:
                 self._write(uuid.uuid4().hex)
 
     def _write(self, beat: str | None) -> None:
-        self._transfer.write(self._folder / self._number, self._content(beat), hold=self.hold)
+        self._transfer.write(self._folder / self.number, self._content(beat), hold=self.hold)
 
     def _content(self, beat: str | None) -> bytes:
         return json.dumps({"token": self._token, "start": self._node.start, "beat": beat}).encode()
@@ -126,9 +126,9 @@ class Turn:
     def _latest(self) -> Iterator[dict[str, Any]]:
         """Keep yielding the latest turn, which is empty if there has been none."""
         for _ in self._polls():
-            while self._read(self._number + 1):
-                self._number += 1
-            yield self._read(self._number) if self._number else {}
+            while self._read(self.number + 1):
+                self.number += 1
+            yield self._read(self.number) if self.number else {}
 
     def _read(self, number: int) -> dict[str, Any]:
         return dict(json.loads(self._transfer.read(self._folder / number) or "{}"))

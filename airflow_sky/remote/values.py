@@ -11,6 +11,7 @@ from typing import Any, Iterable
 MARKER = "::sky-result::"
 GCP_KEY = "AIRFLOW_SKY_GCP_KEY"  # the secret that holds the key of a Google connection
 SECRET_NAMES = "AIRFLOW_SKY_SECRET_NAMES"  # tells a function's job which of its variables are secrets
+WITH_PDB = "AIRFLOW_SKY_PDB"  # is set for a function that is being debugged
 UNMOUNTED = "Mount the store's volume there, or make that folder if the store is new or has been emptied"
 OWN_FOLDER = ".airflow-sky"  # in a node's home, for what a running job needs. Programs empty /tmp and ~/.cache.
 LARGEST = 1 << 20  # bytes of JSON

@@ -28,8 +28,8 @@ def check_keys_for_files(plan: LaunchPlan) -> None:
     for cloud, name in _expiring(plan):
         if cloud == "gcp" and name != GCP_KEY:  # Google's library reads no token from a variable
             continue
-        if files.store.scheme == _SCHEMES[cloud] and (files.outputs or plan.spec.function):
-            what = "outputs" if files.outputs else "return value"
+        saved = {"outputs": files.outputs, "checkpoint": files.checkpoint, "return value": plan.spec.function}
+        if files.store.scheme == _SCHEMES[cloud] and (what := next((it for it in saved if saved[it]), None)):
             raise _refusal(plan, cloud, name, f"the job could not save its {what} after that")
         if _SCHEMES[cloud] in fetched:
             raise _refusal(plan, cloud, name, "a job that starts or recovers after that could not fetch its inputs")

@@ -40,11 +40,8 @@ class ManagedJob:
     fallbacks: Fallbacks
 
     def plan(self, task: TaskContext, run_envs: Mapping[str, str]) -> LaunchPlan:
-        source, call = self.source, self.function
-        run = call.script(task.dag, task.context, [*source.envs, *source.secrets], task.log) if call else None
-        spec = (plan := plan_task(source, task, "job", run_envs, run)).spec
+        spec = (plan := _plan_job(self.source, self.function, task, run_envs)).spec
         _check_has_run(spec, task.log)
-        check_needs(spec)
         return replace(
             plan,
             fallbacks=self.fallbacks.checked_against(spec, task.log),
@@ -62,13 +59,17 @@ class ClusterJob:
     """A job on a cluster, which is launched if it is not up."""
 
     source: TaskSource
+    function: FunctionCall | None
     name: str | None  # None: the task's own
     goes_with_task: bool
     has_a_down_task: bool
     extra_idle_minutes: int
+    minutes_kept: int | None  # after a failure
 
     def plan(self, task: TaskContext, run_envs: Mapping[str, str]) -> LaunchPlan:
-        plan = replace(plan_task(self.source, task, "job", run_envs), extra_idle_minutes=self.extra_idle_minutes)
+        plan = replace(
+            _plan_job(self.source, self.function, task, run_envs), extra_idle_minutes=self.extra_idle_minutes
+        )
         if len(plan.spec.tasks) > 1:
             raise SkyConfigError("A cluster runs one task. A pipeline or a job group needs SkyJobOperator.")
         if self.name is None and self.goes_with_task:
@@ -120,6 +121,12 @@ class JobRequest:
     skip_codes: Reading[frozenset[int]]
     slow_start_callbacks: Sequence[Callable[..., object]]
 
+    @property
+    def minutes_kept(self) -> int | None:
+        """For how long the task's cluster is kept after a failure."""
+        job = None if self.launch.error else self.launch.get().job
+        return job.minutes_kept if isinstance(job, ClusterJob) else None
+
     def plan(self, task: TaskContext, owner: Owner) -> LaunchPlan:
         """Read the files, secrets and connections that the arguments name, and return what would be sent."""
         launch = self.launch.get()
@@ -133,6 +140,14 @@ class JobRequest:
         if files := self.launch.get().files:
             check_keys_for_files(plan := with_files(without_open_secrets(plan), files, owner, self.connector, log))
         return plan
+
+
+def _plan_job(
+    source: TaskSource, call: FunctionCall | None, task: TaskContext, run_envs: Mapping[str, str]
+) -> LaunchPlan:
+    run = call.script(task.dag, task.context, [*source.envs, *source.secrets], task.log) if call else None
+    check_needs((plan := plan_task(source, task, "job", run_envs, run)).spec)
+    return plan
 
 
 def _what_it_works_on(plan: LaunchPlan, launch: LaunchRequest, of_the_try: Collection[str]) -> dict[str, object]:

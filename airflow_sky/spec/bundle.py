@@ -6,6 +6,7 @@ import copy
 import functools
 import hashlib
 import os
+import shutil
 import stat
 import tempfile
 import zipfile
@@ -121,6 +122,17 @@ class Bundle:
             for name, content in self.added.items():
                 with _member(archive, _Entry(name, stat.S_IFREG, "", len(content))) as write:
                     write(content)
+
+    def copy(self, source: str, target: Path) -> None:
+        """Put the source of this name at a path on this machine, as SkyPilot would on a node."""
+        for entry in (it for it in self._entries if f"{it.name}/".startswith(f"{source}/")):
+            (path := target / entry.name[len(source) + 1 :]).parent.mkdir(parents=True, exist_ok=True)
+            if entry.kind == stat.S_IFDIR:
+                path.mkdir(exist_ok=True)
+            elif entry.kind == stat.S_IFLNK:
+                path.symlink_to(entry.content)
+            elif entry.content != os.devnull:
+                shutil.copyfile(entry.content, path).chmod(0o755)
 
     def _on_disk(self, source: Source) -> Source:
         """Return the source itself, or if it is in a zipped DAG, a temporary copy."""

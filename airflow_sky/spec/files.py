@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.remote.checkpoints import Origin
 from airflow_sky.remote.store_urls import StoreUrl, launch_folder
 from airflow_sky.remote.values import NOT_READY
 from airflow_sky.spec.shell import NEW_FOLDER, REMOTE_PACKAGE, write_remote_package, write_text
@@ -16,8 +17,9 @@ from airflow_sky.spec.shell import NEW_FOLDER, REMOTE_PACKAGE, write_remote_pack
 WORKDIR = "~/sky_workdir"
 _MODULES = (
     *("access", "folders", "hand_back", "home", "imports", "inputs", "installers", "libraries", "machine", "made"),
-    *("parts", "store_urls", "relay", "saving", "scripts", "steps", "stores", "transfer", "turns", "values"),
+    *("partial", "parts", "store_urls", "relay", "saving", "scripts", "steps", "stores", "transfer", "turns", "values"),
 )
+_FOR_A_CHECKPOINT = ("checkpoint_steps", "checkpoints", "keeping", "resuming", "sending", "settling")
 _START = "import sys, pathlib; job = pathlib.Path(sys.argv[1]); sys.path.append(str(job / 'code.zip'))"
 _STEP = f"{_START}; from {REMOTE_PACKAGE}.steps import run; run(sys.argv[2], job, int(sys.argv[3]))"
 _RELAY = f"{_START}; from {REMOTE_PACKAGE}.relay import relay; relay(job / 'result')"
@@ -35,13 +37,16 @@ _sky_find_python
 if [ -z "$_sky_python" ]; then
   {without_python}
 else
-  {before} && {{
+  {before} && {{{beside}
     ( . "$_sky_job/enter" && . "$_sky_job/run" ) 2>&1 | "$_sky_python" -IS -c "{relay}" "$_sky_job"
-    _sky_code=${{PIPESTATUS[0]}}; _sky_find_python; {step} after "$_sky_code"
+    _sky_code=${{PIPESTATUS[0]}};{rejoin} _sky_find_python; {step} after "$_sky_code"
   }}
 fi
 _sky_code=$?; rm -rf "$_sky_job"; (exit $_sky_code)
 """
+# With a checkpoint, the steps have a shell that outlives a SIGTERM, so that they can save once more.
+_OUTLIVING = "(\ntrap : TERM; _sky_shell=$BASHPID\n{})\n"
+_REJOIN = ' echo $_sky_code > "$_sky_job/code"; while kill -0 $! 2>/dev/null; do wait $!; done;'
 _NO_PYTHON = f"echo 'airflow-sky: inputs and outputs need Python 3.8 or later on the node.'; (exit {NOT_READY})"
 
 
@@ -49,6 +54,16 @@ class Inputs(dict[str, StoreUrl | None]):
     """What goes to each path. ``lists`` has the paths that were given a list, and hold nothing but its items."""
 
     lists: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder that is saved while the job runs, and is put back before it runs again."""
+
+    path: str
+    folder: StoreUrl  # the task instance's, in the store
+    origin: Origin = Origin("", "", {})  # noqa: RUF009
+    copy_of: tuple[int, int] | None = None  # a job that is being debugged gets that rank's and stage's, and saves none
 
 
 @dataclass(frozen=True)
@@ -71,9 +86,10 @@ class Files:
     digests: Mapping[str, str] = field(default_factory=dict)  # what inputs must hold, by URL
     launch_id: str | None = None  # names the folder that the job writes to, so that no other launch does
     landmark: str | None = None  # a folder in a store on a disk, by which a node knows that it has the right disk
+    checkpoint: Checkpoint | None = None
 
     def __post_init__(self) -> None:
-        if not (self.outputs and self.store.scheme == "s3" and self.store.conn_id):
+        if not ((self.outputs or self.checkpoint) and self.store.scheme == "s3" and self.store.conn_id):
             return
         for path, place in self.inputs.items():
             if place and place.scheme == "s3" and not place.conn_id and place.endpoint != self.store.endpoint:
@@ -100,7 +116,7 @@ class Files:
 
     def around(self, run: str, stage: int, stages: int) -> str:
         """Return a stage's script, with the steps before and after it."""
-        moves_files = bool(self.inputs or self.outputs)
+        moves_files = bool(self.inputs or self.outputs or self.checkpoint)
         plan = {
             "store": self.store,
             "landmark": self.landmark or self.store.key,
@@ -109,6 +125,7 @@ class Files:
             "inputs": self.inputs,
             "lists": self.inputs.lists if isinstance(self.inputs, Inputs) else [],
             "outputs": self.outputs,
+            "checkpoint": self.checkpoint and vars(self.checkpoint),
             "arguments": self.arguments,
             "clients": self.clients,
             "shared": self.shared,
@@ -125,17 +142,21 @@ class Files:
         files = [
             write_text("$_sky_job/run", run),
             write_text("$_sky_job/plan.json", json.dumps(plan)),
-            write_remote_package("$_sky_job/code.zip", *_MODULES),
+            write_remote_package("$_sky_job/code.zip", *_MODULES, *(_FOR_A_CHECKPOINT if self.checkpoint else ())),
         ]
         step = f'"$_sky_python" -I -c "{_STEP}" "$_sky_job"'
-        return _SCRIPT.format(
+        shell = "$_sky_shell" if self.checkpoint else "$$"
+        script = _SCRIPT.format(
             new_folder=NEW_FOLDER,
             files="\n".join(files),
             without_python=_NO_PYTHON if moves_files else '( . "$_sky_job/run" )',
-            before=f"{step} before $$" if moves_files or self.arguments else "true",
+            before=f"{step} before {shell}" if moves_files or self.arguments else "true",
             relay=_RELAY,
             step=step,
+            beside=f" {step} beside {shell} &" if self.checkpoint else "",
+            rejoin=_REJOIN if self.checkpoint else "",
         )
+        return _OUTLIVING.format(script) if self.checkpoint else script
 
 
 def _short_hash(value: Any) -> str:

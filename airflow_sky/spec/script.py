@@ -20,6 +20,7 @@ class Script:
     # What it is told that can differ between tries. That counts in a cache key, but is no reason for another job.
     parts_of_try: Mapping[str, Any] = field(repr=False)
     upload: bytes | None = field(repr=False)  # the call, if it is too large to be in the script
+    archive: bytes = field(repr=False)  # the call, wherever it goes
     stored: Mapping[str, str]  # the URLs of arguments that are in a store, by SHA-256
     secrets: Mapping[str, str]  # templates, by variable
     airflow_import: str | None  # where its code imports more of Airflow than a job has
@@ -27,6 +28,7 @@ class Script:
     unsent_variables: Mapping[str, str]  # that it reads, with where the parse sets each
     given: Mapping[str, str]  # a hash of each argument, whatever the code around it
     values: Mapping[str, Any] = field(repr=False)  # as they are sent, by what an error calls each
+    arguments: Mapping[str, Any] = field(repr=False)  # as they were given, by the names of their parameters
 
     @functools.cached_property
     def upload_name(self) -> str:

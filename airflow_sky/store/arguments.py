@@ -1,11 +1,11 @@
-"""Checks a store's URL, and the arguments ``inputs``, ``outputs`` and ``cache``."""
+"""Checks a store's URL, and the arguments ``inputs``, ``outputs``, ``checkpoint`` and ``cache``."""
 
 from __future__ import annotations
 
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ class FileOptions:
 
     inputs: Mapping[str, object]
     outputs: Mapping[str, str]
+    checkpoint: object
     cache_version: str | None
     reads_result: bool
 
@@ -60,10 +61,24 @@ def read_outputs(given: Mapping[Any, Any], shared: bool) -> dict[str, str]:
     return {name: _path(path, f"The path of output {name}", shared) for name, path in given.items()}
 
 
+def read_checkpoint(given: object, inputs: Iterable[object], shared: bool) -> str:
+    """Check the path of a checkpoint's folder. A restore replaces all that is there, so it must be the job's own."""
+    path = _path(given, "checkpoint", shared)
+    if f"{WORKDIR}/".startswith(f"{path}/"):
+        raise SkyConfigError(f"checkpoint is {path}, which has the job's code. Name a folder inside it, or beside it.")
+    for other in (_path(it, "A key of inputs", shared) for it in inputs):
+        if overlap((it, _from_home(it)) for it in (path, other)):
+            raise SkyConfigError(
+                f"checkpoint {path} and the input {other} would overwrite each other. Fetch the input to another path, "
+                "and have the program start from it when the checkpoint's folder is empty."
+            )
+    return path
+
+
 def read_inputs(given: Mapping[Any, Any], shared: bool, locate: Callable[[StoreUrl], StoreUrl]) -> Inputs:
     """Check the argument ``inputs``, and return what goes to each path. A list's items go to ``0``, ``1`` and so on."""
     paths = [_path(path, "A key of inputs", shared) for path in given]
-    if both := overlap((path, posixpath.join("" if path.startswith("~/") else WORKDIR, path)) for path in paths):
+    if both := overlap((path, _from_home(path)) for path in paths):
         raise SkyConfigError(f"The inputs {both[0]} and {both[1]} would overwrite each other.")
     found = Inputs()
     for path, value in zip(paths, given.values(), strict=True):
@@ -95,6 +110,10 @@ def _places(path: str, value: Any) -> Iterator[tuple[str, StoreUrl | None]]:
             "For a local file, use file_mounts."
         )
     yield path, place
+
+
+def _from_home(path: str) -> str:
+    return posixpath.join("" if path.startswith("~/") else WORKDIR, path)
 
 
 def _path(given: object, what: str, shared: bool) -> str:

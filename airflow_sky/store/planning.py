@@ -15,15 +15,15 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.remote.parts import each
-from airflow_sky.remote.store_urls import StoreUrl, enclosing_output, execution_folder
+from airflow_sky.remote.store_urls import StoreUrl, checkpoint_folder, enclosing_output, execution_folder
 from airflow_sky.remote.transfer import NothingThere
-from airflow_sky.spec.files import Files
+from airflow_sky.spec.files import Checkpoint, Files
 from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.model import Spec, secrets_of
 from airflow_sky.spec.references import INPUT
 from airflow_sky.spec.script import Script
 from airflow_sky.store.access import StoreAccess, landmark, optional_store
-from airflow_sky.store.arguments import FileOptions, read_inputs, read_outputs, read_store
+from airflow_sky.store.arguments import FileOptions, read_checkpoint, read_inputs, read_outputs, read_store
 from airflow_sky.store.outputs import place_of
 
 _NO_STORE = StoreUrl("file", "", "")  # of a job that only has inputs
@@ -33,6 +33,15 @@ def check_files(plan: LaunchPlan, options: FileOptions) -> None:
     """Check a task's inputs and outputs, without reaching the store."""
     read_inputs(options.inputs, plan.shared_machine is not None, lambda place: place)
     _outputs(plan, options)
+    _checkpoint(plan, options)
+
+
+def _checkpoint(plan: LaunchPlan, options: FileOptions) -> str | None:
+    if options.checkpoint is None:
+        return None
+    if plan.spec.header.get("execution") == "parallel":
+        raise SkyConfigError("A job group cannot have a checkpoint, since its tasks end in any order. Use a pipeline.")
+    return read_checkpoint(options.checkpoint, options.inputs, plan.shared_machine is not None)
 
 
 def _outputs(plan: LaunchPlan, options: FileOptions) -> dict[str, str]:
@@ -46,15 +55,17 @@ def with_files(plan: LaunchPlan, options: FileOptions, owner: Owner, connector: 
     """Add a task's inputs, outputs and cache version to its plan."""
     inputs, shared = options.inputs, plan.shared_machine is not None
     outputs, version = _outputs(plan, options), options.cache_version
-    function = plan.spec.function
-    needs = {"`outputs`": outputs, "`cache`": version, "a call of over 1 MB": function and function.upload}
+    function, checkpoint = plan.spec.function, _checkpoint(plan, options)
+    needs: dict[str, object] = {"`outputs`": outputs, "`checkpoint`": checkpoint, "`cache`": version}
+    needs |= {"a call of over 1 MB": function and function.upload}
     store = _store(connector, log, needed_by=next((name for name, given in needs.items() if given), None))
     keeps_result = store is not None and options.reads_result
-    if not (inputs or outputs or version or keeps_result or (function and function.stored)):
+    if not (inputs or outputs or checkpoint or version or keeps_result or (function and function.stored)):
         return plan
     access, mask = StoreAccess(store, plan.credentials), Masker(plan.secrets)
     store = access.for_node(store) if store else _NO_STORE
     folder = execution_folder(store, owner.dag_id, owner.task_id, owner.execution_id)
+    saves = checkpoint_folder(store, owner.dag_id, owner.task_id, owner.key)
     places = read_inputs(inputs, shared, access.for_node)
     files = Files(
         store,
@@ -72,6 +83,7 @@ def with_files(plan: LaunchPlan, options: FileOptions, owner: Owner, connector: 
         _arguments(function, folder, access) if function else {},
         access.clients,
         on_cluster=shared and not plan.pool,
+        checkpoint=Checkpoint(checkpoint, saves) if checkpoint else None,
     )
     watched = [place for path, place in places.items() if place and path not in plan.ignore_changes]
     files = replace(files, digests=_digests(watched, store, access), landmark=landmark(store))
@@ -156,4 +168,5 @@ def files_record(plan: LaunchPlan, cached_from: Owner | None = None) -> FilesRec
         cache_parts=plan.cache_key.parts if plan.cache_key else None,
         references=list(plan.cache_key.contents) if plan.cache_key else None,
         cached_from=cached_from,
+        checkpoint=(it.path, str(it.folder)) if (it := files.checkpoint) else None,
     )

@@ -21,6 +21,7 @@ from airflow_sky.remote.store_urls import result_file
 from airflow_sky.remote.transfer import TransferError
 from airflow_sky.remote.values import NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED
 from airflow_sky.store.access import StoreAccess, store_errors
+from airflow_sky.store.leftovers import what_is_left
 from airflow_sky.store.outputs import folder_of, place_of
 
 
@@ -56,6 +57,10 @@ class TaskStore:
             access = self.access_to(files.store, record.credentials)
             if results := stored_results(files, handle, access, masker, self._log):
                 return replace(outcome, results=results)
+        if outcome.status != SUCCEEDED and (files.outputs or files.checkpoint):
+            outcome = outcome.saying(
+                *what_is_left(files, handle, StoreAccess(place_of(files.store), record.credentials))
+            )
         return with_blame(outcome, files)
 
     def access_to(self, store: str | None, credentials: Mapping[str, str]) -> StoreAccess:
@@ -70,7 +75,7 @@ class TaskStore:
 
 def with_blame(outcome: Outcome, files: FilesRecord) -> Outcome:
     """Return the outcome with a message that says so if the files, and not the program, have failed the job."""
-    if outcome.status != FAILED or outcome.timed_out or not (files.inputs or files.outputs):
+    if outcome.status != FAILED or outcome.timed_out or not (files.inputs or files.outputs or files.checkpoint):
         return outcome
     names = ", ".join(files.outputs)
     causes = {

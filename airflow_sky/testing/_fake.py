@@ -26,6 +26,7 @@ class FakeLaunch:
     :param envs: The envs, without those that describe the Airflow run.
     :param num_nodes: The number of nodes.
     :param run: The command, or None for a function.
+    :param arguments: What a function is called with, by the names of its parameters, without those from the context.
     :param sky_pool: The SkyPilot pool, or None.
     :param cluster: The cluster, or None for a managed job.
     :param user_name: The SkyPilot user.
@@ -34,6 +35,7 @@ class FakeLaunch:
     :param files: The local path of each file that would be uploaded.
     :param inputs: The URL of each input, by its path.
     :param outputs: The path of each output, by its name.
+    :param checkpoint: The path of its checkpoint, or None.
     """
 
     dag_id: str
@@ -54,6 +56,8 @@ class FakeLaunch:
     files: list[str] = field(repr=False)
     inputs: dict[str, str]
     outputs: dict[str, str]
+    checkpoint: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ class Ending:
     preemptions: int = 0
     status: str | None = None
     log: str = ""
+    skip: bool = False
+    run: bool = False
 
 
 class SkyFake:
@@ -100,6 +106,8 @@ class SkyFake:
         preemptions: int = 0,
         status: str | None = None,
         log: str = "",
+        skip: bool = False,
+        run: bool = False,
         map_index: int | None = None,
     ) -> None:
         """Say how a task's job ends. Call it again for the task's next launch. The last script holds for any more.
@@ -113,12 +121,17 @@ class SkyFake:
         :param status: ``RUNNING`` keeps the job live until it is cancelled. ``CANCELLED``, ``FAILED_SETUP``,
             ``FAILED_PRECHECKS``, ``FAILED_NO_RESOURCE`` and ``FAILED_CONTROLLER`` end it that way.
         :param log: What the job prints.
+        :param skip: The function raises ``AirflowSkipException``. For a command, give its ``skip_on_exit_code``.
+        :param run: Really run the function, as its job would, in a new process of this Python. It gets its inputs, and
+            its outputs and its return value are its own. A task's ``setup`` is not run.
         :param map_index: Only for this index of a mapped task.
-        :raises SkyConfigError: If ``status`` is none of those.
+        :raises SkyConfigError: If ``status`` is none of those, or ``run`` comes with another ending.
         """
         if status not in (None, *_STATUSES):
             raise SkyConfigError(f"status must be one of {', '.join(_STATUSES)}. For a failed command, give exit_code.")
-        ending = Ending(result, outputs or {}, exit_code, preemptions, status, log)
+        ending = Ending(result, outputs or {}, exit_code, preemptions, status, log, skip, run)
+        if run and ending != Ending(run=True):
+            raise SkyConfigError("With run=True the function decides how its job ends, so script nothing else.")
         self._endings.setdefault((task_id, map_index), []).append(ending)
 
     def launch_of(self, task_id: str, map_index: int = -1) -> FakeLaunch:

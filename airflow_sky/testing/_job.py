@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Mapping
@@ -14,12 +17,15 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.logs.framing import START
 from airflow_sky.jobs.model import FAILED, RUNNING, SUCCEEDED
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.remote.reply import FORMAT, Reply
+from airflow_sky.remote.reply import FORMAT, SKIPPED, Reply
 from airflow_sky.remote.saving import save_alone
 from airflow_sky.remote.stores import Disk
 from airflow_sky.remote.transfer import Transfer, TransferError
 from airflow_sky.remote.values import MARKER, NOT_READY, OUTPUT_MISSING, checksum
-from airflow_sky.spec.files import Files
+from airflow_sky.spec.bundle import Bundle
+from airflow_sky.spec.files import WORKDIR, Files
+from airflow_sky.spec.local import lay_out, local_path
+from airflow_sky.spec.model import Spec, secrets_of
 from airflow_sky.testing._fake import Ending
 
 _NEVER_STARTED = ("FAILED_PRECHECKS", "FAILED_NO_RESOURCE")
@@ -51,11 +57,19 @@ def play(plan: LaunchPlan, ending: Ending, rank: int, table: str, **columns: Any
     files, lines, code = plan.spec.files, ending.log.splitlines(), ending.exit_code
     if unknown := set(ending.outputs) - set(files.outputs if files else ()):
         raise SkyConfigError(f"sky_fake has a script for the output {min(unknown)}, which the task does not declare.")
-    if files and not ending.status:
-        code = NOT_READY if _lacks_input(files) else code or _save_outputs(files, ending.outputs, rank)
+    if (ending.skip or ending.run) and not plan.spec.function:
+        raise SkyConfigError("sky_fake can skip or run only a @task.sky. For a command, script its exit_code.")
+    if ending.run:
+        code, lines = _run(plan.spec, rank)
+    elif files and not ending.status:
+        code = (
+            NOT_READY
+            if _lacks_input(files)
+            else code or (0 if ending.skip else _save_outputs(files, ending.outputs, rank))
+        )
     status, now = ending.status or (FAILED if code else SUCCEEDED), time.time()
-    if not ending.status and (ending.result is not None or (plan.spec.function and not code)):
-        lines.append(MARKER + json.dumps(_reply(ending.result) if plan.spec.function else ending.result))
+    if not (ending.status or ending.run) and (ending.result is not None or (plan.spec.function and not code)):
+        lines.append(MARKER + json.dumps(_reply(ending) if plan.spec.function else ending.result))
     code = code or int(status == "FAILED_SETUP")
     last = {
         "status": status,
@@ -73,8 +87,28 @@ def play(plan: LaunchPlan, ending: Ending, rank: int, table: str, **columns: Any
     return FakeJob(rows, lines, table, is_lost=bool(table and ending.preemptions))
 
 
-def _reply(value: Any) -> dict[str, Any]:
-    kind, content = Reply(None, {}, lambda library: None).to(value)
+def _run(spec: Spec, rank: int) -> tuple[int, list[str]]:
+    """Run a function's job in a home of its own, and return its exit code and its output."""
+    [task], [sent] = spec.tasks, spec.completed().tasks
+    script = spec.files.around(task["run"], 0, 1) if spec.files else task["run"]
+    with tempfile.TemporaryDirectory() as home:
+        lay_out(task, spec.bundle or Bundle(spec.sources), Path(home))
+        given = {name: it for name, it in {**sent.get("envs", {}), **secrets_of(sent)}.items() if it is not None}
+        own = {"HOME": home, "AIRFLOW_SKY_PYTHON": sys.executable, "SKYPILOT_JOB_RANK": str(rank)}
+        done = subprocess.run(
+            ["bash"],
+            input=script.encode(),
+            env={**os.environ, **given, **own},
+            cwd=local_path(Path(home), WORKDIR),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            check=False,
+        )
+    return done.returncode, done.stdout.decode(errors="replace").split("\n")
+
+
+def _reply(ending: Ending) -> dict[str, Any]:
+    kind, content = (SKIPPED, True) if ending.skip else Reply(None, {}, lambda library: None).to(ending.result)
     return {"function": FORMAT, kind: content, "checksum": checksum(content)}
 
 

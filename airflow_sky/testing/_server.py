@@ -186,6 +186,9 @@ class FakeBackend(JobBackend, Launches, Machines):
         for job_id in job_ids:
             self._state.jobs[job_id].cancel()
 
+    async def keep_for(self, minutes: int) -> bool:
+        return self.are_own
+
     async def release(self, key: str | None = None) -> bool:
         return self.are_own and await self._client.cluster_down(self._table, False)
 
@@ -221,6 +224,8 @@ def launch_of(
         files=Bundle(spec.sources).paths(),
         inputs={path: str(place) for path, place in files.inputs.items() if place} if files else {},
         outputs=dict(files.outputs) if files else {},
+        checkpoint=files.checkpoint.path if files and files.checkpoint else None,
+        arguments=dict(spec.function.arguments) if spec.function else {},
     )
 
 

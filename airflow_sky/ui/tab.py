@@ -27,6 +27,7 @@ from airflow_sky.store.outputs import output_urls
 from airflow_sky.ui import database, masks, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
+from airflow_sky.ui.checkpoints import LastSave, last_save
 from airflow_sky.ui.costs import with_costs
 from airflow_sky.ui.gather import Served
 from airflow_sky.ui.gauges import Gauge, gauges
@@ -78,6 +79,7 @@ class Tab:
     fallback: str | None = None
     inputs: dict[str, str] = field(default_factory=dict)
     outputs: dict[str, Any] = field(default_factory=dict)  # None for one that has not been saved
+    checkpoint: tuple[str, Reading[LastSave]] | None = None  # with its path
     cached_from: Owner | None = None
     origin_exists: bool = False
     result: str | None = None
@@ -308,11 +310,19 @@ class _Builder:
         if line not in tab.current:
             return
         self._describe_data()
+        if (files := self._task.record.files) and files.checkpoint and self._sees_xcoms and job.status != SUCCEEDED:
+            self._describe_checkpoint(files.checkpoint[0], job)
         if self._launches and self._handle and options:
             tab.fallback = tab.fallback or self._handle.fallback
             dollars = Cost().with_others([it.cost or Cost() for it in tab.current]).dollars
             marks = as_dict(raw_xcom(self._task.key, MARKS_KEY))
             tab.gauges = gauges(options, job, line.owner.sent_at, dollars, marks, line.as_of)
+
+    def _describe_checkpoint(self, path: str, job: JobState) -> None:
+        ids = self._handle.job_ids if self._handle else []
+        if self._task.record.owner and (ref := self._backend_ref()):
+            rank = ids.index(job.job_id) if job.job_id in ids else 0
+            self._tab.checkpoint = path, self._use(last_save(ref, self._task, rank))
 
     def _describe_data(self) -> None:
         """Add the inputs, the outputs and the result, which are all in XCom."""

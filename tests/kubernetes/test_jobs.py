@@ -1,6 +1,8 @@
 """Jobs, clusters, files, pools and services on Kubernetes. Each case ends by checking that no pod of it is left."""
 
+import functools
 import os
+import subprocess
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
@@ -21,6 +23,7 @@ from tests.kubernetes.rig import layout
 from tests.stock import scripts, uploads
 from tests.support import functions, services
 from tests.support.stores import S3Store
+from tests.support.training import Training, torch_packages
 
 pytestmark = pytest.mark.side_by_side
 
@@ -74,6 +77,30 @@ def test_a_job_whose_pod_is_deleted_recovers_and_the_log_has_both_runs(case):
     result = task.result()
     assert (result["recoveries"], result["result"], len(case.runs), len(set(case.output()))) == (1, 5, 2, 2)
     assert "earlier lines that are not above are lost" in case.log.text
+
+
+def test_pytorch_ends_with_the_same_weights_although_its_pod_is_deleted_again_and_again(case):
+    bucket = S3Store(layout.S3_URL, case.name)
+    aws = case.connect("aws", **bucket.connection)
+    case.set_extra(store=bucket.url.replace("://", f"://{aws}@"))
+    subprocess.run(["cp", "-a", torch_packages(), case.folder / "torch"], check=True)
+    training = Training(case.folder, case.folder / "torch")
+    task = case.start(case.task(SkyJobOperator, credentials={"aws": aws}, logs="final", **training.options))
+
+    def saves():
+        return [it for it in bucket.names(bucket.url) if "/saves/" in it]
+
+    training.disturb(1, lambda: functools.partial(case.rig.delete, *case.pods()), lambda: saves()[-1:])
+    result, starts = task.result(), training.starts()
+    assert (result["result"], result["recoveries"], saves()) == (training.undisturbed(), 3, [])
+    assert (starts[0], starts == sorted(set(starts))) == (0, True)
+
+
+def test_a_cluster_that_is_kept_after_a_failure_takes_its_pod_down_by_itself(case):
+    with pytest.raises(SkyJobFailedError, match="is kept until"):
+        case.run(SkyClusterJobOperator, spec={"run": "exit 3"}, keep_on_failure=60)
+    assert len(case.pods()) == 1
+    case.wait_for(lambda: not case.pods(), "the autodown")
 
 
 def test_a_failure_on_one_of_two_pods_has_each_ones_exit_code(case):

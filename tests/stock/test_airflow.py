@@ -1,9 +1,13 @@
 """What needs a real Airflow: a trigger's live log, and the reaper's view of task instances."""
 
+import json
+import re
+
 import pytest
 
 from tests.stock.case import airflow_cases
 from tests.stock.rig.control import CONTROLLER
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.side_by_side
 
@@ -42,3 +46,21 @@ def test_the_reaper_cancels_the_jobs_of_killed_tasks(case):
     assert (set(case.statuses()), max(on_warm, key=lambda job: job["job_id"])["status"]) == ({"CANCELLED"}, "CANCELLED")
     asked = [it.json()["cluster_name"] for it in case.proxy.seen if it.route in ("/queue", "/cancel")]
     assert not any(CONTROLLER in name for name in asked)
+
+
+def test_a_later_shell_on_a_debug_cluster_runs_the_job_with_its_secret(case):
+    case.airflow.set_variable(case.name, "planted-secret")
+    (report := case.folder / "report").touch()
+    report.chmod(0o666)
+    spec, secrets = {"run": f"echo ${{#KEY}} $RATE >> {report}; exit 3"}, {"KEY": f"{{{{ var.value.{case.name} }}}}"}
+    case.start_dag(
+        f'SkyClusterJobOperator(task_id="job", cluster="warm", spec={spec}, secrets={secrets}, envs={{"RATE": 5}})'
+    )
+    assert case.wait_for_run() == "failed"
+    said = case.airflow.command("debug", case.name, case.run_id, "job", program="airflow-sky")
+    cluster, line = re.search(r"ssh (debug-\S+)\nRun the job: +(.*)", said).groups()
+    try:
+        case.raw.call("/exec", task=json.dumps({"run": f"env -i HOME=$HOME {line}"}), cluster_name=cluster)
+        wait_for(lambda: report.read_text() == "14 5\n" * 2, "the job's line", 120)
+    finally:
+        case.raw.call("/down", cluster_name=cluster)

@@ -6,7 +6,7 @@ import os
 import pytest
 from airflow.sdk import ObjectStoragePath
 
-from airflow_sky.errors import SkyTransferError
+from airflow_sky.errors import SkyTimeoutError, SkyTransferError
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator
 from tests.stock.case import Case
 from tests.stock.rig.plugin import layout
@@ -86,3 +86,15 @@ def test_both_nodes_of_a_shared_cluster_get_an_input_and_a_cancel_leaves_nothing
     with pytest.raises(SkyTransferError, match=r"(?s)program was not started.*is damaged"):
         case.start(task(case.script(), inputs={"data": url})).result()
     assert len(case.runs) == 2
+
+
+def test_a_checkpoint_that_is_written_at_a_limits_sigterm_is_there_for_the_retry(case):
+    run = (
+        "[ ! -e ~/ckpt/step ] || exec cat ~/ckpt/step; trap 'echo resumed > ~/ckpt/step; exit 1' TERM; sleep 600 & wait"
+    )
+    options = {"cluster": "warm", "spec": {"run": run}, "checkpoint": "~/ckpt", "run_timeout": 60, **case.access}
+    with pytest.raises(SkyTimeoutError):
+        case.start(case.task(SkyClusterJobOperator, **options), run_id="run", max_tries=1).result()
+    wait_for(lambda: any("/saves/" in it for it in case.bucket.names(case.store)), "the save", 60)
+    case.start(case.task(SkyClusterJobOperator, **options), run_id="run", max_tries=1, try_number=2).result()
+    assert "resumed" in case.output()

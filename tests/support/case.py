@@ -206,7 +206,7 @@ class Case:
 
     def use_example(self, example):
         folder = self.airflow.dags / f"example_{example}"
-        shutil.copytree(EXAMPLES, folder, ignore=shutil.ignore_patterns("__pycache__", "*.py"), dirs_exist_ok=True)
+        shutil.copytree(EXAMPLES / "tasks", folder / "tasks", dirs_exist_ok=True)
         (folder / f"{example}.py").write_text((EXAMPLES / f"{example}.py").read_text().replace(_COMPAT, self._sdk))
         self.name = f"sky_{example}"
         self.airflow.wait_for_dag(self.name, f"{folder.name}/{example}.py")

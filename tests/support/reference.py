@@ -12,7 +12,7 @@ from typing import NamedTuple
 from airflow_sky import errors, hooks, operators, sandbox, sensors, testing, triggers
 from airflow_sky.airflow_api.arguments import is_bad_input
 from airflow_sky.cli import _parser
-from airflow_sky.decorators._operator import _SkyDecoratedOperator
+from airflow_sky.decorators._operator import _FunctionOperator, _SkyDecoratedClusterOperator, _SkyDecoratedOperator
 from airflow_sky.provider_info import get_provider_info
 
 PAGE = Path(__file__).parents[2] / "docs/reference/api.md"
@@ -84,8 +84,10 @@ def constructor(cls):
         own = arguments(definition(base.__init__)) if "__init__" in vars(base) else {}
         given |= {name: it for name, it in own.items() if name not in given}
         params = parse(base.__doc__).params | params
-    if cls is _SkyDecoratedOperator:  # Airflow's own
-        given["multiple_outputs"] = ("bool | None", "None")
+    if cls is _SkyDecoratedOperator:
+        on_a_cluster, more = constructor(_SkyDecoratedClusterOperator)
+        given |= {**more, "multiple_outputs": ("bool | None", "None")}  # that is Airflow's own
+        params, cls = on_a_cluster.params | params, _FunctionOperator
     first = sorted(given, key=lambda name: name not in ("yaml_file", "spec") and given[name][1] is not None)
     return parse(cls.__doc__)._replace(params={name: params[name] for name in first}), {it: given[it] for it in first}
 

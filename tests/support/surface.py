@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from airflow_sky.cli import _parser
-from airflow_sky.decorators._operator import _SkyDecoratedOperator
+from airflow_sky.decorators._operator import _SkyDecoratedClusterOperator, _SkyDecoratedOperator
 from airflow_sky.provider_info import get_provider_info
 from tests.support.reference import is_public
 
@@ -75,6 +75,7 @@ def surface():
             if inspect.isclass(value := getattr(loaded, name)):
                 yield from of_class(name, value)
     yield from of_class("@task.sky", _SkyDecoratedOperator)
+    yield from of_class("@task.sky", _SkyDecoratedClusterOperator)
     yield from of_command("airflow-sky", _parser())
     info = get_provider_info()
     yield from (f"[skypilot] {name}" for name in info["config"]["skypilot"]["options"])

@@ -21,7 +21,7 @@ WITHOUT_MANAGED_JOBS = {"own_cluster", "reaper", "staging_service", "warm_cluste
 QUICK = {"promote_if_better", "python_functions", "reaper", "warm_cluster"}
 WITH_OWN_TEST = {
     *("resume_from_checkpoint", "when_a_job_ends", "lineage", "train_pipeline", "guarded_training"),
-    "deploy_if_better",
+    *("deploy_if_better", "fine_tune", "debug_a_failure"),
 }
 
 
@@ -84,18 +84,28 @@ def test_deploy_if_better(case):
     case.raw.call("/serve/down", service_names=["classifier"])
 
 
-@pytest.mark.full
-@pytest.mark.side_by_side
-def test_resume_from_checkpoint(case):
-    case.use_example("resume_from_checkpoint")
-    case.trigger(checkpoints=str(case.folder), steps=25)
-    wait_for(lambda: list(case.folder.glob("*/*/step")), "a checkpoint", 400)
-    [cluster] = [name for name in case.sandbox.status().clusters if name.startswith("sky-resume")]
+def preempted_after_a_save(case, example, steps):
+    case.use_example(example)
+    case.trigger(steps=steps)
+    wait_for(lambda: list((case.airflow.home / "store/runs" / case.name).rglob("saves/*.json")), "a checkpoint", 600, 1)
+    [cluster] = [name for name in case.sandbox.status().clusters if name.startswith(case.name[:9].replace("_", "-"))]
     case.sandbox.preempt(cluster)
-    assert case.wait_for_run() == "success"
+    assert case.wait_for_run(800) == "success"
     returned = case.xcom(task="train")
     assert (returned["recoveries"], returned["result"]["first_step"] > 1) == (1, True)
-    assert case.output("train")[-1] == "step 25 of 25"
+    return case.output("train")
+
+
+@pytest.mark.side_by_side
+def test_resume_from_checkpoint(case):
+    assert "step 25 of 25" in preempted_after_a_save(case, "resume_from_checkpoint", 25)
+
+
+@pytest.mark.full
+@pytest.mark.side_by_side
+@pytest.mark.timeout(1800)
+def test_fine_tune(case):
+    assert any("saved output model" in it for it in preempted_after_a_save(case, "fine_tune", 800))
 
 
 @pytest.mark.full

@@ -124,7 +124,7 @@ def test_the_example_posts_why_it_has_failed(case):
     webhook.on("/hook", lambda exchange: exchange.reply(200, "ok"))
     case.airflow.set_variable("alerts_webhook_secret", f"{webhook.url}/hook")
     case.use_example("guarded_training")
-    case.trigger(checkpoints=str(case.folder), steps=400, budget=0.5)
+    case.trigger(steps=400, budget=0.5)
     assert case.wait_for_run() == "failed"
     [text] = [it.json()["text"] for it in wait_for(lambda: webhook.seen, "the message")]
     webhook.close()

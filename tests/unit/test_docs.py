@@ -19,7 +19,7 @@ PAGES = [PROJECT / "README.md", PROJECT / "CHANGELOG.md", *sorted(PROJECT.glob("
 # Each of these leads with a whole DAG. test_fake.py runs the test that testing.md leads with.
 TASK_PAGES = [
     *(PROJECT / it for it in ("README.md", "docs/start/getting-started.md", "docs/operate/limits.md")),
-    *(page for page in PAGES if page.parent.name in ("write", "compute") and page.name != "testing.md"),
+    *(page for page in PAGES if page.parent.name in ("write", "recipes", "compute") and page.name != "testing.md"),
 ]
 RUN_EXAMPLES = """
     import runpy

@@ -103,6 +103,10 @@ class Machines:
     async def stop_when_idle(self) -> None:
         """Give a cluster that a task has created and keeps the default autostop, unless it has one."""
 
+    async def keep_for(self, minutes: int) -> bool:
+        """Have the task's own cluster take itself down after that time, in use or not. Return whether it will."""
+        return False
+
     async def release(self, key: str | None = None) -> bool:
         """Take down the task's own cluster, and any queued launch of owner ``key``. Return whether that was done."""
         return False

@@ -35,6 +35,11 @@ def goes_with_its_task(record: Row) -> bool:
     return GOES_WITH_TASK in marks_of(record)
 
 
+def shell_line(cluster: str) -> str:
+    """Return the command that opens a shell on a cluster. Its first half writes the settings for SSH."""
+    return f"sky status {cluster} && ssh {cluster}"
+
+
 def marks_of(record: Row) -> Mapping[str, str]:
     """Return the values in the label of a cluster's last launch. There are none if that was not ours."""
     label = Label.parse(record.get("last_use"))
@@ -96,6 +101,15 @@ class ClusterMachines(Machines):
                 "Cluster %s cannot be stopped, so it keeps its files and bills until it is taken down. %s",
                 *(self._name, TO_END_THE_BILL),
             )
+
+    async def keep_for(self, minutes: int) -> bool:
+        try:
+            if self.are_own:
+                await self._client.cluster_autostop(self._name, minutes, is_final=True)
+        except SkyError as error:
+            self._client.log.warning("Cluster %s is not kept, as it might never go. %s", self._name, error)
+            return False
+        return self.are_own
 
     async def release(self, key: str | None = None) -> bool:
         if not self.are_own:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from airflow_sky.jobs.logs.reader import LogReader
 from airflow_sky.jobs.logs.result import Results
@@ -37,6 +37,11 @@ class Outcome(Stored):
     log_is_left: bool = False  # a trigger has left the log, and so the results, to the task
     transfer_failed: bool = False  # the job failed in moving its inputs or outputs
     limit: str | None = None  # if it has `timed_out` at a `LimitReached`, the name of that
+
+    def saying(self, *sentences: str) -> Outcome:
+        """Return the outcome with more lines in its message, before those of the job's log."""
+        said, title, rest = self.message.partition(f"\n{LAST_LINES}")
+        return replace(self, message="\n".join([said, *sentences]) + title + rest)
 
     def asks_to_skip(self, skip_codes: Collection[int]) -> bool:
         """Return whether the job, and every rank that failed, exited with one of ``skip_codes``."""

@@ -175,7 +175,7 @@ def test_a_cluster_whose_job_will_not_stop_goes_unless_another_airflow_is_on_it(
         }
         for at, it in enumerate(owners)
     ]
-    cluster = {"name": "stuck", "status": "UP", "last_use": label}
+    cluster = {"name": "stuck", "status": "UP", "to_down": False, "last_use": label}
     server = Scripted({"/status": [cluster], "/queue": rows, "/cancel": None, "/down": None})
     monkeypatch.setattr(identity, "read", lambda *_: OURS)
     reaper = Reaper(True, tasks.where_every_task_is("failed"), Recorder())
@@ -194,7 +194,9 @@ def test_a_job_with_no_id_from_another_start_of_the_run_goes_by_the_name(deploym
 def test_an_earlier_id_is_found_on_a_launch_in_flight_and_on_the_tasks_own_cluster():
     label, owner = str(Label(FIRST.job_name(), FIRST.to_metadata())), replace(FIRST, airflow_id=OURS.id)
     launching = Scripted({"/jobs/launch": after(1800, None), "/jobs/queue/v2": IDLE})
-    running = Scripted({"/status": [{"name": FIRST.cluster_name(), "status": "UP", "last_use": label}]})
+    running = Scripted(
+        {"/status": [{"name": FIRST.cluster_name(), "status": "UP", "to_down": False, "last_use": label}]}
+    )
 
     async def look():
         launching.store("/jobs/launch", {"entrypoint_command": label})

@@ -69,7 +69,11 @@ def test_the_sandbox_documents_each_argument():
 def test_the_decorator_is_declared_with_the_operators_arguments():
     params = constructor(_SkyDecoratedOperator)[0].params
     assert params.keys() > constructor(operators.SkyJobOperator)[1].keys()
-    assert templated(params) == set(_SkyDecoratedOperator.template_fields) - {"op_args", "op_kwargs"}
+    fields = {*_SkyDecoratedOperator.template_fields, "cluster", "idle_minutes"}
+    assert templated(params) == fields - {
+        "op_args",
+        "op_kwargs",
+    }
     assert decorators.task is airflow.sdk.task
 
 

@@ -45,10 +45,10 @@ def test_an_output_that_is_damaged_or_incomplete_stops_the_job_before_its_progra
     assert "is incomplete or has expired" in node.run("true", {"~/b": f"{model}/b"}, code=240)
 
 
-def test_a_failed_program_keeps_its_exit_code_and_saves_nothing(node):
-    assert node.run("echo ::sky-result::1; touch ~/out; exit 7", outputs={"model": "~/out"}, code=7).endswith("::1\n")
+def test_a_failed_program_keeps_its_exit_code_and_saves_no_output(node):
+    assert "::1\n" in node.run("echo ::sky-result::1; touch ~/out; exit 7", outputs={"model": "~/out"}, code=7)
     assert "exited with 241" in node.run("exec sh -c 'exit 241'", outputs={"model": "~/out"}, code=1)
-    assert node.store.names(str(node.execution)) == ["0/started.json"]
+    assert node.store.names(str(node.execution)) == ["0/partial.files/model", "0/started.json"]
     node.run("exit 241", code=241)
 
 

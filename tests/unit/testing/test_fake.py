@@ -24,7 +24,7 @@ DAG = """
         )
         @task.sky
         def shard(number):
-            raise NotImplementedError
+            return [number, "real"]
         @task
         def report(shards, model):
             return [list(shards), ObjectStoragePath(model).read_text()]
@@ -47,6 +47,17 @@ def test_what_tasks_launch_and_get(sky_fake):
     assert [it.rpartition("/")[2] for it in train.files] == ["fit.py"]
     assert list(sky_fake.launch_of("score").inputs.values())[0].startswith(f"file://{sky_fake.store}")
     assert (len(sky_fake.launches), "airflow_sky.sandbox" in sys.modules) == (4, False)
+
+
+def test_a_function_is_seen_skipped_and_run(sky_fake):
+    from nightly import dag
+
+    sky_fake.script("shard", skip=True, map_index=0)
+    sky_fake.script("shard", run=True, map_index=1)
+    run = dag.test()
+    assert [run.get_task_instance("shard", map_index=it).state for it in (0, 1)] == ["skipped", "success"]
+    assert run.get_task_instance("shard", map_index=1).xcom_pull("shard", map_indexes=1) == [2, "real"]
+    assert sky_fake.launch_of("shard", 1).arguments == {"number": 2}
 """
 
 
@@ -59,4 +70,4 @@ def test_a_users_own_tests(tmp_path):
         command[0] = Path(sys.executable).with_name(command[0])
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-9000:] + done.stderr[-3000:]
-    assert "2 passed" in done.stdout
+    assert "3 passed" in done.stdout

@@ -14,6 +14,10 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.owner import Owner, masks_digest
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.snapshot import JobSnapshot, latest
+from airflow_sky.remote.checkpoints import Checkpoints, Kept, Origin, Part, Save
+from airflow_sky.remote.store_urls import StoreUrl, checkpoint_folder
+from airflow_sky.remote.stores import Disk
+from airflow_sky.remote.transfer import Transfer
 from airflow_sky.ui import gather, sky
 from airflow_sky.ui.lines import Line, ended_unseen, recorded_lines
 from airflow_sky.ui.versions import standing
@@ -155,6 +159,22 @@ def test_an_output_before_its_task_has_resumed(pages, status, shown):
     pages.record(replace(MANAGED, files=FilesRecord("s3://b", "s3://b/f", 1, outputs=["model"])))
     pages.jobs = [owned(job(status), OWNER)]
     assert f"Output model {shown}" in pages.tab()
+
+
+def test_the_tab_says_how_old_the_checkpoint_is_and_reads_only_the_connections_store(pages, connect, tmp_path):
+    def saved(store, seconds):
+        folder = checkpoint_folder(StoreUrl("file", "", str(tmp_path / store)), "dag", "train", OWNER.key)
+        save = Save(time.time() - seconds, 1, "line", Origin("", "", {}), [Part({"a": Kept(10**6, content="0/a")}, [])])
+        Checkpoints(Transfer(Disk(), 0, print), folder, 0, 0).add(1, save, lambda: None)
+        return str(folder)
+
+    connect("sky", conn_type="skypilot", host="sky.invalid", extra={"store": f"file://{tmp_path}/store"})
+    pages.add_task(state="deferred")
+    pages.record(replace(MANAGED, files=FilesRecord("s3://b", "s3://b/f", 1, checkpoint=("~/ckpt", saved("other", 5)))))
+    pages.jobs = [owned(job("RUNNING"), OWNER)]
+    assert "Checkpoint ~/ckpt Airflow's API server cannot read the store" in pages.tab()
+    saved("store", 7200)
+    assert re.search(r"Checkpoint ~/ckpt Saved 2 ?h.* ago by try 1 \(1 file, 1.0 MB\)", pages.tab())
 
 
 def test_an_earlier_tries_reason_is_hidden_only_if_it_had_secrets(pages):

@@ -1,0 +1,1 @@
+"""Sets a past try up again, and fetches what it has left in the store."""
