@@ -264,7 +264,7 @@ async def _always(*arguments):
             property(lambda send: send.rows),
             "a healthy job|ran again",
         ),
-        ("airflow_sky.jobs.owner.Owner.generation", 0, "another execution's"),
+        ("airflow_sky.jobs.owner.Owner.generation", (0, 0), "another execution's"),
         slow("airflow_sky.triggers._base.reason_for_a_trigger", lambda *_: "told to", "a healthy job"),
         ("airflow_sky.airflow_api.cancel_policy._RESET_STATES", (), "a healthy job"),
         slow(
