@@ -77,11 +77,11 @@ def measure(store, home, megabytes, runs):
         return [seconds, memory]
 
     def restore(key):
-        """Until the program's first line, which ends the job."""
-        found = timed("bash", "-c", f"{{ bash {script(key, 'kill -9 $$')[1]}; }} &> /dev/null; [ -s ~/ckpt/model ]")
-        time.sleep(sized(3, 1))  # for the process that saves to end too
+        """From the job's start, until the program's first line."""
+        job = script(key, "touch ~/running; exit 3")[1]
+        _, memory = timed("bash", "-c", f"touch ~/began; bash {job}; [ -s ~/ckpt/model ]")
         shutil.rmtree(home / "ckpt")
-        return found
+        return [(home / "running").stat().st_mtime - (home / "began").stat().st_mtime, memory]
 
     def bare(way, key, folder):
         found = timed(sys.executable, "-c", BARE, way, store.endpoint, key, home / folder)
