@@ -55,7 +55,7 @@ class RecordKeeper:
 
     def keep(self, **changes: Any) -> None:
         """Change fields of the record, and try to store it."""
-        self.record = replace(self.record, **changes)
+        self.note(**changes)
         if self._owner.may_retry or not self.has_been_replaced():
             self.is_stored = try_to_store(lambda: write_record(self._task, self.record), self._log)
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from airflow_sky import __version__
 from airflow_sky.airflow_api.exposure import secrets_to_refuse
+from airflow_sky.content.description import without_variables
 from airflow_sky.functions.kept import looks_secret
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.stored import Stored, UnreadableValue
@@ -72,12 +73,14 @@ class Replay(Stored):
         hidden = spec.secret_envs | {name for name, it in envs if len(it) >= _SHORTEST and looks_secret(name, it)}
         digests = spec.bundle.contents.digests if spec.bundle else {}
         paths = [Path(dag_file), *read_from, *(_shipped(function) if function else ())]
+
+        def hide(text: str) -> str:
+            return mask(text) if mask.is_in(text) else text
+
         return cls(
             *(__version__, plan.digest, str(Path(dag_file).parent)),
-            stages=[
-                masked(_bare(task, spec, hidden), lambda it: mask(it) if mask.is_in(it) else it) for task in spec.tasks
-            ],
-            config=masked(spec.config, lambda it: mask(it) if mask.is_in(it) else it),
+            stages=[masked(_bare(task, spec), hide) for task in without_variables(spec, hidden).tasks],
+            config=masked(spec.config, hide),
             secrets={name: plan.secret_sources.get(name) for name in (*given, *sorted(hidden))},
             credentials=plan.credentials,
             pool=plan.pool,
@@ -111,9 +114,9 @@ def hash_of_file(path: Path) -> str | None:
     return None
 
 
-def _bare(task: Document, spec: Spec, hidden: frozenset[str]) -> Document:
+def _bare(task: Document, spec: Spec) -> Document:
     """Return a stage without its secrets' values, and without the script that makes a function's call."""
-    bare = task | {"envs": {name: it for name, it in task.get("envs", {}).items() if name not in hidden}}
+    bare = dict(task)
     if secrets := secrets_of(task):
         bare["secrets"] = {name: None for name, value in secrets.items() if value is None}  # the server has these
     return bare | {"run": task["run"].replace(spec.function.text, "")} if spec.function else bare
