@@ -23,6 +23,13 @@ def run_line(case, said, title="Run the job", typed=""):
     return subprocess.run(line, shell=True, env=case.airflow.env, input=typed, capture_output=True, text=True)
 
 
+def connect_a_store(case):
+    (store := case.folder / "store").mkdir()
+    extra = json.dumps({"store": f"file://{store}"})
+    case.connect(f"{case.name}_store", conn_type="skypilot", host=case.sky_url, extra=extra)
+    return store
+
+
 def contents(folder):
     return {str(it): it.read_bytes() for it in folder.rglob("*") if it.is_file()}
 
@@ -47,9 +54,7 @@ def test_a_try_is_set_up_again_and_its_run_is_left_as_it_was(case):
     (code / "fit.sh").write_text('echo "$(cat ~/data/a ~/ckpt/n ~/built) ${#KEY} $RATE" | xargs > $REPORT')
     (data := case.folder / "data").mkdir()
     (data / "a").write_text("input\n")
-    (store := case.folder / "store").mkdir()
-    extra = json.dumps({"store": f"file://{store}"})
-    case.connect(f"{case.name}_store", conn_type="skypilot", host=case.sky_url, extra=extra)
+    store = connect_a_store(case)
     case.airflow.set_variable(case.name, "planted-secret")
     run = "bash fit.sh; echo $(( $(cat ~/ckpt/n 2>/dev/null || echo 0) + 1 )) > ~/ckpt/n; echo half > ~/model; exit 3"
     spec = {"workdir": str(code), "setup": "echo built > ~/built", "run": run}
@@ -122,3 +127,21 @@ def test_a_function_on_a_cluster_that_is_kept_from_the_reaper(case):
     case.airflow.command("reap", "--cancel", program="airflow-sky")
     [record] = case.raw.call("/status", cluster_names=[case.cluster])
     assert (record["status"], record["autostop"], record["to_down"]) == ("UP", 60, True)
+
+
+@pytest.mark.full
+def test_a_functions_retry_goes_on_from_its_checkpoint(case):
+    connect_a_store(case)
+    case.start_dag(f"""
+        @task.sky(sky_conn_id="{case.name}_store", checkpoint="~/ckpt", retries=1, retry_delay=1)
+        def job():
+            from pathlib import Path
+
+            if (step := Path.home() / "ckpt/step").exists():
+                return step.read_text()
+            step.write_text("from the first try")
+            raise RuntimeError
+
+        job()
+    """)
+    assert (case.wait_for_run(), case.xcom()) == ("success", "from the first try")
