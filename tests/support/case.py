@@ -288,7 +288,7 @@ class Case:
     def output(self, task="job", attempt="*"):
         """The lines that the job printed, as the task's log has them."""
         events = (str(record.get("event")) for record in self.records(task, attempt))
-        lines = (line for event in events if event.startswith("(") for line in event.split("\n"))
+        lines = (line for event in events for line in event.split("\n"))
         return [line.partition(") ")[2] for line in lines if line.startswith("(") and "pid=" in line]
 
     def wait_for_log(self, text, task="job"):
