@@ -47,6 +47,7 @@ class FilesRecord(Stored):
     references: list[tuple[str, str, str]] | None = None  # those of the cache key that are looked up again at the end
     cached_from: Owner | None = None  # the try whose success has made a job needless
     checkpoint: tuple[str, str] | None = None  # its path on the node, and its URL
+    metrics: str | None = None  # the URL of the folder that the task's instances share
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ from airflow_sky.errors import SkyError, SkyJobFailedError, SkyTimeoutError, Sky
 from airflow_sky.jobs.account import Account
 from airflow_sky.jobs.cost.charges import in_dollars
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.limits import MAX_COST, MAX_RECOVERIES, NO_IMAGE
+from airflow_sky.jobs.limits import BUDGETS, MAX_RECOVERIES, NO_IMAGE
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.model import OOM_KILLED, SUCCEEDED
 from airflow_sky.jobs.watch.outcome import Outcome
+from airflow_sky.remote.curves import History
 
 
 class AttemptResult(NamedTuple):
@@ -28,6 +29,7 @@ class AttemptResult(NamedTuple):
     cached: bool = False
     is_settled: bool = True  # whether it has certainly left nothing running
     kept_until: float | None = None  # when its cluster goes, if that is kept after a failure
+    metrics: History = History()
 
 
 def job_dict(
@@ -85,7 +87,9 @@ def error_of(
     handle: JobHandle, outcome: Outcome, skip_codes: Collection[int], expect_result: bool = False
 ) -> BaseException | None:
     """Return the exception that the task raises for an outcome, or None if it succeeds."""
-    if outcome.limit == MAX_COST:  # a retry has nothing left to spend
+    if outcome.stop:
+        return AirflowSkipException(f"stop_early has stopped this trial. {outcome.stop}")
+    if outcome.limit in BUDGETS:  # a retry has nothing left to spend
         return AirflowFailException(outcome.message)
     if outcome.limit in (MAX_RECOVERIES, NO_IMAGE, OOM_KILLED):
         return SkyJobFailedError(outcome.message)

@@ -26,6 +26,7 @@ from airflow_sky.attempt.session import Session
 from airflow_sky.attempt.slow_start import SlowStartAlert
 from airflow_sky.attempt.states import AwaitedJobs, AwaitedLaunch, HasJobs, Launching, New, State, Watching, WindingUp
 from airflow_sky.attempt.wind_up import WindUp
+from airflow_sky.budget.launches import report_cluster_job, require_budget
 from airflow_sky.cache.entries import Entry
 from airflow_sky.cache.task_cache import TaskCache
 from airflow_sky.client.masking import HideAll, Masker
@@ -33,7 +34,7 @@ from airflow_sky.compat import TaskKey
 from airflow_sky.compat import state as airflow
 from airflow_sky.errors import SkyConfigError, SkyError, SkyTimeoutError
 from airflow_sky.jobs.account import Account
-from airflow_sky.jobs.background import waiting_thread
+from airflow_sky.jobs.background import caller
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.earlier_tries import EarlierTries
@@ -45,8 +46,10 @@ from airflow_sky.jobs.model import SUCCEEDED
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.snapshot import latest
 from airflow_sky.jobs.watch.limit_check import SlowStart
-from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
+from airflow_sky.jobs.watch.loop import WatchOptions
 from airflow_sky.jobs.watch.outcome import Outcome
+from airflow_sky.metrics.task_metrics import TaskMetrics
+from airflow_sky.metrics.xcom import read_attempts
 from airflow_sky.request.context import TaskContext
 from airflow_sky.request.job import JobRequest
 from airflow_sky.store.outputs import output_urls
@@ -54,6 +57,7 @@ from airflow_sky.store.planning import files_record
 from airflow_sky.store.task_store import TaskStore
 from airflow_sky.triggers._job import JobTrigger
 from airflow_sky.triggers._launch import LaunchTrigger
+from airflow_sky.triggers._shared_limits import PlaceInRun
 from airflow_sky.waiting.events import Ended, Event, Failed, Launched, StartIsSlow, TimeIsUp, WatchAgain
 from airflow_sky.waiting.waiter import Defer, Finished, Waiter
 
@@ -80,7 +84,8 @@ class Attempt:
         self._waiter = Waiter(connector, request.deferrable, task.kill, task.log)
         self._store = TaskStore(task.kill, task.log)
         was_cleared = owner.try_number > 1 and owner.max_tries != task.retries  # a clear adds the tries so far
-        self._cache = TaskCache(connector, self._store, owner, was_cleared, task.log)
+        self._metrics = TaskMetrics(owner, task.context, task.log)
+        self._cache = TaskCache(connector, self._store, owner, was_cleared, self._metrics.trials, task.log)
         self._plans = Plans(request, task, owner, self._cache)
         self._retry_state = RetryState(task.context, owner, task.log)
         self._alert = SlowStartAlert(request.slow_start_callbacks, task, self._session, self._retry_state)
@@ -112,9 +117,9 @@ class Attempt:
         return step if isinstance(step, Defer) or step.value.cached else Finished(self._recorded(step.value))
 
     def add_to_cache(self, result: AttemptResult) -> None:
-        """Record a success in the cache, if the task has one."""
+        """Record a success or a stop in the cache, if the task has one."""
         if result.outcome and not result.cached:
-            self._cache.add(self.record, result.url, result.outcome, self._plans.bare)
+            self._cache.add(self.record, result.url, result.outcome, result.metrics, self._plans.bare)
 
     def _next(self, state: State) -> Step:
         match state:
@@ -195,8 +200,8 @@ class Attempt:
         self._task.kill.check()
         ending = Ending(None, f"The cache had the result of {entry.origin}.")
         self._records.keep(files=files_record(plan, entry.owner), ending=ending)
-        account = Account(cost=Cost(0.0))
-        return Finished(AttemptResult(entry.handle, entry.url, entry.outcome, account, entry.outputs, cached=True))
+        found = entry.handle, entry.url, entry.outcome, Account(cost=Cost(0.0)), entry.outputs
+        return Finished(AttemptResult(*found, cached=True, metrics=self._metrics.take_over(entry.metrics, plan)))
 
     def _launch(self, options: WatchOptions, launcher: Launcher) -> Step:
         plan, limit = self._plans.keyed(), options.start_timeout
@@ -211,8 +216,10 @@ class Attempt:
 
         async def to_send() -> LaunchPlan:
             adjusted = await self._earlier_tries(options).adjust(self._plans.pinned())
-            if adjusted.fallback and adjusted.cache_version and (ask := waiting_thread.get()):
-                adjusted = await ask(lambda: keyed_anew(adjusted))
+            if adjusted.fallback and adjusted.cache_version:
+                adjusted = await caller()(lambda: keyed_anew(adjusted))
+            if (budget := options.limits and options.limits.max_run_cost) and (meter := self._session.opened.meter):
+                await require_budget(meter, adjusted, self._owner, budget, options.poll_interval, caller())
             self._sent = adjusted if adjusted.fallback else plan
             return self._sent
 
@@ -282,13 +289,14 @@ class Attempt:
             elif options.logs == "live":  # also if it is empty, as Airflow logs an error for an XCom that is missing
                 self._set_xcom(CURSOR_KEY, cursor)
             ticket = replace(handle, airflow_id=self._owner.airflow_id).encode()
-            return self._defer(JobTrigger(ticket=ticket, **self._for_trigger(options)), options.deadline)
+            place = PlaceInRun.of(self._owner, self.record, options)
+            trigger = JobTrigger(ticket, place.encode() if place else None, **self._for_trigger(options))
+            return self._defer(trigger, options.deadline)
         if self._request.deferrable:
             self._log.info("The task waits for job %s on its worker.", handle.job_ids[0])
-        watch = functools.partial(watch_to_completion, on_run=session.note_run, meter=session.opened.meter)
         try:
             with _retry_on_any_error():
-                return WindingUp(handle, session.run(lambda: watch(session.backend, handle, options, cursor)))
+                return WindingUp(handle, session.watch(self.record, handle, options, cursor))
         except SlowStart:
             return Watching(options, handle, cursor, is_slow=True)
 
@@ -307,6 +315,10 @@ class Attempt:
             texts = self._records.insist(lambda: airflow.xcom_get(self._key, key, in_backend=True), "read XCom")
             results = replace(outcome.results, texts=texts) if texts else Results(unread=True, lost=True)
             outcome = replace(outcome, results=results)
+        if outcome.metrics == {}:
+            outcome = replace(
+                outcome, metrics=dict(self._records.insist(lambda: read_attempts(self._key), "read XCom"))
+            )
         if has_log_left:
             outcome = self._wind_up.read_rest_of_log(handle, options, outcome, self._cursor(options, event))
         return WindingUp(handle, outcome)
@@ -325,7 +337,11 @@ class Attempt:
     def _recorded(self, result: AttemptResult) -> AttemptResult:
         """Record how the jobs have ended, and return the result with their outputs."""
         if outcome := result.outcome:
+            result = result._replace(metrics=self._metrics.conclude(self.record, outcome))
             self._records.end(result, outcome)
+            options, dollars = self.record.options, result.account.cost.dollars
+            if options and options.limits and options.limits.max_run_cost and self._connector.ref.cluster and dollars:
+                report_cluster_job(self._owner, result.handle, dollars, self._log)
             self._retry_state.keep_jobs([it.by(self.record.user_name) for it in self.record.jobs])
             is_final = not self._wind_up.is_left_to_a_retry(outcome)
             if is_final and self._retry_state.is_new("counted", result.handle.send_id):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from airflow_sky.airflow_api import arguments, metrics, settings
 from airflow_sky.airflow_api.cancel_policy import CLEARED, NO_RETRY, OUT_OF_TIME, reason_for_a_worker
 from airflow_sky.airflow_api.outage import retry_blocking
-from airflow_sky.airflow_api.record import try_to_store, write_snapshots
+from airflow_sky.airflow_api.record import TaskRecord, try_to_store, write_snapshots
 from airflow_sky.attempt.conclusion import job_dict
 from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.compat import AirflowTaskTimeout, TaskKey
@@ -19,14 +19,19 @@ from airflow_sky.connections.gateway import OpenConnection
 from airflow_sky.errors import SkyError, SkyNotFoundError, SkyRequestError, SkyTimeoutError
 from airflow_sky.jobs.account import read_stopped
 from airflow_sky.jobs.backends.base import JobBackend, LostNode
-from airflow_sky.jobs.background import background, waiting_thread
+from airflow_sky.jobs.background import background, caller
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.launcher import Launcher, LaunchState, Superseded
 from airflow_sky.jobs.launch.stop import spare_shared_cluster, stop
+from airflow_sky.jobs.logs.cursor import LogCursor
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.snapshot import JobSnapshot
+from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
+from airflow_sky.jobs.watch.outcome import Outcome
+from airflow_sky.metrics.xcom import LiveMetrics
 from airflow_sky.request.context import TaskContext
+from airflow_sky.triggers._shared_limits import PlaceInRun
 
 T = TypeVar("T")
 
@@ -100,10 +105,28 @@ class Session:
         self._kill.check()
         return self._loop.run(work, check=check)
 
-    async def note_run(self, jobs: list[JobState]) -> None:
+    def watch(self, record: TaskRecord, handle: JobHandle, options: WatchOptions, cursor: LogCursor) -> Outcome:
+        """Watch the try's jobs to their end."""
+        live, place = LiveMetrics(TaskKey.of(self._owner)), PlaceInRun.of(self._owner, record, options)
+
+        async def work() -> Outcome:
+            ask = caller()
+            return await watch_to_completion(
+                *(self.backend, handle, options, cursor),
+                on_run=self._note_run,
+                meter=self.opened.meter,
+                on_metrics=lambda attempts: ask(lambda: live.write(attempts)),
+                shared=place.limits(self.opened, handle, options, record.credentials, ask) if place else (),
+            )
+
+        return self.run(work)
+
+    async def _note_run(self, jobs: list[JobState]) -> None:
         """Record, from within `run`, that the jobs are running."""
-        if (ask := waiting_thread.get()) and (handle := self._handle):
-            await ask(lambda: write_snapshots(TaskKey.of(self._owner), [JobSnapshot.of(job, handle) for job in jobs]))
+        if handle := self._handle:
+            await caller()(
+                lambda: write_snapshots(TaskKey.of(self._owner), [JobSnapshot.of(job, handle) for job in jobs])
+            )
 
     def retry_blocking(self, call: Callable[[], T], what: str, patience: float) -> T:
         """Repeat a call to Airflow for ``patience`` seconds, unless the task is killed first."""

@@ -17,7 +17,7 @@ from airflow_sky.jobs.account import Account, read_account
 from airflow_sky.jobs.backends.base import LostNode
 from airflow_sky.jobs.backends.cluster_machines import shell_line
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.limits import MAX_COST
+from airflow_sky.jobs.limits import BUDGETS, STOP_EARLY
 from airflow_sky.jobs.logs.cursor import LogCursor
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.model import FAILED
@@ -47,7 +47,7 @@ class WindUp:
             self.log.warning("The rest of the job's log could not be read. %s", error)
             gone = not isinstance(error, SkyUnavailableError)
             return replace(seen, results=Results(unread=True, lost=seen.results.lost, gone=gone))
-        return seen if seen.timed_out else read
+        return replace(seen if seen.timed_out else read, metrics={**(seen.metrics or {}), **(read.metrics or {})})
 
     def cancel_second_job(self, handle: JobHandle) -> None:
         """Cancel what a launch request of unknown outcome has made."""
@@ -81,7 +81,9 @@ class WindUp:
         """Keep the cluster if the task asks for that and fails for good, and return when it goes."""
         if not (minutes := self.request.minutes_kept) or outcome.asks_to_skip(self.request.skip_codes.get()):
             return None
-        has_failed = outcome.limit != MAX_COST if outcome.timed_out else outcome.status.startswith(FAILED)
+        has_failed = (
+            outcome.limit not in (*BUDGETS, STOP_EARLY) if outcome.timed_out else outcome.status.startswith(FAILED)
+        )
         is_last = not self.owner.may_retry or FAILED_FOR_GOOD in (outcome.exit_codes or ())
         is_kept = has_failed and is_last and self.session.keep_cluster_for(minutes)
         return time.time() + 60 * minutes if is_kept else None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow_sky.airflow_api.record import FilesRecord
 from airflow_sky.client.retry import Log
@@ -29,7 +30,7 @@ _MOST_NAMED = 12
 
 @dataclass(frozen=True)
 class Entry(Stored):
-    """A success. Its parts are hashes, and its results have been checked for secrets."""
+    """A success, or a trial that ``stop_early`` has stopped. It holds no secret, and its parts are hashes."""
 
     parts: dict[str, str]  # empty if its job was an earlier try's, of which only the key is known
     owner: Owner
@@ -40,6 +41,8 @@ class Entry(Stored):
     outputs: dict[str, str | list[str]] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)  # of the outputs' content, by URL
     stamps: dict[str, str] = field(default_factory=dict)  # of their files in the store, likewise
+    metrics: dict[str, Any] | None = None  # an encoded `History`
+    siblings: list[tuple[int, str]] = field(default_factory=list)  # those that a stop names, with their arguments' hash
 
     @property
     def origin(self) -> str:
@@ -51,16 +54,32 @@ class Entry(Stored):
         return f"run {owner.run_id} of {owner.dag_id}.{task} ({job}{fallback})"
 
 
+class Trial(NamedTuple):
+    """The last two fields of an `Entry`."""
+
+    metrics: dict[str, Any] | None
+    siblings: list[tuple[int, str]]
+
+
 class Cache:
     """The cache, as one task instance sees it."""
 
     def __init__(self, store: StoreUrl, access: StoreAccess, owner: Owner, log: Log) -> None:
         self._store, self._access, self._owner, self._log = store, access, owner, log
 
-    def find(self, parts: Parts) -> Entry | None:
-        """Return the entry for these parts if its outputs are all there, and log why if not."""
+    def find(self, parts: Parts, holds: Callable[[Entry], bool] | None = None) -> Entry | None:
+        """Return the entry for these parts if its outputs are all there, and log why if not.
+
+        With ``holds``, a stop will do too, if its reason still holds.
+        """
         with store_errors("Airflow cannot read the cache"):
             entry = self._read(self._entry_file(key := key_of(parts)))
+            if entry is None and holds and (stopped := self._read(self._entry_file(key, is_stop=True))):
+                if is_hit := holds(stopped):
+                    self._log.info("Cache hit: no job is launched. The same trial was stopped in %s.", stopped.origin)
+                else:
+                    self._log.info("Cache miss: the reason why it was stopped in %s no longer holds.", stopped.origin)
+                return stopped if is_hit else None
             if entry is None or (entry.handle.fingerprint or Fingerprint()).cache_key != key:
                 self._log.info("Cache miss: %s.", self._what_differs(parts))
                 return None
@@ -71,9 +90,16 @@ class Cache:
         return entry
 
     def add(
-        self, files: FilesRecord, handle: JobHandle, url: str | None, outcome: Outcome, outputs: Any, lookup: Lookup
+        self,
+        files: FilesRecord,
+        handle: JobHandle,
+        url: str | None,
+        outcome: Outcome,
+        outputs: Any,
+        lookup: Lookup,
+        trial: Trial,
     ) -> None:
-        """Record a success under the key that its job was launched with, unless that no longer says what has run."""
+        """Record an outcome under the key that its job was launched with, unless that no longer says what has run."""
         launched, used = handle.fingerprint or Fingerprint(), [Reference(*it) for it in files.references or ()]
         if not launched.cache_key:
             reason = "its job was launched without a cache key"
@@ -86,18 +112,19 @@ class Cache:
             reason += ". If the job itself writes to a mount, name that in ignore_changes"
         else:
             parts = files.cache_parts if files.cache_parts and key_of(files.cache_parts) == launched.cache_key else {}
-            bare = replace(outcome, message="", job=None)
+            bare = replace(outcome, message="", job=None, metrics=None)
             values = (str(folder_of(files, handle) / rank / RETURN_VALUE) for rank in range(len(handle.job_ids)))
             texts = " ".join(filter(None, outcome.results.texts))
             urls = every_url(outputs) + [it for it in values if json.dumps(it)[:-1] in texts]
             digests = {it: self._digest(place_of(it)) for it in urls}
             stamps = {it: self._stamp(it, digest) or "" for it, digest in digests.items()}
-            entry = Entry(parts, self._owner, time.time(), handle, bare, url, outputs, digests, stamps)
+            entry = Entry(parts, self._owner, time.time(), handle, bare, url, outputs, digests, stamps, *trial)
             content = json.dumps(entry.encode())
-            for place in (self._entry_file(launched.cache_key), *([self._latest_file()] if parts else ())):
+            latest = [self._latest_file()] if parts and not outcome.stop else []
+            for place in (self._entry_file(launched.cache_key, bool(outcome.stop)), *latest):
                 self._access.transfer(place).write(place, content.encode())
             return
-        self._log.warning("This success is not cached, as %s.", reason)
+        self._log.warning("This %s is not cached, as %s.", "stop" if outcome.stop else "success", reason)
 
     def _digest(self, output: StoreUrl) -> str:
         return self._access.transfer(output).describe(output).digest
@@ -131,8 +158,8 @@ class Cache:
             self._log.warning("%s is ignored: %s", place, error)
             return None
 
-    def _entry_file(self, key: str) -> StoreUrl:
-        return self._store / "cache" / f"{key}.json"
+    def _entry_file(self, key: str, is_stop: bool = False) -> StoreUrl:
+        return self._store / "cache" / f"{key}{'.stopped' * is_stop}.json"
 
     def _latest_file(self) -> StoreUrl:
         """The file with the task's last success, which is only used to say what has changed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,24 @@ def mapped_arguments(task: Any, context: Mapping[str, Any]) -> Mapping[str, Any]
 
     with create_session() as session:
         return dict(expansions[0].resolve(context, session, include_xcom=True)[0])
+
+
+def all_mapped_arguments(task: Any, context: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return the same for all of the task's instances, by map index."""
+
+    def resolved(value: Any) -> Any:
+        return value.resolve(context) if isinstance(value, XComArg) else value
+
+    given = resolved(_expansions(_as_declared(task))[0].value)
+    if not isinstance(given, Mapping):
+        return list(map(resolved, given))
+    choices = (it.items() if isinstance(it, Mapping) else map(resolved, it) for it in map(resolved, given.values()))
+    return [dict(zip(given, values, strict=True)) for values in itertools.product(*choices)]
+
+
+def is_mapped(task: Any) -> bool:
+    """Return whether a task, or a task group that it is in, is expanded."""
+    return bool(_expansions(_as_declared(task)))
 
 
 def keys_read(task: Any) -> set[str]:

@@ -27,6 +27,7 @@ class _TaskWithSky(TaskDecoratorCollection):
         outputs: Mapping[str, str] | None = None,
         checkpoint: str | None = None,
         cache: str | None = None,
+        stop_early: Mapping[str, Any] | None = None,
         envs: Mapping[str, Any] | None = None,
         secrets: Mapping[str, str] | None = None,
         credentials: Mapping[str, str] | None = None,
@@ -48,6 +49,7 @@ class _TaskWithSky(TaskDecoratorCollection):
         run_timeout: float | timedelta | None = None,
         no_output_timeout: float | timedelta | None = None,
         max_cost: float | str | None = None,
+        max_run_cost: float | str | None = None,
         slow_start_after: float | timedelta = 900,
         on_slow_start_callback: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
         skip_on_exit_code: int | Collection[int] | None = None,
@@ -79,6 +81,7 @@ class _TaskWithSky(TaskDecoratorCollection):
         :param outputs: The files or folders to save in the connection's store when ``run`` succeeds, as ``{name: path}``. Each one's URL is in the XCom ``outputs.<name>``. (templated)
         :param checkpoint: The folder in which the program keeps its checkpoint. It is saved in the connection's store while the job runs, and is back before ``run`` after a preemption, a retry or a clear. (templated)
         :param cache: A version text, such as ``"v1"``. The task then launches no job if an earlier success had the same version and was made of the same content, and returns that one's result and outputs. (templated)
+        :param stop_early: For a mapped task, a rule such as ``{"metric": "loss", "mode": "min", "after": 3}``. From that step on, a trial that is worse than the median of its siblings is cancelled, and its task is skipped. It takes ``min_siblings`` siblings at the same step, by default 3, and the connection's store. (templated)
         :param envs: Environment variables. They override those of the file, in every stage. (templated)
         :param secrets: Like ``envs``, but masked in logs and never stored by Airflow. Give each one as a reference, such as ``"{{ var.value.hf_token }}"``.
         :param credentials: Airflow connections whose cloud credentials are passed on as secrets, as ``{"aws": conn_id, "gcp": conn_id}``. (templated)
@@ -100,6 +103,7 @@ class _TaskWithSky(TaskDecoratorCollection):
         :param run_timeout: Cancel the job, and fail, when it has run for this many seconds. Waits for machines do not count.
         :param no_output_timeout: Cancel the job, and fail, when it has printed nothing for this many seconds. It does not go with ``logs="off"``.
         :param max_cost: Cancel the job, and fail with no retry, when the task's tries have cost this many dollars. (templated)
+        :param max_run_cost: A budget in dollars for all the jobs of the DAG run, usually set in ``default_args``. When they have cost that much, cancel the job after its checkpoint or launch none, and fail with no retry. (templated)
         :param slow_start_after: Seconds after which a job that has not started is reported to ``on_slow_start_callback``.
         :param on_slow_start_callback: A function or a notifier, or a list of them. It is called once with the task's context, in which ``reason`` says why the job waits. The job is not cancelled.
         :param skip_on_exit_code: Exit codes of the job's command that skip the task.

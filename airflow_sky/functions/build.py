@@ -39,6 +39,7 @@ from airflow_sky.spec.variables import run_variables_in
 _MODULES = (
     *("call", "decoding", "encoding", "airflow_stubs", "installers", "machine", "packages", "store_urls", "rebuild"),
     *("reply", "start", "values", "arrays", "classes", "columns", "forms", "sameness", "tables", "times", "withheld"),
+    "metric_lines",
 )
 # It uses neither `trap` nor `exit`, which would undo what is put around it. `_sky_job` is set if there is a store.
 _SCRIPT = """\

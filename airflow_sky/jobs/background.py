@@ -27,6 +27,13 @@ class BlockingCaller(Protocol):
 waiting_thread: ContextVar[BlockingCaller | None] = ContextVar("waiting_thread", default=None)
 
 
+def caller() -> BlockingCaller:
+    """Return the way to the thread that waits for this work."""
+    ask = waiting_thread.get()
+    assert ask is not None, "only a BackgroundLoop runs this"
+    return ask
+
+
 class BackgroundLoop:
     """An event loop on a thread of its own.
 

@@ -22,12 +22,13 @@ from airflow_sky.spec.bundle import Bundle, Source
 # What a valid value is like, for the arguments of which nothing is known.
 _IF_UNKNOWN = {
     **dict.fromkeys(("credentials", "env_file", "envs", "inputs", "outputs", "requirements", "sky_config")),
-    **dict.fromkeys(("idle_minutes", "job_id", "max_cost", "num_jobs", "num_nodes"), 1),
+    **dict.fromkeys(("idle_minutes", "job_id", "max_cost", "max_run_cost", "num_jobs", "num_nodes"), 1),
     **dict.fromkeys(("min_replicas", "min_workers", "workers"), 1),
     "checkpoint": None,
     "fallbacks": None,
     "ignore_changes": None,
     "sky_resources": None,
+    "stop_early": None,
 }
 _MOST_EXPANSIONS = 100
 _NO_VALUE = re.compile(r"env (\w+) has no value")
@@ -134,8 +135,7 @@ def _without_lookups(filled: Mapping[str, Any]) -> dict[str, Any]:
         found["inputs"] = {path: f"file:///{UNKNOWN}" if _may_be_url(it) else it for path, it in inputs.items()}
     if isinstance(resources := filled.get("sky_resources"), dict):
         found["sky_resources"] = {key: None if UNKNOWN in str(it) else it for key, it in resources.items()}
-    if UNKNOWN in str(filled.get("requirements")):
-        found["requirements"] = None
+    found |= {name: None for name in ("requirements", "stop_early") if UNKNOWN in str(filled.get(name))}
     return found | ({"index_urls_from_connection_ids": None} if "requirements" in filled else {})
 
 

@@ -10,7 +10,7 @@ from airflow_sky.compat import plain_xcom_arg
 from airflow_sky.lint.findings import ERROR, WARNING
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator
 
-_DICTS = ("credentials", "envs", "inputs", "outputs", "sky_config", "sky_resources")
+_DICTS = ("credentials", "envs", "inputs", "outputs", "sky_config", "sky_resources", "stop_early")
 
 
 def mistaken_arguments(task: Any, expansions: list[dict[str, Any] | None]) -> Iterator[tuple[str, str]]:
@@ -25,6 +25,12 @@ def mistaken_arguments(task: Any, expansions: list[dict[str, Any] | None]) -> It
     for name in () if task.dag.render_template_as_native_obj else _DICTS:
         if given.get(name) and isinstance(given[name], str):
             yield ERROR, f"{name} must be a dict. A template gives one only with render_template_as_native_obj=True."
+    for later in task.downstream_list if given.get("stop_early") else ():
+        if later.trigger_rule == "all_success" and not set(task.iter_mapped_task_groups()) & set(
+            later.iter_mapped_task_groups()
+        ):
+            problem = f"Task {later.task_id} is skipped as soon as stop_early skips one trial."
+            yield WARNING, f"""{problem} Give it trigger_rule="none_failed", or "all_done"."""
     for path, value in given["inputs"].items() if isinstance(given.get("inputs"), Mapping) else ():
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, plain_xcom_arg()) and (cause := _why_no_url(item)):

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow_sky.airflow_api import arguments, settings
+from airflow_sky.compat import mapping
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.operators._base import DEFAULT_DEFERRABLE, SkyBaseOperator
 
 if TYPE_CHECKING:
     from airflow_sky.jobs.limits import Limits
     from airflow_sky.jobs.watch.loop import WatchOptions
+    from airflow_sky.spec.files import StopRule
 
-_LIMITS = ("run_timeout", "no_output_timeout", "max_cost", "max_recoveries", "on_slow_start_callback")
+_LIMITS = (
+    "run_timeout",
+    "no_output_timeout",
+    "max_cost",
+    "max_recoveries",
+    "on_slow_start_callback",
+    "max_run_cost",
+    "stop_early",
+)
 
 
 class SkyJobArguments(SkyBaseOperator):
@@ -31,6 +41,8 @@ class SkyJobArguments(SkyBaseOperator):
         go with ``logs="off"``.
     :param max_cost: Cancel the job, and fail with no retry, when the task's tries have cost this many dollars.
         (templated)
+    :param max_run_cost: A budget in dollars for all the jobs of the DAG run, usually set in ``default_args``. When they
+        have cost that much, cancel the job after its checkpoint or launch none, and fail with no retry. (templated)
     :param slow_start_after: Seconds after which a job that has not started is reported to ``on_slow_start_callback``.
     :param on_slow_start_callback: A function or a notifier, or a list of them. It is called once with the task's
         context, in which ``reason`` says why the job waits. The job is not cancelled.
@@ -43,6 +55,7 @@ class SkyJobArguments(SkyBaseOperator):
     # Only a managed job takes these.
     wait_for_cleanup: bool = True
     max_recoveries: int | None = None
+    stop_early: Mapping[str, Any] | None = None  # only a job that can use the store takes this
 
     def __init__(
         self,
@@ -54,6 +67,7 @@ class SkyJobArguments(SkyBaseOperator):
         run_timeout: float | timedelta | None = None,
         no_output_timeout: float | timedelta | None = None,
         max_cost: float | str | None = None,
+        max_run_cost: float | str | None = None,
         slow_start_after: float | timedelta = 900,
         on_slow_start_callback: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
         skip_on_exit_code: int | Collection[int] | None = None,
@@ -69,6 +83,7 @@ class SkyJobArguments(SkyBaseOperator):
         self.run_timeout = run_timeout
         self.no_output_timeout = no_output_timeout
         self.max_cost = max_cost
+        self.max_run_cost = max_run_cost
         self.slow_start_after = slow_start_after
         self.on_slow_start_callback = on_slow_start_callback
         self.skip_on_exit_code = skip_on_exit_code
@@ -125,7 +140,18 @@ class SkyJobArguments(SkyBaseOperator):
             max_recoveries=arguments.optional(arguments.whole_number, "max_recoveries", self.max_recoveries),
             slow_start_after=arguments.seconds("slow_start_after", self.slow_start_after) if callbacks else None,
             began_at=time.time(),
+            max_run_cost=arguments.optional(arguments.dollars, "max_run_cost", self.max_run_cost),
+            stop_early=self._stop_rule(),
         )
+
+    def _stop_rule(self) -> StopRule | None:
+        from airflow_sky.metrics.stop_early import read_rule
+
+        if self.stop_early is not None and not mapping.is_mapped(self):
+            raise SkyConfigError(
+                "stop_early compares the trials of a mapped task. Expand this one, or pass stop_early=None."
+            )
+        return arguments.optional(read_rule, "stop_early", self.stop_early)
 
     def _slow_start_callbacks(self) -> list[Any]:
         given = self.on_slow_start_callback

@@ -209,6 +209,9 @@ class SkyJobBaseOperator(SkyJobArguments):
                 self.on_failure_callback = [lambda _: attempt.cancel_left_job(), *self.on_failure_callback]
         handle, url, outcome, account, outputs, cached, *_ = result
         job = job_dict(handle, url, outcome, account) | {"outputs": dict(outputs), "cached": cached}
+        xcoms.note_trial(result.metrics.last_values, outcome.stop if outcome else None)
+        if outcome and outcome.stop:
+            attempt.add_to_cache(result)
         if outcome and not cached:
             self.log.info("%s", last_line(handle, outcome, account))
         with naming_the_job(lambda: job):

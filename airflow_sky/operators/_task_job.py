@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from airflow_sky.functions.call import FunctionCall
     from airflow_sky.store.arguments import FileOptions
 
-_OWN_FIELDS = ("inputs", "outputs", "checkpoint", "cache")
+_OWN_FIELDS = ("inputs", "outputs", "checkpoint", "cache", "stop_early")
 
 
 class SkyTaskJobOperator(SkyTaskOperator, SkyJobBaseOperator):
@@ -29,9 +29,12 @@ class SkyTaskJobOperator(SkyTaskOperator, SkyJobBaseOperator):
         the job runs, and is back before ``run`` after a preemption, a retry or a clear. (templated)
     :param cache: A version text, such as ``"v1"``. The task then launches no job if an earlier success had the same
         version and was made of the same content, and returns that one's result and outputs. (templated)
+    :param stop_early: For a mapped task, a rule such as ``{"metric": "loss", "mode": "min", "after": 3}``. From that
+        step on, a trial that is worse than the median of its siblings is cancelled, and its task is skipped. It takes
+        ``min_siblings`` siblings at the same step, by default 3, and the connection's store. (templated)
     """
 
-    template_fields: Sequence[str] = (*SkyTaskOperator.template_fields, *_OWN_FIELDS, "max_cost")
+    template_fields: Sequence[str] = (*SkyTaskOperator.template_fields, *_OWN_FIELDS, "max_cost", "max_run_cost")
     operator_extra_links = (SkyJobLink(),)
 
     def __init__(
@@ -41,6 +44,7 @@ class SkyTaskJobOperator(SkyTaskOperator, SkyJobBaseOperator):
         outputs: Mapping[str, str] | None = None,
         checkpoint: str | None = None,
         cache: str | None = None,
+        stop_early: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -48,13 +52,14 @@ class SkyTaskJobOperator(SkyTaskOperator, SkyJobBaseOperator):
         self.outputs = outputs
         self.checkpoint = checkpoint
         self.cache = cache
+        self.stop_early = stop_early
 
     def _files(self) -> FileOptions:
         from airflow_sky.store.arguments import FileOptions, read_cache_version
 
         inputs, outputs = arguments.mapping("inputs", self.inputs), arguments.mapping("outputs", self.outputs)
         version = read_cache_version(self.cache, self.wait_for_completion)
-        return FileOptions(inputs, outputs, self.checkpoint, version, self.logs != "off")
+        return FileOptions(inputs, outputs, self.checkpoint, version, self.logs != "off", self._stop_rule())
 
     def _function(self) -> FunctionCall | None:
         """Read the arguments about a function that runs in place of the task's own ``run``."""

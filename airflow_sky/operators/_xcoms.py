@@ -11,6 +11,7 @@ from typing import Any
 
 from airflow_sky.airflow_api.exposure import is_in_value, known_secrets
 from airflow_sky.airflow_api.kill import KillSwitch
+from airflow_sky.airflow_api.xcom_keys import SUMMARY_KEY
 from airflow_sky.client.retry import best_effort
 from airflow_sky.compat import (
     XCOMS_TAKE_NONE,
@@ -23,13 +24,14 @@ from airflow_sky.compat import (
     serde,
 )
 from airflow_sky.jobs.launch.launcher import Superseded
+from airflow_sky.jobs.limits import Stop
 from airflow_sky.jobs.model import FAILED, SUCCEEDED
 from airflow_sky.remote.values import flaw
 from airflow_sky.request.job import as_text
 from airflow_sky.runtime.placeholders import Nothing, UnknownResult
 from airflow_sky.runtime.xcom_value import passed_on
 
-SUMMARY, RETURN_VALUE, RESULT_KEYS = "summary", "return_value", ("result", "results")
+RETURN_VALUE, RESULT_KEYS = "return_value", ("result", "results")
 SKIPPED = "SKIPPED"
 _NOT_STORED = "The task's summary could not be stored."
 _LARGEST_ARGUMENT = 65_536  # characters
@@ -44,6 +46,7 @@ class TaskXComs:
     def __init__(self, task: BaseOperator, context: Mapping[str, Any], carry: Callable[[Any], Any]) -> None:
         self._task, self._context, self._carry = task, context, carry
         self._map_index = TaskKey.of(context["ti"]).map_index
+        self._of_the_trial: dict[str, Any] = {"metrics": {}, "stopped": None}
 
     @functools.cached_property
     def read_later(self) -> set[str]:
@@ -60,7 +63,7 @@ class TaskXComs:
     def reserve(self) -> None:
         """Push a summary, and take a mapped task's place in each list that is read. They stand if the try is killed."""
         with best_effort(self._task.log, _NOT_STORED):
-            self.push(dict.fromkeys(sorted(self.read_later - {SUMMARY})) if self._map_index >= 0 else {})
+            self.push(dict.fromkeys(sorted(self.read_later - {SUMMARY_KEY})) if self._map_index >= 0 else {})
             self.summarize(None, {"result": None})
 
     def push(self, values: Mapping[str, Any]) -> None:
@@ -70,6 +73,11 @@ class TaskXComs:
                 self._context["ti"].xcom_push(key=key, value=value)
             elif self._map_index >= 0:
                 self._context["ti"].xcom_push(key=key, value=Nothing())
+
+    def note_trial(self, metrics: Mapping[str, float | None], stop: Stop | None) -> None:
+        """Have the summary give the job's last metrics, and why ``stop_early`` has stopped it."""
+        stopped = stop and {"step": stop.step, "value": stop.value, "median": stop.median, "reason": str(stop)}
+        self._of_the_trial = {"metrics": dict(metrics), "stopped": stopped}
 
     def succeed(self, job: Mapping[str, Any], returned: Any, fallback: str | None) -> None:
         """Push what Airflow does not, for a task that is about to return. ``job`` is the dict of its job."""
@@ -101,7 +109,8 @@ class TaskXComs:
         summary = {"map_index": self._map_index, "arguments": self.arguments, "status": status}
         summary |= {"result": job["result"]} if "result" in job else {}
         summary |= {"outputs": job.get("outputs", {}), "cost": job.get("cost"), "cached": job.get("cached", False)}
-        self.push({SUMMARY: summary | {"cost_is_estimate": job.get("cost_is_estimate", False), "fallback": fallback}})
+        summary |= {"cost_is_estimate": job.get("cost_is_estimate", False), "fallback": fallback}
+        self.push({SUMMARY_KEY: summary | self._of_the_trial})
 
     def _argument(self, value: Any) -> Any:
         carried = self._carry(value) if flaw(value, "") else value

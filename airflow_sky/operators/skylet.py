@@ -28,6 +28,7 @@ class SkyletJobOperator(SkyJobBaseOperator):
 
     :param command: A bash script. It starts in the cluster's workdir. (templated)
     :param envs: The script's environment variables. They stay on the node, in the job's program. (templated)
+    :param max_run_cost: Must be None, as ``max_cost`` must.
     :param max_cost: Must be None, since a skylet knows no prices. A value from ``default_args`` fails the task, rather
         than be ignored.
     :param logs: When the job's output is copied to the task's log: ``live``, ``final`` (at the job's end), ``off``, or
@@ -46,19 +47,22 @@ class SkyletJobOperator(SkyJobBaseOperator):
         envs: Mapping[str, Any] | None = None,
         poll_interval: float | timedelta = 1,
         max_cost: None = None,
+        max_run_cost: None = None,
         sky_conn_id: str = "skylet_default",
         **kwargs: Any,
     ) -> None:
-        super().__init__(poll_interval=poll_interval, max_cost=max_cost, sky_conn_id=sky_conn_id, **kwargs)
+        super().__init__(
+            poll_interval=poll_interval, max_cost=max_cost, max_run_cost=max_run_cost, sky_conn_id=sky_conn_id, **kwargs
+        )
         self.command = command
         self.envs = envs
 
     def _job(self) -> SkyletJob:
         from airflow_sky.request.job import SkyletJob
 
-        if self.max_cost is not None:
+        for name in (it for it in ("max_cost", "max_run_cost") if getattr(self, it) is not None):
             raise SkyConfigError(
-                "max_cost cannot be enforced through a skylet, which knows no prices. Limit the job with run_timeout, "
-                "and pass max_cost=None, which also overrides default_args."
+                f"{name} cannot be enforced through a skylet, which knows no prices. Limit the job with run_timeout, "
+                f"and pass {name}=None, which also overrides default_args."
             )
         return SkyletJob(self.command, arguments.mapping("envs", self.envs))

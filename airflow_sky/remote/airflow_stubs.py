@@ -5,8 +5,17 @@ from __future__ import annotations
 import logging
 from typing import Any, NoReturn
 
-# A function may import these from any of Airflow's modules.
-__all__ = ["AirflowException", "AirflowFailException", "AirflowSkipException", "Context", "get_current_context"]
+from .metric_lines import log_metrics
+
+# A function may import these from any of Airflow's modules, and of ours.
+__all__ = [
+    "AirflowException",
+    "AirflowFailException",
+    "AirflowSkipException",
+    "Context",
+    "get_current_context",
+    "log_metrics",
+]
 
 Context = dict
 context: dict[str, Any] = {}

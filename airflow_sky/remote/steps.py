@@ -24,13 +24,23 @@ from .store_urls import RETURN_VALUE, StoreUrl, partial_folder, result_file
 from .stores import Disk
 from .transfer import Manifest, Transfer, TransferError
 from .turns import Node
-from .values import FILE_CODES, MARKER, NOT_READY, OUTPUT_MISSING, OUTPUT_NOT_SAVED, UNMOUNTED, holds_a_secret
+from .values import (
+    FILE_CODES,
+    MARKER,
+    NOT_READY,
+    OUTPUT_MISSING,
+    OUTPUT_NOT_SAVED,
+    UNMOUNTED,
+    holds_a_secret,
+    secret_parts,
+)
 
 if TYPE_CHECKING:
     from .checkpoint_steps import CheckpointSteps
 
 _RESULT_FORMAT = 1
 _RESULT_PATIENCE = 15.0  # the log has it too
+_SHORTEST_SECRET = 5  # a shorter one is in a metric's name by chance
 _LOG_DELAY = 2.0  # Ray's driver waits only half a second for a job's last lines
 
 
@@ -97,6 +107,31 @@ class Job:
         if checkpoint:
             checkpoint.remove(self._result(quietly=True) if self._is_head else [])
         return 0
+
+    def report_metrics(self) -> None:
+        """Keep the metrics that come on standard input in the store. As with results, only those of rank 0 count."""
+        from .reporting import Start, keep_reporting
+
+        plan = self._plan
+        if not (plan["metrics"] and self._is_head and self._rank == "0"):
+            return
+        folder, run_started, max_tries = plan["metrics"]
+        start = Start(run_started, plan["try_number"], plan["stage"], time.time(), max_tries, plan["launch_id"])
+        secrets = [
+            it for it in secret_parts(os.getenv(it, "") for it in plan["secrets"]) if len(it) >= _SHORTEST_SECRET
+        ]
+        problem, said = self._scratch / "unreported", "airflow-sky: the last metrics are only in the log, as the store"
+        problem.write_text(f"{said} has not answered.\n")
+        try:
+            lines, place = sys.stdin.buffer, StoreUrl(*folder)
+            keep_reporting(lines, start, place, self._to_store, lambda text: any(it in text for it in secrets))
+            problem.unlink()
+        except Exception as error:
+            problem.write_text(
+                f"{said} cannot be written: {error}.\n",
+                "utf-8",
+                "backslashreplace",
+            )
 
     @functools.cached_property
     def checkpoint(self) -> CheckpointSteps | None:
@@ -358,10 +393,12 @@ def _say(message: str) -> None:
 
 
 def run(step: str, scratch: Path, number: int) -> None:
-    """Run the step ``before`` or ``beside``, with the shell's process id, or ``after``, with the exit code."""
+    """Run the step ``metrics``, ``before`` or ``beside`` with the shell's process id, or ``after`` with its code."""
     job = Job(scratch)
     if step == "before":
         return job.before(number)
+    if step == "metrics":
+        return job.report_metrics()
     if step == "beside":
         return job.checkpoint.keep(number) if job.checkpoint else None
     try:

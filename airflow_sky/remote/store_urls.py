@@ -53,6 +53,11 @@ def checkpoint_folder(store: StoreUrl, dag_id: str, task_id: str, key: str) -> S
     return _task_folder(store, dag_id, task_id) / f"checkpoints-{key}"
 
 
+def metrics_folder(store: StoreUrl, dag_id: str, task_id: str, key: str) -> StoreUrl:
+    """Return the folder of a task's metrics in one run, which has one for each map index. ``key`` is that of -1."""
+    return _task_folder(store, dag_id, task_id) / f"metrics-{key}"
+
+
 def _task_folder(store: StoreUrl, dag_id: str, task_id: str) -> StoreUrl:
     dag, task = (re.sub(r"^\.|/", "_", name) for name in (dag_id, task_id))
     return store / "runs" / dag / task

@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.checkpoints import Origin
@@ -18,11 +18,12 @@ WORKDIR = "~/sky_workdir"
 _MODULES = (
     *("access", "folders", "hand_back", "home", "imports", "inputs", "installers", "libraries", "machine", "made"),
     *("partial", "parts", "store_urls", "relay", "saving", "scripts", "steps", "stores", "transfer", "turns", "values"),
+    *("curves", "metric_lines", "reporting"),
 )
 _FOR_A_CHECKPOINT = ("checkpoint_steps", "checkpoints", "keeping", "resuming", "sending", "settling")
 _START = "import sys, pathlib; job = pathlib.Path(sys.argv[1]); sys.path.append(str(job / 'code.zip'))"
 _STEP = f"{_START}; from {REMOTE_PACKAGE}.steps import run; run(sys.argv[2], job, int(sys.argv[3]))"
-_RELAY = f"{_START}; from {REMOTE_PACKAGE}.relay import relay; relay(job / 'result')"
+_RELAY = f"{_START}; from {REMOTE_PACKAGE}.relay import relay; relay(job, sys.argv[2])"
 # The job's own script runs in a subshell, so it keeps the shell's functions, and may use `exit`, `exec` and `trap`.
 # It may also remove the Python that was found before it.
 _SCRIPT = """\
@@ -38,7 +39,7 @@ if [ -z "$_sky_python" ]; then
   {without_python}
 else
   {before} && {{{beside}
-    ( . "$_sky_job/enter" && . "$_sky_job/run" ) 2>&1 | "$_sky_python" -IS -c "{relay}" "$_sky_job"
+    ( . "$_sky_job/enter" && . "$_sky_job/run" ) 2>&1 | "$_sky_python" -IS -c "{relay}" "$_sky_job" "{any_step}"
     _sky_code=${{PIPESTATUS[0]}};{rejoin} _sky_find_python; {step} after "$_sky_code"
   }}
 fi
@@ -66,6 +67,29 @@ class Checkpoint:
     copy_of: tuple[int, int] | None = None  # a job that is being debugged gets that rank's and stage's, and saves none
 
 
+class StopRule(NamedTuple):
+    """The argument ``stop_early``."""
+
+    metric: str
+    mode: str  # "min" or "max"
+    after: float
+    min_siblings: int = 3  # as in Ray Tune's MedianStoppingRule
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Where a job keeps its metrics."""
+
+    folder: StoreUrl  # of all the task's instances in the run
+    map_index: int
+    generation: tuple[float, int]
+    stop_early: StopRule | None = None
+
+    @property
+    def own_folder(self) -> StoreUrl:
+        return self.folder / self.map_index
+
+
 @dataclass(frozen=True)
 class Files:
     """What a job takes from a store, and what it leaves there."""
@@ -87,6 +111,7 @@ class Files:
     launch_id: str | None = None  # names the folder that the job writes to, so that no other launch does
     landmark: str | None = None  # a folder in a store on a disk, by which a node knows that it has the right disk
     checkpoint: Checkpoint | None = None
+    metrics: Metrics | None = None
 
     def __post_init__(self) -> None:
         if not ((self.outputs or self.checkpoint) and self.store.scheme == "s3" and self.store.conn_id):
@@ -126,6 +151,8 @@ class Files:
             "lists": self.inputs.lists if isinstance(self.inputs, Inputs) else [],
             "outputs": self.outputs,
             "checkpoint": self.checkpoint and vars(self.checkpoint),
+            "metrics": self.metrics and [self.metrics.own_folder, *self.metrics.generation],
+            "launch_id": self.launch_id or "",
             "arguments": self.arguments,
             "clients": self.clients,
             "shared": self.shared,
@@ -152,6 +179,7 @@ class Files:
             without_python=_NO_PYTHON if moves_files else '( . "$_sky_job/run" )',
             before=f"{step} before {shell}" if moves_files or self.arguments else "true",
             relay=_RELAY,
+            any_step=_STEP,
             step=step,
             beside=f" {step} beside {shell} &" if self.checkpoint else "",
             rejoin=_REJOIN if self.checkpoint else "",

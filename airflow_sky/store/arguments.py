@@ -12,7 +12,7 @@ from typing import Any
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.remote.folders import overlap
 from airflow_sky.remote.store_urls import OUTPUT_NAME, RETURN_VALUE, StoreUrl
-from airflow_sky.spec.files import WORKDIR, Inputs
+from airflow_sky.spec.files import WORKDIR, Inputs, StopRule
 
 MOST_INPUTS = 10_000
 
@@ -26,6 +26,7 @@ class FileOptions:
     checkpoint: object
     cache_version: str | None
     reads_result: bool
+    stop_early: StopRule | None = None
 
 
 def read_cache_version(given: object, waits: bool) -> str | None:

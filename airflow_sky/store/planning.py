@@ -15,9 +15,15 @@ from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.remote.parts import each
-from airflow_sky.remote.store_urls import StoreUrl, checkpoint_folder, enclosing_output, execution_folder
+from airflow_sky.remote.store_urls import (
+    StoreUrl,
+    checkpoint_folder,
+    enclosing_output,
+    execution_folder,
+    metrics_folder,
+)
 from airflow_sky.remote.transfer import NothingThere
-from airflow_sky.spec.files import Checkpoint, Files
+from airflow_sky.spec.files import Checkpoint, Files, Metrics
 from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.model import Spec, secrets_of
 from airflow_sky.spec.references import INPUT
@@ -57,12 +63,20 @@ def with_files(plan: LaunchPlan, options: FileOptions, owner: Owner, connector: 
     outputs, version = _outputs(plan, options), options.cache_version
     function, checkpoint = plan.spec.function, _checkpoint(plan, options)
     needs: dict[str, object] = {"`outputs`": outputs, "`checkpoint`": checkpoint, "`cache`": version}
-    needs |= {"a call of over 1 MB": function and function.upload}
+    needs |= {"`stop_early`": options.stop_early, "a call of over 1 MB": function and function.upload}
     store = _store(connector, log, needed_by=next((name for name, given in needs.items() if given), None))
-    keeps_result = store is not None and options.reads_result
-    if not (inputs or outputs or checkpoint or version or keeps_result or (function and function.stored)):
+    if not (store or inputs or (function and function.stored)):
         return plan
     access, mask = StoreAccess(store, plan.credentials), Masker(plan.secrets)
+    # The node can keep a secret out of the store only if it has it in a variable.
+    may_keep = bool(store) and not any(
+        mask.is_in(function.call if function else it.get("run", "")) for it in plan.spec.tasks
+    )
+    if options.stop_early and not may_keep:
+        raise SkyConfigError(
+            "stop_early needs the job's metrics in the store, so its `run` must not hold a secret. "
+            "Pass that in `secrets`."
+        )
     store = access.for_node(store) if store else _NO_STORE
     folder = execution_folder(store, owner.dag_id, owner.task_id, owner.execution_id)
     saves = checkpoint_folder(store, owner.dag_id, owner.task_id, owner.key)
@@ -76,18 +90,24 @@ def with_files(plan: LaunchPlan, options: FileOptions, owner: Owner, connector: 
         outputs,
         shared,
         plan.lists_ranks,
-        # The node can keep a secret out of the store only if it has it in a variable.
-        keeps_result
-        and not any(mask.is_in(function.call if function else it.get("run", "")) for it in plan.spec.tasks),
+        may_keep and options.reads_result,
         _secret_names(plan.spec, mask),
         _arguments(function, folder, access) if function else {},
         access.clients,
         on_cluster=shared and not plan.pool,
         checkpoint=Checkpoint(checkpoint, saves) if checkpoint else None,
+        metrics=Metrics(metrics_of(store, owner), owner.map_index, owner.generation, options.stop_early)
+        if may_keep
+        else None,
     )
     watched = [place for path, place in places.items() if place and path not in plan.ignore_changes]
     files = replace(files, digests=_digests(watched, store, access), landmark=landmark(store))
     return replace(_with(plan, files), cache_version=version)
+
+
+def metrics_of(store: StoreUrl, owner: Owner) -> StoreUrl:
+    """Return the folder in which all the instances of an owner's task keep their metrics in its run."""
+    return metrics_folder(store, owner.dag_id, owner.task_id, replace(owner, map_index=-1).key)
 
 
 def _digests(inputs: list[StoreUrl], store: StoreUrl, access: StoreAccess) -> dict[str, str]:
@@ -169,4 +189,5 @@ def files_record(plan: LaunchPlan, cached_from: Owner | None = None) -> FilesRec
         references=list(plan.cache_key.contents) if plan.cache_key else None,
         cached_from=cached_from,
         checkpoint=(it.path, str(it.folder)) if (it := files.checkpoint) else None,
+        metrics=str(files.metrics.folder) if files.metrics else None,
     )

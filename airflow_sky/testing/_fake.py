@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ class FakeLaunch:
 
 @dataclass(frozen=True)
 class Ending:
-    """How a job is to end. The fields are the arguments of `SkyFake.script`."""
+    """How a job is to end. The fields but the last are the arguments of `SkyFake.script`."""
 
     result: Any = None
     outputs: Mapping[str, Any] = field(default_factory=dict)
@@ -72,6 +72,9 @@ class Ending:
     log: str = ""
     skip: bool = False
     run: bool = False
+    metrics: Sequence[Mapping[str, Any]] = ()
+    cost: float | None = None
+    siblings: Mapping[int, Sequence[Mapping[str, Any]]] = field(default_factory=dict)  # the metrics of all map indexes
 
 
 class SkyFake:
@@ -108,6 +111,8 @@ class SkyFake:
         log: str = "",
         skip: bool = False,
         run: bool = False,
+        metrics: Sequence[Mapping[str, Any]] = (),
+        cost: float | None = None,
         map_index: int | None = None,
     ) -> None:
         """Say how a task's job ends. Call it again for the task's next launch. The last script holds for any more.
@@ -124,13 +129,17 @@ class SkyFake:
         :param skip: The function raises ``AirflowSkipException``. For a command, give its ``skip_on_exit_code``.
         :param run: Really run the function, as its job would, in a new process of this Python. It gets its inputs, and
             its outputs and its return value are its own. A task's ``setup`` is not run.
+        :param metrics: What the job reports, as in ``[{"step": 1, "loss": 0.9}]``. With ``stop_early``, a trial is
+            compared at each step with the scripts of the task's other map indexes.
+        :param cost: What a managed job costs, in dollars. It counts for ``max_cost`` and ``max_run_cost`` at later
+            launches.
         :param map_index: Only for this index of a mapped task.
         :raises SkyConfigError: If ``status`` is none of those, or ``run`` comes with another ending.
         """
         if status not in (None, *_STATUSES):
             raise SkyConfigError(f"status must be one of {', '.join(_STATUSES)}. For a failed command, give exit_code.")
-        ending = Ending(result, outputs or {}, exit_code, preemptions, status, log, skip, run)
-        if run and ending != Ending(run=True):
+        ending = Ending(result, outputs or {}, exit_code, preemptions, status, log, skip, run, metrics, cost)
+        if run and ending != Ending(run=True, cost=cost):
             raise SkyConfigError("With run=True the function decides how its job ends, so script nothing else.")
         self._endings.setdefault((task_id, map_index), []).append(ending)
 
@@ -153,7 +162,9 @@ class SkyFake:
         :meta private:
         """
         endings = self._endings.get((task_id, map_index)) or self._endings.get((task_id, None)) or [Ending()]
-        return endings[min(len(self._launches_of(task_id, map_index)), len(endings) - 1)]
+        scripts = self._endings.items()
+        siblings = {index: its[-1].metrics for (task, index), its in scripts if task == task_id and index is not None}
+        return replace(endings[min(len(self._launches_of(task_id, map_index)), len(endings) - 1)], siblings=siblings)
 
     def unused_scripts(self) -> list[str]:
         """List the tasks that have a script, and have launched nothing.

@@ -9,11 +9,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.jobs.cost.report import job_cluster_name
 from airflow_sky.jobs.logs.framing import START
 from airflow_sky.jobs.model import FAILED, RUNNING, SUCCEEDED
 from airflow_sky.jobs.plan import LaunchPlan
@@ -27,6 +28,7 @@ from airflow_sky.spec.files import WORKDIR, Files
 from airflow_sky.spec.local import lay_out, local_path
 from airflow_sky.spec.model import Spec, secrets_of
 from airflow_sky.testing._fake import Ending
+from airflow_sky.testing._metrics import report
 
 _NEVER_STARTED = ("FAILED_PRECHECKS", "FAILED_NO_RESOURCE")
 
@@ -39,6 +41,7 @@ class FakeJob:
     lines: list[str]
     table: str  # "" for the managed jobs, or else its cluster or its skylet's connection
     is_lost: bool = False
+    report_row: dict[str, Any] | None = None  # its machine in the cost report
 
     def log(self, stage: int) -> str:
         """Return a stage's log, with the lines that SkyPilot puts around it."""
@@ -59,6 +62,10 @@ def play(plan: LaunchPlan, ending: Ending, rank: int, table: str, **columns: Any
         raise SkyConfigError(f"sky_fake has a script for the output {min(unknown)}, which the task does not declare.")
     if (ending.skip or ending.run) and not plan.spec.function:
         raise SkyConfigError("sky_fake can skip or run only a @task.sky. For a command, script its exit_code.")
+    if ending.cost is not None and table:
+        raise SkyConfigError("sky_fake takes a cost only for a managed job.")
+    reported, is_stopped = report(files, ending.metrics, ending.siblings) if rank == 0 else ([], False)
+    ending, lines = replace(ending, status=RUNNING) if is_stopped else ending, [*lines, *reported]
     if ending.run:
         code, lines = _run(plan.spec, rank)
     elif files and not ending.status:
@@ -78,13 +85,22 @@ def play(plan: LaunchPlan, ending: Ending, rank: int, table: str, **columns: Any
         "start_at": None if status in _NEVER_STARTED else now,
         "end_at": None if status == RUNNING else now,
     }
-    common = {"submitted_at": now, "schedule_state": "ALIVE" if status == RUNNING else "DONE", **columns}
+    common = {"schedule_state": "ALIVE" if status == RUNNING else "DONE", **columns}
+    common |= dict.fromkeys(("submitted_at", "start_at", "end_at"), now)
     rows = [
-        {"task_id": at, "task_name": task.get("name"), "status": SUCCEEDED, "start_at": now, "end_at": now, **common}
+        {"task_id": at, "task_name": task.get("name") or columns["job_name"], "status": SUCCEEDED, **common}
         for at, task in enumerate(plan.spec.tasks)
     ]
     rows[-1] |= last
-    return FakeJob(rows, lines, table, is_lost=bool(table and ending.preemptions))
+    machine = None if ending.cost is None else _machine(rows[-1], ending.cost)
+    return FakeJob(rows, lines, table, bool(table and ending.preemptions), machine)
+
+
+def _machine(row: dict[str, Any], cost: float) -> dict[str, Any]:
+    """Have a stage run for a second, on a machine that costs so much in that time. Return that machine's row."""
+    name, now = job_cluster_name(row["task_name"], row["job_id"]), row["submitted_at"]
+    row.update(current_cluster_name=name, **dict.fromkeys(("submitted_at", "start_at"), now - 1))
+    return {"name": name, "usage_intervals": [(now - 1, now)], "duration": 1, "total_cost": cost}
 
 
 def _run(spec: Spec, rank: int) -> tuple[int, list[str]]:

@@ -106,7 +106,8 @@ class FakeClient(RestClient):
         return bool(theirs)
 
     async def cost_report(self, days: int, names: Collection[str] | None) -> list[Row]:
-        return []
+        rows = (job.report_row for job in self.state.jobs.values() if job.report_row)
+        return [row for row in rows if names is None or row["name"] in names]
 
     async def enabled_clouds(self) -> list[str]:
         return ["fake"]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import functools
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -25,14 +27,18 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.launch.stop import stop
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor, recoveries_in
+from airflow_sky.jobs.logs.metrics import Attempts
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.snapshot import JobSnapshot
 from airflow_sky.jobs.watch.beside import Beside
 from airflow_sky.jobs.watch.limit_check import SlowStart
 from airflow_sky.jobs.watch.loop import watch_to_completion
 from airflow_sky.jobs.watch.outcome import Outcome
+from airflow_sky.jobs.watch.shared_limit import SharedLimit
 from airflow_sky.jobs.watch.silence import LogMarks
+from airflow_sky.metrics.xcom import LiveMetrics
 from airflow_sky.triggers._base import AttemptTrigger
+from airflow_sky.triggers._shared_limits import PlaceInRun
 from airflow_sky.waiting.events import Ended, Sent, StartIsSlow, WatchAgain
 
 # The jobs whose log this process has begun to show. A triggerer that gets a trigger back overwrites its own log of it.
@@ -44,16 +50,19 @@ _SAVE_INTERVAL = 1.0
 class JobTrigger(AttemptTrigger):
     """Watches a try's jobs to their end.
 
-    ``ticket`` is an encoded `JobHandle`. The other arguments are those of `AttemptTrigger`.
+    ``ticket`` is an encoded `JobHandle`, and ``place`` an encoded `PlaceInRun`. The other arguments are those of
+    `AttemptTrigger`.
     """
 
-    def __init__(self, ticket: dict[str, Any], **arguments: Any) -> None:
+    def __init__(self, ticket: dict[str, Any], place: dict[str, Any] | None = None, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._handle = JobHandle.decode(ticket)
+        self._place = PlaceInRun.decode(place) if place else None
         self._airflow_id = self._handle.airflow_id
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return "airflow_sky.triggers._job.JobTrigger", self._arguments() | {"ticket": self._handle.encode()}
+        own = {"ticket": self._handle.encode()} | ({"place": self._place.encode()} if self._place else {})
+        return "airflow_sky.triggers._job.JobTrigger", self._arguments() | own
 
     def _firing(self) -> None:
         super()._firing()
@@ -71,6 +80,18 @@ class JobTrigger(AttemptTrigger):
         if task := self._task:
             await ask_airflow(write_snapshots, task, [JobSnapshot.of(job, self._handle) for job in jobs])
 
+    async def _note_metrics(self, attempts: Attempts) -> None:
+        await ask_airflow(self._live_metrics.write, attempts)
+
+    @functools.cached_property
+    def _live_metrics(self) -> LiveMetrics:
+        assert self._task is not None
+        return LiveMetrics(self._task)
+
+    def _shared_limits(self, opened: OpenConnection) -> Sequence[SharedLimit[Any]]:
+        place = self._place
+        return place.limits(opened, self._handle, self._options, self._credentials, ask_airflow) if place else ()
+
     @property
     def _key(self) -> tuple[str, float]:
         return self._handle.name, self._handle.launched_at
@@ -85,14 +106,18 @@ class JobTrigger(AttemptTrigger):
                     return await self._watch_with_log(opened, cursor, marks)
                 opened.jobs.mask, quiet = HideAll(), replace(self._options, logs="off")
                 rest = replace(self._limits, live=None, final=None), marks, self._note_run, opened.meter
-                return Ended(await watch_to_completion(opened.jobs, self._handle, quiet, {}, *rest), unread=True)
+                shared = self._shared_limits(opened)
+                outcome = await watch_to_completion(opened.jobs, self._handle, quiet, {}, *rest, shared=shared)
+                return Ended(outcome, unread=True)
         except SlowStart:
             return StartIsSlow(cursor=cursor)
 
     async def _watch_with_log(self, opened: OpenConnection, cursor: LogCursor, marks: LogMarks) -> Sent:
         limits = self._limits if opened.jobs.limits_log_streams else LogLimits(self._limits.budget)
         watch = watch_to_completion(
-            opened.jobs, self._handle, self._options, cursor, limits, marks, self._note_run, opened.meter
+            *(opened.jobs, self._handle, self._options, cursor, limits, marks, self._note_run, opened.meter),
+            on_metrics=self._note_metrics if self._task else None,
+            shared=self._shared_limits(opened),
         )
         if not (self._task and self._options.logs == "live"):
             return await self._event(await watch, cursor)
@@ -109,7 +134,11 @@ class JobTrigger(AttemptTrigger):
         return {}
 
     async def _event(self, outcome: Outcome, cursor: LogCursor) -> Sent:
-        """Build the trigger's result. Airflow writes an event into the task's log, so job results go by XCom."""
+        """Build the trigger's event. Airflow writes that into the task's log, so results and metrics go by XCom."""
+        if self._task and outcome.metrics:
+            with contextlib.suppress(Exception):
+                await self._note_metrics(outcome.metrics)
+                outcome = replace(outcome, metrics={})
         bare = replace(outcome, results=replace(outcome.results, texts=[]))
         if outcome.log_is_left:
             return Ended(bare, unread=True, cursor=cursor)

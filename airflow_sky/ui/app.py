@@ -56,10 +56,10 @@ def jobs_page(request: Request, viewer: Person, afterwards: BackgroundTasks) -> 
 
 
 @app.get("/run/{dag_id}/{run_id:path}")
-def dag_run_tab(viewer: Person, dag_id: str, run_id: str) -> Response:
+def dag_run_tab(viewer: Person, dag_id: str, run_id: str, sort: str = "") -> Response:
     if not viewer.sees_tasks(dag_id):
         raise HTTPException(403, "Forbidden")
-    view = run_tab(viewer, dag_id, run_id)
+    view = run_tab(viewer, dag_id, run_id, sort)
     machines = machines_of(viewer, dag_id, run_id, view.found.lines.values())
     view.found.pending |= machines.pending
     return HTMLResponse(render("run.html", view=view, machines=machines), headers=_HEADERS)

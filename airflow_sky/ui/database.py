@@ -5,6 +5,7 @@ Which connections a DAG uses is read from its rendered fields. XCom would not do
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -21,7 +22,7 @@ from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 from sqlalchemy import JSON, Text, cast, select, tuple_, type_coerce
 
-from airflow_sky.airflow_api.arguments import text
+from airflow_sky.airflow_api.arguments import dollars, text
 from airflow_sky.airflow_api.record import TaskRecord, read_record_in_database
 from airflow_sky.airflow_api.xcom_keys import RECORD_KEY
 from airflow_sky.compat import TaskKey
@@ -129,6 +130,23 @@ def run_times(dag_id: str, run_id: str) -> tuple[float | None, float | None]:
         query = select(DagRun.start_date, DagRun.end_date).filter_by(dag_id=dag_id, run_id=run_id)
         start, end = session.execute(query).first() or (None, None)
     return start.timestamp() if start else None, end.timestamp() if end else None
+
+
+def run_budget(dag_id: str, run_id: str) -> float | None:
+    """Return the highest ``max_run_cost`` that a run's tasks have been given."""
+    fields, as_text = type_coerce(Rendered.rendered_fields, JSON), cast(Rendered.rendered_fields, Text)
+    query = (
+        select(fields["max_run_cost"].as_string())
+        .distinct()
+        .select_from(Rendered)
+        .filter_by(dag_id=dag_id, run_id=run_id)
+    )
+    amounts = []
+    with create_session() as session:
+        for given in session.scalars(query.where(~as_text.contains("\\u0000", autoescape=True))):
+            with contextlib.suppress(SkyError):
+                amounts.append(dollars("max_run_cost", given))
+    return max(amounts, default=None)
 
 
 def task(key: TaskKey) -> Task | None:

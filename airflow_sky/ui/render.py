@@ -69,6 +69,15 @@ def dollars(amount: float, is_estimate: bool = False) -> str:
     return "<$0.01" if 0 < amount < 0.005 else "~" * is_estimate + f"${amount:,.2f}"
 
 
+def figure(number: float | None, digits: int = 4) -> str:
+    """Format a metric's value or a step. None stands for NaN."""
+    if number is None:
+        return "NaN"
+    return (
+        f"{number:,.0f}" if abs(number) < 1e9 and (number % 1 == 0 or abs(number) >= 1000) else f"{number:.{digits}g}"
+    )
+
+
 def _task_url(owner: Owner | TaskKey) -> str:
     dag, run, task = (quote(part, safe="") for part in (owner.dag_id, owner.run_id, owner.task_id))
     mapped = f"/mapped/{owner.map_index}" if owner.map_index >= 0 else ""
@@ -94,6 +103,7 @@ def _environment() -> jinja2.Environment:
         "sortable": lambda numbers: "".join(f"{it:06d}" for it in numbers),
         "job_query": job_query,
         "dollars": dollars,
+        "figure": figure,
         "day": lambda moment, step: time.strftime("%b %-d" if step > 3600 else "%H:%M", time.gmtime(moment)),
         "percent": lambda share: f"{share:.0%}" if share >= 0.01 or not share else "<1%",
         "label": label,

@@ -1,20 +1,26 @@
-"""What the tab of one DAG run shows: all its jobs on one timeline, and their total."""
+"""What the tab of one DAG run shows: all its jobs on one timeline, their total, and its sweeps."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.cost.charges import Cost
+from airflow_sky.jobs.limits import MAX_RUN_COST
 from airflow_sky.jobs.model import SUCCEEDED
 from airflow_sky.ui import database
 from airflow_sky.ui.access import Viewer
+from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.costs import with_costs
 from airflow_sky.ui.gather import Gathered, gather, is_live
+from airflow_sky.ui.gauges import DOLLARS, Gauge
 from airflow_sky.ui.lines import Line
 from airflow_sky.ui.records import Records
+from airflow_sky.ui.sweeps import Sweep, sweep_of
 from airflow_sky.ui.timeline import Span, Timeline, recorded_events, timeline
+from airflow_sky.ui.trials import read_mapped_tasks
 
 MOST_SHOWN = 200
 
@@ -35,13 +41,15 @@ class RunTab:
     is_estimate: bool
     failed_dollars: float
     accelerator_hours: float
+    budget: Gauge | None = None
+    sweeps: Sequence[Sweep] = ()
 
     @property
     def pending(self) -> bool:
         return self.found.pending
 
 
-def run_tab(viewer: Viewer, dag_id: str, run_id: str) -> RunTab:
+def run_tab(viewer: Viewer, dag_id: str, run_id: str, sort: str = "") -> RunTab:
     found = gather(viewer, Records(dag_id=dag_id, run_id=run_id).refresh(), (dag_id, run_id))
     lines, readings = with_costs(sorted(found.lines.values(), key=lambda it: (it.owner.sent_at, it.job.job_id)))
     found.pending |= any(reading.pending for reading in readings)
@@ -49,6 +57,8 @@ def run_tab(viewer: Viewer, dag_id: str, run_id: str) -> RunTab:
     spans = [span for _, spans in rows for span in spans]
     costs = [(line, line.cost or Cost()) for line in lines if line.job.submitted_at or line.job.ended or not line.ref]
     priced = [(line, cost.dollars) for line, cost in costs if cost.dollars is not None]
+    mapped = found.use(read_mapped_tasks(dag_id, run_id)) if viewer.sees_xcoms(dag_id) else Reading()
+    found.problems += [f"The trials of mapped tasks: {mapped.error}"] if mapped.error else []
     return RunTab(
         found=found,
         rows=rows,
@@ -62,7 +72,17 @@ def run_tab(viewer: Viewer, dag_id: str, run_id: str) -> RunTab:
         is_estimate=any(cost.is_estimate for _, cost in costs),
         failed_dollars=sum(dollars for line, dollars in priced if line.job.ended and line.job.status != SUCCEEDED),
         accelerator_hours=sum(cost.accelerator_seconds or 0 for _, cost in costs) / 3600,
+        budget=_budget(dag_id, run_id, priced),
+        sweeps=[sweep_of(task, lines, sort) for task in mapped.value or ()],
     )
+
+
+def _budget(dag_id: str, run_id: str, priced: Sequence[tuple[Line, float]]) -> Gauge | None:
+    """Return how near the run is to ``max_run_cost``. Jobs from before it was cleared do not count."""
+    if (limit := database.run_budget(dag_id, run_id)) is None:
+        return None
+    began = database.run_times(dag_id, run_id)[0] or 0.0
+    return Gauge(MAX_RUN_COST, DOLLARS, limit, sum(dollars for line, dollars in priced if line.owner.sent_at >= began))
 
 
 def _spans(line: Line) -> list[Span]:

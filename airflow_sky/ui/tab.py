@@ -32,6 +32,7 @@ from airflow_sky.ui.costs import with_costs
 from airflow_sky.ui.gather import Served
 from airflow_sky.ui.gauges import Gauge, gauges
 from airflow_sky.ui.lines import Line, job_query, key_of
+from airflow_sky.ui.metrics import TaskCharts, task_charts
 from airflow_sky.ui.records import Records
 from airflow_sky.ui.timeline import Timeline, recorded_events, timeline
 from airflow_sky.ui.versions import standing
@@ -76,6 +77,7 @@ class Tab:
     timeline: Timeline | None = None
     cost_read_at: float | None = None  # if the cost is SkyPilot's word
     gauges: list[Gauge] = field(default_factory=list)
+    metrics: TaskCharts | None = None
     fallback: str | None = None
     inputs: dict[str, str] = field(default_factory=dict)
     outputs: dict[str, Any] = field(default_factory=dict)  # None for one that has not been saved
@@ -130,6 +132,9 @@ class _Builder:
             return self._served(ref, serve.POOL, "sky_pool", tab.pools)
         if self._kind == SERVICE:
             return self._served(ref, serve.SERVICE, "service", tab.services)
+        if self._launches and self._sees_xcoms:
+            tab.metrics = task_charts(ref, self._task)
+            tab.pending |= tab.metrics.pending
         if files and files.cached_from:
             return self._cached(files.cached_from)
         reading = self._use(sky.listing(ref)) if ref else Reading(error="Airflow no longer knows its server.")

@@ -79,8 +79,8 @@ class Pages:
         path = key.dag_id, key.task_id, str(key.map_index), key.run_id
         return self._settled(lambda: app.task_tab(viewer or Viewer(), *path, job))
 
-    def run(self):
-        return self._settled(lambda: app.dag_run_tab(Viewer(), TASK.dag_id, TASK.run_id))
+    def run(self, sort=""):
+        return self._settled(lambda: app.dag_run_tab(Viewer(), TASK.dag_id, TASK.run_id, sort))
 
     def list(self, **query):
         at_once = SimpleNamespace(add_task=lambda task: task())

@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
-from airflow_sky import errors, hooks, operators, sandbox, sensors, testing, triggers
+from airflow_sky import errors, hooks, log_metrics, operators, sandbox, sensors, testing, triggers
 from airflow_sky.airflow_api.arguments import is_bad_input
 from airflow_sky.cli import _parser
 from airflow_sky.decorators._operator import _FunctionOperator, _SkyDecoratedClusterOperator, _SkyDecoratedOperator
@@ -72,9 +72,10 @@ def definition(function):
 def arguments(node):
     """Each named argument, with its type and its default as text. One with no default has None."""
     given = node.args
-    positional = zip(given.args, [None] * (len(given.args) - len(given.defaults)) + given.defaults, strict=True)
-    pairs = [*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True)]
-    return {it.arg: (ast.unparse(it.annotation), value and ast.unparse(value)) for it, value in pairs[1:]}
+    named = [*given.posonlyargs, *given.args]
+    positional = zip(named, [None] * (len(named) - len(given.defaults)) + given.defaults, strict=True)
+    pairs = [it for it in (*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True)) if it[0].arg != "self"]
+    return {it.arg: (ast.unparse(it.annotation), value and ast.unparse(value)) for it, value in pairs}
 
 
 def constructor(cls):
@@ -169,6 +170,8 @@ def parts():
     yield from classes("Operators", operators)
     yield "## The decorator\n\n### @task.sky"
     yield from describe(*constructor(_SkyDecoratedOperator))
+    yield "### log_metrics\n\nImport it from `airflow_sky`."
+    yield from describe(parse(log_metrics.__doc__), arguments(definition(log_metrics)))
     yield from classes("Sensors", sensors)
     yield from classes("Triggers", triggers)
     yield from classes("Hooks", hooks, with_methods=True)

@@ -7,6 +7,7 @@ import inspect
 import re
 from pathlib import Path
 
+from airflow_sky import log_metrics
 from airflow_sky.cli import _parser
 from airflow_sky.decorators._operator import _SkyDecoratedClusterOperator, _SkyDecoratedOperator
 from airflow_sky.provider_info import get_provider_info
@@ -74,6 +75,7 @@ def surface():
             yield f"{module}.{name}"
             if inspect.isclass(value := getattr(loaded, name)):
                 yield from of_class(name, value)
+    yield from parameters("log_metrics", log_metrics)
     yield from of_class("@task.sky", _SkyDecoratedOperator)
     yield from of_class("@task.sky", _SkyDecoratedClusterOperator)
     yield from of_command("airflow-sky", _parser())

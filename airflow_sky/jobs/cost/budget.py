@@ -1,4 +1,4 @@
-"""What ``max_cost`` needs before a launch: a price for the machines, and what the earlier tries have spent."""
+"""What a budget needs before a launch: a price for the machines, and what the earlier tries have spent."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from airflow_sky.jobs.cost.charges import between, known_dollars, uptime
 from airflow_sky.jobs.cost.lookup import read_charges
 from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.cost.report import OWN_HARDWARE, read_rentals
+from airflow_sky.jobs.limits import MAX_COST
 from airflow_sky.jobs.model import CANCELLED, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
@@ -31,7 +32,7 @@ class _Machine(NamedTuple):
     cloud: str | None = None  # if the task says
 
 
-async def require_price(meter: Meter, plan: LaunchPlan, owner: Owner) -> None:
+async def require_price(meter: Meter, plan: LaunchPlan, owner: Owner, limit: str = MAX_COST) -> None:
     """Raise unless all machines that a plan may run on will have a price. A source that fails raises its own error."""
     machines, may_be_reported = await _unpriced_machines(meter, plan, owner)
     named = [it for it in machines if it.accelerator != _BY_MEMORY]
@@ -42,13 +43,13 @@ async def require_price(meter: Meter, plan: LaunchPlan, owner: Owner) -> None:
         is_reported = bool(meter.jobs.cluster) or not await _has_separate_controller(meter.client)
         machines = [it for it in machines if not _will_have_a_price(it, clouds, is_reported)]
     if any(it.accelerator == _BY_MEMORY for it in machines):
-        raise SkyConfigError(f"max_cost has no price for {_BY_MEMORY}, so no job is launched. Name the accelerator.")
+        raise SkyConfigError(f"{limit} has no price for {_BY_MEMORY}, so no job is launched. Name the accelerator.")
     if names := sorted({it.accelerator or "CPU" for it in machines}):
         example = ", ".join(f'"{name}": {0.1 if name == "CPU" else 2.5}' for name in names)
         raise SkyConfigError(
-            f"max_cost cannot be enforced, so no job is launched: SkyPilot has no price for {' or '.join(names)} here. "
+            f"{limit} cannot be enforced, so no job is launched: SkyPilot has no price for {' or '.join(names)} here. "
             f"In the extra of connection {meter.client.conn_id}, give the dollars for an hour of one accelerator, or "
-            f'with CPU of a node that has none, as in {{"prices": {{{example}}}}}. Or pass max_cost=None.'
+            f'with CPU of a node that has none, as in {{"prices": {{{example}}}}}. Or pass {limit}=None.'
         )
 
 

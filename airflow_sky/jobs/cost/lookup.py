@@ -41,11 +41,17 @@ async def read_tenants_costs(meter: Meter, tenants: Sequence[Tenant]) -> list[Co
 
 async def read_charges(meter: Meter, jobs: Sequence[JobState], sent_at: float) -> list[Charge]:
     """List what jobs have been charged so far, for a limit. It raises if a price cannot be read."""
-    if not jobs:
-        return []
-    found = await _charges(meter, jobs, sent_at, for_a_limit=True)
-    charges = [charge for job in found for stage in job for charge in stage]
-    return list(map((await catalogue_for(meter, charges, or_raise=True)).priced, charges))
+    return list(itertools.chain(*await read_each_jobs_charges(meter, jobs, sent_at)))
+
+
+async def read_each_jobs_charges(meter: Meter, jobs: Sequence[JobState], sent_at: float) -> list[list[Charge]]:
+    """Do as `read_charges`, with a list for each job."""
+    return await _priced(meter, await _charges(meter, jobs, sent_at, for_a_limit=True)) if jobs else []
+
+
+async def read_each_tenants_charges(meter: Meter, tenants: Sequence[Tenant]) -> list[list[Charge]]:
+    """Do the same for jobs on any of a server's clusters."""
+    return await _priced(meter, await _of_tenants(meter, tenants))
 
 
 async def read_tables(client: RestClient, clusters: Sequence[Rental]) -> dict[Rental, list[Tenant]]:
@@ -65,6 +71,12 @@ async def read_tables(client: RestClient, clusters: Sequence[Rental]) -> dict[Re
             if cluster.is_up and not (cluster.is_coming or cluster.is_one_tasks):
                 group.start_soon(read, cluster)
     return found
+
+
+async def _priced(meter: Meter, found: Sequence[ByStage]) -> list[list[Charge]]:
+    by_job = [list(itertools.chain(*stages)) for stages in found]
+    priced = (await catalogue_for(meter, itertools.chain(*by_job), or_raise=True)).priced
+    return [list(map(priced, charges)) for charges in by_job]
 
 
 async def _as_costs(meter: Meter, jobs: Sequence[JobState], found: Sequence[ByStage]) -> list[Cost]:

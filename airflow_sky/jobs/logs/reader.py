@@ -23,9 +23,11 @@ from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.logs import framing, redraws
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor, attempt_of, stage_key
+from airflow_sky.jobs.logs.metrics import MetricCollector
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT, Line, LogPrinter, head, mask_and_cut
 from airflow_sky.jobs.logs.result import ResultCollector, Results, is_misplaced
 from airflow_sky.jobs.model import FAILED, SUCCEEDED, JobState, Stage
+from airflow_sky.remote.metric_lines import METRIC, BadLine
 from airflow_sky.remote.values import MARKER
 
 ReadStates = Callable[[], Awaitable[list[JobState]]]
@@ -65,7 +67,7 @@ class _Read:
 
 
 class LogReader:
-    """Copies jobs' output to the task's log, and collects their results, exit codes and last lines."""
+    """Copies jobs' output to the task's log, and collects their results, metrics, exit codes and last lines."""
 
     def __init__(
         self, backend: JobBackend, cursor: LogCursor | None, limits: LogLimits | None = None, limit: int = DEFAULT_LIMIT
@@ -81,7 +83,8 @@ class LogReader:
         self._following: tuple[tuple[int, int], anyio.CancelScope] | None = None
         self._heard_at, self._silence = 0.0, _FINAL_READ_SILENCE
         self._failing_since: float | None = None  # of final reads, whichever job's
-        self._lags = self._warned = False
+        self._lags = self._warned = self._warned_of_metrics = False
+        self._metrics: dict[int, MetricCollector] = {}  # by job id
         self._complete: tuple[tuple[int, int], float] | None = None  # the last attempt followed to its end, and when
         self._second_look: asyncio.Task[bool] | None = None
         self._finished: set[str] = set()  # the stages whose log need not be read again
@@ -104,6 +107,9 @@ class LogReader:
 
     def results(self, jobs: Sequence[JobState]) -> Results:
         return self._collector.results(jobs, self._backend.mask) if self._collector else Results()
+
+    def metrics(self, job_id: int) -> MetricCollector:
+        return self._metrics.get(job_id) or self._metrics.setdefault(job_id, MetricCollector())
 
     async def read_exit_codes(self, job: JobState) -> tuple[int, ...] | None:
         """Read the log to find the exit codes. None means that SkyPilot does not know them. A failed read raises."""
@@ -374,6 +380,8 @@ class LogReader:
             self._exit_codes[read.key], raw = codes, framing.without_cluster_job_id(raw)
         if self._collector is None or self._collector.takes(read.job, read.stage, raw, read.prefix):
             return False
+        if METRIC in raw and self._takes_metrics(read, raw):
+            return False
         line, is_redraw, tail = raw.rstrip(), redraws.is_redraw(raw), self._tails[read.key]
         if isinstance(self._backend.mask, HideAll) or (is_redraw and line == read.prefix):
             return False
@@ -390,6 +398,20 @@ class LogReader:
                 self._warned = True
                 self._backend.log.warning("A line is not taken as the job's result: %s must start its line.", MARKER)
         return self._printer.is_full
+
+    def _takes_metrics(self, read: _Read, raw: str) -> bool:
+        """Collect the metrics in a line, and return whether it has nothing else to show."""
+        is_meant, position = raw.removeprefix(read.prefix).lstrip().startswith(METRIC), (read.own, read.other)
+        try:
+            collector = self.metrics(read.job.job_id)
+            collector.take(read.stage.index, read.attempt, position, raw, read.prefix, self._backend.mask)
+        except BadLine as problem:
+            is_new = (read.attempt, *position) > tuple(self._printer.taken(read.key))
+            if is_meant and is_new and not self._warned_of_metrics:
+                self._warned_of_metrics = True
+                self._backend.log.warning("A line of metrics is not taken whole: %s. The job goes on.", problem)
+            return False
+        return is_meant
 
     def _attempt(self, job: JobState, stage: Stage) -> tuple[int, int]:
         return stage.index, attempt_of(job, stage, self._cursor)

@@ -15,7 +15,7 @@ from airflow_sky.jobs.stored import Stored
 from airflow_sky.remote.values import LARGEST, MARKER, flaw, texts_in
 
 _MOST_PIECES = 8  # of one line
-_OTHER_NODE = re.compile(r"\brank=[1-9]|^\(setup .*\bip=")
+OTHER_NODE = re.compile(r"\brank=[1-9]|^\(setup .*\bip=")
 _PREFIX = r"(?:\([^()]*\bpid=\d+[^()]*\) ?)?"
 _RESULT = re.compile(_PREFIX + MARKER)
 _TRACE = re.compile(_PREFIX + r"\++ ")  # what `set -x` prints of the command that prints a result
@@ -78,7 +78,7 @@ class ResultCollector:
         key = job.job_id, stage.index
         if not (found := _RESULT.match(line)):
             return _TRACE.match(line) is not None
-        if _OTHER_NODE.search(prefix):
+        if OTHER_NODE.search(prefix):
             self._elsewhere.add(key)
             return True
         text = line[found.end() :]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import anyio
 
@@ -15,6 +16,7 @@ from airflow_sky.jobs.limits import MAX_RECOVERIES, LimitReached, Limits
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.model import JobState
 from airflow_sky.jobs.polling.schedule import Expected, Pause, PollSchedule
+from airflow_sky.jobs.watch.shared_limit import SharedLimit
 from airflow_sky.jobs.watch.silence import LogMarks, SilenceCheck
 from airflow_sky.jobs.watch.spending import SpendingCheck
 
@@ -26,7 +28,7 @@ class SlowStart(Exception):
 
 
 class LimitCheck:
-    """Checks one try's jobs.
+    """Checks one try's jobs. The ``shared`` limits are measured during a ``with`` block.
 
     :param slots: Limits how many tasks of a process ask for a log or a price at once.
     """
@@ -39,7 +41,10 @@ class LimitCheck:
         limits: Limits,
         marks: LogMarks,
         slots: LogLimits | None,
+        shared: Sequence[SharedLimit[Any]] = (),
     ) -> None:
+        self._shared = shared
+        self._reached: LimitReached | None = None  # of those
         self._limits, self._slow_at = limits, limits.slow_start_at(handle.launched_at)
         self._due, self._pause = math.inf, Pause()
         self._spending = self.silence = None
@@ -50,15 +55,27 @@ class LimitCheck:
             turn = slots.silence if slots else None
             self.silence = SilenceCheck(backend, limits.no_output_timeout, marks, turn, self._pause.cut_short)
 
+    def __enter__(self) -> None:
+        for limit in self._shared:
+            limit.join(self._pause.cut_short)
+
+    def __exit__(self, *error: object) -> None:
+        for limit in self._shared:
+            limit.leave()
+
     async def update(self, jobs: Sequence[JobState]) -> None:
         """Read whatever `check` needs besides the jobs' states."""
         if self.silence:
             self.silence.update(jobs)
         if self._spending:
             await self._spending.update(jobs)
+        for limit in self._shared:
+            self._reached = self._reached or await limit.update(jobs)
 
     def check(self, jobs: Sequence[JobState]) -> None:
         """Raise `LimitReached` or `SlowStart`, or else note when one of them can next be due."""
+        if self._reached:
+            raise self._reached
         live = [job for job in jobs if not job.ended]
         left = [self._run_time_left(job) for job in live]
         for job in live:

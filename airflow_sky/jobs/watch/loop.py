@@ -7,7 +7,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import anyio
 
@@ -25,9 +25,10 @@ from airflow_sky.jobs.backends.base import JobBackend, LostNode
 from airflow_sky.jobs.cancel import cancel_handle
 from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.limits import LimitReached, Limits
+from airflow_sky.jobs.limits import LimitReached, Limits, Stopped
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor
+from airflow_sky.jobs.logs.metrics import OnMetrics
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT
 from airflow_sky.jobs.logs.reader import LogReader, ReadStates
 from airflow_sky.jobs.model import CLEAN_UP_WAIT, FAILED, SUCCEEDED, JobState, following_on, waiting_stages
@@ -37,6 +38,7 @@ from airflow_sky.jobs.watch.anomalies import AnomalyCheck
 from airflow_sky.jobs.watch.beside import Beside
 from airflow_sky.jobs.watch.limit_check import LimitCheck
 from airflow_sky.jobs.watch.outcome import Outcome, judge
+from airflow_sky.jobs.watch.shared_limit import SharedLimit
 from airflow_sky.jobs.watch.silence import LogMarks
 from airflow_sky.jobs.watch.waiting import WaitCheck
 from airflow_sky.remote.values import FILE_CODES
@@ -136,26 +138,33 @@ async def watch_to_completion(
     marks: LogMarks | None = None,
     on_run: OnRun | None = None,
     meter: Meter | None = None,
+    on_metrics: OnMetrics | None = None,
+    shared: Sequence[SharedLimit[Any]] = (),
 ) -> Outcome:
     """Watch a try's jobs to their end, with their output, and cancel them at a limit. It can raise `SlowStart`.
 
     ``on_run`` is given the jobs whenever they are seen to run a new stage or attempt. Its failure is ignored.
-    ``max_cost`` needs a ``meter``.
+    So is that of ``on_metrics``, which is given those of a live log. ``max_cost`` needs a ``meter``.
     """
     reader = LogReader(backend, None if options.logs == "off" else cursor, log_limits, options.log_limit)
-    limits = LimitCheck(backend, meter, handle, options.limits or Limits(), {} if marks is None else marks, log_limits)
+    limits = LimitCheck(
+        backend, meter, handle, options.limits or Limits(), {} if marks is None else marks, log_limits, shared
+    )
+    late = limit = stop = None
     with contextlib.closing(reader):
         try:
-            jobs, late, limit = await _wait_for_end(backend, handle, options, reader, limits, on_run), None, None
+            with limits:
+                jobs = await _wait_for_end(backend, handle, options, reader, limits, on_run, on_metrics)
             if any(job.cleaning_up for job in jobs):
                 jobs = await _wait_for_clean_up(backend, handle, options, reader, jobs)
         except SkyTimeoutError as error:
             jobs, late = await _stop(backend, handle, error)
             limit = error.name if late and isinstance(error, LimitReached) else None
+            stop = error.stop if late and isinstance(error, Stopped) else None
         for job in _with_logs_to_read(jobs, options):
             await reader.finish(job, _LOG_WAIT if late else options.retry_timeout)
     explanation = [] if options.logs == "off" else await _explanation(backend, jobs)
-    return replace(judge(jobs, reader, explanation, late), limit=limit)
+    return replace(judge(jobs, reader, explanation, late), limit=limit, stop=stop)
 
 
 async def _wait_for_end(
@@ -165,6 +174,7 @@ async def _wait_for_end(
     reader: LogReader,
     limits: LimitCheck,
     on_run: OnRun | None,
+    on_metrics: OnMetrics | None,
 ) -> list[JobState]:
     told: object = None
     anomalies, waits, seen = AnomalyCheck(backend, handle), WaitCheck(backend), list[JobState]()
@@ -209,7 +219,8 @@ async def _wait_for_end(
         schedule = LogEndSchedule(schedule, reader.log_ended_at)
         following = reader.follow(read_states, schedule.cut_short, options.waits_for_log_slot)
     listening = limits.silence.follow() if limits.silence else None
-    async with Beside(backend.log, following, listening):
+    telling = reader.metrics(handle.job_ids[0]).keep_telling(on_metrics) if following and on_metrics else None
+    async with Beside(backend.log, following, listening, telling):
         left = None if options.deadline is None else options.deadline - time.time()
         with contextlib.closing(waits), anyio.move_on_after(left):
             return await watch(read_and_check, over, options, backend.log, limits.hurrying(schedule))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from airflow_sky.jobs.limits import Stop
 from airflow_sky.jobs.logs.reader import LogReader
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.model import CANCELLED, FAILED, SUCCEEDED, JobState, own_exit_codes
@@ -37,6 +39,8 @@ class Outcome(Stored):
     log_is_left: bool = False  # a trigger has left the log, and so the results, to the task
     transfer_failed: bool = False  # the job failed in moving its inputs or outputs
     limit: str | None = None  # if it has `timed_out` at a `LimitReached`, the name of that
+    stop: Stop | None = None  # if that is stop_early
+    metrics: dict[str, Any] | None = None  # the `Attempts` in the log of rank 0. In an event, {} if XCom has them.
 
     def saying(self, *sentences: str) -> Outcome:
         """Return the outcome with more lines in its message, before those of the job's log."""
@@ -78,6 +82,7 @@ def judge(jobs: Sequence[JobState], reader: LogReader, controller_log: list[str]
         results=reader.results(jobs),
         job=job.with_exit_codes(tuple(codes) or None).for_record(),
         log_is_left=reader.left_to_worker,
+        metrics=reader.metrics(jobs[0].job_id).attempts,
     )
 
 

@@ -10,7 +10,7 @@ const outer = host?.defaultView ?? window; // whose URL people see, reload and p
 // Since 3.3, Airflow adds the frame's path to its own once the frame has loaded.
 const outerView = () => outer.location.pathname.replace(/(\/plugin\/skypilot)\/.*/, "$1");
 const ourView = outerView();
-const OURS = ["q", "status", "dag", "pool", "user", "range", "stack", "page", "job"];
+const OURS = ["q", "status", "dag", "pool", "user", "range", "stack", "page", "job", "sort"];
 
 function partOf(search, isOurs) {
   return [...new URLSearchParams(search)].filter(([name]) => OURS.includes(name) === isOurs);

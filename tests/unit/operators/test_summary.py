@@ -18,7 +18,7 @@ from tests.support.functions import pulled, stored
 from tests.support.virtual_time import Recorder
 
 SHAPE = {"map_index": -1, "arguments": {}, "result": None, "outputs": {}, "cost": None, "cached": False}
-SHAPE |= {"cost_is_estimate": False, "fallback": None}
+SHAPE |= {"cost_is_estimate": False, "fallback": None, "metrics": {}, "stopped": None}
 
 
 @pytest.fixture(autouse=True)

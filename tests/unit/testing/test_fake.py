@@ -1,13 +1,9 @@
 """`sky_fake` under a real `dag.test()`, in a user's own test run. The first test is the manual's."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 from tests.support.environments import PROJECT
-from tests.support.functions import write
+from tests.support.users_tests import run_users_tests
 
 DAG = """
     from datetime import timedelta
@@ -63,11 +59,5 @@ def test_a_function_is_seen_skipped_and_run(sky_fake):
 
 def test_a_users_own_tests(tmp_path):
     manual = re.search(r"(?s)```python\n(pytest_plugins.*?)```", (PROJECT / "docs/write/testing.md").read_text())[1]
-    write(tmp_path, {"dags/nightly.py": DAG, "dags/code/fit.py": "", "test_nightly.py": manual + MORE})
-    env = os.environ | {"AIRFLOW_HOME": str(tmp_path), "AIRFLOW__CORE__LOAD_EXAMPLES": "0", "AIRFLOW_VAR_KEY": "hidden"}
-    env["PYTHONPATH"] = os.pathsep.join([str(PROJECT), "dags"])
-    for command in (["airflow", "db", "migrate"], ["pytest", "-q", "--show-capture=stdout", "test_nightly.py"]):
-        command[0] = Path(sys.executable).with_name(command[0])
-        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout[-9000:] + done.stderr[-3000:]
-    assert "3 passed" in done.stdout
+    files = {"dags/nightly.py": DAG, "dags/code/fit.py": "", "test_nightly.py": manual + MORE}
+    assert "3 passed" in run_users_tests(tmp_path, files, AIRFLOW_VAR_KEY="hidden")
