@@ -41,11 +41,14 @@ nav:
       - write/checkpoints.md
       - write/cache.md
       - write/results.md
+      - write/metrics.md
       - write/sensors.md
       - write/events.md
       - write/testing.md
   - Recipes:
       - recipes/fine-tune.md
+      - recipes/sweep.md
+      - recipes/tracker.md
       - recipes/debug.md
   - Other compute:
       - compute/pools.md

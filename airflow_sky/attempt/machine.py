@@ -328,6 +328,7 @@ class Attempt:
             self._wind_up.cancel_second_job(handle)
             if outcome is None:
                 return AttemptResult(handle, self._session.backend.url(handle.job_ids[0]), None)
+            outcome = self._metrics.with_lost_stop(self.record, handle, outcome)
             masker = functools.partial(self._plans.masker, self.record)
             outcome = self._store.complete(self.record, handle, outcome, self._request.expects_result, masker)
             if outcome.status != SUCCEEDED and not self.record.has_replay:

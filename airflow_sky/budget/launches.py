@@ -34,7 +34,8 @@ async def require_budget(
     if kind not in spending.costs.priced:
         await require_price(meter, plan, owner, MAX_RUN_COST)
         await spending.share(ask, priced=kind)
-    if spending.unshared and meter.jobs.cluster:  # the other tasks would never learn what this job costs
+    # Only through the ledger do the other tasks learn what a cluster's job costs.
+    if not spending.is_whole or (spending.unshared and meter.jobs.cluster):
         raise SkyUnavailableError(f"max_run_cost cannot be enforced, so no job is launched. {spending.unshared}")
 
 

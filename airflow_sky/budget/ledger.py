@@ -10,6 +10,7 @@ import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from airflow_sky.client.retry import describe_error
 from airflow_sky.compat.state import as_dict, from_a_task
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.stored import Stored, UnreadableValue
@@ -30,7 +31,7 @@ class Spent(NamedTuple):
 class RunCosts(Stored):
     """One run's entry."""
 
-    sources: dict[str, Spent] = field(default_factory=dict)  # a server's managed jobs, or one launch on a cluster
+    sources: dict[str, Spent] = field(default_factory=dict)  # a workspace's managed jobs, or one launch on a cluster
     priced: list[str] = field(default_factory=list)  # hashes of the kinds of launch that are known to have a price
 
     @property
@@ -50,6 +51,10 @@ class RunCosts(Stored):
         return RunCosts(sources, sorted({*self.priced, *other.priced}))
 
 
+class Unwritable(Exception):
+    """The ledger has been read, and cannot be written. Its arguments are what all know, and the problem."""
+
+
 def run_key(owner: Owner) -> str:
     """Return what names a run, until it is cleared after its end."""
     return hash_of([owner.deployment, owner.dag_id, owner.run_id, owner.run_started])[:16]
@@ -57,12 +62,18 @@ def run_key(owner: Owner) -> str:
 
 def exchange(owner: Owner, known: RunCosts) -> RunCosts:
     """Add what this process knows to the ledger, and return what all know. It calls Airflow."""
-    variables, name, key = from_a_task().variables, f"airflow_sky_run_cost_{hash_of(owner.dag_id)[:12]}", run_key(owner)
-    runs = {run: _decoded(stored) for run, stored in as_dict(variables.get(name, None)).items()}
+    airflow, name, key = from_a_task(), f"airflow_sky_run_cost_{hash_of(owner.dag_id)[:12]}", run_key(owner)
+    runs = {run: _decoded(stored) for run, stored in as_dict(airflow.variable(name)).items()}
     stored = runs.get(key, RunCosts())
     if (merged := stored.merged(known)) != stored:
         others = sorted((it for it in runs if it != key), key=lambda it: -runs[it].read_at)[: _MOST_RUNS - 1]
-        variables.set(name, json.dumps({key: merged.encode(), **{it: runs[it].encode() for it in others}}))
+        text = json.dumps({key: merged.encode(), **{it: runs[it].encode() for it in others}})
+        try:
+            airflow.variables.set(
+                name, text, f"What the latest runs of DAG {owner.dag_id} have cost, for max_run_cost."
+            )
+        except Exception as error:
+            raise Unwritable(merged, describe_error(error)) from None
     return merged
 
 

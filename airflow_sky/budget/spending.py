@@ -6,8 +6,8 @@ import math
 import time
 from collections.abc import Mapping
 
-from airflow_sky.budget.ledger import RunCosts, Spent, exchange
-from airflow_sky.budget.managed_jobs import ManagedJobs
+from airflow_sky.budget.ledger import RunCosts, Spent, Unwritable, exchange
+from airflow_sky.budget.managed_jobs import ManagedJobs, spent_on
 from airflow_sky.client.retry import describe_error
 from airflow_sky.connections.gateway import gateway
 from airflow_sky.jobs.background import BlockingCaller
@@ -18,6 +18,7 @@ from airflow_sky.spec.fingerprint import hash_of
 
 LONGEST_PERIOD = 30.0
 _SHORTEST_PERIOD = 4.0
+_VARIABLE = "Airflow's Variable for the run's cost"
 _GROWS_FOR = 2 * LONGEST_PERIOD  # after that, nothing says that the jobs of a reading still run
 
 
@@ -37,6 +38,7 @@ class RunSpending:
         self._owner, self._managed = owner, ManagedJobs(owner)
         self.costs = RunCosts()
         self.unshared: str | None = None  # why the ledger could not be used, the last time
+        self.is_whole = False  # whether the ledger has been read
 
     @property
     def unpriced(self) -> set[str]:
@@ -53,16 +55,23 @@ class RunSpending:
     async def refresh(self, meter: Meter, ask: BlockingCaller, limit: float, period: float) -> None:
         """Read the ledger. Ask SkyPilot too, unless another process has just done so and the budget is not near."""
         await self.share(ask)
-        source = hash_of(meter.client.server.url)[:12]
+        client = meter.client
+        source = hash_of([client.server.url, client.identity.id, client.identity.workspace])[
+            :12
+        ]  # it has only the time
         last = self.costs.sources.get(source, Spent(0, 0, 0))
         is_old = abs(time.time() - last.read_at) >= gateway().settle_time(period)
         if self.costs.dollars < limit and (is_old or not self.seconds_left(limit)):
-            await self.share(ask, {source: await self._managed.read(meter)})
+            await self.share(ask, await self._managed.read(meter) | {source: spent_on([])})
 
     async def share(self, ask: BlockingCaller, news: Mapping[str, Spent] = {}, priced: str | None = None) -> None:
         """Take note of new amounts, and exchange all with the ledger if that can be used."""
         self.costs = known = self.costs.merged(RunCosts(dict(news), [priced] if priced else []))
         try:
             self.costs, self.unshared = await ask(lambda: exchange(self._owner, known)), None
+        except Unwritable as error:
+            self.costs, self.unshared = error.args[0], f"{_VARIABLE} cannot be written. {error.args[1]}"
         except Exception as error:
-            self.unshared = f"Airflow's Variable for the run's cost cannot be used. {describe_error(error)}"
+            self.unshared = f"{_VARIABLE} cannot be read. {describe_error(error)}"
+            return
+        self.is_whole = True

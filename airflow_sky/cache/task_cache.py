@@ -86,8 +86,9 @@ class TaskCache:
 
     def _holds(self, rule: StopRule, entry: Entry) -> bool:
         """Return whether a trial is still worse than those of its siblings that the task still has."""
-        trials, stop = set(self.trials()), entry.outcome.stop
-        return stop is not None and still_holds(stop, {index for index, it in entry.siblings if it in trials}, rule)
+        trials, stop = self.trials(), entry.outcome.stop
+        present = {index for index, it in entry.siblings if it in trials}
+        return stop is not None and len(trials) > rule.min_siblings and still_holds(stop, present, rule)
 
     def _entries(self, store: str | None, credentials: Mapping[str, str]) -> Cache:
         return Cache(place_of(store), self.store.access_to(store, credentials), self.owner, self.log)

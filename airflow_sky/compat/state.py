@@ -137,6 +137,13 @@ class Database:
             states = [row.state for row in session.query(DagRun.state).filter_by(dag_id=dag_id, run_id=run_id)]
         return _state(states) in _LIVE_RUN
 
+    def variable(self, key: str) -> str | None:
+        """Read a Variable. None means that there is none: it raises if Airflow cannot be asked."""
+        if (text := self.variables.get(key, None)) is None:
+            self.run_is_live("-", "-")  # a lookup that fails also gives None, and this raises
+            text = self.variables.get(key, None)
+        return None if text is None else str(text)
+
     @property
     def variables(self) -> Any:
         """The class that has ``get(key, default)``, ``set`` and ``delete``."""

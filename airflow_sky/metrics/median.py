@@ -61,7 +61,7 @@ def stops(trials: Mapping[int, Scores], judged: Iterable[int], rule: StopRule) -
             [it for it in at_step(own.steps[at]) if it[1] != index],
             math.inf if has_diverged else own.bests[at],
         )
-        if _is_worse(score, scores := [it for it, _ in others], rule):
+        if len(others) >= rule.min_siblings and _is_worse(score, scores := [it for it, _ in others]):
             step = own.steps[-1 if has_diverged else at]
             kept = [(it, _value(its, rule)) for its, it in others[:: math.ceil(len(others) / _MOST_KEPT)]]
             values = _value(score, rule), _value(statistics.median(scores), rule)
@@ -72,17 +72,19 @@ def stops(trials: Mapping[int, Scores], judged: Iterable[int], rule: StopRule) -
 
 
 def still_holds(stop: Stop, present: Collection[int], rule: StopRule) -> bool:
-    """Return whether a stop's reason holds under a rule, among those of its siblings that are ``present``."""
-    if (stop.metric, stop.mode) != (rule.metric, rule.mode) or stop.step < rule.after:
+    """Return whether a stop's reason holds under a rule: most of its siblings are ``present``, and it is worse."""
+    if (
+        (stop.metric, stop.mode) != (rule.metric, rule.mode)
+        or stop.step < rule.after
+        or stop.siblings < rule.min_siblings
+    ):
         return False
     scores = [_score(value, rule) for index, value in stop.compared if index in present]
-    is_unchanged = len(scores) == len(stop.compared) and stop.siblings >= rule.min_siblings
-    return is_unchanged or _is_worse(_score(stop.value, rule), scores, rule)
+    is_worse = 2 * len(scores) > len(stop.compared) and _is_worse(_score(stop.value, rule), scores)
+    return is_worse or len(scores) == len(stop.compared)  # a sample's median is not quite that of all
 
 
-def _is_worse(score: float, others: Sequence[float], rule: StopRule) -> bool:
-    if len(others) < rule.min_siblings:
-        return False
+def _is_worse(score: float, others: Sequence[float]) -> bool:
     return score > (min(others) if score == math.inf else statistics.median(others))
 
 

@@ -24,11 +24,11 @@ _LARGEST = 4_000_000  # bytes. The most points of the most metrics take less.
 def joined(reports: Iterable[Report]) -> Report | None:
     """Return a task instance's latest report, with the history that leads to it.
 
-    What came before a clear counts only if the job has gone on from there, as it does from a checkpoint.
+    What came before a clear counts only if the job has resumed from its checkpoint.
     """
     ordered, history = sorted((it for it in reports if it.history), key=lambda it: it.start), History()
     for before, report in itertools.pairwise([*ordered[:1], *ordered]):
-        if before.start.generation != report.start.generation and report.history.first_step <= history.first_step:
+        if before.start.generation != report.start.generation and not report.start.has_resumed:
             history = History()
         history.extend(report.history, has_recovered=bool(history) and report.start.stage <= before.start.stage)
     return ordered[-1]._replace(history=history) if ordered else None
@@ -41,10 +41,13 @@ def read_report(transfer: Transfer, folder: StoreUrl, map_index: int) -> Report 
 
 
 class Trials(Generic[T]):
-    """Follows the reports of all of a task's instances in one run. It keeps what ``keep`` makes of each."""
+    """Follows the reports of all of a task's instances in one run. It keeps what ``keep`` makes of each.
 
-    def __init__(self, folder: StoreUrl, keep: Callable[[Report], T]) -> None:
-        self._folder, self._keep = folder, keep
+    :param only: The one metric to read.
+    """
+
+    def __init__(self, folder: StoreUrl, keep: Callable[[Report], T], only: str | None = None) -> None:
+        self._folder, self._keep, self._only = folder, keep, only
         self._known: dict[int, tuple[dict[str, Item], T | None]] = {}
 
     def refresh(self, transfer: Transfer) -> dict[int, T]:
@@ -52,7 +55,7 @@ class Trials(Generic[T]):
         listed = _by_index(transfer.list(self._folder))
 
         def read(index: int) -> None:
-            report = _read(transfer, self._folder, listed[index])
+            report = _read(transfer, self._folder, listed[index], self._only)
             self._known[index] = listed[index], self._keep(report) if report else None
 
         each(read, [index for index, files in listed.items() if self._known.get(index, ({},))[0] != files])
@@ -67,5 +70,5 @@ def _by_index(listed: dict[str, Item]) -> dict[int, dict[str, Item]]:
     return files
 
 
-def _read(transfer: Transfer, folder: StoreUrl, names: Iterable[str]) -> Report | None:
-    return joined(filter(None, (Report.decode(transfer.read(folder / name) or b"") for name in names)))
+def _read(transfer: Transfer, folder: StoreUrl, names: Iterable[str], only: str | None = None) -> Report | None:
+    return joined(filter(None, (Report.decode(transfer.read(folder / name) or b"", only) for name in names)))

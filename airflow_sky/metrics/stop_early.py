@@ -51,31 +51,24 @@ class _Trial(NamedTuple):
     scores: Scores | None
 
 
-class _Comparison(Gauge["StopEarly"]):
-    """Compares all the trials of one mapped task."""
+class Comparison:
+    """Compares all the trials of one mapped task. A trial that was cleared has only siblings that were too."""
 
     def __init__(self, folder: str, rule: StopRule) -> None:
-        super().__init__()
-        self._rule, self._trials = rule, Trials(place_of(folder), self._trial)
-        self._transfer: Transfer | None = None
+        self._rule, self._trials = rule, Trials(place_of(folder), self._trial, rule.metric)
 
-    async def measure(self) -> float:
-        limits = list(self.limits)
-        transfer, self._transfer = self._transfer or await limits[0].store.open(), None  # it may have old keys
-        found = await asyncio.to_thread(self._compare, transfer, {it.launch_id for it in limits})
-        self._transfer, self.problem = transfer, None
-        for limit in limits:
-            limit.reached = Stopped(stop) if (stop := found.get(limit.launch_id)) else None
-        return min(it.interval for it in limits)
-
-    def _compare(self, transfer: Transfer, launch_ids: set[str | None]) -> dict[str | None, Stop]:
-        """Return the stops by the id of their launch. A trial that was cleared has only siblings that were too."""
+    def stops(
+        self, transfer: Transfer, launch_ids: set[str | None], even_ended: bool = False
+    ) -> dict[str | None, Stop]:
+        """Read the store, and return which of these launches' trials are to be stopped, and why."""
         trials, found = self._trials.refresh(transfer), dict[str | None, Stop]()
         generations = defaultdict[tuple[float, int], dict[int, Scores]](dict)
         for index, trial in trials.items():
             if trial.scores:
                 generations[trial.start.generation][index] = trial.scores
-        judged = [index for index, it in trials.items() if it.start.launch_id in launch_ids and not it.has_ended]
+        judged = [
+            at for at, it in trials.items() if it.start.launch_id in launch_ids and (even_ended or not it.has_ended)
+        ]
         for siblings in generations.values():
             found |= {trials[index].start.launch_id: it for index, it in stops(siblings, judged, self._rule).items()}
         return found
@@ -85,7 +78,23 @@ class _Comparison(Gauge["StopEarly"]):
         return _Trial(report.start, report.has_ended, Scores.of(curve, self._rule) if curve else None)
 
 
-class StopEarly(SharedLimit[_Comparison]):
+class _TrialsGauge(Gauge["StopEarly"]):
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__()
+        self._comparison = comparison
+        self._transfer: Transfer | None = None
+
+    async def measure(self) -> float:
+        limits = list(self.limits)
+        transfer, self._transfer = self._transfer or await limits[0].store.open(), None  # it may have old keys
+        found = await asyncio.to_thread(self._comparison.stops, transfer, {it.launch_id for it in limits})
+        self._transfer, self.problem = transfer, None
+        for limit in limits:
+            limit.reached = Stopped(stop) if (stop := found.get(limit.launch_id)) else None
+        return min(it.interval for it in limits)
+
+
+class StopEarly(SharedLimit[_TrialsGauge]):
     """One trial's limit. Only what its own job has reported can stop it, and not the curve of an earlier try."""
 
     name = STOP_EARLY
@@ -101,5 +110,5 @@ class StopEarly(SharedLimit[_Comparison]):
     def key(self) -> Hashable:
         return self._folder, self._rule
 
-    def new_gauge(self) -> _Comparison:
-        return _Comparison(self._folder, self._rule)
+    def new_gauge(self) -> _TrialsGauge:
+        return _TrialsGauge(Comparison(self._folder, self._rule))

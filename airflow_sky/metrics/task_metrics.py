@@ -6,22 +6,27 @@ import contextlib
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from airflow_sky.airflow_api.record import TaskRecord, try_to_store
 from airflow_sky.client.retry import Log, best_effort
 from airflow_sky.compat import TaskKey, mapping
+from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.limits import STOP_EARLY, Stopped
 from airflow_sky.jobs.logs.metrics import FIRST_ATTEMPT, joined
 from airflow_sky.jobs.model import CANCELLED
-from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.owner import Fingerprint, Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.metrics.reports import read_report
+from airflow_sky.metrics.stop_early import Comparison
 from airflow_sky.metrics.xcom import is_open, write_attempts
 from airflow_sky.remote.curves import History
 from airflow_sky.remote.reporting import Report, Start, new_file
+from airflow_sky.remote.transfer import Transfer
 from airflow_sky.runtime.xcom_value import passed_on
+from airflow_sky.spec.files import StopRule
 from airflow_sky.spec.fingerprint import hash_of
 from airflow_sky.store.access import StoreAccess
 from airflow_sky.store.outputs import place_of
@@ -35,14 +40,21 @@ class TaskMetrics:
     context: Mapping[str, Any]
     log: Log
 
+    def with_lost_stop(self, record: TaskRecord, handle: JobHandle, outcome: Outcome) -> Outcome:
+        """Return the outcome as a stop if the job was cancelled and the rule stops it. That watch may have died."""
+        files, rule, launch_id = record.files, _rule_of(record), (handle.fingerprint or Fingerprint()).launch_id
+        if outcome.status == CANCELLED and not outcome.timed_out and rule and files and files.metrics:
+            with best_effort(self.log, "It is unknown whether stop_early has cancelled the job."):
+                if stop := Comparison(files.metrics, rule).stops(_store_of(record), {launch_id}, True).get(launch_id):
+                    return replace(outcome, timed_out=True, limit=STOP_EARLY, stop=stop, message=str(Stopped(stop)))
+        return outcome
+
     def conclude(self, record: TaskRecord, outcome: Outcome) -> History:
         """Return the history of a job that has ended, and keep it in XCom."""
-        history, options = joined(outcome.metrics or {}), record.options
-        is_log_partial = outcome.results.unread or outcome.status == CANCELLED or not options or options.logs == "off"
-        if is_log_partial or outcome.recoveries or self.owner.try_number > 1:
+        history, rule = joined(outcome.metrics or {}), _rule_of(record)
+        if not outcome.has_whole_log or outcome.status == CANCELLED or outcome.recoveries or self.owner.try_number > 1:
             history = self._with_the_stores(history, record)
         history.curves = {name: it for name, it in history.curves.items() if is_open(name)}
-        rule = options.limits.stop_early if options and options.limits else None
         if rule and rule.metric not in history.curves and outcome.duration is not None:
             reported = ", ".join(history.curves) or "none"
             self.log.warning(
@@ -72,8 +84,7 @@ class TaskMetrics:
         report = None
         with contextlib.suppress(Exception):  # the worker need not have access
             if (files := record.files) and files.metrics:
-                transfer = StoreAccess(store := place_of(files.store), record.credentials).transfer(store)
-                report = read_report(transfer, place_of(files.metrics), self.owner.map_index)
+                report = read_report(_store_of(record), place_of(files.metrics), self.owner.map_index)
         if report is None or report.start.generation != self.owner.generation:
             return logged
         if logged and logged.last_step >= report.history.last_step:
@@ -87,3 +98,12 @@ class TaskMetrics:
             values = (f"{name} {'NaN' if it is None else f'{it:.6g}'}" for name, it in history.last_values.items())
             self.log.info("The last metrics: %s.", ", ".join(values))
         return history
+
+
+def _rule_of(record: TaskRecord) -> StopRule | None:
+    return record.options.limits.stop_early if record.options and record.options.limits else None
+
+
+def _store_of(record: TaskRecord) -> Transfer:
+    store = place_of(record.files.store if record.files else None)
+    return StoreAccess(store, record.credentials).transfer(store)

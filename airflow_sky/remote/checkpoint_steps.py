@@ -46,6 +46,10 @@ class CheckpointSteps:
         self._started, self._used_at = scratch / "start.json", 0.0
         self._spot = Spot(path, writer=[self._folder, rank, plan["stage"], plan["checkpoint"]["copy_of"]])
 
+    @property
+    def has_resumed(self) -> bool:
+        return self._started.exists() and bool(Start.decode(json.loads(self._started.read_text())).saved_at)
+
     def result_if_finished(self) -> list[str | None] | None:
         """Return the result of an earlier start of this job that has run to its end."""
         return self._finish(self._open(self._plan["patience"], self._say)).result()

@@ -111,7 +111,7 @@ class History:
         """Add what can be used of a line's text after its marker, and raise `BadLine` if that is not all."""
         report, problem = read_object(text), None
         step = _read_step(report.pop(STEP)) if STEP in report else None
-        if step is not None and abs(step) >= _SHORTEST_PIN and is_secret(str(step)):
+        if _is_a_pin(step, is_secret):
             raise BadLine("it holds a secret")
         for name, given in report.items():
             try:
@@ -135,12 +135,12 @@ class History:
         return {"curves": curves, "recoveries": self.recoveries}
 
     @classmethod
-    def decode(cls, stored: Any) -> History:
-        """Read a history. One that is damaged is empty, since a job or a user can write anything in its place."""
+    def decode(cls, stored: Any, only: str | None = None) -> History:
+        """Read a history, or ``only`` one metric. One that is damaged is empty: jobs and users can write anything."""
         history = cls()
         try:
             history.recoveries = list(map(_read_step, stored["recoveries"][:_MOST_RECOVERIES]))
-            for name, first, points in stored["curves"][:MOST_METRICS]:
+            for name, first, points in (it for it in stored["curves"][:MOST_METRICS] if only in (None, it[0])):
                 read = sorted(map(Point.decode, points[:MOST_POINTS]), key=lambda point: point.step)
                 if read:
                     history.curves[_read_name(name)] = Curve(min(_read_step(first), read[0].step), read)
@@ -150,16 +150,19 @@ class History:
 
     def _add(self, name: str, step: float | None, value: float | None, is_secret: Callable[[str], bool]) -> None:
         curve = self.curves.get(name)
-        is_pin = type(value) is int and abs(value) >= _SHORTEST_PIN and is_secret(str(value))
-        if is_pin or (curve is None and is_secret(_read_name(name))):
+        if _is_a_pin(value, is_secret) or (curve is None and is_secret(_read_name(name))):
             raise BadLine("it holds a secret")
         if step is None:
-            step = curve.points[-1].step + 1 if curve else self.last_step
+            step = curve.points[-1].step + 1 if curve else 1
         if curve is None:
             if len(self.curves) >= MOST_METRICS:
                 raise BadLine(f"a job has at most {MOST_METRICS} metrics")
             curve = self.curves[name] = Curve(step, [])
         curve.add(step, value)
+
+
+def _is_a_pin(number: float | None, is_secret: Callable[[str], bool]) -> bool:
+    return number is not None and abs(number) >= _SHORTEST_PIN and is_secret(str(int(number)))
 
 
 def _read_step(given: Any) -> float:

@@ -31,6 +31,7 @@ class Start(NamedTuple):
     began_at: float
     max_tries: int
     launch_id: str
+    has_resumed: bool = False  # from a checkpoint
 
     @property
     def generation(self) -> tuple[float, int]:
@@ -51,14 +52,14 @@ class Report(NamedTuple):
         return json.dumps({"format": _FORMAT, **fields}, separators=(",", ":")).encode()
 
     @classmethod
-    def decode(cls, content: bytes) -> Report | None:
-        """Read a file. Return None if it is damaged, or is from a later release."""
+    def decode(cls, content: bytes, only: str | None = None) -> Report | None:
+        """Read a file, or ``only`` one metric. Return None if it is damaged, or is from a later release."""
         with contextlib.suppress(LookupError, OverflowError, RecursionError, TypeError, ValueError):
             stored: dict[str, Any] = json.loads(content)
-            kinds: tuple[Any, ...] = (float, int, int, float, int, str)
+            kinds: tuple[Any, ...] = (float, int, int, float, int, str, bool)
             start = Start(*(kinds[at](stored["start"][name]) for at, name in enumerate(Start._fields)))
             if stored["format"] == _FORMAT:
-                history = History.decode(stored["history"])
+                history = History.decode(stored["history"], only)
                 return cls(start, history, bool(stored["has_ended"]), float(stored["written_at"]))
         return None
 

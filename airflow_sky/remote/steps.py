@@ -117,6 +117,7 @@ class Job:
             return
         folder, run_started, max_tries = plan["metrics"]
         start = Start(run_started, plan["try_number"], plan["stage"], time.time(), max_tries, plan["launch_id"])
+        start = start._replace(has_resumed=bool(self.checkpoint and self.checkpoint.has_resumed))
         secrets = [
             it for it in secret_parts(os.getenv(it, "") for it in plan["secrets"]) if len(it) >= _SHORTEST_SECRET
         ]

@@ -38,7 +38,9 @@ class PoolUsers:
 
     def another_team_needs(self) -> bool:
         """Return whether another team's run needs the pool, as the scheduler has last seen it."""
-        needed = json.loads(self._get(claims.NEEDED_KEY) or "[]") if self._airflow.scope or has_teams() else []
+        needed = (
+            json.loads(self._airflow.variable(claims.NEEDED_KEY) or "[]") if self._airflow.scope or has_teams() else []
+        )
         return any(at == self._server and key != self._key and claims.pool_of(key) == self._pool for at, key in needed)
 
     def take_turn(self, task: TaskKey, state: str, temporary: bool, **more: Any) -> Use:
@@ -110,10 +112,4 @@ class PoolUsers:
             time.sleep(gateway().settle_time(_SETTLE * random.uniform(1, 1.5)))
 
     def _read(self) -> list[Use]:
-        return Uses.decode(json.loads(text)).uses if (text := self._get(self._key)) else []
-
-    def _get(self, key: str) -> str | None:
-        if (text := self._airflow.variables.get(key, None)) is None:
-            self._airflow.run_is_live("-", "-")  # a lookup that fails also gives None, and this raises
-            text = self._airflow.variables.get(key, None)
-        return None if text is None else str(text)
+        return Uses.decode(json.loads(text)).uses if (text := self._airflow.variable(self._key)) else []

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from airflow_sky.airflow_api.xcom_keys import METRICS_KEY, SUMMARY_KEY
 from airflow_sky.compat.state import as_dict, raw_xcom
@@ -38,7 +40,7 @@ def task_charts(ref: BackendRef | None, task: database.Task) -> TaskCharts:
     files, owner = task.record.files, task.record.owner
     if ref and owner and files and files.metrics and not is_final and task.state not in CONCLUDED:
         reading = _report(ref, task)
-        shown.pending, report = reading.pending and reading.value is None and not reading.at, reading.value
+        shown.pending, report = is_awaited(reading), reading.value
         if report and report.start.generation == owner.generation:
             history, shown.reported_at = report.history, None if report.has_ended else report.written_at
         if report or (task.key.map_index >= 0 and not history):  # or nothing says that the job has any
@@ -48,6 +50,11 @@ def task_charts(ref: BackendRef | None, task: database.Task) -> TaskCharts:
     if history and task.state == "skipped":
         shown.stopped = as_dict(as_dict(raw_xcom(task.key, SUMMARY_KEY)).get("stopped")).get("reason")
     return shown
+
+
+def is_awaited(reading: Reading[Any]) -> bool:
+    """Return whether a page should come again soon, since it has no recent answer and one is on its way."""
+    return reading.pending and time.time() - reading.at > 3 * AGE
 
 
 def _report(ref: BackendRef, task: database.Task) -> Reading[Report | None]:

@@ -59,6 +59,9 @@ def run_tab(viewer: Viewer, dag_id: str, run_id: str, sort: str = "") -> RunTab:
     priced = [(line, cost.dollars) for line, cost in costs if cost.dollars is not None]
     mapped = found.use(read_mapped_tasks(dag_id, run_id)) if viewer.sees_xcoms(dag_id) else Reading()
     found.problems += [f"The trials of mapped tasks: {mapped.error}"] if mapped.error else []
+    sweeps = [sweep_of(task, lines, sort) for task in mapped.value or ()]
+    stopped = {it.key for sweep in sweeps for it in sweep.task.trials if it.summary.get("stopped")}
+    failed = [it for it in priced if it[0].job.ended and it[0].job.status != SUCCEEDED]
     return RunTab(
         found=found,
         rows=rows,
@@ -70,10 +73,10 @@ def run_tab(viewer: Viewer, dag_id: str, run_id: str, sort: str = "") -> RunTab:
         dollars=sum(dollars for _, dollars in priced) if priced else None,
         unpriced=len(costs) - len(priced),
         is_estimate=any(cost.is_estimate for _, cost in costs),
-        failed_dollars=sum(dollars for line, dollars in priced if line.job.ended and line.job.status != SUCCEEDED),
+        failed_dollars=sum(dollars for line, dollars in failed if TaskKey.of(line.owner) not in stopped),
         accelerator_hours=sum(cost.accelerator_seconds or 0 for _, cost in costs) / 3600,
         budget=_budget(dag_id, run_id, priced),
-        sweeps=[sweep_of(task, lines, sort) for task in mapped.value or ()],
+        sweeps=sweeps,
     )
 
 

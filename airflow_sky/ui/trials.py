@@ -27,7 +27,7 @@ from airflow_sky.spec.files import StopRule
 from airflow_sky.store.planning import metrics_of
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.cache import Reading
-from airflow_sky.ui.metrics import AGE, CONCLUDED
+from airflow_sky.ui.metrics import AGE, CONCLUDED, is_awaited
 from airflow_sky.ui.store import opened_store, owner_of
 
 MOST_CHARTS, _MOST_POINTS = 8, 96  # of a mapped task, and of each of its curves
@@ -80,9 +80,7 @@ def read_mapped_tasks(dag_id: str, run_id: str) -> Reading[list[MappedTask]]:
     key = "trials", dag_id, run_id
     follower = known[0] if (known := sky.cache.last(key)) else _Follower(dag_id, run_id)
     reading = sky.cache.get(key, lambda: asyncio.to_thread(lambda: (follower, follower.refresh())), AGE)
-    return Reading(
-        (reading.value and reading.value[1]) or None, reading.at, reading.error, reading.pending and not reading.at
-    )
+    return Reading((reading.value and reading.value[1]) or None, reading.at, reading.error, is_awaited(reading))
 
 
 class _Follower:

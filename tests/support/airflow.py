@@ -144,6 +144,9 @@ class Airflow:
         assert response.is_success, f"{method} {path}: {response.status_code} {response.text}"
         return response.json() if response.content else None
 
+    def page(self, path):
+        return self._http.get(path).raise_for_status().text
+
     def add_connection(self, conn_id, **fields):
         self.api("POST", "/connections", {"connection_id": conn_id, **fields})
 

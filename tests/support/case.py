@@ -78,6 +78,12 @@ class Case:
     def connect(self, conn_id, **fields):
         self.airflow.add_connection(conn_id, **fields)
 
+    def with_store(self):
+        extra = json.dumps({"store": f"file://{self.airflow.home}/store"})
+        fields = {"connection_id": self.name, "conn_type": "skypilot", "host": self.proxy.url, "extra": extra}
+        self.airflow.api("PATCH", f"/connections/{self.name}", fields)
+        return self
+
     def put_in_vault(self, name, value):
         """Give the secrets backend a connection or a Variable, and return its file."""
         (path := self.airflow.home / "vault" / name).write_text(value)

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from tests.support.case import EXAMPLES
+from tests.support.mlflow import mlflow_server
 from tests.support.waiting import wait_for
 
 # What the job of each task prints last.
@@ -21,7 +22,7 @@ WITHOUT_MANAGED_JOBS = {"own_cluster", "reaper", "staging_service", "warm_cluste
 QUICK = {"promote_if_better", "python_functions", "reaper", "warm_cluster"}
 WITH_OWN_TEST = {
     *("resume_from_checkpoint", "when_a_job_ends", "lineage", "train_pipeline", "guarded_training"),
-    *("deploy_if_better", "fine_tune", "debug_a_failure"),
+    *("deploy_if_better", "fine_tune", "debug_a_failure", "sweep", "tracked_training"),
 }
 
 
@@ -106,6 +107,52 @@ def test_resume_from_checkpoint(case):
 @pytest.mark.timeout(1800)
 def test_fine_tune(case):
     assert any("saved output model" in it for it in preempted_after_a_save(case, "fine_tune", 800))
+
+
+@pytest.mark.full
+@pytest.mark.side_by_side
+@pytest.mark.timeout(1800)
+def test_tracked_training(case):
+    def saves():
+        return set((case.airflow.home / "store/runs" / case.name).rglob("saves/*.json"))
+
+    with mlflow_server(case.folder) as mlflow:
+        case.airflow.set_variable("mlflow_tracking_uri", mlflow.url)
+        case.use_example("tracked_training")
+        case.trigger(steps=150)
+        for tries, interrupt in ((1, "preempt"), (2, "cancel")):
+            wait_for(lambda tries=tries: mlflow.starts() == tries, "the program's start", 900, 2)
+            before = saves()
+            wait_for(lambda before=before: saves() - before, "a checkpoint", 300, 1)
+            [job] = case.jobs()
+            if interrupt == "cancel":
+                case.raw.call("/jobs/cancel", job_ids=[job["job_id"]])
+            else:
+                case.sandbox.preempt(next(it for it in case.sandbox.status().clusters if it.startswith("sky-tracked")))
+        assert case.wait_for_run(900) == "success"
+        assert ([it["info"]["status"] for it in mlflow.runs()], mlflow.starts()) == (["FINISHED"], 3)
+        assert mlflow.steps() == set(range(1, 151))
+    [history] = case.xcom("_sky_metrics", "train")["attempts"].values()
+    assert ([it[0] for it in history["curves"][0][2]], len(history["recoveries"])) == (list(range(1, 151)), 2)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_sweep(new_case):
+    with new_case("sweeps") as case:
+        case.use_example("sweep")
+        states = (
+            "SELECT state FROM task_instance WHERE dag_id = %s AND run_id = %s AND task_id = 'trial' ORDER BY map_index"
+        )
+        rates = [0.01, 0.003, 0.001, 0.0001, 0.00001, 0.000001]
+        for case.run_id, grid in (("first", rates), ("again", [*rates[:-1], 0.000002])):
+            case.trigger(rates=grid)
+            assert case.wait_for_run(900) == "success"
+            found = [state for (state,) in case.airflow.sql(states, case.name, case.run_id)]
+            assert (found[0], found[-2:]) == ("success", ["skipped", "skipped"])
+        assert [it["owner"]["map_index"] for it in case.jobs() if it["owner"]["run_id"] == "again"] == [5]
+        assert case.xcom(task="best") in rates[:2]
+        assert set(case.statuses()) == {"SUCCEEDED", "CANCELLED"}
 
 
 @pytest.mark.full

@@ -108,6 +108,10 @@ class LogReader:
     def results(self, jobs: Sequence[JobState]) -> Results:
         return self._collector.results(jobs, self._backend.mask) if self._collector else Results()
 
+    def has_read_all(self, job: JobState) -> bool:
+        """Return whether the log of each stage that has run has been read to its end."""
+        return self._collector is not None and self._collector.has_read_all(job)
+
     def metrics(self, job_id: int) -> MetricCollector:
         return self._metrics.get(job_id) or self._metrics.setdefault(job_id, MetricCollector())
 

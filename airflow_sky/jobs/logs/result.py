@@ -94,6 +94,9 @@ class ResultCollector:
         if key in self._elsewhere and self._last.get(key) is None:
             self._log.warning("Job %s printed a result, but not on the node of rank 0. Only that one counts.", job)
 
+    def has_read_all(self, job: JobState) -> bool:
+        return all((job.job_id, it.index) in self._whole for it in job.stages if it.started_at is not None)
+
     def give_up(self, job: JobState, stage: Stage) -> None:
         """Note that SkyPilot does not have the stage's log."""
         self._gone.add((job.job_id, stage.index))

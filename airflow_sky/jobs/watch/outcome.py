@@ -41,6 +41,7 @@ class Outcome(Stored):
     limit: str | None = None  # if it has `timed_out` at a `LimitReached`, the name of that
     stop: Stop | None = None  # if that is stop_early
     metrics: dict[str, Any] | None = None  # the `Attempts` in the log of rank 0. In an event, {} if XCom has them.
+    has_whole_log: bool = False  # whether that log has been read to its end
 
     def saying(self, *sentences: str) -> Outcome:
         """Return the outcome with more lines in its message, before those of the job's log."""
@@ -83,6 +84,7 @@ def judge(jobs: Sequence[JobState], reader: LogReader, controller_log: list[str]
         job=job.with_exit_codes(tuple(codes) or None).for_record(),
         log_is_left=reader.left_to_worker,
         metrics=reader.metrics(jobs[0].job_id).attempts,
+        has_whole_log=reader.has_read_all(jobs[0]),
     )
 
 

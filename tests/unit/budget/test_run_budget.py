@@ -89,8 +89,9 @@ class World:
 @pytest.fixture
 def world(monkeypatch):
     world = World()
-    variables = SimpleNamespace(get=world.variables.get, set=world.variables.__setitem__)
-    monkeypatch.setattr(ledger, "from_a_task", lambda: SimpleNamespace(variables=variables))
+    variables = SimpleNamespace(set=lambda name, value, about: world.variables.update({name: value}))
+    world.airflow = SimpleNamespace(variable=world.variables.get, variables=variables)
+    monkeypatch.setattr(ledger, "from_a_task", lambda: world.airflow)
     real = time.time
     monkeypatch.setattr(time, "time", lambda: BEGAN + virtual_time.now() if asyncio._get_running_loop() else real())
     return world
@@ -151,11 +152,27 @@ def test_in_an_outage_nothing_is_cancelled_or_launched(world):
     assert 620 <= virtual_time.run(outage()) < 700
 
 
-def test_without_variables_managed_jobs_are_still_limited_and_a_clusters_job_is_refused(world, monkeypatch):
-    monkeypatch.setattr(ledger, "from_a_task", lambda: 1 / 0)
+def test_two_addresses_of_one_server_count_a_job_once(world):
+    world.add(end=60)
+    for url in ("http://sky.invalid", "http://alias.invalid"):
+        meter = Meter(client := world.server.client(url=url), ManagedBackend(client), {"L4": 1})
+        virtual_time.run(launches.require_budget(meter, PLAN, OWNER, 100, 15, world.ask))
+    assert ledger.exchange(OWNER, ledger.RunCosts()).dollars == 60
+
+
+def test_a_ledger_that_cannot_be_read_is_not_written_and_allows_no_launch(world):
+    world.airflow.variable = lambda name: 1 / 0
+    with pytest.raises(SkyError, match="Variable for the run's cost cannot be read"):
+        virtual_time.run(world.launch(100))
+    assert world.variables == {}
+
+
+def test_if_it_cannot_be_written_managed_jobs_are_still_limited_and_a_clusters_job_is_refused(world):
+    world.airflow.variables.set = lambda *_: 1 / 0
     world.add()
+    virtual_time.run(world.launch(100))
     assert virtual_time.run(world.watch(100)) == pytest.approx(100, abs=3)
-    with pytest.raises(SkyError, match="Variable for the run's cost cannot be used"):
+    with pytest.raises(SkyError, match="Variable for the run's cost cannot be written"):
         virtual_time.run(world.launch(100, cluster="warm"))
 
 

@@ -40,5 +40,5 @@ def test_a_followed_log_is_passed_on_and_a_line_that_is_read_twice_counts_once()
 
     streams = [[START, printed(counted, counted)], *[[START, printed(counted, counted, counted), FINISHED]] * 9]
     history = watched(PlaybackBackend([RUNNING] * 40 + [DONE], streams), "live", on_metrics=on_metrics)
-    assert told == [{"step": 1, "loss": 5}, {"step": 2, "loss": 5}]
-    assert [it.step for it in history.curves["loss"].points] == [0, 1, 2]
+    assert told == [{"step": 2, "loss": 5}, {"step": 3, "loss": 5}]
+    assert [it.step for it in history.curves["loss"].points] == [1, 2, 3]

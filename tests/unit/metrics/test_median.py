@@ -97,7 +97,7 @@ def test_a_stop_says_why_and_holds_while_its_siblings_are_there():
         str(stop)
         == "Up to step 2 its best loss was 4, which is worse than 3.25, the median of 6 siblings at that step."
     )
-    assert [still_holds(stop, it, RULE) for it in (range(7), (0, 1, 2), (0, 1), (0, 4, 5))] == [
+    assert [still_holds(stop, it, RULE) for it in (range(7), (0, 1, 2, 4), (0, 1, 2), (2, 4, 5, 6))] == [
         True,
         True,
         False,

@@ -6,8 +6,13 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
+from airflow_sky.airflow_api.record import FilesRecord, TaskRecord
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.owner import Fingerprint
+from airflow_sky.jobs.limits import Limits
+from airflow_sky.jobs.owner import Fingerprint, Owner
+from airflow_sky.jobs.watch.loop import WatchOptions
+from airflow_sky.jobs.watch.outcome import Outcome
+from airflow_sky.metrics import task_metrics
 from airflow_sky.metrics.reports import joined
 from airflow_sky.metrics.stop_early import StopEarly
 from airflow_sky.remote.curves import History
@@ -19,11 +24,11 @@ from airflow_sky.spec.files import StopRule
 from tests.support import virtual_time
 
 
-def report(losses, try_number=1, max_tries=0, stage=0, launch="launch", has_ended=False, name="loss"):
+def report(losses, try_number=1, max_tries=0, stage=0, launch="launch", has_ended=False, name="loss", resumed=False):
     history = History()
     for step, loss in losses.items():
         history.take(json.dumps({"step": step, name: loss}), lambda text: False)
-    return Report(Start(1.0, try_number, stage, 0.0, max_tries, launch), history, has_ended, 0.0)
+    return Report(Start(1.0, try_number, stage, 0.0, max_tries, launch, resumed), history, has_ended, 0.0)
 
 
 def shape(*reports):
@@ -35,10 +40,10 @@ def test_a_retry_and_a_clear_that_resumes_go_on_and_one_that_starts_afresh_does_
     first = report({1: 1, 2: 1, 3: 1})
     assert (
         shape(first, report({3: 1, 4: 1}, 2))
-        == shape(first, report({3: 1, 4: 1}, 2, 1))
+        == shape(first, report({3: 1, 4: 1}, 2, 1, resumed=True))
         == ({"loss": [1, 2, 3, 4]}, [3])
     )
-    assert shape(first, report({1: 1}, 2, 1, name="error")) == ({"error": [1]}, [])
+    assert shape(first, report({2: 1}, 2, 1, name="error")) == ({"error": [2]}, [])
     assert shape(first, report({1: 1}, stage=1, name="error")) == ({"loss": [1, 2, 3], "error": [1]}, [])
 
 
@@ -82,7 +87,7 @@ def sweep(tmp_path):
 
     for index in range(3):
         put(index, report({1: 1, 2: 1}, launch=f"good{index}"))
-    return SimpleNamespace(put=put, judge=lambda *it: virtual_time.run(judge(*it)), disk=disk, log=log)
+    return SimpleNamespace(put=put, judge=lambda *it: virtual_time.run(judge(*it)), disk=disk, log=log, folder=folder)
 
 
 def test_all_trials_share_one_listing_and_a_file_is_read_once(sweep):
@@ -104,6 +109,28 @@ def test_a_trial_is_not_stopped_if(sweep, reports):
     for it in reports:
         sweep.put(3, it)
     assert (sweep.judge("launch"), sweep.log.text) == ([None], "")
+
+
+def test_a_task_finds_its_stop_and_its_history_when_the_watch_has_died_and_the_log_is_lost(sweep, monkeypatch):
+    monkeypatch.setattr(task_metrics, "write_attempts", lambda *_, **__: None)
+    sweep.put(3, report({1: 9, 2: 8}, has_ended=True))
+    files, limits = (
+        FilesRecord(str(sweep.folder), "", 1, metrics=str(sweep.folder)),
+        Limits(stop_early=StopRule("loss", "min", 1)),
+    )
+    record = TaskRecord(files=files, options=WatchOptions(15, 60, "final", limits=limits))
+    own = task_metrics.TaskMetrics(Owner("", "dag", "run", "trial", 3, 1.0, 0, 1), {}, sweep.log)
+
+    def stop_of(launch, status):
+        handle = JobHandle([1], "job", 0, fingerprint=Fingerprint(launch_id=launch))
+        return own.with_lost_stop(record, handle, Outcome(status, None, 0, 1, "")).stop
+
+    assert (stop_of("launch", "CANCELLED").step, stop_of("launch", "FAILED"), stop_of("good0", "CANCELLED")) == (
+        2,
+        None,
+        None,
+    )
+    assert own.conclude(record, Outcome("SUCCEEDED", [0], 0, 1, "")).last_values == {"step": 2, "loss": 8}
 
 
 def test_nothing_is_stopped_while_the_store_is_down(sweep):

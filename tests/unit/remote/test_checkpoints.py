@@ -211,7 +211,12 @@ def test_one_nodes_part_alone_is_no_save(task):
 
 def test_a_node_that_only_reads_gets_the_latest_of_the_one_that_writes(task):
     task.save_on_nodes("echo 1 > ~/ckpt/model", "true")
-    for it in task.on_nodes("echo 2 > ~/ckpt/model; exit 3", "exit 3"):
+    [offer] = task.stored("offers/1")
+    before, gate = task.node.store.get(offer), f"until [ -e {task.node.folder}/go ]; do sleep 0.02; done"
+    jobs = task.on_nodes(f"{gate}; echo 2 > ~/ckpt/model; exit 3", f"{gate}; exit 3")
+    wait_for(lambda: task.stored("offers/1") and task.node.store.get(offer) != before, "both nodes to be running")
+    (task.node.folder / "go").touch()
+    for it in jobs:
         it.communicate(timeout=60)
     assert ["model:2" in it.communicate(timeout=60)[0] for it in task.on_nodes(SHOW, SHOW)] == [True, True]
 

@@ -48,7 +48,7 @@ def test_each_languages_nan_is_a_gap(nan):
         ('{"step": 2, "a\\u0000": 1}', "printable", {}),
         ('{"step": 2, "__classname__": 1}', "Airflow's own", {}),
         ('{"step": 2, "loss of 12345678": 1, "loss": 3}', "secret", {"step": 2, "loss": 3}),
-        ('{"step": 2, "pin": 12345678}', "secret", {}),
+        ('{"step": 2, "pin": 12345678, "text": "12345678", "float": 12345678.0}', "secret", {}),
         ('{"loss": 1, "a": "' + "x" * 70_000 + '"}', "64 kB", {}),
     ],
     ids=lambda it: str(it)[:30],
@@ -66,9 +66,9 @@ def test_there_is_a_most_of_metrics():
     assert (len(history.curves), history.last_values["m0"]) == (MOST_METRICS, 2)
 
 
-def test_reports_without_a_step_are_counted_and_a_new_metric_joins_the_latest():
+def test_reports_without_a_step_are_counted_for_each_metric():
     history = history_of({"loss": 3}, {"loss": 2}, {"step": 7, "loss": 1}, {"accuracy": 0.9})
-    assert (values(history), values(history, "accuracy")) == ([(0, 3), (1, 2), (7, 1)], [(7, 0.9)])
+    assert (values(history), values(history, "accuracy")) == ([(1, 3), (2, 2), (7, 1)], [(1, 0.9)])
 
 
 def test_a_later_start_replaces_the_steps_that_it_repeats():
