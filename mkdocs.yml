@@ -50,6 +50,7 @@ nav:
       - recipes/sweep.md
       - recipes/tracker.md
       - recipes/debug.md
+      - recipes/deploy.md
   - Other compute:
       - compute/pools.md
       - compute/clusters.md

@@ -18,10 +18,17 @@ _NO_LIMIT = 10 * 365 * 86400.0  # a trigger's deadline is a number in JSON
 
 
 def await_goal(
-    connector: Connector, goal: Goal, deadline: float | None, deferrable: bool, log: Log, event: Event | None = None
+    connector: Connector,
+    goal: Goal,
+    deadline: float | None,
+    deferrable: bool,
+    log: Log,
+    event: Event | None = None,
+    kill: KillSwitch | None = None,
 ) -> Finished[SensorResult | None] | Defer:
     """Start the wait, or go on after its trigger's event. It finishes with None if the deadline has passed."""
-    waiter, until = Waiter(connector, deferrable, KillSwitch(), log), deadline or time.time() + _NO_LIMIT
+    kill = kill or KillSwitch()
+    waiter, until = Waiter(connector, deferrable, kill, log), deadline or time.time() + _NO_LIMIT
     match event and waiter.receive(event, max(1.0, deadline - time.time()) if deadline else settings.outage_timeout()):
         case Sensed(result):
             return Finished(result)
@@ -33,4 +40,4 @@ def await_goal(
         return Defer(SensorTrigger.of(connector, goal, until), deadline)
     if deferrable:
         log.info("The task waits on its worker.")
-    return Finished(connector.run(lambda opened: goal.wait(opened, until), log, has_worked=True))
+    return Finished(connector.run(lambda opened: goal.wait(opened, until), log, has_worked=True, check=kill.check))

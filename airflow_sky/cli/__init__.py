@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from airflow_sky import __version__
-from airflow_sky.cli import check, debug, demo, lint, reap, render, sandbox, usage
+from airflow_sky.cli import check, debug, demo, lint, reap, render, sandbox, service, usage
 from airflow_sky.errors import SkyError
 
 
@@ -15,7 +15,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="airflow-sky", description="Run SkyPilot jobs from Apache Airflow.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, sandbox, render, lint, check, debug, reap, usage):
+    for module in (demo, sandbox, render, lint, check, debug, service, reap, usage):
         module.register(commands)
     return parser
 

@@ -218,9 +218,9 @@ class RestClient(ControllerClient):
         found = (raw for raw in await self._served(kind, [name]) if (raw["name"], raw["version"]) == (name, version))
         return next(map(secrets_in, found), None)
 
-    async def pool_definition(self, name: str) -> Row:
-        """Read the task that a pool's workers are made from, with its secrets. It is empty if it cannot be had."""
-        return next((definition_in(raw) for raw in await self._served(POOL, [name]) if raw["name"] == name), {})
+    async def serve_definition(self, kind: Kind, name: str) -> Row:
+        """Read the task of the latest version, with its secrets. It is empty if it cannot be had."""
+        return next((definition_in(raw) for raw in await self._served(kind, [name]) if raw["name"] == name), {})
 
     def replica_logs(self, kind: Kind, name: str, replica_id: int) -> AsyncGenerator[str, None]:
         body = {f"{kind.noun}_name": name, "target": "replica", f"{kind.replica}_id": replica_id, "follow": False}

@@ -63,7 +63,7 @@ def read_record(kind: Kind, raw: Row) -> Row:
             "airflow_id": str(metadata.get(MADE_BY) or "") or None,
             "workers": (_section(service, "pool") or _section(task, "pool")).get("workers"),
         }
-    sent = _section(_document(task.get("_user_specified_yaml")), "service")  # the other has SkyPilot's defaults in it
+    sent = _section(as_sent(task), "service")
     return shared | {
         **pick(raw, "active_versions", "uptime"),
         "endpoint": None if str(raw.get("endpoint")).endswith("://None") else raw.get("endpoint"),  # no address yet
@@ -71,6 +71,7 @@ def read_record(kind: Kind, raw: Row) -> Row:
         "spec_hash": mark and service_hash(mark[1], sent),
         "kept": balancer_settings(sent) | ({} if raw.get("tls_encrypted") else {"tls": ""}) | kept,
         "min_replicas": _section(service, "replica_policy").get("min_replicas"),
+        "metadata": {name: it for name, it in metadata.items() if name == "airflow_sky"},  # a candidate's owner
     }
 
 
@@ -105,6 +106,11 @@ def balancer_settings(section: Row) -> dict[str, str]:
 def definition_in(raw: Row) -> Row:
     """Return the latest version's task, with its secrets. It is empty if its YAML cannot be read."""
     return {} if _is_withheld(raw) else _document(raw.get("yaml_content"))
+
+
+def as_sent(definition: Row) -> Row:
+    """Return a task as its user has sent it, without SkyPilot's defaults."""
+    return _document(definition.get("_user_specified_yaml"))
 
 
 def secrets_in(raw: Row) -> list[str] | None:

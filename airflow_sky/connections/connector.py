@@ -52,11 +52,17 @@ class Connector:
         """Open the backend. If the connection ``has_worked``, a refusal of its credentials counts as an outage."""
         return gateway().open(self._reader(), self.ref, log, mask, has_worked)
 
-    def run(self, work: Callable[[OpenConnection], Awaitable[T]], log: Log, has_worked: bool = False) -> T:
-        """Open the backend, wait for ``work``, and close the backend."""
+    def run(
+        self,
+        work: Callable[[OpenConnection], Awaitable[T]],
+        log: Log,
+        has_worked: bool = False,
+        check: Callable[[], None] | None = None,
+    ) -> T:
+        """Open the backend, wait for ``work``, and close the backend. ``check`` may raise to end the wait."""
         opened = self.open(log, Masker(), has_worked)
         with background(opened.aclose) as loop:
-            return loop.run(lambda: work(opened))
+            return loop.run(lambda: work(opened), check=check)
 
     def api_client(self, log: Log, mask: Masker) -> RestClient:
         """Make a client for the connection's API server."""

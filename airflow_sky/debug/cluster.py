@@ -12,6 +12,7 @@ from dataclasses import replace
 from airflow_sky.airflow_api import settings
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.retry import Log
+from airflow_sky.client.serve import POOL
 from airflow_sky.connections.connector import Connector
 from airflow_sky.content.description import variables_of
 from airflow_sky.debug.secrets import read_secrets
@@ -82,7 +83,7 @@ def _task(stage: PastStage, connector: Connector, idle_minutes: int, log: Log) -
     held = secrets_of(task) or dict.fromkeys(task.get("secrets") or ())
     secrets = {**held, **read_secrets(replay.secrets, replay.credentials)}
     if pool := replay.pool:
-        worker = connector.call(lambda client: client.pool_definition(pool), log)
+        worker = connector.call(lambda client: client.serve_definition(POOL, pool), log)
         task |= {key: worker[key] for key in ("resources", "setup", "volumes") if worker.get(key)}
         task["envs"], secrets = {**(worker.get("envs") or {}), **task["envs"]}, {**secrets_of(worker), **secrets}
         lacking = "files are not there" if worker else "definition is gone or hidden, so its `setup` is not run"

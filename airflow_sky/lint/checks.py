@@ -23,7 +23,7 @@ from airflow_sky.spec.bundle import Bundle, Source
 _IF_UNKNOWN = {
     **dict.fromkeys(("credentials", "env_file", "envs", "inputs", "outputs", "requirements", "sky_config")),
     **dict.fromkeys(("idle_minutes", "job_id", "max_cost", "max_run_cost", "num_jobs", "num_nodes"), 1),
-    **dict.fromkeys(("min_replicas", "min_workers", "workers"), 1),
+    **dict.fromkeys(("min_replicas", "min_workers", "to_version", "workers"), 1),
     "checkpoint": None,
     "fallbacks": None,
     "ignore_changes": None,

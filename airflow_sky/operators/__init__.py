@@ -5,7 +5,7 @@ from airflow_sky.operators.cluster import SkyClusterDownOperator, SkyClusterJobO
 from airflow_sky.operators.job import SkyJobOperator
 from airflow_sky.operators.pool import SkyPoolApplyOperator, SkyPoolDownOperator
 from airflow_sky.operators.reap import SkyReapOperator
-from airflow_sky.operators.service import SkyServiceApplyOperator, SkyServiceDownOperator
+from airflow_sky.operators.service import SkyServiceApplyOperator, SkyServiceDownOperator, SkyServiceRollbackOperator
 from airflow_sky.operators.skylet import SkyletJobOperator
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "SkyReapOperator",
     "SkyServiceApplyOperator",
     "SkyServiceDownOperator",
+    "SkyServiceRollbackOperator",
     "SkyletJobOperator",
 ]

@@ -6,7 +6,7 @@ from typing import Any, overload
 
 from . import cancel, cluster, job, pool, reap, service, skylet
 
-__all__ = ['SkyCancelOperator', 'SkyClusterDownOperator', 'SkyClusterJobOperator', 'SkyJobOperator', 'SkyPoolApplyOperator', 'SkyPoolDownOperator', 'SkyReapOperator', 'SkyServiceApplyOperator', 'SkyServiceDownOperator', 'SkyletJobOperator']
+__all__ = ['SkyCancelOperator', 'SkyClusterDownOperator', 'SkyClusterJobOperator', 'SkyJobOperator', 'SkyPoolApplyOperator', 'SkyPoolDownOperator', 'SkyReapOperator', 'SkyServiceApplyOperator', 'SkyServiceDownOperator', 'SkyServiceRollbackOperator', 'SkyletJobOperator']
 
 class SkyCancelOperator(cancel.SkyCancelOperator):
     """Cancels jobs, waits until they have stopped, and returns their ids.
@@ -329,8 +329,9 @@ class SkyServiceApplyOperator(service.SkyServiceApplyOperator):
     :param service: The service's name. (templated)
     :param yaml_file: The service's YAML file, as a path or a URL. A relative path starts at the DAG file's folder. (templated)
     :param spec: Instead of a file: the service as a dict, or YAML text. (templated)
+    :param inputs: What each replica fetches before its ``run``, as ``{path: URL}``. Other content or another URL makes a new version. A task's output is served from a copy that does not expire. Other files must stay as they are for as long as the version serves. (templated)
+    :param check: A function that is called with the endpoint of a candidate, which runs the new version on one replica and has no users. If it raises or returns False, the task fails and the service is untouched.
     :param update_mode: How an update replaces the replicas: ``rolling`` or ``blue_green``.
-    :param inputs: What each replica fetches before its ``run``, as ``{path: URL}``. Other content or another URL makes a new version. A task's output is served from a copy that does not expire. Other files must stay where they are for as long as the version serves. (templated)
     :param deferrable: Wait for the replicas in the triggerer, and free the worker.
     :param poll_interval: Seconds between two status checks.
     :param start_timeout: Fail the task if the version is not ready within this time. By default there is no limit.
@@ -355,8 +356,9 @@ class SkyServiceApplyOperator(service.SkyServiceApplyOperator):
         service: str,
         yaml_file: str | os.PathLike[str] | None = None,
         spec: str | Mapping[str, Any] | list[Mapping[str, Any]] | None = None,
-        update_mode: str = 'rolling',
         inputs: Mapping[str, Any] | None = None,
+        check: Callable[[str], object] | None = None,
+        update_mode: str = 'rolling',
         deferrable: bool = ...,
         poll_interval: float | timedelta = 15,
         start_timeout: float | timedelta | None = None,
@@ -392,6 +394,37 @@ class SkyServiceDownOperator(service.SkyServiceDownOperator):
         self, *,
         service: str,
         purge: bool = False,
+        user_id: str | None = None,
+        user_name: str | None = None,
+        workspace: str | None = None,
+        sky_conn_id: str = 'skypilot_default',
+        **kwargs: Any,
+    ) -> None: ...
+
+class SkyServiceRollbackOperator(service.SkyServiceRollbackOperator):
+    """Brings back an earlier version of a service, with its spec, its files and its inputs, and waits until it serves.
+
+    :param service: The service's name. (templated)
+    :param to_version: The version's number. The default is the good version before the latest. (templated)
+    :param ignore_changes: The version's inputs, mounts and images that may have changed since. For any other, the task fails, as it would not bring back what has served. (templated)
+    :param update_mode: How an update replaces the replicas: ``rolling`` or ``blue_green``.
+    :param deferrable: Wait for the replicas in the triggerer, and free the worker.
+    :param poll_interval: Seconds between two status checks.
+    :param start_timeout: Fail the task if the version is not ready within this time. By default there is no limit.
+    :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
+    :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
+    :param workspace: The SkyPilot workspace. The default is the connection's workspace. (templated)
+    :param sky_conn_id: A connection of type ``skypilot``. (templated)
+    """
+    def __init__(
+        self, *,
+        service: str,
+        to_version: int | str | None = None,
+        ignore_changes: Collection[str] | None = None,
+        update_mode: str = 'rolling',
+        deferrable: bool = ...,
+        poll_interval: float | timedelta = 15,
+        start_timeout: float | timedelta | None = None,
         user_id: str | None = None,
         user_name: str | None = None,
         workspace: str | None = None,

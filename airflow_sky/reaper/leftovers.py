@@ -40,6 +40,7 @@ class Sweep(Stored):
     tasks: list[tuple[str, str, str, int]] = field(default_factory=list)
     clusters: list[str] = field(default_factory=list)  # those that the tasks have named
     pools: list[str] = field(default_factory=list)  # the keys of their Variables
+    candidates: list[tuple[str, str, str, int]] = field(default_factory=list)  # the tasks that check a service
 
 
 class _Place(NamedTuple):
@@ -101,6 +102,7 @@ class Leftovers:
         for task, it in tasks.items():
             assert it.place
             sweeps[it.place].tasks.append(task)
+            sweeps[it.place].candidates.extend([task] if it.record.get("kind") == "service" else [])
             sweeps[it.place].clusters.extend(filter(None, [str(as_dict(it.record["target"]).get("cluster") or "")]))
         for key, it in pools:
             assert it.place

@@ -14,6 +14,7 @@ from airflow_sky.airflow_api.xcom_keys import RECORD_KEY
 from airflow_sky.client.masking import Masker
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.retry import Log, describe_error
+from airflow_sky.client.serve import SERVICE
 from airflow_sky.compat import ENDED_STATES, TaskKey
 from airflow_sky.compat.state import Database, as_dict
 from airflow_sky.connections.connector import Connector
@@ -29,7 +30,7 @@ from airflow_sky.jobs.background import background, waiting_thread
 from airflow_sky.jobs.cancel import cancel_and_confirm
 from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.model import CANCELLING, JobState
+from airflow_sky.jobs.model import CANCELLING, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.reaper.orphans import Orphan
 from airflow_sky.serving import claims
@@ -45,7 +46,7 @@ _AT_ONCE = 8
 
 
 def reap(connector: Connector, cancel: bool, airflow: Database, log: Log) -> list[dict[str, Any]]:
-    """List the jobs, clusters and pools that have outlived their tasks, and with ``cancel`` also stop them."""
+    """List the jobs, clusters, pools and candidates that have outlived their tasks. With ``cancel``, stop them too."""
     return Reaper(cancel, airflow, log).run(connector)
 
 
@@ -79,6 +80,8 @@ class Reaper:
                 self.is_finished = not any(self._is_meant(it.owner) for it in launches)
             steps.append(partial(self._sweep_jobs, server.jobs, server.meter))
             steps += await self._cluster_steps(server.meter) if server.meter else ()
+        if client and (not self._only or self._only.candidates):
+            steps.append(partial(self._sweep_candidates, client))
         if client and (not self._only or self._only.pools):
             steps.append(partial(self._sweep_pools, client))
 
@@ -153,6 +156,18 @@ class Reaper:
             self._log.warning("Cluster %s is left as it is. It goes on billing.", backend.cluster)
         return [found[0].summary(down) | {"cluster": backend.cluster}]
 
+    async def _sweep_candidates(self, client: RestClient) -> list[dict[str, Any]]:
+        """Find the services that were made only for a check. No other service has an owner."""
+        services = (await client.serve_status(SERVICE, None)).values()
+        stages = ((it, Stage(0, "", it["status"], ended=False)) for it in services)
+        standing_in = [JobState(0, it["name"], (stage,), Owner.from_metadata(it["metadata"])) for it, stage in stages]
+        found = await self._orphans(standing_in, "Service")
+        for orphan in (it for it in found if self._cancel and it.is_certain):
+            self.is_finished = False  # until it has gone
+            if orphan.job.status != "SHUTTING_DOWN":
+                await client.serve_down(SERVICE, orphan.job.name, purge=False)
+        return [it.summary(self._cancel and it.is_certain) | {"cluster": None, "service": it.job.name} for it in found]
+
     async def _sweep_pools(self, client: RestClient) -> list[dict[str, Any]]:
         pools, found = {it["name"]: it for it in await client.pool_status(None) if it["spec_hash"]}, []
         for key in self._only.pools if self._only else [claims.key_of(it, self._airflow.scope) for it in pools]:
@@ -197,17 +212,18 @@ class Reaper:
             return False
         return not self._only or TaskKey.of(owner) in self._tasks
 
-    async def _orphans(self, jobs: list[JobState]) -> list[Orphan]:
+    async def _orphans(self, jobs: list[JobState], kind: str = "The cluster of job") -> list[Orphan]:
         """Return those of the live jobs whose tasks have ended or cannot be found.
 
         The jobs must have been listed before the states are read. The other order could take a new try's job.
+        One with the id 0 stands for a thing of that ``kind``.
         """
         ours = [
             (it, it.owner) for it in jobs if it.owner and self._is_meant(it.owner) and it.name.endswith(it.owner.key)
         ]
         found = await _ask(lambda: [orphan for pair in ours if (orphan := self._judge(*pair))]) if ours else []
         for orphan in found:
-            self._log.warning("%s", orphan)
+            self._log.warning("%s", orphan.describe(kind))
         return found
 
     def _judge(self, job: JobState, owner: Owner) -> Orphan | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from airflow_sky.airflow_api.credentials import credential_masks
@@ -40,6 +40,7 @@ class ServiceVersion:
     update_mode: str
     source: TaskSource
     inputs: Mapping[str, object]
+    check: Callable[[str], object] | None
 
     def plan(self, task: TaskContext) -> LaunchPlan:
         """Read what the arguments name, and return what would be sent."""
@@ -49,10 +50,20 @@ class ServiceVersion:
 
 
 @dataclass(frozen=True)
-class ServiceRequest:
-    """The arguments of `SkyServiceApplyOperator`."""
+class Rollback:
+    """The earlier version of a service that a task brings back."""
 
-    version: Reading[ServiceVersion]
+    name: str
+    update_mode: str
+    to_version: int | None  # None: the good one before the latest
+    ignore_changes: frozenset[str]
+
+
+@dataclass(frozen=True)
+class ServiceRequest:
+    """The arguments of `SkyServiceApplyOperator` or of `SkyServiceRollbackOperator`."""
+
+    version: Reading[ServiceVersion | Rollback]
     credentials: Mapping[str, str]
     poll_interval: float
     time_limit: float | None

@@ -154,7 +154,7 @@ class RolloutCheck(ServeCheck):
             return SensorResult(REPLACED, message) if self._lasts("replaced") else None
         version = self._rollout.version_in(record)
         self._say(str(version))
-        if version.serves_alone:
+        if version.serves_alone and not (self._rollout.restores and version.outdated):  # which would go on billing
             patience = _SLOW_STEP if not record["endpoint"] else _SETTLE
             is_done = self._lasts("ready", patience) or not self._rollout.is_new
             return self._passed(record, version, len(version.ready)) if is_done else None

@@ -31,6 +31,11 @@ class Rollout(Stored):
     earlier_failures: list[int] = field(default_factory=list)  # the replicas that had failed by then
     outage_timeout: float | None = None
     is_trial: bool = False  # it has one replica in place of none, and the task applies again once that is ready
+    version: int | None = None  # its number, as it was expected when it was sent
+    restores: int | None = None  # the earlier version that it is another of
+    candidate_of: str | None = None  # the service that it is checked for
+    inputs: dict[str, str] | None = None  # a candidate's, for that service's history
+    copies: list[str] | None = None  # of those, in the store
 
     def version_in(self, record: Row) -> Version:
         """Return the latest version. Its earlier failures count only while no replica has taken their place."""

@@ -1,17 +1,15 @@
-"""Applies a version of a service, deals with one that has not become ready, and takes a service down."""
+"""Applies a version of a service, and takes a service down."""
 
 from __future__ import annotations
 
 import json
 import re
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
 
-import anyio
-
-from airflow_sky.client.patience import answer_within
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.serve import KEPT, SERVICE, balancer_settings, service_hash
-from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError
+from airflow_sky.errors import SkyConfigError, SkyRequestError
 from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.serving import common
 from airflow_sky.serving.rollout import Rollout, Version
@@ -19,62 +17,149 @@ from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.model import Document, Spec, marked_yaml
 from airflow_sky.spec.references import INPUT
 
-_STOP_WAIT = 600.0  # SkyPilot drains a replica for two minutes
+# Is given the service's record, the task and its version, and whether that is about to be sent or is there already.
+Note = Callable[[Row | None, Document, Rollout, bool], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class NewVersion:
+    """A version that is ready to be sent. It holds secrets."""
+
+    task: Document
+    config: Document
+    blob_id: str | None
+    mark: str  # a hash of what its replicas run
+    fixed: dict[str, str]  # hashes of the settings that no update can change
+    description: Description
+
+    @classmethod
+    async def prepare(cls, client: RestClient, name: str, spec: Spec, description: Description) -> NewVersion:
+        """Log what is being sent, and upload its files."""
+        ready, blob_id = await prepare(client, spec, f"service {name}, for each replica")
+        task = ready.as_service()
+        # The steps that fetch the inputs differ between releases, which is no reason for new replicas.
+        inputs = [
+            (it.name, it.address if content in ("", it.address) else f"{it.address} {content}")
+            for it, content in description.contents.items()
+            if it.kind == INPUT
+        ]
+        runs = task | {"service": None, "run": [spec.tasks[0]["run"], sorted(inputs)]}
+        runs["file_mounts"] = [list(it) for it in (task.get("file_mounts") or {}).items()]  # one can overwrite another
+        mark = common.digest_of(common.with_sorted_keys(runs), spec, blob_id, description)
+        fixed = {"sky_config": common.settings_hash(ready.config), "tls": description.own.get("tls", "")}
+        return cls(task, ready.config, blob_id, mark, fixed | balancer_settings(task["service"]), description)
+
+    @property
+    def spec_hash(self) -> str:
+        return service_hash(self.mark, self.task["service"])
+
+    def as_candidate(self, owner: Mapping[str, str]) -> NewVersion:
+        """Return the version with one replica, and with its owner in its metadata."""
+        section = {key: it for key, it in self.task["service"].items() if key != "replica_policy"} | {"replicas": 1}
+        return replace(
+            self, task=self.task | {"service": section, "_metadata": {**self.task.get("_metadata", {}), **owner}}
+        )
 
 
 async def apply_service(
-    client: RestClient, name: str, spec: Spec, description: Description, mode: str, is_tried: bool = False
+    client: RestClient, name: str, new: NewVersion, mode: str, is_tried: bool = False, note: Note | None = None
 ) -> Rollout:
     """Create or update a service unless it is already as asked, and return the version to wait for.
 
-    :param is_tried: Whether the task has just seen the trial of a version that scales to zero succeed.
+    :param is_tried: Whether a version that scales to zero has been seen to work.
     """
-    ready, blob_id = await prepare(client, spec, f"service {name}, for each replica")
-    task = ready.as_service()
-    # The steps that fetch the inputs differ between releases, which is no reason for new replicas.
-    inputs = [
-        (it.name, it.address if content in ("", it.address) else f"{it.address} {content}")
-        for it, content in description.contents.items()
-        if it.kind == INPUT
-    ]
-    runs = task | {"service": None, "run": [spec.tasks[0]["run"], sorted(inputs)]}
-    runs["file_mounts"] = [list(it) for it in (task.get("file_mounts") or {}).items()]  # one can overwrite another
-    mark = common.digest_of(common.with_sorted_keys(runs), spec, blob_id, description)
-    fixed = {"sky_config": common.settings_hash(ready.config), "tls": description.own.get("tls", "")}
-    fixed |= balancer_settings(task["service"])
-    rollout = Rollout(name, "", is_new=False)
+    rollout, task, description = Rollout(name, "", is_new=False), new.task, new.description
 
     async def change(record: Row | None) -> None:
         nonlocal rollout
-        if record and record["status"] in common.BROKEN_STATUSES:
-            raise SkyConfigError(
-                f"Service {name} is {record['status']}, and cannot be updated. Check the cloud for its replicas, then "
-                "take it down with purge=True."
-            )
-        kept = common.kept_settings(SERVICE, name, record, fixed, description.ignored)
-        section = task["service"]
-        if not is_tried and not (record and record["spec_hash"] == service_hash(mark, section)):
-            section = _for_a_trial(client, section, can_update=bool(record) or not blob_id)
-        wanted = service_hash(mark, section)
-        rollout = replace(rollout, spec_hash=wanted, is_trial=section != task["service"])
-        if not common.needs_recording(client.log, SERVICE, record, kept) and record and record["spec_hash"] == wanted:
-            client.log.info("Service %s already has this spec, as version %d.", name, record["version"])
-            version = Version(record)
-            earlier = [it["replica_id"] for it in version.failed]
-            rollout = replace(rollout, is_new=rollout.is_new or not version.serves_alone, earlier_failures=earlier)
-            await _try_again(client, name, version)
-            return
-        rollout = replace(rollout, is_new=True)
-        if record and description.unseen:
+        _check_not_broken(name, record)
+        kept, section = common.kept_settings(SERVICE, name, record, new.fixed, description.ignored), task["service"]
+        if not is_tried and not (record and record["spec_hash"] == new.spec_hash):
+            section = _for_a_trial(client, section, can_update=bool(record) or not new.blob_id)
+        rollout = replace(rollout, spec_hash=service_hash(new.mark, section), is_trial=section != task["service"])
+        marks = {SERVICE.mark: f"1-{new.mark}", KEPT: json.dumps(kept, sort_keys=True)}
+        sent = task | {"service": section, "_metadata": {**task.get("_metadata", {}), **marks}}
+        is_there = not common.needs_recording(client.log, SERVICE, record, kept) and _has(record, rollout)
+        if record and description.unseen and not is_there:
             client.log.warning("Service %s gets a new version. %s", name, description.blind_spots())
-        marks = {SERVICE.mark: f"1-{mark}", KEPT: json.dumps(kept, sort_keys=True)}
-        text = marked_yaml(task | {"service": section}, marks)
-        await client.check_feasible(text, ready.config)  # SkyPilot would try for ever, and cannot withdraw a version
-        await client.service_apply(name, text, mode if record else None, blob_id, ready.config)
-        client.log.info("Service %s has been %s.", name, "updated" if record else "created")
+        rollout = _expected(rollout, record, is_there)
+        await _send(client, record, rollout, sent, new.config, new.blob_id, mode, is_there, note)
 
     await common.apply(client, SERVICE, name, change)
     return rollout
+
+
+async def apply_again(
+    client: RestClient,
+    rollout: Rollout,
+    task: Document,
+    config: Document,
+    blob_id: str | None,
+    mode: str,
+    over: str | None,
+    note: Note,
+) -> Rollout:
+    """Apply an earlier version's task again. With ``over``, do that only in place of the version that has this hash."""
+    rollout = replace(rollout, is_new=False)
+
+    async def change(record: Row | None) -> None:
+        nonlocal rollout
+        _check_not_broken(rollout.service, record)
+        is_there = _has(record, rollout)
+        if not record or not (is_there or over in (None, record["spec_hash"])):
+            raise SkyConfigError("someone has changed the service meanwhile")
+        rollout = _expected(rollout, record, is_there)
+        await _send(client, record, rollout, task, config, blob_id, mode, is_there, note)
+
+    await common.apply(client, SERVICE, rollout.service, change)
+    return rollout
+
+
+def _has(record: Row | None, rollout: Rollout) -> bool:
+    return record is not None and record["spec_hash"] == rollout.spec_hash
+
+
+def _check_not_broken(name: str, record: Row | None) -> None:
+    if record and record["status"] in common.BROKEN_STATUSES:
+        raise SkyConfigError(
+            f"Service {name} is {record['status']}, and cannot be updated. Check the cloud for its replicas, then "
+            "take it down with purge=True."
+        )
+
+
+def _expected(rollout: Rollout, record: Row | None, is_there: bool) -> Rollout:
+    """Return a version with its number, and with what the service has of it so far."""
+    if not (record and is_there):
+        return replace(rollout, is_new=True, version=record["version"] + 1 if record else 1)
+    version = Version(record)
+    earlier = [it["replica_id"] for it in version.failed]
+    is_new = rollout.is_new or not version.serves_alone
+    return replace(rollout, is_new=is_new, earlier_failures=earlier, version=version.number)
+
+
+async def _send(
+    client: RestClient,
+    record: Row | None,
+    rollout: Rollout,
+    task: Document,
+    config: Document,
+    blob_id: str | None,
+    mode: str,
+    is_there: bool,
+    note: Note | None,
+) -> None:
+    """Send a version. If it is there already, give it another chance."""
+    name, text = rollout.service, marked_yaml(task, {})
+    if not is_there:
+        await client.check_feasible(text, config)  # SkyPilot would try for ever, and cannot withdraw a version
+    if note:
+        await note(record, task, rollout, not is_there)
+    if record and is_there:
+        client.log.info("Service %s already has this spec, as version %d.", name, record["version"])
+        await _try_again(client, name, Version(record))
+    else:
+        await client.service_apply(name, text, mode if record else None, blob_id, config)
+        client.log.info("Service %s has been %s.", name, "updated" if record else "created")
 
 
 def _for_a_trial(client: RestClient, asked: Document, can_update: bool) -> Document:
@@ -93,65 +178,15 @@ async def _try_again(client: RestClient, name: str, version: Version) -> None:
     """Have SkyPilot start new replicas for a version whose failure has stopped that. It needs no new version."""
     for replica in () if version.ready else version.failed:
         client.log.info("Replica %d has failed, and is removed to make room for another.", replica["replica_id"])
-        await _terminate(client, name, replica, purge=True)
+        await terminate(client, name, replica, purge=True)
 
 
-async def give_up(client: RestClient, rollout: Rollout) -> str:
-    """Stop what is left of a version that has failed, and say what state the service is in, with a replica's log."""
-    name, wait = rollout.service, common.Waiting(client.log)
-
-    async def read() -> Version | None:
-        record = await common.find(client, SERVICE, name)
-        is_ours = record and record["spec_hash"] == rollout.spec_hash
-        return rollout.version_in(record) if record and is_ours else None
-
-    if (version := await read()) is None:
-        return ""
-    telling = version.most_telling
-    log = await common.replica_log(client, SERVICE, name, telling) if telling else ""
-    if (version := await read()) and version.has_never_served:
-        return "\n".join(filter(None, [await _take_down_unused(client, name), log]))
-    if version and version.has_stopped_scaling:  # then nothing takes their place
-        for replica in version.hopeful:
-            await _terminate(client, name, replica, purge=False)
-        stopping = {it["replica_id"] for it in (*version.hopeful, *version.having("SHUTTING_DOWN"))}
-        with anyio.move_on_after(_STOP_WAIT):
-            while version and stopping & {it["replica_id"] for it in version.replicas if it not in version.failed}:
-                await wait.saying(f"Waiting until the replicas of version {version.number} have been taken down.")
-                version = await read()
-    return "\n".join(filter(None, [_state_after_failure(version) if version else "", log]))
-
-
-async def _take_down_unused(client: RestClient, name: str) -> str:
-    """Take down a service that has never served, which would keep its controller up, and say how that has ended."""
-    try:
-        with answer_within(_STOP_WAIT, "Its shutdown has not ended yet."):
-            await common.take_down(client, SERVICE, name, purge=False)
-    except SkyError as error:
-        return f"The service has never served, so it is to be taken down, but its replicas may still be up. {error}"
-    return "The service has never served, so it has been taken down."
-
-
-async def _terminate(client: RestClient, name: str, replica: Row, purge: bool) -> None:
+async def terminate(client: RestClient, name: str, replica: Row, purge: bool) -> None:
+    """Take one replica down."""
     try:
         await client.terminate_replica(name, replica["replica_id"], purge)
     except SkyRequestError as error:  # as when it has just failed, or gone
         client.log.warning("%s", error)
-
-
-def _state_after_failure(version: Version) -> str:
-    older = ", ".join(map(str, sorted({it["version"] for it in version.older})))
-    said = [f"Version {older} goes on serving, with {len(version.older)} READY." if older else "No older one serves."]
-    if stuck := version.having("FAILED_CLEANUP", "SHUTTING_DOWN"):
-        said.append(f"Check the cloud for {', '.join(str(it['name']) for it in stuck)}, which may still be up.")
-    if version.is_dead:
-        said.append("SkyPilot replaces no replica, old or new, until a version becomes ready.")
-    else:
-        said.append(
-            f"SkyPilot goes on starting replicas of version {version.number}, and switches to them if they become "
-            "ready. To end that, apply another spec or take the service down."
-        )
-    return " ".join(said)
 
 
 async def take_down(client: RestClient, name: str, purge: bool) -> None:

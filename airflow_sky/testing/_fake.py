@@ -82,7 +82,7 @@ class SkyFake:
 
     ``launches`` lists each `FakeLaunch` in order. ``pools`` has the number of workers of each pool that is up, and
     ``services`` that of each service's ready replicas. A test may add one that exists before its DAG runs, and may put
-    a service's URL in ``endpoints``.
+    a service's URL in ``endpoints``, which its ``check`` is called with too.
 
     .. code-block:: python
 

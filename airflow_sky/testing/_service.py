@@ -20,9 +20,12 @@ class _Service:
 
 
 class FakeServices:
-    """Keeps what `SkyFake.services` does not show. ``launch`` is that of the task which is applying one."""
+    """Keeps what `SkyFake.services` does not show. ``launch`` is that of the task which is applying one.
 
-    launch: FakeLaunch
+    Without that, an earlier version is being brought back, which always works.
+    """
+
+    launch: FakeLaunch | None = None
 
     def __init__(self, fake: SkyFake) -> None:
         self._fake = fake
@@ -39,8 +42,9 @@ class FakeServices:
 
     def try_again(self, name: str) -> None:
         """Start the latest version's replicas."""
-        service, ending = self._known[name], self._fake.next_ending(self.launch.task_id, self.launch.map_index)
-        self._fake.launches.append(self.launch)
+        service, launch, self.launch = self._known[name], self.launch, None
+        ending = self._fake.next_ending(launch.task_id, launch.map_index) if launch else Ending()
+        self._fake.launches += [launch] if launch else []
         service.failure = ending if ending.exit_code or ending.status not in (None, "RUNNING") else None
         service.tries += 1
         if not service.failure:
@@ -55,6 +59,14 @@ class FakeServices:
         """Return each service as SkyPilot's status call gives it."""
         return [self._record(name, ready) for name, ready in self._fake.services.items()]
 
+    def _endpoint(self, name: str) -> str:
+        """Return a service's URL. A candidate has the one that a test has given for the service that it is for."""
+        stem, is_candidate, _ = name.partition("-check-")
+        given = (
+            url for its, url in self._fake.endpoints.items() if its == name or (is_candidate and its.startswith(stem))
+        )
+        return next(given, f"http://{name}.sky-fake.invalid")
+
     def _record(self, name: str, ready: int) -> Row:
         service = self._known.get(name, _Service())
         replicas = [{"replica_id": at + 1, "status": "READY", "version": service.serving} for at in range(ready)]
@@ -68,7 +80,7 @@ class FakeServices:
         return {
             **{"name": name, "status": "READY" if ready else "NO_REPLICA", "version": service.version},
             **{"active_versions": [service.serving], "target_num_replicas": wanted, "replica_info": replicas},
-            "endpoint": self._fake.endpoints.get(name, f"http://{name}.sky-fake.invalid"),
+            "endpoint": self._endpoint(name),
             "yaml_content": yaml.safe_dump(service.task | stored),
         }
 

@@ -24,6 +24,7 @@ from airflow_sky.ui.versions import UPDATING, standing
 
 _HERE = Path(__file__).parent
 _TONES = {SUCCEEDED: "good", RUNNING: "running", "WINDING_DOWN": "running", "READY": "good", "RECOVERING": "recovering"}
+_TONES |= {"GOOD": "good", "REJECTED": "bad", "ROLLED_BACK": "recovering"}
 _TONES |= dict.fromkeys(
     ("STARTING", "SUBMITTED", "SETTING_UP", "REPLICA_INIT", "CONTROLLER_INIT", UPDATING), "starting"
 )

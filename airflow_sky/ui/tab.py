@@ -34,6 +34,7 @@ from airflow_sky.ui.gauges import Gauge, gauges
 from airflow_sky.ui.lines import Line, job_query, key_of
 from airflow_sky.ui.metrics import TaskCharts, task_charts
 from airflow_sky.ui.records import Records
+from airflow_sky.ui.service_history import PastVersion, past_versions
 from airflow_sky.ui.timeline import Timeline, recorded_events, timeline
 from airflow_sky.ui.versions import standing
 
@@ -45,7 +46,9 @@ _KINDS = {
     **dict.fromkeys(("SkyJobOperator", "SkyClusterJobOperator", "SkyletJobOperator", "@task.sky"), JOB),
     **dict.fromkeys(("SkyJobStatusSensor", "SkyJobExitCodeSensor"), JOB_SENSOR),
     **dict.fromkeys(("SkyPoolApplyOperator", "SkyPoolDownOperator", "SkyPoolSensor"), POOL),
-    **dict.fromkeys(("SkyServiceApplyOperator", "SkyServiceDownOperator", "SkyServiceSensor"), SERVICE),
+    **dict.fromkeys(
+        ("SkyServiceApplyOperator", "SkyServiceDownOperator", "SkyServiceRollbackOperator", "SkyServiceSensor"), SERVICE
+    ),
     **dict.fromkeys(("SkyCancelOperator", "SkyClusterDownOperator", "SkyReapOperator")),
 }
 _SKIP = "This task does not run or watch a SkyPilot job."
@@ -89,6 +92,7 @@ class Tab:
     earlier: list[Line] = field(default_factory=list)
     pools: list[Served] = field(default_factory=list)
     services: list[Served] = field(default_factory=list)
+    history: Reading[list[PastVersion]] | None = None  # of its service
 
     @property
     def is_asking(self) -> bool:
@@ -178,6 +182,7 @@ class _Builder:
         if reading.value is not None and not shown:
             tab.note, tab.read_at = f"{kind.noun.capitalize()} {name} does not exist.", reading.at
         self._describe_version(ref, kind, shown)
+        tab.history = self._use(past_versions(ref, name, self._viewer)) if kind is serve.SERVICE else None
         return tab
 
     def _describe_version(self, ref: BackendRef, kind: serve.Kind, shown: list[Served]) -> None:

@@ -43,10 +43,15 @@ def test_a_service_answers_from_its_pod_and_keeps_serving_through_a_version_that
     endpoint = case.run(SkyServiceApplyOperator, poll_interval=5, **options)["endpoint"]
     assert (services.ask(endpoint), len(case.pods())) == ("one", 1)
     absent = {"image_id": f"docker:{layout.REGISTRY}/absent:1"}
-    with pytest.raises(SkyJobFailedError, match=r"image does not exist.*absent:1: not found.*Version 1 goes on"):
+    with pytest.raises(SkyJobFailedError, match=r"image does not exist.*absent:1: not found.*version 1 serves again"):
         case.run(SkyServiceApplyOperator, poll_interval=5, sky_resources=absent, deferrable=True, **options)
     assert services.ask(endpoint) == "one"
     case.run(SkyServiceDownOperator, service=case.name)
+
+
+@pytest.mark.timeout(3000)
+def test_no_request_meets_a_version_that_fails_its_check_or_is_lost_in_a_rollback(case):
+    services.check_deploys(case, case.run, case.folder, 5)
 
 
 def test_a_pool_runs_ranks_on_its_pod_and_keeps_their_outputs_on_a_volume(case):

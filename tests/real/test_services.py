@@ -10,11 +10,16 @@ from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_sky.errors import SkyJobFailedError, SkyTimeoutError
-from airflow_sky.operators import SkyClusterJobOperator, SkyServiceApplyOperator, SkyServiceDownOperator
+from airflow_sky.operators import (
+    SkyClusterJobOperator,
+    SkyServiceApplyOperator,
+    SkyServiceDownOperator,
+    SkyServiceRollbackOperator,
+)
 from airflow_sky.sandbox.plugin import processes
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyServiceSensor
-from tests.support.services import ask, model, record, replicas, scaling_to_zero, spec, traffic
+from tests.support.services import ask, check_deploys, model, record, replicas, scaling_to_zero, spec, traffic
 from tests.support.tasks import execute
 from tests.support.waiting import wait_for
 
@@ -55,7 +60,10 @@ def test_no_request_is_lost_in_an_update_or_in_one_that_fails(case):
     case.proxy.on("/serve/update", lose_the_reply, times=1)
     first = apply(case, "one")
     endpoint = first["endpoint"]
-    assert (first, ask(endpoint)) == ({"service": case.name, "endpoint": endpoint, "version": 1, "replicas": 1}, "one")
+    assert (first, ask(endpoint)) == (
+        {"service": case.name, "endpoint": endpoint, "version": 1, "replicas": 1, "previous_version": None},
+        "one",
+    )
     assert "can be reached only on the machine of the API server" in case.log.text
     assert 8080 in [it.port for it in listening(case)]
     assert all(ipaddress.ip_address(it.ip.removeprefix("::ffff:")).is_loopback for it in listening(case))
@@ -63,15 +71,14 @@ def test_no_request_is_lost_in_an_update_or_in_one_that_fails(case):
 
     with traffic(endpoint) as answers:
         assert (apply(case, "two", deferrable=True)["version"], ask(endpoint)) == (2, "two")
-        with pytest.raises(SkyJobFailedError, match=r"(?s)Version 2 goes on serving.*key is \*\*\*.*cannot be loaded"):
+        with pytest.raises(
+            SkyJobFailedError, match=r"(?s)version 2 serves again, as version 4.*key is \*\*\*.*cannot be loaded"
+        ):
             apply(case, "broken", deferrable=True)
     assert (set(answers), answers.total() > 100) == ({"one", "two"}, True)
-    assert (replicas(case.raw, case.name), len(machines(case))) == ([(2, "READY"), (3, "FAILED")], 1)
-    assert (case.proxy.count("/serve/up"), case.proxy.count("/serve/update")) == (1, 2)
-
-    with pytest.raises(AirflowFailException, match=r"(?s)cannot reach 1.*key is \*\*\*.*cannot be loaded"):
-        run(case, SkyServiceSensor, poke_interval=1)
-    assert run(case, SkyServiceSensor, any_version=True) == first | {"version": 2}
+    assert (replicas(case.raw, case.name), machines(case)) == ([(4, "READY"), (3, "FAILED")], [f"{case.name}-2"])
+    assert (case.proxy.count("/serve/up"), case.proxy.count("/serve/update")) == (1, 3)
+    assert run(case, SkyServiceSensor)["version"] == 4
     for _ in range(2):
         run(case, SkyServiceDownOperator)
         assert (record(case.raw, case.name), machines(case)) == (None, [])
@@ -118,13 +125,19 @@ def test_a_change_of_size_keeps_the_replicas(case):
 
 
 @pytest.mark.full
-def test_a_retry_gives_a_failed_version_new_replicas(case):
+def test_a_retry_gives_a_failed_version_new_replicas_where_there_is_no_good_one(case):
     gate = case.sandbox.directory / f"{case.name}-gate"
     gated = spec(setup=f"test -e {gate} || {{ echo the hub is down; exit 1; }}")
-    apply(case, "zero", spec=spec(0))
-    with pytest.raises(SkyJobFailedError, match=r"(?s)No older one serves.*the hub is down"):
+    (folder := case.sandbox.directory / case.name).mkdir()
+    (folder / "large").write_bytes(bytes(300_000))
+    apply(case, "zero", spec=spec(0, workdir=str(folder)))
+    with pytest.raises(
+        SkyJobFailedError, match=r"(?s)no store for its local files.*No older one serves.*the hub is down"
+    ):
         apply(case, "one", spec=gated)
     assert machines(case) == []
+    with pytest.raises(AirflowFailException, match=r"(?s)cannot reach 1.*the hub is down"):
+        run(case, SkyServiceSensor, poke_interval=1)
     gate.touch()
     done = apply(case, "one", spec=gated)
     assert (done["version"], ask(done["endpoint"]), case.proxy.count("/serve/update")) == (2, "one", 1)
@@ -155,9 +168,33 @@ def test_at_the_timeout_the_rest_of_a_failed_version_is_taken_down(case):
         2, run="echo replica $SKYPILOT_SERVE_REPLICA_ID; [ $SKYPILOT_SERVE_REPLICA_ID = 1 ] && exit 1; sleep 999"
     )
     apply(case, "zero", spec=spec(0))
-    with pytest.raises(SkyTimeoutError, match=r"(?s)not ready in the time allowed.*replaces no replica.*replica 1"):
+    with pytest.raises(SkyTimeoutError, match=r"(?s)not ready in the time allowed.*version 1 serves again.*replica 1"):
         apply(case, "one", spec=half, start_timeout=200, deferrable=True)
-    assert (replicas(case.raw, case.name), machines(case)) == ([(2, "FAILED")], [])
+    wait_for(lambda: not machines(case), "the replicas to go")
+    run(case, SkyServiceDownOperator)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_no_request_meets_a_version_that_fails_its_check_or_is_lost_in_a_rollback(case):
+    check_deploys(case, lambda kind, **options: run(case, kind, **options), case.sandbox.directory / case.name, 2)
+    assert machines(case) == []
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_a_rollback_brings_local_files_back_and_a_failure_leaves_scaling_at_work(case):
+    (folder := case.sandbox.directory / f"{case.name}-code").mkdir()
+    for text in ("+a", "+b"):
+        (folder / "code").write_text(text)
+        endpoint = apply(case, "one", spec=spec(workdir=str(folder)))["endpoint"]
+    case.proxy.on("/upload_v2/blob", lambda it: it.reply(200, {"exists": False}), times=1)
+    assert (run(case, SkyServiceRollbackOperator, poll_interval=2)["version"], ask(endpoint)) == (3, "one+a")
+    with pytest.raises(SkyJobFailedError, match="version 3 serves again"):
+        apply(case, "one", spec=spec(run="exit 3"))
+    wait_for(lambda: len(machines(case)) == 1, "the older replica to go")
+    case.sandbox.preempt(lost := machines(case)[0])
+    wait_for(lambda: lost not in machines(case) and ask(endpoint) == "one+a", "a replacement", 400, 2)
     run(case, SkyServiceDownOperator)
 
 

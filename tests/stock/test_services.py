@@ -31,9 +31,9 @@ def test_a_services_life(alone, rig):
     assert (services.ask(first["endpoint"]), apply("one")) == ("one", first)
     assert "can be reached only" not in alone.log.text
     with services.traffic(first["endpoint"]) as answers:
-        with pytest.raises(SkyJobFailedError, match=r"(?s)Version 1 goes on serving.*key is \*\*\*.*cannot be loaded"):
+        with pytest.raises(SkyJobFailedError, match=r"(?s)version 1 serves again.*key is \*\*\*.*cannot be loaded"):
             apply("broken", deferrable=True)
-        assert (apply("two", deferrable=True)["version"], services.ask(first["endpoint"])) == (3, "two")
+        assert (apply("two", deferrable=True)["version"], services.ask(first["endpoint"])) == (4, "two")
     assert (set(answers), rig.on_cloud(f"{alone.name}-2")) == ({"one", "two"}, None)
     alone.run(SkyServiceDownOperator, service=alone.name)
     assert [rig.on_cloud(f"{alone.name}-{replica}") for replica in (1, 3)] == [None, None]

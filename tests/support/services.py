@@ -5,8 +5,12 @@ import threading
 from collections import Counter
 
 import httpx
+import pytest
 
-MOST_REQUESTS = 6000
+from airflow_sky.errors import SkyJobFailedError
+from airflow_sky.operators import SkyServiceApplyOperator, SkyServiceDownOperator, SkyServiceRollbackOperator
+
+MOST_REQUESTS = 20_000
 # It listens on all addresses, as users' servers do, and answers with its model and its workdir's file.
 RUN = """\
 echo "my key is $KEY"
@@ -61,6 +65,32 @@ def traffic(endpoint):
     finally:
         done.set()
         thread.join()
+
+
+def check_deploys(case, run, folder, interval):
+    """Send requests all through a failed check, a checked version, a failed version and a rollback."""
+
+    def smoke(endpoint):
+        assert (answer := ask(endpoint)) in ("one", "two"), f"it says {answer}"
+
+    def deploy(text, **options):
+        (folder / text).mkdir(parents=True)
+        options |= {"spec": spec(), "inputs": model(folder / text, text), "secrets": {"KEY": "planted-key"}}
+        return run(SkyServiceApplyOperator, service=case.name, poll_interval=interval, **options)
+
+    endpoint = deploy("one")["endpoint"]
+    with traffic(endpoint) as answers:
+        with pytest.raises(SkyJobFailedError, match=r"(?s)failed its check.*it says wrong.*untouched.*key is \*\*\*"):
+            deploy("wrong", check=smoke, deferrable=True)
+        assert set(answers) == {"one"}
+        assert (deploy("two", check=smoke)["previous_version"], ask(endpoint)) == (1, "two")
+        with pytest.raises(SkyJobFailedError, match=r"(?s)version 2 serves again, as version 4.*cannot be loaded"):
+            deploy("broken", deferrable=True)
+        back = run(SkyServiceRollbackOperator, service=case.name, poll_interval=interval, deferrable=True)
+        assert (back["version"], back["previous_version"], ask(endpoint)) == (5, 4, "one")
+    assert (set(answers), 500 < answers.total() < MOST_REQUESTS) == ({"one", "two"}, True)
+    print(f"The service has answered {dict(answers)}.")
+    run(SkyServiceDownOperator, service=case.name)
 
 
 def record(raw, name):

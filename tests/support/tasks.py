@@ -24,6 +24,7 @@ pushed = collections.defaultdict(dict)  # the XComs for users, by run id
 def keep_xcoms_here(patch):
     """`patch` sets an attribute, as `setattr` does."""
     from airflow_sky.compat import state
+    from airflow_sky.serving import history
 
     def keep(task, key, value, in_backend=False):
         _xcoms.setdefault(task.run_id, {})[key] = json.dumps(value)
@@ -33,6 +34,9 @@ def keep_xcoms_here(patch):
         state, "xcom_get", lambda task, key, in_backend=False: json.loads(_xcoms.get(task.run_id, {}).get(key, "null"))
     )
     patch(state.ExecutionApi, "task_state", lambda self, task: "running")
+    histories = {}
+    patch(history, "read_history", lambda _, *where: history.History.decode(json.loads(histories.get(where, "{}"))))
+    patch(history, "write_history", lambda _, name, url, it: histories.update({(name, url): json.dumps(it.encode())}))
 
 
 def where_every_task_is(state):

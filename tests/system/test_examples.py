@@ -4,6 +4,7 @@ import json
 import signal
 import time
 
+import httpx
 import pytest
 
 from tests.support.case import EXAMPLES
@@ -78,10 +79,18 @@ def test_deploy_if_better(case):
     for case.run_id in ("run", "no_better"):
         case.trigger()
         assert case.wait_for_run(900) == "success"
-        of_run = "SELECT state FROM task_instance WHERE dag_id = %s AND run_id = %s AND task_id IN ('deploy', 'try_it')"
+        of_run = (
+            "SELECT state FROM task_instance WHERE dag_id = %s AND run_id = %s AND task_id IN ('deploy', 'remember')"
+        )
         states += case.airflow.sql(of_run, case.name, case.run_id)
     assert states == [("success",)] * 2 + [("skipped",)] * 2
-    assert case.xcom(task="try_it") == [0, 1]
+    assert httpx.post(case.xcom("endpoint", "deploy"), json=[[0.9, 0.9], [0, 0]], timeout=60).json() == [0, 1]
+    assert [it["name"] for it in case.raw.call("/serve/status", service_names=None) if "classifier" in it["name"]] == [
+        "classifier"
+    ]
+    case.name = "sky_roll_back"
+    case.trigger(version=1)
+    assert (case.wait_for_run(), case.xcom("version", "roll_back")) == ("success", 1)
     case.raw.call("/serve/down", service_names=["classifier"])
 
 

@@ -25,15 +25,20 @@ RUN_EXAMPLES = """
     import runpy
     from pathlib import Path
 
+    import httpx
     import pytest
 
     pytest_plugins = ["airflow_sky.testing"]
 
     @pytest.mark.parametrize("file", sorted(Path.cwd().glob("dags/*/example_*.py")), ids=lambda it: it.parent.name)
-    def test_example(sky_fake, file):
+    def test_example(sky_fake, monkeypatch, file):
         dag = runpy.run_path(str(file))["dag"]
         if "evaluate" in dag.task_ids:
             sky_fake.script("evaluate", result={"accuracy": 0.93})
+        for task in (it for it in dag.tasks if getattr(it, "check", None)):
+            sky_fake.endpoints[task.service] = "http://model.invalid"
+            answer = httpx.Response(200, json=[0, 1], request=httpx.Request("POST", "http://model.invalid"))
+            monkeypatch.setattr(httpx, "post", lambda *_, **__: answer)
         states = {(it.task_id, it.state) for it in dag.test().get_task_instances()}
         assert states == {(it, "skipped" if it == "give_up" else "success") for it in dag.task_ids} != set()
         file.with_name("passed").touch()

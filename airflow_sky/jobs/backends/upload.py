@@ -99,13 +99,14 @@ async def _upload(client: RestClient, bundle: Bundle) -> str:
                 client.log.info("Uploading the job's local files.")
                 with tempfile.TemporaryFile() as file:
                     await asyncio.to_thread(bundle.write, file)
-                    await _send(client, blob_id, file)
+                    await send_zip(client, blob_id, file)
                 return blob_id
     client.log.info("SkyPilot already has the job's local files.")
     return blob_id
 
 
-async def _send(client: RestClient, blob_id: str, file: IO[bytes]) -> None:
+async def send_zip(client: RestClient, blob_id: str, file: IO[bytes]) -> None:
+    """Upload a bundle's zip under its id."""
     file.flush()
     size = os.fstat(file.fileno()).st_size
     count = math.ceil(size / CHUNK)

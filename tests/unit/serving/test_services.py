@@ -11,9 +11,10 @@ from airflow_sky.errors import SkyConfigError, SkyError, SkyRequestError, SkyUna
 from airflow_sky.serving import common
 from airflow_sky.serving.checks import CountCheck, RolloutCheck
 from airflow_sky.serving.common import replica_log, send_down
+from airflow_sky.serving.failures import give_up
 from airflow_sky.serving.records import Records
 from airflow_sky.serving.rollout import Rollout
-from airflow_sky.serving.services import apply_service, give_up, take_down
+from airflow_sky.serving.services import NewVersion, apply_service, take_down
 from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.load import load_spec
 from tests.support.scripted import Failed, Scripted, after, controller
@@ -148,8 +149,12 @@ def test_only_what_has_failed_or_is_stuck_is_purged(kind, status, lasts, purges)
 def test_resources_that_no_cloud_offers_make_no_version():
     server = Scripted({"/serve/status": service("READY"), "/optimize": Failed("ResourcesUnavailableError", "No H900")})
     spec = load_spec("service: {readiness_probe: /}\nrun: a\nresources: {ports: 80}", kind="service")
+
+    async def apply(client):
+        await apply_service(client, "s", await NewVersion.prepare(client, "s", spec, Description()), "rolling")
+
     with pytest.raises(SkyRequestError, match="No H900"):
-        run(apply_service(server.client(), "s", spec, Description(), "rolling"))
+        run(apply(server.client()))
     assert server.sent("/serve/update") == []
 
 

@@ -11,7 +11,7 @@ from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.operators import SkyServiceApplyOperator
 from airflow_sky.remote.store_urls import StoreUrl
 from airflow_sky.remote.transfer import TransferError
-from airflow_sky.serving.served_inputs import with_served_inputs
+from airflow_sky.serving.served_files import ServedFiles
 from airflow_sky.spec.load import load_spec
 from airflow_sky.store import access as store_module
 from airflow_sky.store.access import StoreAccess
@@ -57,7 +57,7 @@ def save(store, task):
 
 def served(store_url, inputs, warn=pytest.fail):
     plan = inputs_only(LaunchPlan(load_spec(services.spec(), kind="service")), inputs, store_url)
-    return with_served_inputs(plan, "s", store_url, warn).spec.files.inputs
+    return ServedFiles("s", store_url, {}, warn).with_inputs(plan).spec.files.inputs
 
 
 def test_a_replica_gets_its_checked_inputs_after_the_runs_have_expired(store, tmp_path):
@@ -113,4 +113,4 @@ def test_the_service_is_sent_the_copy(sky_fake, monkeypatch):
     monkeypatch.setattr("airflow_sky.spec.files.write_text", lambda path, text: sent.append(text) or "")
     options = {"service": "s", "spec": services.spec(), "inputs": {"~/model": save(store, "train")}}
     tasks.execute(SkyServiceApplyOperator(task_id="task", dag=DAG("dag"), **options))
-    assert json.loads(sent[-1])["inputs"]["~/model"][2].startswith(f"{sky_fake.store}/served/s/")
+    assert json.loads(sent[-1])["inputs"]["~/model"][2].startswith(f"{sky_fake.store}/served/s-")
