@@ -112,6 +112,9 @@ class Deploy:
     def _after(self, wait: Wait, result: SensorResult | None) -> Wait | Finished[dict[str, Any]]:
         rollout, service = wait.rollout, self._service
         if rollout.candidate_of:
+            if wait.deadline is not None and time.time() >= wait.deadline:
+                said = f"The check has used up the time allowed, so service {service.name} is untouched."
+                raise self._failed(Failure(said, rollout.spec_hash, timed_out=True))
             mark = rollout.spec_hash.partition(".")[0]
             return Wait(service.apply(self._planned, self._version.update_mode, True, checked=mark), wait.deadline)
         if wait.failure:

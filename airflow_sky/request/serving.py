@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from airflow_sky.airflow_api.credentials import credential_masks
 from airflow_sky.airflow_api.secrets import secrets_in
+from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.request.context import TaskContext
 from airflow_sky.request.reading import Reading
@@ -46,6 +47,13 @@ class ServiceVersion:
         """Read what the arguments name, and return what would be sent."""
         read_inputs(self.inputs, False, lambda place: place)
         (plan := plan_version(self.source, task, "service")).spec.as_service()
+        for path, mount in (plan.spec.tasks[0].get("file_mounts") or {}).items() if self.check else ():
+            is_named = isinstance(mount, dict) and mount.get("name")
+            if is_named and (mount.get("persistent") is False or "://" not in str(mount.get("source") or "://")):
+                raise SkyConfigError(
+                    f"check cannot be used with the mount at {path}: the candidate would change or delete the bucket "
+                    f"{mount['name']}, which production uses too. Mount the local folder itself, or a lasting bucket."
+                )
         return plan
 
 

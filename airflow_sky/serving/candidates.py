@@ -55,6 +55,7 @@ class Candidate:
     def apply(self, planned: Planned) -> Rollout | None:
         """Start the candidate, unless the service already has this version."""
         service = self.deployment
+        service.keeper.hold(planned.files.copies)
 
         async def send(client: RestClient) -> Rollout | None:
             new, record = await service.prepare(client, planned), await common.find(client, serve.SERVICE, service.name)

@@ -54,7 +54,7 @@ class Definition(Stored):
     credentials: dict[str, str] = field(default_factory=dict)
     upload: Upload | None = None
     contents: list[tuple[str, str, str, str]] = field(default_factory=list)  # each `Reference`, and what it stood for
-    copies: list[str] = field(default_factory=list)  # the URLs of the store's folders that are kept for it
+    copies: list[str] | None = None  # the URLs of what the store keeps for it, unless that is not known
     problem: str | None = None  # why it cannot be applied again
 
     @classmethod
@@ -89,6 +89,11 @@ class Definition(Stored):
         """The templates of its secrets, as in `LaunchPlan`."""
         sources = [it for it in self.secrets.values() if it != _OF_CREDENTIALS]
         return None if None in sources else list(filter(None, sources))
+
+    @property
+    def borrowed(self) -> list[str]:
+        """The secrets that cannot be read again, and so get the latest version's values."""
+        return [name for name, source in self.secrets.items() if source is None]
 
     def with_secrets(self, latest: Document) -> tuple[Document, list[str]]:
         """Return the task and its secrets, read again. One that has no reference is that of the ``latest`` version."""

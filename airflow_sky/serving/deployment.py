@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from airflow_sky.airflow_api import settings
+from airflow_sky.airflow_api.exposure import secrets_to_refuse
 from airflow_sky.airflow_api.record import SERVICE, Ending, TaskRecord
 from airflow_sky.client import serve
 from airflow_sky.client.masking import Masker
@@ -105,7 +106,8 @@ class Deployment:
                         lambda: self.keeper.add(known, entry, self._definition(task, new, planned), planned.files)
                     )
 
-            return await apply_service(client, self.name, new, mode, is_tried, record)
+            differs = (await ask(self.keeper.read)).has_borrowed_secrets(new.spec_hash)
+            return await apply_service(client, self.name, new, mode, is_tried, record, differs)
 
         rollout = self.connector.call(send, self.log, planned.plan.secrets)
         self.keeper.note(TaskRecord.of_version(SERVICE, rollout.spec_hash, planned.plan))
@@ -157,9 +159,14 @@ class Deployment:
                 at: it for at, it in task.get("file_mounts_mapping", {}).items() if it in names
             }
         bundle = spec.bundle if sources == spec.sources else Bundle(sources)
-        if (upload := planned.files.keep(bundle) if bundle and sources else None) is None and sources:
-            self.log.warning("This version cannot be brought back later, as there is no store for its local files.")
-            return Definition(problem="there was no store for its local files", copies=planned.files.copies)
+        upload, problem = None, None
+        if bundle and sources:
+            if path := bundle.first_with(secrets_to_refuse(planned.plan).is_in):
+                problem = f"its local files are not kept, since {path} holds a secret"
+            elif not (upload := planned.files.keep(bundle)):
+                problem = "there was no store for its local files"
         contents = [(*it, content) for it, content in seen.items() if it.kind != references.GIT]  # that has its commit
-        own = Definition.of(task, new.config, planned.plan)
+        own = Definition(problem=problem) if problem else Definition.of(task, new.config, planned.plan)
+        if own.problem:
+            self.log.warning("This version cannot be brought back later: %s.", own.problem)
         return replace(own, upload=upload, contents=contents, copies=planned.files.copies)

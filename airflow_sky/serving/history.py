@@ -7,7 +7,7 @@ import contextlib
 import json
 import lzma
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from airflow_sky.client.rest import Row
@@ -22,7 +22,7 @@ APPLIED, GOOD, FAILED, ROLLED_BACK = "APPLIED", "GOOD", "FAILED", "ROLLED_BACK"
 TRIAL = "TRIAL"  # one replica of a version that scales to zero
 REJECTED = "REJECTED"  # its candidate has failed, so it has not become a version
 _SERVED = (GOOD, ROLLED_BACK)
-KEPT_VERSIONS, _MOST_ENTRIES = 5, 100
+KEPT_VERSIONS, _MOST_ENTRIES, _MOST_REJECTED = 5, 100, 20
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class History(Stored):
 
     entries: list[Entry] = field(default_factory=list)
     packed: str = ""  # `definitions`. Each has the same script in it, so together they take little more than one.
+    made: dict[str, float] = field(default_factory=dict)  # the store's copies, and until when each may be a candidate's
 
     @property
     def definitions(self) -> dict[str, Definition]:
@@ -59,10 +60,17 @@ class History(Stored):
             raise UnreadableValue("The service's history is damaged.") from None
         return {spec_hash: Definition.decode(it) for spec_hash, it in stored.items()}
 
-    @property
-    def copies(self) -> set[str]:
-        """The URLs of what the store has to keep for them."""
-        return {url for it in self.definitions.values() for url in it.copies}
+    def unneeded(self) -> list[str]:
+        """List the copies that no version needs. There are none while it is not known what one needs."""
+        needed = [it.copies for it in self.definitions.values()]
+        if not needed or None in needed:
+            return []
+        kept = {url for copies in needed for url in copies or ()}
+        return [url for url, until in self.made.items() if url not in kept and until <= time.time()]
+
+    def with_copies(self, urls: Iterable[str], for_seconds: float = 0) -> History:
+        """Return the history with copies that a task has made, which stay at least so long."""
+        return replace(self, made=self.made | dict.fromkeys(urls, for_seconds and round(time.time() + for_seconds)))
 
     @property
     def versions(self) -> list[Entry]:
@@ -70,7 +78,8 @@ class History(Stored):
 
     def last_good(self, but: str | None = None) -> Entry | None:
         """Return the latest version that has served, has not been rolled back since, and has not this hash."""
-        seen = {but}
+        on_their_way_out = {it.previous_version for it in self.versions if it.is_rollback and it.status == APPLIED}
+        seen = {but, *(it.spec_hash for it in self.versions if it.version in on_their_way_out)}
         for entry in (it for it in reversed(self.versions) if it.status in _SERVED):
             if entry.status == GOOD and entry.spec_hash not in seen:
                 return entry
@@ -102,18 +111,22 @@ class History(Stored):
         if any(is_untrue(it) and it.status != APPLIED for it in self.entries):  # it has been taken down since
             entries = [it for it in entries if not it.version]
         known = replace(self, entries=entries)
-        is_open = any(it.version == number and it.status in (APPLIED, FAILED) for it in entries)
-        return known.as_good(number) if record and is_open and Version(record).serves_alone else known
+        if not record:
+            return known
+        status, version = next((it.status for it in entries if it.version == number), None), Version(record)
+        serves = (status == APPLIED and version.has_taken_over) or (status == FAILED and version.serves_alone)
+        return known.as_good(number) if serves else known
 
     def with_entry(self, entry: Entry, definition: Definition | None = None) -> History:
         """Return the history with one more entry, and without the definitions that are no longer worth keeping."""
-        entries = [*self.entries, entry][-_MOST_ENTRIES:]
+        forgotten = [it for it in (*self.entries, entry) if it.status == REJECTED][:-_MOST_REJECTED]
+        entries = [it for it in (*self.entries, entry) if it not in forgotten][-_MOST_ENTRIES:]
         served = [it for it in entries if it.status in _SERVED]
         hashes = list(dict.fromkeys(it.spec_hash for it in reversed(served)))[:KEPT_VERSIONS]
         hashes += [it.spec_hash for it in (*History(entries).versions[-1:], History(entries).last_good()) if it]
         every = self.definitions | ({entry.spec_hash: definition} if definition else {})
         kept = json.dumps({it: every[it].encode() for it in hashes if it in every}, default=str)
-        return History(entries, base64.b64encode(lzma.compress(kept.encode(), preset=1)).decode())
+        return History(entries, base64.b64encode(lzma.compress(kept.encode(), preset=1)).decode(), self.made)
 
     def as_good(self, version: int) -> History:
         """Return the history once a version serves. One that a rollback has replaced is not gone back to by itself."""
@@ -130,7 +143,16 @@ class History(Stored):
         return good
 
     def as_failed(self, version: int, reason: str) -> History:
-        return self._changed(version, status=FAILED, reason=reason)
+        """Return the history once a wait for a version has failed. One that has served is as good as before."""
+        has_served = any(it.version == version and it.status in _SERVED for it in self.entries)
+        return self if has_served else self._changed(version, status=FAILED, reason=reason)
+
+    def has_borrowed_secrets(self, spec_hash: str) -> bool:
+        """Return whether the latest version is this one brought back, with a secret's value from a later version."""
+        latest, definition = self.versions[-1:], self.definitions.get(spec_hash)
+        return any(it.restores and it.spec_hash == spec_hash for it in latest) and bool(
+            definition and definition.borrowed
+        )
 
     def _changed(self, version: int, status: str, **more: str | None) -> History:
         entries = [replace(it, status=status, **more) if it.version == version else it for it in self.entries]  # type: ignore[arg-type]

@@ -27,6 +27,7 @@ from airflow_sky.serving.rollout import Rollout, Version
 from airflow_sky.serving.served_files import ServedFiles
 
 _LONGEST_REASON = 300
+_LONGEST_CHECK = 7 * 86400.0  # then the copies of a candidate whose task was killed can go
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class HistoryKeeper:
         """Read the history, and add the version that serves if it lacks that. One with the hash ``own`` is left out."""
         known = (stored := await caller()(self.read)).in_step_with(record)
         is_unknown = record and not any(it.version == record["version"] for it in known.versions)
-        if record and is_unknown and not (own and own == record["spec_hash"]) and Version(record).serves_alone:
+        if record and is_unknown and not (own and own == record["spec_hash"]) and Version(record).has_taken_over:
             sent = serve.as_sent(await client.serve_definition(serve.SERVICE, self.name))
             spec_hash, definition = Definition.adopted(sent)
             known = known.with_entry(
@@ -68,8 +69,12 @@ class HistoryKeeper:
 
     def add(self, known: History, entry: Entry, definition: Definition, files: ServedFiles) -> None:
         """Add a version to the history, and remove the files of those that it no longer keeps."""
-        self.write(now := known.with_entry(entry, definition))
-        files.remove(sorted(known.copies - now.copies))
+        self._write_and_tidy(known.with_copies(files.copies).with_entry(entry, definition), files)
+
+    def hold(self, copies: list[str]) -> None:
+        """Record a candidate's copies, so that they go in the end even if its task is killed."""
+        if copies:
+            self.write(self.read().with_copies(copies, _LONGEST_CHECK))
 
     def succeed(self, version: int, is_trial: bool) -> int | None:
         """Record that a version serves, and return the good one that it has replaced."""
@@ -99,8 +104,8 @@ class HistoryKeeper:
             entry = self.entry(
                 known, replace(candidate, version=None), history.REJECTED, candidate.inputs or {}, check=check
             )
-            self.write(known.with_entry(replace(entry, reason=_short(reason))))
-            self.files(credentials).remove(sorted({*(candidate.copies or ())} - known.copies))
+            known = known.with_copies(candidate.copies or ()).with_entry(replace(entry, reason=_short(reason)))
+            self._write_and_tidy(known, self.files(credentials))
 
     def files(self, credentials: Mapping[str, str]) -> ServedFiles:
         name = history.place_name(self.name, self._server_url)
@@ -108,6 +113,11 @@ class HistoryKeeper:
 
     def warn(self, message: str) -> None:
         self.log.warning("%s", message)
+
+    def _write_and_tidy(self, known: History, files: ServedFiles) -> None:
+        self.write(known)
+        if removed := files.remove(known.unneeded()):
+            self.write(replace(known, made={url: it for url, it in known.made.items() if url not in removed}))
 
     @functools.cached_property
     def _server_url(self) -> str:

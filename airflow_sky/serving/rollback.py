@@ -60,7 +60,11 @@ class EarlierVersions:
         title = "The last good version"
         try:
             known = self._keeper.fail(failed, problem)
-            if not (may_restore and (good := known.last_good()) and good.spec_hash != failed.spec_hash):
+            if not may_restore:
+                return None, ""
+            if not (good := known.last_good()):
+                return None, "The service's history has no good version to apply again."
+            if good.spec_hash == failed.spec_hash:
                 return None, ""
             title = f"Version {good.version}"
             rollout = self._apply_again(known, good, "rolling", over=failed.spec_hash)
@@ -84,8 +88,10 @@ class EarlierVersions:
         if own and own[-1].execution_id == self._keeper.owner.execution_id:
             problem = f"Service {self._name} has got version {since[-1].version} since this task rolled it back."
             raise arguments.without_retry(SkyError(problem))
-        latest = next((it.spec_hash for it in known.versions if it.version == record["version"]), record["spec_hash"])
-        if not (before := known.last_good(but=latest)):
+        latest = next((it for it in known.versions if it.version == record["version"]), None)
+        if latest and latest.is_rollback and latest.restores and latest.status != history.GOOD:
+            return known.named(latest.restores)  # another task's rollback has not finished
+        if not (before := known.last_good(but=latest.spec_hash if latest else record["spec_hash"])):
             raise SkyConfigError(
                 f"Service {self._name} is not known to have had a good version before {record['version']}."
             )
@@ -111,6 +117,10 @@ class EarlierVersions:
             sent = task, definition.config, upload.blob_id if upload else None
             return await apply_again(client, Rollout(self._name, target.spec_hash), *sent, mode, over, record)
 
+        if definition.borrowed:
+            self._log.warning(
+                "%s keeps the latest version's value: it has no reference.", ", ".join(definition.borrowed)
+            )
         self._log.info("Applying version %d of service %s again.", target.version, self._name)
         rollout = self._connector.call(send, self._log, secrets)
         own = TaskRecord(SERVICE, secret_references=definition.references, credentials=definition.credentials)

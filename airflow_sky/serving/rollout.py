@@ -73,6 +73,11 @@ class Version:
         return is_active and len(self.ready) >= self.wanted and not self.older
 
     @property
+    def has_taken_over(self) -> bool:
+        """Whether it answers every request, though it may lack a replica for the moment."""
+        return self.serves_alone or bool(self.ready and not self.older)
+
+    @property
     def has_stopped_scaling(self) -> bool:
         """Whether SkyPilot has probably stopped replacing replicas. It does not say if one has been ready before."""
         # FAILED_CLEANUP hides what has failed. If that was the launch, SkyPilot goes on.

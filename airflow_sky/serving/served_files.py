@@ -96,13 +96,16 @@ class ServedFiles:
                 path.write_bytes(upload.content)
             yield path
 
-    def remove(self, urls: Iterable[str]) -> None:
-        """Remove copies that no version needs any more. Nothing outside this service's folder is touched."""
+    def remove(self, urls: Iterable[str]) -> list[str]:
+        """Remove copies, and list those that have gone. Nothing outside this service's folder is touched."""
+        removed = []
         for url in (it for it in urls if it.rpartition("/")[0] == str(self._folder) and it.strip(".")[-1] != "/"):
             try:
                 self._access.transfer(place := place_of(url)).remove(place)
+                removed.append(url)
             except (SkyConfigError, TransferError) as error:
                 self._warn(f"{url} is no longer needed, and could not be removed: {error}")
+        return removed
 
     def _look_at(self, place: StoreUrl) -> tuple[Transfer, Manifest] | None:
         """Read an input's manifest, unless the input is missing or only the nodes can reach the store."""

@@ -62,11 +62,18 @@ class NewVersion:
 
 
 async def apply_service(
-    client: RestClient, name: str, new: NewVersion, mode: str, is_tried: bool = False, note: Note | None = None
+    client: RestClient,
+    name: str,
+    new: NewVersion,
+    mode: str,
+    is_tried: bool = False,
+    note: Note | None = None,
+    may_differ: bool = False,
 ) -> Rollout:
     """Create or update a service unless it is already as asked, and return the version to wait for.
 
     :param is_tried: Whether a version that scales to zero has been seen to work.
+    :param may_differ: Whether the service's version may be another although it has this one's hash.
     """
     rollout, task, description = Rollout(name, "", is_new=False), new.task, new.description
 
@@ -80,6 +87,7 @@ async def apply_service(
         marks = {SERVICE.mark: f"1-{new.mark}", KEPT: json.dumps(kept, sort_keys=True)}
         sent = task | {"service": section, "_metadata": {**task.get("_metadata", {}), **marks}}
         is_there = not common.needs_recording(client.log, SERVICE, record, kept) and _has(record, rollout)
+        is_there &= rollout.is_new or not may_differ
         if record and description.unseen and not is_there:
             client.log.warning("Service %s gets a new version. %s", name, description.blind_spots())
         rollout = _expected(rollout, record, is_there)

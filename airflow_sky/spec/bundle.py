@@ -105,6 +105,12 @@ class Bundle:
         own = ((name, it) for name, it in self.contents.checksums.items() if f"{name}/".startswith(f"{source}/"))
         return {name.removeprefix(source): it for name, it in own}
 
+    def first_with(self, is_in: Callable[[str], bool]) -> str | None:
+        """Return the path of a file of up to 1 MB whose text passes a test."""
+        with _reading("The upload"):
+            small = (it.content for it in self._entries if it.kind == stat.S_IFREG and it.size <= _BLOCK)
+            return next((it for it in small if is_in(Path(it).read_text(errors="replace"))), None)
+
     def adding(self, name: str, content: bytes) -> Bundle:
         """Return the bundle with a file of our own in its zip. That is no part of `contents`."""
         more = copy.copy(self)

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import time
 import zipfile
 
 import pytest
@@ -11,10 +12,12 @@ import yaml
 from airflow.sdk import DAG, task
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
-from airflow_sky.errors import SkyError, SkyJobFailedError
+from airflow_sky.attempt.deploy import Deploy
+from airflow_sky.errors import SkyError, SkyJobFailedError, SkyTimeoutError
 from airflow_sky.operators import SkyJobOperator, SkyServiceApplyOperator, SkyServiceRollbackOperator
 from airflow_sky.serving import history
 from airflow_sky.testing._server import FakeClient
+from airflow_sky.testing._service import FakeServices
 from tests.support import services, tasks
 from tests.support.virtual_time import Recorder
 
@@ -22,7 +25,7 @@ from tests.support.virtual_time import Recorder
 class Service:
     def __init__(self, fake, monkeypatch):
         self.fake, self.sent, self.log, self.runs = fake, [], Recorder(), 0
-        apply = FakeClient.service_apply
+        apply, self.patch = FakeClient.service_apply, monkeypatch
 
         async def note(client, name, text, mode, blob_id, config):
             self.sent.append((name, yaml.safe_load(text), blob_id))
@@ -43,6 +46,40 @@ class Service:
 
     def roll_back(self, where=(), **options):
         return self.run(SkyServiceRollbackOperator, "task", where, service="s", poll_interval=0.01, **options)
+
+    def train(self, number):
+        self.fake._endings.clear()
+        self.fake.script("task", outputs={"model": f"model {number}"})
+        done = self.run(SkyJobOperator, "task", (), spec="run: a", outputs={"model": "~/m"})
+        return {"~/model": done["outputs"]["model"]}
+
+    def shows(self, version, *replicas, **changes):
+        """Have SkyPilot show these replicas, each a version and a status, while this version is the latest."""
+        record = FakeServices._record
+        info = [{"replica_id": at, "version": of, "status": it} for at, (of, it) in enumerate(replicas, 1)]
+
+        def changed(*args):
+            found = record(*args)
+            return (
+                found | {"replica_info": info, **changes}
+                if (found["name"], found["version"]) == ("s", version)
+                else found
+            )
+
+        self.patch.setattr(FakeServices, "_record", changed)
+
+    def is_killed(self, start):
+        with self.patch.context() as patch:
+            patch.setattr(Deploy, "_await", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt()))
+            with pytest.raises(KeyboardInterrupt):
+                start()
+
+    def forget(self):
+        history.write_history(None, "s", "http://sky-fake.invalid", history.History())
+
+    @property
+    def kept(self):
+        return sorted(it.read_text() for it in (self.fake.store / "served").rglob("model"))
 
     @property
     def models(self):
@@ -190,22 +227,12 @@ def test_an_input_that_has_been_overwritten_cannot_be_rolled_back_to(service, tm
 
 
 def test_the_outputs_of_the_last_five_good_versions_outlive_their_runs_and_no_others_do(service):
-    def train(number):
-        service.fake._endings.clear()
-        service.fake.script("task", outputs={"model": f"model {number}"})
-        return {
-            "~/model": service.run(SkyJobOperator, "task", (), spec="run: a", outputs={"model": "~/m"})["outputs"][
-                "model"
-            ]
-        }
-
     for number in range(1, 9):
-        service.apply(str(number), inputs=train(number))
+        service.apply(str(number), inputs=service.train(number))
     with pytest.raises(SkyJobFailedError):
-        service.apply("9", inputs=train(9), check=lambda endpoint: False)
+        service.apply("9", inputs=service.train(9), check=lambda endpoint: False)
     shutil.rmtree(service.fake.store / "runs/dag")
-    kept = sorted(it.read_text() for it in (service.fake.store / "served").rglob("model"))
-    assert kept == [f"model {it}" for it in range(3, 9)]
+    assert service.kept == [f"model {it}" for it in range(4, 9)]
     assert service.roll_back(to_version=4)["version"] == 9
     with pytest.raises(AirflowFailException, match="only the last 5 good versions are kept"):
         service.roll_back(to_version=1)
@@ -218,3 +245,103 @@ def test_a_service_that_is_made_anew_has_no_earlier_versions(service):
     with pytest.raises(AirflowFailException, match="does not exist"):
         service.roll_back()
     assert (service.apply("three")["previous_version"], service.statuses) == (None, [(1, "GOOD")])
+
+
+def is_a_replica_short(service, version):
+    service.shows(version, (version, "READY"), (version, "STARTING"), target_num_replicas=2)
+
+
+def test_an_apply_that_changes_nothing_never_brings_an_older_version_back(service):
+    service.apply("one"), service.apply("two")
+    is_a_replica_short(service, 2)
+    with pytest.raises(SkyTimeoutError):
+        service.apply("two", start_timeout=0.3)
+    assert (service.models, service.statuses) == (["one", "two"], [(1, "GOOD"), (2, "GOOD")])
+
+
+@pytest.mark.parametrize("then", ["rollback", "failure"])
+def test_an_unfinished_rollback_is_never_undone(service, then):
+    for model in ("zero", "one", "bad"):
+        service.apply(model)
+    service.shows(4, (3, "READY"), (4, "STARTING"), active_versions=[3])
+    service.is_killed(service.roll_back)
+    if then == "rollback":
+        service.is_killed(service.roll_back)
+    else:
+        with pytest.raises(SkyJobFailedError):
+            service.apply("worse", fails=True)
+    assert service.models[3:] == (["one"] if then == "rollback" else ["one", "worse", "one"])
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+def test_a_version_that_lacks_a_replica_is_what_a_failed_deploy_goes_back_to(service, is_known):
+    service.apply("one")
+    second = service.train(2)
+    service.is_killed(lambda: service.apply("two", inputs=second))
+    is_known or service.forget()
+    is_a_replica_short(service, 2)
+    with pytest.raises(SkyJobFailedError, match="version 2 serves again"):
+        service.apply("three", fails=True, inputs=service.train(3))
+    assert (service.models, "model 2" in service.kept) == (["one", "two", "three", "two"], True)
+
+
+@pytest.mark.parametrize("how", ["forgotten", "adopted", "crowded out"])
+def test_a_failed_check_never_removes_the_model_that_is_served(service, how):
+    service.apply("one", inputs=(model := service.train(1)))
+    known = service.history
+    if how == "crowded out":
+        for at in range(120):
+            known = known.with_entry(history.new_entry(None, str(at), "REJECTED"))
+    history.write_history(None, "s", "http://sky-fake.invalid", known if how == "crowded out" else history.History())
+    if how == "adopted":
+        with pytest.raises(SkyJobFailedError, match="version 1 serves again"):
+            service.apply("broken", fails=True, inputs=model)
+    with pytest.raises(SkyJobFailedError, match="failed its check"):
+        service.apply("two", inputs=model, check=lambda endpoint: False)
+    assert service.kept == ["model 1"]
+
+
+def test_copies_go_whichever_step_has_outdated_them(service, monkeypatch):
+    killed = service.train("killed")
+    service.is_killed(lambda: service.apply("killed", inputs=killed, check=lambda endpoint: True))
+    for number in range(1, 9):
+        service.apply(str(number), inputs=service.train(number))
+        with pytest.raises(SkyJobFailedError):
+            service.apply("rejected", inputs=service.train("rejected"), check=lambda endpoint: False)
+    assert service.kept == [f"model {it}" for it in (4, 5, 6, 7, 8, "killed")]
+    monkeypatch.setattr(history, "time", type("Later", (), {"time": lambda: time.time() + 8 * 86400}))
+    service.apply("9")
+    assert (service.kept, len(service.history.made)) == ([f"model {it}" for it in (4, 5, 6, 7, 8)], 5)
+
+
+def test_applying_the_earlier_spec_mends_a_value_that_a_rollback_could_not_bring_back(service):
+    for value in ("first-token", "second-token"):
+        service.apply("", envs={"MODEL": "", "HF_TOKEN": value})
+    service.roll_back()
+    assert "HF_TOKEN keeps the latest version's value" in service.log.text
+    for _ in range(2):
+        service.apply("", envs={"MODEL": "", "HF_TOKEN": "first-token"})
+    assert [sent["envs"]["HF_TOKEN"][:6] for _, sent, _ in service.sent] == ["first-", "second", "second", "first-"]
+
+
+def test_local_files_that_hold_a_secret_are_not_kept(service, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/settings.txt").write_text("KEY=planted-key")
+    service.apply("one", spec=services.spec(workdir="code"), base_dir=tmp_path, secrets={"KEY": "planted-key"})
+    assert (list(service.fake.store.rglob("*.zip")), service.history.restorable()) == ([], [])
+    assert "settings.txt holds a secret" in service.log.text
+
+
+@pytest.mark.parametrize("mount", [{"source": "models"}, {"persistent": False}])
+def test_a_check_is_refused_if_its_candidate_would_change_a_bucket_of_production(service, tmp_path, mount):
+    (tmp_path / "models").mkdir()
+    spec = services.spec(file_mounts={"/models": {"name": "shared", **mount}})
+    with pytest.raises(AirflowFailException, match="would change or delete the bucket shared"):
+        service.apply("one", spec=spec, base_dir=tmp_path, check=lambda endpoint: True)
+    assert service.sent == []
+
+
+def test_a_check_that_uses_up_the_time_leaves_production_untouched(service):
+    with pytest.raises(SkyTimeoutError, match="untouched"):
+        service.apply("one", check=lambda endpoint: time.sleep(3), start_timeout=3)
+    assert (service.models, service.fake.services) == ([], {})
