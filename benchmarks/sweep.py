@@ -115,7 +115,9 @@ def points(new_case):
         return spread([1000 * (time.sleep(1) or load()) for _ in range(5)], "ms")
 
     def reporter_memory():
-        found = [it for it in psutil.process_iter(["cmdline"]) if (it.info["cmdline"] or ())[-2:] == ["metrics", "0"]]
+        found = [
+            it for it in psutil.process_iter(["cmdline"]) if " ".join(it.info["cmdline"] or ()).endswith(" metrics 0")
+        ]
         return max(it.memory_info().rss for it in found) / 1e6
 
     for count in (10, sized(1_000_000, 1000)):

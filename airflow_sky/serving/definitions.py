@@ -1,7 +1,4 @@
-"""What it takes to apply a version of a service again. It is a stored format, and holds no secret.
-
-The task is kept just as it was sent, since SkyPilot keeps the replicas of an earlier version only if it is the same.
-"""
+"""What it takes to apply a version of a service again. It is a stored format, and holds no secret."""
 
 from __future__ import annotations
 

@@ -19,6 +19,7 @@ from airflow_sky.spec.references import INPUT
 
 # Is given the service's record, the task and its version, and whether that is about to be sent or is there already.
 Note = Callable[[Row | None, Document, Rollout, bool], Awaitable[None]]
+_AGAIN = "airflow_sky_again"
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,11 @@ async def apply_again(
     over: str | None,
     note: Note,
 ) -> Rollout:
-    """Apply an earlier version's task again. With ``over``, do that only in place of the version that has this hash."""
+    """Apply an earlier version's task again. With ``over``, do that only in place of the version that has this hash.
+
+    It always gets new replicas. SkyPilot would renumber those that run the same task, and until its next probe, its
+    load balancer would take them for inactive and could refuse every request.
+    """
     rollout = replace(rollout, is_new=False)
 
     async def change(record: Row | None) -> None:
@@ -117,7 +122,8 @@ async def apply_again(
         if not record or not (is_there or over in (None, record["spec_hash"])):
             raise SkyConfigError("someone has changed the service meanwhile")
         rollout = _expected(rollout, record, is_there)
-        await _send(client, record, rollout, task, config, blob_id, mode, is_there, note)
+        sent = task | {"_metadata": {**task.get("_metadata", {}), _AGAIN: str(rollout.version)}}
+        await _send(client, record, rollout, sent, config, blob_id, mode, is_there, note)
 
     await common.apply(client, SERVICE, rollout.service, change)
     return rollout

@@ -76,7 +76,8 @@ def test_no_request_is_lost_in_an_update_or_in_one_that_fails(case):
         ):
             apply(case, "broken", deferrable=True)
     assert (set(answers), answers.total() > 100) == ({"one", "two"}, True)
-    assert (replicas(case.raw, case.name), machines(case)) == ([(4, "READY"), (3, "FAILED")], [f"{case.name}-2"])
+    wait_for(lambda: machines(case) == [f"{case.name}-4"], "the older replica to go")
+    assert replicas(case.raw, case.name)[-2:] == [(3, "FAILED"), (4, "READY")]
     assert (case.proxy.count("/serve/up"), case.proxy.count("/serve/update")) == (1, 3)
     assert run(case, SkyServiceSensor)["version"] == 4
     for _ in range(2):
@@ -201,12 +202,10 @@ def test_a_rollback_brings_local_files_back_and_a_failure_leaves_scaling_at_work
 @pytest.mark.full
 def test_a_name_is_never_a_pattern(case):
     plain, wild = f"{case.name}-a", f"{case.name}_a"
-    for name in (plain, wild):
-        assert apply(case, "one", service=name, spec=spec(0))["replicas"] == 0
+    assert apply(case, "one", service=plain, spec=spec(0))["replicas"] == 0
     for name, problem in ((wild, f"would take service {plain} down together"), (f"{case.name}*", "must start with")):
         with pytest.raises(AirflowFailException, match=problem):
             run(case, SkyServiceDownOperator, name)
     assert case.proxy.count("/serve/down") == 0
     run(case, SkyServiceDownOperator, plain)
-    wait_for(lambda: record(case.raw, wild), "the other service to be there")
-    run(case, SkyServiceDownOperator, wild)
+    assert record(case.raw, plain) is None

@@ -36,7 +36,7 @@ def test_a_services_life(alone, rig):
         assert (apply("two", deferrable=True)["version"], services.ask(first["endpoint"])) == (4, "two")
     assert (set(answers), rig.on_cloud(f"{alone.name}-2")) == ({"one", "two"}, None)
     alone.run(SkyServiceDownOperator, service=alone.name)
-    assert [rig.on_cloud(f"{alone.name}-{replica}") for replica in (1, 3)] == [None, None]
+    assert [rig.on_cloud(f"{alone.name}-{replica}") for replica in (1, 3, 4)] == [None] * 3
 
 
 def test_a_down_when_the_cloud_has_stopped_the_controller(alone, rig):

@@ -17,12 +17,12 @@ FROM_CACHE = {
     **dict.fromkeys(("queue_time", "cluster", "resources")),
     **{"cached": True, "cost": 0, "cost_is_estimate": False},
 }
-_xcoms = {}
+_xcoms, _histories = {}, {}
 pushed = collections.defaultdict(dict)  # the XComs for users, by run id
 
 
-def keep_xcoms_here(patch):
-    """`patch` sets an attribute, as `setattr` does."""
+def keep_xcoms_here(patch, histories=_histories):
+    """`patch` sets an attribute, as `setattr` does. Services' histories outlive it, for tests that run side by side."""
     from airflow_sky.compat import state
     from airflow_sky.serving import history
 
@@ -34,7 +34,6 @@ def keep_xcoms_here(patch):
         state, "xcom_get", lambda task, key, in_backend=False: json.loads(_xcoms.get(task.run_id, {}).get(key, "null"))
     )
     patch(state.ExecutionApi, "task_state", lambda self, task: "running")
-    histories = {}
     patch(history, "read_history", lambda _, *where: history.History.decode(json.loads(histories.get(where, "{}"))))
     patch(history, "write_history", lambda _, name, url, it: histories.update({(name, url): json.dumps(it.encode())}))
 

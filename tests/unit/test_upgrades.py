@@ -125,7 +125,7 @@ def since_0_2(stored, part):
 def test_a_service_is_waited_for_and_gets_no_new_version(stored, monkeypatch, fired):
     old = since_0_2(stored, "service")
     server = Scripted({"/serve/status": [old["record"]]})
-    tasks.keep_xcoms_here(monkeypatch.setattr)
+    tasks.keep_xcoms_here(monkeypatch.setattr, {})
     monkeypatch.setattr(
         Connector, "open", lambda *_, **__: OpenConnection(ManagedBackend(client := server.client()), api=client)
     )
@@ -142,7 +142,7 @@ def test_a_cache_entry_is_a_miss_and_its_outputs_still_open(stored, sky_fake, mo
     for name, text in old["files"].items():
         (path := sky_fake.store / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    tasks.keep_xcoms_here(monkeypatch.setattr)
+    tasks.keep_xcoms_here(monkeypatch.setattr, {})
     returned = tasks.execute(SkyJobOperator(task_id="task", dag=DAG("dag"), **old["arguments"]))
     assert returned["cached"] is False  # its key has not said what the job was made of
     [output] = map(StoreUrl.parse, old["returned"]["outputs"].values())

@@ -162,8 +162,13 @@ def _keep_a_services_files(original: Any, task: Any, task_type: str) -> None:
     if not task.service or task.service.pool:
         original(task, task_type)
         return
-    for kept, uploaded in controller_utils.translate_local_file_mounts_to_two_hop(task).items():
-        runner.copy_or_fail(uploaded, kept)
+    # The server lets a replica's launch read only what is in its user's folder.
+    own = server_common.API_SERVER_CLIENT_DIR.expanduser() / common_utils.get_user_hash() / "file_mounts/services"
+    uploads = controller_utils.translate_local_file_mounts_to_two_hop(task)
+    kept = {staged: str(own / staged.removeprefix("~/")) for staged in uploads}
+    for staged, uploaded in uploads.items():
+        runner.copy_or_fail(uploaded, kept[staged])
+    task.set_file_mounts({target: kept[staged] for target, staged in task.file_mounts.items()})
 
 
 # Nothing outside is contacted, and nothing outside the folder is written.

@@ -16,7 +16,7 @@ from tests.support.virtual_time import Recorder
 
 @pytest.fixture
 def apply(sky_fake, monkeypatch):
-    tasks.keep_xcoms_here(monkeypatch.setattr)
+    tasks.keep_xcoms_here(monkeypatch.setattr, {})
 
     def apply(inputs, log=None, where=(), **options):
         options = {"service": "s", "spec": services.spec(), "inputs": inputs, **options}

@@ -97,7 +97,7 @@ class Service:
 
 @pytest.fixture
 def service(sky_fake, monkeypatch):
-    tasks.keep_xcoms_here(monkeypatch.setattr)
+    tasks.keep_xcoms_here(monkeypatch.setattr, {})
     return Service(sky_fake, monkeypatch)
 
 
@@ -171,6 +171,7 @@ def test_after_a_failure_the_last_good_version_is_sent_just_as_it_was(service, d
         history.write_history(None, "s", "http://sky-fake.invalid", history.History())
     with pytest.raises(SkyJobFailedError, match=r"(?s)as it was: version 1 serves again, as version 3\.\n.*be loaded"):
         service.apply("two", fails=True, envs={"MODEL": "two", "HUB_TOKEN": "planted-token"}, **options)
+    assert service.sent[2][1]["_metadata"].pop("airflow_sky_again") == "3"  # or SkyPilot would renumber the replicas
     assert (service.sent[2], service.statuses) == (service.sent[0], [(1, "GOOD"), (2, "FAILED"), (3, "GOOD")])
     assert "planted" not in str(service.history.definitions) + str(service.history.entries)
 

@@ -108,7 +108,7 @@ def test_a_store_that_only_nodes_have_is_served_from_where_it_is():
 
 
 def test_the_service_is_sent_the_copy(sky_fake, monkeypatch):
-    tasks.keep_xcoms_here(monkeypatch.setattr)
+    tasks.keep_xcoms_here(monkeypatch.setattr, {})
     sent, store = [], stores.DiskStore(sky_fake.store)
     monkeypatch.setattr("airflow_sky.spec.files.write_text", lambda path, text: sent.append(text) or "")
     options = {"service": "s", "spec": services.spec(), "inputs": {"~/model": save(store, "train")}}
