@@ -17,6 +17,7 @@ from airflow_sky.operators import (
     SkyServiceApplyOperator,
     SkyServiceDownOperator,
 )
+from airflow_sky.remote.reporting import Report
 from airflow_sky.sensors import SkyPoolSensor
 from tests.kubernetes.case import SMALL
 from tests.kubernetes.rig import layout
@@ -30,8 +31,10 @@ pytestmark = pytest.mark.side_by_side
 FUNCTION = """
     import os, pathlib, socket
     from airflow.sdk import task
+    from airflow_sky import log_metrics
 
     def train(noise):
+        log_metrics(step=1, loss=0.25)
         print("the key is", os.environ["KEY"])
         pathlib.Path.home().joinpath("model").write_text("weights")
         return socket.gethostname(), noise[::-1]
@@ -118,7 +121,7 @@ def test_uploads_reach_a_managed_job(case):
     assert (result["status"], result["result"]) == ("SUCCEEDED", uploads.EXPECTED | {"bucket": []})
 
 
-def test_a_function_keeps_its_files_on_s3_and_its_secret_out_of_the_log(case):
+def test_a_function_keeps_its_files_and_metrics_on_s3_and_its_secret_out_of_the_log(case):
     bucket = S3Store(layout.S3_URL, case.name)
     aws = case.connect("aws", **bucket.connection)
     case.set_extra(store=bucket.url.replace("://", f"://{aws}@"))
@@ -132,6 +135,8 @@ def test_a_function_keeps_its_files_on_s3_and_its_secret_out_of_the_log(case):
     assert (host.startswith(case.name), host.endswith("-head"), turned == noise[::-1]) == (True, True, True)
     [model] = [it for it in bucket.names(bucket.url) if it.endswith("/model")]
     assert bucket.get(f"{bucket.url}/{model}") == b"weights"
+    [report] = [it for it in bucket.names(bucket.url) if "metrics/" in it]
+    assert Report.decode(bucket.get(f"{bucket.url}/{report}")).history.last_values == {"step": 1, "loss": 0.25}
     assert ("the key is ***" in case.output(), "planted-key" in case.log.text) == (True, False)
 
 

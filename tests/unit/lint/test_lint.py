@@ -66,6 +66,11 @@ with DAG("wrong", params={"file": "absent.yaml"}):
     SkyJobOperator(task_id="i", spec="run: a", envs={"A": unread.output["result"]})
     served = {"service": {"readiness_probe": {"path": "/", "period": 5}}, "resources": {"ports": 80}, "run": "a"}
     SkyServiceApplyOperator(task_id="probe", service="a", spec=served)  # warning: the key `period` is unknown
+    rule = {"metric": "loss", "mode": "min", "after": 3}
+    SkyJobOperator(task_id="single", spec="run: a", stop_early=rule)  # error: compares the trials of a mapped task
+    SkyJobOperator(task_id="budget", spec="run: a", max_run_cost=-1)  # error: max_run_cost must be
+    trials = SkyJobOperator.partial(task_id="j", stop_early=rule).expand(spec=["run: a"])  # warning: none_failed
+    trials >> SkyJobOperator(task_id="best", spec="run: a")
     SkyJobOperator(task_id="later", yaml_file="{{ dag_run.conf['file'] }}")  # note: known only when it runs
 """
 RIGHT = """
@@ -118,7 +123,7 @@ def test_each_mistake_is_reported_at_its_line_and_nothing_else(tmp_path):
             if expected := re.search(r"# (error|warning|note): (.*)", line):
                 finding = found.pop((name, number), {"severity": None, "message": line})
                 assert (finding["severity"], expected[2] in finding["message"]) == (expected[1], True), finding
-    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 55. Errors: 30. Warnings: 5.\n")
+    assert (found, done.returncode, done.stderr) == ({}, 1, "Tasks: 59. Errors: 32. Warnings: 6.\n")
 
 
 @pytest.mark.parametrize(("options", "code"), [((), 0), (("--strict",), 1)])
