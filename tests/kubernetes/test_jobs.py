@@ -135,7 +135,7 @@ def test_a_function_keeps_its_files_and_metrics_on_s3_and_its_secret_out_of_the_
     assert (host.startswith(case.name), host.endswith("-head"), turned == noise[::-1]) == (True, True, True)
     [model] = [it for it in bucket.names(bucket.url) if it.endswith("/model")]
     assert bucket.get(f"{bucket.url}/{model}") == b"weights"
-    [report] = [it for it in bucket.names(bucket.url) if "metrics/" in it]
+    [report] = [it for it in bucket.names(bucket.url) if "/metrics-" in it]
     assert Report.decode(bucket.get(f"{bucket.url}/{report}")).history.last_values == {"step": 1, "loss": 0.25}
     assert ("the key is ***" in case.output(), "planted-key" in case.log.text) == (True, False)
 
