@@ -4,6 +4,7 @@ import itertools
 import re
 import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -18,7 +19,9 @@ from airflow_sky.remote.checkpoints import Checkpoints, Kept, Origin, Part, Save
 from airflow_sky.remote.store_urls import StoreUrl, checkpoint_folder
 from airflow_sky.remote.stores import Disk
 from airflow_sky.remote.transfer import Transfer
-from airflow_sky.ui import gather, sky
+from airflow_sky.serving.definitions import Definition
+from airflow_sky.serving.history import Entry, History
+from airflow_sky.ui import gather, service_history, sky
 from airflow_sky.ui.lines import Line, ended_unseen, recorded_lines
 from airflow_sky.ui.versions import standing
 from tests.support.jobs import job, row
@@ -324,3 +327,24 @@ def test_a_services_badges(pages, replicas, badges):
 def test_a_pool_whose_only_worker_has_failed_is_failed():
     pools = (served((2, it), status="NO_REPLICA")["it"] for it in ("FAILED", "PROVISIONING"))
     assert [standing(it).status for it in pools] == ["FAILED", "NO_REPLICA"]
+
+
+def test_a_services_history_shows_only_the_status_of_another_dags_versions(pages, monkeypatch):
+    inputs = {"~/model.joblib": "s3://models/sky/runs/dag/train/execution-5d1c0e7b9a3f4c62/0/model"}
+    known = History()
+    for version, status, dag_id, more in (
+        (1, "GOOD", "dag", {"check": "passed", "inputs": inputs}),
+        (None, "REJECTED", "dag", {"check": "failed", "reason": "AssertionError: <b>it says wrong</b>"}),
+        (2, "FAILED", "hidden", {"reason": "a hidden reason", "inputs": {"hidden": "s3://hidden"}}),
+        (3, "GOOD", "dag", {"restores": 1, "inputs": inputs}),
+    ):
+        entry = Entry(version, "hash", status, time.time(), (dag_id, "run", "train", -1), **more)
+        known = known.with_entry(entry, Definition())
+    monkeypatch.setattr(service_history, "read_history", lambda *_: known)
+    monkeypatch.setattr(service_history.Connector, "api_client", lambda *_: Mock())
+    applied(pages, SERVICE, [])
+    viewer = Viewer()
+    viewer.sees_tasks = lambda dag_id: dag_id != "hidden"
+    text = pages.tab(viewer=viewer)
+    assert re.findall(r"\b(?:GOOD|REJECTED|2 FAILED)\b", text)[-4:] == ["GOOD", "2 FAILED", "REJECTED", "GOOD"]
+    assert ("hidden" in text, "<b>it says wrong</b>" in text, "<b>it says" in pages.html) == (False, True, False)
