@@ -58,67 +58,52 @@ def test_a_deferred_task_survives_its_triggerer_and_its_tab_shows_no_secret(new_
             facts = f"Endpoint {endpoint} only on the API server", "Latest version 3", "Versions that serve 3"
             facts += "cannot become ready", "key is ***", "the model cannot be loaded", "GOOD version 1 again"
             with web_server(case.airflow, case.name) as web:
-                page = web.page("/task/shown/job/-1/run", "READY Service shown", *facts, "2 FAILED 2", "1 READY 3")
+                page = web.page("/task/shown/job/-1/run", "READY Service shown", *facts, "2 FAILED 2", "3 READY 3")
             assert "planted" not in page
         case.raw.call("/serve/down", service_names=["shown"])
 
 
-def candidates(case):
-    return [
-        it["name"]
-        for it in case.raw.call("/serve/status", service_names=None)
-        if it["name"].startswith(f"{case.name}-check")
-    ]
+def candidates(case, service):
+    names = [it["name"] for it in case.raw.call("/serve/status", service_names=None)]
+    return [it for it in names if it.startswith(f"{service}-check")]
 
 
 @pytest.mark.side_by_side
-@pytest.mark.parametrize("how", ["marked while blocking", "marked while deferred", "SIGKILL"])
-def test_the_candidate_goes_with_its_task(new_case, how):
-    with new_case(f"gone{len(how)}") as case:
-        arguments = {"service": case.name, "spec": spec(setup=case.script(hold=True)), "deferrable": "deferred" in how}
-        case.start_dag(f"SkyServiceApplyOperator(task_id='job', check=print, **{arguments!r})")
-        case.wait_for_runs()
-        case.wait_for_state("deferred" if "deferred" in how else "running")
-        assert len(candidates(case)) == 1
-        if how == "SIGKILL":
-            case.signal_worker(how)
-        else:
-            case.mark("failed")
-        wait_for(lambda: not candidates(case), "the candidate to go", 400, 3)
-        assert (record(case.raw, case.name), [it for it in case.sandbox.status().clusters if case.name in it]) == (
-            None,
-            [],
-        )
+@pytest.mark.parametrize("how", ["blocking", "deferred", "killed"])
+def test_the_candidate_goes_with_its_task(case, how):
+    arguments = {"service": how, "spec": spec(setup=case.script(hold=True)), "deferrable": how == "deferred"}
+    case.start_dag(f"SkyServiceApplyOperator(task_id='job', check=lambda endpoint: True, **{arguments!r})")
+    case.wait_for_runs()
+    case.wait_for_state("deferred" if how == "deferred" else "running")
+    assert len(candidates(case, how)) == 1
+    if how == "killed":
+        case.signal_worker("SIGKILL")
+    else:
+        case.mark("failed")
+    wait_for(lambda: not candidates(case, how), "the candidate to go", 400, 3)
+    assert (record(case.raw, how), [it for it in case.sandbox.status().clusters if it.startswith(how)]) == (None, [])
 
 
 @pytest.mark.side_by_side
-def test_an_approved_version_that_fails_its_check_shows_in_the_history(new_case):
-    with new_case("judged") as case:
-        if case.airflow.version < (3, 1):
-            pytest.skip("approvals and the tab need Airflow 3.1")
-        inputs = model(case.folder, "one")
-        case.start_dag(f"""
-            from airflow.providers.standard.operators.hitl import ApprovalOperator
+def test_a_failed_check_shows_in_the_history(case):
+    if case.airflow.version < (3, 1):
+        pytest.skip("approvals and the tab need Airflow 3.1")
+    inputs = model(case.folder, "one")
+    case.start_dag(f"""
+        from airflow.providers.standard.operators.hitl import ApprovalOperator
 
-            ApprovalOperator(task_id="approve", subject="Deploy?") >> SkyServiceApplyOperator(
-                task_id="job", service="judged", spec={spec()!r}, inputs={inputs!r}, deferrable=True,
-                check=lambda endpoint: int("<b>no number</b>"),
-            )
-        """)
-        wait_for(lambda: case.state("approve") in ("deferred", "awaiting_input"), "the question")
-        case.task_api("PATCH", "/-1/hitlDetails", {"chosen_options": ["Approve"]}, task="approve")
-        assert (case.wait_for_run(900), candidates(case), record(case.raw, "judged")) == ("failed", [], None)
-        asked = "service", "history", "judged", "--conn-id", "judged"
-        [entry] = json.loads(case.airflow.command(*asked, "--json", program="airflow-sky"))
-        assert (entry["status"], entry["check"], entry["run_id"], entry["inputs"]) == (
-            "REJECTED",
-            "failed",
-            "run",
-            inputs,
+        ApprovalOperator(task_id="approve", subject="Deploy?") >> SkyServiceApplyOperator(
+            task_id="job", service="judged", spec={spec()!r}, inputs={inputs!r}, deferrable=True,
+            check=lambda endpoint: int("<b>no number</b>"),
         )
-        assert "judged.job in run run (check failed)" in case.airflow.command(*asked, program="airflow-sky")
-        with web_server(case.airflow, case.name) as web:
-            page = web.page(
-                "/task/judged/job/-1/run", "REJECTED failed", "ValueError", "The log of replica 1", "~/model"
-            )
-        assert "<b>no number" not in page
+    """)
+    wait_for(lambda: case.state("approve") in ("deferred", "awaiting_input"), "the question")
+    case.task_api("PATCH", "/-1/hitlDetails", {"chosen_options": ["Approve"]}, task="approve")
+    assert (case.wait_for_run(900), candidates(case, "judged"), record(case.raw, "judged")) == ("failed", [], None)
+    asked = "service", "history", "judged", "--conn-id", case.name
+    [entry] = json.loads(case.airflow.command(*asked, "--json", program="airflow-sky"))
+    assert (entry["status"], entry["check"], entry["run_id"], entry["inputs"]) == ("REJECTED", "failed", "run", inputs)
+    assert f"{case.name}.job in run run (check failed)" in case.airflow.command(*asked, program="airflow-sky")
+    with web_server(case.airflow, case.name) as web:
+        facts = "REJECTED failed", "ValueError", "The log of replica 1", "~/model"
+        assert "<b>no number" not in web.page(f"/task/{case.name}/job/-1/run", *facts)

@@ -18,6 +18,7 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.connections.gateway import Gateway, OpenConnection
 from airflow_sky.errors import SkyError
 from airflow_sky.hooks import SkyHook
+from airflow_sky.jobs.background import waiting_thread
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.operators import SkyJobOperator
 from airflow_sky.reaper.reap import reap
@@ -83,7 +84,11 @@ class Process:
     def run(self, work, *, check=None, timeout=None):
         """In place of `BackgroundLoop.run`."""
 
+        async def call_here(call):
+            return call()
+
         async def wait():
+            waiting_thread.set(call_here)
             running, signal = asyncio.ensure_future(work()), asyncio.ensure_future(self.signalled.wait())
             try:
                 with anyio.fail_after(timeout):

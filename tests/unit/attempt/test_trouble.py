@@ -107,6 +107,7 @@ class Airflow(dict):
     """Its Variables. Every run is live, and no task is running."""
 
     variables = property(lambda self: self)
+    variable = dict.get
     task_state, run_is_live = lambda self, task: "failed", lambda self, *run: True
 
     def set(self, key, value, description):

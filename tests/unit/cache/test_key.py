@@ -35,7 +35,7 @@ def _store(connect, tmp_path, monkeypatch):
 def keyed(task, **where):
     found, log = context(**where), Recorder()
     plan, owner = planned(log(task), found), task._task_context(found).owner()
-    return TaskCache(task._connector(), TaskStore(KillSwitch(), log), owner, False, log).with_key(pin(plan))
+    return TaskCache(task._connector(), TaskStore(KillSwitch(), log), owner, False, list, log).with_key(pin(plan))
 
 
 def parts_of(task, **where):
