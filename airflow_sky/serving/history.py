@@ -38,6 +38,7 @@ class Entry(Stored):
     inputs: dict[str, str] = field(default_factory=dict)  # their URLs as the task gave them, by path
     previous_version: int | None = None  # the good one that it has replaced
     restores: int | None = None  # the version that it is another of
+    replicas_of: str | None = None  # the first such version that had its replicas, if one had new ones
     is_rollback: bool = False  # or else such a one follows a failure
     check: str | None = None  # "passed" or "failed"
     reason: str | None = None  # why it has failed, masked

@@ -20,7 +20,7 @@ from airflow_sky.serving.definitions import Definition
 from airflow_sky.serving.history import Entry, History
 from airflow_sky.serving.history_keeper import HistoryKeeper
 from airflow_sky.serving.rollout import Rollout
-from airflow_sky.serving.services import apply_again
+from airflow_sky.serving.services import AGAIN, apply_again, with_replicas_of
 from airflow_sky.spec import references
 from airflow_sky.spec.model import Document, secrets_of
 
@@ -67,17 +67,18 @@ class EarlierVersions:
             if good.spec_hash == failed.spec_hash:
                 return None, ""
             title = f"Version {good.version}"
-            rollout = self._apply_again(known, good, "rolling", over=failed.spec_hash)
+            doubt = self._doubt_about_new_replicas(good, self._definition_of(known, good))
+            return self._apply_again(known, good, "rolling", failed.spec_hash, keeps_replicas=bool(doubt)), doubt
         except SkyError as error:
             return None, f"{title} cannot be applied again: {str(error).rstrip('.')}."
+
+    def _doubt_about_new_replicas(self, good: Entry, definition: Definition) -> str:
+        """Say why new replicas of a version might not be what its present ones are."""
         try:
-            changed = ", ".join(map(str, self._changes(self._definition_of(known, good))))
+            changed = ", ".join(map(str, self._changes(definition)))
         except SkyError as error:
-            return rollout, f"New replicas of version {good.version} may fail. {error}"
-        return (
-            rollout,
-            changed and f"New replicas of version {good.version} get {changed} as it is now, which has changed.",
-        )
+            return f"New replicas of version {good.version} may fail. {error}"
+        return changed and f"New replicas of version {good.version} get {changed} as it is now, which has changed."
 
     def _version_before(self, known: History, record: Row) -> Entry:
         """Choose where a rollback goes. The task's earlier try has chosen for good."""
@@ -97,16 +98,20 @@ class EarlierVersions:
             )
         return before
 
-    def _apply_again(self, known: History, target: Entry, mode: str, over: str | None) -> Rollout:
+    def _apply_again(
+        self, known: History, target: Entry, mode: str, over: str | None, keeps_replicas: bool = False
+    ) -> Rollout:
         """Apply a version again. With ``over``, do that only in place of the version that has this hash."""
         definition = self._definition_of(known, target)
         latest = self._connector.call(lambda client: client.serve_definition(serve.SERVICE, self._name), self._log)
         (task, secrets), upload = definition.with_secrets(latest), definition.upload
+        task = with_replicas_of(task, target.replicas_of) if target.replicas_of else task
 
         async def record(found: Row | None, task: Document, rollout: Rollout, is_sent: bool) -> None:
             if is_sent:
                 entry = self._keeper.entry(known, rollout, history.APPLIED, target.inputs, restores=target.version)
-                await caller()(lambda: self._keeper.write(known.with_entry(replace(entry, is_rollback=over is None))))
+                entry = replace(entry, is_rollback=over is None, replicas_of=task.get("_metadata", {}).get(AGAIN))
+                await caller()(lambda: self._keeper.write(known.with_entry(entry)))
 
         async def send(client: RestClient) -> Rollout:
             if upload and not await client.has_blob(upload.blob_id):
@@ -115,7 +120,8 @@ class EarlierVersions:
                     with (await caller()(lambda: held.enter_context(fetch))).open("rb") as file:
                         await send_zip(client, upload.blob_id, file)
             sent = task, definition.config, upload.blob_id if upload else None
-            return await apply_again(client, Rollout(self._name, target.spec_hash), *sent, mode, over, record)
+            rollout = Rollout(self._name, target.spec_hash)
+            return await apply_again(client, rollout, *sent, mode, over, keeps_replicas, record)
 
         if definition.borrowed:
             self._log.warning(

@@ -19,7 +19,7 @@ from airflow_sky.spec.references import INPUT
 
 # Is given the service's record, the task and its version, and whether that is about to be sent or is there already.
 Note = Callable[[Row | None, Document, Rollout, bool], Awaitable[None]]
-_AGAIN = "airflow_sky_again"
+AGAIN = "airflow_sky_again"
 
 
 @dataclass(frozen=True)
@@ -106,12 +106,13 @@ async def apply_again(
     blob_id: str | None,
     mode: str,
     over: str | None,
+    keeps_replicas: bool,
     note: Note,
 ) -> Rollout:
     """Apply an earlier version's task again. With ``over``, do that only in place of the version that has this hash.
 
-    It always gets new replicas. SkyPilot would renumber those that run the same task, and until its next probe, its
-    load balancer would take them for inactive and could refuse every request.
+    New replicas are safer than ``keeps_replicas``. SkyPilot renumbers those that run the same task, and until its next
+    probe, its load balancer takes them for inactive and can refuse every request.
     """
     rollout = replace(rollout, is_new=False)
 
@@ -122,11 +123,16 @@ async def apply_again(
         if not record or not (is_there or over in (None, record["spec_hash"])):
             raise SkyConfigError("someone has changed the service meanwhile")
         rollout = _expected(rollout, record, is_there)
-        sent = task | {"_metadata": {**task.get("_metadata", {}), _AGAIN: str(rollout.version)}}
+        sent = task if keeps_replicas else with_replicas_of(task, str(rollout.version))
         await _send(client, record, rollout, sent, config, blob_id, mode, is_there, note)
 
     await common.apply(client, SERVICE, rollout.service, change)
     return rollout
+
+
+def with_replicas_of(task: Document, version: str) -> Document:
+    """Return a task that differs from all but the one that was applied again as this version."""
+    return task | {"_metadata": {**task.get("_metadata", {}), AGAIN: version}}
 
 
 def _has(record: Row | None, rollout: Rollout) -> bool:

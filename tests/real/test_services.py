@@ -9,7 +9,7 @@ import pytest
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_sky.errors import SkyJobFailedError, SkyTimeoutError
+from airflow_sky.errors import SkyJobFailedError, SkyRequestError, SkyTimeoutError
 from airflow_sky.operators import (
     SkyClusterJobOperator,
     SkyServiceApplyOperator,
@@ -19,6 +19,7 @@ from airflow_sky.operators import (
 from airflow_sky.sandbox.plugin import processes
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyServiceSensor
+from tests.support.environments import sky_release
 from tests.support.services import ask, check_deploys, model, record, replicas, scaling_to_zero, spec, traffic
 from tests.support.tasks import execute
 from tests.support.waiting import wait_for
@@ -70,7 +71,8 @@ def test_no_request_is_lost_in_an_update_or_in_one_that_fails(case):
     assert (apply(case, "one", deferrable=True), case.proxy.count("/serve/update")) == (first, 0)
 
     with traffic(endpoint) as answers:
-        assert (apply(case, "two", deferrable=True)["version"], ask(endpoint)) == (2, "two")
+        second = model(case.sandbox.directory / case.name / "two", "two")
+        assert (apply(case, "two", inputs=second, deferrable=True)["version"], ask(endpoint)) == (2, "two")
         with pytest.raises(
             SkyJobFailedError, match=r"(?s)version 2 serves again, as version 4.*key is \*\*\*.*cannot be loaded"
         ):
@@ -96,7 +98,7 @@ def test_uploads_more_replicas_and_blue_green(case):
     with traffic(endpoint) as answers:
         done = apply(case, "one", workdir=str(code), spec=spec(2), update_mode="blue_green")
     assert (done["version"], done["replicas"], set(answers), ask(endpoint)) == (2, 2, {"one a", "one b"}, "one b")
-    assert run(case, SkyServiceSensor, min_replicas=2, deferrable=True) == done
+    assert run(case, SkyServiceSensor, min_replicas=2, deferrable=True) | {"previous_version": 1} == done
     run(case, SkyServiceDownOperator)
 
 
@@ -203,9 +205,17 @@ def test_a_rollback_brings_local_files_back_and_a_failure_leaves_scaling_at_work
 def test_a_name_is_never_a_pattern(case):
     plain, wild = f"{case.name}-a", f"{case.name}_a"
     assert apply(case, "one", service=plain, spec=spec(0))["replicas"] == 0
-    for name, problem in ((wild, f"would take service {plain} down together"), (f"{case.name}*", "must start with")):
-        with pytest.raises(AirflowFailException, match=problem):
-            run(case, SkyServiceDownOperator, name)
+    with pytest.raises(AirflowFailException, match="must start with"):
+        run(case, SkyServiceDownOperator, f"{case.name}*")
+    if sky_release() >= "0.14.3":
+        with pytest.raises(SkyRequestError, match=f"is taken by service '{plain}'"):
+            apply(case, "one", service=wild, spec=spec(0))
+        run(case, SkyServiceDownOperator, wild)
+    else:
+        apply(case, "one", service=wild, spec=spec(0))
+        with pytest.raises(AirflowFailException, match=f"would take service {plain} down together"):
+            run(case, SkyServiceDownOperator, wild)
     assert case.proxy.count("/serve/down") == 0
     run(case, SkyServiceDownOperator, plain)
-    assert record(case.raw, plain) is None
+    run(case, SkyServiceDownOperator, wild)
+    assert (record(case.raw, plain), record(case.raw, wild)) == (None, None)

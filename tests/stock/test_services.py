@@ -19,7 +19,11 @@ def _remove_the_controller(rig):
 
 def test_a_services_life(alone, rig):
     def apply(text, **options):
-        options |= {"spec": services.spec(run=RUN), "inputs": services.model(alone.folder, text), "poll_interval": 5}
+        options |= {
+            "spec": services.spec(run=RUN),
+            "inputs": services.model(alone.folder / text, text),
+            "poll_interval": 5,
+        }
         return alone.run(SkyServiceApplyOperator, service=alone.name, secrets={"KEY": "planted-key"}, **options)
 
     alone.run(SkyServiceDownOperator, service=alone.name)

@@ -36,6 +36,7 @@ def scaling_to_zero(**more):
 
 
 def model(folder, text):
+    folder.mkdir(parents=True, exist_ok=True)
     """Write a model, always to the same URL, and return the argument `inputs` for it."""
     if not (path := folder / "model").exists() or path.read_text() != text:
         path.write_text(text)
@@ -74,7 +75,6 @@ def check_deploys(case, run, folder, interval):
         assert (answer := ask(endpoint)) in ("one", "two"), f"it says {answer}"
 
     def deploy(text, **options):
-        (folder / text).mkdir(parents=True)
         options |= {"spec": spec(), "inputs": model(folder / text, text), "secrets": {"KEY": "planted-key"}}
         return run(SkyServiceApplyOperator, service=case.name, poll_interval=interval, **options)
 

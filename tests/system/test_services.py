@@ -58,7 +58,7 @@ def test_a_deferred_task_survives_its_triggerer_and_its_tab_shows_no_secret(new_
             facts = f"Endpoint {endpoint} only on the API server", "Latest version 3", "Versions that serve 3"
             facts += "cannot become ready", "key is ***", "the model cannot be loaded", "GOOD version 1 again"
             with web_server(case.airflow, case.name) as web:
-                page = web.page("/task/shown/job/-1/run", "READY Service shown", *facts, "2 FAILED 2", "3 READY 3")
+                page = web.page("/task/shown/job/-1/run", "READY Service shown", *facts, "2 FAILED 2", "1 READY 3")
             assert "planted" not in page
         case.raw.call("/serve/down", service_names=["shown"])
 

@@ -346,3 +346,11 @@ def test_a_check_that_uses_up_the_time_leaves_production_untouched(service):
     with pytest.raises(SkyTimeoutError, match="untouched"):
         service.apply("one", check=lambda endpoint: time.sleep(3), start_timeout=3)
     assert (service.models, service.fake.services) == ([], {})
+
+
+def test_a_good_version_whose_input_has_been_overwritten_keeps_its_replicas(service, tmp_path):
+    service.apply("one", inputs=services.model(tmp_path, "good"))
+    for text in ("good", "broken", "broken"):
+        with pytest.raises(SkyJobFailedError, match="serves again"):
+            service.apply("two", inputs=services.model(tmp_path, text), fails=True)
+    assert [sent["_metadata"].get("airflow_sky_again") for _, sent, _ in service.sent[::2]] == [None, "3", "3", "3"]
