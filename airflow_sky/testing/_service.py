@@ -9,6 +9,8 @@ import yaml
 from airflow_sky.client.rest import Row
 from airflow_sky.testing._fake import Ending, FakeLaunch, SkyFake
 
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)  # a task with inputs has a long script
+
 
 @dataclass
 class _Service:
@@ -75,13 +77,13 @@ class FakeServices:
         wanted = _wanted(service.task) if service.task else ready
         stored = {
             "service": {"replica_policy": {"min_replicas": wanted}},
-            "_user_specified_yaml": yaml.safe_dump(service.task),
+            "_user_specified_yaml": yaml.dump(service.task, Dumper=_DUMPER),
         }
         return {
             **{"name": name, "status": "READY" if ready else "NO_REPLICA", "version": service.version},
             **{"active_versions": [service.serving], "target_num_replicas": wanted, "replica_info": replicas},
             "endpoint": self._endpoint(name),
-            "yaml_content": yaml.safe_dump(service.task | stored),
+            "yaml_content": yaml.dump(service.task | stored, Dumper=_DUMPER),
         }
 
 

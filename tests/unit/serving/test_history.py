@@ -15,7 +15,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from airflow_sky.attempt.deploy import Deploy
 from airflow_sky.errors import SkyError, SkyJobFailedError, SkyTimeoutError
 from airflow_sky.operators import SkyJobOperator, SkyServiceApplyOperator, SkyServiceRollbackOperator
-from airflow_sky.serving import history
+from airflow_sky.serving import common, history
 from airflow_sky.testing._server import FakeClient
 from airflow_sky.testing._service import FakeServices
 from tests.support import services, tasks
@@ -28,7 +28,7 @@ class Service:
         apply, self.patch = FakeClient.service_apply, monkeypatch
 
         async def note(client, name, text, mode, blob_id, config):
-            self.sent.append((name, yaml.safe_load(text), blob_id))
+            self.sent.append((name, yaml.load(text, yaml.CSafeLoader), blob_id))
             await apply(client, name, text, mode)
 
         monkeypatch.setattr(FakeClient, "service_apply", note)
@@ -98,6 +98,7 @@ class Service:
 @pytest.fixture
 def service(sky_fake, monkeypatch):
     tasks.keep_xcoms_here(monkeypatch.setattr, {})
+    monkeypatch.setattr(common, "_POLL", 0.01)
     return Service(sky_fake, monkeypatch)
 
 
