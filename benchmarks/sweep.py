@@ -8,8 +8,10 @@ compete for this machine's cores.
 import argparse
 import json
 import os
+import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import psutil
 from _common import sandbox, scheduler, scratch, sized, spread
@@ -150,7 +152,7 @@ def main():
         )
         for name in args.parts:
             {"sweep": sweep, "budget": budget, "points": points}[name](
-                lambda name: Case(name, airflow, box, root).with_store()
+                lambda name: Case(name, airflow, box, Path(tempfile.mkdtemp(dir=root))).with_store()
             )
 
 

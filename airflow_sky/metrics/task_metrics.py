@@ -23,6 +23,7 @@ from airflow_sky.metrics.reports import read_report
 from airflow_sky.metrics.stop_early import Comparison
 from airflow_sky.metrics.xcom import is_open, write_attempts
 from airflow_sky.remote.curves import History
+from airflow_sky.remote.metric_lines import STEP
 from airflow_sky.remote.reporting import Report, Start, new_file
 from airflow_sky.remote.transfer import Transfer
 from airflow_sky.runtime.xcom_value import passed_on
@@ -95,7 +96,10 @@ class TaskMetrics:
         if history:
             attempts = {FIRST_ATTEMPT: history.encode()}
             try_to_store(lambda: write_attempts(TaskKey.of(self.owner), attempts, is_final=True), self.log)
-            values = (f"{name} {'NaN' if it is None else f'{it:.6g}'}" for name, it in history.last_values.items())
+            values = (
+                f"{name} {'NaN' if it is None else format(it, '.15g' if name == STEP else '.6g')}"
+                for name, it in history.last_values.items()
+            )
             self.log.info("The last metrics: %s.", ", ".join(values))
         return history
 
