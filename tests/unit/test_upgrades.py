@@ -24,7 +24,7 @@ from airflow_sky.request.job_selection import selection_of
 from airflow_sky.sandbox import folder
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyJobExitCodeSensor
-from airflow_sky.serving.services import apply_service
+from airflow_sky.serving.services import NewVersion, apply_service
 from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.model import same_digest
 from airflow_sky.triggers._event_stream import SavedCursor
@@ -131,10 +131,12 @@ def test_a_service_is_waited_for_and_gets_no_new_version(stored, monkeypatch, fi
     )
     event = old["event"] if fired == "before the upgrade" else run(tasks._first(revive(old["trigger"]).run())).payload
     task = SkyServiceApplyOperator(task_id="task", dag=DAG("dag"), **old["arguments"])
-    assert task.resume_execution(old["method"], old["kwargs"] | {"event": event}, tasks.context()) == old["returned"]
+    returned = task.resume_execution(old["method"], old["kwargs"] | {"event": event}, tasks.context())
+    assert returned == {"previous_version": None} | old["returned"]
     spec = task.check_arguments(tasks.context()).spec
     client = server.client(url="http://localhost")  # as the sandbox's was. Any other URL is passed on to the replicas
-    assert not run(apply_service(client, task.service, spec, Description(), "rolling")).is_new
+    new = run(NewVersion.prepare(client, task.service, spec, Description()))
+    assert not run(apply_service(client, task.service, new, "rolling")).is_new
 
 
 def test_a_cache_entry_is_a_miss_and_its_outputs_still_open(stored, sky_fake, monkeypatch, tmp_path):

@@ -17,7 +17,7 @@ from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.owner import Fingerprint
 from airflow_sky.operators import SkyJobOperator, SkyServiceApplyOperator
 from airflow_sky.remote.store_urls import StoreUrl
-from airflow_sky.serving import deployment as service
+from airflow_sky.serving.services import NewVersion
 from airflow_sky.store.access import landmark
 from airflow_sky.store.outputs import output_urls
 from airflow_sky.testing import _server
@@ -99,8 +99,8 @@ def test_a_job_refuses_an_input_that_has_been_replaced_since_its_launch(models, 
 
 
 def test_a_replica_that_starts_later_refuses_a_model_that_has_been_replaced(models, monkeypatch, tmp_path):
-    (url, swap), sent, apply = models, [], service.apply_service
-    monkeypatch.setattr(service, "apply_service", lambda *given: sent.append(given[2]) or apply(*given))
+    (url, swap), sent, prepare = models, [], NewVersion.prepare
+    monkeypatch.setattr(NewVersion, "prepare", lambda *given: sent.append(given[2]) or prepare(*given))
     options = {"service": "s", "spec": services.spec(run="cat ~/m"), "inputs": {"~/m": url}}
     tasks.execute(SkyServiceApplyOperator(task_id="task", dag=DAG("dag"), **options))
 
