@@ -166,9 +166,12 @@ def test_a_service_and_a_version_that_fails(sky, tmp_path):
     first = apply("one")
     assert (first["version"], first["replicas"], apply("one")) == (1, 1, first)
     sky.script(exit_code=3, log="the model cannot be loaded")
-    for _ in range(2):
-        with pytest.raises(SkyJobFailedError, match=r"(?s)Version 2 .*Version 1 goes on serving.*cannot be loaded"):
+    for good in (1, 3):
+        said = rf"(?s)Version {good + 1} .*version {good} serves again, as version {good + 2}.*cannot be loaded"
+        with pytest.raises(SkyJobFailedError, match=said):
             apply("broken")
-    assert sky.run(SkyServiceSensor, service="served", any_version=True) == first
+    assert sky.run(SkyServiceSensor, service="served", any_version=True) | {"previous_version": None} == first | {
+        "version": 5
+    }
     sky.run(SkyServiceDownOperator, service="served")
     assert "Service served is gone" in sky.log.text

@@ -89,6 +89,7 @@ def test_the_lists_of_mapped_tasks_stay_in_step(case):
     def summary(index, arguments, status, result, model):
         values = {"map_index": index, "arguments": arguments, "status": status, "result": result, "outputs": model}
         is_on_a_kept_cluster = "envs" in arguments
+        values |= {"metrics": {}, "stopped": None}
         return values | {"cost": "float", "cost_is_estimate": is_on_a_kept_cluster, "cached": False, "fallback": None}
 
     assert case.xcom() == [
