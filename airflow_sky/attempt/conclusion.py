@@ -11,7 +11,7 @@ from airflow_sky.errors import SkyError, SkyJobFailedError, SkyTimeoutError, Sky
 from airflow_sky.jobs.account import Account
 from airflow_sky.jobs.cost.charges import in_dollars
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.limits import BUDGETS, MAX_RECOVERIES, NO_IMAGE
+from airflow_sky.jobs.limits import BUDGETS, MAX_RECOVERIES, NO_IMAGE, Stopped
 from airflow_sky.jobs.logs.result import Results
 from airflow_sky.jobs.model import OOM_KILLED, SUCCEEDED
 from airflow_sky.jobs.watch.outcome import Outcome
@@ -88,7 +88,7 @@ def error_of(
 ) -> BaseException | None:
     """Return the exception that the task raises for an outcome, or None if it succeeds."""
     if outcome.stop:
-        return AirflowSkipException(f"stop_early has stopped this trial. {outcome.stop}")
+        return AirflowSkipException(str(Stopped(outcome.stop)))
     if outcome.limit in BUDGETS:  # a retry has nothing left to spend
         return AirflowFailException(outcome.message)
     if outcome.limit in (MAX_RECOVERIES, NO_IMAGE, OOM_KILLED):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -104,7 +103,7 @@ class Definition(Stored):
             )
         for secret in Masker(values := list(map(str, given.values()))).values:
             mask_secret(secret)
-        return _with_values(json.loads(json.dumps(self.task)), given), values
+        return _with_values(self.task, given), values
 
 
 def _with_values(task: Document, values: Mapping[str, object]) -> Document:

@@ -150,10 +150,8 @@ class History(Stored):
 
     def has_borrowed_secrets(self, spec_hash: str) -> bool:
         """Return whether the latest version is this one brought back, with a secret's value from a later version."""
-        latest, definition = self.versions[-1:], self.definitions.get(spec_hash)
-        return any(it.restores and it.spec_hash == spec_hash for it in latest) and bool(
-            definition and definition.borrowed
-        )
+        is_restored = any(it.restores and it.spec_hash == spec_hash for it in self.versions[-1:])
+        return is_restored and bool(self.definitions.get(spec_hash, Definition()).borrowed)
 
     def _changed(self, version: int, status: str, **more: str | None) -> History:
         entries = [replace(it, status=status, **more) if it.version == version else it for it in self.entries]  # type: ignore[arg-type]

@@ -8,19 +8,17 @@ from __future__ import annotations
 import base64
 import contextlib
 import copy
-import hashlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from airflow_sky.airflow_api import settings
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.remote.parts import FILES_AT_ONCE
+from airflow_sky.remote.made import sha256_of
+from airflow_sky.remote.parts import each
 from airflow_sky.remote.store_urls import StoreUrl, enclosing_output, manifest_file
-from airflow_sky.remote.stores import BLOCK
 from airflow_sky.remote.transfer import File, Manifest, NothingThere, Transfer, TransferError
 from airflow_sky.serving.definitions import Upload
 from airflow_sky.spec.bundle import Bundle
@@ -66,11 +64,9 @@ class ServedFiles:
         """Keep a version's local files. Return None if they are large, and there is no store that takes them."""
         with tempfile.NamedTemporaryFile() as file:
             bundle.write(file)
-            size, digest = file.tell(), hashlib.sha256()
-            file.seek(0)
-            for block in iter(lambda: file.read(BLOCK), b""):
-                digest.update(block)
-            upload, path = Upload(bundle.blob_id, size, digest.hexdigest()), Path(file.name)
+            file.flush()
+            size, path = file.tell(), Path(file.name)
+            upload = Upload(bundle.blob_id, size, sha256_of(path))
             with contextlib.suppress(SkyConfigError), store_errors("The service's files cannot be kept"):
                 if self._folder:
                     place = self._folder / f"{bundle.blob_id[:16]}.zip"
@@ -123,8 +119,7 @@ class ServedFiles:
 def _copy_output(transfer: Transfer, manifest: Manifest, source: StoreUrl, target: StoreUrl) -> None:
     """Copy the files that are not there yet, and then write the manifest."""
     sizes = {name: file.size for name, file in manifest.files.items()}
-    with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-        list(threads.map(lambda name: transfer.copy(source / name, target / name), transfer.lacks(target, sizes)))
+    each(lambda name: transfer.copy(source / name, target / name), transfer.lacks(target, sizes))
     if damaged := transfer.lacks(target, sizes):
         raise TransferError(f"{source / damaged[0]} is damaged: its size is not what was saved")
     if transfer.manifest(target) is None:
