@@ -1,12 +1,16 @@
 """How soon the next task starts after a pool's job, and how fast mapped jobs pass through a pool of two workers.
 
-The baselines are a task that defers to Airflow's own timer, and the same launches sent straight to the server.
+The baselines are a task that defers to Airflow's own timer, the same launches sent straight to the server, and a client
+that also reads each of their logs.
 """
 
 import argparse
+import contextlib
+import functools
 import statistics
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import psutil
@@ -40,7 +44,7 @@ chain(*tasks)
 """
 MAPPED = """
 SkyJobOperator.partial(
-    task_id="job", spec={{"run": "sleep 1"}}, sky_pool={pool!r}, deferrable=True, poll_interval=15
+    task_id="job", spec={{"run": "sleep 1"}}, sky_pool={pool!r}, deferrable={deferrable}, poll_interval=15
 ).expand(envs=[{{"SHARD": str(n)}} for n in range({jobs})])
 """
 
@@ -68,40 +72,62 @@ def next_task(case, runs, on_scheduler):
         print(f"  the next task's start after {kind}: {spread(gaps)}", flush=True)
 
 
-def mapped(case, runs, jobs):
+def mapped(case, runs, jobs, sides):
     from tests.support.waiting import wait_for
 
-    def straight():
+    def launch():
         sent = [case.raw.send("/jobs/launch", task="run: sleep 1", name=None, pool=POOL) for _ in range(jobs)]
-        ids = [case.raw.result(it)["job_id"][0] for it in sent]
-        for job_id in reversed(ids):  # an event costs the server far less than the queue
-            wait_for(lambda it=job_id: "SUCCEEDED" in str(case.raw.call("/jobs/events", job_id=it)), "a job", 900, 1)
+        return [case.raw.result(it)["job_id"][0] for it in sent]
+
+    def await_success(job_id):  # an event costs the server far less than the queue
+        wait_for(lambda: "SUCCEEDED" in str(case.raw.call("/jobs/events", job_id=job_id)), "a job", 900, 1)
+
+    def read_log(job_id):
+        await_success(job_id)
+        wait_for(lambda: "Job finished" in case.raw.log(job_id, follow=False), "its saved log", 900, 1)
+
+    def with_logs():
+        with ThreadPoolExecutor(3) as threads:  # as many as a triggerer reads at once
+            list(threads.map(read_log, launch()))
+        return time.time()
+
+    def straight():
+        ids = launch()
+        for job_id in reversed(ids):
+            await_success(job_id)
             if {row["status"] for row in case.raw.rows(*ids)} == {"SUCCEEDED"}:
                 return max(marked_ended_at(case, it) for it in ids)
         raise AssertionError("not every job has succeeded")
 
-    def through_airflow():
-        case.run_id = f"run{time.time_ns()}"
-        case.trigger()
-        assert case.wait_for_run(1800) == "success"
+    def through_airflow(dag):
+        dag.run_id = f"run{time.time_ns()}"
+        dag.trigger()
+        assert dag.wait_for_run(1800) == "success"
         return time.time()
 
     def cpu():
         airflow = [it for part in case.airflow.parts for it in case.airflow.family(part)]
         return cpu_of(airflow), psutil.cpu_times().user + psutil.cpu_times().nice + psutil.cpu_times().system
 
-    case.start_dag(MAPPED.format(pool=POOL, jobs=jobs), trigger=False)
-    times = {straight: [], through_airflow: []}
-    for run in range(runs):
-        for side in list(times)[:: -1 if run % 2 else 1]:
-            began, before, seen = time.time(), cpu(), len(case.proxy.seen)
-            times[side].append(side() - began)
-            airflow, machine = (now - then for now, then in zip(cpu(), before, strict=True))
-            routes = Counter(it.route for it in case.proxy.seen[seen:] if it.route != "/api/get")
-            spent = f"{machine:.0f} s of CPU, {airflow:.0f} s of it Airflow's"
-            print(f"  {side.__name__}: {times[side][-1]:.0f} s, with {spent}. {dict(routes) or ''}", flush=True)
-    ratio = statistics.median(times[through_airflow]) / statistics.median(times[straight])
-    print(f"{jobs} jobs: {spread(times[through_airflow])}; straight {spread(times[straight])}; {ratio:.2f} times")
+    calls, proxies = {"straight": straight, "with_logs": with_logs}, {}
+    with contextlib.ExitStack() as stack:
+        for name in {"deferred", "blocking"}.intersection(sides):
+            dag = stack.enter_context(type(case)(name, case.airflow, case.box, case.folder))
+            dag.start_dag(MAPPED.format(pool=POOL, jobs=jobs, deferrable=name == "deferred"), trigger=False)
+            calls[name], proxies[name] = functools.partial(through_airflow, dag), dag.proxy
+        times = {name: [] for name in ("straight", *sides)}
+        for run in range(runs):
+            for name in list(times)[:: -1 if run % 2 else 1]:
+                proxy = proxies.get(name, case.proxy)
+                began, before, seen = time.time(), cpu(), len(proxy.seen)
+                times[name].append(calls[name]() - began)
+                airflow, machine = (now - then for now, then in zip(cpu(), before, strict=True))
+                routes = Counter(it.route for it in proxy.seen[seen:] if it.route != "/api/get")
+                spent = f"{machine:.0f} s of CPU, {airflow:.0f} s of it Airflow's"
+                print(f"  {name}: {times[name][-1]:.0f} s, with {spent}. {dict(routes) or ''}", flush=True)
+    for name, each in times.items():
+        ratio = statistics.median(each) / statistics.median(times["straight"])
+        print(f"{jobs} jobs, {name}: {spread(each)}, {ratio:.2f} times")
 
 
 def main():
@@ -113,11 +139,12 @@ def main():
     parser.add_argument("parts", nargs="*", default=["tested", "scheduled", "mapped"])
     parser.add_argument("--runs", type=int, default=sized(5, 1))
     parser.add_argument("--jobs", type=int, default=sized(40, 2))
+    parser.add_argument("--sides", nargs="+", default=["deferred", "blocking", "with_logs"])
     args = parser.parse_args()
     parts = {
         "tested": lambda case: next_task(case, args.runs, on_scheduler=False),
         "scheduled": lambda case: next_task(case, args.runs, on_scheduler=True),
-        "mapped": lambda case: mapped(case, args.runs, args.jobs),
+        "mapped": lambda case: mapped(case, args.runs, args.jobs, args.sides),
     }
     with scratch() as root, sandbox(root) as box, scheduler(root, box) as airflow:
         (raw := Raw(box.status().url)).apply_pool(POOL, pool={"workers": 2})

@@ -63,6 +63,7 @@ class Stage(Stored):
     resources: str | None = None  # as they were asked for
     ran: float | None = None  # seconds, without recoveries
     worker: str | None = None  # of its pool, the last that it ran on
+    id_on_worker: int | None = None  # its id among that worker's jobs
     interrupted: bool | None = None  # it has lost its machines, and has not recovered from that
     launch_began_at: float | None = None  # if that was after `submitted_at`. It is only good enough to be drawn.
     # Only the web UI asks for these.

@@ -90,6 +90,13 @@ def _array_form(pandas: Any, array: Any) -> tuple[Any, ...]:
     return "extension", array.to_numpy(object), dtype
 
 
+def in_arrows_memory(pyarrow: Any, content: bytes) -> Any:
+    """Return a file for Arrow to read. If one of its threads frees Python's bytes at exit, the process aborts."""
+    copy = pyarrow.BufferOutputStream()
+    copy.write(content)
+    return pyarrow.BufferReader(copy.getvalue())
+
+
 def _arrow_bytes(column: Any) -> bytes:
     pyarrow = sys.modules["pyarrow"]
     table, sink = pyarrow.table({"values": column}), pyarrow.BufferOutputStream()
@@ -167,7 +174,8 @@ class Columns(Builder):
         return cls(values, sparse_index=type(cls([0]).sp_index)(length, places), dtype=dtype)
 
     def _arrow(self, content: bytes) -> Any:
-        column = self.library("pyarrow").ipc.open_stream(content).read_all().column(0)
+        pyarrow = self.library("pyarrow")
+        column = pyarrow.ipc.open_stream(in_arrows_memory(pyarrow, content)).read_all().column(0)
         return self.pandas.arrays.ArrowExtensionArray(column)
 
     def _zoned(self, in_utc: Any, zone: Any) -> Any:

@@ -12,7 +12,7 @@ import sys
 from typing import Any, Callable, Iterator
 
 from .arrays import Arrays
-from .columns import Columns, frequency_of, values_of
+from .columns import Columns, frequency_of, in_arrows_memory, values_of
 from .forms import Forms, Part
 from .sameness import is_same
 
@@ -68,7 +68,7 @@ def unpacked(content: bytes) -> Iterator[bytes]:
         with contextlib.suppress(ImportError, OSError, ValueError):  # they may be any bytes of the user's
             import pyarrow.parquet
 
-            for batch in pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches():
+            for batch in pyarrow.parquet.ParquetFile(in_arrows_memory(pyarrow, content)).iter_batches():
                 with pyarrow.ipc.new_stream(cells := io.BytesIO(), batch.schema) as stream:
                     stream.write_batch(batch)
                 yield cells.getvalue()
@@ -130,7 +130,7 @@ class Tables(Columns, Arrays):
         return table
 
     def _read_parquet(self, content: bytes) -> Any:
-        source = self.library("pyarrow").BufferReader(content)
+        source = in_arrows_memory(self.library("pyarrow"), content)
         return importlib.import_module("pyarrow.parquet").ParquetFile(source).read()
 
     def _read_column(self, column: Any, dtype: Any, gap: Any = None) -> Any:

@@ -97,7 +97,7 @@ class Spec:
 
         return replace(self, header=masked(self.header, mask), tasks=[hide(task) for task in self.tasks])
 
-    def to_yaml(self, name: str, metadata: Mapping[str, str]) -> str:
+    def to_yaml(self, name: str, metadata: Mapping[str, str], send_id: str = "") -> str:
         """Return the YAML of a managed job's launch.
 
         Only a header names a job, and any key that SkyPilot does not expect there makes the header a task. Without
@@ -105,7 +105,7 @@ class Spec:
         """
         tasks = self.tasks
         if metadata:
-            tasks = [task | {"run": once(task["run"], (name, metadata))} if task.get("run") else task for task in tasks]
+            tasks = [task | {"run": once(task["run"], send_id)} if task.get("run") else task for task in tasks]
             tasks = [_marked(task, metadata) for task in tasks]
         return _dump([{"name": name, **self.header}, *tasks])
 

@@ -1,16 +1,23 @@
-"""Keeps a managed job's command from running twice at once on a machine.
+"""Keeps a managed job's command from running twice at once on a machine, and marks the end of its output.
 
 An overloaded controller submits a job to its cluster again, and goes by one of the copies: its log, its exit code, and
 what a cancel stops. A copy cannot tell whether it is that one. So the first runs the command, and each other one shows
 the same log, ends with the same code, and passes a cancel on. This is plain shell, since every job has it.
+
+The mark comes after all that the command and its children have written, and on a line of its own.
 """
 
 from __future__ import annotations
 
-import hashlib
+import re
 
 from airflow_sky.remote.values import OWN_FOLDER
 from airflow_sky.spec.shell import here_document
+
+END_MARK = re.compile(
+    r"airflow-sky: end of output \(launch (?P<launch>\w+), job (?P<job>[\d-]+), "
+    r"rank (?P<rank>\d{1,9}) of (?P<nodes>\d{1,9})\)"
+)
 
 # The log is also the lock, and its first line is the process group. A copy that finds `stopped` is a recovery, and so
 # may be one that comes after a failure, or after a success on only some nodes. Where flock fails, the command runs.
@@ -48,13 +55,17 @@ IFS= read -r -d '' _sky_run {run}
     [ $_sky_code = 0 ] && [ ! -e "$_sky.stopped" ]
   }}
   set -- "${{PIPESTATUS[@]}}"
-  [ "$2" != 0 ] || {{ touch "$_sky.log"; echo "$1" > "$_sky.code"; }} 2>/dev/null
+  [ "$2" != 0 ] || {{
+    touch "$_sky.log"; echo "$1" > "$_sky.code"
+    _sky_end="launch {launch}, job ${{SKYPILOT_TASK_ID##*_}}, rank ${{SKYPILOT_NODE_RANK-}} of ${{SKYPILOT_NUM_NODES-}}"
+    {{ [ -z "$(tail -c1 "$_sky.log" | tr '\\0' .)" ] || echo; echo "airflow-sky: end of output ($_sky_end)"; }} |
+      tee -a "$_sky.log"
+  }} 2>/dev/null
   exit "$1"
 )
 """
 
 
-def once(run: str, launch: object) -> str:
-    """Return a task's script, with the guard around it. ``launch`` differs between any two launches."""
-    name = hashlib.sha256(ascii(launch).encode()).hexdigest()[:16]
-    return _SCRIPT.format(run=here_document(run, then=" || :"), folder=OWN_FOLDER, launch=name)
+def once(run: str, launch: str) -> str:
+    """Return a task's script, with the guard around it. ``launch`` is a word that no other launch has."""
+    return _SCRIPT.format(run=here_document(run, then=" || :"), folder=OWN_FOLDER, launch=launch)

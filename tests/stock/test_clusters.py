@@ -2,6 +2,7 @@
 
 import re
 import threading
+import uuid
 
 import pytest
 import yaml
@@ -160,7 +161,10 @@ def test_a_kept_cluster_that_has_lost_a_worker_is_listed_by_the_reaper_and_start
 
 
 def test_cancelling_the_second_start_of_a_job_stops_the_first(case):
-    spec = {"run": once(case.script(hold=True), case.name), "envs": {"SKYPILOT_TASK_ID": "sky-managed-now_job_7-0"}}
+    spec = {
+        "run": once(case.script(hold=True), uuid.uuid4().hex),
+        "envs": {"SKYPILOT_TASK_ID": "sky-managed-now_job_7-0"},
+    }
     spec["num_nodes"] = 2  # or the two might go to different machines
     with _turn:
         first = case.start(case.task(SkyClusterJobOperator, cluster="warm", spec=spec))

@@ -10,13 +10,16 @@ from functools import cached_property, partial
 from typing import Any
 
 from airflow_sky.client.label import Label
+from airflow_sky.client.patience import ask_briefly
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.managed_diagnosis import ManagedDiagnosis
 from airflow_sky.jobs.backends.managed_launches import ManagedLaunches
 from airflow_sky.jobs.backends.rows import FIELDS, parse_managed_jobs_async
-from airflow_sky.jobs.model import MANAGED_STATUSES, JobState, Stage
+from airflow_sky.jobs.logs import framing
+from airflow_sky.jobs.logs.end_marks import EndMarks
+from airflow_sky.jobs.model import MANAGED_STATUSES, SUCCEEDED, JobState, Stage
 from airflow_sky.jobs.polling.names import NameIndex
 from airflow_sky.jobs.polling.poller import Notes, Poller, RateLimiter
 from airflow_sky.jobs.polling.schedule import EventSchedule, FixedSchedule, PollSchedule
@@ -26,6 +29,7 @@ from airflow_sky.jobs.polling.subscription import Subscription
 _WITH_USER = (*FIELDS, "user_name")
 _PAGE = 200
 _ID_CHARACTERS = 12_000  # in one request: the server repeats the list in a shell command, which Linux caps at 128 kB
+_SHORT_LOG, _WORKER_PATIENCE = 1_000_000, 20.0  # characters and seconds, for a log from a pool's worker
 _HINT_GAP = 0.4  # between two calls for events, from all the triggers that share a poller
 
 
@@ -86,10 +90,15 @@ class ManagedBackend(JobBackend):
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
         await self._client.cancel(job_ids, workspace)
 
-    def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
+    async def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
+        if text := await ask_briefly(lambda: self._log_on_worker(job, stage), _WORKER_PATIENCE):
+            yield text
+            return
         # While a job is live, the server streams its current stage, and naming a stage can block until the job ends.
         index = stage.index if len(job.stages) > 1 and not follow else None
-        return self._client.logs(job.job_id, follow=follow, stage=index)
+        async with contextlib.aclosing(self._client.logs(job.job_id, follow=follow, stage=index)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     def output_so_far(self, job: JobState, stage: Stage, tail: int | None) -> AsyncGenerator[str, None]:
         return self._client.logs(
@@ -119,6 +128,22 @@ class ManagedBackend(JobBackend):
     def _through(self, client: RestClient) -> ManagedBackend:
         """Return the same jobs, read through another client and with its log."""
         return ManagedBackend(client)
+
+    async def _log_on_worker(self, job: JobState, stage: Stage) -> str | None:
+        """Read the short log of a pool's job that has succeeded from its worker, with no wait for SkyPilot to save it.
+
+        Another cluster can have the worker's name, so only the job's own end marks make the text its log.
+        """
+        if not (job.owner and stage.status == SUCCEEDED and stage.worker and stage.id_on_worker):
+            return None
+        text, marks = "", EndMarks(job, stage)
+        chunks = for_a_hint(self._client).cluster_logs(stage.worker, stage.id_on_worker, follow=False)
+        async with contextlib.aclosing(chunks):
+            async for chunk in chunks:
+                if len(text := text + chunk) > _SHORT_LOG:
+                    return None
+        marks.take(text)
+        return text if marks.are_complete and framing.SUCCESS in text else None
 
     async def _live(self, **filters: Any) -> list[JobState]:
         try:

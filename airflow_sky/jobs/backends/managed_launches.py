@@ -33,7 +33,7 @@ class ManagedLaunches(ApiLaunches):
         spec, blob_id = await prepare(self._client, plan.spec, str(plan), bool(plan.shared_machine))
         await self._wait_for_room(plan.launches_in_flight)
         metadata = replace(owner, ranks=plan.ranks).to_metadata()
-        task, label = spec.to_yaml(name, metadata), Label(name, metadata)
+        task, label = spec.to_yaml(name, metadata, owner.send_id), Label(name, metadata)
         return await self._client.submit_launch(task, label, plan.pool, blob_id, plan.ranks, spec.config)
 
     async def rows_of_launch(self, job_ids: Sequence[int], key: str) -> list[JobState]:

@@ -31,7 +31,7 @@ FIELDS = (
     *("job_id", "task_id", "job_name", "task_name", "status", "schedule_state", "failure_reason", "details"),
     *("recovery_count", "submitted_at", "start_at", "end_at", "workspace", "user_hash", "pool", "metadata"),
     *("is_primary_in_job_group", "last_recovered_at", "entrypoint", "job_duration", "resources"),
-    *("current_cluster_name", "run_timestamp"),
+    *("current_cluster_name", "job_id_on_pool_cluster", "run_timestamp"),
 )
 # Airflow's workers have no `sky`, and the task's log has those details.
 _CLI_ADVICE = re.compile(r"\s*(To see the [a-z ]+|For details), run: sky jobs logs (--controller )?\d+")
@@ -141,6 +141,7 @@ def _stage(row: Row, mask: Masker) -> Stage:
         resources=row.get("resources"),
         ran=_run_time(row, interrupted),
         worker=row.get("current_cluster_name"),
+        id_on_worker=row.get("job_id_on_pool_cluster"),
         interrupted=interrupted or None,
         launch_began_at=_launch_began_at(row),
         links=_links(row, mask),

@@ -23,6 +23,7 @@ from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.logs import framing, redraws
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor, attempt_of, stage_key
+from airflow_sky.jobs.logs.end_marks import EndMarks
 from airflow_sky.jobs.logs.metrics import MetricCollector
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT, Line, LogPrinter, head, mask_and_cut
 from airflow_sky.jobs.logs.result import ResultCollector, Results, is_misplaced
@@ -38,7 +39,7 @@ _LONGEST_PAUSE = 30.0
 _FINAL_READ_SILENCE = 120.0  # it doubles each time that it passes, since the server may only be slow
 _SLICE, _TURN = 8000, 0.002  # the event loop gets a turn after that many characters, or seconds
 _SMALL_LOG, _SHORT_WAIT = 2_000_000, 3.0  # a triggerer reads an ended job's log up to this size, and this wait
-_LAG = _LOOK_WAIT = 10.0
+_LAG = 10.0
 _NO_QUEUE = nullcontext()
 
 
@@ -58,7 +59,7 @@ class _Read:
     stage: Stage
     key: str
     attempt: int
-    shows: bool  # or it only counts the lines
+    marks: EndMarks
     own: int = 0
     other: int = 0
     prefix: str = ""  # the last that a line had
@@ -86,7 +87,6 @@ class LogReader:
         self._lags = self._warned = self._warned_of_metrics = False
         self._metrics: dict[int, MetricCollector] = {}  # by job id
         self._complete: tuple[tuple[int, int], float] | None = None  # the last attempt followed to its end, and when
-        self._second_look: asyncio.Task[bool] | None = None
         self._finished: set[str] = set()  # the stages whose log need not be read again
         self._reads: dict[tuple[str, bool], _Read] = {}  # each stage's last, by whether it was live
         self.left_to_worker = False  # whether `finish` has found more than a triggerer may copy
@@ -176,8 +176,6 @@ class LogReader:
                     if await self._copy(job, stage, read_states):
                         self._complete = attempt, anyio.current_time()
                         on_end()
-                        if self._has_one_log(job) and self._reads[stage_key(job, stage), True].started:
-                            self._second_look = asyncio.create_task(self._has_nothing_new(job, stage))
                         continue
                 except SkyError as error:
                     self._backend.log.warning("The job's log broke off, and will be picked up again: %s", error)
@@ -185,43 +183,21 @@ class LogReader:
             pause = 1.0 if self._printer.taken(stage_key(job, stage)) != shown else min(pause * 2, _LONGEST_PAUSE)
             await asyncio.sleep(pause)
 
-    async def _has_nothing_new(self, job: JobState, stage: Stage) -> bool:
-        """Read a log that has been followed to its end again, and return whether it is as long as it was.
+    def _was_followed_whole(self, job: JobState, stage: Stage) -> bool:
+        """Return whether an ended job has run once, and its live log had the end of each node's output.
 
-        A followed log lacks a last line that has no end, and lines that are written late. This look comes while the
-        controller has yet to notice the job's end, and usually saves the read of the saved log.
+        SkyPilot's own closing line does not show that: it can come before a last line that is late or has no end.
         """
-        followed, again = self._reads[stage_key(job, stage), True], self._new_read(job, stage, shows=False)
-        with suppress(SkyError, _LimitReached):
-            async with self._final_turn:
-                return await self._run(again, None) and (again.own, again.other) == (followed.own, followed.other)
-        return False
-
-    async def _was_followed_whole(self, job: JobState, stage: Stage) -> bool:
-        """Return whether the second look has shown that all of an ended job's log has been taken."""
-        if not (self._second_look and self._job and self._job.job_id == job.job_id):
+        live = self._reads.get((stage_key(job, stage), True))
+        has_one_log = len(job.stages) == 1 and not (job.interruptions or self._attempt(job, stage)[1])
+        # A failed job's exit codes are printed a while after its status is set.
+        lacks_codes = stage.status != SUCCEEDED and self.exit_codes(job) is None
+        if not (live and live.marks.are_complete and has_one_log) or lacks_codes:
             return False
-        look, self._second_look = self._second_look, None
-        # A failed job's exit codes are printed a while after its status is set, and both reads may come too early.
-        may_be_whole = self._has_one_log(job) and (stage.status == SUCCEEDED or self.exit_codes(job) is not None)
-        try:
-            if not (may_be_whole and (await asyncio.wait([look], timeout=_LOOK_WAIT))[0] and look.result()):
-                return False
-        finally:
-            look.cancel()
         if self._collector:
             self._collector.end(job, stage)
         self._finished.add(stage_key(job, stage))
         return True
-
-    def _has_one_log(self, job: JobState) -> bool:
-        """Return whether a job has one stage, which has run once."""
-        return len(job.stages) == 1 and not (job.interruptions or self._attempt(job, job.stages[0])[1])
-
-    def close(self) -> None:
-        """Stop any read that has outlived `follow`."""
-        if self._second_look:
-            self._second_look.cancel()
 
     async def finish(self, job: JobState, patience: float = DEFAULT_RETRY_TIMEOUT) -> None:
         """Show whatever of an ended job's output has not been shown. A log that cannot be read decides nothing."""
@@ -256,7 +232,7 @@ class LogReader:
             for stage in () if self.left_to_worker else job.stages:
                 has_run = stage.started_at is not None or stage.status == "FAILED_SETUP"
                 if has_run and stage_key(job, stage) not in self._finished:
-                    if not await self._was_followed_whole(job, stage):
+                    if not self._was_followed_whole(job, stage):
                         await read(stage)
                     await self._printer.end(self._backend.url(job.job_id) or f"job {job.job_id} on {self._backend}")
         except _LimitReached:
@@ -295,14 +271,8 @@ class LogReader:
 
     async def _copy(self, job: JobState, stage: Stage, read_states: ReadStates | None) -> bool:
         """Show one attempt's log, live if ``read_states`` is given, and say whether its end was seen."""
-        read = self._reads[stage_key(job, stage), bool(read_states)] = self._new_read(job, stage, shows=True)
-        return await self._run(read, read_states)
-
-    def _new_read(self, job: JobState, stage: Stage, shows: bool) -> _Read:
-        return _Read(job, stage, stage_key(job, stage), self._attempt(job, stage)[1], shows)
-
-    async def _run(self, read: _Read, read_states: ReadStates | None) -> bool:
-        job, stage = read.job, read.stage
+        read = _Read(job, stage, stage_key(job, stage), self._attempt(job, stage)[1], EndMarks(job, stage))
+        self._reads[read.key, bool(read_states)] = read
         clock, turn_ends = asyncio.get_running_loop().time, 0.0
         with anyio.move_on_after(None if read_states else self._silence) as silence:
             chunks = self._in_slices(self._backend.output(job, stage, follow=bool(read_states)), live=bool(read_states))
@@ -357,8 +327,7 @@ class LogReader:
             if read.started or (read_states and not await self._is_still_in(read, read_states)):
                 return False
             read.started = line != framing.BROKEN
-            if read.shows:
-                self._begin(read)
+            self._begin(read)
             return None
         elif not (read.started or read_states) and framing.GONE.match(line):
             raise _LogGone("SkyPilot never saved it, or has cleaned it up.")
@@ -367,7 +336,7 @@ class LogReader:
         text = line[: end.start()].rstrip() if end else raw
         if read.started and text and (is_own or not framing.NOISE.match(text)):
             read.own, read.other = (read.own + 1, 0) if is_own else (read.own, read.other + 1)
-            if read.shows and self._show(read, text):
+            if not read.marks.take(text) and self._show(read, text):
                 await self._printer.write()
         read.ended = bool(end) or (read.ended and not is_own)
         return (read.started or read_states is not None) if end and not is_own else None

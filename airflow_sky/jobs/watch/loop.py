@@ -151,18 +151,17 @@ async def watch_to_completion(
         backend, meter, handle, options.limits or Limits(), {} if marks is None else marks, log_limits, shared
     )
     late = limit = stop = None
-    with contextlib.closing(reader):
-        try:
-            with limits:
-                jobs = await _wait_for_end(backend, handle, options, reader, limits, on_run, on_metrics)
-            if any(job.cleaning_up for job in jobs):
-                jobs = await _wait_for_clean_up(backend, handle, options, reader, jobs)
-        except SkyTimeoutError as error:
-            jobs, late = await _stop(backend, handle, error)
-            limit = error.name if late and isinstance(error, LimitReached) else None
-            stop = error.stop if late and isinstance(error, Stopped) else None
-        for job in _with_logs_to_read(jobs, options):
-            await reader.finish(job, _LOG_WAIT if late else options.retry_timeout)
+    try:
+        with limits:
+            jobs = await _wait_for_end(backend, handle, options, reader, limits, on_run, on_metrics)
+        if any(job.cleaning_up for job in jobs):
+            jobs = await _wait_for_clean_up(backend, handle, options, reader, jobs)
+    except SkyTimeoutError as error:
+        jobs, late = await _stop(backend, handle, error)
+        limit = error.name if late and isinstance(error, LimitReached) else None
+        stop = error.stop if late and isinstance(error, Stopped) else None
+    for job in _with_logs_to_read(jobs, options):
+        await reader.finish(job, _LOG_WAIT if late else options.retry_timeout)
     explanation = [] if options.logs == "off" else await _explanation(backend, jobs)
     return replace(judge(jobs, reader, explanation, late), limit=limit, stop=stop)
 

@@ -7,10 +7,12 @@ import zlib
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_sky.errors import SkyError, SkyJobFailedError
+from airflow_sky.remote.columns import in_arrows_memory
 from airflow_sky.runtime.xcom_value import Value, passed_on
 from tests.support.functions import conclude, pulled, stored
 
@@ -104,6 +106,13 @@ def test_a_large_value_is_split_for_multiple_outputs(node, store, returning):
 
 def test_a_table_needs_no_store_while_it_is_small(node, returning):
     pd.testing.assert_frame_equal(pulled(node.run(returning("pd.DataFrame({'a': [1]})"))), pd.DataFrame({"a": [1]}))
+
+
+def test_arrow_is_given_no_memory_of_pythons_that_its_threads_could_free_at_exit():
+    content = bytes(range(100))
+    held = sys.getrefcount(content)
+    file = in_arrows_memory(pyarrow, content)
+    assert (sys.getrefcount(content), file.read()) == (held, bytes(range(100)))
 
 
 def test_no_secret_enters_the_store(node, store, returning, monkeypatch):

@@ -8,7 +8,7 @@ import uuid
 import psutil
 import pytest
 
-from airflow_sky.spec.once import once
+from airflow_sky.spec.once import END_MARK, once
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.timeout(120)
@@ -109,6 +109,33 @@ def test_a_recovery_waits_for_the_stopped_copy_and_does_not_take_its_word(start,
     (tmp_path / "go").touch()
     assert ("stopping" in ended(first)[1], ended(second)) == (True, (0, ["began"]))
     assert (tmp_path / "runs").read_text().split() == ["ran", "done", "ran", "done"]
+
+
+END = "airflow-sky: end of output (launch launch, job 7-0, rank 0 of 1)"
+
+
+@pytest.mark.parametrize(
+    ("run", "before"),
+    [
+        ("true", ""),
+        ("echo a; exit 3", "a\n"),
+        ("printf a", "a\n"),
+        (r"printf 'a\0'", "a\0\n"),
+        ("(command sleep 0.3; echo late) &", "late\n"),
+    ],
+)
+def test_the_end_mark_is_the_last_line_and_a_line_of_its_own(start, run, before):
+    assert start(run).stdout.read() == f"{before}{END}\n"
+    assert END_MARK.fullmatch(END).groups() == ("launch", "7-0", "0", "1")
+
+
+def test_each_copy_shows_the_end_mark_unless_the_job_is_stopped(start, tmp_path):
+    stopped = began(start("sh -c 'echo began; exec sleep 600'", launch="another"))
+    stop(stopped)
+    assert "end of output" not in stopped.stdout.read()
+    copies = [began(start(WAITS)) for _ in range(2)]
+    (tmp_path / "go").touch()
+    assert [copy.stdout.read() for copy in copies] == [f"{END}\n"] * 2
 
 
 def test_a_killed_copy_is_no_success(start):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 
 import pytest
 
@@ -10,6 +11,7 @@ from airflow_sky.client.server import Identity, Server
 from airflow_sky.errors import SkyUnavailableError
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.handle import JobHandle
+from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.watch.loop import WatchOptions, watch_to_completion
 from tests.support.jobs import FINISHED, START, job, printed, row
 from tests.support.scripted import Scripted
@@ -54,6 +56,7 @@ class Sky:
 
     async def watch(self, shared, job_id=1, logs="live", **options):
         calls = {"queue": self.queue, "logs": self.logs, "events": self.events}
+        calls |= {"cluster_logs": getattr(self, "cluster_logs", None)}
         client = type("Client", (RestClient,), calls)(Server("http://sky.invalid"), Identity(), Recorder())
         backend = ManagedBackend(client)
         async with backend.shared() if shared else contextlib.nullcontext(backend) as backend:
@@ -181,54 +184,98 @@ def test_the_time_for_the_clean_up_does_not_count_against_the_execution_timeout(
     assert (outcome.status, outcome.timed_out, late >= 100) == ("SUCCEEDED", False, True)
 
 
-class Readable(Sky):
-    """As the real one, it gives the node's log until the job is marked ended. A read takes 2 s to start."""
+def mark(rank=0, nodes=1, launch="ours", job="1-0"):
+    return printed(f"airflow-sky: end of output (launch {launch}, job {job}, rank {rank} of {nodes})")
 
-    def __init__(self, last="", **options):
-        super().__init__(**options)
-        self.last, self.reads = last, []
+
+OURS = Owner("airflow", "dag", "run", "task", -1, 0, 0, 1, send_id="ours").to_metadata()
+
+
+class Marked(Sky):
+    """The live log has `marks`. The saved one has a later result, and takes 2 s to start."""
+
+    def __init__(self, marks, **options):
+        super().__init__(metadata=OURS, **options)
+        self.marks, self.reads, self.last = marks, [], ""
 
     async def logs(self, job_id, follow, **options):
         if follow:
             async for chunk in super().logs(job_id, follow):
-                yield chunk
+                yield chunk.replace(FINISHED, self.marks + FINISHED)
             return
         self.reads.append(now())
         await asyncio.sleep(2)
-        yield START + printed("hello", "::sky-result::42") + self.last + FINISHED
+        yield START + printed("hello", "::sky-result::42") + self.marks + printed("::sky-result::43")
+        yield self.last + FINISHED
 
 
 @both_modes
-def test_a_log_that_is_whole_at_a_second_look_is_not_read_after_the_jobs_end(shared):
-    sky = Readable()
+@pytest.mark.parametrize("marks", [mark(), mark(1, 2) + mark(0, 2)])
+def test_a_live_log_with_each_nodes_end_mark_is_not_read_again(shared, marks):
+    sky = Marked(marks)
     late, outcome = run(sky.watch(shared))
-    assert (outcome.results.last, sky.log.count("hello"), late < 2.5) == (42, 1, True)
-    assert [at < 600 for at in sky.reads] == [True]
+    assert (outcome.results.last, sky.log.count("hello"), late < 2.5, sky.reads) == (42, 1, True, [])
+    assert "end of output" not in sky.log
 
 
 @both_modes
-@pytest.mark.parametrize("last", [printed("::sky-result::43"), printed("::sky-result::43").rstrip()])
-def test_a_line_that_the_followed_log_lacked_is_not_lost(shared, last):
-    assert run(Readable(last).watch(shared))[1].results.last == 43
+@pytest.mark.parametrize("marks", ["", mark(0, 2), mark(0, 2) * 2, mark(launch="another"), mark(job="2-0")])
+def test_a_line_that_the_live_log_lacked_is_not_lost(shared, marks):
+    assert run(Marked(marks).watch(shared))[1].results.last == 43
 
 
-def test_a_second_look_says_nothing_of_a_job_that_has_recovered_since():
-    class Recovering(Readable):
+def test_an_end_mark_says_nothing_of_a_job_that_has_recovered_since():
+    class Recovering(Marked):
         def _row(self, n):
             return super()._row(n) | {"recovery_count": int(now() >= 600)}
 
-    sky = Recovering()
-    run(sky.watch(False))
-    assert sky.reads[-1] > 600
+    assert run(Recovering(mark()).watch(False))[1].results.last == 43
 
 
-def test_exit_codes_that_come_after_the_second_look_are_not_lost():
-    class Failing(Readable):
-        async def logs(self, job_id, follow, **options):
-            self.last = "ERROR: Job 1 failed with return code list: [3]\n" if now() >= 600 else ""
-            async for chunk in super().logs(job_id, follow):
-                yield chunk
-
-    sky = Failing()
-    sky.final_status = "FAILED"
+def test_exit_codes_that_come_after_the_live_logs_end_are_not_lost():
+    sky = Marked(mark())
+    sky.final_status, sky.last = "FAILED", "ERROR: Job 1 failed with return code list: [3]\n"
     assert list(run(sky.watch(False))[1].exit_codes) == [3]
+
+
+class OnAPool(Sky):
+    """Its worker answers with `on_worker`. SkyPilot saves the log, whose result is 42, after 20 s."""
+
+    def __init__(self, on_worker):
+        where = {"pool": "gpus", "current_cluster_name": "gpus-1", "job_id_on_pool_cluster": 5}
+        super().__init__(cleaning=100, saving=20, metadata=OURS, **where)
+        self.on_worker = on_worker
+
+    async def cluster_logs(self, cluster, job_id, follow):
+        assert (cluster, job_id, follow) == ("gpus-1", 5, False)
+        yield START + printed("the worker's", "::sky-result::7")
+        if isinstance(self.on_worker, Exception):
+            raise self.on_worker
+        await asyncio.sleep(math.inf if self.on_worker is None else 0)
+        yield self.on_worker
+
+
+@both_modes
+def test_a_pools_job_has_its_log_read_from_its_worker(shared):
+    sky = OnAPool(mark() + FINISHED)
+    late, outcome = run(sky.watch(shared, logs="end"))
+    assert (outcome.results.last, late < 20, sky.log.count("the worker's")) == (7, True, 1)
+
+
+@pytest.mark.parametrize(
+    "on_worker",
+    [
+        pytest.param(FINISHED, id="no mark"),
+        pytest.param(mark(launch="another") + FINISHED, id="another launch"),
+        pytest.param(mark(job="2-0") + FINISHED, id="another rank of this launch"),
+        pytest.param(mark(0, 2) + FINISHED, id="a node is missing"),
+        pytest.param(mark(), id="cut off"),
+        pytest.param(printed("x" * 1000) * 1000 + mark() + FINISHED, id="too long to hold"),
+        pytest.param(SkyUnavailableError("It has gone."), id="an error"),
+        pytest.param(None, id="no answer"),
+    ],
+)
+def test_nothing_is_taken_from_a_worker_that_does_not_prove_it_to_be_the_jobs_whole_log(on_worker):
+    sky = OnAPool(on_worker)
+    assert run(sky.watch(False, logs="end"))[1].results.last == 42
+    assert ("the worker's" in sky.log, "could not" in sky.log) == (False, False)
