@@ -5,16 +5,17 @@ that also reads each of their logs.
 """
 
 import argparse
-import contextlib
-import functools
 import statistics
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import datetime
 
 import psutil
 from _common import cpu_of, sandbox, scheduler, scratch, sized, spread
+
+from tests.support.waiting import wait_for  # isort: skip
 
 POOL = "bench"
 # Each kind of task in turn, and after each a task that does nothing. A job outlasts a trigger's hold of 8 s.
@@ -72,87 +73,91 @@ def next_task(case, runs, on_scheduler):
         print(f"  the next task's start after {kind}: {spread(gaps)}", flush=True)
 
 
-def mapped(case, runs, jobs, sides):
-    from tests.support.waiting import wait_for
+def launch(case, jobs):
+    sent = [case.raw.send("/jobs/launch", task="run: sleep 1", name=None, pool=POOL) for _ in range(jobs)]
+    return [case.raw.result(it)["job_id"][0] for it in sent]
 
-    def launch():
-        sent = [case.raw.send("/jobs/launch", task="run: sleep 1", name=None, pool=POOL) for _ in range(jobs)]
-        return [case.raw.result(it)["job_id"][0] for it in sent]
 
-    def await_success(job_id):  # an event costs the server far less than the queue
-        wait_for(lambda: "SUCCEEDED" in str(case.raw.call("/jobs/events", job_id=job_id)), "a job", 900, 1)
+def await_success(case, job_id):
+    """An event costs the server far less than the queue."""
+    wait_for(lambda: "SUCCEEDED" in str(case.raw.call("/jobs/events", job_id=job_id)), "a job", 900, 1)
 
+
+def straight(case, jobs):
+    ids = launch(case, jobs)
+    for job_id in reversed(ids):
+        await_success(case, job_id)
+        if {row["status"] for row in case.raw.rows(*ids)} == {"SUCCEEDED"}:
+            return max(marked_ended_at(case, it) for it in ids)
+    raise AssertionError("not every job has succeeded")
+
+
+def with_logs(case, jobs):
     def read_log(job_id):
-        await_success(job_id)
-        wait_for(lambda: "Job finished" in case.raw.log(job_id, follow=False), "its saved log", 900, 1)
+        await_success(case, job_id)
+        wait_for(lambda: "Job finished" in case.raw.log(job_id), "its saved log", 900, 1)
 
-    def with_logs():
-        with ThreadPoolExecutor(3) as threads:  # as many as a triggerer reads at once
-            list(threads.map(read_log, launch()))
-        return time.time()
+    with ThreadPoolExecutor(3) as threads:  # as many as a triggerer reads at once
+        list(threads.map(read_log, launch(case, jobs)))
+    return time.time()
 
-    def straight():
-        ids = launch()
-        for job_id in reversed(ids):
-            await_success(job_id)
-            if {row["status"] for row in case.raw.rows(*ids)} == {"SUCCEEDED"}:
-                return max(marked_ended_at(case, it) for it in ids)
-        raise AssertionError("not every job has succeeded")
 
-    def through_airflow(dag):
-        dag.run_id = f"run{time.time_ns()}"
-        dag.trigger()
-        assert dag.wait_for_run(1800) == "success"
-        return time.time()
+def through_airflow(case, jobs):
+    case.run_id = f"run{time.time_ns()}"
+    case.trigger()
+    assert case.wait_for_run(45 * jobs + 120) == "success"
+    return time.time()
 
-    def cpu():
+
+SIDES = {"straight": straight, "with_logs": with_logs, "deferred": through_airflow, "blocking": through_airflow}
+
+
+def mapped(cases, runs, jobs):
+    """`cases` has one for each side that is to run."""
+
+    def cpu(case):
         airflow = [it for part in case.airflow.parts for it in case.airflow.family(part)]
         return cpu_of(airflow), psutil.cpu_times().user + psutil.cpu_times().nice + psutil.cpu_times().system
 
-    calls, proxies = {"straight": straight, "with_logs": with_logs}, {}
-    with contextlib.ExitStack() as stack:
-        for name in {"deferred", "blocking"}.intersection(sides):
-            dag = stack.enter_context(type(case)(name, case.airflow, case.box, case.folder))
-            dag.start_dag(MAPPED.format(pool=POOL, jobs=jobs, deferrable=name == "deferred"), trigger=False)
-            calls[name], proxies[name] = functools.partial(through_airflow, dag), dag.proxy
-        times = {name: [] for name in ("straight", *sides)}
-        for run in range(runs):
-            for name in list(times)[:: -1 if run % 2 else 1]:
-                proxy = proxies.get(name, case.proxy)
-                began, before, seen = time.time(), cpu(), len(proxy.seen)
-                times[name].append(calls[name]() - began)
-                airflow, machine = (now - then for now, then in zip(cpu(), before, strict=True))
-                routes = Counter(it.route for it in proxy.seen[seen:] if it.route != "/api/get")
-                spent = f"{machine:.0f} s of CPU, {airflow:.0f} s of it Airflow's"
-                print(f"  {name}: {times[name][-1]:.0f} s, with {spent}. {dict(routes) or ''}", flush=True)
+    for name in {"deferred", "blocking"}.intersection(cases):
+        cases[name].start_dag(MAPPED.format(pool=POOL, jobs=jobs, deferrable=name == "deferred"), trigger=False)
+    times = {name: [] for name in cases}
+    for run in range(runs):
+        for name, case in list(cases.items())[:: -1 if run % 2 else 1]:
+            began, before, seen = time.time(), cpu(case), len(case.proxy.seen)
+            times[name].append(SIDES[name](case, jobs) - began)
+            airflow, machine = (now - then for now, then in zip(cpu(case), before, strict=True))
+            routes = Counter(it.route for it in case.proxy.seen[seen:] if it.route != "/api/get")
+            spent = f"{machine:.0f} s of CPU, {airflow:.0f} s of it Airflow's"
+            print(f"  {name}: {times[name][-1]:.0f} s, with {spent}. {dict(routes) or ''}", flush=True)
     for name, each in times.items():
         ratio = statistics.median(each) / statistics.median(times["straight"])
-        print(f"{jobs} jobs, {name}: {spread(each)}, {ratio:.2f} times")
+        print(f"{jobs} jobs, {name}: {spread(each)}, {ratio:.2f} times", flush=True)
 
 
 def main():
     from tests.support.case import Case
     from tests.support.raw import Raw
-    from tests.support.waiting import wait_for
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["tested", "scheduled", "mapped"])
     parser.add_argument("--runs", type=int, default=sized(5, 1))
     parser.add_argument("--jobs", type=int, default=sized(40, 2))
-    parser.add_argument("--sides", nargs="+", default=["deferred", "blocking", "with_logs"])
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES), help="of the mapped jobs")
     args = parser.parse_args()
-    parts = {
-        "tested": lambda case: next_task(case, args.runs, on_scheduler=False),
-        "scheduled": lambda case: next_task(case, args.runs, on_scheduler=True),
-        "mapped": lambda case: mapped(case, args.runs, args.jobs, args.sides),
-    }
-    with scratch() as root, sandbox(root) as box, scheduler(root, box) as airflow:
+    with scratch() as root, sandbox(root) as box, scheduler(root, box) as airflow, ExitStack() as cases:
+
+        def case(name):
+            return cases.enter_context(Case(name, airflow, box, root))
+
         (raw := Raw(box.status().url)).apply_pool(POOL, pool={"workers": 2})
         wait_for(lambda: [it["status"] for it in raw.pools(POOL)[0]["replica_info"]] == ["READY"] * 2, "two workers")
         raw.wait(raw.launch({"run": "true"}, pool=POOL))  # a server's first job is slower
-        for name in args.parts:
-            with Case(name, airflow, box, root) as case:
-                parts[name](case)
+        for part in args.parts:
+            if part == "mapped":
+                mapped({name: case(name) for name in dict.fromkeys(["straight", *args.sides])}, args.runs, args.jobs)
+            else:
+                next_task(case(part), args.runs, on_scheduler=part == "scheduled")
 
 
 if __name__ == "__main__":
