@@ -1,7 +1,7 @@
 """How soon the next task starts after a pool's job, and how fast mapped jobs pass through a pool of two workers.
 
 The baselines are a task that defers to Airflow's own timer, the same launches sent straight to the server, and a client
-that also reads each of their logs.
+that also reads each of their logs. Tasks that only defer show what Airflow itself needs.
 """
 
 import argparse
@@ -47,6 +47,22 @@ MAPPED = """
 SkyJobOperator.partial(
     task_id="job", spec={{"run": "sleep 1"}}, sky_pool={pool!r}, deferrable={deferrable}, poll_interval=15
 ).expand(envs=[{{"SHARD": str(n)}} for n in range({jobs})])
+"""
+
+
+# As many tasks that defer and resume, and do nothing else.
+EMPTY = """
+from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
+from airflow.sdk import BaseOperator
+
+class Empty(BaseOperator):
+    def __init__(self, shard, **kwargs):
+        super().__init__(**kwargs)
+    def execute(self, context, event=None):
+        if not event:
+            self.defer(trigger=TimeDeltaTrigger(datetime.timedelta(seconds=8)), method_name="execute")
+
+Empty.partial(task_id="job").expand(shard=list(range({jobs})))
 """
 
 
@@ -109,27 +125,27 @@ def through_airflow(case, jobs):
     return time.time()
 
 
-SIDES = {"straight": straight, "with_logs": with_logs, "deferred": through_airflow, "blocking": through_airflow}
+DAGS = {"deferred": MAPPED, "blocking": MAPPED, "empty": EMPTY}
+SIDES = {"straight": straight, "with_logs": with_logs} | dict.fromkeys(DAGS, through_airflow)
 
 
 def mapped(cases, runs, jobs):
     """`cases` has one for each side that is to run."""
 
     def cpu(case):
-        airflow = [it for part in case.airflow.parts for it in case.airflow.family(part)]
-        return cpu_of(airflow), psutil.cpu_times().user + psutil.cpu_times().nice + psutil.cpu_times().system
+        parts = {part: cpu_of(case.airflow.family(part)) for part in case.airflow.parts}
+        return {"the machine": psutil.cpu_times().user + psutil.cpu_times().nice + psutil.cpu_times().system, **parts}
 
-    for name in {"deferred", "blocking"}.intersection(cases):
-        cases[name].start_dag(MAPPED.format(pool=POOL, jobs=jobs, deferrable=name == "deferred"), trigger=False)
+    for name in DAGS.keys() & cases.keys():
+        cases[name].start_dag(DAGS[name].format(pool=POOL, jobs=jobs, deferrable=name == "deferred"), trigger=False)
     times = {name: [] for name in cases}
     for run in range(runs):
         for name, case in list(cases.items())[:: -1 if run % 2 else 1]:
             began, before, seen = time.time(), cpu(case), len(case.proxy.seen)
             times[name].append(SIDES[name](case, jobs) - began)
-            airflow, machine = (now - then for now, then in zip(cpu(case), before, strict=True))
+            spent = ", ".join(f"{part} {now - before[part]:.0f} s" for part, now in cpu(case).items())
             routes = Counter(it.route for it in case.proxy.seen[seen:] if it.route != "/api/get")
-            spent = f"{machine:.0f} s of CPU, {airflow:.0f} s of it Airflow's"
-            print(f"  {name}: {times[name][-1]:.0f} s, with {spent}. {dict(routes) or ''}", flush=True)
+            print(f"  {name}: {times[name][-1]:.0f} s. CPU: {spent}. {dict(routes) or ''}", flush=True)
     for name, each in times.items():
         ratio = statistics.median(each) / statistics.median(times["straight"])
         print(f"{jobs} jobs, {name}: {spread(each)}, {ratio:.2f} times", flush=True)

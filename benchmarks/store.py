@@ -167,14 +167,16 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=sized(1000, 1))
-    parser.add_argument("--runs", type=int, default=sized(4, 1))
+    parser.add_argument("--runs", type=int, default=sized(5, 1))
+    parser.add_argument("--one-file", action="store_true", help="leave out the many files and the cache")
     args = parser.parse_args()
     if not (IS_TINY or shutil.which("weed")):
         sys.exit("This needs SeaweedFS's `weed` on the PATH. conda-forge has it, as seaweedfs.")
     with scratch() as root, s3_server() if IS_TINY else seaweed(root / "weed") as store:
-        for count in (1, 5 * args.megabytes):
-            output = transfers(store, root / "home", count, args.megabytes, args.runs)
-        cache_hits(store, root, output, count, args.runs)
+        transfers(store, root / "home", 1, args.megabytes, args.runs)
+        if not args.one_file:
+            output = transfers(store, root / "home", count := 5 * args.megabytes, args.megabytes, args.runs)
+            cache_hits(store, root, output, count, args.runs)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from _common import connect, sandbox, scheduler, scratch, sized, spread
 
-JOBS, LIVE, COLD_STARTS, SECONDS = sized((10_000, 1000, 3, 45), (30, 3, 1, 1))
+JOBS, LIVE, COLD_STARTS, SECONDS = sized((10_000, 1000, 5, 45), (30, 3, 1, 1))
 
 # Copies of one real task instance and its record, as the map indexes of a task. The first few have not ended.
 COPY_TASK = """

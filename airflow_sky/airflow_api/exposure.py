@@ -11,8 +11,6 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.compat import masked_values
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.plan import LaunchPlan
-from airflow_sky.remote.encoding import tags_in
-from airflow_sky.remote.tables import unpacked
 from airflow_sky.remote.values import texts_in
 
 _SHORTEST_KNOWN = 8  # Airflow also masks such passwords as "airflow", which a text can have by chance
@@ -51,6 +49,9 @@ def without_open_secrets(plan: LaunchPlan) -> LaunchPlan:
 
 def _texts(node: Any) -> Iterator[set[str]]:
     """Yield the texts of an encoded value, and then those of its bytes and its tables, a part at a time."""
+    from airflow_sky.remote.encoding import tags_in  # most tasks have no such value
+    from airflow_sky.remote.tables import unpacked
+
     yield texts_in(node)
     for content in (base64.b64decode(tag[1]) for tag in tags_in(node) if tag[0] == "base64"):
         yield from ({it.decode(errors="replace")} for it in unpacked(content))

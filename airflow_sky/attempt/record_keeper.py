@@ -10,9 +10,10 @@ from airflow_sky.airflow_api import settings
 from airflow_sky.airflow_api.kill import KillSwitch
 from airflow_sky.airflow_api.outage import retry_blocking
 from airflow_sky.airflow_api.record import JOB, Ending, TaskRecord, read_record, try_to_store, write_record
+from airflow_sky.airflow_api.xcom_keys import RECORD_KEY
 from airflow_sky.attempt.conclusion import AttemptResult
 from airflow_sky.client.retry import Log
-from airflow_sky.compat import TaskKey
+from airflow_sky.compat import TaskKey, state
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
@@ -86,7 +87,7 @@ class RecordKeeper:
         if not self.is_stored:
             return False
         try:
-            record = read_record(self._task)
+            stored = state.xcom_get(self._task, RECORD_KEY)  # to decode it would build pydantic's schema, in 50 ms
+            return not stored or bool((its := stored.get("owner")) and its["try_number"] != self._owner.try_number)
         except Exception:
             return None
-        return record is None or (record.owner or self._owner).try_number != self._owner.try_number

@@ -17,13 +17,13 @@ from typing import Any
 from airflow_sky import __version__
 from airflow_sky.airflow_api.exposure import secrets_to_refuse
 from airflow_sky.content.description import without_variables
-from airflow_sky.functions.kept import looks_secret
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.stored import Stored, UnreadableValue
 from airflow_sky.remote.checkpoints import Origin
 from airflow_sky.spec.files import Inputs
 from airflow_sky.spec.model import Document, Spec, masked, secrets_of
 from airflow_sky.spec.script import Script
+from airflow_sky.spec.sensitive import looks_secret
 
 SMALL_REPLAY = 64_000  # characters. A larger one is stored only when the job has failed.
 _SHORTEST = 8  # TOKEN_LIMIT=512 is no secret

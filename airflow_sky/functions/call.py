@@ -54,13 +54,13 @@ class FunctionCall:
                 "classes, defaults or objects. Move that to a module beside the DAG, which is sent whole."
             ) from None
 
-
-def check_needs(spec: Spec) -> None:
-    """Refuse a function that needs what the whole task shows its job to lack: Airflow, a variable or a local path."""
-    if spec.function:
-        _check_airflow(spec.function, *spec.tasks)
-        _check_variables(spec.function, *spec.tasks)
-        check_local_paths(spec)
+    @staticmethod
+    def check_needs(spec: Spec) -> None:
+        """Refuse a function that needs what the whole task shows to be missing: Airflow, a variable or a local path."""
+        if spec.function:
+            _check_airflow(spec.function, *spec.tasks)
+            _check_variables(spec.function, *spec.tasks)
+            check_local_paths(spec)
 
 
 def _check_variables(function: Script, task: Document) -> None:

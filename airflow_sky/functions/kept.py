@@ -30,13 +30,11 @@ from airflow_sky.functions.source import (
 from airflow_sky.remote.encoding import Encoder, Uncarriable, is_model, is_record, tagged
 from airflow_sky.remote.values import texts_in, type_name
 from airflow_sky.remote.withheld import digest_of
-from airflow_sky.spec.sensitive import spells_a_secret
+from airflow_sky.spec.sensitive import SECRET_NAME
 
 LARGEST_KEPT = 100_000  # characters of JSON. A larger value is computed again, and compared.
 _READS = re.compile(r"\b(getenv|environ\.get)$")
 DRAWS = re.compile(r"rand|sample|shuffle|choice|permut")  # in the name of what draws random numbers
-_LOGIN = re.compile(r"://[^/\s]{1,500}@")
-_SECRET_NAME = re.compile(r"(?i)(^|[._])(api_?key|access_key|private_key|credentials?|passw(or)?d|secret|token)(_|$)")
 
 
 class _DataEncoder(Encoder):
@@ -51,11 +49,6 @@ class _Probe(_DataEncoder):
     def encode(self, value: Any) -> Any:
         is_bulk = type(value) not in (dict, list, tuple, set, frozenset) and is_over(value, LARGEST_KEPT)
         return None if is_bulk or type(value) is str else super().encode(value)
-
-
-def looks_secret(name: str, text: str) -> bool:
-    """Return whether a text is named like a secret, is a URL with a login, or spells out a secret."""
-    return bool(_SECRET_NAME.search(name) or _LOGIN.search(text)) or spells_a_secret(text)
 
 
 def is_data(value: Any) -> bool:
@@ -114,7 +107,7 @@ class Keeper:
                 node = _DataEncoder().encode(value)
             except Uncarriable:
                 return None
-        if (_SECRET_NAME.search(name) and any(texts_in(node))) or self._holds_secret(node):
+        if (SECRET_NAME.search(name) and any(texts_in(node))) or self._holds_secret(node):
             check("secret", value)
         elif is_large or len(json.dumps(node)) > LARGEST_KEPT:
             check("large", value)

@@ -17,7 +17,7 @@ from typing import Any
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.functions.definitions import Definitions, is_of_airflow
 from airflow_sky.functions.folders import CodeFolders, is_users_own
-from airflow_sky.functions.kept import LARGEST_KEPT, is_data, looks_secret
+from airflow_sky.functions.kept import LARGEST_KEPT, is_data
 from airflow_sky.functions.modules import LocalModules, is_airflows
 from airflow_sky.functions.source import SourceFile, absolute, is_over
 from airflow_sky.functions.steps import Cycle, Steps
@@ -25,6 +25,7 @@ from airflow_sky.remote import airflow_stubs
 from airflow_sky.remote.encoding import Encoded, Encoder, Uncarriable, tagged
 from airflow_sky.remote.rebuild import MODULE, OF_A_DAG_FILE
 from airflow_sky.remote.values import texts_in, type_name
+from airflow_sky.spec.sensitive import looks_secret
 
 _SCALARS = (type(None), bool, int, float, str)
 _BUILT_IN = (*_SCALARS, bytes, dict, frozenset, list, set, tuple)

@@ -12,9 +12,10 @@ from typing import Any
 
 from airflow_sky.errors import SkyConfigError
 from airflow_sky.functions.folders import is_users_own
-from airflow_sky.functions.kept import DRAWS, looks_secret
+from airflow_sky.functions.kept import DRAWS
 from airflow_sky.functions.objects import Objects
 from airflow_sky.functions.set_up_lines import OF_NO_WEIGHT, Line, Parse, executed, library_of, live, root_of, target_of
+from airflow_sky.spec.sensitive import looks_secret
 
 _SEED_ONLY_THEMSELVES = ("numpy", "random", "tensorflow", "torch")
 _DRAW_BY_NAME = {"numpy", "pandas", "pendulum", "pyarrow", "pydantic"}  # only in what is called `random` or `sample`

@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from airflow_sky.functions.kept import looks_secret
 from airflow_sky.functions.objects import Objects
 from airflow_sky.functions.set_up_lines import Line, live
 from airflow_sky.remote.values import texts_in
+from airflow_sky.spec.sensitive import looks_secret
 
 _OF_A_MACHINE = re.compile(
     r"(?i)^_?(AIRFLOW|SKYPILOT|LD_|LC_|PYTHON)|^(HOME|HOSTNAME|LANG|PATH|PWD|SHELL|TERM|USER)$"

@@ -5,6 +5,7 @@ Every task's process loads this module too, so it imports the rest only in a ser
 
 from __future__ import annotations
 
+import importlib
 import logging
 import threading
 import time
@@ -28,6 +29,8 @@ def on_starting(component: Any) -> None:
     from airflow_sky.reaper import leftovers
     from airflow_sky.serving import claims
 
+    _load_what_tasks_need()
+
     def publish() -> None:
         identity.of_database(publish=True)
         if has_teams():
@@ -38,6 +41,12 @@ def on_starting(component: Any) -> None:
     sweep = leftovers.Leftovers()
     for step in [publish, lambda: sweep.check(component.id)] if settings.cancel_leftovers() else [publish]:
         threading.Thread(target=_repeat, args=(component, step), name="airflow-sky", daemon=True).start()
+
+
+def _load_what_tasks_need() -> None:
+    """Spare each process that the service forks, such as a task of the LocalExecutor, 0.3 s of imports."""
+    importlib.import_module("airflow_sky.attempt.machine")
+    importlib.import_module("airflow_sky.airflow_api.record").TaskRecord.decode({})  # this builds its schema
 
 
 def _repeat(job: Any, step: Callable[[], object]) -> None:

@@ -157,7 +157,7 @@ class S3(Store):
         from boto3.s3.transfer import TransferConfig
 
         self._client, self._bucket = client, bucket
-        self._in_parts = TransferConfig(PART, PARTS_AT_ONCE, PART, max_io_queue=16)
+        self._in_parts = TransferConfig(PART, PARTS_AT_ONCE, PART, max_io_queue=4, io_chunksize=BLOCK)
         self._has_conditions = True  # until the library or the service turns one down
         self._one_large_file = threading.Lock()  # its parts wait in memory until they are in order
 

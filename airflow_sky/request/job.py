@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_sky.airflow_api import settings
 from airflow_sky.airflow_api.exposure import without_open_secrets
@@ -13,7 +13,6 @@ from airflow_sky.client.retry import Log
 from airflow_sky.connections.connector import Connector
 from airflow_sky.content.description import secret_mask
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.functions.call import FunctionCall, check_needs
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.watch.loop import WatchOptions
@@ -26,6 +25,9 @@ from airflow_sky.spec.model import Spec, masked
 from airflow_sky.spec.variables import variable_text
 from airflow_sky.store.arguments import FileOptions
 from airflow_sky.store.planning import with_files
+
+if TYPE_CHECKING:  # only a function's task pays for that import
+    from airflow_sky.functions.call import FunctionCall
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,9 @@ def _plan_job(
     source: TaskSource, call: FunctionCall | None, task: TaskContext, run_envs: Mapping[str, str]
 ) -> LaunchPlan:
     run = call.script(task.dag, task.context, [*source.envs, *source.secrets], task.log) if call else None
-    check_needs((plan := plan_task(source, task, "job", run_envs, run)).spec)
+    plan = plan_task(source, task, "job", run_envs, run)
+    if call:
+        call.check_needs(plan.spec)
     return plan
 
 

@@ -14,12 +14,12 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.serve import SERVICE, service_hash
 from airflow_sky.compat import mask_secret, secret_sources
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.functions.kept import looks_secret
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.remote.values import texts_in
 from airflow_sky.spec.fingerprint import hash_of
 from airflow_sky.spec.model import Document, secrets_of
+from airflow_sky.spec.sensitive import looks_secret
 
 _SHORTEST = 8  # TOKEN_LIMIT=512 is no secret
 _OF_CREDENTIALS = "credentials"

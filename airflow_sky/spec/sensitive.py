@@ -63,6 +63,8 @@ _WRITTEN_SECRET = re.compile(
     | (passw(or)?d|pwd) ["']?[ ]*[:=][ ]*["']? (?!null\b|none\b) [^\s"'$%:<?{]
     | (key|secret|sig|token) ["']?[ ]*[:=][ ]*["']? (?=[\w%+/.-]{0,40}\d) [\w%+/.-]{16}"""
 )
+_LOGIN = re.compile(r"://[^/\s]{1,500}@")
+SECRET_NAME = re.compile(r"(?i)(^|[._])(api_?key|access_key|private_key|credentials?|passw(or)?d|secret|token)(_|$)")
 _DOTENV = re.compile(r"(?!.*\b(example|sample|template|dist)\b)(.*\.env|\.env\..*)")
 # A line of such a file. A small number, a switch, a reference and a tokenizer's `<pad>` or `[SEP]` are no secrets.
 _SETS_A_SECRET = re.compile(
@@ -129,6 +131,11 @@ def is_a_key(content: bytes) -> bool:
 def spells_a_secret(text: str) -> bool:
     """Return whether a text gives a password or a key its value."""
     return bool(_WRITTEN_SECRET.search(text))
+
+
+def looks_secret(name: str, text: str) -> bool:
+    """Return whether a text is named like a secret, is a URL with a login, or spells out a secret."""
+    return bool(SECRET_NAME.search(name) or _LOGIN.search(text)) or spells_a_secret(text)
 
 
 def _is_dotenv_with_a_secret(path: str, size: int) -> bool:

@@ -20,7 +20,7 @@ from airflow_sky.jobs.model import JobState
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer, from_our_page, logged_in
 from airflow_sky.ui.machines import Machines, machines_of
-from airflow_sky.ui.overview import overview, read_records
+from airflow_sky.ui.overview import overview, read_ahead
 from airflow_sky.ui.render import ASSETS, render
 from airflow_sky.ui.run import run_tab
 from airflow_sky.ui.tab import Tab, tab_of
@@ -51,7 +51,7 @@ class Cancel(BaseModel):
 @app.get("/")
 def jobs_page(request: Request, viewer: Person, afterwards: BackgroundTasks) -> Response:
     view = overview(viewer, request.query_params)
-    afterwards.add_task(read_records)  # the first read would slow the first page down
+    afterwards.add_task(read_ahead, viewer)  # those reads would slow the first page down
     return HTMLResponse(render("jobs.html", view=view, viewer=viewer), headers=_HEADERS)
 
 

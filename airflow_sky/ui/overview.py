@@ -14,7 +14,7 @@ from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.costs import with_costs
-from airflow_sky.ui.gather import Gathered, gather, is_live, recorded_only
+from airflow_sky.ui.gather import Gathered, gather, is_live, read_sources, recorded_only
 from airflow_sky.ui.lines import Line, is_chosen
 from airflow_sky.ui.money import RANGES, STACKS, Money, money
 from airflow_sky.ui.records import Records
@@ -63,7 +63,7 @@ class Overview:
 def overview(viewer: Viewer, query: Mapping[str, str]) -> Overview:
     """Build one page of the jobs that the viewer may see, with the filters of its query.
 
-    Until all records have been read, it has the newest and asks nothing of SkyPilot, so that it opens at once.
+    Until all records have been read, it has only the newest, so that it opens at once.
     """
     chosen = {name: query[name].strip() for name in (*FILTERS, "q") if query.get(name, "").strip()}
     for name, known in (("range", RANGES), ("stack", STACKS)):
@@ -79,6 +79,15 @@ def overview(viewer: Viewer, query: Mapping[str, str]) -> Overview:
     _choose_lines(view, int(page) if page.isdecimal() and len(page) < 10 else 1)
     view.tasks = database.existing(TaskKey.of(line.owner) for line in view.lines)
     return view
+
+
+def read_ahead(viewer: Viewer) -> None:
+    """Start the reads that a partial page lacks, side by side."""
+    uses = [] if sky.cache.has("records") else database.sources()
+    for ref in {it.ref for it in uses if viewer.sees_tasks(it.dag_id) and not (it.is_skylet or it.is_missing)}:
+        sky.listing(ref)
+    read_sources()
+    read_records()
 
 
 def read_records() -> Reading[list[Line]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
-from sqlalchemy import and_, select
+from sqlalchemy import Text, and_, cast, select
 
 from airflow_sky.airflow_api import settings
 from airflow_sky.airflow_api.xcom_keys import RECORD_KEY, SEEN_KEY
@@ -39,11 +40,12 @@ class Records:
         """Read the records that have changed, and return the jobs of all."""
         stamps, states = self._read_stamps()
         changed = {task for task, now in stamps.items() if task not in self._entries or self._entries[task][0] != now}
-        values = self._read_values(min(min(stamps[task].values()) for task in changed)) if changed else {}
+        texts = self._read_texts(min(min(stamps[task].values()) for task in changed)) if changed else {}
         entries, deployment = {}, settings.deployment()
         for task, now in stamps.items():
             if task in changed:
-                lines = decoded_lines(task, values.get(task, {}), deployment, states[task])
+                values = {key: json.loads(text) for key, text in texts.get(task, {}).items()}
+                lines = decoded_lines(task, values, deployment, states[task])
             elif (was := self._entries[task]).state != states[task]:
                 lines = [replace(line, task_state=states[task]) for line in was.lines]
             else:
@@ -63,10 +65,11 @@ class Records:
                 stamps[task][row[4]], states[task] = row[5], row[6]
         return stamps, states
 
-    def _read_values(self, since: datetime) -> dict[TaskKey, dict[str, Any]]:
-        query = select(*_TASK, XComModel.key, XComModel.value).where(*self._where, XComModel.timestamp >= since)
-        values = defaultdict[TaskKey, dict[str, Any]](dict)
+    def _read_texts(self, since: datetime) -> dict[TaskKey, dict[str, str]]:
+        """Read the XComs' JSON as text. Parsed all at once, it would keep the garbage collector busy for seconds."""
+        query = select(*_TASK, XComModel.key, cast(XComModel.value, Text)).where(*self._where)
+        texts = defaultdict[TaskKey, dict[str, str]](dict)
         with create_session() as session:
-            for row in session.execute(query):
-                values[TaskKey(*row[:4])][row[4]] = row[5]
-        return values
+            for row in session.execute(query.where(XComModel.timestamp >= since)):
+                texts[TaskKey(*row[:4])][row[4]] = row[5] or "null"
+        return texts

@@ -17,8 +17,7 @@ from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.managed_diagnosis import ManagedDiagnosis
 from airflow_sky.jobs.backends.managed_launches import ManagedLaunches
 from airflow_sky.jobs.backends.rows import FIELDS, parse_managed_jobs_async
-from airflow_sky.jobs.logs import framing
-from airflow_sky.jobs.logs.end_marks import EndMarks
+from airflow_sky.jobs.end_marks import EndMarks
 from airflow_sky.jobs.model import MANAGED_STATUSES, SUCCEEDED, JobState, Stage
 from airflow_sky.jobs.polling.names import NameIndex
 from airflow_sky.jobs.polling.poller import Notes, Poller, RateLimiter
@@ -143,7 +142,7 @@ class ManagedBackend(JobBackend):
                 if len(text := text + chunk) > _SHORT_LOG:
                     return None
         marks.take(text)
-        return text if marks.are_complete and framing.SUCCESS in text else None
+        return text if marks.are_complete and f"Job finished (status: {SUCCEEDED})" in text else None
 
     async def _live(self, **filters: Any) -> list[JobState]:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import math
 import time
@@ -83,8 +84,7 @@ async def read_usage(
     """
     table = await _read_jobs(meter.client) if table is None else table
     jobs = [job for job in table if any((it.ended_at or since) > since - _TEARDOWN for it in job.stages)]
-    rentals, prices = await read_rentals(meter, since), meter.prices
-    pools, services = await meter.client.pool_status(None), await _read_services(meter.client)
+    (rentals, pools, services), prices = await _read_machines(meter, since), meter.prices
     cannot_place = {job.pool for job, stage in stages_of(jobs) if stage.started_at and not stage.worker}
     rentals += _unreported([*(it for it in pools if it["name"] not in cannot_place), *services], rentals, prices)
     index = Rentals(rentals, prices, pools)
@@ -163,6 +163,17 @@ async def _read_jobs(client: RestClient) -> list[JobState]:
         if len(jobs) < _PAGE:
             break
     return list(found.values())
+
+
+async def _read_machines(meter: Meter, since: float) -> tuple[list[Rental], list[Row], list[Row]]:
+    """Read the clusters, the pools and the services side by side, since each can take seconds."""
+    rentals = asyncio.create_task(read_rentals(meter, since))
+    pools, services = map(asyncio.create_task, (meter.client.pool_status(None), _read_services(meter.client)))
+    try:
+        return await asyncio.gather(rentals, pools, services)
+    finally:
+        for read in (rentals, pools, services):
+            read.cancel()
 
 
 async def _read_services(client: RestClient) -> list[Row]:

@@ -11,7 +11,6 @@ from airflow_sky.jobs.model import KILLED, in_order
 OWN_LINE = re.compile(r"\([^()]*\bpid=\d+[^()]*\)")  # the prefix of a line that the job wrote
 START = "Waiting for task resources on "
 _END = re.compile(r"[✓\ufffd]+ (?:Job finished|Task \S+ finished|Managed job finished: \d+) \(status: \w+\)\.$")
-SUCCESS = "Job finished (status: SUCCEEDED)."
 BROKEN = "The job cluster is preempted or failed."
 NOISE = re.compile(r"\W*Job started\. Streaming logs|Shared connection to \S+ closed|Connection to \S+ closed")
 # What comes in place of a log that was never saved, or has expired.

@@ -20,10 +20,10 @@ from airflow_sky.client.masking import HideAll
 from airflow_sky.client.retry import DEFAULT_RETRY_TIMEOUT
 from airflow_sky.errors import SkyError, SkyUnavailableError
 from airflow_sky.jobs.backends.base import JobBackend
+from airflow_sky.jobs.end_marks import EndMarks
 from airflow_sky.jobs.logs import framing, redraws
 from airflow_sky.jobs.logs.budget import LogLimits
 from airflow_sky.jobs.logs.cursor import LogCursor, attempt_of, stage_key
-from airflow_sky.jobs.logs.end_marks import EndMarks
 from airflow_sky.jobs.logs.metrics import MetricCollector
 from airflow_sky.jobs.logs.printer import DEFAULT_LIMIT, Line, LogPrinter, head, mask_and_cut
 from airflow_sky.jobs.logs.result import ResultCollector, Results, is_misplaced
