@@ -49,7 +49,7 @@ class Stored:
         if found not in range(1, cls.stored_format + 1):
             raise UnreadableValue(f"A stored {cls.__name__} has a format from a later release. Upgrade airflow-sky.")
         try:
-            value: S = _adapter(cls).validate_python(data)  # type: ignore[arg-type]
+            value: S = schema_of(cls).validate_python(data)  # type: ignore[arg-type]
         except ValidationError as error:
             problem = error.errors()[0]
             field = ".".join(map(str, problem["loc"])) or "value"
@@ -58,7 +58,8 @@ class Stored:
 
 
 @functools.cache
-def _adapter(kind: type[Stored]) -> TypeAdapter[Any]:
+def schema_of(kind: type[Stored]) -> TypeAdapter[Any]:
+    """Return what checks a stored value. It takes tens of milliseconds to build."""
     return TypeAdapter(kind)
 
 

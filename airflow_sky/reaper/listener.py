@@ -5,6 +5,7 @@ Every task's process loads this module too, so it imports the rest only in a ser
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import logging
 import threading
@@ -44,9 +45,16 @@ def on_starting(component: Any) -> None:
 
 
 def _load_what_tasks_need() -> None:
-    """Spare each process that the service forks, such as a task of the LocalExecutor, 0.3 s of imports."""
+    """Spare each process that the service forks, such as a task of the LocalExecutor, 0.4 s of imports and schemas."""
+    from airflow_sky.airflow_api.record import TaskRecord
+    from airflow_sky.jobs.stored import schema_of
+    from airflow_sky.waiting.events import Ended
+
     importlib.import_module("airflow_sky.attempt.machine")
-    importlib.import_module("airflow_sky.airflow_api.record").TaskRecord.decode({})  # this builds its schema
+    with contextlib.suppress(ImportError):  # anyio loads it at its first use, and does not promise this name
+        importlib.import_module("anyio._backends._asyncio")
+    for stored in (TaskRecord, Ended):
+        schema_of(stored)
 
 
 def _repeat(job: Any, step: Callable[[], object]) -> None:
