@@ -62,7 +62,7 @@ class SkyRequestError(SkyError):
 
 
 class SkyNotFoundError(SkyError):
-    """The server knows no such job."""
+    """There is no such job. A command also says this of a task, a file or a service that it cannot find."""
 
 
 class SkyJobFailedError(SkyError):

@@ -129,7 +129,8 @@ def main():
     parser.add_argument("--runs", type=int, default=sized(4, 1))
     args = parser.parse_args()
     if not (IS_TINY or shutil.which("weed")):
-        sys.exit("This needs SeaweedFS's `weed` on the PATH. conda-forge has it, as seaweedfs.")
+        print("Skipped: this needs SeaweedFS's `weed` on the PATH. conda-forge has it, as seaweedfs.", file=sys.stderr)
+        return
     with scratch() as root, s3_server() if IS_TINY else seaweed(root / "weed") as store:
         measure(store, root / "home", args.megabytes, args.runs)
 

@@ -171,7 +171,8 @@ def main():
     parser.add_argument("--one-file", action="store_true", help="leave out the many files and the cache")
     args = parser.parse_args()
     if not (IS_TINY or shutil.which("weed")):
-        sys.exit("This needs SeaweedFS's `weed` on the PATH. conda-forge has it, as seaweedfs.")
+        print("Skipped: this needs SeaweedFS's `weed` on the PATH. conda-forge has it, as seaweedfs.", file=sys.stderr)
+        return
     with scratch() as root, s3_server() if IS_TINY else seaweed(root / "weed") as store:
         transfers(store, root / "home", 1, args.megabytes, args.runs)
         if not args.one_file:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -110,11 +111,11 @@ def statuses(name: str, value: object) -> list[str]:
 
 
 def names(name: str, value: object) -> frozenset[str]:
-    """Read one name, several, or None as a set."""
+    """Read one name, several, or None as a set. A path is there also in its normal form, as an input's is."""
     given = [value] if isinstance(value, str) else () if value is None else value
     if not isinstance(given, list | tuple | set | frozenset) or not all(isinstance(it, str) for it in given):
         raise SkyConfigError(f'{name} must be a list of names, such as ["/data"], not {value!r}.')
-    return frozenset(given)
+    return frozenset(given).union(map(posixpath.normpath, given))
 
 
 def mapping(name: str, value: object) -> Mapping[str, Any]:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import sys
-from contextlib import AbstractContextManager, redirect_stdout
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from airflow_sky.compat.state import Database
 
 
 class Stderr:
@@ -17,7 +22,16 @@ class Stderr:
     warning = info
 
 
-def with_airflow() -> AbstractContextManager[Any]:
-    """Return a context to import Airflow in. Airflow then reads connections from its database, and logs to stderr."""
+def add_team(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--team", help="the team whose connections to use")
+
+
+@contextmanager
+def with_airflow(team: str | None = None) -> Iterator[Database]:
+    """Give a context to import Airflow in. Airflow then reads connections from its database, and logs to stderr."""
     os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")  # as `airflow connections` does
-    return redirect_stdout(sys.stderr)
+    with redirect_stdout(sys.stderr):
+        from airflow_sky.compat.state import Database
+
+        with (airflow := Database(team)).connections():
+            yield airflow

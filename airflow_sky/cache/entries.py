@@ -14,18 +14,17 @@ from airflow_sky.client.retry import Log
 from airflow_sky.compat import redact
 from airflow_sky.content.lookup import Lookup
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.owner import Fingerprint, Owner
+from airflow_sky.jobs.owner import Fingerprint, Owner, task_label
 from airflow_sky.jobs.plan import contents_hash
 from airflow_sky.jobs.stored import Stored, UnreadableValue
 from airflow_sky.jobs.watch.outcome import Outcome
 from airflow_sky.remote.store_urls import RETURN_VALUE, StoreUrl
 from airflow_sky.remote.transfer import TransferError
+from airflow_sky.remote.words import some_of
 from airflow_sky.spec.fingerprint import Parts, differences, hash_of, key_of
 from airflow_sky.spec.references import Reference
 from airflow_sky.store.access import StoreAccess, store_errors
 from airflow_sky.store.outputs import every_url, folder_of, place_of
-
-_MOST_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Entry(Stored):
     def origin(self) -> str:
         """The run that this comes from, in words."""
         owner, ended = self.owner, datetime.fromtimestamp(self.ended_at, timezone.utc)
-        task = owner.task_id + (f"[{owner.map_index}]" if owner.map_index >= 0 else "")
+        task = task_label(owner.task_id, owner.map_index)
         job = f"job {self.handle.job_ids[0]}, {ended:%Y-%m-%d %H:%M} UTC"
         fallback = f", with the fallback {self.handle.fallback}" if self.handle.fallback else ""
         return f"run {owner.run_id} of {owner.dag_id}.{task} ({job}{fallback})"
@@ -108,7 +107,7 @@ class Cache:
         elif redact(outcome.results.texts) != outcome.results.texts:
             reason = "its result holds a secret"
         elif contents_hash(lookup.contents(used)) != launched.contents:
-            reason = f"what its job uses has changed, or cannot be read again ({_some(list(map(str, used)))})"
+            reason = f"what its job uses has changed, or cannot be read again ({some_of(list(map(str, used)))})"
             reason += ". If the job itself writes to a mount, name that in ignore_changes"
         else:
             parts = files.cache_parts if files.cache_parts and key_of(files.cache_parts) == launched.cache_key else {}
@@ -148,7 +147,7 @@ class Cache:
             return "this task has no earlier success in the store"
         if not (changed := differences(latest.parts, parts)):
             return f"the entry of {latest.origin} is gone"
-        return f"{_some(changed)} changed since {latest.origin}"
+        return f"{some_of(changed)} changed since {latest.origin}"
 
     def _read(self, place: StoreUrl) -> Entry | None:
         content = self._access.transfer(place).read(place)
@@ -166,8 +165,3 @@ class Cache:
         owner = self._owner
         task = hash_of([owner.deployment, owner.dag_id, owner.task_id, owner.map_index])
         return self._store / "cache" / "latest" / f"{task}.json"
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more

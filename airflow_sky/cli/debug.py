@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from airflow_sky.airflow_api.console import Stderr, with_airflow
+from airflow_sky.airflow_api.console import Stderr, add_team, with_airflow
 from airflow_sky.errors import SkyError
+from airflow_sky.remote.words import size_in_words
 
 if TYPE_CHECKING:
     from airflow_sky.debug.past_try import PastTry
@@ -23,7 +24,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         for it in ("DAG_ID", "RUN_ID", "TASK_ID"):
             parser.add_argument(it.lower(), metavar=it)
         parser.add_argument("--map-index", type=int, default=-1, metavar="N", help="of a mapped task")
-        parser.add_argument("--team", help="the team whose connections the task uses")
+        add_team(parser)
         return parser
 
     parser = add("debug", "set a task's last try up again, on a new cluster or in a folder")
@@ -42,15 +43,13 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 @contextlib.contextmanager
 def _past_try(args: argparse.Namespace) -> Iterator[PastTry]:
-    with with_airflow():
+    with with_airflow(args.team) as airflow:
         from airflow_sky.compat import TaskKey
-        from airflow_sky.compat.state import Database
         from airflow_sky.debug.past_try import PastTry
         from airflow_sky.remote.transfer import TransferError
 
         try:
-            with (airflow := Database(args.team)).connections():
-                yield PastTry.find(TaskKey.of(args), airflow)
+            yield PastTry.find(TaskKey.of(args), airflow)
         except (OSError, TransferError) as error:
             raise SkyError(f"{error}.") from None
 
@@ -98,5 +97,5 @@ def _forget(args: argparse.Namespace) -> int:
         from airflow_sky.debug.downloads import forget_checkpoints
 
         size = forget_checkpoints(past, Stderr())
-    print(f"Removed {size / 1e6:,.1f} MB. Task {past} starts afresh when it is cleared.")
+    print(f"Removed {size_in_words(size)}. Task {past} starts afresh when it is cleared.")
     return 0

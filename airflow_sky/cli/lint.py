@@ -8,7 +8,7 @@ import json
 import os
 import sys
 
-from airflow_sky.airflow_api.console import Stderr, with_airflow
+from airflow_sky.airflow_api.console import Stderr, add_team, with_airflow
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -17,13 +17,14 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser.add_argument("--strict", action="store_true", help="fail on a warning too")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument("--conn-id", metavar="ID", help="also ask this connection's server if it can run each task")
+    add_team(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
     os.environ["AIRFLOW__LOGGING__LOGGING_LEVEL"] = "CRITICAL"  # or each import error is logged too
     os.environ["AIRFLOW__CORE__DAGBAG_IMPORT_ERROR_TRACEBACK_DEPTH"] = "100"  # deep enough for the DAG's own line
-    with with_airflow():
+    with with_airflow(args.team):
         from airflow_sky.lint.checks import Checker
         from airflow_sky.lint.dags import find_tasks
         from airflow_sky.lint.findings import ERROR, WARNING

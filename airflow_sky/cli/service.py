@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from airflow_sky.airflow_api.console import Stderr, with_airflow
-from airflow_sky.errors import SkyError
+from airflow_sky.airflow_api.console import Stderr, add_team, with_airflow
+from airflow_sky.errors import SkyNotFoundError
 
 if TYPE_CHECKING:
     from airflow_sky.serving.history import Entry
@@ -24,25 +24,23 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     )
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("--conn-id", default="skypilot_default", help="the connection to the service's server")
-    parser.add_argument("--team", help="the team whose connection that is")
+    add_team(parser)
     parser.add_argument("--json", action="store_true", help="print them as JSON")
     parser.set_defaults(run=_history)
 
 
 def _history(args: argparse.Namespace) -> int:
-    with with_airflow():
+    with with_airflow(args.team) as airflow:
         from airflow_sky.client.masking import Masker
         from airflow_sky.compat import TaskKey
-        from airflow_sky.compat.state import Database
         from airflow_sky.connections.connector import Connector
         from airflow_sky.jobs.backends.base import BackendRef
         from airflow_sky.serving.history import read_history
 
-        with (airflow := Database(args.team)).connections():
-            url = Connector(BackendRef(args.conn_id)).api_client(Stderr(), Masker()).server.url
-            known = read_history(airflow, args.name, url)
+        url = Connector(BackendRef(args.conn_id)).api_client(Stderr(), Masker()).server.url
+        known = read_history(airflow, args.name, url)
     if not known.entries:
-        raise SkyError(f"This Airflow has applied no service {args.name} on {url}.")
+        raise SkyNotFoundError(f"This Airflow has applied no service {args.name} on {url}.")
     kept = known.restorable()
     if args.json:
         fields = "version", "status", "at", "inputs", "check", "restores", "reason"

@@ -10,7 +10,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from airflow_sky.airflow_api.console import Stderr, with_airflow
+from airflow_sky.airflow_api.console import Stderr, add_team, with_airflow
 
 if TYPE_CHECKING:
     from airflow_sky.jobs.cost.charges import Tenant
@@ -25,6 +25,7 @@ _COLUMNS = {"": "In all", "failed_": "Failed tries", "recovery_": "Recoveries", 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser("usage", help="show accelerator-hours and cost, and how much of them was lost")
     parser.add_argument("--conn-id", default="skypilot_default", help="a skypilot connection")
+    add_team(parser)
     parser.add_argument("--since", default="24h", type=_seconds, help="such as 90m, 24h (the default), 7d or 2w")
     parser.add_argument("--by", default="dag", choices=_GROUPS, help="the default is dag")
     parser.add_argument(
@@ -44,7 +45,7 @@ def _seconds(text: str) -> float:
 
 
 def _run(args: argparse.Namespace) -> int:
-    with with_airflow():
+    with with_airflow(args.team):
         from airflow_sky.airflow_api import settings
         from airflow_sky.connections.gateway import OpenConnection
         from airflow_sky.hooks import SkyHook

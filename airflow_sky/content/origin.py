@@ -29,8 +29,8 @@ def with_origin(
         execution_id,
         hash_of([plan.arguments, {path: str(it) for path, it in files.inputs.items()}]),
         {name: it for name, it in found.parts.items() if name.partition(" of stage ")[0] not in _OF_THE_PLACE},
-        sorted({*found.ignored, *(str(it) for it in found.contents if it.name in found.ignored)}),
-        {str(it): it.name for it in found.unseen},
+        sorted(found.ignored),
+        list(map(str, found.unseen)),
     )
     return replace(plan, spec=replace(spec, files=replace(files, checkpoint=replace(files.checkpoint, origin=origin))))
 

@@ -12,6 +12,7 @@ from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import Database, as_dict
 from airflow_sky.debug.replay import Replay
 from airflow_sky.errors import SkyConfigError, SkyNotFoundError
+from airflow_sky.jobs.owner import task_label
 from airflow_sky.store.access import StoreAccess
 from airflow_sky.store.outputs import place_of
 
@@ -72,4 +73,4 @@ class PastTry:
 
 
 def _name(key: TaskKey) -> str:
-    return f"{key.dag_id}.{key.task_id}{f'[{key.map_index}]' if key.map_index >= 0 else ''} of run {key.run_id}"
+    return f"{key.dag_id}.{task_label(key.task_id, key.map_index)} of run {key.run_id}"

@@ -23,10 +23,9 @@ from airflow_sky.remote.checkpoints import Origin
 from airflow_sky.spec.files import Inputs
 from airflow_sky.spec.model import Document, Spec, masked, secrets_of
 from airflow_sky.spec.script import Script
-from airflow_sky.spec.sensitive import looks_secret
+from airflow_sky.spec.sensitive import is_a_secret_env
 
 SMALL_REPLAY = 64_000  # characters. A larger one is stored only when the job has failed.
-_SHORTEST = 8  # TOKEN_LIMIT=512 is no secret
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Replay(Stored):
         given = (name for task in spec.tasks for name, value in secrets_of(task).items() if value is not None)
         # One that an env file or the YAML has is in no rendered field, and Airflow does not know it.
         envs = ((name, str(value)) for task in spec.tasks for name, value in task.get("envs", {}).items())
-        hidden = spec.secret_envs | {name for name, it in envs if len(it) >= _SHORTEST and looks_secret(name, it)}
+        hidden = spec.secret_envs | {name for name, it in envs if is_a_secret_env(name, it)}
         digests = spec.bundle.contents.digests if spec.bundle else {}
         paths = [Path(dag_file), *read_from, *(_shipped(function) if function else ())]
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from airflow_sky.airflow_api.console import with_airflow
 from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.jobs.plan import FROM_CREDENTIALS
 
 ARE_SET = "AIRFLOW_SKY_HAS_SECRETS"
 
@@ -21,7 +22,7 @@ def read_secrets(sources: Mapping[str, str | None], credentials: Mapping[str, st
 
     if missing := [name for name, it in sources.items() if it is None and name not in os.environ]:
         raise SkyConfigError(f"The task has no reference for the secret {', '.join(missing)}. Export its value here.")
-    of_cloud = {name for name, it in sources.items() if it == "credentials"}
+    of_cloud = {name for name, it in sources.items() if it == FROM_CREDENTIALS}
     references = {name: it for name, it in sources.items() if it and name not in of_cloud and name not in os.environ}
     found = render_secrets(references, lambda it: render_text(it, secret_sources()))
     own = {name: os.environ[name] for name in sources.keys() - of_cloud - found.keys()}

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from airflow_sky.request.job import JobRequest
 
 _OWN_FIELDS = ("op_args", "op_kwargs", "requirements", "index_urls_from_connection_ids")
+_OF_A_CLUSTER_JOB = ("cluster", "keep_on_failure")
 _OF_A_MANAGED_JOB = ("sky_pool", "num_jobs", "job_name_prefix", "wait_for_cleanup", "max_recoveries", "fallbacks")
 
 
@@ -181,11 +182,11 @@ def sky_task(
     python_callable: Callable[..., Any] | None = None, multiple_outputs: bool | None = None, **kwargs: Any
 ) -> Any:
     """Run the function as a SkyPilot job. `_FunctionOperator` documents the arguments."""
-    choice = {name: it for name in ("cluster", "keep_on_failure") if (it := kwargs.pop(name, None)) is not None}
+    choice = [name for name in _OF_A_CLUSTER_JOB if kwargs.get(name) is not None]
     kind = _SkyDecoratedClusterOperator if choice else _SkyDecoratedOperator
     if choice and (others := [name for name in _OF_A_MANAGED_JOB if name in kwargs]):
         raise TypeError(f"@task.sky takes {others[0]} only for a managed job, so not with {min(choice)}.")
-    kwargs |= choice
+    kwargs = {name: it for name, it in kwargs.items() if choice or name not in _OF_A_CLUSTER_JOB}
 
     def decorate(function: Callable[..., Any]) -> Any:
         allow_classes_of(inspect.unwrap(function))

@@ -91,7 +91,7 @@ class _TaskWithSky(TaskDecoratorCollection):
         :param env_file: A dotenv file, given like ``yaml_file``. Its variables override those of the task, and ``envs`` override them. One that the task lists as a secret stays a secret. (templated)
         :param workdir: Overrides the task's ``workdir``: a folder, from the DAG file's folder, or ``{"url": ..., "ref": ...}`` for git. (templated)
         :param sky_config: SkyPilot's settings for this launch, as the CLI's ``--config`` gives them, such as ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's. (templated)
-        :param ignore_changes: The names of what does not matter to ``cache``, such as ``["/checkpoints"]``. A name is a mount's or an input's path, an image, ``"workdir"`` for git, a pool, a cluster, a secret or a variable of the run. (templated)
+        :param ignore_changes: The names of what does not matter to ``cache``, such as ``["/checkpoints"]``. A name is a mount's or an input's path, an image, ``"workdir"`` for git, a pool, a cluster, a secret or a variable of the run. A cleared task also resumes from its ``checkpoint`` in spite of these, and of any part of its own that you name, such as ``"workdir"``, ``"run"`` or an env. (templated)
         :param render_yaml: Render ``yaml_file`` as a Jinja template.
         :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
         :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
@@ -113,7 +113,7 @@ class _TaskWithSky(TaskDecoratorCollection):
         :param cluster: The cluster to run on, which is launched if it is not up. (templated)
         :param down: Take the cluster down when the task ends. By default that is done only if its name was generated.
         :param idle_minutes: After this many minutes without a job, the cluster takes itself down if ``down`` is true, and otherwise stops. With ``down`` the default is 10, plus the time for a retry to come. Without it, the task file's own autostop applies, or the cluster's. A cluster that a task has created gets 60, if it can be stopped. -1 turns autostop off, to keep the cluster up or for a cloud that has no autodown. (templated)
-        :param keep_on_failure: If the job fails and no retry follows, leave the cluster up for this long, to look into it. It then takes itself down, even if it is in use. This needs a cluster that would otherwise be taken down.
+        :param keep_on_failure: If the job fails and no retry follows, leave the cluster up for this long, to look into it. That is a timedelta or seconds, and is rounded up to minutes. The cluster then takes itself down, even if it is in use. This needs a cluster that would otherwise be taken down.
         :param multiple_outputs: Push each key of the returned dict as an XCom of its own, as ``@task`` does.
         """
     @overload

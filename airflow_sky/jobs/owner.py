@@ -129,6 +129,11 @@ class Owner(Stored):
             return None
 
 
+def task_label(task_id: str, map_index: int) -> str:
+    """Return a task instance's name within its run, as in ``train[3]``."""
+    return f"{task_id}[{map_index}]" if map_index >= 0 else task_id
+
+
 def masks_digest(references: Sequence[str] | None, credentials: Mapping[str, str]) -> str | None:
     """Return a hash of where a job's secrets come from. In the job, it vouches for the list that XCom has."""
     sources = json.dumps([sorted(references or ()), sorted(credentials.items())])

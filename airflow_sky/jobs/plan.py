@@ -14,6 +14,7 @@ from airflow_sky.spec.fingerprint import Parts, hash_of, key_of
 from airflow_sky.spec.model import Spec
 from airflow_sky.spec.references import Reference
 
+FROM_CREDENTIALS = "credentials"  # the source of a secret that the task's `credentials` have given
 _NOT_ON_A_POOL = ("setup", "file_mounts", "volumes", "volume_mounts")
 
 

@@ -64,7 +64,7 @@ class SkyClusterJobOperator(cluster.SkyClusterJobOperator):
     :param cluster: The cluster's name. By default the task has a cluster of its own, with a generated name. (templated)
     :param down: Take the cluster down when the task ends. By default that is done only if its name was generated.
     :param idle_minutes: After this many minutes without a job, the cluster takes itself down if ``down`` is true, and otherwise stops. With ``down`` the default is 10, plus the time for a retry to come. Without it, the task file's own autostop applies, or the cluster's. A cluster that a task has created gets 60, if it can be stopped. -1 turns autostop off, to keep the cluster up or for a cloud that has no autodown. (templated)
-    :param keep_on_failure: If the job fails and no retry follows, leave the cluster up for this long, to look into it. It then takes itself down, even if it is in use. This needs a cluster that would otherwise be taken down.
+    :param keep_on_failure: If the job fails and no retry follows, leave the cluster up for this long, to look into it. That is a timedelta or seconds, and is rounded up to minutes. The cluster then takes itself down, even if it is in use. This needs a cluster that would otherwise be taken down.
     :param inputs: What to fetch before ``run`` starts, as ``{path: url}``. A URL is another task's output, or any ``s3://``, ``gs://`` or ``file://`` URL. A list of URLs goes to the names ``0``, ``1`` and so on under the path. (templated)
     :param outputs: The files or folders to save in the connection's store when ``run`` succeeds, as ``{name: path}``. Each one's URL is in the XCom ``outputs.<name>``. (templated)
     :param checkpoint: The folder in which the program keeps its checkpoint. It is saved in the connection's store while the job runs, and is back before ``run`` after a preemption, a retry or a clear. (templated)
@@ -79,7 +79,7 @@ class SkyClusterJobOperator(cluster.SkyClusterJobOperator):
     :param env_file: A dotenv file, given like ``yaml_file``. Its variables override those of the task, and ``envs`` override them. One that the task lists as a secret stays a secret. (templated)
     :param workdir: Overrides the task's ``workdir``: a folder, from the DAG file's folder, or ``{"url": ..., "ref": ...}`` for git. (templated)
     :param sky_config: SkyPilot's settings for this launch, as the CLI's ``--config`` gives them, such as ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's. (templated)
-    :param ignore_changes: The names of what does not matter to ``cache``, such as ``["/checkpoints"]``. A name is a mount's or an input's path, an image, ``"workdir"`` for git, a pool, a cluster, a secret or a variable of the run. (templated)
+    :param ignore_changes: The names of what does not matter to ``cache``, such as ``["/checkpoints"]``. A name is a mount's or an input's path, an image, ``"workdir"`` for git, a pool, a cluster, a secret or a variable of the run. A cleared task also resumes from its ``checkpoint`` in spite of these, and of any part of its own that you name, such as ``"workdir"``, ``"run"`` or an env. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
     :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
     :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)
@@ -168,7 +168,7 @@ class SkyJobOperator(job.SkyJobOperator):
     :param env_file: A dotenv file, given like ``yaml_file``. Its variables override those of the task, and ``envs`` override them. One that the task lists as a secret stays a secret. (templated)
     :param workdir: Overrides the task's ``workdir``: a folder, from the DAG file's folder, or ``{"url": ..., "ref": ...}`` for git. (templated)
     :param sky_config: SkyPilot's settings for this launch, as the CLI's ``--config`` gives them, such as ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's. (templated)
-    :param ignore_changes: The names of what does not matter to ``cache``, such as ``["/checkpoints"]``. A name is a mount's or an input's path, an image, ``"workdir"`` for git, a pool, a cluster, a secret or a variable of the run. (templated)
+    :param ignore_changes: The names of what does not matter to ``cache``, such as ``["/checkpoints"]``. A name is a mount's or an input's path, an image, ``"workdir"`` for git, a pool, a cluster, a secret or a variable of the run. A cleared task also resumes from its ``checkpoint`` in spite of these, and of any part of its own that you name, such as ``"workdir"``, ``"run"`` or an env. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
     :param user_id: The SkyPilot user to act as. The default is the connection's user. (templated)
     :param user_name: That user's name. If it is given without ``user_id``, it decides the id. (templated)

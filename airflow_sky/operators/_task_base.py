@@ -38,7 +38,8 @@ class SkyTaskOperator(SkyUserOperator):
         ``{"kubernetes.provision_timeout": 600}``. They override the task's ``config`` and the connection's. (templated)
     :param ignore_changes: The names of what does not matter to ``cache``, such as ``["/checkpoints"]``. A name is a
         mount's or an input's path, an image, ``"workdir"`` for git, a pool, a cluster, a secret or a variable of the
-        run. (templated)
+        run. A cleared task also resumes from its ``checkpoint`` in spite of these, and of any part of its own that you
+        name, such as ``"workdir"``, ``"run"`` or an env. (templated)
     :param render_yaml: Render ``yaml_file`` as a Jinja template.
     """
 

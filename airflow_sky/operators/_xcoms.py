@@ -26,6 +26,7 @@ from airflow_sky.compat import (
 from airflow_sky.jobs.launch.launcher import Superseded
 from airflow_sky.jobs.limits import Stop
 from airflow_sky.jobs.model import FAILED, SUCCEEDED
+from airflow_sky.jobs.owner import task_label
 from airflow_sky.remote.values import flaw
 from airflow_sky.request.job import as_text
 from airflow_sky.runtime.placeholders import Nothing, UnknownResult
@@ -83,8 +84,7 @@ class TaskXComs:
         """Push what Airflow does not, for a task that is about to return. ``job`` is the dict of its job."""
         self.push({f"outputs.{name}": urls for name, urls in job["outputs"].items()})
         if "result" not in job:
-            index = f"[{self._map_index}]" if self._map_index >= 0 else ""
-            self.push(dict.fromkeys(RESULT_KEYS, UnknownResult(f"{self._task.task_id}{index}")))
+            self.push(dict.fromkeys(RESULT_KEYS, UnknownResult(task_label(self._task.task_id, self._map_index))))
         if returned is None and self._map_index >= 0:
             self.push({RETURN_VALUE: None})
         self.summarize(job["status"], job, fallback)

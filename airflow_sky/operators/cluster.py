@@ -38,7 +38,8 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
         own autostop applies, or the cluster's. A cluster that a task has created gets 60, if it can be stopped. -1
         turns autostop off, to keep the cluster up or for a cloud that has no autodown. (templated)
     :param keep_on_failure: If the job fails and no retry follows, leave the cluster up for this long, to look into it.
-        It then takes itself down, even if it is in use. This needs a cluster that would otherwise be taken down.
+        That is a timedelta or seconds, and is rounded up to minutes. The cluster then takes itself down, even if it is
+        in use. This needs a cluster that would otherwise be taken down.
     """
 
     template_fields: Sequence[str] = (*SkyTaskJobOperator.template_fields, "cluster", "idle_minutes")
@@ -73,10 +74,11 @@ class SkyClusterJobOperator(SkyTaskJobOperator):
     def _minutes_kept(self) -> int | None:
         if self.keep_on_failure is None:
             return None
-        if not self._takes_down or str(self.idle_minutes).strip() == "-1":
+        if not (self._takes_down and self.wait_for_completion) or str(self.idle_minutes).strip() == "-1":
             raise SkyConfigError(
                 "keep_on_failure puts off a cluster's teardown with an autodown, so it needs down=True for a named "
-                "cluster, and does not go with idle_minutes=-1. keep_on_failure=None overrides default_args."
+                "cluster, and does not go with idle_minutes=-1 or wait_for_completion=False. keep_on_failure=None "
+                "overrides default_args."
             )
         return math.ceil(arguments.seconds("keep_on_failure", self.keep_on_failure) / 60)
 

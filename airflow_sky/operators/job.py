@@ -24,8 +24,8 @@ class SkyJobOperator(SkyTaskJobOperator):
     The task returns a dict of ``job_id``, ``job_ids``, ``name``, ``status``, ``exit_codes``, ``recoveries``,
     ``duration``, ``queue_time``, ``cost``, ``cost_is_estimate``, ``resources``, ``cluster``, ``url``, ``result``,
     ``results``, ``outputs`` and ``cached``. Each of them is also an XCom key. However the task ends, the XCom
-    ``summary`` has its ``map_index``, ``arguments``, ``status``, ``result``, ``outputs``, ``cost``, ``cached``,
-    ``fallback``, ``metrics`` and ``stopped``.
+    ``summary`` has its ``map_index``, ``arguments``, ``status``, ``result``, ``outputs``, ``cost``,
+    ``cost_is_estimate``, ``cached``, ``fallback``, ``metrics`` and ``stopped``.
 
     .. code-block:: python
 

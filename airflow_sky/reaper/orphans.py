@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_sky.jobs.model import JobState
-from airflow_sky.jobs.owner import Owner
+from airflow_sky.jobs.owner import Owner, task_label
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,8 @@ class Orphan:
     def describe(self, kind: str) -> str:
         """Say what has outlived its task. A job with the id 0 stands for a thing of that ``kind``."""
         owner, job = self.owner, self.job
-        index = f"[{owner.map_index}]" if owner.map_index >= 0 else ""
         fate = f"is {self.task_state}" if self.task_state else "cannot be found"
-        task = f"{owner.dag_id}.{owner.task_id}{index} in run {owner.run_id}"
+        task = f"{owner.dag_id}.{task_label(owner.task_id, owner.map_index)} in run {owner.run_id}"
         subject = f"Job {job}" if job.job_id else f"{kind} {job.name}"
         doubt = " It may be another Airflow's." if self.task_state and not self.is_certain else ""
         return f"{subject} is {job.status}, and its task {task} {fate}.{doubt}"

@@ -15,10 +15,10 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 from .folders import make_folder
 from .store_urls import StoreUrl
 from .transfer import Damaged, File, Hold, Manifest, Transfer, TransferError
+from .words import some_of
 
 _FORMAT = 1
 _KEPT = 2
-_MOST_NAMED = 8
 
 
 class Kept(NamedTuple):
@@ -50,21 +50,25 @@ class Origin(NamedTuple):
     execution: str
     arguments: str  # a hash. Within an execution, only these count.
     parts: Mapping[str, str]  # hashes, by the words for what they are of
-    ignored: Sequence[str] = ()  # parts
-    unseen: Mapping[str, str] = {}  # what `ignore_changes` calls each part whose content is unknown
+    ignored: Sequence[str] = ()  # the task's `ignore_changes`
+    unseen: Sequence[str] = ()  # the parts whose content is unknown
 
     def why_not_from(self, earlier: Origin) -> str | None:
         """Return why a job of this origin does not resume from a save of an earlier one, if it does not."""
         if self[:2] == earlier[:2]:
             return None
         names = [it for it in {**self.parts, **earlier.parts} if self.parts.get(it) != earlier.parts.get(it)]
-        names = [it for it in names if it not in self.ignored]
+        names = [it for it in names if not any(f" {_bare(it)}".endswith(f" {name}") for name in self.ignored)]
         changed, unseen = [it for it in names if it not in self.unseen], [it for it in names if it in self.unseen]
-        causes = [f"{_some(changed)} changed"] if changed else []
-        if unseen:
-            advice = f"If that cannot matter, pass ignore_changes={json.dumps([self.unseen[it] for it in unseen])}"
-            causes.append(f"Airflow cannot see whether {_some(unseen)} changed. {advice}")
-        return ", and ".join(causes) or None
+        causes = [f"{some_of(changed)} changed"] if changed else []
+        causes += [f"Airflow cannot see whether {some_of(unseen)} changed"] if unseen else []
+        words = json.dumps(list(dict.fromkeys(_bare(it).rpartition(" ")[2] for it in names)))
+        return f"{', and '.join(causes)}. If that cannot matter, pass ignore_changes={words}" if causes else None
+
+
+def _bare(part: str) -> str:
+    """Return the words for a part, of which `ignore_changes` takes the last, as in "the workdir" or "env RATE"."""
+    return part.partition(" of stage ")[0].strip("`")
 
 
 class Save(NamedTuple):
@@ -187,8 +191,3 @@ def _inside(folder: Path, name: str) -> Path:
     if not f"{os.path.realpath((folder / name).parent)}/".startswith(f"{os.path.realpath(folder)}/"):
         raise Damaged(f"the name {name!r} leads out of its folder")
     return folder / name
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more

@@ -21,6 +21,7 @@ from .sending import Overwritten, Sender
 from .settling import PATIENCE, Moment, Settling, State
 from .transfer import TransferError
 from .turns import Node
+from .words import size_in_words
 
 _PERIOD = 5.0  # a node begins at most one save in each, by the clock, so that all nodes choose the same one
 _NAP = 0.25
@@ -197,7 +198,7 @@ class Keeper:
     def _tell(self, save: Save) -> None:
         if time.time() >= self._told_at + _TOLD_EVERY:
             self._told_at = time.time()
-            self._say(f"saved the checkpoint ({save.manifest().amount}; this node sent {self._amount / 1e6:,.1f} MB).")
+            self._say(f"saved the checkpoint ({save.manifest().amount}; this node sent {size_in_words(self._amount)}).")
         self._behind_since = self._warn_at = math.inf
 
     def _warn(self, now: float) -> None:

@@ -1,4 +1,4 @@
-"""Uploads a large file to a bucket. Each part is a call of its own, so an upload goes on where it broke off."""
+"""Moves a large file to or from a bucket. Each part is a call of its own, so a transfer goes on where it broke off."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import contextlib
 import errno
 import importlib
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable, Iterable, TypeVar
 
@@ -20,6 +21,7 @@ PARTS_AT_ONCE = 8
 _MOST_PARTS = 10_000
 _TIMEOUT = 60
 _GOES_ON = 308
+_READS_OF_A_PART = 5
 
 
 def to_s3(client: Any, path: Path, where: dict[str, str], complete: Callable[..., None], repeat: Repeat) -> None:
@@ -41,6 +43,32 @@ def to_s3(client: Any, path: Path, where: dict[str, str], complete: Callable[...
         with contextlib.suppress(Exception):
             client.abort_multipart_upload(**upload)
         raise
+
+
+def from_s3(client: Any, where: dict[str, str], size: int, write: Callable[[bytes], object]) -> set[str]:
+    """Download a file's parts side by side, and write them in order. Return the ETags that they came with."""
+    tags: set[str] = set()
+    waiting: deque[Future[bytes]] = deque()
+
+    def fetch(start: int, reads_left: int = _READS_OF_A_PART) -> bytes:
+        reply = client.get_object(Range=f"bytes={start}-{min(start + PART, size) - 1}", **where)
+        tags.add(reply["ETag"])
+        try:
+            with contextlib.closing(reply["Body"]) as body:
+                return bytes(body.read())
+        except Exception:  # boto3 repeats a request, but not the read of its body
+            if reads_left == 1:
+                raise
+        return fetch(start, reads_left - 1)
+
+    with ThreadPoolExecutor(PARTS_AT_ONCE) as threads:
+        for start in range(0, size, PART):
+            waiting.append(threads.submit(fetch, start))
+            if len(waiting) == PARTS_AT_ONCE:
+                write(waiting.popleft().result())
+        while waiting:
+            write(waiting.popleft().result())
+    return tags
 
 
 def to_gcs(path: Path, begin: Callable[[int], str], refuse: Callable[[int, str], None], repeat: Repeat) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Protocol, TypeVar
 
 from .folders import make_folder, remove, walk
-from .parts import FILES_AT_ONCE, PART, PARTS_AT_ONCE, Repeat, to_gcs, to_s3
+from .parts import FILES_AT_ONCE, PART, PARTS_AT_ONCE, Repeat, from_s3, to_gcs, to_s3
 
 T = TypeVar("T")
 
@@ -154,10 +154,7 @@ class S3(Store):
     """A bucket of S3, or of any service that is compatible with it."""
 
     def __init__(self, client: Any, bucket: str) -> None:
-        from boto3.s3.transfer import TransferConfig
-
         self._client, self._bucket = client, bucket
-        self._in_parts = TransferConfig(PART, PARTS_AT_ONCE, PART, max_io_queue=4, io_chunksize=BLOCK)
         self._has_conditions = True  # until the library or the service turns one down
         self._one_large_file = threading.Lock()  # its parts wait in memory until they are in order
 
@@ -217,12 +214,12 @@ class S3(Store):
             return version is None or _bare(reply["ETag"]) == _bare(version)
         try:
             with self._one_large_file:
-                self._client.download_fileobj(self._bucket, key, sink, Config=self._in_parts)
-        except Exception:  # a recent boto3 stops at a part of another version, and an older one goes on
+                tags = from_s3(self._client, {"Bucket": self._bucket, "Key": key}, size, sink.write)
+        except Exception:  # as when a shorter file has taken its place
             if self._still_has(key, version):
                 raise
             return False
-        return self._still_has(key, version)
+        return version is None or set(map(_bare, tags)) == {_bare(version)}
 
     def remove(self, key: str) -> None:
         self._if_there(self._client.delete_object, key)

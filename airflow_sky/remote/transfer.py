@@ -20,6 +20,7 @@ from .folders import make_folder, remove
 from .parts import each
 from .store_urls import StoreUrl, enclosing_output, manifest_file
 from .stores import BLOCK, GZIPPED, Item, Store, Taken
+from .words import files_in_words
 
 T = TypeVar("T")
 Hold = Callable[[], None]  # is called before each try of a call that changes the store, and raises to stop it
@@ -80,8 +81,7 @@ class Manifest(NamedTuple):
 
     @property
     def amount(self) -> str:
-        count = len(self.files)
-        return f"{count:,} file{'' if count == 1 else 's'}, {sum(it.size for it in self.files.values()) / 1e6:,.1f} MB"
+        return files_in_words(len(self.files), sum(it.size for it in self.files.values()))
 
 
 class _Index:

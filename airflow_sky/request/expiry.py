@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.plan import FROM_CREDENTIALS, LaunchPlan
 from airflow_sky.remote.values import GCP_KEY
 from airflow_sky.spec.model import secrets_of
 
@@ -49,7 +49,7 @@ def _expiring(plan: LaunchPlan) -> Iterator[tuple[str, str]]:
         for written, value in given.items():
             if (name := written.removeprefix("secrets:")) in _TOKENS and value != "":
                 yield _TOKENS[name], name
-            elif name == GCP_KEY and plan.secret_sources.get(name) == "credentials" and _is_a_session(value):
+            elif name == GCP_KEY and plan.secret_sources.get(name) == FROM_CREDENTIALS and _is_a_session(value):
                 yield "gcp", name
 
 
@@ -62,7 +62,7 @@ def _is_a_session(text: str) -> bool:
 
 
 def _refusal(plan: LaunchPlan, cloud: str, name: str, harm: str) -> SkyConfigError:
-    is_ours = plan.secret_sources.get(name) == "credentials"
+    is_ours = plan.secret_sources.get(name) == FROM_CREDENTIALS
     keys = f"The keys of connection {plan.credentials[cloud]!r}" if is_ours else f"The keys that go with {name}"
     return SkyConfigError(
         f"{keys} expire, and {harm}. Leave them out and give the nodes an identity of their own, "

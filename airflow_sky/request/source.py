@@ -17,7 +17,7 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.compat import mask_secret
 from airflow_sky.errors import SkyConfigError, SkyError
 from airflow_sky.jobs.launch.source import find_spec
-from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.plan import FROM_CREDENTIALS, LaunchPlan
 from airflow_sky.request.context import TaskContext
 from airflow_sky.request.expiry import check_keys_for_replacements
 from airflow_sky.request.templates import Renderer
@@ -100,7 +100,7 @@ def plan_task(
         replace(spec, function=run),
         secrets=masks,
         secret_references=None if literal else list(references.values()),
-        secret_sources=dict.fromkeys(cloud.secrets.keys() - secrets.keys(), "credentials") | references,
+        secret_sources=dict.fromkeys(cloud.secrets.keys() - secrets.keys(), FROM_CREDENTIALS) | references,
         credentials=conn_ids,
         ignore_changes=source.ignore_changes,
     )

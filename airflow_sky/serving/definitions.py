@@ -14,15 +14,12 @@ from airflow_sky.client.masking import Masker
 from airflow_sky.client.serve import SERVICE, service_hash
 from airflow_sky.compat import mask_secret, secret_sources
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.jobs.plan import LaunchPlan
+from airflow_sky.jobs.plan import FROM_CREDENTIALS, LaunchPlan
 from airflow_sky.jobs.stored import Stored
 from airflow_sky.remote.values import texts_in
 from airflow_sky.spec.fingerprint import hash_of
 from airflow_sky.spec.model import Document, secrets_of
-from airflow_sky.spec.sensitive import looks_secret
-
-_SHORTEST = 8  # TOKEN_LIMIT=512 is no secret
-_OF_CREDENTIALS = "credentials"
+from airflow_sky.spec.sensitive import is_a_secret_env
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ class Definition(Stored):
     def of(cls, task: Document, config: Document, plan: LaunchPlan | None) -> Definition:
         """Make the definition of a task that is about to be sent."""
         envs = {name: str(value) for name, value in (task.get("envs") or {}).items()}
-        names = [name for name, it in envs.items() if len(it) >= _SHORTEST and looks_secret(name, it)]
+        names = [name for name, it in envs.items() if is_a_secret_env(name, it)]
         names += [name for name, it in secrets_of(task).items() if it is not None]
         bare = _with_values(task, dict.fromkeys(names))
         known = secrets_to_refuse(plan) if plan else Masker()
@@ -83,7 +80,7 @@ class Definition(Stored):
     @property
     def references(self) -> list[str] | None:
         """The templates of its secrets, as in `LaunchPlan`."""
-        sources = [it for it in self.secrets.values() if it != _OF_CREDENTIALS]
+        sources = [it for it in self.secrets.values() if it != FROM_CREDENTIALS]
         return None if None in sources else list(filter(None, sources))
 
     @property

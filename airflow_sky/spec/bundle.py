@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from airflow_sky.errors import SkyConfigError, SkyError
+from airflow_sky.remote.words import files_in_words
 from airflow_sky.spec.ignore import Ignored, ignore_rules
 from airflow_sky.spec.reading import in_zip
 from airflow_sky.spec.sensitive import Sensitive
@@ -82,7 +83,7 @@ class Bundle:
     def describe(self) -> list[str]:
         """Return a line for each source, with its path, its number of files and its size."""
         return [
-            f"{source.path} ({len(sizes):,} file{'' if len(sizes) == 1 else 's'}, {_amount(sum(sizes.values()))})"
+            f"{source.path} ({files_in_words(len(sizes), sum(sizes.values()))})"
             for source, sizes in self._sizes.items()
         ]
 
@@ -196,10 +197,6 @@ def _past_the_limit(source: Source) -> SkyConfigError:
         f"{source.where}: with {source.path}, the upload is past the limit of {MOST_BYTES // 10**9} GB, or of "
         f"{MOST_FILES:,} files or folders. List what the job does not need in a .skyignore, or put data in a bucket."
     )
-
-
-def _amount(size: int) -> str:
-    return f"{size / 1e3:,.1f} kB" if size < 1e6 else f"{size / 1e6:,.1f} MB"
 
 
 def _scan(source: Source) -> Iterator[_Entry]:

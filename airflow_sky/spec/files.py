@@ -18,6 +18,7 @@ WORKDIR = "~/sky_workdir"
 _MODULES = (
     *("access", "folders", "hand_back", "home", "imports", "inputs", "installers", "libraries", "machine", "made"),
     *("partial", "parts", "store_urls", "relay", "saving", "scripts", "steps", "stores", "transfer", "turns", "values"),
+    "words",
     *("curves", "metric_lines", "reporting"),
 )
 _FOR_A_CHECKPOINT = ("checkpoint_steps", "checkpoints", "keeping", "resuming", "sending", "settling")

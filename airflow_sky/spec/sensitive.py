@@ -73,7 +73,7 @@ _SETS_A_SECRET = re.compile(
     | key [ ]*=\S{0,40} [a-z0-9]{20}"""
 )
 _KEY_SIZES, _COPY_SIZES = range(60, 30_000), range(60, 1_000_000)
-_SHOWN = 3
+_SHOWN, _SHORTEST_ENV = 3, 8
 
 
 class Sensitive:
@@ -136,6 +136,11 @@ def spells_a_secret(text: str) -> bool:
 def looks_secret(name: str, text: str) -> bool:
     """Return whether a text is named like a secret, is a URL with a login, or spells out a secret."""
     return bool(SECRET_NAME.search(name) or _LOGIN.search(text)) or spells_a_secret(text)
+
+
+def is_a_secret_env(name: str, text: str) -> bool:
+    """Return whether an env's value must not be stored. A short one is a setting, such as TOKEN_LIMIT=512."""
+    return len(text) >= _SHORTEST_ENV and looks_secret(name, text)
 
 
 def _is_dotenv_with_a_secret(path: str, size: int) -> bool:

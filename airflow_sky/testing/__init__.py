@@ -20,7 +20,7 @@ __all__ = ["FakeLaunch", "SkyFake", "sky_fake", "sky_sandbox"]
 
 @pytest.fixture
 def sky_fake(tmp_path_factory: pytest.TempPathFactory) -> Iterator[SkyFake]:
-    """A `SkyFake` that answers for every SkyPilot connection during the test. It starts no process and runs no job."""
+    """A `SkyFake` that answers for every SkyPilot connection during the test. It runs no job unless a script asks."""
     from airflow_sky.connections.gateway import using_gateway
     from airflow_sky.testing._server import FakeGateway
 

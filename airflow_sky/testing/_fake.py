@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
+from airflow_sky.jobs.owner import task_label
 
 _STATUSES = ("RUNNING", "CANCELLED", "FAILED_SETUP", "FAILED_PRECHECKS", "FAILED_NO_RESOURCE", "FAILED_CONTROLLER")
 
@@ -152,7 +153,7 @@ class SkyFake:
         :raises AssertionError: If the task has launched nothing.
         """
         if not (found := self._launches_of(task_id, map_index)):
-            others = [it.task_id if it.map_index < 0 else f"{it.task_id}[{it.map_index}]" for it in self.launches]
+            others = [task_label(it.task_id, it.map_index) for it in self.launches]
             raise AssertionError(f"Task {task_id} has launched nothing. These have: {', '.join(others) or 'none'}.")
         return found[-1]
 

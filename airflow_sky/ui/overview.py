@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from airflow_sky.airflow_api import settings
 from airflow_sky.compat import TaskKey
 from airflow_sky.jobs.model import FAILED
+from airflow_sky.jobs.owner import task_label
 from airflow_sky.ui import database, sky
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
@@ -122,8 +123,8 @@ def _matches(line: Line, chosen: dict[str, str]) -> bool:
     if not (text := chosen.get("q", "").lower()):
         return True
     owner = line.owner
-    index = f"[{owner.map_index}]" if owner.map_index >= 0 else ""
-    if text == str(line.job.job_id) or text in f"{owner.dag_id}.{owner.task_id}{index} {owner.run_id}".lower():
+    task = f"{owner.dag_id}.{task_label(owner.task_id, owner.map_index)} {owner.run_id}"
+    if text == str(line.job.job_id) or text in task.lower():
         return True
     is_by_chance = text.isdecimal() and len(text) < 4  # these names have hashes in them
     return not is_by_chance and text in f"{line.job.name} {line.cluster or ''}".lower()

@@ -90,7 +90,7 @@ def examples(tmp_path_factory):
         # Two pages may use one DAG id.
         dag = re.sub(r'with DAG\("\w+"(.*)\):', rf'with DAG("{page.stem}"\1) as dag:', code_blocks(page, "python")[0])
         named = {it.split()[1]: it for it in code_blocks(page, "yaml") if it.startswith("# ")}
-        write(folder, {f"example_{page.stem}.py": dag, **named})
+        write(folder, {f"example_{page.stem}.py": dag, "training/train.py": "", **named})
     write(home, {"test_examples.py": RUN_EXAMPLES})
     env = os.environ | {"AIRFLOW_HOME": str(home), "AIRFLOW__CORE__LOAD_EXAMPLES": "0", "PYTHONPATH": str(PROJECT)}
     env |= {"AIRFLOW_VAR_HF_TOKEN": "not-a-real-token"}

@@ -8,6 +8,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from airflow_sky.compat import TaskKey, state
 from airflow_sky.debug.replay import Replay
+from airflow_sky.decorators._operator import sky_task
 from airflow_sky.errors import SkyJobFailedError
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator
 from tests.support import tasks
@@ -40,7 +41,7 @@ def test_a_clear_resumes_on_other_hardware_and_not_with_other_code_or_data(sky_f
     assert ("Its last checkpoint is from" in first, "/0/partial.files. `airflow-sky get`" in first) == (True, True)
     assert "try 2" in cleared(sky_resources={"accelerators": "H100:8"}, max_cost=5)
     assert "afresh: since the checkpoint of try 2, env RATE changed" in cleared(envs={"RATE": 1})
-    assert "resumes from the checkpoint of try 3" in cleared(envs={"RATE": 2}, ignore_changes=["env RATE"])
+    assert "resumes from the checkpoint of try 3" in cleared(envs={"RATE": 2}, ignore_changes=["RATE"])
     data.write_text("other")
     assert "input ~/data changed" in cleared(envs={"RATE": 2})
 
@@ -56,6 +57,10 @@ def test_a_clear_resumes_on_other_hardware_and_not_with_other_code_or_data(sky_f
         ({"checkpoint": "a", "spec": [{"execution": "parallel"}, {"run": "a"}, {"run": "b"}]}, "A job group cannot"),
         ({"kind": SkyClusterJobOperator, "cluster": "warm", "keep_on_failure": 60}, "needs down=True"),
         ({"kind": SkyClusterJobOperator, "idle_minutes": -1, "keep_on_failure": 60}, "idle_minutes=-1"),
+        (
+            {"kind": SkyClusterJobOperator, "keep_on_failure": 60, "wait_for_completion": False, "checkpoint": None},
+            "wait",
+        ),
         ({"kind": SkyClusterJobOperator, "keep_on_failure": "1h"}, "must be a timedelta"),
     ],
 )
@@ -93,3 +98,12 @@ def test_a_key_in_the_tasks_own_envs_is_not_kept_for_debugging(sky_fake):
     replay = Replay.unpack(state.xcom_get(TaskKey("dag", "keys", "task", -1), "_sky_replay")["packed"])
     assert ("planted" in str(replay), replay.secrets) == (False, {"DB": None, "HF_TOKEN": None})
     assert replay.stages[0]["envs"]["TOKEN_LIMIT"] == "512"
+
+
+@pytest.mark.parametrize(
+    "given", [{"cluster": "own", "keep_on_failure": None}, {"cluster": None, "keep_on_failure": 5}]
+)
+def test_none_in_the_decorator_overrides_default_args(given):
+    with DAG("dag", default_args={"cluster": "warm", "keep_on_failure": 60}):
+        made = sky_task(lambda: None, task_id="task", **given)().operator
+    assert {name: getattr(made, name) for name in given} == given

@@ -19,7 +19,7 @@ from airflow_sky.spec.files import Checkpoint
 from tests.support.saving import OUT, buckets, folder_with, manifests
 from tests.support.waiting import wait_for
 
-FIRST = Origin("first", "given", {"`run`": "1", "the volume /data": "first"}, unseen={"the volume /data": "/data"})
+FIRST = Origin("first", "given", {"`run`": "1", "the volume /data": "first"}, unseen=["the volume /data"])
 SHOW = "cd ~/ckpt; grep -r . | sort; exit 3"
 
 
@@ -114,7 +114,7 @@ def test_a_cleared_task_resumes_only_if_it_is_made_of_the_same_things(task):
     cleared = FIRST._replace(execution="second", parts=FIRST.parts | {"the volume /data": "second"})
     said = task.run(SHOW, origin=cleared._replace(parts=cleared.parts | {"`run`": "2"}))
     assert "afresh: since the checkpoint of try 1, `run` changed, and Airflow cannot see whether the volume" in said
-    assert ('ignore_changes=["/data"]' in said, "step:1" in said) == (True, False)
+    assert ('ignore_changes=["run", "/data"]' in said, "step:1" in said) == (True, False)
     said = task.run(SHOW, origin=cleared._replace(ignored=["the volume /data"]))
     assert ("step:1" in said, "did not succeed and it is made of the same things" in said) == (True, True)
     assert task.restored(origin=FIRST._replace(parts={"`run`": "mended before a retry"})) == ["step:1"]
@@ -250,7 +250,7 @@ def test_a_failed_job_leaves_what_there_is_of_its_outputs_apart(node):
     said = node.run("mkdir ~/out; echo half | tee ~/out/model > ~/log; exit 3", outputs=outputs, code=3)
     place = partial_folder(node.execution, 0)
     assert (node.store.names(str(place)), manifests(node)) == (["log", "out/model"], [])
-    assert (f"(2 files, 0.0 MB) is at {place}" in said, enclosing_output(place / "out")) == (True, None)
+    assert (f"(2 files, 0.0 kB) is at {place}" in said, enclosing_output(place / "out")) == (True, None)
 
 
 @pytest.mark.parametrize(("limit", "value", "saved"), [("MOST_BYTES", 5, ["b", "c"]), ("MOST_SECONDS", -1, [])])
@@ -262,3 +262,14 @@ def test_it_keeps_to_its_limits_and_takes_the_small_files_first(node, monkeypatc
         saved,
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("part", "name"),
+    [("the workdir", "workdir"), ("`run` of stage 2", "run"), ("env RATE", "RATE"), ("input ~/data", "~/data")],
+)
+def test_the_name_that_the_log_gives_for_a_change_lets_the_job_resume(part, name):
+    earlier, now = Origin("first", "", {part: "1"}), Origin("second", "", {part: "2"})
+    assert now.why_not_from(earlier).endswith(f'ignore_changes=["{name}"]')
+    assert now._replace(ignored=[name]).why_not_from(earlier) is None
+    assert now._replace(ignored=[name[1:], ""]).why_not_from(earlier)

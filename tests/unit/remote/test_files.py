@@ -142,7 +142,7 @@ def test_a_script_keeps_its_habits_on_the_oldest_python(node):
     (node.folder / "home/sky_workdir").mkdir(parents=True)
     (node.folder / "home/sky_workdir/json.py").write_text("raise SystemExit('a module of the job was imported')")
     said = node.run(run, outputs={"model": "~/out"}, home=node.folder / "home", shared=True)
-    assert said == f"$x {{a}}\nairflow-sky: saved output model (1 file, 0.0 MB) to {node.url('model')}\n"
+    assert said == f"$x {{a}}\nairflow-sky: saved output model (1 file, 0.0 kB) to {node.url('model')}\n"
 
 
 def test_a_cancelled_program_can_still_say_goodbye(node):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -41,21 +42,34 @@ def test_a_folder_that_is_replaced_after_its_listing_arrives_in_one_version_or_n
 
 
 @pytest.mark.parametrize("kind", ["s3"])
-@pytest.mark.parametrize("pins", [True, False], ids=["recent boto3", "older boto3"])
-def test_a_file_that_is_replaced_between_its_parts_is_not_mixed(node, opened, pins):
+@pytest.mark.parametrize("new_size", [9 << 20, 1 << 20])
+def test_a_file_that_is_replaced_between_its_parts_is_not_mixed(node, opened, monkeypatch, new_size):
     url, size, replaced = f"{node.store.url}/large", 9 << 20, []
 
     def replace(params, **_):
-        if not pins:
-            params.pop("IfMatch", None)
         if not params.get("Range", "bytes=0-").startswith("bytes=0-") and not replaced:
-            replaced.append(node.store.put(url, b"2" * size))
+            replaced.append(node.store.put(url, b"2" * new_size))
 
     node.store.put(url, b"1" * size)
-    opened._in_parts.use_threads = False
+    monkeypatch.setattr("airflow_sky.remote.parts.PARTS_AT_ONCE", 1)
     opened._client.meta.events.register("provide-client-params.s3.GetObject", replace)
     Transfer(opened, 0, print).fetch(StoreUrl.parse(url), node.folder / "in")
-    assert set((node.folder / "in").read_bytes()) == set(b"2")
+    assert (node.folder / "in").read_bytes() == b"2" * new_size
+
+
+@pytest.mark.parametrize("kind", ["s3"])
+def test_only_the_part_whose_body_broke_off_is_fetched_again(node, opened):
+    url, content, asked = f"{node.store.url}/large", os.urandom(17 << 20), []
+
+    def break_the_second_twice(parsed, **_):
+        asked.append(start := int(parsed["ContentRange"].split()[1].partition("-")[0]) >> 20)
+        if start == 8 and asked.count(8) <= 2:
+            parsed["Body"].close()
+
+    node.store.put(url, content)
+    opened._client.meta.events.register("after-call.s3.GetObject", break_the_second_twice)
+    Transfer(opened, 0, print).fetch(StoreUrl.parse(url), node.folder / "in")
+    assert ((node.folder / "in").read_bytes() == content, sorted(asked)) == (True, [0, 8, 8, 8, 16])
 
 
 @pytest.mark.parametrize("kind", ["s3", "gcs"])
