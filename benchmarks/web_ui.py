@@ -51,6 +51,7 @@ def main(root, stack):
     connect("skylet_default", "skylet", box.status().controller_skylet)
     for index in range(JOBS):
         sent = {"send_id": record["ticket"]["send_id"], "sent_at": time.time()}
+        sent["airflow_id"] = record["owner"]["airflow_id"]
         owner = Owner("tests", "paged", "run", "score", index, 0.0, 0, 1, waited=False, **sent)
         [job_id] = SkyletHook().set_job_info_without_job_id(owner.job_name(), metadata=owner.to_metadata())
         records.append(copy_of(record, owner, job_id, index >= LIVE))

@@ -16,8 +16,9 @@ from airflow_sky.client.server import Identity
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import as_dict
 from airflow_sky.jobs.backends.base import BackendRef
-from airflow_sky.jobs.cost.charges import Cost
+from airflow_sky.jobs.cost.charges import Charge, Cost
 from airflow_sky.jobs.cost.report import job_cluster_name
+from airflow_sky.jobs.cost.usage import FAILED, RECOVERY, WORK, Item, is_lost
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.model import ENDED, SUCCEEDED, JobState, Stage
 from airflow_sky.jobs.owner import Owner
@@ -27,6 +28,7 @@ from airflow_sky.jobs.stored import UnreadableValue
 LAUNCHED = "LAUNCHED"  # not SkyPilot's: all that Airflow knows of a job that no task has seen run
 Key = tuple[str, str, int]  # the same for a job whichever connection it is read through
 _CLOCK_SKEW, _MOST_AMOUNT = 86_400, 1e12
+_NOT_LISTED = ("files", "waiting", "launch", "buckets")  # of a record, and not worth decoding 20,000 times
 _DEFAULT_USER = Identity()
 _NAMES: dict[str | None, str] = {_DEFAULT_USER.id: _DEFAULT_USER.name}
 
@@ -81,11 +83,36 @@ class Line:
         """Its values for the filters that choose the money too."""
         return {"dag": self.owner.dag_id, "pool": self.job.pool, "user": self.job.who}
 
+    @property
+    def ended_at(self) -> float:
+        return max(stage.ended_at or self.as_of for stage in self.job.stages)
+
+    @cached_property
+    def recorded_items(self) -> list[Item]:
+        """An ended job's recorded cost, spread evenly over its life."""
+        job, cost, end = self.job, self.cost, self.ended_at
+        start = min(job.submitted_at or self.owner.sent_at, end - 1)
+        dollars, used = (cost.dollars, cost.accelerator_seconds) if cost else (None, None)
+        rates = None if dollars is None else dollars * 3600 / (end - start), used and used / (end - start)
+        is_estimate = bool(cost and (cost.is_estimate or cost.is_open))
+        whole = Charge(start, end, end - start, *rates, None, None, is_estimate=is_estimate)
+        lost = cost.recovery_share if cost else 0.0
+        shares = {FAILED: 1.0} if is_lost(job) else {WORK: 1 - lost, RECOVERY: lost}
+        key = self.key if self.recorded_at and self.recorded_at.cluster else (job.name, job.job_id)
+        whose = self.owner, job.user, job.user_name, job.pool
+        return [Item(whole.scaled(share), purpose, key, *whose) for purpose, share in shares.items() if share]
+
     def over(self, recorded: Line) -> Line:
         """Lay SkyPilot's word over Airflow's record of the same job. The one that has come further gives the state.
 
         Their ages only break a tie, as they are from different clocks, and a record is written after its read.
         """
+        if not ((last := vars(self).get("_last_laid")) and last[0] is recorded):  # each page asks this of every job
+            last = vars(self)["_last_laid"] = recorded, self._laid_over(recorded)
+        laid: Line = last[1]
+        return laid
+
+    def _laid_over(self, recorded: Line) -> Line:
         is_same_end = self.job.ended and self.job.status == recorded.job.status
         if not is_same_end and (recorded.progress, recorded.as_of) > (self.progress, self.as_of):
             job = _with_details(recorded.job, self.job)
@@ -170,7 +197,8 @@ def decoded_lines(task: TaskKey, values: dict[str, Any], deployment: str, state:
     with contextlib.suppress(UnreadableValue, IndexError, TypeError, ValueError):
         seen = values.get(SEEN_KEY) or []
         snapshots = [JobSnapshot.decode(it) for it in (json.loads(seen) if isinstance(seen, str) else seen)]
-        lines = recorded_lines(task, TaskRecord.decode(as_dict(values.get(RECORD_KEY))), snapshots, deployment, state)
+        stored = {key: it for key, it in as_dict(values.get(RECORD_KEY)).items() if key not in _NOT_LISTED}
+        lines = recorded_lines(task, TaskRecord.decode(stored), snapshots, deployment, state)
         return [line for line in lines if _is_plausible(line)]
     return []
 

@@ -6,13 +6,12 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from airflow_sky.airflow_api import settings
-from airflow_sky.jobs.cost.charges import Charge
-from airflow_sky.jobs.cost.usage import FAILED, IDLE, RECOVERY, WORK, Item, grouped, is_lost, totals, within
+from airflow_sky.jobs.cost.usage import FAILED, IDLE, RECOVERY, Item, grouped, totals, within
 from airflow_sky.ui.access import Viewer
 from airflow_sky.ui.cache import Reading
 from airflow_sky.ui.gather import Gathered
@@ -109,33 +108,14 @@ def _unreported(line: Line, readings: Mapping[str, Reading[Usage]], launches: se
         return []
     is_reported = (line.owner.send_id or (line.job.name, line.job.job_id)) in launches
     if not ((reading := readings.get(line.recorded_at.conn_id)) and reading.value):
-        return [] if is_reported else list(within(_recorded(line), since))  # another connection leads to its server
-    is_newer = line.cost and not is_reported and _end_of(line) > reading.at
+        return [] if is_reported else list(within(line.recorded_items, since))  # another connection leads to its server
+    is_newer = line.cost and not is_reported and line.ended_at > reading.at
     until = math.inf if is_newer else reading.value.since
-    return list(within(_recorded(line), since, until)) if until > since else []
+    return list(within(line.recorded_items, since, until)) if until > since else []
 
 
 def _is_on_a_skylet(line: Line) -> bool:
     return line.recorded_at is not None and line.recorded_at.conn_type == "skylet"
-
-
-def _end_of(line: Line) -> float:
-    return max(stage.ended_at or line.as_of for stage in line.job.stages)
-
-
-def _recorded(line: Line) -> Iterator[Item]:
-    """Turn an ended job's recorded cost into items, spread evenly over its life."""
-    job, cost, end = line.job, line.cost, _end_of(line)
-    start = min(job.submitted_at or line.owner.sent_at, end - 1)
-    dollars, used = (cost.dollars, cost.accelerator_seconds) if cost else (None, None)
-    rates = None if dollars is None else dollars * _HOUR / (end - start), used and used / (end - start)
-    is_estimate = bool(cost and (cost.is_estimate or cost.is_open))
-    whole = Charge(start, end, end - start, *rates, None, None, is_estimate=is_estimate)
-    lost = cost.recovery_share if cost else 0.0
-    for purpose, share in ({FAILED: 1.0} if is_lost(job) else {WORK: 1 - lost, RECOVERY: lost}).items():
-        if share:
-            key = (job.name, job.job_id) if not (line.recorded_at and line.recorded_at.cluster) else line.key
-            yield Item(whole.scaled(share), purpose, key, line.owner, job.user, job.user_name, job.pool)
 
 
 def _facets(item: Item) -> dict[str, str | None]:

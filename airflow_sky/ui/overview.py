@@ -84,11 +84,12 @@ def overview(viewer: Viewer, query: Mapping[str, str]) -> Overview:
 
 def read_ahead(viewer: Viewer) -> None:
     """Start the reads that a partial page lacks, side by side."""
-    uses = [] if sky.cache.has("records") else database.sources()
+    is_first = not sky.cache.has("records")
+    read_records()
+    read_sources()
+    uses = database.sources() if is_first else []
     for ref in {it.ref for it in uses if viewer.sees_tasks(it.dag_id) and not (it.is_skylet or it.is_missing)}:
         sky.listing(ref)
-    read_sources()
-    read_records()
 
 
 def read_records() -> Reading[list[Line]]:
