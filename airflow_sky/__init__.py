@@ -10,4 +10,4 @@ Airflow imports this package whenever it looks for providers, so it imports only
 from airflow_sky.remote.metric_lines import log_metrics
 
 __all__ = ["log_metrics"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"

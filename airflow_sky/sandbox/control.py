@@ -89,7 +89,7 @@ class Sandbox:
                 if state.sky_version == environment.NIGHTLY:
                     environment.require_isolation()
                 self._start(state)
-                (self._layout.store / "runs").mkdir(parents=True, exist_ok=True)  # Airflow may know it from before
+            (self._layout.store / "runs").mkdir(parents=True, exist_ok=True)  # Airflow may know it from before
         return self.status()
 
     def status(self) -> SandboxStatus:

@@ -94,6 +94,7 @@ def test_auth_a_busy_port_and_crashes(box, tmp_path, monkeypatch, connect, logge
         busy = squatter.getsockname()[1]
         status = box.up(auth=True, port=busy)
     assert not status.url.endswith(f":{busy}")
+    assert Path(status.store.removeprefix("file://"), "runs").is_dir()  # or a first task with `cache` fails
     assert box.up() == status
     with pytest.raises(SkySandboxError, match="Take it down first"):
         box.up(grpc=False)

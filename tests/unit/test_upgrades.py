@@ -2,36 +2,47 @@
 
 import importlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from airflow.sdk import DAG
 
+from airflow_sky.airflow_api import identity
+from airflow_sky.airflow_api.identity import Identity
 from airflow_sky.airflow_api.record import TaskRecord
+from airflow_sky.budget import ledger
+from airflow_sky.cache.entries import Entry
 from airflow_sky.compat import state
 from airflow_sky.connections.connector import Connector
 from airflow_sky.connections.gateway import OpenConnection
+from airflow_sky.debug.replay import Replay
 from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.launch.launcher import Launcher
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.sensing.events import JobEventReader
+from airflow_sky.metrics.reports import read_report
+from airflow_sky.metrics.xcom import history_in
 from airflow_sky.operators import SkyJobOperator, SkyServiceApplyOperator
-from airflow_sky.remote.store_urls import StoreUrl
+from airflow_sky.remote.checkpoints import Checkpoints
+from airflow_sky.remote.store_urls import StoreUrl, partial_folder
 from airflow_sky.remote.stores import Disk
 from airflow_sky.remote.transfer import Transfer
 from airflow_sky.request.job_selection import selection_of
 from airflow_sky.sandbox import folder
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyJobExitCodeSensor
+from airflow_sky.serving.history import History
 from airflow_sky.serving.services import NewVersion, apply_service
 from airflow_sky.spec.fingerprint import Description
 from airflow_sky.spec.model import same_digest
+from airflow_sky.store.outputs import folder_of
 from airflow_sky.triggers._event_stream import SavedCursor
 from tests.support import tasks
 from tests.support.jobs import FINISHED, START, PlaybackBackend, job, printed
 from tests.support.scripted import Scripted
-from tests.support.stored import STORE
+from tests.support.stored import STORE, copied, files_in, with_variables
 from tests.support.virtual_time import Recorder, run
 
 RELEASES = sorted((Path(__file__).parents[1] / "fixtures/stored").glob("*.json"))
@@ -41,7 +52,10 @@ FROM_COST_REPORT = ("cost", "cluster", "resources")  # read from the server when
 @pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
 def stored(request, monkeypatch):
     monkeypatch.setenv("AIRFLOW_VAR_KEY", "planted")
-    return json.loads(request.param.read_text())
+    found = json.loads(request.param.read_text())
+    if variables := found.get("identity"):
+        monkeypatch.setattr(identity, "read", lambda *_: Identity.decode(json.loads(variables[identity.KEY])))
+    return found
 
 
 def revive(serialized):
@@ -87,6 +101,7 @@ def test_a_retry_knows_its_job_and_takes_its_result(stored):
     task = SkyJobOperator(task_id="task", dag=DAG("dag"), **old["arguments"])
     plan = tasks.planned(task, tasks.context("run") | {"var": {"value": {"key": "rotated"}}}, with_files=False)
     retry = Owner("production", "dag", "run", "task", -1, tasks.STARTED.timestamp(), max_tries=0, try_number=2)
+    retry = replace(retry, airflow_id=identity.read().id)
     handle = run(Launcher(backend, retry, 60).launch(plan))
     assert (handle.job_ids, handle.adopted) == (old["returned"]["job_ids"], True)
 
@@ -117,13 +132,13 @@ def test_a_sandbox_folder_opens(stored, tmp_path):
     assert vars(folder.load(Layout(tmp_path))).items() | {("format", 1)} >= stored["sandbox"].items()
 
 
-def since_0_2(stored, part):
+def part_of(stored, part):
     return stored[part] if part in stored else pytest.skip(f"that release had no {part}")
 
 
 @pytest.mark.parametrize("fired", ["before the upgrade", "after it"])
 def test_a_service_is_waited_for_and_gets_no_new_version(stored, monkeypatch, fired):
-    old = since_0_2(stored, "service")
+    old = part_of(stored, "service")
     server = Scripted({"/serve/status": [old["record"]]})
     tasks.keep_xcoms_here(monkeypatch.setattr, {})
     monkeypatch.setattr(
@@ -139,14 +154,20 @@ def test_a_service_is_waited_for_and_gets_no_new_version(stored, monkeypatch, fi
     assert not run(apply_service(client, task.service, new, "rolling")).is_new
 
 
-def test_a_cache_entry_is_a_miss_and_its_outputs_still_open(stored, sky_fake, monkeypatch, tmp_path):
-    old = json.loads(json.dumps(since_0_2(stored, "store")).replace(STORE, str(sky_fake.store)))
+def in_a_store(part, folder):
+    """Write a part's files to a store, and return the part with its URLs in that store."""
+    old = json.loads(json.dumps(part).replace(STORE, str(folder)))
     for name, text in old["files"].items():
-        (path := sky_fake.store / name).parent.mkdir(parents=True, exist_ok=True)
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
+    return old
+
+
+def test_a_cache_entry_is_a_miss_and_its_outputs_still_open(stored, sky_fake, monkeypatch, tmp_path):
+    old = in_a_store(part_of(stored, "store"), sky_fake.store)
     tasks.keep_xcoms_here(monkeypatch.setattr, {})
     returned = tasks.execute(SkyJobOperator(task_id="task", dag=DAG("dag"), **old["arguments"]))
-    assert returned["cached"] is False  # its key has not said what the job was made of
+    assert returned["cached"] is False  # 0.2.0's key has not said what the job was made of. A later one has its server
     [output] = map(StoreUrl.parse, old["returned"]["outputs"].values())
     Transfer(Disk(), 0, print).fetch(output, tmp_path / "model")
     assert (tmp_path / "model").read_text() == Path(output.key).read_text()
@@ -155,3 +176,46 @@ def test_a_cache_entry_is_a_miss_and_its_outputs_still_open(stored, sky_fake, mo
 def test_a_retry_takes_the_result_of_a_cached_job_that_had_its_key_in_its_digest():
     assert same_digest("0123456789ab.o01234567.k0123456789ab", "0123456789ab.o01234567")
     assert not same_digest("0123456789ab.o01234567.k0123456789ab", "0123456789ab.o76543210")
+
+
+def test_a_job_is_made_of_the_same_parts_as_in_its_cache_entry(stored, sky_fake, monkeypatch):
+    def parts(files):
+        [found] = {
+            json.dumps(Entry.decode(json.loads(text)).parts) for name, text in files if name.startswith("cache/")
+        }
+        return {name: it for name, it in json.loads(found).items() if name != "the connection"}
+
+    part_of(stored, "training")
+    monkeypatch.setenv("AIRFLOW__SKYPILOT__DEPLOYMENT", "production")
+    tasks.keep_xcoms_here(monkeypatch.setattr, {})
+    tasks.execute(SkyJobOperator(task_id="task", dag=DAG("dag"), **stored["store"]["arguments"]))
+    assert parts(files_in(sky_fake.store).items()) == parts(stored["store"]["files"].items()) != {}
+
+
+def test_the_triggers_of_a_budget_and_of_a_candidate_come_back_whole(stored):
+    for old in (part_of(stored, "training")["trigger"], stored["candidate"]):
+        assert copied(revive(old).serialize()) == old
+    assert ("place" in stored["training"]["trigger"][1], "Candidate" in stored["candidate"][0]) == (True, True)
+
+
+def test_a_runs_cost_and_a_services_history_are_read(stored, monkeypatch):
+    old = part_of(stored, "training")
+    monkeypatch.setattr(ledger, "from_a_task", lambda: with_variables(dict(old["variables"])))
+    costs = ledger.exchange(TaskRecord.decode(old["xcoms"]["_sky_job"]).owner, ledger.RunCosts())
+    assert (bool(costs.sources), len(costs.priced)) == (True, 1)
+    assert History.decode(json.loads(stored["history"])).restorable() == [1]
+
+
+def test_a_failed_job_still_has_its_metrics_checkpoint_partial_output_and_replay(stored, tmp_path):
+    old = in_a_store(part_of(stored, "training"), tmp_path / "store")
+    files, transfer = TaskRecord.decode(old["failed"]["_sky_job"]).files, Transfer(Disk(), 0, print)
+    reported = read_report(transfer, StoreUrl.parse(files.metrics), -1).history
+    assert reported.last_values == history_in(old["failed"]["_sky_metrics"])[0].last_values == {"step": 5, "loss": 0.5}
+    saves = Checkpoints(transfer, StoreUrl.parse(files.checkpoint[1]), 0, 0)
+    [save] = saves.choose(Replay.unpack(old["failed"]["_sky_replay"]["packed"]).origin)[0].values()
+    saves.fetch(save, 0, tmp_path / "ckpt")
+    transfer.fetch(
+        partial_folder(folder_of(files, TaskRecord.decode(old["failed"]["_sky_job"]).handle), 0) / "model",
+        tmp_path / "model",
+    )
+    assert ((tmp_path / "ckpt/step").read_text(), (tmp_path / "model").read_text()) == ("5\n", "half\n")
