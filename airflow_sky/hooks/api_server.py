@@ -171,11 +171,15 @@ class SkyHook(SkyBaseHook["RestClient"]):
         :param follow: Go on until the job ends.
         :param stage: The index of one stage of a pipeline, from 0.
         :param controller: Read the log of the job's controller instead.
-        :param tail: Only this many of the last lines.
+        :param tail: Only this many of the last lines. A job that is still running may give one more.
         :return: An iterator over the lines that are not blank, without colour codes.
         :raises SkyUnavailableError: If the server cannot be reached, or the log breaks off.
         """
-        return self._lines(lambda it: it.logs(job_id, follow=follow, stage=stage, controller=controller, tail=tail))
+        from airflow_sky.spec.once import END_MARK
+
+        count = tail + 1 if tail and not controller else tail  # the mark is the last line of a job that has ended
+        lines = self._lines(lambda it: it.logs(job_id, follow=follow, stage=stage, controller=controller, tail=count))
+        return (line for line in lines if not END_MARK.search(line))
 
     def events(self, job_id: int, *, limit: int | None = None) -> list[dict[str, Any]]:
         """List a managed job's changes of status.

@@ -10,15 +10,15 @@ class EndMarks:
     """Collects the line with which each node ends its output. A node that was stopped or killed prints none."""
 
     def __init__(self, job: JobState, stage: Stage) -> None:
-        self._launch, self._job = job.owner and job.owner.send_id, f"{job.job_id}-{stage.index}"
+        self._launch, self._job = job.owner.send_id if job.owner else None, f"{job.job_id}-{stage.index}"
         self._ranks: set[int] = set()
         self._nodes = 1
 
     def take(self, text: str) -> bool:
-        """Collect the marks in some of the log, and return whether it has one from this job's launch."""
-        marks = [it for it in END_MARK.finditer(text) if it["launch"] == self._launch]
+        """Collect the marks in some of the log, and return whether it has one of this job's, or may have."""
+        marks = [it for it in END_MARK.finditer(text) if self._launch in (it["launch"], None)]
         for mark in marks:
-            if mark["job"] == self._job:
+            if (mark["launch"], mark["job"]) == (self._launch, self._job):
                 self._ranks.add(int(mark["rank"]))
                 self._nodes = int(mark["nodes"])
         return bool(marks)

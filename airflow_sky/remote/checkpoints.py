@@ -58,17 +58,25 @@ class Origin(NamedTuple):
         if self[:2] == earlier[:2]:
             return None
         names = [it for it in {**self.parts, **earlier.parts} if self.parts.get(it) != earlier.parts.get(it)]
-        names = [it for it in names if not any(f" {_bare(it)}".endswith(f" {name}") for name in self.ignored)]
+        names = [it for it in names if not any(_is_named(it, name) for name in self.ignored)]
         changed, unseen = [it for it in names if it not in self.unseen], [it for it in names if it in self.unseen]
         causes = [f"{some_of(changed)} changed"] if changed else []
         causes += [f"Airflow cannot see whether {some_of(unseen)} changed"] if unseen else []
-        words = json.dumps(list(dict.fromkeys(_bare(it).rpartition(" ")[2] for it in names)))
+        words = json.dumps(list(dict.fromkeys(map(_name_of, names))))
         return f"{', and '.join(causes)}. If that cannot matter, pass ignore_changes={words}" if causes else None
 
 
-def _bare(part: str) -> str:
-    """Return the words for a part, of which `ignore_changes` takes the last, as in "the workdir" or "env RATE"."""
-    return part.partition(" of stage ")[0].strip("`")
+def _name_of(part: str) -> str:
+    """Return what `ignore_changes` calls a part, such as "the workdir" or "env RATE": the last of its words.
+
+    A path alone stands for a mount's content, so to give the mount another source is a change of "mount PATH".
+    """
+    words = part.partition(" of stage ")[0].strip("`")
+    return words[len("the ") :] if words.startswith("the mount ") else words.rpartition(" ")[2]
+
+
+def _is_named(part: str, name: str) -> bool:
+    return name == _name_of(part) or (" " in name and part.endswith(f" {name}"))  # a path can have spaces
 
 
 class Save(NamedTuple):

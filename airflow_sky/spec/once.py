@@ -58,8 +58,10 @@ IFS= read -r -d '' _sky_run {run}
   [ "$2" != 0 ] || {{
     touch "$_sky.log"; echo "$1" > "$_sky.code"
     _sky_end="launch {launch}, job ${{SKYPILOT_TASK_ID##*_}}, rank ${{SKYPILOT_NODE_RANK-}} of ${{SKYPILOT_NUM_NODES-}}"
-    {{ [ -z "$(tail -c1 "$_sky.log" | tr '\\0' .)" ] || echo; echo "airflow-sky: end of output ($_sky_end)"; }} |
-      tee -a "$_sky.log"
+    {{
+      [ -s "$_sky.log" ] && [ -z "$(tail -c1 "$_sky.log" | tr '\\0' .)" ] || echo
+      echo "airflow-sky: end of output ($_sky_end)"
+    }} | tee -a "$_sky.log"
   }} 2>/dev/null
   exit "$1"
 )

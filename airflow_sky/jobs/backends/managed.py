@@ -8,11 +8,15 @@ import math
 from collections.abc import AsyncGenerator, Callable, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import anyio
 
 from airflow_sky.client.label import Label
 from airflow_sky.client.patience import ask_briefly
 from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient, Row
+from airflow_sky.client.transport import Link
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.backends.managed_diagnosis import ManagedDiagnosis
 from airflow_sky.jobs.backends.managed_launches import ManagedLaunches
@@ -28,8 +32,10 @@ from airflow_sky.jobs.polling.subscription import Subscription
 _WITH_USER = (*FIELDS, "user_name")
 _PAGE = 200
 _ID_CHARACTERS = 12_000  # in one request: the server repeats the list in a shell command, which Linux caps at 128 kB
-_SHORT_LOG, _WORKER_PATIENCE = 1_000_000, 20.0  # characters and seconds, for a log from a pool's worker
+_SHORT_LOG, _WORKER_PATIENCE, _WORKER_RETRY = 1_000_000, 20.0, 300.0  # for a log from a pool's worker
 _HINT_GAP = 0.4  # between two calls for events, from all the triggers that share a poller
+
+_failed_workers: WeakKeyDictionary[Link, dict[str, float]] = WeakKeyDictionary()  # with when each gave no log
 
 
 class ManagedBackend(JobBackend):
@@ -90,7 +96,7 @@ class ManagedBackend(JobBackend):
         await self._client.cancel(job_ids, workspace)
 
     async def output(self, job: JobState, stage: Stage, *, follow: bool) -> AsyncGenerator[str, None]:
-        if text := await ask_briefly(lambda: self._log_on_worker(job, stage), _WORKER_PATIENCE):
+        if text := await self._log_on_worker(job, stage):
             yield text
             return
         # While a job is live, the server streams its current stage, and naming a stage can block until the job ends.
@@ -133,15 +139,16 @@ class ManagedBackend(JobBackend):
 
         Another cluster can have the worker's name, so only the job's own end marks make the text its log.
         """
-        if not (job.owner and stage.status == SUCCEEDED and stage.worker and stage.id_on_worker):
+        failed, worker = _failed_workers.setdefault(self._client.link, {}), stage.worker
+        for name in [name for name, at in failed.items() if anyio.current_time() > at + _WORKER_RETRY]:
+            del failed[name]
+        if not (job.owner and stage.status == SUCCEEDED and worker and stage.id_on_worker) or worker in failed:
             return None
-        text, marks = "", EndMarks(job, stage)
-        chunks = for_a_hint(self._client).cluster_logs(stage.worker, stage.id_on_worker, follow=False)
-        async with contextlib.aclosing(chunks):
-            async for chunk in chunks:
-                if len(text := text + chunk) > _SHORT_LOG:
-                    return None
-        marks.take(text)
+        chunks = for_a_hint(self._client).cluster_logs(worker, stage.id_on_worker, follow=False)
+        if (text := await ask_briefly(partial(_if_short, chunks), _WORKER_PATIENCE)) is None:
+            failed[worker] = anyio.current_time()
+            return None
+        (marks := EndMarks(job, stage)).take(text)
         return text if marks.are_complete and f"Job finished (status: {SUCCEEDED})" in text else None
 
     async def _live(self, **filters: Any) -> list[JobState]:
@@ -156,6 +163,16 @@ class ManagedBackend(JobBackend):
     async def _rows(self, wake: bool = True, fields: Sequence[str] = FIELDS, **filters: Any) -> list[Row]:
         rows: list[Row] = (await self._client.queue(fields=fields, wake=wake, **filters))["jobs"]
         return rows
+
+
+async def _if_short(chunks: AsyncGenerator[str, None]) -> str:
+    """Return a log's text, or nothing if it is too long to hold."""
+    text = ""
+    async with contextlib.aclosing(chunks):
+        async for chunk in chunks:
+            if len(text := text + chunk) > _SHORT_LOG:
+                return ""
+    return text
 
 
 class _Pollers:

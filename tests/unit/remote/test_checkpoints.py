@@ -266,10 +266,16 @@ def test_it_keeps_to_its_limits_and_takes_the_small_files_first(node, monkeypatc
 
 @pytest.mark.parametrize(
     ("part", "name"),
-    [("the workdir", "workdir"), ("`run` of stage 2", "run"), ("env RATE", "RATE"), ("input ~/data", "~/data")],
+    [
+        ("the workdir", "workdir"),
+        ("`run` of stage 2", "run"),
+        ("env RATE", "RATE"),
+        ("input ~/data", "~/data"),
+        ("the mount /data", "mount /data"),
+    ],
 )
 def test_the_name_that_the_log_gives_for_a_change_lets_the_job_resume(part, name):
     earlier, now = Origin("first", "", {part: "1"}), Origin("second", "", {part: "2"})
     assert now.why_not_from(earlier).endswith(f'ignore_changes=["{name}"]')
     assert now._replace(ignored=[name]).why_not_from(earlier) is None
-    assert now._replace(ignored=[name[1:], ""]).why_not_from(earlier)
+    assert now._replace(ignored=[name[1:], "/data", ""]).why_not_from(earlier)

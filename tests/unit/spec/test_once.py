@@ -120,6 +120,7 @@ END = "airflow-sky: end of output (launch launch, job 7-0, rank 0 of 1)"
         ("true", ""),
         ("echo a; exit 3", "a\n"),
         ("printf a", "a\n"),
+        ("rm ~/.airflow-sky/starts/*; printf a", "a\n"),
         (r"printf 'a\0'", "a\0\n"),
         ("(command sleep 0.3; echo late) &", "late\n"),
     ],

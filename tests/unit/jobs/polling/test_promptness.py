@@ -244,10 +244,11 @@ class OnAPool(Sky):
     def __init__(self, on_worker):
         where = {"pool": "gpus", "current_cluster_name": "gpus-1", "job_id_on_pool_cluster": 5}
         super().__init__(cleaning=100, saving=20, metadata=OURS, **where)
-        self.on_worker = on_worker
+        self.on_worker, self.asked = on_worker, 0
 
     async def cluster_logs(self, cluster, job_id, follow):
         assert (cluster, job_id, follow) == ("gpus-1", 5, False)
+        self.asked += 1
         yield START + printed("the worker's", "::sky-result::7")
         if isinstance(self.on_worker, Exception):
             raise self.on_worker
@@ -279,3 +280,14 @@ def test_nothing_is_taken_from_a_worker_that_does_not_prove_it_to_be_the_jobs_wh
     sky = OnAPool(on_worker)
     assert run(sky.watch(False, logs="end"))[1].results.last == 42
     assert ("the worker's" in sky.log, "could not" in sky.log) == (False, False)
+
+
+def test_a_worker_that_does_not_answer_holds_up_only_the_first_of_its_jobs():
+    sky = OnAPool(None)
+
+    async def many():
+        return await asyncio.gather(*(sky.watch(True, n, logs="end") for n in range(1, 11)))
+
+    sky.ends = lambda n: 600 + 25 * n
+    assert [outcome.results.last for _, outcome in run(many())] == [42] * 10
+    assert sky.asked == 1
