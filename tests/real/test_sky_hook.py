@@ -27,7 +27,7 @@ def test_launch_then_queue_logs_and_events(raw):
 
     output = [line.partition(") ")[2] for line in hook.logs(job) if "pid=" in line]
     assert output == ["hello k", "1", "2", "3"]
-    assert next(line for line in hook.logs(job, tail=2) if "pid=" in line).endswith(") 3")  # and SkyPilot's error
+    assert next(line for line in hook.logs(job, stage=1, tail=2) if "pid=" in line).endswith(") 3")
     failures = [event["reason"] for event in hook.events(job) if event["new_status"] == "FAILED"]
     assert ["exit code 5" in reason for reason in failures] == [sky_release() >= "0.14"]
     assert len(hook.events(job, limit=2)) == 2

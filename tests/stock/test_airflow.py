@@ -43,7 +43,7 @@ def test_the_reaper_cancels_the_jobs_of_killed_tasks(case):
     reaped = {(it["task_id"], it["cluster"], it["cancelled"]) for it in case.xcom(task="reap")}
     assert reaped == {("job", None, True), ("on", "warm", True)}
     on_warm = case.raw.call("/queue", cluster_name="warm", all_users=True)
-    own = [job["status"] for job in on_warm if job["job_name"].startswith("the-reaper")]  # other tests run there too
+    own = [job["status"] for job in on_warm if job["job_name"].startswith(case.name.replace("_", "-"))]
     assert (set(case.statuses()), own) == ({"CANCELLED"}, ["CANCELLED"])
     asked = [it.json()["cluster_name"] for it in case.proxy.seen if it.route in ("/queue", "/cancel")]
     assert not any(CONTROLLER in name for name in asked)

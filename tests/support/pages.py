@@ -83,7 +83,7 @@ class Pages:
         return self._settled(lambda: app.dag_run_tab(Viewer(), TASK.dag_id, TASK.run_id, sort))
 
     def list(self, **query):
-        at_once = SimpleNamespace(add_task=lambda task: task())
+        at_once = SimpleNamespace(add_task=lambda task, *arguments: task(*arguments))
         return self._settled(lambda: app.jobs_page(SimpleNamespace(query_params=query), Viewer(), at_once))
 
     def _settled(self, draw):

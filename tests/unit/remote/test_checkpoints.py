@@ -115,7 +115,7 @@ def test_a_cleared_task_resumes_only_if_it_is_made_of_the_same_things(task):
     said = task.run(SHOW, origin=cleared._replace(parts=cleared.parts | {"`run`": "2"}))
     assert "afresh: since the checkpoint of try 1, `run` changed, and Airflow cannot see whether the volume" in said
     assert ('ignore_changes=["run", "/data"]' in said, "step:1" in said) == (True, False)
-    said = task.run(SHOW, origin=cleared._replace(ignored=["the volume /data"]))
+    said = task.run(SHOW, origin=cleared._replace(ignored=["/data"]))
     assert ("step:1" in said, "did not succeed and it is made of the same things" in said) == (True, True)
     assert task.restored(origin=FIRST._replace(parts={"`run`": "mended before a retry"})) == ["step:1"]
     assert task.restored(origin=FIRST._replace(arguments="other", parts={"env RATE": "2"})) == []
