@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .folders import walk
-from .parts import PART, each
+from .parts import BLOCK, PART, each
 from .store_urls import StoreUrl
-from .stores import BLOCK, Taken
+from .stores import Taken
 from .transfer import File, Hold, Transfer, TransferError
 
 _MOST_ROUNDS = 3

@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterable, TypeVar
 T = TypeVar("T")
 Repeat = Callable[[Callable[[], Any]], Any]  # makes a call until it works, or gives up
 
-PART = 8 << 20
+BLOCK, PART = 1 << 20, 8 << 20
 FILES_AT_ONCE = 8
 PARTS_AT_ONCE = 8
 _MOST_PARTS = 10_000
@@ -48,14 +48,14 @@ def to_s3(client: Any, path: Path, where: dict[str, str], complete: Callable[...
 def from_s3(client: Any, where: dict[str, str], size: int, write: Callable[[bytes], object]) -> set[str]:
     """Download a file's parts side by side, and write them in order. Return the ETags that they came with."""
     tags: set[str] = set()
-    waiting: deque[Future[bytes]] = deque()
+    waiting: deque[Future[list[bytes]]] = deque()
 
-    def fetch(start: int, reads_left: int = _READS_OF_A_PART) -> bytes:
+    def fetch(start: int, reads_left: int = _READS_OF_A_PART) -> list[bytes]:
         reply = client.get_object(Range=f"bytes={start}-{min(start + PART, size) - 1}", **where)
         tags.add(reply["ETag"])
         try:
             with contextlib.closing(reply["Body"]) as body:
-                return bytes(body.read())
+                return list(body.iter_chunks(BLOCK))  # a whole part at once would be held twice
         except Exception:  # boto3 repeats a request, but not the read of its body
             if reads_left == 1:
                 raise
@@ -64,10 +64,9 @@ def from_s3(client: Any, where: dict[str, str], size: int, write: Callable[[byte
     with ThreadPoolExecutor(PARTS_AT_ONCE) as threads:
         for start in range(0, size, PART):
             waiting.append(threads.submit(fetch, start))
-            if len(waiting) == PARTS_AT_ONCE:
-                write(waiting.popleft().result())
-        while waiting:
-            write(waiting.popleft().result())
+            while len(waiting) == PARTS_AT_ONCE or (waiting and start + PART >= size):
+                for block in waiting.popleft().result():
+                    write(block)
     return tags
 
 

@@ -13,11 +13,10 @@ from typing import Callable, Iterable
 from .checkpoints import Kept
 from .folders import make_folder, remove
 from .made import sha256_of, upload_file
-from .parts import PART, each
+from .parts import BLOCK, PART, each
 from .resuming import Start
 from .settling import Entry, State, scan, writers_of
 from .store_urls import StoreUrl
-from .stores import BLOCK
 from .transfer import Hold, Transfer, TransferError
 
 _COPY = ".copy"

@@ -15,12 +15,11 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Protocol, TypeVar
 
 from .folders import make_folder, remove, walk
-from .parts import FILES_AT_ONCE, PART, PARTS_AT_ONCE, Repeat, from_s3, to_gcs, to_s3
+from .parts import BLOCK, FILES_AT_ONCE, PART, PARTS_AT_ONCE, Repeat, from_s3, to_gcs, to_s3
 
 T = TypeVar("T")
 
 GZIPPED = " gzip"  # ends the version of a file whose stored bytes have to be unpacked
-BLOCK = 1 << 20
 
 
 class Taken(Exception):

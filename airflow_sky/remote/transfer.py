@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, Callable, Mapping, NamedTuple, Sequence, TypeVar
 
 from .folders import make_folder, remove
-from .parts import each
+from .parts import BLOCK, each
 from .store_urls import StoreUrl, enclosing_output, manifest_file
-from .stores import BLOCK, GZIPPED, Item, Store, Taken
+from .stores import GZIPPED, Item, Store, Taken
 from .words import files_in_words
 
 T = TypeVar("T")
