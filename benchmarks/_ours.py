@@ -8,6 +8,7 @@ import resource
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 from airflow.sdk import DAG, BaseHook
@@ -15,6 +16,7 @@ from airflow.triggers.base import BaseTrigger  # noqa: F401
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+VARIABLES = {}
 LAUNCHED_AT = time.time() + 3600  # no scheduler has the made-up jobs, which a trigger would look into after 2 minutes
 
 
@@ -76,14 +78,29 @@ async def mixed(interval, waits):
     return len(tasks)
 
 
-async def watch(name, first, count, interval):
+def as_a_trial(arguments, owner, store):
+    """Give a trigger `stop_early` and `max_run_cost`. There is no Airflow here, so its Variables are a dict."""
+    from airflow_sky.budget import ledger
+
+    setter = SimpleNamespace(set=lambda name, value, about: VARIABLES.update({name: value}))
+    ledger.from_a_task = lambda: SimpleNamespace(variable=VARIABLES.get, variables=setter)
+    arguments["ticket"]["fingerprint"] = {"launch_id": str(arguments["ticket"]["job_ids"][0])}
+    arguments["waiting"]["limits"] = {"max_run_cost": 1000, "stop_early": ["loss", "min", 3, 3]}
+    files = {"store": store, "folder": f"{store}/outputs", "stages": 1, "metrics": f"{store}/metrics"}
+    arguments["place"] = {"owner": owner, "files": files}
+
+
+async def watch(name, first, count, interval, sweep):
     """Real triggers. It says when they are all waiting, and is told when to measure and when jobs have been ended."""
     from airflow_sky.triggers._job import JobTrigger
 
     async def trigger(job_id):
         handle = {"job_ids": [job_id], "name": name, "launched_at": LAUNCHED_AT}
-        options = {"poll_interval": interval, "outage_timeout": 600}
-        it = JobTrigger(target={"conn_id": "skypilot_default"}, ticket=handle, waiting=options, secrets=[])
+        arguments = {"ticket": handle, "waiting": {"poll_interval": interval, "outage_timeout": 600}}
+        if sweep:
+            as_a_trial(arguments, **sweep)
+        it = JobTrigger(target={"conn_id": "skypilot_default"}, secrets=[], **json.loads(json.dumps(arguments)))
+        del arguments, handle
         it._log = log
         assert "outcome" in (await anext(it.run())).payload
         fired[job_id] = time.time()
@@ -121,8 +138,9 @@ async def watch(name, first, count, interval):
     at_start, stalls[:] = longest(), []
     print("ready", flush=True)
     ended = json.loads(await asyncio.to_thread(sys.stdin.readline))
-    await asyncio.wait([tasks[int(job_id) - first] for job_id in ended])
+    await asyncio.gather(*(tasks[int(job_id) - first] for job_id in ended))
     ticker.cancel()
+    assert bool(VARIABLES) == bool(sweep)
     latency = max(fired[int(job_id)] - at for job_id, at in ended.items())
     return {"kB": (rss() - before) / count / 1e3, "latency": latency, "stalls": {"start": at_start, "wait": longest()}}
 

@@ -25,6 +25,7 @@ class Bench:
         from tests.support.proxy import Proxy
         from tests.support.raw import Raw
 
+        self.steps = 0
         self.folder, self.box, self.python, status = folder, box, ensure_environment(print), box.status()
         self.proxy, self.raw, self.table = Proxy(status.url), Raw(status.url), SkyletHook()
         connect("skypilot_default", "skypilot", self.proxy.url)
@@ -33,8 +34,8 @@ class Bench:
     def fill(self, count):
         from airflow_sky.jobs.owner import Owner
 
-        owner = Owner("production", "batch_inference", "scheduled__2026-01-01", "score", 7, 0.0, 0, 1)
-        self.name, metadata = owner.job_name(), owner.to_metadata()
+        self.owner = Owner("production", "batch_inference", "scheduled__2026-01-01", "score", 7, time.time(), 0, 1)
+        self.name, metadata = self.owner.job_name(), self.owner.to_metadata()
         batches = (min(500, count - done) for done in range(0, count, 500))
         return [
             n
@@ -42,12 +43,28 @@ class Bench:
             for n in self.table.set_job_info_without_job_id(self.name, metadata=metadata, num_jobs=size)
         ]
 
-    def per_interval(self, begin=lambda: None):
+    def report(self, ids, loss=1):
+        """Write a longer curve for each of these trials, as its node does."""
+        from airflow_sky.remote.curves import History
+        from airflow_sky.remote.reporting import Report, Start
+
+        history, self.steps = History(), self.steps + 20
+        for step in range(self.steps):
+            history.take(json.dumps({"step": step, "loss": loss / (step + 1)}), lambda text: False)
+        for job_id in ids:
+            (folder := self.folder / "store" / "metrics" / str(job_id)).mkdir(parents=True, exist_ok=True)
+            start = Start(self.owner.run_started, 1, 0, self.owner.run_started, 0, str(job_id))
+            (folder / "new").write_bytes(Report(start, history, False, time.time()).encode())
+            (folder / "new").replace(folder / "report.json")
+
+    def per_interval(self, begin=lambda: None, each_time=lambda: None):
         """The server's median CPU time in an interval, and the mean number of requests by route."""
         spent, before = [cpu_of(psutil.process_iter(), self.box.directory)], len(self.proxy.seen)
         begin()
         for _ in range(POLLS):
-            time.sleep(INTERVAL)
+            due = time.monotonic() + INTERVAL
+            each_time()
+            time.sleep(max(0, due - time.monotonic()))
             spent.append(cpu_of(psutil.process_iter(), self.box.directory))
         routes = Counter(it.route for it in self.proxy.seen[before:] if it.route not in PLUMBING)
         each = statistics.median(after - before for before, after in itertools.pairwise(spent))
@@ -66,24 +83,36 @@ class Bench:
         memory = statistics.median(json.loads(last_line(task))["memory"] for task in tasks)
         print(f"the SDK, {BASELINE_TASKS} jobs: {calls} in an interval")
         print(f"  for each job: {theirs:.2f} s of server CPU an interval, {memory:.0f} MB")
-        for count in (FEWER, MORE):
-            ids = ids if count == FEWER else self.fill(count)
-            task = start_ours("watch", json.dumps(self.name), ids[0], count, INTERVAL)
-            wait_until_ready(task)
-            time.sleep(1)
-            spent, calls = self.per_interval()
-            ended = {}
-            for job_id in random.sample(ids, ENDINGS):
+        self.ours(ids, idle, theirs)
+        self.ours(self.fill(FEWER), idle, theirs, is_a_sweep=True)
+        self.ours(self.fill(MORE), idle, theirs)
+
+    def ours(self, ids, idle, theirs, is_a_sweep=False):
+        """A sweep's trials have `stop_early` and `max_run_cost`, and a folder is their store. A bad curve ends one."""
+        count, report = len(ids), lambda: is_a_sweep and self.report(ids)
+        sweep = {"owner": self.owner.encode(), "store": (self.folder / "store").as_uri()} if is_a_sweep else None
+        report()
+        task = start_ours("watch", json.dumps(self.name), ids[0], count, INTERVAL, json.dumps(sweep))
+        wait_until_ready(task)
+        time.sleep(1)
+        own = cpu_of([psutil.Process(task.pid)])
+        spent, calls = self.per_interval(each_time=report)
+        own, ended = (cpu_of([psutil.Process(task.pid)]) - own) / POLLS, {}
+        for job_id in random.sample(ids, ENDINGS):
+            if is_a_sweep:
+                self.report([job_id], loss=1000)
+            else:
                 self.table.cancel_managed_jobs([job_id])
-                ended[job_id] = time.time()
-                time.sleep(1)
-            print(json.dumps(ended), file=task.stdin, flush=True)
-            seen, each = json.loads(last_line(task)), (spent - idle) / count
-            print(f"ours, {count} jobs: {calls} in an interval")
-            print(f"  for each job: {each * 1000:.2f} ms of server CPU (1/{theirs / each:.0f}), {seen['kB']:.1f} kB")
-            for phase, (stall, own) in seen["stalls"].items():
-                print(f"  longest stall while they {phase} {stall:.3f} s, or {own:.3f} s less Python's collector")
-            print(f"  slowest of {ENDINGS} events {seen['latency']:.1f} s", flush=True)
+            ended[job_id] = time.time()
+            time.sleep(1)
+        print(json.dumps(ended), file=task.stdin, flush=True)
+        seen, each = json.loads(last_line(task)), (spent - idle) / count
+        print(f"ours, {count} jobs{' with metrics and a budget' if is_a_sweep else ''}: {calls} in an interval")
+        print(f"  for each job: {each * 1000:.2f} ms of server CPU (1/{theirs / each:.0f}), {seen['kB']:.1f} kB")
+        print(f"  the triggers' own CPU: {own:.2f} s an interval")
+        for phase, (stall, less) in seen["stalls"].items():
+            print(f"  longest stall while they {phase} {stall:.3f} s, or {less:.3f} s less Python's collector")
+        print(f"  slowest of {ENDINGS} events {seen['latency']:.1f} s", flush=True)
 
     def mixed(self):
         """A ninth each are sensors by name, sensors of pools, and cluster jobs."""
