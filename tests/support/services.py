@@ -36,8 +36,8 @@ def scaling_to_zero(**more):
 
 
 def model(folder, text):
+    """Write a model into a folder, and return the argument `inputs` for it."""
     folder.mkdir(parents=True, exist_ok=True)
-    """Write a model, always to the same URL, and return the argument `inputs` for it."""
     if not (path := folder / "model").exists() or path.read_text() != text:
         path.write_text(text)
     return {"~/model": f"file://{path}"}
