@@ -43,12 +43,12 @@ class Bench:
             for n in self.table.set_job_info_without_job_id(self.name, metadata=metadata, num_jobs=size)
         ]
 
-    def report(self, ids, loss=1):
-        """Write a longer curve for each of these trials, as its node does."""
+    def report(self, ids, loss=1, more_steps=20):
+        """Write a curve for each of these trials, as its node does."""
         from airflow_sky.remote.curves import History
         from airflow_sky.remote.reporting import Report, Start
 
-        history, self.steps = History(), self.steps + 20
+        history, self.steps = History(), self.steps + more_steps
         for step in range(self.steps):
             history.take(json.dumps({"step": step, "loss": loss / (step + 1)}), lambda text: False)
         for job_id in ids:
@@ -100,7 +100,7 @@ class Bench:
         own, ended = (cpu_of([psutil.Process(task.pid)]) - own) / POLLS, {}
         for job_id in random.sample(ids, ENDINGS):
             if is_a_sweep:
-                self.report([job_id], loss=1000)
+                self.report([job_id], loss=1000, more_steps=0)  # further on, it would meet only other bad ones
             else:
                 self.table.cancel_managed_jobs([job_id])
             ended[job_id] = time.time()
