@@ -151,7 +151,8 @@ class Airflow:
         self.api("POST", "/connections", {"connection_id": conn_id, **fields})
 
     def set_variable(self, key, value):
-        self.api("POST", "/variables", {"key": key, "value": value})
+        action = {"action": "create", "entities": [{"key": key, "value": value}], "action_on_existence": "overwrite"}
+        self.api("PATCH", "/variables", {"actions": [action]})
 
     def identity(self):
         [(value,)] = self.sql("SELECT val FROM variable WHERE key = 'airflow_sky_id'")

@@ -12,11 +12,16 @@ from tests.support.web import web_server
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 
 
+def choose_model(case, text):
+    case.airflow.set_variable(f"{case.name}_model", model(case.folder / text, text)["~/model"])
+
+
 def deploy(case, text, **more):
+    choose_model(case, text)
     case.airflow.set_variable(case.name, "planted-key")
-    secrets = {"KEY": f"{{{{ var.value.{case.name} }}}}"}
+    secrets, inputs = {"KEY": f"{{{{ var.value.{case.name} }}}}"}, {"~/model": f"{{{{ var.value.{case.name}_model }}}}"}
     held = spec(setup=case.script(hold=True))
-    arguments = {"service": case.name, "spec": held, "inputs": model(case.folder, text), "secrets": secrets}
+    arguments = {"service": case.name, "spec": held, "inputs": inputs, "secrets": secrets}
     case.start("SkyServiceApplyOperator", **arguments, **more)
 
 
@@ -48,7 +53,7 @@ def test_a_deferred_task_survives_its_triggerer_and_its_tab_shows_no_secret(new_
         case.release()
         assert (case.wait_for_run(), case.xcom("version"), ask(case.xcom("endpoint"))) == ("success", 1, "one")
 
-        model(case.folder, "broken")
+        choose_model(case, "broken")
         case.clear()
         case.wait_for_log("cannot become ready")
         assert (case.wait_for_end(), "key is ***" in case.error()) == ("failed", True)
@@ -58,7 +63,7 @@ def test_a_deferred_task_survives_its_triggerer_and_its_tab_shows_no_secret(new_
             facts = f"Endpoint {endpoint} only on the API server", "Latest version 3", "Versions that serve 3"
             facts += "cannot become ready", "key is ***", "the model cannot be loaded", "GOOD version 1 again"
             with web_server(case.airflow, case.name) as web:
-                page = web.page("/task/shown/job/-1/run", "READY Service shown", *facts, "2 FAILED 2", "1 READY 3")
+                page = web.page("/task/shown/job/-1/run", "READY Service shown", *facts, "2 FAILED 2", "3 READY 3")
             assert "planted" not in page
         case.raw.call("/serve/down", service_names=["shown"])
 
@@ -98,6 +103,9 @@ def test_a_failed_check_shows_in_the_history(case):
         )
     """)
     wait_for(lambda: case.state("approve") in ("deferred", "awaiting_input"), "the question")
+    # Airflow fails a task that is approved before its scheduler has heard of the end of the task's process.
+    heard = f"state success for task instance TaskInstanceKey(dag_id='{case.name}', task_id='approve'"
+    wait_for(lambda: heard in (case.airflow.home / "scheduler.log").read_text(), "the scheduler to hear of it")
     case.task_api("PATCH", "/-1/hitlDetails", {"chosen_options": ["Approve"]}, task="approve")
     assert (case.wait_for_run(900), candidates(case, "judged"), record(case.raw, "judged")) == ("failed", [], None)
     asked = "service", "history", "judged", "--conn-id", case.name
