@@ -17,3 +17,4 @@ def test_a_deferred_job_a_function_and_a_sensor(run_airflow, new_case):
         assert case.wait_for_run() == "failed"
         assert [case.state(it) for it in ("job", "double", "sensor", "fails")] == [*["success"] * 3, "failed"]
         assert (case.output(), case.xcom(task="double"), case.xcom("exit_codes", "fails")) == (["hello"], 40, [3])
+        assert "HTTP Request:" not in case.log(None)  # httpx's own line has the URL's query, which may be a signature

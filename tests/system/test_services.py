@@ -83,6 +83,9 @@ def test_the_candidate_goes_with_its_task(case, how):
     assert len(candidates(case, how)) == 1
     if how == "killed":
         case.signal_worker("SIGKILL")
+        if case.airflow.version < (3, 0):  # it has no sweep
+            case.wait_for_run()
+            case.airflow.command("reap", "--cancel", program="airflow-sky")
     else:
         case.mark("failed")
     wait_for(lambda: not candidates(case, how), "the candidate to go", 400, 3)
