@@ -116,6 +116,8 @@ class Settling:
         self._changed_at = now
         self._doubt: tuple[float, set[str], float] | None = None
         self._writers: dict[str, set[int]] = {}
+        self._may_have_writers = False  # whether a file has changed since the last search for them
+        self._search_at = 0.0
         self._opened_at: dict[str, float] = {}
         self._logs: set[str] = set()
         self._was_cut_off = False  # whether a file was closed only by its writer's end, for all that we saw
@@ -135,8 +137,13 @@ class Settling:
     def look(self, now: float) -> None:
         """Look at the folder, and make `whole` what it holds if a save has ended."""
         began, has_changed = time.thread_time(), self._note_changes(now)
+        if now >= self._search_at:  # it has pauses of its own, or on a busy machine each look would meet a change
+            share, searched = _share(self._may_have_writers), time.thread_time()
+            self._note_writers(now)
+            cost = time.thread_time() - searched
+            began, self._search_at = began + cost, now + share * cost
         paces = {name: self._paces[_kind(name)] for name in self._changed}
-        moving = [name for name, it in paces.items() if now < it.changed_at + it.quiet]
+        moving = [name for name, it in paces.items() if self._may_have_writers or now < it.changed_at + it.quiet]
         if self.error:
             self.hindrance = self.error
         elif self._writers or moving:
@@ -148,8 +155,8 @@ class Settling:
         if self.is_whole:
             self.whole.until, self.hindrance = now, ""
         soon = max(min((it.quiet for it in paces.values()), default=0.0), now - self._changed_at) / 4
-        share = 20 if has_changed else 100  # it takes that part of a core
-        self.pause = max(min(max(soon, _SHORTEST_PAUSE), _LONGEST_PAUSE), share * (time.thread_time() - began))
+        rest = _share(has_changed) * (time.thread_time() - began)
+        self.pause = max(min(max(soon, _SHORTEST_PAUSE), _LONGEST_PAUSE), rest)
 
     def look_last(self, now: float, code: int, stopped_at: float | None) -> None:
         """Look once more after the program's end, which may have come in the middle of a save.
@@ -157,6 +164,7 @@ class Settling:
         :param stopped_at: When it was sent a SIGTERM. A save that ends after that was made on purpose.
         """
         self._note_changes(now)
+        self._note_writers(now)
         files = [self.state[it] for it in self._changed if it in self.state]
         lag = 0.05 if any(it.size > _ONE_WRITE for it in files) else -0.005
         went_on = stopped_at is not None and any(it.mtime / 1e9 > stopped_at + lag for it in files)
@@ -175,7 +183,7 @@ class Settling:
         differing = () if before == self.state else {name for name, _ in before.items() ^ self.state.items()}
         fresh = {name for name in differing if not self.is_log(name)}
         if fresh:
-            self._changed_at, self._was_cut_off = now, False
+            self._changed_at, self._was_cut_off, self._may_have_writers = now, False, True
             self._changed = {it for it in self._changed | fresh if self.state.get(it) != self.whole.state.get(it)}
         being_written = set(map(_kind, self._writers))
         kinds, newcomers = set(map(_kind, fresh)) - being_written, self._paces[_NEW]
@@ -188,12 +196,12 @@ class Settling:
                 self._paces[kind] = _Pace(now, 2 * newcomers.quiet)
         for kind in being_written:
             self._paces[kind].go_on(now)
-        if fresh or self._writers:
-            self._note_writers(now)
         return bool(fresh)
 
     def _note_writers(self, now: float) -> None:
-        before, self._writers = self._writers, writers_of(self._root, self._changed)
+        if not (self._may_have_writers or self._writers):
+            return
+        before, self._writers, self._may_have_writers = self._writers, writers_of(self._root, self._changed), False
         self._opened_at = {name: self._opened_at.get(name, now) for name in self._writers}
         for name, since in self._opened_at.items():
             if now > since + PATIENCE and _is_text(self._root / name):  # it is written for as long as the program runs
@@ -237,6 +245,11 @@ class Settling:
 
     def _quiet_of(self, name: str) -> float:
         return self._paces[_kind(name)].quiet if _kind(name) in self._paces else PATIENCE
+
+
+def _share(has_changed: bool) -> int:
+    """Return how many times its own CPU time to rest after a piece of work."""
+    return 20 if has_changed else 100
 
 
 def _kind(name: str) -> str:

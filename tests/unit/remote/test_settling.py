@@ -4,9 +4,11 @@ import os
 import random
 import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from airflow_sky.remote import settling
 from airflow_sky.remote.keeping import _Offer, _together
 from airflow_sky.remote.settling import PATIENCE, Settling, scan
 
@@ -49,9 +51,32 @@ class Program:
             self.saves.append({str(it.relative_to(self.root)): it.read_text().partition(" ")[0] for it in files})
 
 
+@pytest.fixture(autouse=True)
+def cpu(monkeypatch):
+    """The watcher's CPU time, which passes only if a test says so."""
+    clock = SimpleNamespace(spent=0.0, thread_time=lambda: clock.spent)
+    monkeypatch.setattr(settling, "time", clock)
+    return clock
+
+
 @pytest.fixture
 def program(tmp_path):
     return Program(tmp_path)
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_frequent_saves_are_seen_where_the_search_for_writers_is_slow(program, cpu, monkeypatch, is_open):
+    def writers_of(root, names):
+        cpu.spent += 0.13  # as among 15,000 open files
+        return {"model": {os.getpid()}} if is_open else {}
+
+    monkeypatch.setattr(settling, "writers_of", writers_of)
+    while (step := int(program.now - 1000)) < 50:
+        program.write("model", step)
+        os.utime(program.root / "model", (step, step))
+        program.wait(program.folder.pause, program.folder.pause)
+    assert not program.saves if is_open else len(program.saves) > 10
+    assert cpu.spent < 0.06 * 50
 
 
 @pytest.mark.parametrize(("pause", "between", "tick"), [(0.3, 1, 0.1), (1, 5, 0.1), (45, 600, 5)])
