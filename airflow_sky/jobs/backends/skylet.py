@@ -21,6 +21,7 @@ from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.plan import LaunchPlan
 
 _SWEEP_INTERVAL = 20.0  # by itself, a skylet takes up to 5 minutes to notice that a job's program has died
+_DRIVER_START = 5.0  # a sweep takes a program that is just starting for dead, if its command line is still empty
 _LOG_POLL, _SHORTEST_TAIL = 1.0, 64
 _NUMBERED = re.compile(r"(\([^()]*pid=\d+), line=(\d+)\)")
 
@@ -33,8 +34,10 @@ class SkyletBackend(JobBackend):
         self._sweep_at = 0.0
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
-        # Only the whole table can be listed, so that is done when a job's status or its name has changed.
+        if not self._sweep_at and "PENDING" in (await self._client.job_statuses(job_ids)).values():
+            self._sweep_at = anyio.current_time() + _DRIVER_START
         await self._sweep()
+        # Only the whole table can be listed, so that is done when a job's status or its name has changed.
         sign = await self._client.job_statuses(job_ids), await self._client.log_dirs(job_ids)
         if sign != self._known[0]:
             self._known = sign, await self._jobs([row for row in await self._rows() if row["job_id"] in job_ids])
