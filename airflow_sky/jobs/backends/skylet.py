@@ -32,11 +32,10 @@ class SkyletBackend(JobBackend):
         self.launches, self.diagnosis = _Launches(self, client), _Diagnosis(client)
         self._known: tuple[object, list[JobState]] = (None, [])
         self._sweep_at = 0.0
+        self._pending: set[tuple[int, int | None]] = set()  # each job's id, and its program's pid
 
     async def states(self, job_ids: Sequence[int]) -> list[JobState]:
-        if not self._sweep_at and "PENDING" in (await self._client.job_statuses(job_ids)).values():
-            self._sweep_at = anyio.current_time() + _DRIVER_START
-        await self._sweep()
+        await self.sweep()
         # Only the whole table can be listed, so that is done when a job's status or its name has changed.
         sign = await self._client.job_statuses(job_ids), await self._client.log_dirs(job_ids)
         if sign != self._known[0]:
@@ -44,11 +43,11 @@ class SkyletBackend(JobBackend):
         return self._known[1]
 
     async def search(self, text: str, *, mine: bool) -> list[JobState]:
-        await self._sweep()
+        await self.sweep()
         return await self._jobs([row for row in await self._rows() if text in row["job_name"]])
 
     async def live(self) -> list[JobState]:
-        await self._sweep()
+        await self.sweep()
         return await self._jobs(await self._rows(all_jobs=False))
 
     async def cancel(self, job_ids: Sequence[int], workspace: str | None) -> None:
@@ -64,6 +63,16 @@ class SkyletBackend(JobBackend):
         async with aclosing(self._read(job, tail or 0, whole=True)) as lines:
             async for line in lines:
                 yield f"{line}\n"
+
+    async def sweep(self) -> None:
+        """Have the skylet look for dead jobs if that is due, unless any job's program may be just starting."""
+        if anyio.current_time() < self._sweep_at:
+            return
+        before, rows = self._pending, await self._rows(all_jobs=False)
+        self._pending = {(row["job_id"], row.get("pid")) for row in rows if row["status"] == "PENDING"}
+        if is_safe := self._pending <= before:
+            await self._client.update_status()
+        self._sweep_at = anyio.current_time() + (_SWEEP_INTERVAL if is_safe else _DRIVER_START)
 
     async def aclose(self) -> None:
         await self._client.aclose()
@@ -100,11 +109,6 @@ class SkyletBackend(JobBackend):
     def _read(self, job: JobState, tail: int, *, whole: bool) -> AsyncGenerator[str, None]:
         return lines_of(self._client.tail_logs(job.job_id, follow=False, tail=tail), unfinished=whole)
 
-    async def _sweep(self) -> None:
-        if anyio.current_time() >= self._sweep_at:
-            await self._client.update_status()
-            self._sweep_at = anyio.current_time() + _SWEEP_INTERVAL
-
     async def _rows(self, all_jobs: bool = True) -> list[Row]:
         return sorted(await self._client.job_queue(all_jobs=all_jobs), key=lambda row: row["job_id"])
 
@@ -119,9 +123,9 @@ class SkyletBackend(JobBackend):
 
 
 class _Launches(Launches):
-    def __init__(self, jobs: JobBackend, client: SkyletClient) -> None:
+    def __init__(self, jobs: SkyletBackend, client: SkyletClient) -> None:
         super().__init__(jobs)
-        self._client = client
+        self._client, self._sweep = client, jobs.sweep
 
     async def submit(self, plan: LaunchPlan, owner: Owner) -> str:
         return str(await submit_command(self._client, plan, owner))
@@ -129,7 +133,6 @@ class _Launches(Launches):
     async def await_launches(self, key: str) -> None:
         # An INIT job cannot be cancelled, and runs if its QueueJob arrives after all. So we wait until it cannot.
         for look in itertools.count():
-            await self._client.update_status()
             rows = await self._client.job_queue(all_jobs=True)
             if not any(row["status"] == "INIT" and row["job_name"].endswith(key) for row in rows):
                 return
@@ -137,6 +140,7 @@ class _Launches(Launches):
                 self._client.log.info(
                     "Waiting until the skylet has given up on a launch of this task that was cut off."
                 )
+            await self._sweep()
             await asyncio.sleep(_LOG_POLL)
 
 
