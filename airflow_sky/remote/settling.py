@@ -137,11 +137,7 @@ class Settling:
     def look(self, now: float) -> None:
         """Look at the folder, and make `whole` what it holds if a save has ended."""
         began, has_changed = time.thread_time(), self._note_changes(now)
-        if now >= self._search_at:  # it has pauses of its own, or on a busy machine each look would meet a change
-            share, searched = _share(self._may_have_writers), time.thread_time()
-            self._note_writers(now)
-            cost = time.thread_time() - searched
-            began, self._search_at = began + cost, now + share * cost
+        searching = self._search_if_due(now)
         paces = {name: self._paces[_kind(name)] for name in self._changed}
         moving = [name for name, it in paces.items() if self._may_have_writers or now < it.changed_at + it.quiet]
         if self.error:
@@ -155,7 +151,7 @@ class Settling:
         if self.is_whole:
             self.whole.until, self.hindrance = now, ""
         soon = max(min((it.quiet for it in paces.values()), default=0.0), now - self._changed_at) / 4
-        rest = _share(has_changed) * (time.thread_time() - began)
+        rest = _share(has_changed) * (time.thread_time() - began - searching)
         self.pause = max(min(max(soon, _SHORTEST_PAUSE), _LONGEST_PAUSE), rest)
 
     def look_last(self, now: float, code: int, stopped_at: float | None) -> None:
@@ -197,6 +193,19 @@ class Settling:
         for kind in being_written:
             self._paces[kind].go_on(now)
         return bool(fresh)
+
+    def _search_if_due(self, now: float) -> float:
+        """Search for writers if that is due, and return the CPU time that it took.
+
+        The search has pauses of its own. If it slowed the looks, each look on a busy machine would meet a change.
+        """
+        if now < self._search_at:
+            return 0.0
+        share, began = _share(self._may_have_writers), time.thread_time()
+        self._note_writers(now)
+        cost = time.thread_time() - began
+        self._search_at = now + share * cost
+        return cost
 
     def _note_writers(self, now: float) -> None:
         if not (self._may_have_writers or self._writers):
