@@ -24,6 +24,7 @@ _SHORTEST_QUIET = 0.02  # a file's time is no finer than the kernel's tick
 _FIRST_GAP = 4.0  # until a program has shown its pace, it is taken to save no more often
 _LONGEST_SAVE = 300.0  # in its pauses alone
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
+_REST = 2.0  # a file whose lines come more often than this may never be still for long enough to be copied
 _ONE_WRITE = 4096  # a file of up to this size is either empty or whole
 _LOG = re.compile(r"\.(err|jsonl|lock|log|out|wandb)$|tfevents")
 _NUMBER = re.compile(r"[0-9a-f]*\d[0-9a-f]*")
@@ -119,6 +120,7 @@ class Settling:
         self._may_have_writers = False  # whether a file has changed since the last search for them
         self._search_at = 0.0
         self._opened_at: dict[str, float] = {}
+        self._growing: dict[str, tuple[float, float]] = {}  # from when until when each has gained lines with no rest
         self._logs: set[str] = set()
         self._was_cut_off = False  # whether a file was closed only by its writer's end, for all that we saw
 
@@ -178,6 +180,8 @@ class Settling:
             before, self.error = self.state, f"{error.filename} cannot be read ({error.strerror})"
         differing = () if before == self.state else {name for name, _ in before.items() ^ self.state.items()}
         fresh = {name for name in differing if not self.is_log(name)}
+        self._note_growth(fresh, before, now)
+        fresh -= self._logs
         if fresh:
             self._changed_at, self._was_cut_off, self._may_have_writers = now, False, True
             self._changed = {it for it in self._changed | fresh if self.state.get(it) != self.whole.state.get(it)}
@@ -193,6 +197,23 @@ class Settling:
         for kind in being_written:
             self._paces[kind].go_on(now)
         return bool(fresh)
+
+    def _note_growth(self, names: set[str], before: State, now: float) -> None:
+        """Take a text file for a log once it has gained lines for `PATIENCE`, though it is closed after each."""
+        for name in names:
+            since, until = self._growing.pop(name, (now, now))
+            if not _has_gained_lines(self._root / name, before.get(name), self.state.get(name)):
+                continue
+            since = since if now - until < _REST + self.pause else now
+            self._growing[name] = since, now
+            if now > since + PATIENCE:
+                self._take_for_log(name)
+
+    def _take_for_log(self, name: str) -> None:
+        if _is_text(self._root / name):
+            self._logs.add(name)
+            self._changed.discard(name)
+            self._writers.pop(name, None)
 
     def _search_if_due(self, now: float) -> float:
         """Search for writers if that is due, and return the CPU time that it took.
@@ -213,10 +234,8 @@ class Settling:
         before, self._writers, self._may_have_writers = self._writers, writers_of(self._root, self._changed), False
         self._opened_at = {name: self._opened_at.get(name, now) for name in self._writers}
         for name, since in self._opened_at.items():
-            if now > since + PATIENCE and _is_text(self._root / name):  # it is written for as long as the program runs
-                self._logs.add(name)
-                self._changed.discard(name)
-                del self._writers[name]
+            if now > since + PATIENCE:  # it is written for as long as the program runs
+                self._take_for_log(name)
         if any(has_ended(it) for name in before.keys() - self._writers.keys() for it in before[name]):
             self._was_cut_off = True
 
@@ -282,6 +301,14 @@ def writers_of(root: Path, names: set[str]) -> dict[str, set[int]]:
                     if name in names and entry.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
                         found.setdefault(str(name), set()).add(int(process))
     return found
+
+
+def _has_gained_lines(path: Path, old: Entry | None, new: Entry | None) -> bool:
+    """Return whether a file goes on from the end of its last line. A JSON file that is written anew does not."""
+    if old and new and old.inode == new.inode and 0 < old.size < new.size:
+        with contextlib.suppress(OSError), path.open("rb", 0) as file:
+            return os.pread(file.fileno(), 1, old.size - 1) == b"\n"
+    return False
 
 
 def _is_text(path: Path) -> bool:

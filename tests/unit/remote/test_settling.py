@@ -1,5 +1,6 @@
 """When a checkpoint's folder counts as holding a whole save. The clock is the test's own."""
 
+import json
 import os
 import random
 import subprocess
@@ -138,6 +139,28 @@ def test_a_file_that_is_open_for_writing_is_never_saved_and_a_log_is(program):
         model.close()
         program.wait(2 * PATIENCE, 20)
         assert (len(program.saves), program.folder.is_log("said.txt")) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("mode", "content", "every", "is_log"),
+    [
+        ("a", lambda step: f"{step},0.5\n", 0.1, True),
+        ("a", lambda step: f"{step},0.5\n", 5, False),
+        ("a", lambda step: "\0\n", 0.1, False),
+        ("w", lambda step: json.dumps([0.5] * step, indent=1) + "\n", 0.1, False),
+    ],
+    ids=["lines", "a line for each save", "not text", "written anew"],
+)
+def test_a_file_that_gains_a_line_before_each_look_is_a_log(program, monkeypatch, mode, content, every, is_log):
+    monkeypatch.setattr(settling, "writers_of", lambda root, names: {})
+    for step in range(round(1.5 * PATIENCE / every)):
+        if step % 100 == 0:
+            program.write("model", step)
+        with open(program.root / "history", mode) as file:
+            file.write(content(step))
+        program.wait(every)
+    assert program.folder.is_log("history") == is_log
+    assert (program.saves[-1:] == [{"model": "800"}]) == is_log
 
 
 def test_a_file_that_its_writer_has_left_short_waits_although_the_job_goes_on(program):
