@@ -67,7 +67,7 @@ def test_a_connection_that_the_triggerer_cannot_see(case):
     case.airflow.set_variable(case.name, case.job_name())
     case.trigger()
     case.wait_for_log("waits for job")
-    case.wait_for_log("The sensor waits on its worker", task="sensor")
+    case.wait_for_log("The task waits on its worker", task="sensor")
     expect_untouched(case)
     assert (case.output(), case.wait_for_end("sensor")) == (["first"], "success")
 
@@ -187,7 +187,8 @@ def test_a_dags_own_delimiters_and_default_arguments(case):
         **options,
     )
     wait_for(lambda: len(case.output()) >= 2, "the job's output while it runs", interval=1)
-    assert (case.state(), case.output()[:2]) == ("deferred", ["run ***", "+ : '***'"])
+    printed = [line.lstrip("+") for line in case.output()[:2]]  # bash prints a plus for each level of nesting
+    assert (case.state(), printed) == ("deferred", ["run ***", " : '***'"])
     case.release()
     assert (case.wait_for_end("cancel"), "planted" in str(case.records(None))) == ("success", False)
 
