@@ -8,6 +8,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+import builtins
 import contextlib
 import functools
 import importlib
@@ -75,7 +76,7 @@ class Call(Decoder):
         loader = importlib.machinery.SourceFileLoader(name, self.file)
         spec: Any = importlib.util.spec_from_file_location(name, self.file, loader=loader)
         self.module = sys.modules[name] = sys.modules[MODULE] = importlib.util.module_from_spec(spec)
-        vars(self.module).update(__package__=plan["package"], __getattr__=self._look_up)
+        vars(self.module).update(__builtins__=vars(builtins), __package__=plan["package"], __getattr__=self._look_up)
         sys.meta_path.append(self)
         self.placeholders.guard()
         self._run_steps(plan["spare"])

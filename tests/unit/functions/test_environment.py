@@ -84,6 +84,20 @@ def test_requirements_install_once_on_top_of_an_old_pythons_own(node, installer,
     assert sorted(said in it.stdout for it in runs) == [False, False, True]
 
 
+@pytest.mark.parametrize("is_old", [True, False])
+def test_a_function_that_is_defined_in_another_has_the_builtins(node, old_python, parse, is_old):
+    node.python = old_python if is_old else node.python
+    source = """
+        def make():
+            @task.sky
+            def job():
+                import time
+                return len(time.strptime("2027", "%Y"))  # its C code imports through the caller's builtins
+            return job
+    """
+    assert node.run(parse(source, call="make()()")) == 9
+
+
 def test_a_constraint_that_cannot_be_met_fails_the_job(node, installer, parse, tmp_path):
     wheel(tmp_path / "wheels", "above")
     options = f"requirements=['--no-index', '-f {tmp_path}/wheels', 'above', '-c pins.txt']"
