@@ -11,6 +11,7 @@ from tests.support.proxy import Proxy
 
 SEND = """
 from airflow_sky.compat import TaskKey
+from airflow_sky.jobs.account import Account
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.snapshot import JobSnapshot
@@ -18,7 +19,7 @@ from airflow_sky.airflow_api import metrics
 from tests.support.jobs import job
 
 seen = JobSnapshot.of(job("SUCCEEDED"), JobHandle([7], "train", 95.0, sent_at=80.0))
-metrics.count_endings([seen], Cost(0.25, False, 480.0), TaskKey("nightly", "run", "train", -1))
+metrics.count_endings(Account([seen], Cost(0.25, False, 480.0)), TaskKey("nightly", "run", "train", -1))
 """
 
 

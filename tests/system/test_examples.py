@@ -128,7 +128,7 @@ def test_tracked_training(case):
     with mlflow_server(case.folder) as mlflow:
         case.airflow.set_variable("mlflow_tracking_uri", mlflow.url)
         case.use_example("tracked_training")
-        case.trigger(steps=150)
+        case.trigger(steps=450)  # after a slow start, the first save may take two minutes
         for tries, interrupt in ((1, "preempt"), (2, "cancel")):
             wait_for(lambda tries=tries: mlflow.starts() == tries, "the program's start", 900, 2)
             before = saves()
@@ -140,9 +140,9 @@ def test_tracked_training(case):
                 case.sandbox.preempt(next(it for it in case.sandbox.status().clusters if it.startswith("sky-tracked")))
         assert case.wait_for_run(900) == "success"
         assert ([it["info"]["status"] for it in mlflow.runs()], mlflow.starts()) == (["FINISHED"], 3)
-        assert mlflow.steps() == set(range(1, 151))
+        assert mlflow.steps() == set(range(1, 451))
     [history] = case.xcom("_sky_metrics", "train")["attempts"].values()
-    assert ([it[0] for it in history["curves"][0][2]], len(history["recoveries"])) == (list(range(1, 151)), 2)
+    assert ([it[0] for it in history["curves"][0][2]], len(history["recoveries"])) == (list(range(1, 451)), 2)
 
 
 @pytest.mark.full
