@@ -357,7 +357,7 @@ def test_recoveries_and_their_logs(case, variant):
         (case.folder / f"go{number}").touch()
     case.expect("success", 3, "SUCCEEDED")
     assert case.output() == [*(str(100 * n + line) for n in (1, 2, 3) for line in range(1, 41)), "last"]
-    assert (case.xcom("recoveries"), "has recovered from a preemption" in case.log()) == (2, True)
+    assert (case.xcom("recoveries"), "has recovered (recovery 2)" in case.log()) == (2, True)
 
 
 @matrix("", variants=MANAGED)
