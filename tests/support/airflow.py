@@ -26,6 +26,18 @@ _COMMANDS = {
     "worker": ["celery", "worker", "--skip-serve-logs"],
 }
 
+# Since 3.4, Airflow keeps a row for each try, and ties XComs to it. The tests' statements see only the latest try.
+_ADDRESS = ", ".join(
+    f"(SELECT {name} FROM latest.task_instance ti WHERE ti.id = task_instance_id) AS {name}"
+    for name in ("dag_id", "run_id", "task_id", "map_index")
+)
+_LATEST_TRIES = f"""
+CREATE SCHEMA IF NOT EXISTS latest;
+CREATE OR REPLACE VIEW latest.task_instance AS
+    SELECT *, region_index AS map_index FROM public.task_instance WHERE working_set;
+CREATE OR REPLACE VIEW latest.xcom AS SELECT *, {_ADDRESS} FROM xcom_v2
+"""
+
 
 def version_in(programs):
     [found] = programs.parent.glob("lib/*/site-packages/apache_airflow-*.dist-info")
@@ -89,6 +101,8 @@ class Airflow:
 
     def up(self):
         self.command("db", "migrate")
+        if self.version >= (3, 4):
+            self.sql(_LATEST_TRIES)
         for name in self.parts:
             self.start(name)
         self.wait_for_api()
@@ -175,7 +189,7 @@ class Airflow:
         return [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("}\n")]
 
     def sql(self, statement, *values):
-        return query(self.database, statement, *values)
+        return query(self.database, f"SET search_path = latest, public; {statement}", *values)
 
     def wait_for_dag(self, dag_id, file_name):
         def parsed():

@@ -18,6 +18,7 @@ _THEN = ("--exclude-newer", "2026-03-15")
 CLIENTS = ("psycopg2-binary>=2.9.9", "asyncpg>=0.29", "statsd>=3.3")
 _COMPAT_OF_3_0 = "apache-airflow-providers-common-compat==1.7.3"  # as in its constraints
 RECIPES = {
+    "3.4": ("3.13", "apache-airflow==3.4.1"),
     "3.3": ("3.13", "apache-airflow==3.3.2", "apache-airflow-providers-celery", "apache-airflow-providers-redis"),
     "fab": ("3.12", "apache-airflow==3.3.2", "apache-airflow-providers-fab"),
     "3.2": ("3.12", "apache-airflow==3.2.2", "--exclude-newer", "2026-06-15"),
