@@ -55,7 +55,7 @@ stock-down kubernetes-down:
 	$(BIN)/python -m tests.$(@:-down=).rig down
 
 # Each pair is a recipe of tests/support/environments.py and a SkyPilot release.
-VERSIONS ?= 3.3:0.14.3 3.2:0.14.1 3.1:0.13.0 3.0:0.13.0 2.11:0.12.3 floors:0.14.3
+VERSIONS ?= 3.4:0.14.3 3.3:0.14.3 3.2:0.14.1 3.1:0.13.0 3.0:0.13.0 2.11:0.12.3 floors:0.14.3
 NIGHTLY ?= yes
 test-versions: .venv/dev.stamp programs-full
 	set -e; for pair in $(VERSIONS); do \

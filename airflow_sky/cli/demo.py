@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import re
 import signal
-import sqlite3
 import sys
 import tempfile
-from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
@@ -45,7 +42,7 @@ def _demo(args: argparse.Namespace) -> int:
                 serve(airflow, sandbox, url)
             say(f"Running the DAG {_DAG_ID}, from {EXAMPLES}")
             succeeded = _run_dag(airflow)
-            _print_table(_results(airflow, url))
+            _print_table(_results(url))
         finally:
             sandbox.down()
     return 0 if succeeded else 1
@@ -73,8 +70,8 @@ def _run_dag(airflow: OwnAirflow) -> bool:
     return run.returncode == 0
 
 
-def _results(airflow: OwnAirflow, url: str) -> list[list[str]]:
-    """Return a row for each task: what it pushed to XCom, and the user and the pool that SkyPilot has for its job."""
+def _results(url: str) -> list[list[str]]:
+    """Return a row for each task, with what SkyPilot knows of its job."""
     import logging
 
     from airflow_sky.client.rest import RestClient
@@ -82,24 +79,18 @@ def _results(airflow: OwnAirflow, url: str) -> list[list[str]]:
     from airflow_sky.jobs.backends.managed import ManagedBackend
     from airflow_sky.jobs.background import background
 
-    with closing(sqlite3.connect(airflow.database)) as database:
-        stored = database.execute("SELECT task_id, key, value FROM xcom ORDER BY timestamp").fetchall()
-    tasks: dict[str, dict[str, object]] = {}
-    for task, key, value in stored:
-        tasks.setdefault(task, {})[key] = json.loads(value) if isinstance(value, str | bytes) else value
     backend = ManagedBackend(RestClient(Server(url), Identity(), logging.getLogger(__name__)))
     with background(backend.aclose) as loop:
         jobs = loop.run(lambda: backend.search("", mine=False))
     return [
-        [task, str(job.job_id), str(job.user), job.pool or "-", str(xcom.get("status")), _codes(xcom.get("exit_codes"))]
-        for task, xcom in tasks.items()
-        for job in jobs
-        if job.job_id == xcom.get("job_id")
+        [job.owner.task_id, str(job.job_id), str(job.user), job.pool or "-", job.status, _codes(job.exit_codes)]
+        for job in sorted(jobs, key=lambda it: it.job_id)
+        if job.owner
     ]
 
 
-def _codes(codes: object) -> str:
-    return ", ".join(map(str, codes)) if isinstance(codes, list) else "unknown"
+def _codes(codes: tuple[int, ...] | None) -> str:
+    return ", ".join(map(str, codes)) if codes else "unknown"
 
 
 def _print_table(rows: list[list[str]]) -> None:

@@ -8,12 +8,13 @@ from collections.abc import Collection
 from datetime import datetime, timedelta, timezone
 from typing import Any, NamedTuple
 
+from airflow.models import renderedtifields
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.variable import Variable
 from airflow.utils.session import create_session
-from sqlalchemy import JSON, and_, func, or_, select, text, tuple_, type_coerce
+from sqlalchemy import JSON, and_, func, literal, or_, select, text, tuple_, type_coerce
 
-from airflow_sky.compat import AIRFLOW_3, TaskKey, conf, has_teams
+from airflow_sky.compat import AIRFLOW_3, AIRFLOW_VERSION, TaskKey, conf, has_teams
 from airflow_sky.compat.state import as_dict
 
 _DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
@@ -115,9 +116,8 @@ def open_xcoms(key: str, since: float, unless_in: Collection[str] = ()) -> dict[
         )
     else:
         query = query.where(XComModel.timestamp > after)
-    return _by_task(
-        query.where(or_(value["ending"].as_string().is_(None), value["unsettled"].as_string().is_not(None)))
-    )
+    is_open = or_(value["ending"].as_string().is_(None), value["unsettled"].as_string().is_not(None))
+    return _by_task(query.where(is_open).order_by(XComModel.timestamp))
 
 
 def latest_xcoms(key: str, since: float) -> dict[TaskKey, dict[str, Any]]:
@@ -151,6 +151,22 @@ def stored_xcoms(
     return found
 
 
+def rendered_fields() -> Any:
+    """Return a table of tasks' addresses and ``rendered_fields``. Of a task's rows, the last has the highest ``rank``.
+
+    Since Airflow 3.4, each try has a row of its own, and the rows of earlier releases stay in their table.
+    """
+    by_try: Any = renderedtifields.RenderedTaskInstanceFields.__table__
+    by_task = getattr(renderedtifields, "LegacyRenderedTaskInstanceFields", renderedtifields.RenderedTaskInstanceFields)
+    rows: Any = select(*_address(by_task.__table__.c), by_task.__table__.c.rendered_fields, literal(0).label("rank"))
+    if AIRFLOW_VERSION >= (3, 4):
+        tries: Any = TaskInstance.__table__.c
+        address = tries.dag_id, tries.run_id, tries.task_id, tries.region_index
+        newer = select(*address, by_try.c.rendered_fields, tries.try_number)
+        rows = rows.union_all(newer.where(by_try.c.task_instance_id == tries.id))
+    return rows.subquery()
+
+
 def _parsed(value: Any) -> Any:
     """Airflow 2 stores bytes, and some releases of Airflow 3 text."""
     try:
@@ -164,5 +180,7 @@ def _address(table: Any) -> list[Any]:
 
 
 def _by_task(query: Any) -> dict[TaskKey, dict[str, Any]]:
+    """Run a query of XComs. Airflow 3.4 would hide those of a try as soon as it fails, while its job may run on."""
     with create_session() as session:
-        return {TaskKey(*task): as_dict(value) for *task, value in session.execute(query)}
+        rows = session.execute(query.execution_options(include_all_attempts=True))
+        return {TaskKey(*task): as_dict(value) for *task, value in rows}

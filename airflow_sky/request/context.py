@@ -10,6 +10,7 @@ from airflow_sky.airflow_api import settings
 from airflow_sky.airflow_api.kill import KillSwitch
 from airflow_sky.client.retry import Log
 from airflow_sky.compat import TaskKey, context_to_airflow_vars
+from airflow_sky.errors import SkyConfigError
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.request.templates import TemplateNotes
 from airflow_sky.spec.variables import EXECUTION_ID
@@ -34,6 +35,11 @@ class TaskContext:
 
     def owner(self, airflow_id: str | None = None, waited: bool = True) -> Owner:
         """Return the owner for the jobs that this try launches under an Airflow's id."""
+        if "loop" in self.context:  # since Airflow 3.4
+            raise SkyConfigError(
+                "This task cannot be in a task group's loop. All iterations have the same task id and map index, so "
+                "one would take another's job for its own. Map the task with expand(), or chain copies of it."
+            )
         ti: Any = self.context["ti"]
         started = self.context["dag_run"].start_date
         return Owner(

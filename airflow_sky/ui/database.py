@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 from airflow.models.dagrun import DagRun
 from airflow.models.log import Log
-from airflow.models.renderedtifields import RenderedTaskInstanceFields as Rendered
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
@@ -26,6 +25,7 @@ from airflow_sky.airflow_api.arguments import dollars, text
 from airflow_sky.airflow_api.record import TaskRecord, read_record_in_database
 from airflow_sky.airflow_api.xcom_keys import RECORD_KEY
 from airflow_sky.compat import TaskKey
+from airflow_sky.compat.database import rendered_fields
 from airflow_sky.compat.state import as_dict
 from airflow_sky.connections.connector import Connector
 from airflow_sky.connections.reader import extras
@@ -35,6 +35,9 @@ from airflow_sky.jobs.backends.base import BackendRef
 _WHERE = ("sky_conn_id", "user_id", "user_name", "workspace", "sky_pool", "service")
 _CANCEL_EVENT = "skypilot_cancel"
 _CONNECTION_AGE = 60.0
+_RENDERED = rendered_fields()
+_FIELDS, _AS_TEXT = type_coerce(_RENDERED.c.rendered_fields, JSON), cast(_RENDERED.c.rendered_fields, Text)
+_HAS_NO_NUL = ~_AS_TEXT.contains("\\u0000", autoescape=True)  # PostgreSQL fails the whole query on a document with one
 
 
 class Source(NamedTuple):
@@ -114,10 +117,8 @@ def label(ref: BackendRef) -> str:
 def sources(dag_id: str | None = None, run_id: str | None = None, task_id: str | None = None) -> list[Source]:
     """List the connections, pools and services that one DAG, run or task uses, or that all do."""
     where = {name: it for name, it in (("dag_id", dag_id), ("run_id", run_id), ("task_id", task_id)) if it is not None}
-    fields, as_text = type_coerce(Rendered.rendered_fields, JSON), cast(Rendered.rendered_fields, Text)
-    query = select(Rendered.dag_id, *(fields[name].as_string() for name in _WHERE)).distinct()
-    # PostgreSQL fails the whole query on a document that holds a NUL.
-    query = query.where(as_text.contains('"sky_conn_id"'), ~as_text.contains("\\u0000", autoescape=True))
+    query = select(_RENDERED.c.dag_id, *(_FIELDS[name].as_string() for name in _WHERE)).select_from(_RENDERED)
+    query = query.distinct().where(_AS_TEXT.contains('"sky_conn_id"'), _HAS_NO_NUL)
     with create_session() as session:
         rows = session.execute(query.filter_by(**where)).all()
     named = [(row[0], dict(zip(_WHERE, row[1:], strict=True))) for row in rows if row[1]]
@@ -134,16 +135,10 @@ def run_times(dag_id: str, run_id: str) -> tuple[float | None, float | None]:
 
 def run_budget(dag_id: str, run_id: str) -> float | None:
     """Return the highest ``max_run_cost`` that a run's tasks have been given."""
-    fields, as_text = type_coerce(Rendered.rendered_fields, JSON), cast(Rendered.rendered_fields, Text)
-    query = (
-        select(fields["max_run_cost"].as_string())
-        .distinct()
-        .select_from(Rendered)
-        .filter_by(dag_id=dag_id, run_id=run_id)
-    )
+    each = select(_FIELDS["max_run_cost"].as_string()).select_from(_RENDERED).distinct()
     amounts = []
     with create_session() as session:
-        for given in session.scalars(query.where(~as_text.contains("\\u0000", autoescape=True))):
+        for given in session.scalars(each.filter_by(dag_id=dag_id, run_id=run_id).where(_HAS_NO_NUL)):
             with contextlib.suppress(SkyError):
                 amounts.append(dollars("max_run_cost", given))
     return max(amounts, default=None)
@@ -155,7 +150,8 @@ def task(key: TaskKey) -> Task | None:
     with create_session() as session:
         tries = select(*columns).filter_by(**key._asdict()).order_by(TaskInstance.try_number.desc())
         found = session.execute(tries).first()
-        rendered = session.scalar(select(Rendered.rendered_fields).filter_by(**key._asdict()))
+        fields = select(_RENDERED.c.rendered_fields).filter_by(**key._asdict())
+        rendered = session.scalar(fields.order_by(_RENDERED.c.rank.desc()).limit(1))
     record = read_record_in_database(key) or TaskRecord()
     return found and Task(key, found[0] or found[1] or "", found[2], found[3], as_dict(rendered), record)
 

@@ -13,6 +13,10 @@ pytestmark = pytest.mark.full
 side_by_side = pytest.mark.side_by_side
 
 
+def logs_of(case):
+    return (case.airflow.home / "logs" / f"dag_id={case.name}").rglob("*.log")
+
+
 @side_by_side
 def test_attach_after_a_killed_worker(case):
     if case.airflow.version == (3, 0):
@@ -163,8 +167,27 @@ def test_the_listener_cancels_what_a_killed_task_has_left(case):
     case.wait_until_watching()
     case.signal_worker("SIGKILL")
     if case.wait_for_state("up_for_retry", "failed") != "failed":  # as it is at once on Airflow 3.0
+        look = "from airflow_sky.compat.database import open_xcoms; print(list(open_xcoms('_sky_job', 0)))"
+        assert case.name in case.airflow.command("-c", look, program="python")  # as a new scheduler would
         case.mark("failed")
     case.wait_for_statuses("CANCELLED", timeout=240)
+
+
+@side_by_side
+def test_a_job_in_a_loop_is_refused_before_its_launch(case):
+    if case.airflow.version < (3, 4):
+        pytest.skip("loops need Airflow 3.4")
+    case.start_dag("""
+        from airflow.sdk import task_group
+
+        @task_group(prefix_group_id=False)
+        def again():
+            SkyJobOperator(task_id="job", spec={"run": "true"})
+
+        again.loop(max_iterations=2)
+    """)
+    assert (case.wait_for_run(), case.jobs()) == ("failed", [])
+    assert any("cannot be in a task group's loop" in it.read_text() for it in logs_of(case))
 
 
 @side_by_side
