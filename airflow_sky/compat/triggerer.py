@@ -71,6 +71,14 @@ def in_path(name: str) -> str:
     return name.encode().decode("latin-1") if garbles else name
 
 
+def reaches_xcoms_of(task: compat.TaskKey) -> bool:
+    """Return whether a trigger can read and write a task's XComs.
+
+    Airflow 3.4 and httpx2 2.18 both encode a path for the triggerer's own API server, and no spelling undoes that.
+    """
+    return AIRFLOW_VERSION < (3, 4) or f"{task.dag_id}{task.run_id}{task.task_id}".isascii()
+
+
 def check_lookup(name: str) -> None:
     """Refuse to look up a connection or a Variable whose name would end the triggerer."""
     if _from_a_trigger.get() and (3, 0) <= AIRFLOW_VERSION < (3, 2) and not name.isascii():

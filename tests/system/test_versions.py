@@ -152,7 +152,10 @@ def test_names_that_are_not_ascii(case):
         SkyJobOperator(task_id="entraîner", spec={{"run": {script!r}}}, deferrable=True)
         SkyJobOperator(task_id="job", spec={{"run": "true"}}, sky_conn_id="réseau", deferrable=True, logs="off")
     """)
-    wait_for(lambda: "#" in (case.xcom("_sky_log_cursor", "entraîner") or {}), "the cursor to be saved", 400, 1)
+    if case.airflow.version < (3, 4):
+        wait_for(lambda: "#" in (case.xcom("_sky_log_cursor", "entraîner") or {}), "the cursor to be saved", 400, 1)
+    else:
+        case.wait_for_log("on its worker", task="entraîner")
     case.release()
     assert (case.wait_for_run(), case.xcom("result", "entraîner")) == ("success", 7)
     assert case.output("entraîner") == ["début"]
