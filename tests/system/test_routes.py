@@ -190,6 +190,21 @@ def tamper_ui_only(scene, forgotten):
     tamper(scene, lambda row: None if "infra" in row and row["job_id"] in forgotten else row)
 
 
+@pytest.mark.full
+def test_a_server_that_starts_in_an_outage_lists_what_airflow_recorded(scene):
+    scene.proxy.on("/api/health", lambda exchange: exchange.reply(503, "Busy"))
+    with web_server(scene.airflow, scene.name) as web:
+        assert "broken" in listed(web.client("admin").get("/?dag=routes").text)
+        page = web.page("/?dag=routes", "may be out of date", "7 jobs", "Airflow's records of the jobs that have ended")
+        assert (text_of(page).count("RUNNING as of"), "Costliest tasks" in page) == (2, True)
+        web.page("/run/routes/run", "Jobs 7", "As Airflow has recorded them")
+        said = "SkyPilot cannot be reached, so this is what Airflow recorded."
+        recorded = "User airflow", "Resources 1x(gpus=L4:1", "Infra Sandbox (local)", "Earlier tries", "$0.0"
+        web.page(tab("broken"), said, "FAILED Job", "Exit code 3", "key ***", "Timeline", *recorded)
+        web.page(tab("sensor"), said, "FAILED Job", "Exit code 3")
+        web.page(tab("train"), said, f"was RUNNING Job {job_ids(scene, 'train')[0]}", "User ml-team", "1x[H100:8]")
+
+
 def test_who_may_cancel_what(scene):
     body, admin = cancel_body(scene, "plain"), scene.web.client("admin")
     staging = launch_as(scene, "plain", "true", deployment="staging")
@@ -214,21 +229,6 @@ def test_who_may_cancel_what(scene):
     scene.raw.wait(body["job_id"], status="CANCELLED")
     audit = scene.airflow.sql("SELECT owner, task_id FROM log WHERE event = 'skypilot_cancel' AND dag_id = 'routes'")
     assert audit == [("admin", "plain")]
-
-
-@pytest.mark.full
-def test_a_server_that_starts_in_an_outage_lists_what_airflow_recorded(scene):
-    scene.proxy.on("/api/health", lambda exchange: exchange.reply(503, "Busy"))
-    with web_server(scene.airflow, scene.name) as web:
-        assert "broken" in listed(web.client("admin").get("/?dag=routes").text)
-        page = web.page("/?dag=routes", "may be out of date", "7 jobs", "Airflow's records of the jobs that have ended")
-        assert (text_of(page).count("RUNNING as of"), "Costliest tasks" in page) == (2, True)
-        web.page("/run/routes/run", "Jobs 7", "As Airflow has recorded them")
-        said = "SkyPilot cannot be reached, so this is what Airflow recorded."
-        recorded = "User airflow", "Resources 1x(gpus=L4:1", "Infra Sandbox (local)", "Earlier tries", "$0.0"
-        web.page(tab("broken"), said, "FAILED Job", "Exit code 3", "key ***", "Timeline", *recorded)
-        web.page(tab("sensor"), said, "FAILED Job", "Exit code 3")
-        web.page(tab("train"), said, f"was RUNNING Job {job_ids(scene, 'train')[0]}", "User ml-team", "1x[H100:8]")
 
 
 def test_paging(scene, connect):
