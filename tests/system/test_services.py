@@ -1,6 +1,7 @@
 """A service's tasks on a real scheduler: through kills, beside the reaper, and in the web UI."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -107,8 +108,8 @@ def test_a_failed_check_shows_in_the_history(case):
     """)
     wait_for(lambda: case.state("approve") in ("deferred", "awaiting_input"), "the question")
     # Airflow fails a task that is approved before its scheduler has heard of the end of the task's process.
-    heard = f"state success for task instance TaskInstanceKey(dag_id='{case.name}', task_id='approve'"
-    wait_for(lambda: heard in (case.airflow.home / "scheduler.log").read_text(), "the scheduler to hear of it")
+    heard = re.compile(rf"state success for task instance .*\(dag_id='{case.name}', task_id='approve'")
+    wait_for(lambda: heard.search((case.airflow.home / "scheduler.log").read_text()), "the scheduler to hear of it")
     case.task_api("PATCH", "/-1/hitlDetails", {"chosen_options": ["Approve"]}, task="approve")
     assert (case.wait_for_run(900), candidates(case, "judged"), record(case.raw, "judged")) == ("failed", [], None)
     asked = "service", "history", "judged", "--conn-id", case.name
