@@ -71,7 +71,7 @@ def test_a_replacement_replica_serves_the_published_model_or_none(case):
         deployed = service(SkyServiceApplyOperator, spec=spec(), inputs={"~/model": f"file://{good}"}, poll_interval=2)
         junk = path_of(case.run("printf junk > ~/model", **MODEL))  # the same try again, as in `airflow tasks test`
         assert (good.read_text(), junk.read_text(), ask(deployed["endpoint"])) == ("good", "junk", "good")
-        [served] = good.parents[5].glob(f"served/{case.name}/*/runs/*/*/*/0/model")
+        [served] = good.parents[5].glob(f"served/{case.name}-*/*/runs/*/*/*/0/model")
         for end in ("", ".manifest.json"):
             shutil.copy(f"{junk}{end}", f"{served}{end}")
         lost = lose_the_replica()

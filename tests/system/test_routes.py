@@ -196,7 +196,9 @@ def test_a_server_that_starts_in_an_outage_lists_what_airflow_recorded(scene):
     with web_server(scene.airflow, scene.name) as web:
         assert "broken" in listed(web.client("admin").get("/?dag=routes").text)
         page = web.page("/?dag=routes", "may be out of date", "7 jobs", "Airflow's records of the jobs that have ended")
-        assert (text_of(page).count("RUNNING as of"), "Costliest tasks" in page) == (2, True)
+        assert "Costliest tasks" in page
+        # A status says how old it is after a minute.
+        wait_for(lambda: text_of(web.page("/?dag=routes")).count("RUNNING as of") == 2, "two old statuses", 90, 3)
         web.page("/run/routes/run", "Jobs 7", "As Airflow has recorded them")
         said = "SkyPilot cannot be reached, so this is what Airflow recorded."
         recorded = "User airflow", "Resources 1x(gpus=L4:1", "Infra Sandbox (local)", "Earlier tries", "$0.0"
