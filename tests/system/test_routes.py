@@ -129,6 +129,7 @@ def test_a_caller_cannot_choose_the_job_or_the_server(scene, new_case):
         scene.task_api("POST", "/xcomEntries", {"key": "_sky_job", "value": record}, task="plain")
         page = scene.web.page(tab("plain"), "Airflow no longer knows its server")
         assert ("RUNNING" in page, elsewhere.proxy.seen) == (False, [])
+    scene.task_api("DELETE", "/xcomEntries/_sky_job", task="plain")
 
 
 def test_a_reason_is_withheld_once_the_list_of_secrets_has_been_edited(scene):
@@ -196,9 +197,7 @@ def test_a_server_that_starts_in_an_outage_lists_what_airflow_recorded(scene):
     with web_server(scene.airflow, scene.name) as web:
         assert "broken" in listed(web.client("admin").get("/?dag=routes").text)
         page = web.page("/?dag=routes", "may be out of date", "7 jobs", "Airflow's records of the jobs that have ended")
-        assert "Costliest tasks" in page
-        # A status says how old it is after a minute.
-        wait_for(lambda: text_of(web.page("/?dag=routes")).count("RUNNING as of") == 2, "two old statuses", 90, 3)
+        assert (text_of(page).count("RUNNING as of"), "Costliest tasks" in page) == (2, True)
         web.page("/run/routes/run", "Jobs 7", "As Airflow has recorded them")
         said = "SkyPilot cannot be reached, so this is what Airflow recorded."
         recorded = "User airflow", "Resources 1x(gpus=L4:1", "Infra Sandbox (local)", "Earlier tries", "$0.0"
