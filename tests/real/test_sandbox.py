@@ -117,9 +117,28 @@ def last_line_in_the_servers_python(sandbox, code):
     return subprocess.check_output(command, env=server.environ(), text=True, timeout=120).splitlines()[-1]
 
 
-def test_a_request_worker_has_networkx_before_a_cancel_can_interrupt_its_import(sky_sandbox):
-    code = "import sys, sky.server.requests.executor; print('networkx' in sys.modules)"
-    assert last_line_in_the_servers_python(sky_sandbox, code) == "True"
+CANCEL_DURING_AN_IMPORT = """
+import signal, sys, time
+from sky.server.requests import executor
+
+class Cancels:
+    def find_spec(self, name, path, target=None):
+        if name == "grpc.aio._server":
+            signal.raise_signal(signal.SIGTERM)
+
+executor._in_request_execution = True
+signal.signal(signal.SIGTERM, getattr(executor, "_gated_sigterm_handler", executor._sigterm_handler))
+sys.meta_path.insert(0, Cancels())
+try:
+    import grpc
+    time.sleep(60)
+except KeyboardInterrupt:
+    print("cancelled with", "all" if "grpc" in sys.modules else "half", "of grpc")
+"""
+
+
+def test_a_cancel_does_not_leave_a_request_worker_with_half_a_library(sky_sandbox):
+    assert last_line_in_the_servers_python(sky_sandbox, CANCEL_DURING_AN_IMPORT) == "cancelled with all of grpc"
 
 
 CANCEL_AS_A_CHECK_ENDS = """

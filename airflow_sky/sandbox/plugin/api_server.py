@@ -10,6 +10,7 @@ import sys
 from .layout import HOST, Layout
 
 _LONGEST_SOCKET_FOLDER = 70  # A Unix socket's path has at most 107 bytes, and multiprocessing adds 32.
+_PRELOADED = ["sky", "sky.server.requests.executor", "sky.jobs.server.core", "sky.core", "networkx"]
 
 
 def main() -> None:
@@ -19,7 +20,7 @@ def main() -> None:
     if forking:
         from multiprocessing import forkserver
 
-        forkserver.set_forkserver_preload(["sky", "sky.server.requests.executor", "sky.jobs.server.core", "sky.core"])
+        forkserver.set_forkserver_preload(_PRELOADED)
         forkserver.ensure_running()
 
     from sky.server import common

@@ -16,8 +16,11 @@ import os
 import re
 import socket
 import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import sky
@@ -271,9 +274,19 @@ def _skip_daemons(daemons: Any) -> None:
 
 
 @after("sky.server.requests.executor")
-def _import_before_any_request(executor: Any) -> None:
-    """Import networkx now: a launch that is cancelled while importing it breaks every later launch of that worker."""
-    importlib.import_module("networkx")
+def _cancel_between_imports(executor: Any) -> None:
+    """Put off a request's cancel until its worker has finished importing.
+
+    SkyPilot imports networkx and grpc on first use. If that is interrupted, the worker's later launches all fail.
+    """
+
+    def handle(original: Callable[..., Any], number: int, frame: FrameType | None) -> None:
+        if any(it.f_code.co_name == "_find_and_load" for it, _ in traceback.walk_stack(frame)):
+            threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
+        else:
+            original(number, frame)
+
+    _wrap(executor, "_gated_sigterm_handler" if _RELEASE >= (0, 13) else "_sigterm_handler")(handle)
 
 
 # Pauses that suit a cloud are shortened.
