@@ -156,15 +156,17 @@ def rendered_fields() -> Any:
 
     Since Airflow 3.4, each try has a row of its own, and the rows of earlier releases stay in their table.
     """
-    by_try: Any = renderedtifields.RenderedTaskInstanceFields.__table__
-    by_task = getattr(renderedtifields, "LegacyRenderedTaskInstanceFields", renderedtifields.RenderedTaskInstanceFields)
-    rows: Any = select(*_address(by_task.__table__.c), by_task.__table__.c.rendered_fields, literal(0).label("rank"))
-    if AIRFLOW_VERSION >= (3, 4):
-        tries: Any = TaskInstance.__table__.c
-        address = tries.dag_id, tries.run_id, tries.task_id, tries.region_index
-        newer = select(*address, by_try.c.rendered_fields, tries.try_number)
-        rows = rows.union_all(newer.where(by_try.c.task_instance_id == tries.id))
-    return rows.subquery()
+
+    def by_task(columns: Any) -> Any:
+        return select(*_address(columns), columns.rendered_fields, literal(0).label("rank"))
+
+    models: Any = renderedtifields
+    fields, tries = models.RenderedTaskInstanceFields.__table__.c, TaskInstance.__table__.c
+    if AIRFLOW_VERSION < (3, 4):
+        return by_task(fields).subquery()
+    address = tries.dag_id, tries.run_id, tries.task_id, tries.region_index
+    by_try = select(*address, fields.rendered_fields, tries.try_number).where(fields.task_instance_id == tries.id)
+    return by_task(models.LegacyRenderedTaskInstanceFields.__table__.c).union_all(by_try).subquery()
 
 
 def _parsed(value: Any) -> Any:

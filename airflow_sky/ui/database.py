@@ -134,13 +134,16 @@ def run_times(dag_id: str, run_id: str) -> tuple[float | None, float | None]:
 
 
 def run_budget(dag_id: str, run_id: str) -> float | None:
-    """Return the highest ``max_run_cost`` that a run's tasks have been given."""
-    each = select(_FIELDS["max_run_cost"].as_string()).select_from(_RENDERED).distinct()
-    amounts = []
+    """Return the highest ``max_run_cost`` that the latest tries of a run's tasks have been given."""
+    row = _RENDERED.c
+    each = select(row.task_id, row.map_index, _FIELDS["max_run_cost"].as_string()).order_by(row.rank)
     with create_session() as session:
-        for given in session.scalars(each.filter_by(dag_id=dag_id, run_id=run_id).where(_HAS_NO_NUL)):
-            with contextlib.suppress(SkyError):
-                amounts.append(dollars("max_run_cost", given))
+        tries = session.execute(each.where(row.dag_id == dag_id, row.run_id == run_id, _HAS_NO_NUL))
+        latest = {(task_id, map_index): given for task_id, map_index, given in tries}
+    amounts = []
+    for given in set(latest.values()):
+        with contextlib.suppress(SkyError):
+            amounts.append(dollars("max_run_cost", given))
     return max(amounts, default=None)
 
 
