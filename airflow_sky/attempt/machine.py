@@ -32,7 +32,6 @@ from airflow_sky.cache.task_cache import TaskCache
 from airflow_sky.client.masking import HideAll, Masker
 from airflow_sky.compat import TaskKey
 from airflow_sky.compat import state as airflow
-from airflow_sky.compat.triggerer import reaches_xcoms_of
 from airflow_sky.errors import SkyConfigError, SkyError, SkyTimeoutError
 from airflow_sky.jobs.account import Account
 from airflow_sky.jobs.background import caller
@@ -82,7 +81,7 @@ class Attempt:
         self._connector, self._connection = connector, ExitStack()
         self._records = RecordKeeper(connector.ref, owner, task.kill, task.log)
         self._session = Session(connector, owner, task, request.deferrable, self._records.has_been_replaced)
-        self._waiter = Waiter(connector, request.deferrable and reaches_xcoms_of(self._key), task.kill, task.log)
+        self._waiter = Waiter(connector, request.deferrable, task.kill, task.log)
         self._store = TaskStore(task.kill, task.log)
         was_cleared = owner.try_number > 1 and owner.max_tries != task.retries  # a clear adds the tries so far
         self._metrics = TaskMetrics(owner, task.context, task.log)

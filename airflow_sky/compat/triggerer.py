@@ -74,7 +74,7 @@ def in_path(name: str) -> str:
 def reaches_xcoms_of(task: compat.TaskKey) -> bool:
     """Return whether a trigger can read and write a task's XComs.
 
-    Airflow 3.4 and httpx2 2.18 both encode a path for the triggerer's own API server, and no spelling undoes that.
+    Airflow 3.4 and httpx2 2.18 both encode a path for the triggerer's own API server, which garbles all but ASCII.
     """
     return AIRFLOW_VERSION < (3, 4) or f"{task.dag_id}{task.run_id}{task.task_id}".isascii()
 

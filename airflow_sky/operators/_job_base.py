@@ -102,18 +102,27 @@ class SkyJobBaseOperator(SkyJobArguments):
                 raise error
             self._kill.check()
 
-        read = functools.partial(self._launch_request, TaskKey.of(context["ti"]).map_index >= 0, xcoms)
+        task = TaskKey.of(context["ti"])
+        read = functools.partial(self._launch_request, task.map_index >= 0, xcoms)
         connector, has_own_cluster = self._target()
         return JobRequest(
             connector,
             Reading(lambda: retry_blocking(read, "read the task", patience, self.log, unless_hopeless)),
             has_own_cluster,
             waits=bool(self.wait_for_completion),
-            deferrable=bool(self.deferrable),
+            deferrable=self._may_defer(task),
             expects_result=self._expects_result,
             skip_codes=Reading(lambda: arguments.exit_codes("skip_on_exit_code", self.skip_on_exit_code)),
             slow_start_callbacks=self._slow_start_callbacks(),
         )
+
+    def _may_defer(self, task: TaskKey) -> bool:
+        from airflow_sky.compat.triggerer import reaches_xcoms_of
+
+        if self.deferrable and not reaches_xcoms_of(task):
+            self.log.info("The task waits on its worker: this Airflow's triggerer garbles ids that are not ASCII.")
+            return False
+        return bool(self.deferrable)
 
     def _launch_request(self, is_mapped: bool, xcoms: TaskXComs) -> LaunchRequest:
         from airflow_sky.operators._xcoms import RESULT_KEYS

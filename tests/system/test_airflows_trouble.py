@@ -187,8 +187,7 @@ def test_a_dags_own_delimiters_and_default_arguments(case):
         **options,
     )
     wait_for(lambda: len(case.output()) >= 2, "the job's output while it runs", interval=1)
-    printed = [line.lstrip("+") for line in case.output()[:2]]  # bash prints a plus for each level of nesting
-    assert (case.state(), printed) == ("deferred", ["run ***", " : '***'"])
+    assert (case.state(), case.output()[:2]) == ("deferred", ["run ***", "++ : '***'"])
     case.release()
     assert (case.wait_for_end("cancel"), "planted" in str(case.records(None))) == ("success", False)
 

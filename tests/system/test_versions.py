@@ -13,10 +13,6 @@ pytestmark = pytest.mark.full
 side_by_side = pytest.mark.side_by_side
 
 
-def logs_of(case):
-    return (case.airflow.home / "logs" / f"dag_id={case.name}").rglob("*.log")
-
-
 @side_by_side
 def test_attach_after_a_killed_worker(case):
     if case.airflow.version == (3, 0):
@@ -190,7 +186,7 @@ def test_a_job_in_a_loop_is_refused_before_its_launch(case):
         again.loop(max_iterations=2)
     """)
     assert (case.wait_for_run(), case.jobs()) == ("failed", [])
-    assert any("cannot be in a task group's loop" in it.read_text() for it in logs_of(case))
+    assert "cannot be in a task group's loop" in case.log()
 
 
 @side_by_side

@@ -5,14 +5,16 @@ import json
 import pytest
 from airflow.sdk import DAG, ObjectStoragePath
 
+from airflow_sky.compat import AirflowFailException
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.operators import SkyJobOperator, SkyletJobOperator
+from airflow_sky.operators import SkyJobOperator, SkyletJobOperator, SkyPoolApplyOperator, SkyServiceApplyOperator
 from tests.support import stores, tasks
 from tests.support.functions import write
 from tests.support.virtual_time import Recorder
 
 PARAMS = {"config": {"rate": 0.1, "on": True}, "version": "3.10", "nothing": None, "empty": "", "number": 7}
 GPUS = {"run": "x", "resources": {"accelerators": "H100:8"}, "envs": {"X": "own"}}
+SERVICE = {"run": "x", "resources": {"ports": 8080}, "service": {"readiness_probe": "/"}}
 
 
 @pytest.fixture(params=[False, True], ids=["text", "native"])
@@ -179,3 +181,18 @@ def test_sky_config_outranks_the_tasks_own_and_counts_in_the_digest(plan):
     assert found.spec.tasks[0]["config"] == {"gcp": {"vpc_name": "given", "enable_gvnic": True}}
     assert found.spec.config == {"gcp": {"vpc_name": "given"}, "aws": {"labels": {"a.b/c": "d"}}}
     assert plan(spec=GPUS).digest != plan(spec=GPUS, sky_config={"a": 1}).digest
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        (SkyJobOperator, {"spec": {"run": "x"}}),
+        (SkyPoolApplyOperator, {"sky_pool": "gpus", "spec": {"setup": "x"}, "workers": 1}),
+        (SkyServiceApplyOperator, {"service": "model", "spec": SERVICE}),
+    ],
+)
+def test_a_task_that_launches_is_refused_in_a_loop(kind, arguments, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_SKYPILOT_DEFAULT", '{"conn_type": "skypilot", "host": "http://127.0.0.1:9"}')
+    tasks.keep_xcoms_here(monkeypatch.setattr)
+    with pytest.raises(AirflowFailException, match="cannot be in a task group's loop"):
+        kind(task_id="task", dag=DAG("dag"), **arguments).execute(tasks.context() | {"loop": object()})
