@@ -75,6 +75,7 @@ def test_no_line_is_lost_with_a_triggerer_and_no_object_is_left_for_a_cursor(cas
 
     stored = [json.loads(path.read_text()) for path in (case.airflow.home / "xcoms").rglob("*") if path.is_file()]
     [returned] = [value for value in stored if isinstance(value, dict) and "job_id" in value]
-    assert (returned["result"], len(stored)) == (7, len(returned) + 3)  # also the early job_id, and the results
+    # Besides each of its keys, there are the dict itself, the early job_id, the results, and two summaries.
+    assert (returned["result"], len(stored)) == (7, len(returned) + 5)
     assert case.xcom("_sky_link") == returned["url"]
     assert case.xcom("_sky_job")["ending"]["job"]["job_id"] == returned["job_id"]
