@@ -87,11 +87,15 @@ class _FunctionOperator(DecoratedOperator, SkyTaskJobOperator):
         self.include = include
 
     def render_template(self, content: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
-        """Leave another function's arrays and tables as they are, so that they go from the store to the job."""
+        """Leave another function's arrays and tables as they are, so that they go from the store to the job.
+
+        Airflow makes a ``Counter`` or any such subclass its built-in type. One that holds no template is kept.
+        """
         given = (*self.op_args, *self.op_kwargs.values())
         is_argument = isinstance(content, plain_xcom_arg()) and any(content is it for it in given)
         with passed_on() if is_argument else contextlib.nullcontext():
-            return super().render_template(content, context, *args, **kwargs)
+            rendered = super().render_template(content, context, *args, **kwargs)
+        return content if type(rendered) is not type(content) and _is_as_given(content, rendered) else rendered
 
     @property
     def _expects_result(self) -> bool:
@@ -176,6 +180,15 @@ class _SkyDecoratedClusterOperator(_FunctionOperator, SkyClusterJobOperator):
     """
 
     template_fields: Sequence[str] = (*_OWN_FIELDS, *SkyClusterJobOperator.template_fields)
+
+
+def _is_as_given(given: Any, rendered: Any) -> bool:
+    """Return whether rendering has only copied the containers of a value."""
+    if isinstance(given, dict) and isinstance(rendered, dict):
+        return all(map(_is_as_given, given.values(), rendered.values()))
+    if isinstance(given, list | tuple) and isinstance(rendered, list | tuple):
+        return all(map(_is_as_given, given, rendered))
+    return given == rendered if isinstance(given, set) else given is rendered
 
 
 def sky_task(

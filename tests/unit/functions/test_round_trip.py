@@ -80,6 +80,15 @@ def test_drawn_values_go_to_a_job_and_back_and_on_to_the_next(node, parse, reque
         assert list(argument) == list(values)
 
 
+def test_rendering_keeps_the_type_of_an_argument_that_holds_no_template(node, parse):
+    groups = collections.defaultdict(list, a=[np.ones(2), {"b": {1}}])
+    given = [collections.Counter("aab"), groups, collections.OrderedDict(at=["{{ run_id }}"])]
+    (task := parse(ECHO)).op_args = [given]
+    task.render_template_fields(functions.context() | {"run_id": "monday"})
+    arrived = pulled(node.run(task))
+    assert list(map(repr, arrived)) == [repr(given[0]), repr(groups), "{'at': ['monday']}"]
+
+
 def test_values_that_differ_are_never_taken_for_the_same():
     by_type = collections.defaultdict(list)
     for seed in range(600):
