@@ -18,8 +18,8 @@ _UV = f"""#!/bin/sh
 case "$*" in *airflow-sky*) UV_OFFLINE=1 UV_FIND_LINKS={layout.WHEELS} exec {layout.WHEELS}/uv "$@";; esac
 """
 RAY_SETTINGS = {
+    "RAY_raylet_start_wait_time_s": 60,  # SkyPilot starts a raylet that has died again only after this.
     # On a busy machine, Ray would give up on parts that are only slow.
-    "RAY_raylet_start_wait_time_s": 300,
     "RAY_agent_register_timeout_ms": 300_000,
     "RAY_worker_register_timeout_seconds": 300,
     "RAY_gcs_server_request_timeout_seconds": 300,

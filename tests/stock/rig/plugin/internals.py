@@ -1,5 +1,6 @@
 """What the stock rig also replaces in SkyPilot: the cloud. Importing this module makes the changes."""
 
+import fcntl
 import os
 
 from sky import authentication, check, provision, skypilot_config
@@ -45,3 +46,19 @@ def _join_the_heads_port(original, *args, cluster_info, **kwargs):
 
 if "RIG_SKYLET_PORT" in os.environ:
     replace(constants, SKYLET_GRPC_PORT=int(os.environ["RIG_SKYLET_PORT"]))
+
+
+# Nodes share the CPUs too. A raylet aborts if its agent takes 15 s to load, as it does when many start at once.
+
+
+def _one_at_a_time(original, *args, **kwargs):
+    lock = os.open(layout.SHARED, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return original(*args, **kwargs)
+    finally:
+        os.close(lock)
+
+
+wrap(instance_setup, "start_ray_on_head_node")(_one_at_a_time)
+wrap(instance_setup, "start_ray_on_worker_nodes")(_one_at_a_time)
