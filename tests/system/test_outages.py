@@ -112,7 +112,8 @@ def test_triggerer(cases, airflow, fault):
 
 def test_airflows_api_server(cases, airflow):
     tasks = cases(*VARIANTS)
-    each(tasks, lambda case: (case.run(case.script(hold=True), retries=5), case.wait_until_watching()))
+    # Each try that starts before the server is back is lost, which is one in about 12 s.
+    each(tasks, lambda case: (case.run(case.script(hold=True), retries=30), case.wait_until_watching()))
     workers = [case.worker() for case in tasks if not case.deferrable]
     airflow.stop("api", signal.SIGKILL)
     try:
