@@ -3,6 +3,8 @@
 import contextlib
 import json
 import logging
+import os
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -20,7 +22,9 @@ class DiskStore:
 
     def names(self, url):
         folder = self._path(url)
-        return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+        find = ["find", f"{folder}/", "-xtype", "f", "-printf", r"%P\0"]  # `rglob` recurses, and fails in a deep tree
+        found = subprocess.run(find, capture_output=True).stdout
+        return sorted(map(os.fsdecode, found.split(b"\0")[:-1]))
 
     def get(self, url):
         return self._path(url).read_bytes()
