@@ -71,7 +71,9 @@ class StoreAccess:
             if not os.path.isdir(store.key):
                 raise TransferError(f"Airflow's worker has no folder {store.key}")
             if _was_used(store):
-                raise TransferError(f"Airflow's worker has no folder {(store / 'runs').key}. {UNMOUNTED}")
+                raise TransferError(
+                    f"Airflow's worker has no folder {(store / 'runs').key}. {UNMOUNTED}", may_pass=True
+                )
         with self._lock:
             way = place.scheme, place.bucket, self._conn_id(place)
             if way not in self._transfers:

@@ -12,7 +12,7 @@ import pytest
 from airflow.sdk import DAG
 
 from airflow_sky.airflow_api.record import FilesRecord
-from airflow_sky.errors import SkyTransferError
+from airflow_sky.errors import SkyError, SkyTransferError, SkyUnavailableError
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.owner import Fingerprint
 from airflow_sky.operators import SkyJobOperator, SkyServiceApplyOperator
@@ -64,8 +64,8 @@ def test_a_store_that_is_unmounted_for_the_worker_too_is_not_taken_for_a_new_one
     monkeypatch.setattr("airflow_sky.store.access.from_a_task", lambda: airflow)
     tasks.execute(job("touch ~/m", outputs={"model": "~/m"}))
     (sky_fake.store / "runs").rename(tmp_path / "runs")
-    for cache, where in ((None, "this node"), ("v1", "Airflow's worker")):
-        with pytest.raises(Exception, match=f"{where} has no folder {sky_fake.store}/runs. Mount"):
+    for cache, where, error in ((None, "this node", SkyError), ("v1", "Airflow's worker", SkyUnavailableError)):
+        with pytest.raises(error, match=f"{where} has no folder {sky_fake.store}/runs. Mount"):
             tasks.execute(job("touch ~/m", outputs={"model": "~/m"}, cache=cache))
     assert list(sky_fake.store.iterdir()) == []
     (tmp_path / "runs").rename(sky_fake.store / "runs")
