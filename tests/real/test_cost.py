@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -50,7 +51,8 @@ def test_a_pipeline_costs_all_its_stages_machines_with_the_one_that_was_lost(cas
     row = case.rows()[0]
     sent_at = json.loads(row["metadata"]["airflow_sky"])["sent_at"]
     assert result["queue_time"] == pytest.approx(row["start_at"] - sent_at, abs=0.01)
-    assert f"ended SUCCEEDED: cost ${result['cost']:.2f}"[:-1] in case.log.lines[-1]
+    logged = re.search(r"ended SUCCEEDED: cost \$([\d.]+),", case.log.lines[-1])[1]
+    assert float(logged) == pytest.approx(result["cost"], abs=0.0051)
 
     [mine] = json.loads(usage(case, "--by", "task", "--json"))
     assert (mine["task"], mine["jobs"], mine["cost"], mine["failed_cost"]) == ("dag.task", 1, reported(case), 0)
