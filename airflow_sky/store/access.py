@@ -68,12 +68,11 @@ class StoreAccess:
         """Return the calls for a place's bucket or disk."""
         store = self._store
         if store and store.scheme == place.scheme == "file" and not os.path.isdir((store / "runs").key):
-            if not os.path.isdir(store.key):
-                raise TransferError(f"Airflow's worker has no folder {store.key}")
+            missing = store / "runs" if os.path.isdir(store.key) else store
             if _was_used(store):
-                raise TransferError(
-                    f"Airflow's worker has no folder {(store / 'runs').key}. {UNMOUNTED}", may_pass=True
-                )
+                raise TransferError(f"Airflow's worker has no folder {missing.key}. {UNMOUNTED}", may_pass=True)
+            if missing == store:
+                raise TransferError(f"Airflow's worker has no folder {store.key}")
         with self._lock:
             way = place.scheme, place.bucket, self._conn_id(place)
             if way not in self._transfers:

@@ -23,7 +23,7 @@ class DiskStore:
     def names(self, url):
         folder = self._path(url)
         find = ["find", f"{folder}/", "-xtype", "f", "-printf", r"%P\0"]  # `rglob` recurses, and fails in a deep tree
-        found = subprocess.run(find, capture_output=True).stdout
+        found = subprocess.run(find, capture_output=True, check=True).stdout if folder.is_dir() else b""
         return sorted(map(os.fsdecode, found.split(b"\0")[:-1]))
 
     def get(self, url):

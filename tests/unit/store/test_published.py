@@ -56,19 +56,22 @@ def test_the_same_try_of_the_same_run_saves_to_another_place(monkeypatch, tmp_pa
     assert [json.loads(it.with_name("result.1.0.json").read_text())["text"] for it in paths] == ["1", "2"]
 
 
-def test_a_store_that_is_unmounted_for_the_worker_too_is_not_taken_for_a_new_one(sky_fake, monkeypatch, tmp_path):
+@pytest.mark.parametrize("gone", ["runs", ""], ids=["the store is the disk", "the store is a folder on it"])
+def test_a_store_that_is_unmounted_for_the_worker_too_is_not_taken_for_a_new_one(sky_fake, monkeypatch, tmp_path, gone):
     run_jobs_here(monkeypatch, tmp_path)
     monkeypatch.setenv("AIRFLOW__SKYPILOT__RETRY_TIMEOUT", "0.01")
     noted = {}
     airflow = SimpleNamespace(has_api=True, variables=SimpleNamespace(get=noted.get, set=noted.__setitem__))
     monkeypatch.setattr("airflow_sky.store.access.from_a_task", lambda: airflow)
-    tasks.execute(job("touch ~/m", outputs={"model": "~/m"}))
-    (sky_fake.store / "runs").rename(tmp_path / "runs")
-    for cache, where, error in ((None, "this node", SkyError), ("v1", "Airflow's worker", SkyUnavailableError)):
-        with pytest.raises(error, match=f"{where} has no folder {sky_fake.store}/runs. Mount"):
-            tasks.execute(job("touch ~/m", outputs={"model": "~/m"}, cache=cache))
-    assert list(sky_fake.store.iterdir()) == []
-    (tmp_path / "runs").rename(sky_fake.store / "runs")
+    model = tasks.execute(job("touch ~/m", outputs={"model": "~/m"}))["outputs"]["model"]
+    (missing := sky_fake.store / gone).rename(tmp_path / "away")
+    for options in ({}, {"inputs": {"~/in": model}, "cache": "v1"}):  # an input that is not seen is not cached
+        with pytest.raises(SkyError, match=f"this node has no folder {sky_fake.store}/runs. Mount"):
+            tasks.execute(job("touch ~/m", outputs={"model": "~/m"}, **options))
+    with pytest.raises(SkyUnavailableError, match=f"Airflow's worker has no folder {missing}. Mount"):
+        tasks.execute(job("touch ~/m", outputs={"model": "~/m"}, cache="v1"))
+    assert not missing.exists()
+    (tmp_path / "away").rename(missing)
     assert path_of(tasks.execute(job("touch ~/m", outputs={"model": "~/m"}))["outputs"]["model"]).exists()
 
 
