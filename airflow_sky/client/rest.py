@@ -32,7 +32,7 @@ Row = dict[str, Any]
 
 # What the server calls the requests that we look for again.
 JOB_LAUNCH = "sky.jobs.launch"
-CLUSTER_LAUNCH, CLUSTER_START, CLUSTER_DOWN = "sky.launch", "sky.start", "sky.down"
+CLUSTER_LAUNCH, CLUSTER_EXEC, CLUSTER_START, CLUSTER_DOWN = "sky.launch", "sky.exec", "sky.start", "sky.down"
 _JOB_CANCEL, _CLUSTER_CANCEL = "sky.jobs.cancel", "sky.cancel"
 _LATEST_REQUESTS = 1000
 
@@ -93,6 +93,11 @@ class RestClient(ControllerClient):
             if request.get("name") in kinds and (label := Label.parse(_body(request).get("entrypoint_command"))):
                 found.append(Request(request["request_id"], label.name, label.values))
         return found
+
+    async def requests_on(self, clusters: Collection[str], kind: str) -> dict[str, str]:
+        """List the active requests of a kind on these clusters, whoever has sent them: each one's cluster, by id."""
+        requests = (it for it in await self._requests() if it.get("name") == kind)
+        return {it["request_id"]: it["cluster_name"] for it in requests if it.get("cluster_name") in clusters}
 
     async def await_requests(self, kinds: Sequence[str], is_meant: Callable[[str], bool], what: str) -> None:
         """Wait until no request of ours is active whose name ``is_meant``. How each one ends is only logged."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import anyio
 
 from airflow_sky.client.progress import LongWait
-from airflow_sky.errors import SkyRequestError, SkyTimeoutError
+from airflow_sky.errors import SkyError, SkyRequestError, SkyTimeoutError
 from airflow_sky.jobs.backends.base import JobBackend
 from airflow_sky.jobs.handle import JobHandle
 from airflow_sky.jobs.model import CANCELLING, UNREADABLE, JobState
@@ -34,7 +34,7 @@ async def cancel_and_confirm(
     If the caller has just ``sent`` the cancel, it goes out again only if it does not show.
     """
     names = {job.job_id: job.name for job in jobs}
-    live = [job for job in jobs if not job.ended]
+    live, ended = [job for job in jobs if not job.ended], [job for job in jobs if job.ended]
     with anyio.move_on_after(timeout) as limit:
         resend_at = anyio.current_time() + (_RESEND_AFTER if sent else 0)
         wait = LongWait(_CONFIRM_POLL, _RESEND_AFTER / 2)
@@ -54,11 +54,17 @@ async def cancel_and_confirm(
             for job in now:
                 if job.ended:
                     backend.log.info("Job %s has stopped: %s.", job, job.status)
+                    ended.append(job)
             live = [job for job in now if not job.ended]
-        return
-    raise SkyTimeoutError(
-        f"Job {', '.join(map(str, live))} has not stopped {timeout:g} s after it was cancelled. Check it in SkyPilot."
-    )
+    if live:
+        raise SkyTimeoutError(
+            f"Job {', '.join(map(str, live))} has not stopped {timeout:g} s after it was cancelled. "
+            "Check it in SkyPilot."
+        )
+    try:
+        await backend.launches.lost(ended, stop=True, fresh=True)
+    except SkyError as error:
+        backend.log.warning("The reaper will have to check that no launch has outlived its job. %s", error)
 
 
 async def cancel_handle(backend: JobBackend, handle: JobHandle, why: str, timeout: float, *, checked: bool) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
+import string
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +28,8 @@ CLUSTER_STATUSES = (
 )
 WAITING = ("PENDING", "STARTING", "RECOVERING")
 CLEAN_UP_WAIT = 180.0
+_LONGEST_STEM = 25
+_BASE_36 = string.digits + string.ascii_lowercase
 _CANCELLER = re.compile(r"Cancellation requested by user (.{1,100}?) \(request ID")
 
 
@@ -42,6 +46,17 @@ def own_exit_codes(exit_codes: Sequence[int] | None) -> set[int]:
     """Return the codes that the job's command chose, without those of the nodes that SkyPilot stopped for it."""
     codes = exit_codes or ()
     return {code for code in codes if code not in (0, KILLED)} or ({max(codes)} if codes else set())
+
+
+def job_cluster_name(stage_name: str, job_id: int) -> str:
+    """Return the name that SkyPilot gives to the cluster of a managed job's stage."""
+    stem = re.sub(r"[._]", "-", stage_name).lower()
+    if len(stem) > _LONGEST_STEM:
+        number = int(hashlib.md5(stage_name.encode(), usedforsecurity=False).hexdigest(), 16)
+        while number >= 36**2:
+            number //= 36
+        stem = f"{stem[: _LONGEST_STEM - 3].rstrip('-')}-{_BASE_36[number // 36]}{_BASE_36[number % 36]}"
+    return f"{stem}-{job_id}"
 
 
 @dataclass(frozen=True)

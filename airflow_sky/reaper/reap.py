@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from airflow_sky.airflow_api import identity, metrics, settings
 from airflow_sky.airflow_api.xcom_keys import RECORD_KEY
 from airflow_sky.client.masking import Masker
+from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import RestClient, Row
 from airflow_sky.client.retry import Log, describe_error
 from airflow_sky.client.serve import SERVICE
@@ -30,7 +32,7 @@ from airflow_sky.jobs.background import background, waiting_thread
 from airflow_sky.jobs.cancel import cancel_and_confirm
 from airflow_sky.jobs.cost.meter import Meter
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.model import CANCELLING, JobState, Stage
+from airflow_sky.jobs.model import CANCELLED, CANCELLING, JobState, Stage
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.reaper.orphans import Orphan
 from airflow_sky.serving import claims
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _AT_ONCE = 8
+_LATEST_CANCELLED = 200
 
 
 def reap(connector: Connector, cancel: bool, airflow: Database, log: Log) -> list[dict[str, Any]]:
@@ -79,6 +82,7 @@ class Reaper:
                 launches = await launches_in_flight(client)
                 self.is_finished = not any(self._is_meant(it.owner) for it in launches)
             steps.append(partial(self._sweep_jobs, server.jobs, server.meter))
+            steps += [partial(self._sweep_lost_launches, client)] if client else ()
             steps += await self._cluster_steps(server.meter) if server.meter else ()
         if client and (not self._only or self._only.candidates):
             steps.append(partial(self._sweep_candidates, client))
@@ -122,6 +126,18 @@ class Reaper:
             "Live jobs on %s: %d. Without a task: %d. Cancelled: %d.", backend, len(live), len(found), len(doomed)
         )
         return [orphan.summary(orphan in doomed) | {"cluster": backend.cluster} for orphan in found]
+
+    async def _sweep_lost_launches(self, client: RestClient) -> list[dict[str, Any]]:
+        """Find what the latest cancelled jobs have left running. No try attaches to such a job."""
+        backend, jobs = ManagedBackend(client), list[JobState]()
+        with suppress(ControllerIdle):
+            jobs = await backend.peek(statuses=[CANCELLED], limit=_LATEST_CANCELLED, page=1)
+        ours = [job for job in jobs if self._is_meant(job.owner) and backend.workspace in (None, job.workspace)]
+        return [
+            Orphan(job, job.owner, None, True).summary(self._cancel) | {"cluster": cluster}
+            for job, cluster in await backend.launches.lost(ours, stop=self._cancel)
+            if job.owner
+        ]
 
     async def _sweep_cluster(self, meter: Meter, record: Row) -> list[dict[str, Any]]:
         """Sweep a cluster's jobs, and then the cluster if it was to go with its task or its jobs are out of reach."""

@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from airflow_sky.errors import SkyConfigError
-from airflow_sky.jobs.cost.report import job_cluster_name
 from airflow_sky.jobs.logs.framing import START
-from airflow_sky.jobs.model import FAILED, RUNNING, SUCCEEDED
+from airflow_sky.jobs.model import FAILED, RUNNING, SUCCEEDED, job_cluster_name
 from airflow_sky.jobs.plan import LaunchPlan
 from airflow_sky.remote.reply import FORMAT, SKIPPED, Reply
 from airflow_sky.remote.saving import save_alone

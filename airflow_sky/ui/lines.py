@@ -17,10 +17,9 @@ from airflow_sky.compat import TaskKey
 from airflow_sky.compat.state import as_dict
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.jobs.cost.charges import Charge, Cost
-from airflow_sky.jobs.cost.report import job_cluster_name
 from airflow_sky.jobs.cost.usage import FAILED, RECOVERY, WORK, Item, is_lost
 from airflow_sky.jobs.handle import JobHandle
-from airflow_sky.jobs.model import ENDED, SUCCEEDED, JobState, Stage
+from airflow_sky.jobs.model import ENDED, SUCCEEDED, JobState, Stage, job_cluster_name
 from airflow_sky.jobs.owner import Owner
 from airflow_sky.jobs.snapshot import JobSnapshot, latest
 from airflow_sky.jobs.stored import UnreadableValue

@@ -1,14 +1,18 @@
-"""The operators on a server that is slow, has lost a log, or has an admin policy."""
+"""The operators on a server that is slow, has lost a log or a launch, or has an admin policy."""
 
 import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
+import httpx
 import pytest
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_sky.connections.connector import Connector
-from airflow_sky.errors import SkyUnavailableError
+from airflow_sky.errors import SkyJobFailedError, SkyUnavailableError
 from airflow_sky.hooks import SkyHook
 from airflow_sky.jobs.backends.base import BackendRef
 from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator, SkyPoolApplyOperator, SkyPoolDownOperator
@@ -17,8 +21,12 @@ from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyPoolSensor
 from tests.support.tasks import execute, where_every_task_is
 from tests.support.virtual_time import Recorder
+from tests.support.waiting import wait_for
 
 POLICY = """
+import pathlib
+import time
+
 import sky
 
 class Policy(sky.AdminPolicy):
@@ -30,6 +38,17 @@ class Policy(sky.AdminPolicy):
         if "rename" in wanted:
             request.task.name = "renamed"
         return sky.MutatedUserRequest(request.task, request.skypilot_config)
+
+def validate(task, *more, original=sky.Task.validate, **options):
+    # Holds up a launch that a controller is sending. No policy is applied to that, but this module stays loaded.
+    if "HOLD" in task.envs and "SKYPILOT_TASK_ID" in task.envs:
+        folder, give_up = pathlib.Path(task.envs["HOLD"]), time.time() + 120
+        (folder / "held").touch()
+        while not (folder / "go").exists() and time.time() < give_up:
+            time.sleep(0.1)
+    return original(task, *more, **options)
+
+sky.Task.validate = validate
 """
 
 
@@ -98,6 +117,51 @@ def test_a_clusters_job_that_a_policy_has_changed_is_seen_to_its_end(policy, war
     returned = execute(logged(job))
     assert (returned["status"], returned["name"] == "renamed") == ("SUCCEEDED", "rename" in wanted)
     assert "some guarantees are off" in logged.text
+
+
+@pytest.fixture(params=[None, "lost"], ids=["cluster", "pool"])
+def pool(request, proxy):
+    if request.param:
+        execute(task(SkyPoolApplyOperator, sky_pool=request.param, spec="setup: 'true'", workers=1))
+        execute(task(SkyPoolSensor, sky_pool=request.param, poke_interval=1))
+    yield request.param
+    if request.param:
+        execute(task(SkyPoolDownOperator, sky_pool=request.param))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("ours", [True, False], ids=["by our cancel", "by the reaper"])
+def test_a_launch_that_skypilot_sends_after_the_jobs_cancel_is_stopped(policy, pool, raw, sky_sandbox, tmp_path, ours):
+    def reaped(cancel):
+        found = reap(Connector(BackendRef("skypilot_default")), cancel, where_every_task_is("running"), Recorder())
+        return [(it["job_id"], it["status"], it["cancelled"]) for it in found]
+
+    def is_running():
+        beat.unlink(missing_ok=True)
+        time.sleep(3)
+        return beat.exists()
+
+    beat, envs = tmp_path / "beat", {"HOLD": str(tmp_path)}
+    spec = {"run": f"for _ in $(seq 400); do touch {beat}; sleep 0.5; done"}
+    httpx.post(f"{sky_sandbox.status().url}/validate", json={"dag": "run: ls", "request_options": None}, timeout=60)
+    with ThreadPoolExecutor() as threads:
+        job = task(SkyJobOperator, spec=spec, envs=envs, sky_pool=pool, logs="off", poll_interval=1)
+        watching = threads.submit(execute, job)
+        wait_for((tmp_path / "held").exists, "the controller to begin the launch")
+        job_id = raw.call("/jobs/queue/v2", all_users=True)["jobs"][0]["job_id"]
+        cancel = threads.submit(SkyHook().cancel if ours else partial(raw.call, "/jobs/cancel"), job_ids=[job_id])
+        wait_for(lambda: raw.rows(job_id)[0]["status"] == "CANCELLED", "the job's end", interval=0.5)
+        (tmp_path / "go").touch()
+        cancel.result()
+        assert isinstance(watching.exception(), SkyJobFailedError)
+    if ours:
+        time.sleep(20)  # in which the command would start
+    else:
+        wait_for(is_running, "the command to run, though its job has ended")
+        assert (reaped(False), is_running()) == ([(job_id, "CANCELLED", False)], True)
+        assert reaped(True) == [(job_id, "CANCELLED", True)]
+        wait_for(lambda: not is_running(), "the command to stop", timeout=30)
+    assert (is_running(), reaped(False)) == (False, [])
 
 
 @pytest.mark.full

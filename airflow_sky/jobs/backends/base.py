@@ -86,6 +86,13 @@ class Launches:
         """Return whether a cancel has been sent that the job's status does not show yet."""
         return False
 
+    async def lost(self, jobs: Sequence[JobState], *, stop: bool, fresh: bool = False) -> list[tuple[JobState, str]]:
+        """List the cancelled jobs whose launch SkyPilot has let go on, each with its cluster, and ``stop`` those.
+
+        If the jobs' ends are ``fresh``, a launch is given the time to arrive.
+        """
+        return []
+
 
 class Machines:
     """Starts and stops the cluster that a backend's jobs run on. By default that is not the task's business."""

@@ -15,6 +15,7 @@ from airflow_sky.client.replies import ControllerIdle
 from airflow_sky.client.rest import JOB_LAUNCH
 from airflow_sky.errors import SkyAuthError, SkyRequestError
 from airflow_sky.jobs.backends.api_launches import ApiLaunches, launches_in_flight
+from airflow_sky.jobs.backends.lost_launches import lost_launches
 from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job, parse_managed_jobs_async
 from airflow_sky.jobs.backends.upload import prepare
 from airflow_sky.jobs.model import JobState
@@ -60,6 +61,9 @@ class ManagedLaunches(ApiLaunches):
 
     async def is_being_cancelled(self, job: JobState) -> bool:
         return job.job_id in await self._client.recently_cancelled()
+
+    async def lost(self, jobs: Sequence[JobState], *, stop: bool, fresh: bool = False) -> list[tuple[JobState, str]]:
+        return await lost_launches(self._jobs, self._client, jobs, stop=stop, fresh=fresh)
 
     async def _is_consolidated(self, job_id: int) -> bool:
         """Return whether the jobs controller runs inside the API server, which only then has a job's events."""

@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 from airflow_sky.client.rest import Row
 from airflow_sky.jobs.backends.hardware import Hardware
 from airflow_sky.jobs.cost.meter import Prices, dearest
-from airflow_sky.jobs.cost.report import Rental, job_cluster_name
-from airflow_sky.jobs.model import JobState, Stage
+from airflow_sky.jobs.cost.report import Rental
+from airflow_sky.jobs.model import JobState, Stage, job_cluster_name
 from airflow_sky.jobs.stored import Stored
 
 _ROUNDING = 1.0  # the report has whole seconds

@@ -17,9 +17,9 @@ from airflow_sky.jobs.backends.rows import FIELDS, parse_cluster_job
 from airflow_sky.jobs.cost.catalogue import catalogue_for
 from airflow_sky.jobs.cost.charges import Charge, Cost, Rentals, Tenant, stages_of
 from airflow_sky.jobs.cost.meter import Meter
-from airflow_sky.jobs.cost.report import Rental, job_cluster_name, read_rentals
+from airflow_sky.jobs.cost.report import Rental, read_rentals
 from airflow_sky.jobs.cost.sharing import Load
-from airflow_sky.jobs.model import JobState, Stage
+from airflow_sky.jobs.model import JobState, Stage, job_cluster_name
 
 ByStage = list[list[Charge]]  # one job's charges
 

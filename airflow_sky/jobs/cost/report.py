@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
-import re
-import string
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -20,8 +17,6 @@ from airflow_sky.jobs.cost.meter import Meter, Prices, dearest
 from airflow_sky.jobs.owner import Owner
 
 _DAY = 86_400
-_LONGEST_STEM = 25
-_BASE_36 = string.digits + string.ascii_lowercase
 # SkyPilot bills each attempt to get machines, also one that gets none. A long wait for capacity makes hundreds.
 _GOT_NO_MACHINES = "Provision failed"
 # These have no price list. One attempt to get machines can wait there for hours, and SkyPilot counts that as uptime.
@@ -81,17 +76,6 @@ async def read_rentals(
     clusters = [Cluster(it.cluster_hash, it.launched_at, it.is_up) for it in longest_first if it.cluster_hash]
     came = await read_arrivals(meter.client, clusters, or_raise)
     return [it.held_from(came[it.cluster_hash]) if it.cluster_hash in came else it for it in rentals]
-
-
-def job_cluster_name(stage_name: str, job_id: int) -> str:
-    """Return the name that SkyPilot gives to the cluster of a managed job's stage."""
-    stem = re.sub(r"[._]", "-", stage_name).lower()
-    if len(stem) > _LONGEST_STEM:
-        number = int(hashlib.md5(stage_name.encode(), usedforsecurity=False).hexdigest(), 16)
-        while number >= 36**2:
-            number //= 36
-        stem = f"{stem[: _LONGEST_STEM - 3].rstrip('-')}-{_BASE_36[number // 36]}{_BASE_36[number % 36]}"
-    return f"{stem}-{job_id}"
 
 
 def _rental(row: Row, prices: Prices) -> Rental:

@@ -14,8 +14,8 @@ from airflow_sky.jobs.backends.managed import ManagedBackend
 from airflow_sky.jobs.cost.charges import Cost
 from airflow_sky.jobs.cost.lookup import read_costs
 from airflow_sky.jobs.cost.meter import Prices
-from airflow_sky.jobs.cost.report import job_cluster_name
 from airflow_sky.jobs.cost.usage import grouped, read_usage
+from airflow_sky.jobs.model import job_cluster_name
 from airflow_sky.jobs.owner import Owner
 from tests.support.jobs import job, rental, row
 from tests.support.scripted import Scripted, meter_of, table
