@@ -11,7 +11,7 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
-from airflow_sky.client.replies import RequestLost
+from airflow_sky.client.replies import ClusterNotUp, RequestLost
 from airflow_sky.client.rest import CLUSTER_EXEC, CLUSTER_LAUNCH, RestClient
 from airflow_sky.errors import SkyConfigError, SkyRequestError
 from airflow_sky.jobs.backends.base import JobBackend
@@ -65,7 +65,11 @@ async def _on_worker(
     for request_id in await client.requests_on([worker], CLUSTER_EXEC):  # nothing says which job's it is
         with contextlib.suppress(RequestLost, SkyRequestError, SkyConfigError):
             await client.result(request_id, f"start a job on worker {worker}")
-    there = [it for it in map(parse_cluster_job, await client.cluster_queue(worker, all_users=True)) if not it.ended]
+    try:
+        rows = await client.cluster_queue(worker, all_users=True)
+    except ClusterNotUp:  # a new worker has the name, or the pool is about to replace this one
+        return []
+    there = [it for it in map(parse_cluster_job, rows) if not it.ended]
     found = [job for job in jobs if any(it.owner == job.owner for it in there)]
     if found:  # on a worker, nothing tells the jobs of one `num_jobs` apart
         wanted = [job.owner for job in await table.live_on_pool(str(found[0].pool))]

@@ -78,6 +78,11 @@ def test_a_workers_job_that_may_be_another_ranks_is_left_alone():
     assert server.sent("/cancel") == []
 
 
+def test_a_worker_that_is_not_up_is_left_to_its_pool():
+    server = cancel(cancelled(**ON_A_POOL), {"/queue": Failed("ClusterNotUpError", "Cluster p-1 (status: INIT)")})
+    assert (len(server.sent("/queue")), server.sent("/cancel"), server.log.text) == (1, [], "")
+
+
 def test_a_cancel_stands_if_the_clusters_cannot_be_read():
     server = cancel(cancelled(), {"/cost_report": Failed("RuntimeError", "no report")})
     assert (server.sent("/down"), "The reaper will have to check" in server.log.text) == ([], True)
