@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
-import httpx
 import pytest
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
@@ -19,14 +18,12 @@ from airflow_sky.operators import SkyClusterJobOperator, SkyJobOperator, SkyPool
 from airflow_sky.reaper.reap import reap
 from airflow_sky.sandbox.plugin.layout import Layout
 from airflow_sky.sensors import SkyPoolSensor
+from tests.support.held_launch import hold_launches
 from tests.support.tasks import execute, where_every_task_is
 from tests.support.virtual_time import Recorder
 from tests.support.waiting import wait_for
 
 POLICY = """
-import pathlib
-import time
-
 import sky
 
 class Policy(sky.AdminPolicy):
@@ -38,17 +35,6 @@ class Policy(sky.AdminPolicy):
         if "rename" in wanted:
             request.task.name = "renamed"
         return sky.MutatedUserRequest(request.task, request.skypilot_config)
-
-def validate(task, *more, original=sky.Task.validate, **options):
-    # Holds up a launch that a controller is sending. No policy is applied to that, but this module stays loaded.
-    if "HOLD" in task.envs and "SKYPILOT_TASK_ID" in task.envs:
-        folder, give_up = pathlib.Path(task.envs["HOLD"]), time.time() + 120
-        (folder / "held").touch()
-        while not (folder / "go").exists() and time.time() < give_up:
-            time.sleep(0.1)
-    return original(task, *more, **options)
-
-sky.Task.validate = validate
 """
 
 
@@ -131,7 +117,7 @@ def pool(request, proxy):
 
 @pytest.mark.full
 @pytest.mark.parametrize("ours", [True, False], ids=["by our cancel", "by the reaper"])
-def test_a_launch_that_skypilot_sends_after_the_jobs_cancel_is_stopped(policy, pool, raw, sky_sandbox, tmp_path, ours):
+def test_a_launch_that_skypilot_sends_after_the_jobs_cancel_is_stopped(pool, raw, sky_sandbox, tmp_path, ours):
     def reaped(cancel):
         found = reap(Connector(BackendRef("skypilot_default")), cancel, where_every_task_is("running"), Recorder())
         return [(it["job_id"], it["status"], it["cancelled"]) for it in found]
@@ -141,16 +127,16 @@ def test_a_launch_that_skypilot_sends_after_the_jobs_cancel_is_stopped(policy, p
         time.sleep(3)
         return beat.exists()
 
-    beat, envs = tmp_path / "beat", {"HOLD": str(tmp_path)}
+    beat, envs, log = tmp_path / "beat", {"HOLD": str(tmp_path)}, Recorder()
     spec = {"run": f"for _ in $(seq 400); do touch {beat}; sleep 0.5; done"}
-    httpx.post(f"{sky_sandbox.status().url}/validate", json={"dag": "run: ls", "request_options": None}, timeout=60)
+    hold_launches(sky_sandbox.status().url, (layout := Layout(sky_sandbox.directory)).home, layout.lib)
     with ThreadPoolExecutor() as threads:
         job = task(SkyJobOperator, spec=spec, envs=envs, sky_pool=pool, logs="off", poll_interval=1)
         watching = threads.submit(execute, job)
         wait_for((tmp_path / "held").exists, "the controller to begin the launch")
         job_id = raw.call("/jobs/queue/v2", all_users=True)["jobs"][0]["job_id"]
-        cancel = threads.submit(SkyHook().cancel if ours else partial(raw.call, "/jobs/cancel"), job_ids=[job_id])
-        wait_for(lambda: raw.rows(job_id)[0]["status"] == "CANCELLED", "the job's end", interval=0.5)
+        cancel = threads.submit(log(SkyHook()).cancel if ours else partial(raw.call, "/jobs/cancel"), job_ids=[job_id])
+        wait_for(lambda: "has stopped" in log.text if ours else raw.rows(job_id)[0]["end_at"], "the job's end")
         (tmp_path / "go").touch()
         cancel.result()
         assert isinstance(watching.exception(), SkyJobFailedError)
